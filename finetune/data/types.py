@@ -1,0 +1,39 @@
+"""What the stages hand to each other: read -> normalise -> tokenise -> pack."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Message = dict[str, Any]
+
+
+@dataclass
+class Conversation:
+    """OpenAI's form, with nothing left to interpret. The last message is a trained reply.
+
+    Every message has `role` (system, user, assistant or tool) and `content` (a string, maybe empty).
+    A reply has `weight` (0 or 1) and may have `reasoning_content` and `tool_calls`, each
+    `{"id": str, "type": "function", "function": {"name": str, "arguments": dict}}`.
+    A tool result has `tool_call_id`. Any message may have `name`.
+    A tool is `{"type": "function", "function": {"name": ..., ...}}`.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Sample(NamedTuple):
+    """One sequence. The model reads all but the last token, so it takes `len(tokens) - 1` of a pack."""
+
+    tokens: np.ndarray  # integers
+    trained: np.ndarray  # booleans: whether each token is a target; never the first
+
+
+class RowError(Exception):
+    """A row that cannot be trained on. Rows are grouped by `cause`, which ends with the mend."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(cause, detail)
+        self.cause = cause
+        self.detail = detail

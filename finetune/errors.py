@@ -1,0 +1,26 @@
+"""Mistakes that the user can mend. Commands show these without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """The message names the cause and the mend."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known word is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the `{extra}` extra ({error}). "
+            f'In your clone of lean-finetune, run: pip install ".[{extra}]"'
+        ) from error
