@@ -1,0 +1,272 @@
+"""Mistral's tokenizers, through mistral-common.
+
+It tells nothing of where a reply lies, so we validate and normalise as it does, and then encode each message.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import mistral_common
+import numpy as np
+from mistral_common.exceptions import MistralCommonException
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.protocol.instruct.validator import ValidationMode
+from mistral_common.tokens.tokenizers import mistral
+
+from finetune.data import tokenize_shared as shared
+from finetune.data.types import Conversation, Message, RowError, Sample
+from finetune.errors import UserError
+
+Tools = list[dict[str, Any]]
+JOINED = "replies in a row joined into one, as Mistral's format demands"
+TEXT_BESIDE_CALLS = (
+    "text beside calls trained, but left out of later prompts: this format cannot hold it there"
+)
+
+
+class MistralTokenizer:
+    def __init__(self, path: Path, split_tool_chats: bool) -> None:
+        self.path = path
+        self.split_tool_chats = split_tool_chats
+        try:
+            self.content = path.read_bytes()  # the file may be gone by the time we save
+            library: Any = mistral.MistralTokenizer.from_file(path, mode=ValidationMode.agnostic)
+        except Exception as error:  # sentencepiece, json and mistral-common each raise their own
+            raise UserError(
+                f"Cannot read {path} as a Mistral tokenizer ({error}). Download it again."
+            ) from None
+        self.validator = library._chat_completion_request_validator
+        self.normalizer = library._instruct_request_normalizer
+        self.instruct = library.instruct_tokenizer
+        self.text = self.instruct.tokenizer
+        self.version = int(self.text.version.value[1:])
+        if self.version == 1 and self.text.is_special("[INST]"):
+            raise UserError(
+                f"{path} is newer than its name says, and the name decides the chat format. "
+                "Give it its version, as in tokenizer.model.v3."
+            )
+        plain_encode = self.text.encode
+        self._encode = shared.remembering(lambda text: plain_encode(text, False, False))
+        self.text.encode = self._remembered_encode
+        self._validate_tools = lru_cache(maxsize=256)(
+            self._validate_tools_json
+        )  # a millisecond for each tool
+        controls = [self.text.id_to_piece(index) for index in self.text.special_ids]
+        self._control_text = re.compile("|".join(map(re.escape, controls)))
+
+        self.stop_ids = [self.text.eos_id]
+        self.vocab_size = self.text.n_words
+        self.notices = []
+        if (path.parent / "tokenizer.json").is_file():
+            self.notices.append(f"Tokens and chat format come from {path.name}, not from tokenizer.json.")
+        digest = hashlib.sha256(self.content).hexdigest()
+        self.fingerprint = shared.fingerprint(
+            mistral_common.__version__, digest, self.version, split_tool_chats
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MistralTokenizer, (self.path, self.split_tool_chats)
+
+    def _remembered_encode(self, text: str, bos: bool, eos: bool) -> list[int]:
+        return [self.text.bos_id] * bos + self._encode(text).tolist() + [self.text.eos_id] * eos
+
+    def _validate_tools_json(self, tools: str) -> None:
+        request = ChatCompletionRequest.from_openai([{"role": "user", "content": ""}], json.loads(tools))
+        self.validator.validate_request(request)
+
+    def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
+        tools = conversation.tools
+        with _refusals():
+            messages = self._prepare(conversation.messages, tools, notes)
+            groups = self._groups(messages, tools)
+            samples: list[Sample] = []
+            for group in groups:
+                shared.check_split_size(len(groups), sum(len(sample.tokens) for sample in samples))
+                samples.append(self._sample(messages[: group[-1] + 1], tools, set(group)))
+        return shared.keep_parts(samples, bool(tools) and not self.split_tool_chats, notes)
+
+    def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> list[Message]:
+        self._refuse_what_is_dropped(messages, tools)
+        self._note_control_text([messages, tools], notes)
+        renumbered = shared.with_mistral_call_ids(messages)
+        if renumbered is not messages and 3 <= self.version < 13:  # other versions write no ids
+            notes.add(shared.RENUMBERED)
+        messages = _join_replies(renumbered, notes)
+        if any(self._cannot_be_history(message) for message in messages):
+            notes.add(TEXT_BESIDE_CALLS)
+        self.validator.validate_messages(self._request(messages, []).messages)
+        if tools:
+            self._validate_tools(json.dumps(tools))
+        return messages
+
+    def _refuse_what_is_dropped(self, messages: list[Message], tools: Tools) -> None:
+        def refuse(what: str) -> None:
+            raise RowError(
+                f"Mistral's v{self.version} chat format cannot hold {what}. Remove that from the row, or set "
+                "`chat_template` to `chatml` (which needs the model's tokenizer.json)."
+            )
+
+        if self.version == 1 and (tools or any(message.get("tool_calls") for message in messages)):
+            refuse("`tools` or `tool_calls`")
+        if self.version >= 7 and tools and all(message["role"] != "user" for message in messages):
+            refuse("`tools` without a user message")
+        for previous, message in zip([{"role": ""}, *messages], messages, strict=False):
+            if message.get("name") and message["role"] != "tool":
+                refuse("a message's `name`")
+            if message.get("reasoning_content") and getattr(self.instruct, "BEGIN_THINK", None) is None:
+                refuse("`reasoning_content`")
+            if self.version == 2 and previous["role"] == message["role"] == "tool":
+                refuse("the results of parallel calls")
+            if self._cannot_be_history(message) and not shared.is_trained(message):
+                refuse("text beside `tool_calls` in a reply that is not trained")
+
+    def _note_control_text(self, value: Any, notes: set[str]) -> None:
+        if self._control_text.search("\0".join(shared.strings_in(value))):
+            notes.add(shared.CONTROL_TEXT)  # mistral-common itself keeps it as text
+
+    def _cannot_be_history(self, message: Message) -> bool:
+        return self.version < 7 and bool(message["content"] and message.get("tool_calls"))
+
+    def _groups(self, messages: list[Message], tools: Tools) -> list[list[int]]:
+        """The indices of the trained replies, grouped by the sequence that they can share."""
+        tools_move = bool(tools) and self.version < 13  # they stand before the last user message
+        system_moves = self.version in (2, 3) and any(
+            m["role"] == "system" and m["content"] for m in messages
+        )
+        calls_vanish = self.version == 2 and any(message.get("tool_calls") for message in messages)
+        groups: list[list[int]] = [[]]
+        for index, message in enumerate(messages):
+            if shared.is_trained(message):
+                groups[-1].append(index)
+            if (
+                (message["role"] == "user" and (tools_move or system_moves or calls_vanish))
+                or (message["role"] == "system" and self.version < 7)  # it joins the first system prompt
+                or self._cannot_be_history(message)
+            ):
+                groups.append([])
+        return [group for group in groups if group]
+
+    def _request(self, messages: list[Message], tools: Tools) -> Any:
+        plain = []
+        for message in messages:
+            message = {
+                key: value
+                for key, value in message.items()
+                if key != "weight" and (value or key == "content")
+            }
+            if self._cannot_be_history(message):
+                message["content"] = ""
+            plain.append(message)
+        return ChatCompletionRequest.from_openai(plain, tools or None)
+
+    def _encode_messages(
+        self, messages: list[Message], tools: Tools
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens of mistral-common's `encode_chat_completion`, and the `start:end` of every reply."""
+        request = self.normalizer.from_chat_completion_request(self._request(messages, tools))
+        first_user, last_user = self.instruct.find_first_last_user(request)
+        tokens, replies = self.instruct.start(), []
+        for index, message in enumerate(request.messages):
+            if message.role == "assistant":
+                start = len(tokens)
+                tokens += self.instruct.encode_assistant_message(message, index < last_user)
+                replies.append((start, len(tokens)))
+            elif message.role == "tool":
+                tokens += self.instruct.encode_tool_message(message, index < last_user)[0]
+            elif message.role == "system":
+                tokens += self.instruct.encode_system_message(message)[0]
+            else:
+                tokens += self.instruct.encode_user_message(
+                    message,
+                    request.available_tools,
+                    is_last=index == last_user,
+                    is_first=index == first_user,
+                    system_prompt=request.system_prompt,
+                    settings=request.settings,
+                )[0]
+        return tokens, replies
+
+    def _sample(self, messages: list[Message], tools: Tools, trained: set[int]) -> Sample:
+        tokens, replies = self._encode_messages(messages, tools)
+        if self._cannot_be_history(messages[-1]):  # the model can still write it, as later versions do
+            start = replies[-1][0]
+            tokens[start:start] = self._encode(messages[-1]["content"].rstrip(" ")).tolist()
+            replies[-1] = start, len(tokens)
+        indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = [span for index, span in zip(indices, replies, strict=True) if index in trained]
+        return shared.make_sample(np.array(tokens, np.int32), spans)
+
+    def encode_text(self, text: str, notes: set[str]) -> Sample:
+        self._note_control_text(text, notes)
+        tokens = np.concatenate([[self.text.bos_id], self._encode(text), [self.text.eos_id]], dtype=np.int32)
+        return shared.make_sample(tokens, [(1, len(tokens))])
+
+    def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+        try:
+            with _refusals():
+                return self._encode_messages(self._prepare(messages, tools or [], set()), tools or [])[0]
+        except RowError as error:
+            raise shared.as_user_error(error) from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # SentencePiece's own way of keeping control tokens spells the rest as raw pieces.
+        runs = groupby((int(i) for i in ids if i < self.vocab_size), self.text.is_special)
+        return "".join(
+            "".join(map(self.text.id_to_piece, run)) if special else self.text.decode(list(run))
+            for special, run in runs
+        )
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {piece: index for index, piece in reversed(list(enumerate(self.text.vocab())))}
+
+    def token_id(self, text: str) -> int | None:
+        return self._ids.get(text, self._ids.get(text.replace(" ", "▁")))
+
+    def save(self, folder: Path) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        # A plain tokenizer.model would pass for Mistral's only beside a params.json.
+        name = "tokenizer.model.v1" if self.path.name == "tokenizer.model" else self.path.name
+        (folder / name).write_bytes(self.content)
+
+
+def _join_replies(messages: list[Message], notes: set[str]) -> list[Message]:
+    """mistral-common would join them too, but forget their weights."""
+    joined: list[Message] = []
+    for message in messages:
+        if (
+            joined
+            and joined[-1]["role"] == message["role"] == "assistant"
+            and not joined[-1].get("tool_calls")
+        ):
+            previous = joined.pop()
+            if shared.is_trained(previous) != shared.is_trained(message):
+                raise RowError(
+                    "Mistral's chat format joins replies in a row, and these differ in `weight`. "
+                    "Give them the same weight, or put a user message between them."
+                )
+            notes.add(JOINED)
+            message = message | {
+                key: "\n\n".join(text for text in (previous.get(key), message.get(key)) if text)
+                for key in ("content", "reasoning_content")
+            }
+        joined.append(message)
+    return joined
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (MistralCommonException, ValueError) as error:
+        raise RowError(
+            "Mistral's chat format refuses the conversation. Change the row.", str(error)[:300]
+        ) from None

@@ -1,0 +1,144 @@
+"""A tokenizer.json and a Jinja chat template."""
+
+import re
+from collections.abc import Sequence
+from datetime import date, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import tokenizers
+
+from finetune.data import tokenize_shared as shared
+from finetune.data.dropped_fields import check_nothing_dropped, shape_of
+from finetune.data.jinja import USE_CHATML, ChatTemplate, Tools, for_template, read_source, with_defaults
+from finetune.data.replies import ReplyFinder, text_after, tool_probe
+from finetune.data.types import Conversation, Message, RowError, Sample
+from finetune.data.vocabulary import Vocabulary, any_of
+from finetune.errors import UserError
+
+
+def load_template_tokenizer(
+    folder: Path, choice: str, kwargs: dict[str, Any], day: str, split_tool_chats: bool
+) -> "TemplateTokenizer":
+    vocabulary = Vocabulary(folder)
+    source = with_defaults(read_source(choice, folder, vocabulary.config), kwargs, choice or str(folder))
+    if choice == "chatml" and vocabulary.begin_ids:
+        source = f"{{{{ {vocabulary.backend.id_to_token(vocabulary.begin_ids[0])!r} }}}}{source}"
+    try:
+        now = datetime.fromisoformat(day or date.today().isoformat())
+    except ValueError:
+        raise UserError(f"The date for the chat template is {day!r}. Write it as YYYY-MM-DD.") from None
+    return TemplateTokenizer(vocabulary, ChatTemplate(source, vocabulary.named_tokens, now), split_tool_chats)
+
+
+class TemplateTokenizer:
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, split_tool_chats: bool) -> None:
+        self.vocabulary = vocabulary
+        self.template = template
+        self.split_tool_chats = split_tool_chats
+        self.notices: list[str] = []
+        self.stops = list(dict.fromkeys([self._settle_end_token(), *vocabulary.stops]))
+        vocabulary.controls.update(self.stops)
+        self.finder = ReplyFinder(self.template, self.stops)
+        self.needs_mistral_ids = self._accepts_call_id("call00001") and not self._accepts_call_id("1")
+        self._checked_shapes: set[int] = set()
+
+        self.stop_ids = [vocabulary.added_ids[text] for text in self.stops]
+        self.vocab_size = max(vocabulary.backend.get_vocab().values()) + 1
+        self.fingerprint = shared.fingerprint(
+            [tokenizers.__version__, jinja2.__version__],
+            vocabulary.backend.to_str(),
+            [sorted(vocabulary.named_tokens.items()), sorted(vocabulary.controls), self.stops],
+            self.template.source,
+            template.now.isoformat() if "strftime_now" in template.source else "",
+            split_tool_chats,
+        )
+
+    def _settle_end_token(self) -> str:
+        """The token that ends a reply. If the vocabulary lacks the template's, the model's own replaces it."""
+        vocabulary, template = self.vocabulary, self.template
+        own = vocabulary.stops[0]
+        if not template.source:
+            return own
+        footer = text_after(template, "assistant")
+        for candidates in (vocabulary.stops, vocabulary.controls, vocabulary.added_ids):
+            if found := any_of(text for text in candidates if text.strip()).search(footer):
+                return found[0]
+        missing = re.search(r"<[^<>\s]+>", footer)
+        if missing and missing[0] in template.source:
+            source = template.source.replace(missing[0], own)
+            self.template = ChatTemplate(source, template.named_tokens, template.now)
+            self.notices.append(
+                f"The vocabulary has no {missing[0]}, so the chat template uses {own} instead."
+            )
+        else:
+            self.notices.append(f"The chat template ends a reply with no token, so {own} is added to each.")
+        return own
+
+    def _accepts_call_id(self, call_id: str) -> bool:
+        try:
+            self.template.render(*tool_probe(call_id))
+        except RowError:
+            return False
+        return True
+
+    def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> tuple[list[Message], Tools]:
+        if not self.template.source:
+            raise RowError(f"The model has no chat template. To use conversations, {USE_CHATML}.")
+        if self.needs_mistral_ids and (renumbered := shared.with_mistral_call_ids(messages)) is not messages:
+            notes.add(shared.RENUMBERED)
+            messages = renumbered
+        return self._escape([messages, tools], notes)
+
+    def _escape(self, value: Any, notes: set[str]) -> Any:
+        if not self.vocabulary.holds_control_text(value):
+            return value
+        notes.add(shared.CONTROL_TEXT)
+        return self.vocabulary.escape(value)
+
+    def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
+        messages, tools = self._prepare(conversation.messages, conversation.tools, notes)
+        if (shape := hash(shape_of(messages, tools))) not in self._checked_shapes:
+            check_nothing_dropped(self.finder, messages, tools)
+            if len(self._checked_shapes) < 100_000:
+                self._checked_shapes.add(shape)
+        parts = self.finder.parts(messages, tools)
+        samples = [sample for part in parts for sample in self.vocabulary.samples(*part)]
+        return shared.keep_parts(samples, bool(tools) and not self.split_tool_chats, notes)
+
+    def encode_text(self, text: str, notes: set[str]) -> Sample:
+        vocabulary = self.vocabulary
+        body = vocabulary.encode(self._escape(text, notes))
+        begin, end = np.array(vocabulary.begin_ids, np.int32), [vocabulary.added_ids[vocabulary.stops[0]]]
+        tokens = np.concatenate([begin, body, end], dtype=np.int32)
+        return shared.make_sample(tokens, [(1, len(tokens))])
+
+    def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+        try:
+            messages, tools = self._prepare(messages, tools or [], set())
+            messages = [for_template(message) for message in messages]
+            return self.vocabulary.encode(self.template.render(messages, tools, prompt=True)).tolist()
+        except RowError as error:
+            raise shared.as_user_error(error) from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.vocabulary.backend.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def token_id(self, text: str) -> int | None:
+        if (index := self.vocabulary.backend.token_to_id(text)) is not None:
+            return index
+        ids = self.vocabulary.encode_continuation(text)  # byte-level entries spell a space as another letter
+        return int(ids[0]) if len(ids) == 1 and self.decode(ids.tolist()).strip() == text.strip() else None
+
+    def save(self, folder: Path) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.vocabulary.save(folder, self.stops)
+        source, own = self.template.source, self.vocabulary.stops[0]
+        pin = f"{{% set eos_token = {own!r} %}}\n"  # the saved `eos_token` is the reply's end token
+        if self.stops[0] != own and "eos_token" in source and not source.startswith(pin):
+            source = pin + source
+        if source:
+            (folder / "chat_template.jinja").write_text(source, encoding="utf-8")

@@ -1,0 +1,198 @@
+"""A Hugging Face tokenizer.json with its config: text to ids, with users' control-token text kept as text."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from finetune.data.tokenize_shared import check_split_size, make_sample, remembering, strings_in
+from finetune.data.types import RowError, Sample
+from finetune.errors import UserError
+
+# Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
+# which runs after that search, takes it out again. Capitals and digits pass through `tojson` unchanged.
+BREAKER = "QZ7BREAK4XJ"
+OUR_KEY = "lean_finetune"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file counts as empty."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object. Copy or download it again.")
+    return content
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self.backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+        self.config = read_json(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in self.config:  # the older layout
+            self.config |= read_json(folder / "special_tokens_map.json")
+        self.generation_config = read_json(folder / "generation_config.json")
+        # A checkpoint's `eos_token` is the one that ends replies; the model's own is kept under our key.
+        declared = self.config | self.config.get(OUR_KEY, {})
+        named = {key: _content(value) for key, value in declared.items() if key.endswith("_token")}
+        self.named_tokens = {key: text for key, text in named.items() if isinstance(text, str) and text}
+        self._add_declared_tokens(folder)
+
+        stop_ids = self.generation_config.get("eos_token_id")
+        stop_ids = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
+        stops = [self.named_tokens.get("eos_token"), *map(self.backend.id_to_token, stop_ids)]
+        self.stops = [text for text in dict.fromkeys(stops) if text in self.added_ids]
+        if not self.stops:
+            raise UserError(
+                f"{folder} names no end token that is in its vocabulary. "
+                "Set `eos_token` in its tokenizer_config.json."
+            )
+        # The model uses a begin token if its post-processor puts one before a text.
+        probe = self.backend.encode("a")
+        self.begin_ids = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+
+    def _add_declared_tokens(self, folder: Path) -> None:
+        """As transformers does, honour the tokens that only tokenizer_config.json declares."""
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        declared = self.config.get("added_tokens_decoder", {})
+        for index in sorted(declared, key=int):
+            fields = {key: value for key, value in declared[index].items() if key != "__type"}
+            if fields["content"] not in added:
+                self.backend.add_tokens([tokenizers.AddedToken(**fields)])
+            if self.backend.token_to_id(fields["content"]) != int(index):
+                raise UserError(
+                    f"tokenizer.json and tokenizer_config.json in {folder} disagree on the id of "
+                    f"{fields['content']}. Take both from the same model."
+                )
+        listed = self.config.get("extra_special_tokens") or self.config.get("additional_special_tokens") or []
+        listed = listed.values() if isinstance(listed, dict) else listed
+        special = {*self.named_tokens.values(), *map(_content, listed)}
+        known = [text for text in sorted(special - added) if self.backend.token_to_id(text) is not None]
+        self.backend.add_special_tokens(
+            [text for text in known if text not in map(_content, declared.values())]
+        )
+
+        tokens = self.backend.get_added_tokens_decoder()
+        self.added_ids = {token.content: index for index, token in tokens.items()}
+        self.controls = {t.content for t in tokens.values() if t.special or t.content in special}
+        # Text on either side of such a token is tokenised independently, so it can be cached in pieces.
+        spelt = "\0".join(self.added_ids)
+        self._boundary = any_of(
+            t.content
+            for t in tokens.values()
+            if not (t.lstrip or t.normalized or t.single_word) and spelt.count(t.content) == 1
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("encode", "_unbreaking")}
+
+    @cached_property
+    def _control_text(self) -> re.Pattern[str]:
+        return any_of([*self.controls, BREAKER])
+
+    def holds_control_text(self, value: Any) -> bool:
+        return bool(self._control_text.search("\0".join(strings_in(value))))
+
+    def escape(self, value: Any) -> Any:
+        """A copy of nested data in which `encode` will find no control token."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if not isinstance(value, str) or not self._control_text.search(value):
+            return value
+        escaped = self._control_text.sub(lambda found: found[0][0] + BREAKER + found[0][1:], value)
+        # Some tokenizers look for control tokens after normalising, or can build one from its letters.
+        survivors = {self.added_ids.get(text) for text in self.controls} & set(self.encode(escaped).tolist())
+        if survivors:
+            raise RowError(
+                "This tokenizer cannot write a control token's text as ordinary text. Remove it from the row.",
+                self.backend.id_to_token(survivors.pop()),
+            )
+        return escaped
+
+    @cached_property
+    def _unbreaking(self) -> tokenizers.Tokenizer:
+        spec = json.loads(self.backend.to_str())
+        remove = {"type": "Replace", "pattern": {"String": BREAKER}, "content": ""}
+        steps = [remove, spec["normalizer"]] if spec["normalizer"] else [remove]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    @cached_property
+    def encode(self) -> Callable[[str], np.ndarray]:
+        def encode(text: str) -> list[int]:
+            backend = self._unbreaking if BREAKER in text else self.backend
+            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+        return remembering(encode)
+
+    def encode_continuation(self, text: str) -> np.ndarray:
+        """SentencePiece-style tokenizers put a space before a text. Spend it on a symbol that never merges."""
+        if self.backend.decode([*self.encode("a"), *self.encode("b")]) == "ab":
+            return self.encode(text)
+        return self.encode("☺" + text)[len(self.encode("☺")) :]
+
+    def samples(self, text: str, replies: list[tuple[int, int]]) -> list[Sample]:
+        """Trains each `start:end` span of `text` after the tokens that `text[:start]` has on its own."""
+        cuts = sorted({0, *(found.start() for found in self._boundary.finditer(text))})
+        pieces = [self.encode(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
+        offsets = [0, *accumulate(map(len, pieces))]
+        tokens = np.concatenate(pieces)
+
+        def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
+            """`text[:position]` is `tokens[:shared]` and a tail. Does the tail stay as it is in `tokens`?"""
+            piece = max(bisect_left(cuts, position) - 1, 0)
+            tail = self.encode(text[cuts[piece] : position])
+            return offsets[piece], tail, tail.tobytes() == pieces[piece][: len(tail)].tobytes()
+
+        samples, spans = [], []
+        for start, end in replies:
+            shared, tail, clean_start = cut_at(start)
+            end_shared, end_tail, clean_end = cut_at(end)
+            if clean_start and clean_end:
+                spans.append((shared + len(tail), end_shared + len(end_tail)))
+            else:  # say, a reply's first newline fuses with its header's last: a server never sees that token
+                if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
+                    samples.append(make_sample(tokens, spans))
+                    spans = []
+                alone = np.concatenate([tokens[:shared], tail, self.encode_continuation(text[start:end])])
+                samples.append(make_sample(alone, [(shared + len(tail), len(alone))]))
+                check_split_size(len(samples), len(samples) * len(alone))
+        return [*samples, make_sample(tokens, spans)] if spans else samples
+
+    def save(self, folder: Path, stops: list[str]) -> None:
+        # The generic class follows tokenizer.json; a model's own class may rebuild the pipeline otherwise.
+        config = {
+            key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")
+        }
+        config |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": stops[0]}
+        config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0]}
+        generation = self.generation_config | {"eos_token_id": [self.added_ids[text] for text in stops]}
+        generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end token
+        self.backend.save(str(folder / "tokenizer.json"), pretty=False)
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
