@@ -1,0 +1,44 @@
+"""What the names of a row's fields, or of a table's columns, mean."""
+
+import re
+from functools import lru_cache
+
+FIELDS = {
+    "messages": ("messages", "conversations", "conversation", "interactions", "chat", "dialogue", "dialog"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "answer", "response", "solution", "reply", "assistant"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "tools": ("tools", "functions", "function_description"),
+    "text": ("text", "content"),
+    "label": ("label", "kto_tag", "accepted", "is_correct"),
+    "only_last": ("only_last",),
+}
+# `data.columns` also renames the two keys of a message, and the two speakers.
+MAPPABLE = (*FIELDS, "role", "content", "user", "assistant")
+PREFERENCE = {"chosen", "rejected", "chosen_response", "rejected_response", "non_preferred_output"}
+MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}
+
+_MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """`System Prompt `, `system-prompt` and `systemPrompt` are all `system_prompt`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
+
+
+def meaning_of(name: str, columns: dict[str, str]) -> str | None:
+    """A key of FIELDS, or None. Mapping a meaning to "" in `columns` turns its usual names off."""
+    for ours, theirs in columns.items():
+        if ours in FIELDS and theirs and fold(theirs) == fold(name):
+            return ours
+    usual = _MEANINGS.get(fold(name))
+    return None if columns.get(usual or "") == "" else usual
+
+
+def mapping_note(ours: str, theirs: str) -> str:
+    """Counted for each row that uses an entry of `data.columns`, which shows up an entry that none uses."""
+    return f"`{theirs}` is read as `{ours}`"

@@ -1,0 +1,182 @@
+"""JSON rows, however they are laid out: one on a line, indented one after another, or in an array."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from finetune.data.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, FileError, Record
+from finetune.data.types import RowError
+
+INVALID = "The row is not valid JSON. Mend or remove it."
+BLOCK = 1 << 20
+# Joining files leaves byte-order marks in the middle, and Windows' `copy` ends with Ctrl-Z.
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_PLAIN = json.JSONDecoder()
+
+
+class Number(float):
+    """Remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
+
+    text: str
+
+
+def _number(text: str) -> Number:
+    number = Number(text)
+    number.text = text
+    return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] != value:
+                raise RowError("An object has the same key twice. Remove one.", f"`{key}`")
+    return result
+
+
+# pandas writes NaN for a missing value.
+_CAREFUL = json.JSONDecoder(
+    parse_float=_number, parse_constant=lambda c: None if c == "NaN" else float(c), object_pairs_hook=_object
+)
+
+
+def parse_values(text: str, cause: str) -> list[Any]:
+    """The JSON values that stand one after another in `text`."""
+    values, position = [], 0
+    try:
+        while (position := _gap_end(text, position)) < len(text):
+            value, position = _CAREFUL.raw_decode(text, position)
+            values.append(value)
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except ValueError as error:
+        raise RowError(cause, f"{error}: {text[:60]!r}") from None
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        check_depth(values)
+    return values
+
+
+def parse_json(text: str, cause: str = INVALID) -> Any:
+    values = parse_values(text, cause)
+    if len(values) != 1:
+        raise RowError(cause, repr(text[:60]))
+    return values[0]
+
+
+def check_depth(level: list[Any]) -> None:
+    for _ in range(MAX_DEPTH + 1):
+        nested = [value for value in level if isinstance(value, dict | list)]
+        if not nested:
+            return
+        level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
+    raise RowError(TOO_DEEP)
+
+
+def read_json(stream: TextIO) -> Iterator[Record]:
+    cursor = _Cursor(stream)
+    in_array = last_was_bad = False
+    while first := cursor.skip_gap():
+        if first == "[" and not in_array and _opens_array(cursor.peek(200), cursor.line):
+            in_array = True
+            cursor.advance(1)
+        elif first == "]" and in_array:
+            in_array = False
+            cursor.advance(1)
+        else:
+            line = cursor.line
+            try:
+                text = cursor.take_value()
+            except RowError as error:
+                if not cursor.at_line_start and (in_array or first == "{"):
+                    cause = "The rows after a bad one on the same line cannot be found. Mend that row."
+                    yield Record(line, FileError(cause, f"{error.cause} {error.detail}"))
+                    return
+                yield Record(line, error)
+                cursor.skip_row()
+                last_was_bad = True
+            else:
+                yield Record(line, text, len(text))
+                last_was_bad = False
+    if in_array and not last_was_bad:
+        yield Record(cursor.line, RowError("The file ends before its closing `]`. Check that it is whole."))
+
+
+def _opens_array(text: str, line: int) -> bool:
+    """Whether a list holds rows. A bare list of messages is one row, and a stray `[1, 2]` is one bad row."""
+    if re.match(r'\[\s*\{\s*"(role|from)"\s*:', text):
+        return False
+    return bool(re.match(r"\[ *(\n|[{\[]|$)", text) or (line == 1 and re.match(r'\[\s*["\]]', text)))
+
+
+def _gap_end(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+class _Cursor:
+    """A place in a stream, of which only a few blocks are in memory."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
+        self.indent = 0
+        self.at_line_start = True
+
+    def peek(self, size: int) -> str:
+        if self.position + size > len(self.buffer) and (more := self.stream.read(max(size, BLOCK))):
+            self.buffer, self.position = self.buffer[self.position :] + more, 0
+        return self.buffer[self.position : self.position + size]
+
+    def advance(self, size: int) -> None:
+        self.line += self.buffer.count("\n", self.position, self.position + size)
+        self.position += size
+        self.at_line_start = False
+
+    def skip_gap(self) -> str:
+        """Moves to the next character that matters and returns it, or "" at the end."""
+        while (text := self.peek(256)) and (size := _gap_end(text, 0)):
+            _, newline, tail = text[:size].rpartition("\n")
+            at_line_start = self.at_line_start or bool(newline)
+            if at_line_start:
+                self.indent = len(tail) + (0 if newline else self.indent)
+            self.advance(size)
+            self.at_line_start = at_line_start
+        return text[:1]
+
+    def take_value(self) -> str:
+        """Parses a window that grows until the value fits, so a bad row costs no more than a good one."""
+        size = 8192
+        while True:
+            text = self.peek(size)
+            if text[0] not in '{["':
+                raise RowError(INVALID, f"it starts with {text[:40].splitlines()[0]!r}")
+            try:
+                end = _PLAIN.raw_decode(text)[1]
+            except RecursionError:
+                raise RowError(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                ran_out = error.pos > size - 16 or error.msg.startswith("Unterminated")
+                if len(text) < size or not ran_out:
+                    seen = text[max(0, error.pos - 30) : error.pos]
+                    raise RowError(INVALID, f"{error.msg.removesuffix(' at')} after {seen!r}") from None
+            except ValueError:
+                raise RowError(INVALID, "a number has thousands of digits") from None
+            else:
+                self.advance(end)
+                return text[:end]
+            if size == MAX_ROW_CHARS:
+                raise RowError(TOO_LARGE)
+            size = min(4 * size, MAX_ROW_CHARS)
+
+    def skip_row(self) -> None:
+        """Moves to the next line that is indented no deeper than this row, and does not close it."""
+        next_row = re.compile(rf"\n[ \t]{{0,{self.indent}}}[^\s}}\]]")
+        overlap, size = self.indent + 2, self.indent + 1024
+        while not (found := next_row.search(text := self.peek(size))) and len(text) == size:
+            self.advance(size - overlap)
+            size = max(size, min(4 * size, BLOCK))
+        self.advance(found.start() if found else len(text))

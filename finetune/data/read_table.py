@@ -1,0 +1,116 @@
+"""CSV, TSV and Parquet. A cell of text stays exactly that text."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any, NamedTuple, TextIO
+
+from finetune.data.fields import PREFERENCE, fold, meaning_of
+from finetune.data.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
+from finetune.data.types import RowError
+from finetune.errors import import_extra
+
+HEADER_SEARCH_ROWS = 20
+NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+
+
+class Header(NamedTuple):
+    rows_above: int
+    names: list[str]
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+
+
+def find_header(head: str, columns: dict[str, str]) -> Header | None:
+    """The row, and the delimiter, that give the most known column names. A title may stand above it."""
+    best, best_score = None, (0, 0, 0)
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+        for index, cells in enumerate(islice(reader, HEADER_SEARCH_ROWS)):
+            known = sum(bool(meaning_of(cell, columns)) or fold(cell) in PREFERENCE for cell in cells)
+            if known and (score := (known, -index, len(cells))) > best_score:
+                padded = head.split("\n")[reader.line_num - 1].count(delimiter + " ") >= len(cells) - 1 > 0
+                names = [cell.strip() for cell in cells]
+                best = Header(index, names, delimiter if len(cells) > 1 else NO_DELIMITER, padded)
+                best_score = score
+    return best
+
+
+def read_delimited(stream: TextIO, header: Header) -> Iterator[Record]:
+    names = header.names
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise FileError("Two columns have the same name. Rename one.", f"`{repeated[0]}`")
+    width = max(index for index, name in enumerate(names) if name) + 1
+    for index, (line, cells) in enumerate(_split_cells(stream, header)):
+        if index == header.rows_above or (isinstance(cells, list) and not "".join(cells).strip(" \t\n\x1a")):
+            continue
+        if index < header.rows_above:
+            yield Record(line, Note("stands above the table's header, and is left out"))
+        elif isinstance(cells, RowError):
+            yield Record(line, cells)
+        elif [cell.strip('\ufeff "') for cell in cells] == names:
+            yield Record(line, Note("repeats the table's header, and is left out"))
+        elif "".join(cells[width:]).strip():
+            cause = (
+                "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
+            )
+            yield Record(line, RowError(cause, f"{len(cells)} cells for {width} columns"))
+        elif (size := sum(map(len, cells))) > MAX_ROW_CHARS:
+            yield Record(line, RowError(TOO_LARGE))
+        else:
+            cells += [""] * (width - len(cells))
+            yield Record(line, {name: cell for name, cell in zip(names, cells, strict=False) if name}, size)
+
+
+def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str] | RowError]]:
+    row_lines: list[str] = []
+
+    def lines() -> Iterator[str]:
+        while text := stream.readline(MAX_ROW_CHARS + 1):
+            if len(text) > MAX_ROW_CHARS:
+                raise FileError(TOO_LARGE, f"line {reader.line_num + 1}")
+            row_lines.append(text)
+            yield text
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    while True:
+        line = reader.line_num + 1
+        row_lines.clear()
+        try:
+            yield line, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cells = row_lines[0].removesuffix("\n").split("\t")
+            if header.delimiter == "\t" and len(row_lines) == 1 and len(cells) == len(header.names):
+                yield line, cells  # TSV is often written with no quoting at all
+            else:
+                cause = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
+                yield line, FileError(cause, str(error))
+
+
+def read_parquet(file: IO[bytes]) -> Iterator[Record]:
+    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+    number = 0
+    try:
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        for batch in table.iter_batches(batch_size=64, use_threads=False):
+            for row in batch.to_pylist():
+                number += 1
+                size = len(str(row))
+                value = RowError(TOO_LARGE) if size > MAX_ROW_CHARS else _without_padding(row)
+                yield Record(number, value, size)
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise FileError("The Parquet file is damaged. Copy or write it again.", str(error)) from error
+
+
+def _without_padding(value: Any) -> Any:
+    """Parquet gives every object the keys of all the others, as nulls, and a map as a list of pairs."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return {str(key): _without_padding(item) for key, item in value}
+    return [_without_padding(item) for item in value] if isinstance(value, list) else value

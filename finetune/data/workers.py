@@ -1,0 +1,102 @@
+"""An ordered parallel map over plain subprocesses.
+
+multiprocessing will not do here: fork is unsafe once CUDA or threads have started, spawn runs an unguarded
+script again, and a daemonic rank may use neither. A worker ends when its input closes, so none outlives us.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain, islice
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+MAX_WORKERS = 8  # each holds a tokenizer
+INLINE_TASKS = 8  # so few are done before workers could start
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def parallel_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result]:
+    tasks = iter(tasks)
+    first = list(islice(tasks, INLINE_TASKS + 1))
+    count = min(MAX_WORKERS, _count_cores())
+    if len(first) <= INLINE_TASKS or count == 1:
+        yield from map(function, chain(first, tasks))
+        return
+
+    workers = [_start_worker() for _ in range(count)]
+    idle: SimpleQueue[subprocess.Popen] = SimpleQueue()
+    threads = ThreadPoolExecutor(count)
+
+    def run(task: Task) -> Result:
+        worker = idle.get()
+        try:
+            return _ask(worker, task)
+        finally:
+            idle.put(worker)
+
+    try:
+        for worker, _ in zip(workers, threads.map(_ask, workers, [function] * count), strict=True):
+            idle.put(worker)
+        pending: deque[Future[Result]] = deque()
+        for task in chain(first, tasks):
+            pending.append(threads.submit(run, task))
+            if len(pending) > 2 * count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for worker in workers:
+            worker.kill()
+        threads.shutdown(cancel_futures=True)
+        for worker in workers:
+            with suppress(BrokenPipeError), worker:  # closes its pipes and reaps it
+                pass
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _start_worker() -> subprocess.Popen:
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    environment = os.environ | {"PYTHONPATH": path, "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", __name__]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
+def _ask(worker: subprocess.Popen, message: Any) -> Any:
+    assert worker.stdin and worker.stdout
+    try:
+        pickle.dump(message, worker.stdin)
+        worker.stdin.flush()
+        return pickle.load(worker.stdout)
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        raise RuntimeError(
+            f"A tokenising process ended with code {worker.wait()}. "
+            "Its error is above; if there is none, the system killed it, probably for lack of memory."
+        ) from None
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the answers
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        function, answer = pickle.load(sys.stdin.buffer), None
+        while True:
+            pickle.dump(answer, answers)
+            answers.flush()
+            answer = function(pickle.load(sys.stdin.buffer))
+
+
+if __name__ == "__main__":
+    _serve()
