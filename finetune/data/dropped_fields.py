@@ -67,7 +67,8 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
             message["tool_calls"].append(call | {"function": {"name": name, "arguments": arguments}})
         marked.append(message)
 
-    anywhere, in_replies = set(), set()
+    anywhere: set[str] = set()
+    in_replies: set[str] = set()
     for text, replies in finder.parts(marked, marked_tools):
         anywhere.update(MARKS.findall(text))
         in_replies.update(found for start, end in replies for found in MARKS.findall(text, start, end))

@@ -145,9 +145,8 @@ def with_defaults(source: str, kwargs: dict[str, Any], origin: str) -> str:
             literal = repr(json.loads(json.dumps(value, allow_nan=False)))
         except (TypeError, ValueError):
             raise UserError(f"`chat_template_kwargs.{name}` is not a JSON value. Put it in quotes.") from None
-        # Servers always pass `documents` (as none) and the named tokens, so those need more than a default.
-        if name.endswith("_token"):
-            source = f"{{% set {name} = {literal} %}}\n{source}"
-        else:
-            source = f"{{% set {name} = {name} if {name} is defined and {name} is not none else {literal} %}}\n{source}"
+        # Servers always pass the named tokens, so a default would never apply to those.
+        if not name.endswith("_token"):
+            literal = f"{name} if {name} is defined and {name} is not none else {literal}"
+        source = f"{{% set {name} = {literal} %}}\n{source}"
     return source

@@ -25,7 +25,6 @@ from finetune.data.types import Conversation, Message, RowError, Sample
 from finetune.errors import UserError
 
 Tools = list[dict[str, Any]]
-JOINED = "replies in a row joined into one, as Mistral's format demands"
 TEXT_BESIDE_CALLS = (
     "text beside calls trained, but left out of later prompts: this format cannot hold it there"
 )
@@ -98,7 +97,7 @@ class MistralTokenizer:
         renumbered = shared.with_mistral_call_ids(messages)
         if renumbered is not messages and 3 <= self.version < 13:  # other versions write no ids
             notes.add(shared.RENUMBERED)
-        messages = _join_replies(renumbered, notes)
+        messages = shared.join_replies(renumbered, "\n\n", notes)
         if any(self._cannot_be_history(message) for message in messages):
             notes.add(TEXT_BESIDE_CALLS)
         self.validator.validate_messages(self._request(messages, []).messages)
@@ -236,30 +235,6 @@ class MistralTokenizer:
         # A plain tokenizer.model would pass for Mistral's only beside a params.json.
         name = "tokenizer.model.v1" if self.path.name == "tokenizer.model" else self.path.name
         (folder / name).write_bytes(self.content)
-
-
-def _join_replies(messages: list[Message], notes: set[str]) -> list[Message]:
-    """mistral-common would join them too, but forget their weights."""
-    joined: list[Message] = []
-    for message in messages:
-        if (
-            joined
-            and joined[-1]["role"] == message["role"] == "assistant"
-            and not joined[-1].get("tool_calls")
-        ):
-            previous = joined.pop()
-            if shared.is_trained(previous) != shared.is_trained(message):
-                raise RowError(
-                    "Mistral's chat format joins replies in a row, and these differ in `weight`. "
-                    "Give them the same weight, or put a user message between them."
-                )
-            notes.add(JOINED)
-            message = message | {
-                key: "\n\n".join(text for text in (previous.get(key), message.get(key)) if text)
-                for key in ("content", "reasoning_content")
-            }
-        joined.append(message)
-    return joined
 
 
 @contextmanager

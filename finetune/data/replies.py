@@ -32,6 +32,20 @@ def text_after(template: ChatTemplate, role: str) -> str:
     return ""
 
 
+def reply_separator(template: ChatTemplate) -> str | None:
+    """What the template puts between two replies in a row, if it writes them as one."""
+    reply = {"role": "assistant", "content": MARK}
+    try:
+        pieces = template.render([{"role": "user", "content": "Hi"}, reply, reply], []).split(MARK)
+    except RowError:
+        return None
+    return pieces[1] if len(pieces) == 3 and not pieces[1].strip() else None
+
+
+def opens_thought(header: str) -> bool:
+    return header.rstrip().endswith("<think>")
+
+
 class ReplyFinder:
     def __init__(self, template: ChatTemplate, stops: list[str]) -> None:
         self.template = template
@@ -95,13 +109,14 @@ class ReplyFinder:
         words: list[Any] = [re.findall(r"<[^<>\s]+>|\w+|.", text, re.DOTALL) for text in (header, rest)]
         shared = len("".join(commonprefix(words)))
         extra, rest = header[shared:], rest[shared:]
-        opens_thought = header.rstrip().endswith("<think>")
-        thinks = reply.get("reasoning_content") or "</think>" in reply["content"]
-        if "</think>" not in rest if opens_thought else extra.strip() and thinks:
+        if opens_thought(header):
+            closing = "\n</think>\n\n" if header.endswith("\n") else "</think>"
+            return rest if "</think>" in rest else closing + rest
+        if extra.strip() and (reply.get("reasoning_content") or "</think>" in reply["content"]):
             raise RowError(
-                "The chat template's prompt and the reply disagree on whether the model reasons. "
-                f"Switch reasoning in `chat_template_kwargs`, change the row, or {USE_CHATML}.",
-                f"the prompt ends with {header[-60:]!r} and the reply begins with {rest[:60]!r}",
+                "The reply has reasoning, but the chat template's prompt rules it out. "
+                f"Switch reasoning on in `chat_template_kwargs`, remove it from the row, or {USE_CHATML}.",
+                f"the prompt ends with {header[-60:]!r}",
             )
         return rest
 
@@ -122,17 +137,19 @@ class ReplyFinder:
 
     @cached_property
     def _only_appends(self) -> bool:
-        """Whether the shortcut, where it answers at all, agrees with the definition on every probe."""
+        """Whether no probe is split, and the shortcut agrees with the definition wherever it answers."""
         for messages, tools in probes():
             trained = [i for i, message in enumerate(messages) if is_trained(message)]
-            part = None
             try:
                 part = self._in_one_render(messages, tools, trained)
-                if part and [part] != self._turn_by_turn(messages, tools, trained):
-                    return False
             except RowError:
-                if part:
-                    return False
+                continue  # the template refuses such a conversation by either route
+            try:
+                parts = self._turn_by_turn(messages, tools, trained)
+            except RowError:
+                parts = []
+            if len(parts) > 1 or (part and [part] != parts):
+                return False
         return bool(self.header)
 
 

@@ -13,7 +13,7 @@ import tokenizers
 from finetune.data import tokenize_shared as shared
 from finetune.data.dropped_fields import check_nothing_dropped, shape_of
 from finetune.data.jinja import USE_CHATML, ChatTemplate, Tools, for_template, read_source, with_defaults
-from finetune.data.replies import ReplyFinder, text_after, tool_probe
+from finetune.data.replies import ReplyFinder, opens_thought, reply_separator, text_after, tool_probe
 from finetune.data.types import Conversation, Message, RowError, Sample
 from finetune.data.vocabulary import Vocabulary, any_of
 from finetune.errors import UserError
@@ -42,6 +42,11 @@ class TemplateTokenizer:
         self.stops = list(dict.fromkeys([self._settle_end_token(), *vocabulary.stops]))
         vocabulary.controls.update(self.stops)
         self.finder = ReplyFinder(self.template, self.stops)
+        if opens_thought(self.finder.header):
+            self.notices.append(
+                "The prompt opens <think>, so a reply without reasoning learns to close it at once."
+            )
+        self.reply_separator = reply_separator(self.template)
         self.needs_mistral_ids = self._accepts_call_id("call00001") and not self._accepts_call_id("1")
         self._checked_shapes: set[int] = set()
 
@@ -51,13 +56,14 @@ class TemplateTokenizer:
             [tokenizers.__version__, jinja2.__version__],
             vocabulary.backend.to_str(),
             [sorted(vocabulary.named_tokens.items()), sorted(vocabulary.controls), self.stops],
+            vocabulary.begin_ids,
             self.template.source,
             template.now.isoformat() if "strftime_now" in template.source else "",
             split_tool_chats,
         )
 
     def _settle_end_token(self) -> str:
-        """The token that ends a reply. If the vocabulary lacks the template's, the model's own replaces it."""
+        """The token that ends a reply. The model's own replaces one that the vocabulary lacks."""
         vocabulary, template = self.vocabulary, self.template
         own = vocabulary.stops[0]
         if not template.source:
@@ -90,6 +96,8 @@ class TemplateTokenizer:
         if self.needs_mistral_ids and (renumbered := shared.with_mistral_call_ids(messages)) is not messages:
             notes.add(shared.RENUMBERED)
             messages = renumbered
+        if self.reply_separator is not None:
+            messages = shared.join_replies(messages, self.reply_separator, notes)
         return self._escape([messages, tools], notes)
 
     def _escape(self, value: Any, notes: set[str]) -> Any:
@@ -100,11 +108,11 @@ class TemplateTokenizer:
 
     def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
         messages, tools = self._prepare(conversation.messages, conversation.tools, notes)
+        parts = self.finder.parts(messages, tools)
         if (shape := hash(shape_of(messages, tools))) not in self._checked_shapes:
             check_nothing_dropped(self.finder, messages, tools)
             if len(self._checked_shapes) < 100_000:
                 self._checked_shapes.add(shape)
-        parts = self.finder.parts(messages, tools)
         samples = [sample for part in parts for sample in self.vocabulary.samples(*part)]
         return shared.keep_parts(samples, bool(tools) and not self.split_tool_chats, notes)
 

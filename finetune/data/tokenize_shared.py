@@ -21,6 +21,7 @@ MAX_SPLIT_SIZE = 100_000_000  # characters of a template's text, or tokens of Mi
 CONTROL_TEXT = "control-token text kept as ordinary text"
 SPLIT = "split into several samples, so that each reply follows its serving prompt"
 LAST_PART_ONLY = "earlier replies not trained, as `data.instruct.dynamic_chunk_fn_call` is false"
+JOINED = "replies in a row joined into one, as the chat format demands"
 RENUMBERED = "call ids replaced by the nine letters and digits that the format demands"
 
 
@@ -32,7 +33,7 @@ def as_user_error(error: RowError) -> UserError:
     return UserError(f"{error.cause} ({error.detail})" if error.detail else error.cause)
 
 
-def remembering(encode: Callable[[str], list[int]]) -> Callable[[str], np.ndarray]:
+def remembering(encode: Callable[[str], list[int] | np.ndarray]) -> Callable[[str], np.ndarray]:
     """System prompts and tool lists recur from row to row, and history recurs within a split row."""
 
     def to_array(text: str) -> np.ndarray:
@@ -40,7 +41,7 @@ def remembering(encode: Callable[[str], list[int]]) -> Callable[[str], np.ndarra
             text.encode()
         except UnicodeEncodeError as error:
             raise RowError("The text holds half of a surrogate pair. Remove it.", str(error)) from None
-        return np.array(encode(text), np.int32)
+        return np.asarray(encode(text), np.int32)
 
     cached = lru_cache(maxsize=256)(to_array)
     return lambda text: cached(text) if len(text) < 100_000 else to_array(text)
@@ -87,6 +88,28 @@ def keep_parts(samples: list[Sample], last_only: bool, notes: set[str]) -> list[
     if len(samples) > 1:
         notes.add(LAST_PART_ONLY if last_only else SPLIT)
     return samples[-1:] if last_only else samples
+
+
+def join_replies(messages: list[Message], separator: str, notes: set[str]) -> list[Message]:
+    """For formats that write replies in a row as one. They would join them too, but forget the weights."""
+    joined: list[Message] = []
+    for message in messages:
+        previous = joined[-1] if joined else {}
+        if previous.get("role") == message["role"] == "assistant" and not previous.get("tool_calls"):
+            if is_trained(previous) != is_trained(message):
+                raise RowError(
+                    "The chat format joins replies in a row, and these differ in `weight`. "
+                    "Give them the same weight, or put a user message between them."
+                )
+            notes.add(JOINED)
+            texts = {
+                key: separator.join(m[key] for m in (previous, message) if m.get(key))
+                for key in ("content", "reasoning_content")
+                if key in previous or key in message
+            }
+            message = joined.pop() | message | texts
+        joined.append(message)
+    return joined
 
 
 def with_mistral_call_ids(messages: list[Message]) -> list[Message]:

@@ -14,6 +14,7 @@ import tokenizers
 
 from finetune.data.tokenize_shared import check_split_size, make_sample, remembering, strings_in
 from finetune.data.types import RowError, Sample
+from finetune.data.word_cache import WordCache, words_are_independent
 from finetune.errors import UserError
 
 # Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
@@ -66,9 +67,11 @@ class Vocabulary:
                 f"{folder} names no end token that is in its vocabulary. "
                 "Set `eos_token` in its tokenizer_config.json."
             )
-        # The model uses a begin token if its post-processor puts one before a text.
+        # The model uses a begin token if its post-processor puts one before a text, or its config says so.
         probe = self.backend.encode("a")
         self.begin_ids = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+        if self.config.get("add_bos_token") and self.named_tokens.get("bos_token") in self.added_ids:
+            self.begin_ids = [self.added_ids[self.named_tokens["bos_token"]]]
 
     def _add_declared_tokens(self, folder: Path) -> None:
         """As transformers does, honour the tokens that only tokenizer_config.json declares."""
@@ -122,12 +125,12 @@ class Vocabulary:
             return value
         escaped = self._control_text.sub(lambda found: found[0][0] + BREAKER + found[0][1:], value)
         # Some tokenizers look for control tokens after normalising, or can build one from its letters.
-        survivors = {self.added_ids.get(text) for text in self.controls} & set(self.encode(escaped).tolist())
-        if survivors:
-            raise RowError(
-                "This tokenizer cannot write a control token's text as ordinary text. Remove it from the row.",
-                self.backend.id_to_token(survivors.pop()),
-            )
+        ids = set(self.encode(escaped).tolist())
+        for text in self.controls:
+            if text in value and self.added_ids.get(text) in ids:
+                raise RowError(
+                    "This tokenizer cannot write a control token as ordinary text. Remove it.", text
+                )
         return escaped
 
     @cached_property
@@ -144,10 +147,10 @@ class Vocabulary:
             backend = self._unbreaking if BREAKER in text else self.backend
             return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-        return remembering(encode)
+        return remembering(WordCache(encode).encode if words_are_independent(self.backend) else encode)
 
     def encode_continuation(self, text: str) -> np.ndarray:
-        """SentencePiece-style tokenizers put a space before a text. Spend it on a symbol that never merges."""
+        """SentencePiece-style tokenizers put a space before a text. Spend it on a lone symbol."""
         if self.backend.decode([*self.encode("a"), *self.encode("b")]) == "ab":
             return self.encode(text)
         return self.encode("☺" + text)[len(self.encode("☺")) :]
@@ -185,7 +188,9 @@ class Vocabulary:
         config = {
             key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")
         }
-        config |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": stops[0]}
+        if listed := config.get("additional_special_tokens"):
+            config["additional_special_tokens"] = [_content(token) for token in listed]
+        config |= self.named_tokens | {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": stops[0]}
         config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0]}
         generation = self.generation_config | {"eos_token_id": [self.added_ids[text] for text in stops]}
         generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end token
