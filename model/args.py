@@ -1,0 +1,85 @@
+"""The shape and maths of a network, whichever format described it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class ModelError(ValueError):
+    """A model that cannot be run as its files describe it."""
+
+
+@dataclass(frozen=True)
+class RopeArgs:
+    theta: float = 1e4
+    kind: str = "default"  # or linear, llama3, yarn
+    factor: float = 1.0
+    original_max_position_embeddings: int = 0
+    low_freq_factor: float = 1.0  # llama3
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0  # yarn
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class MoeArgs:
+    num_experts: int
+    num_experts_per_tok: int
+    hidden_dim: int
+    renormalise: bool = True  # whether the chosen experts' weights sum to one
+    dense_layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelArgs:
+    family: str  # Hugging Face's `model_type`
+    dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    hidden_dim: int
+    vocab_size: int
+    norm_eps: float
+    windows: tuple[int | None, ...]  # for each layer; a window counts the current token
+    rope: RopeArgs = field(default_factory=RopeArgs)
+    no_rope_layers: tuple[int, ...] = ()
+    max_positions: int | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied_embeddings: bool = False
+    moe: MoeArgs | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "vocab_size"):
+            require_count(name, getattr(self, name))
+        for window in filter(lambda window: window is not None, self.windows):
+            require_count("sliding_window", window)
+        if len(self.windows) != self.n_layers:
+            raise ModelError(f"{len(self.windows)} layer types are given for {self.n_layers} layers")
+        if self.n_heads % self.n_kv_heads or self.head_dim % 2:
+            raise ModelError("the key heads must divide the query heads, and `head_dim` must be even")
+        if self.moe:
+            require_count("num_experts_per_tok", self.moe.num_experts_per_tok, self.moe.num_experts)
+
+    def has_experts(self, layer: int) -> bool:
+        return self.moe is not None and layer not in self.moe.dense_layers
+
+
+MAX_LAYERS = 4096
+
+
+def require_count(name: str, value: Any, most: int = 2**31) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise ModelError(f"`{name}` must be a whole number from 1 to {most}, not {value!r}")
+    return value
+
+
+def refuse_fields(fields: dict[str, Any], harmless: dict[str, Any]) -> None:
+    """Refuse each field that is neither absent, null nor at the value which leaves the maths alone."""
+    for name, neutral in harmless.items():
+        if fields.get(name) not in (None, neutral):
+            raise ModelError(f"`{name}: {fields[name]!r}` changes the maths in a way that is not supported")

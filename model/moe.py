@@ -1,0 +1,67 @@
+"""Mixture of experts. The experts' matrices are stacked, so an idle one still has a (zero) gradient."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.args import MoeArgs
+
+
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
+    """The kernel takes bf16 rows that are aligned to 16 bytes."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
+
+
+def grouped_product(x: Tensor, weight: Tensor, group_ends: Tensor) -> Tensor:
+    """Rows of `x`, sorted by expert, times that expert's (out, in) matrix."""
+    if has_grouped_kernel(x.device, x.dtype, *weight.shape[1:]):
+        return F.grouped_mm(x, weight.transpose(1, 2), offs=group_ends)
+    return _product_by_expert(x, weight, group_ends)
+
+
+@torch.compiler.disable
+def _product_by_expert(x: Tensor, weight: Tensor, group_ends: Tensor) -> Tensor:
+    groups = x.tensor_split(group_ends[:-1].tolist())
+    return torch.cat([F.linear(rows, matrix) for rows, matrix in zip(groups, weight.unbind(), strict=True)])
+
+
+class GroupedLinear(nn.Module):
+    def __init__(self, num_experts: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(num_experts, out_features, in_features))
+
+    def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
+        return grouped_product(x, self.weight, group_ends)
+
+
+class Experts(nn.Module):
+    def __init__(self, dim: int, moe: MoeArgs) -> None:
+        super().__init__()
+        self.w1 = GroupedLinear(moe.num_experts, dim, moe.hidden_dim)
+        self.w2 = GroupedLinear(moe.num_experts, moe.hidden_dim, dim)
+        self.w3 = GroupedLinear(moe.num_experts, dim, moe.hidden_dim)
+
+    def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
+        return self.w2(F.silu(self.w1(x, group_ends)) * self.w3(x, group_ends), group_ends)
+
+
+class MoeLayer(nn.Module):
+    def __init__(self, dim: int, moe: MoeArgs) -> None:
+        super().__init__()
+        self.moe = moe
+        self.gate = nn.Linear(dim, moe.num_experts, bias=False)
+        self.experts = Experts(dim, moe)
+
+    def forward(self, x: Tensor) -> Tensor:
+        per_token = self.moe.num_experts_per_tok
+        weights, chosen = self.gate(x).float().softmax(-1).topk(per_token)  # (tokens, per_token)
+        if self.moe.renormalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+
+        # No shape depends on the routing, so the host never waits to learn one.
+        chosen = chosen.flatten()
+        order = chosen.argsort(stable=True)
+        experts = torch.arange(self.moe.num_experts, device=x.device)
+        group_ends = (chosen[:, None] <= experts).sum(0, dtype=torch.int32)
+        outputs = self.experts(x[order // per_token], group_ends)[order.argsort()]
+        return (outputs.unflatten(0, (-1, per_token)) * weights[..., None].to(x.dtype)).sum(1)

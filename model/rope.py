@@ -1,0 +1,45 @@
+"""Rotary positions. Within a head, row j turns together with row j + head_dim / 2."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from model.args import RopeArgs
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (tokens, 1, head_dim)
+
+
+def _frequencies(rope: RopeArgs, head_dim: int, device: torch.device) -> Tensor:
+    pair = torch.arange(head_dim // 2, device=device, dtype=torch.float32)
+    plain = 1.0 / rope.theta ** (2 * pair / head_dim)
+    length = rope.original_max_position_embeddings
+    # Every scaling blends the plain frequency with a slowed one; they differ in the share kept.
+    if rope.kind == "llama3":
+        turns = length * plain / (2 * math.pi)
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    elif rope.kind == "yarn":
+        first, last = (
+            head_dim / 2 * math.log(length / (2 * math.pi * turns), rope.theta)
+            for turns in (rope.beta_fast, rope.beta_slow)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_dim - 1)
+        kept = 1 - (pair - first) / (last - first or 1e-3)
+    else:
+        return plain / rope.factor
+    return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
+
+
+def rotation_at(positions: Tensor, rope: RopeArgs, head_dim: int, dtype: torch.dtype) -> Rotation:
+    """Computed for each batch, so there is no table to outgrow or to leave empty on the meta device."""
+    angles = positions[:, None, None].float() * _frequencies(rope, head_dim, positions.device)
+    cos, sin = angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    first, second = x.chunk(2, -1)
+    return torch.addcmul(x * cos, torch.cat([second, first], -1), sin)

@@ -1,0 +1,112 @@
+"""One decoder for every supported family. Tokens are flat: (tokens, dim), with no batch axis."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.args import ModelArgs
+from model.attention import Attend, Layout, lay_out
+from model.moe import MoeLayer
+from model.rope import Rotation, rotate, rotation_at
+
+
+class Attention(nn.Module):
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.head_dim = args.head_dim
+        self.wq = nn.Linear(args.dim, args.n_heads * args.head_dim, bias=args.qkv_bias)
+        self.wk = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.wv = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.wo = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=args.out_bias)
+        self.q_norm = nn.RMSNorm(args.head_dim, args.norm_eps) if args.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(args.head_dim, args.norm_eps) if args.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        q, k, v = (w(x).unflatten(-1, (-1, self.head_dim)) for w in (self.wq, self.wk, self.wv))
+        q, k = self.q_norm(q), self.k_norm(k)
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
+        return self.wo(attend(q, k, v).squeeze(0).transpose(0, 1).flatten(1))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(args.dim, args.hidden_dim, bias=args.mlp_bias)
+        self.w2 = nn.Linear(args.hidden_dim, args.dim, bias=args.mlp_bias)
+        self.w3 = nn.Linear(args.dim, args.hidden_dim, bias=args.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+
+
+class Block(nn.Module):
+    def __init__(self, args: ModelArgs, layer: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.attention = Attention(args)
+        self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.feed_forward = (
+            MoeLayer(args.dim, args.moe) if args.moe and args.has_experts(layer) else FeedForward(args)
+        )
+
+    def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend, rows: Tensor | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation, attend)
+        if rows is not None:
+            x = x[rows]
+        return x + self.feed_forward(self.ffn_norm(x))
+
+
+class TokenTable(nn.Module):
+    """A row for each token: the embedding or the head. Calling it gives the matrix."""
+
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(args.vocab_size, args.dim))
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+
+class Transformer(nn.Module):
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.args = args
+        self.tok_embeddings = TokenTable(args)
+        self.layers = nn.ModuleList(Block(args, layer) for layer in range(args.n_layers))
+        self.norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.output = None if args.tied_embeddings else TokenTable(args)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        seqlens: Sequence[int] | None = None,
+        *,
+        layout: Layout | None = None,
+        rows: Tensor | None = None,
+        head: Callable[[Tensor, Tensor], Tensor] = F.linear,
+    ) -> Tensor:
+        """Logits for samples packed end to end (`seqlens`), or arranged in any other `layout`.
+
+        `rows` picks the tokens whose output is wanted. `head` takes their final states and the
+        head's matrix, which lets a loss be computed without holding every logit.
+        """
+        embeddings = self.tok_embeddings()
+        x = F.embedding(input_ids, embeddings)
+        if layout is None:
+            seqlens = [len(x)] if seqlens is None else seqlens
+            if sum(seqlens) != len(x):
+                raise ValueError(f"seqlens add up to {sum(seqlens)}, but there are {len(x)} tokens")
+            positions = np.concatenate([np.arange(length) for length in seqlens])
+            layout = lay_out(positions, self.args.windows, x.device, x.dtype)
+
+        rotation = rotation_at(layout.positions, self.args.rope, self.args.head_dim, x.dtype)
+        for layer, block in enumerate(self.layers):
+            rotates = layer not in self.args.no_rope_layers
+            is_last = layer == self.args.n_layers - 1
+            x = block(x, rotation if rotates else None, layout.attend[layer], rows if is_last else None)
+        return head(self.norm(x), embeddings if self.output is None else self.output())
