@@ -10,6 +10,21 @@ class UserError(ValueError):
     """The message names the cause and the mend."""
 
 
+class SharedError(UserError):
+    """Raised on every rank at the same point, so one of them can speak for all."""
+
+
+class SettingError(UserError):
+    """Knows its key, so that the loader can add the file and line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+    def __str__(self) -> str:
+        return f"`{self.key}` {self.problem}"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no known word is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

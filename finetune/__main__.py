@@ -1,0 +1,30 @@
+"""The `finetune` command. Only the chosen command is imported, which keeps `--help` quick."""
+
+import sys
+from importlib import import_module
+
+from finetune.errors import did_you_mean
+
+COMMANDS = {
+    "train": "fine-tune a model as a YAML file says",
+    "check": "show what would be trained, without weights or a GPU",
+}
+
+
+def main() -> None:
+    name, *argv = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print("Usage: finetune COMMAND ...   (`finetune COMMAND --help` says more)\n")
+        print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
+        return
+    if name not in COMMANDS:
+        sys.exit(f"Error: `{name}` is not a command.{did_you_mean(name, COMMANDS)} See `finetune --help`.")
+
+    from finetune.cli import run_command
+
+    module = import_module("train" if name == "train" else f"finetune.commands.{name}")
+    run_command(getattr(module, name), f"finetune {name}", argv)
+
+
+if __name__ == "__main__":
+    main()

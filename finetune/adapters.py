@@ -1,0 +1,46 @@
+"""Applies the `lora` settings to a model."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from finetune.args import LoraArgs
+from finetune.errors import SettingError, did_you_mean
+from model.hf_format import NAME_PARTS
+from model.lora import LoRALinear, TrainedRows
+from model.transformer import Transformer
+
+PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")
+SPELLINGS = {spelling: name for name in PROJECTIONS for spelling in (name, NAME_PARTS[name])}
+
+
+def target_projections(lora: LoraArgs, has_experts: bool) -> set[str]:
+    if lora.target_modules in ([], ["all-linear"]):
+        return set(PROJECTIONS)
+    for name in lora.target_modules:
+        if name not in SPELLINGS:
+            hint = did_you_mean(name, SPELLINGS)
+            raise SettingError(
+                "lora.target_modules", f"names {name}. Choose among {', '.join(SPELLINGS)}.{hint}"
+            )
+    targets = {SPELLINGS[name] for name in lora.target_modules}
+    if has_experts and ("w1" in targets) != ("w3" in targets):
+        raise SettingError(
+            "lora.target_modules",
+            "must hold both w1 and w3 (gate and up) or neither: PEFT joins them in experts",
+        )
+    return targets
+
+
+def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -> set[nn.Parameter]:
+    """Freezes the model and returns the new, trainable parameters."""
+    model.requires_grad_(False)
+    targets = target_projections(lora, model.args.moe is not None)
+    for parent in list(model.layers.modules()):
+        for name, child in parent.named_children():
+            if name in targets:
+                setattr(parent, name, LoRALinear(child, lora.rank, lora.scaling, lora.dropout))
+    if token_ids:
+        for name in ["tok_embeddings"] if model.args.tied_embeddings else ["tok_embeddings", "output"]:
+            setattr(model, name, TrainedRows(getattr(model, name), token_ids, model.args.dim))
+    return {param for param in model.parameters() if param.requires_grad}

@@ -1,0 +1,161 @@
+"""The settings tree. docs/settings.md says what each key means."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from simple_parsing.helpers import Serializable
+
+from finetune.data.args import DataArgs
+from finetune.errors import SettingError
+
+
+def require(holds: bool, key: str, problem: str) -> None:
+    if not holds:
+        raise SettingError(key, problem)
+
+
+def require_at_least(group: object, least: int, *keys: str, prefix: str = "") -> None:
+    for key in keys:
+        value = getattr(group, key)
+        require(value is None or value >= least, prefix + key, f"must be at least {least}, not {value}")
+
+
+@dataclass
+class LoraArgs:
+    enable: bool = True
+    rank: int = 16
+    scaling: float = 2.0
+    dropout: float = 0.0
+    target_modules: list[str] = field(default_factory=list)  # empty: all but the router
+    train_tokens: list[int | str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "rank", prefix="lora.")
+        require(self.scaling > 0, "lora.scaling", "must be above 0")
+        require(0 <= self.dropout < 1, "lora.dropout", "must be at least 0 and below 1")
+        for key in ("dropout", "target_modules", "train_tokens"):
+            require(
+                self.enable or not getattr(self, key),
+                f"lora.{key}",
+                "applies only with `lora.enable: true`. Remove it for a full fine-tune",
+            )
+
+
+@dataclass
+class OptimArgs:
+    lr: float = 1e-4
+    weight_decay: float = 0.1
+    pct_start: float = 0.05
+    name: Literal["adamw"] = "adamw"
+    schedule: Literal["one_cycle", "linear", "constant"] = "one_cycle"
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "lr", "weight_decay", prefix="optim.")
+        require(self.eps > 0, "optim.eps", "must be above 0")
+        require(0 <= self.pct_start <= 1, "optim.pct_start", "is a share of the steps, from 0 to 1")
+        two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
+        require(two_betas, "optim.betas", "must be two numbers, each at least 0 and below 1")
+
+
+@dataclass
+class WandbArgs:
+    project: str = ""
+    run_name: str = ""
+    key: str = ""
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        require(not self.key, "wandb.key", "would be written to the run's files. Set WANDB_API_KEY instead")
+        require(not self.project, "wandb.project", "is not supported yet. Leave it empty")
+
+
+@dataclass
+class MlflowArgs:
+    tracking_uri: str = ""
+    experiment_name: str = ""
+
+    def __post_init__(self) -> None:
+        require(not self.tracking_uri, "mlflow.tracking_uri", "is not supported yet. Leave it empty")
+
+
+@dataclass
+class TrainArgs(Serializable):
+    data: DataArgs = field(default_factory=DataArgs)
+    model_id_or_path: str = ""
+    run_dir: str = ""
+    seed: int = 0
+    cache_dir: str = ""
+
+    seq_len: int = 2048
+    batch_size: int = 1
+    num_microbatches: int = 1
+    packs_per_step: int | None = None
+    max_steps: int | None = None  # 100 unless `epochs` is given
+    epochs: float | None = None
+
+    chat_template: str = ""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    lora: LoraArgs = field(default_factory=LoraArgs)
+    optim: OptimArgs = field(default_factory=OptimArgs)
+    max_norm: float = 1.0
+
+    param_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    checkpoint: bool | Literal["auto"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+
+    eval_freq: int = 0
+    no_eval: bool = False
+
+    ckpt_freq: int = 0
+    num_ckpt_keep: int | None = 3
+    no_ckpt: bool = False
+    ckpt_only_lora: bool | None = None  # follows `lora.enable`
+    save_adapters: bool | None = None  # another spelling of `ckpt_only_lora`
+
+    log_freq: int = 1
+    wandb: WandbArgs = field(default_factory=WandbArgs)
+    mlflow: MlflowArgs = field(default_factory=MlflowArgs)
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
+        require_at_least(self, 1, "num_ckpt_keep", "log_freq")
+        require_at_least(self, 0, "seed", "eval_freq", "ckpt_freq")
+        require(self.max_norm > 0, "max_norm", "must be above 0. Use a large value to turn clipping off")
+        if self.epochs is None:
+            self.max_steps = self.max_steps or 100
+        else:
+            require(self.epochs > 0, "epochs", "must be above 0")
+            require(self.max_steps is None, "epochs", "and `max_steps` both set the length. Keep one")
+        require(
+            {self.ckpt_only_lora, self.save_adapters} != {True, False},
+            "save_adapters",
+            "is another spelling of `ckpt_only_lora`, and the two disagree. Keep one",
+        )
+        require(
+            self.lora.enable or not self.saves_adapter_only,
+            "save_adapters" if self.save_adapters else "ckpt_only_lora",
+            "is true, but a full fine-tune has no adapter. Remove it or set `lora.enable: true`",
+        )
+
+    @property
+    def saves_adapter_only(self) -> bool:
+        choices = (self.ckpt_only_lora, self.save_adapters, self.lora.enable)
+        return next(choice for choice in choices if choice is not None)
+
+    @property
+    def cache_folder(self) -> Path:
+        if self.cache_dir:
+            return Path(self.cache_dir).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lean-finetune"
+
+    @classmethod
+    def load(cls, path: Any, *_: Any, **__: Any) -> "TrainArgs":
+        """The inherited loader drops unknown keys and rounds numbers, with only a warning."""
+        from finetune.config import load_config
+
+        return load_config(path)

@@ -1,0 +1,70 @@
+"""The steps of a run, as one rank sees them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from finetune.args import TrainArgs
+from finetune.data.dataset import Source
+from finetune.data.order import Packer, Position
+from finetune.data.tree import micro_batches
+from finetune.errors import SettingError
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Step:
+    batches: list[Any]  # this rank's micro-batches; it may have none
+    count: int  # what the summed loss is divided by: the trained tokens of all ranks
+    tokens: int  # of all ranks, without padding and before any sharing
+    computed_tokens: int  # of this rank, after sharing
+    epochs_done: float
+    position: Position  # where the next step starts
+
+
+@dataclass
+class RunPlan:
+    packs_per_step: int
+    total_steps: int
+
+
+def plan_run(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) -> RunPlan:
+    by_microbatches = args.batch_size * args.num_microbatches * data_ranks
+    if args.num_microbatches > 1 and args.packs_per_step not in (None, by_microbatches):
+        raise SettingError("num_microbatches", "and `packs_per_step` give different step sizes. Keep one")
+    packs_per_step = args.packs_per_step or by_microbatches
+    if args.max_steps:
+        return RunPlan(packs_per_step, args.max_steps)
+    packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs))
+    return RunPlan(packs_per_step, math.ceil(packs / packs_per_step))
+
+
+def steps_of(
+    packer: Packer, args: TrainArgs, packs_per_step: int, data_rank: int = 0, data_ranks: int = 1
+) -> Iterator[Step]:
+    """Every rank plans the whole step from the samples' sizes, and reads only its own packs."""
+    sources = packer.sources
+    while packs := list(islice(packer, packs_per_step)):
+        own = [[sources[source].sample(i) for source, i in pack] for pack in packs[data_rank::data_ranks]]
+        batches = micro_batches(own, args.batch_size, args.seq_len, args.data.share_prefixes)
+        yield Step(
+            batches,
+            count=sum(int(sources[source].targets[i]) for pack in packs for source, i in pack),
+            tokens=sum(int(sources[source].sizes[i]) for pack in packs for source, i in pack),
+            computed_tokens=sum(len(batch.x) for batch in batches),
+            epochs_done=packer.epochs_done,
+            position=packer.position,
+        )
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Prepares the next item on a thread while the current one is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        upcoming = thread.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = thread.submit(next, items, None)
+            yield item

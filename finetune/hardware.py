@@ -1,0 +1,49 @@
+"""What the device can do, and so what `auto` means on it."""
+
+import importlib.util
+import resource
+import sys
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from finetune.errors import SettingError
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware: where it is only emulated, bf16 products are many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def resolve_dtype(setting: str, device: torch.device) -> torch.dtype:
+    if setting != "auto":
+        return getattr(torch, setting)
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def has_flex_attention(device: torch.device) -> bool:
+    """The CPU's FlexAttention has no backward pass, and Triton needs an Ampere GPU or newer."""
+    return device.type == "cuda" and has_bfloat16(device) and importlib.util.find_spec("triton") is not None
+
+
+def resolve_compile(setting: bool | Literal["auto"], device: torch.device) -> bool:
+    if setting is True and device.type == "cuda" and not has_flex_attention(device):
+        raise SettingError("compile", "needs Triton and an Ampere GPU or newer. Set it to `auto`")
+    return has_flex_attention(device) if setting == "auto" else setting
+
+
+def memory_in_use(device: torch.device) -> tuple[int, int]:
+    """Bytes now and at the peak: of tensors on a GPU, of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        now = status["VmRSS"]
+        return int(now.split()[0]) * 1024, int(status.get("VmHWM", now).split()[0]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak, peak

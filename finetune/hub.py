@@ -1,0 +1,66 @@
+"""From `model_id_or_path` to a folder. Weights are fetched last, once all else has been checked."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.data.tokenize import TOKENIZER_FILES
+from finetune.errors import SettingError, UserError
+from model.args import ModelArgs, ModelError
+from model.files import WeightReader, read_args, weight_file_names
+
+DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
+
+
+@dataclass
+class ModelSource:
+    name: str  # the Hub id, or the folder's absolute path
+    folder: Path
+    commit: str | None  # on the Hub
+    args: ModelArgs
+
+    def open_weights(self) -> WeightReader:
+        with _as_user_errors():
+            if self.commit:
+                _download(self.name, self.commit, weight_file_names(self.folder))
+            return WeightReader(self.folder)
+
+
+def find_model(model_id_or_path: str | Path, commit: str | None = None) -> ModelSource:
+    name, folder = str(model_id_or_path), Path(model_id_or_path).expanduser()
+    if not name:
+        raise SettingError("model_id_or_path", "is missing. Give a model folder or a Hub id")
+    if folder.is_dir():
+        name, commit = str(folder.resolve()), None
+    elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not folder.exists():
+        folder = _download(name, commit, [*DESCRIPTION_FILES, *TOKENIZER_FILES])
+        commit = folder.name
+    else:
+        raise SettingError("model_id_or_path", f"is {name}, which is neither a folder nor a Hub id")
+    with _as_user_errors():
+        return ModelSource(name, folder, commit, read_args(folder))
+
+
+def _download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(str(snapshot_download(repo_id, revision=commit, allow_patterns=list(patterns))))
+    except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"There is no folder {repo_id}, and the Hub did not give that model ({reason}). "
+            "Check `model_id_or_path`; for a gated model, accept its licence and set HF_TOKEN"
+        ) from error
+
+
+@contextmanager
+def _as_user_errors() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise UserError(str(error)) from error

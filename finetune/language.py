@@ -1,0 +1,98 @@
+"""What the loop needs from a language model: each step's batches, a summed loss, and files of weights."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from finetune.args import TrainArgs
+from finetune.checkpointing.weights import TrainedWeights, write_weights
+from finetune.data.loader import Step, one_ahead, plan_run, steps_of
+from finetune.data.order import Packer, Position
+from finetune.data.tree import Batch, idle_batch
+from finetune.distributed import get_device, get_rank, largest_on_any_rank, together
+from finetune.hardware import has_flex_attention, resolve_compile, resolve_dtype
+from finetune.loss import summed_loss
+from finetune.parallel import Parallel
+from finetune.setup import Inputs
+from finetune.train_tokens import untrained_stop_warning
+from finetune.wrapped_model import load_model
+from model.attention import FLEX_BLOCK, lay_out, to_device
+
+logger = logging.getLogger(__name__)
+
+# Compiled blocks see only these shares of a full micro-batch, so each is compiled a few times at most.
+PADDED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+
+
+def padded_length(tokens: int, capacity: int) -> int:
+    lengths = (-int(-share * capacity // FLEX_BLOCK) * FLEX_BLOCK for share in PADDED_SHARES)
+    return next(length for length in lengths if length >= tokens)
+
+
+class LanguageTask:
+    def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel) -> None:
+        self.args, self.inputs, self.parallel = args, inputs, parallel
+        self.device = get_device()
+        with together():
+            self.plan = plan_run(args, inputs.datasets.train, parallel.data_ranks)
+            self.dtype = resolve_dtype(args.param_dtype, self.device)
+            self.compiled = resolve_compile(args.compile, self.device)
+            self.flex = self.compiled and has_flex_attention(self.device)
+            self.base_weights = inputs.model_source.open_weights()
+            self._describe()
+        self.model = load_model(
+            inputs.model_source.folder,
+            args.lora,
+            self.device.type == "cuda" if args.checkpoint == "auto" else args.checkpoint,
+            self.dtype,
+            compile=self.compiled,
+            seed=args.seed,
+            token_ids=inputs.trained_token_ids,
+            parallel=parallel,
+        )
+        self.has_eval = bool(inputs.datasets.eval)
+
+    def _describe(self) -> None:
+        inputs = self.inputs
+        logger.info(inputs.datasets.summary())
+        for notice in inputs.notices:
+            logger.warning(notice)
+        if self.args.lora.enable and get_rank() == 0:
+            warning = untrained_stop_warning(self.base_weights, inputs.tokenizer, inputs.trained_token_ids)
+            if warning:
+                logger.warning(warning)
+
+    def train_steps(self, start: Position | None = None) -> Iterator[Step]:
+        args = self.args
+        return self._steps(Packer(self.inputs.datasets.train, args.seq_len, args.seed, args.epochs, start))
+
+    def eval_steps(self) -> Iterator[Step]:
+        return self._steps(Packer(self.inputs.datasets.eval, self.args.seq_len, seed=None, epochs=1))
+
+    def _steps(self, packer: Packer) -> Iterator[Step]:
+        parallel = self.parallel
+        steps = steps_of(packer, self.args, self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
+        for step in one_ahead(steps):
+            # Every pass gathers weights from all ranks, so all must make the same number of passes.
+            step.batches += [idle_batch()] * (largest_on_any_rank(len(step.batches)) - len(step.batches))
+            yield step
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Summed over the batch's trained tokens."""
+        if self.compiled:
+            batch = batch.padded(padded_length(len(batch.x), self.args.batch_size * self.args.seq_len))
+        layout = lay_out(batch.positions, self.model.args.windows, self.device, self.dtype, self.flex)
+        x, rows, targets, counts = (
+            to_device(array, self.device) for array in (batch.x, batch.rows, batch.targets, batch.counts)
+        )
+        if self.compiled:
+            torch._dynamo.maybe_mark_dynamic(rows, 0)
+        head = partial(summed_loss, targets=targets, counts=counts, compiled=self.compiled)
+        return self.model(x, layout=layout, rows=rows, head=head)
+
+    def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
+        write_weights(folder, trained, self.base_weights, self.inputs, self.args, self.dtype)

@@ -1,0 +1,29 @@
+"""Log lines that keep clear of the progress bar, from one rank only."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm.auto import tqdm
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + self.format(record), file=sys.stdout)
+        sys.stdout.flush()
+
+
+@contextmanager
+def console_logging(rank: int = 0) -> Iterator[None]:
+    logger = logging.getLogger("finetune")
+    handler, level = _AboveTheBar(), logger.level
+    if not logger.hasHandlers():  # a caller who set logging up keeps their own handlers
+        logger.addHandler(handler)
+    logger.setLevel(logging.ERROR if rank else level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

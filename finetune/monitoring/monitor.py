@@ -1,0 +1,126 @@
+"""Turns steps into metrics files and a progress bar, and stops a run whose gradients are not finite."""
+
+import json
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from finetune.args import TrainArgs
+from finetune.data.loader import Step
+from finetune.distributed import get_device, get_rank
+from finetune.errors import SharedError
+from finetune.hardware import memory_in_use
+from finetune.monitoring.readback import Readback
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, args: TrainArgs, total_steps: int, scales_loss: bool) -> None:
+        self.args, self.total_steps, self.scales_loss = args, total_steps, scales_loss
+        self.device = get_device()
+        self.unread: deque[tuple[int, float, Step, Readback]] = deque()
+        self.steps, self.tokens, self.seconds = 0, 0, 0.0
+        self.clock = time.monotonic()
+        self.eval_losses: list[float] = []
+        self.bar = tqdm(
+            total=total_steps, unit="step", dynamic_ncols=True, disable=True if get_rank() else None
+        )
+
+    @property
+    def lag(self) -> int:
+        """A GPU's results are read a step late, so that its queue never runs dry. Every rank lags alike."""
+        return int(self.device.type == "cuda")
+
+    def record(self, number: int, lr: float, step: Step, **scalars: Tensor) -> None:
+        self.unread.append((number, lr, step, Readback(scalars)))
+        while len(self.unread) > self.lag:
+            self._report(*self.unread.popleft())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Reports every step so far, so that a bad one raises here, and keeps the body out of the speeds."""
+        while self.unread:
+            self._report(*self.unread.popleft())
+        yield
+        self.clock = time.monotonic()
+
+    def record_eval(self, number: int, loss: float) -> None:
+        self.eval_losses.append(loss)
+        perplexity = float(torch.tensor(loss, dtype=torch.float64).exp())  # math.exp raises on overflow
+        self._write("eval", {"step": number, "eval_loss": loss, "perplexity": perplexity})
+        logger.info(f"step {number}: eval loss {loss:.4f}, perplexity {perplexity:.4g}")
+
+    def summarise(self) -> None:
+        self.bar.close()
+        if len(self.eval_losses) > 1:
+            logger.info(f"Eval loss: {self.eval_losses[0]:.4f} before, {self.eval_losses[-1]:.4f} after")
+
+    def _report(self, number: int, lr: float, step: Step, readback: Readback) -> None:
+        scalars = readback.wait()
+        seconds, self.clock = time.monotonic() - self.clock, time.monotonic()
+        self.steps, self.tokens, self.seconds = (
+            self.steps + 1,
+            self.tokens + step.tokens,
+            self.seconds + seconds,
+        )
+        allocated, peak = memory_in_use(self.device)
+        row = {
+            "step": number,
+            **scalars,
+            "lr": lr,
+            "epoch": step.epochs_done,
+            "tokens": step.tokens,
+            "trained_tokens": step.count,
+            "wps": step.tokens / seconds,
+            "avg_wps": self.tokens / self.seconds,
+            "percent_done": 100 * number / self.total_steps,
+            "eta_in_seconds": (self.total_steps - number) * self.seconds / self.steps,
+            "allocated_mem": allocated / 2**30,
+            "peak_allocated_mem": peak / 2**30,
+        }
+        is_bad = not math.isfinite(row["grad_norm"])
+        if number % self.args.log_freq == 0 or number == self.total_steps or is_bad:
+            self._write("train", row)
+            self._show(row)
+        self.bar.update()
+        if is_bad:
+            self._stop_unless_scale_can_fall(row)
+
+    def _stop_unless_scale_can_fall(self, row: dict[str, Any]) -> None:
+        if self.scales_loss and row["loss_scale"] >= 1:
+            logger.info(f"step {row['step']}: fp16 overflowed; skipped, loss scale now {row['loss_scale']:g}")
+            return
+        mend = "Use `param_dtype: float32` or `bfloat16`" if self.scales_loss else "Try a lower `optim.lr`"
+        raise SharedError(
+            f"The gradient of step {row['step']} is not finite (loss {row['loss']:g}). It was not applied, "
+            f"and saved checkpoints are unharmed. {mend}, and check that the base weights are sound"
+        )
+
+    def _show(self, row: dict[str, Any]) -> None:
+        status = (
+            f"loss {row['loss']:.4f}, {row['wps']:,.0f} tokens/s, peak {row['peak_allocated_mem']:.1f} GiB"
+        )
+        if self.bar.disable:
+            left = timedelta(seconds=round(row["eta_in_seconds"]))
+            logger.info(f"step {row['step']}/{self.total_steps}: {status}, {left} left")
+        else:
+            self.bar.set_postfix_str(status, refresh=False)
+
+    def _write(self, kind: str, row: dict[str, Any]) -> None:
+        if get_rank() == 0:
+            row = {
+                key: value if math.isfinite(value) else None for key, value in row.items()
+            }  # JSON has no NaN
+            with (Path(self.args.run_dir).expanduser() / f"metrics.{kind}.jsonl").open("a") as file:
+                file.write(json.dumps(row) + "\n")

@@ -1,0 +1,49 @@
+"""AdamW with clipping and loss scaling. Every decision is taken on the device, so the host never waits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from finetune.args import OptimArgs
+from finetune.parallel import gather
+
+FIRST_LOSS_SCALE = 2.0**14
+STEPS_BEFORE_DOUBLING = 1000
+
+
+class Optimizer:
+    def __init__(self, params: Sequence[nn.Parameter], optim: OptimArgs, max_norm: float) -> None:
+        self.params = params
+        self.max_norm = max_norm
+        first_beta, second_beta = optim.betas
+        self.inner = torch.optim.AdamW(
+            params, optim.lr, (first_beta, second_beta), optim.eps, optim.weight_decay, fused=True
+        )
+        self.scales_loss = params[0].dtype == torch.float16
+        self.loss_scale = torch.tensor(FIRST_LOSS_SCALE if self.scales_loss else 1.0, device=params[0].device)
+        self.good_steps = torch.zeros_like(self.loss_scale)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Tensor:
+        """Updates the upcast weights and drops their gradients. Returns the norm before clipping.
+
+        A norm that is not finite leaves the weights, the moments and Adam's step count as they were.
+        """
+        grads = [param.grad for param in self.params if param.grad is not None]
+        norm = gather(nn.utils.get_total_norm(grads)) / self.loss_scale
+        bad = ~norm.isfinite()
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        # The fused kernel reads these two attributes, as it does under torch.amp.GradScaler:
+        # it divides the gradients by the first, and does nothing if the second is set.
+        vars(self.inner).update(
+            grad_scale=self.loss_scale * ((norm + 1e-6) / self.max_norm).clamp(min=1), found_inf=bad.float()
+        )
+        self.inner.step()
+        self.inner.zero_grad()
+
+        if self.scales_loss:
+            self.good_steps = torch.where(bad, 0, self.good_steps + 1) % STEPS_BEFORE_DOUBLING
+            self.loss_scale = self.loss_scale * torch.where(bad, 0.5, torch.where(self.good_steps == 0, 2, 1))
+        return norm

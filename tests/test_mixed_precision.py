@@ -1,0 +1,70 @@
+"""The fp32 swap, on plain and sharded parameters."""
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from finetune.args import LoraArgs
+from finetune.distributed import get_device
+from finetune.loss import compute_loss_with_mask
+from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.wrapped_model import load_model
+from tests.test_utils import MODEL_PATH, get_dataloader, setup_mp_test_dist, spawn_for_all_world_sizes
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def local(tensor):
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _swap_beside_a_separate_copy(rank, world_size, filename, _):
+    setup_mp_test_dist(rank, world_size, filename)
+    for lora in (True, False):
+        model = load_model(MODEL_PATH, LoraArgs(enable=lora), checkpoint=True, param_dtype=BF16)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+        prepare_mixed_precision(model.parameters(), param_dtype=BF16, optim_dtype=FP32)
+        params = [param for param in model.parameters() if param.requires_grad]
+        assert [hasattr(p, "_mp_param") for p in model.parameters()] == [
+            p.requires_grad for p in model.parameters()
+        ]
+        copies = [local(param).float() for param in params]
+        copy_optimizer = torch.optim.AdamW(copies, lr=1e-2)
+
+        batch, losses = next(get_dataloader(seq_len=100)), []
+        x, y, mask = (torch.from_numpy(array).to(get_device()) for array in (batch.x, batch.y, batch.y_mask))
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = compute_loss_with_mask(model(input_ids=x, seqlens=batch.sizes), y, mask)
+            loss.backward()
+            losses.append(loss.item())
+            for copy, param in zip(copies, params, strict=True):
+                copy.grad = local(param.grad).float()
+            copy_optimizer.step()
+
+            upcast_mixed_precision(model.parameters(), optim_dtype=FP32)
+            assert {(p.dtype, p.grad.dtype, p._temp.dtype) for p in params} == {(FP32, FP32, BF16)}
+            optimizer.step()
+            downcast_mixed_precision(model.parameters(), param_dtype=BF16)
+
+            assert {p.dtype for p in model.parameters()} == {p.grad.dtype for p in params} == {BF16}
+            for copy, param in zip(copies, params, strict=True):
+                torch.testing.assert_close(local(param._mp_param), copy, atol=1e-7, rtol=1e-6)
+                assert torch.equal(local(param), local(param._mp_param).to(BF16))
+        assert losses[2] < losses[1] < losses[0]  # the forward pass sees the new weights
+
+
+def test_the_swap_is_adamw_on_an_fp32_copy():
+    spawn_for_all_world_sizes(_swap_beside_a_separate_copy, world_sizes=[1, 2], deterministic=True)
+
+
+def test_updates_too_small_for_bf16_add_up():
+    weight = torch.nn.Parameter(torch.ones(1, dtype=BF16))
+    optimizer = torch.optim.AdamW([weight], lr=1e-6, weight_decay=0)
+    prepare_mixed_precision([weight], BF16, FP32)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        upcast_mixed_precision([weight], FP32)
+        optimizer.step()
+        downcast_mixed_precision([weight], BF16)
+    assert 1 - weight._mp_param.item() == pytest.approx(1e-4, rel=0.02)

@@ -1,0 +1,68 @@
+"""Tiny random models of every family, made and run by transformers. Each switches on its oddities."""
+
+import functools
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.test_utils import MODEL_PATH
+from tests.tiny_tokenizer import write_tokenizer
+
+SHAPE = {
+    "vocab_size": 320,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 11}
+SHORT = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = SHORT | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
+    "smollm2": {"model_type": "llama", "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 13, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "ministral": {
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"] + ["sliding_attention"],
+    },
+    "mixtral": {"num_local_experts": 4},
+    "qwen2": WINDOW | {"max_window_layers": 1, "rope_parameters": SHORT | {"rope_type": "yarn"}},
+    "qwen3": {"tie_word_embeddings": True, "attention_bias": True},
+    "qwen3_moe": WINDOW
+    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+    "smollm3": WINDOW | {"no_rope_layer_interval": 2},
+}
+TOKENS = torch.randint(3, 320, (80,), generator=torch.Generator().manual_seed(0))
+
+
+def write_model(folder, family, save=None, **config):
+    torch.manual_seed(0)
+    config = {"model_type": family} | SHAPE | FAMILIES[family] | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    with torch.no_grad():
+        for name, param in model.named_parameters():
+            param.normal_(mean=float("norm" in name), std=0.15)
+    model.save_pretrained(folder, **save or {})
+    return write_tokenizer(folder)
+
+
+@functools.cache
+def family_folder(family):
+    return write_model(Path(MODEL_PATH).parent / family, family)
+
+
+def their_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@torch.no_grad()
+def their_logits(model, tokens=TOKENS):
+    return model.eval()(input_ids=tokens[None]).logits[0]
