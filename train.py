@@ -16,6 +16,7 @@ from finetune.data.order import ORDER_VERSION
 from finetune.distributed import from_all_ranks, get_device, get_rank, join_ranks, together
 from finetune.eval import evaluate
 from finetune.language import LanguageTask
+from finetune.memory import explain_out_of_memory
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.monitoring.console import console_logging
 from finetune.monitoring.monitor import Monitor
@@ -42,6 +43,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     device = get_device()
     exit_stack.enter_context(console_logging(get_rank()))
     exit_stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+    exit_stack.enter_context(explain_out_of_memory(args))
 
     # Whatever can be refused is refused here, before any weights are fetched.
     today = from_all_ranks(date.today().isoformat())[0]

@@ -62,6 +62,16 @@ class OptimArgs:
 
 
 @dataclass
+class ResumeArgs:
+    path: str = ""  # empty: this run's own newest whole checkpoint
+    load: Literal["all", "weights", "weights_and_schedule"] = "all"
+    strict: bool = True
+
+    def __post_init__(self) -> None:
+        require(bool(self.path) or self.load == "all", "resume.load", "needs `resume.path` to load from")
+
+
+@dataclass
 class WandbArgs:
     project: str = ""
     run_name: str = ""
@@ -105,17 +115,21 @@ class TrainArgs(Serializable):
     max_norm: float = 1.0
 
     param_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    checkpoint: bool | Literal["auto"] = "auto"
+    base_dtype: Literal["", "bfloat16", "float16", "float32", "float8", "nf4"] = ""  # empty: as `param_dtype`
+    checkpoint: bool | Literal["auto", "offload"] = "auto"
     compile: bool | Literal["auto"] = "auto"
 
     eval_freq: int = 0
     no_eval: bool = False
 
-    ckpt_freq: int = 0
+    ckpt_freq: int | Literal["epoch"] = 0
+    ckpt_minutes: float = 30.0
+    ckpt_store: str = ""
     num_ckpt_keep: int | None = 3
     no_ckpt: bool = False
     ckpt_only_lora: bool | None = None  # follows `lora.enable`
     save_adapters: bool | None = None  # another spelling of `ckpt_only_lora`
+    resume: ResumeArgs = field(default_factory=ResumeArgs)
 
     log_freq: int = 1
     wandb: WandbArgs = field(default_factory=WandbArgs)
@@ -124,7 +138,9 @@ class TrainArgs(Serializable):
     def __post_init__(self) -> None:
         require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
         require_at_least(self, 1, "num_ckpt_keep", "log_freq")
-        require_at_least(self, 0, "seed", "eval_freq", "ckpt_freq")
+        require_at_least(self, 0, "seed", "eval_freq", "ckpt_minutes")
+        require(self.ckpt_freq == "epoch" or self.ckpt_freq >= 0, "ckpt_freq", "must be at least 0")
+        require(not (self.no_ckpt and self.ckpt_store), "ckpt_store", "cannot be used with `no_ckpt`")
         require(self.max_norm > 0, "max_norm", "must be above 0. Use a large value to turn clipping off")
         if self.epochs is None:
             self.max_steps = self.max_steps or 100

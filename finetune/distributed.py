@@ -62,14 +62,6 @@ def from_all_ranks(value: Value) -> list[Value]:
     return values
 
 
-def largest_on_any_rank(number: int) -> int:
-    if get_world_size() == 1:
-        return number
-    tensor = torch.tensor(number)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
-    return int(tensor)
-
-
 @contextmanager
 def together() -> Iterator[None]:
     """If the body fails on one rank, it fails on all. The body must not wait for other ranks."""

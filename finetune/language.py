@@ -13,9 +13,10 @@ from finetune.checkpointing.weights import TrainedWeights, write_weights
 from finetune.data.loader import Step, one_ahead, plan_run, steps_of
 from finetune.data.order import Packer, Position
 from finetune.data.tree import Batch, idle_batch
-from finetune.distributed import get_device, get_rank, largest_on_any_rank, together
+from finetune.distributed import from_all_ranks, get_device, get_rank, together
 from finetune.hardware import has_flex_attention, resolve_compile, resolve_dtype
 from finetune.loss import summed_loss
+from finetune.monitoring.flops import batch_flops
 from finetune.parallel import Parallel
 from finetune.setup import Inputs
 from finetune.train_tokens import untrained_stop_warning
@@ -77,8 +78,13 @@ class LanguageTask:
         parallel = self.parallel
         steps = steps_of(packer, self.args, self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
         for step in one_ahead(steps):
+            sizes = from_all_ranks([len(batch.x) for batch in step.batches])
+            step.computed_tokens = sum(map(sum, sizes))
+            step.flops = sum(
+                batch_flops(self.model.args, batch, self.args.lora.enable) for batch in step.batches
+            )
             # Every pass gathers weights from all ranks, so all must make the same number of passes.
-            step.batches += [idle_batch()] * (largest_on_any_rank(len(step.batches)) - len(step.batches))
+            step.batches += [idle_batch()] * (max(map(len, sizes)) - len(step.batches))
             yield step
 
     def loss(self, batch: Batch) -> Tensor:

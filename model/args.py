@@ -68,6 +68,12 @@ class ModelArgs:
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer not in self.moe.dense_layers
 
+    def active_hidden_dim(self, layer: int) -> int:
+        """The feed-forward width that one token passes through."""
+        if self.moe and self.has_experts(layer):
+            return self.moe.hidden_dim * self.moe.num_experts_per_tok
+        return self.hidden_dim
+
 
 MAX_LAYERS = 4096
 

@@ -21,9 +21,10 @@ class Step:
     batches: list[Any]  # this rank's micro-batches; it may have none
     count: int  # what the summed loss is divided by: the trained tokens of all ranks
     tokens: int  # of all ranks, without padding and before any sharing
-    computed_tokens: int  # of this rank, after sharing
     epochs_done: float
     position: Position  # where the next step starts
+    computed_tokens: int = 0  # of all ranks, after sharing
+    flops: float = 0  # of this rank, without recomputing
 
 
 @dataclass
@@ -55,7 +56,6 @@ def steps_of(
             batches,
             count=sum(int(sources[source].targets[i]) for pack in packs for source, i in pack),
             tokens=sum(int(sources[source].sizes[i]) for pack in packs for source, i in pack),
-            computed_tokens=sum(len(batch.x) for batch in batches),
             epochs_done=packer.epochs_done,
             position=packer.position,
         )

@@ -20,6 +20,7 @@ from finetune.data.loader import Step
 from finetune.distributed import get_device, get_rank
 from finetune.errors import SharedError
 from finetune.hardware import memory_in_use
+from finetune.monitoring.flops import peak_flops
 from finetune.monitoring.readback import Readback
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class Monitor:
             "lr": lr,
             "epoch": step.epochs_done,
             "tokens": step.tokens,
+            "computed_tokens": step.computed_tokens,
             "trained_tokens": step.count,
             "wps": step.tokens / seconds,
             "avg_wps": self.tokens / self.seconds,
@@ -89,6 +91,8 @@ class Monitor:
             "allocated_mem": allocated / 2**30,
             "peak_allocated_mem": peak / 2**30,
         }
+        if peak_rate := peak_flops(self.device):
+            row["mfu"] = step.flops / seconds / peak_rate
         is_bad = not math.isfinite(row["grad_norm"])
         if number % self.args.log_freq == 0 or number == self.total_steps or is_bad:
             self._write("train", row)
@@ -111,6 +115,10 @@ class Monitor:
         status = (
             f"loss {row['loss']:.4f}, {row['wps']:,.0f} tokens/s, peak {row['peak_allocated_mem']:.1f} GiB"
         )
+        if "mfu" in row:
+            status += f", {row['mfu']:.0%} of the card's peak"
+        if row["tokens"] > 1.05 * row["computed_tokens"]:
+            status += f", {row['tokens'] / row['computed_tokens']:.1f}x from shared prefixes"
         if self.bar.disable:
             left = timedelta(seconds=round(row["eta_in_seconds"]))
             logger.info(f"step {row['step']}/{self.total_steps}: {status}, {left} left")

@@ -1,0 +1,49 @@
+"""The work that a batch needs and the most that a card can do, whose ratio the log shows."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from finetune.data.tree import Batch
+from model.args import ModelArgs
+
+# Dense 16-bit TFLOP/s, by a part of the card's name. The first match counts.
+PEAK_TFLOPS = {
+    "B200": 2250,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100-": 312,
+    "A100 ": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+    "V100": 125,
+    "Tesla T4": 65,
+}
+
+
+@cache
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * rate for card, rate in PEAK_TFLOPS.items() if card in name), None)
+
+
+def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
+    """Two for each weight used, forward; the same for the input's gradient, and for the weight's own."""
+    per_weight = 4 if frozen else 6
+    keys_seen = {
+        window: int(np.minimum(batch.positions + 1, window or len(batch.x)).sum())
+        for window in set(model.windows)
+    }
+    flops = per_weight * model.vocab_size * model.dim * len(batch.rows)
+    for layer, window in enumerate(model.windows):
+        fed_tokens = len(batch.rows if layer == model.n_layers - 1 else batch.x)
+        flops += per_weight * 3 * model.dim * model.active_hidden_dim(layer) * fed_tokens
+        flops += (
+            per_weight * 2 * model.dim * (model.n_heads + model.n_kv_heads) * model.head_dim * len(batch.x)
+        )
+        flops += 12 * model.n_heads * model.head_dim * keys_seen[window]
+    return flops
