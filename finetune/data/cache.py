@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -76,11 +76,11 @@ def _key(spec: SourceSpec, encoder: Encoder) -> str:
     parts = [FORMAT_VERSION, encoder.tokenizer.fingerprint, sorted(encoder.columns.items()), encoder.setting]
     for path in spec.files:
         with _open_input(path) as file:
-            parts += [suffix_of(path), hashlib.file_digest(file, "sha256").hexdigest()]  # type: ignore[arg-type]
+            parts += [suffix_of(path), hashlib.file_digest(file, "sha256").hexdigest()]
     return hashlib.sha256(code + json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def _open_input(path: Path) -> IO[bytes]:
+def _open_input(path: Path) -> BufferedReader:
     try:
         return path.open("rb")
     except OSError as error:

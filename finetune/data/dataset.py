@@ -109,7 +109,7 @@ def load_datasets(args: "TrainArgs", tokenizer: "Tokenizer") -> Datasets:
                 f"The weight of {spec.name} has no effect: evaluation uses each row once."
             )
         (datasets.eval if _is_eval(spec) else datasets.train).append(source)
-    if message := _why_unusable(datasets, data):
+    if message := why_unusable(datasets, data, complete=False):
         raise DataError(message, datasets)
     if data.eval_fraction:
         _hold_out(datasets, data.eval_fraction, args.no_eval)
@@ -129,19 +129,20 @@ def _is_eval(spec: SourceSpec) -> bool:
     return spec.setting == "eval_instruct_data"
 
 
-def _why_unusable(datasets: Datasets, data: DataArgs) -> str:
+def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
+    """Nothing, if training can start."""
     findings = [finding for account in datasets.accounts for finding in account.findings]
     stopping = ("fatal", "bad") if data.on_error == "stop" else ("fatal",)
     if kinds := {finding.kind for finding in findings if finding.kind in stopping}:
         hint = ", or leave them out with `data.on_error: skip`" if kinds == {"bad"} else ""
-        return f"The data has bad rows. Mend them{hint}.\n{datasets.problems(stopping, complete=False)}"
+        return f"The data has bad rows. Mend them{hint}.\n{datasets.problems(stopping, complete)}"
 
     for _, source, own in datasets.accounts:
         lost = sum(finding.count for finding in own if finding.kind in ("bad", "dropped"))
         kept = len(source.rows)
         if not kept or lost > max(kept, FEW_ROWS):
             headline = f"Most of {source.name} would be dropped: {lost:,} of {lost + kept:,} rows."
-            why = describe_problems([(f, source.files) for f in own if f.kind != "note"], complete=False)
+            why = describe_problems([(f, source.files) for f in own if f.kind != "note"], complete)
             return f"{headline if kept else f'{source.name} has no usable rows.'}\n{why}".strip()
 
     causes = {finding.cause for finding in findings}

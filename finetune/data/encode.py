@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,7 +55,7 @@ class Encoder:
             notes: set[str] = set()
             try:
                 row = self._normalise(value, notes)
-                content = _hash_content(row)
+                said = _content_of(row)
                 encoded = self._tokenise(row, notes)
             except RowError as error:
                 kind: Kind = "fatal" if isinstance(error, FileError) else "bad"
@@ -61,7 +63,8 @@ class Encoder:
                 events.append((kind, error.cause, file, line, error.detail))
                 continue
             digest = _hash(b"".join(array.tobytes() for sample in encoded for array in sample))
-            rows.append((file, line, len(encoded), isinstance(row, str), content, digest))
+            rows.append((file, line, len(encoded), isinstance(row, str), _hash(said.encode()), digest))
+            _note_invisible(said, notes)
             samples += encoded
             events += [("note", note, file, line, "") for note in sorted(notes)]
         arrays = {
@@ -99,7 +102,15 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
-def _hash_content(row: Conversation | str) -> int:
+def _note_invisible(said: str, notes: set[str]) -> None:
+    """Such text looks ordinary, but has other tokens than what a user would type."""
+    if re.search(r"\\u00[01]", said) or "\xa0" in said or "\u200b" in said or "\ufffd" in said:
+        notes.add("has no-break spaces, or control or replacement characters, which are trained as they are")
+    if not unicodedata.is_normalized("NFC", said):
+        notes.add("has decomposed accents (not Unicode NFC), which are trained as they are")
+
+
+def _content_of(row: Conversation | str) -> str:
     """Call ids and weights are left out: rows that differ only in those are duplicates."""
     said: object = row
     if isinstance(row, Conversation):
@@ -107,7 +118,7 @@ def _hash_content(row: Conversation | str) -> int:
         calls = [call["function"] for message in row.messages for call in message.get("tool_calls", ())]
         said = [[[message.get(key) for key in keys] for message in row.messages], calls, row.tools]
     try:
-        return _hash(json.dumps(said, ensure_ascii=False, sort_keys=True).encode())
+        return json.dumps(said, ensure_ascii=False, sort_keys=True).encode().decode()
     except TypeError as error:
         raise RowError(
             "A tool or a call holds a value that is not JSON. Make it a string.", str(error)

@@ -18,7 +18,8 @@ FIELDS = {
 }
 # `data.columns` also renames the two keys of a message, and the two speakers.
 MAPPABLE = (*FIELDS, "role", "content", "user", "assistant")
-PREFERENCE = {"chosen", "rejected", "chosen_response", "rejected_response", "non_preferred_output"}
+CHOSEN_NAMES = {"chosen", "chosen_response", "preferred_output"}
+REJECTED_NAMES = {"rejected", "rejected_response", "non_preferred_output"}
 MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}

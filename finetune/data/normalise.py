@@ -1,16 +1,18 @@
 """From a row in any known form to a Conversation, or to the text of a document."""
 
+import re
 from typing import Any
 
-from finetune.data.fields import MEDIA, PREFERENCE, fold, mapping_note, meaning_of
+from finetune.data.fields import CHOSEN_NAMES, MEDIA, REJECTED_NAMES, fold, mapping_note, meaning_of
 from finetune.data.glaive import is_glaive_chat, split_glaive_chat, split_glaive_system
-from finetune.data.messages import NO_MEDIA, as_flag, as_text, is_blank, normalise_messages
+from finetune.data.messages import NO_MEDIA, ROLES, as_flag, as_text, is_blank, normalise_messages
 from finetune.data.read_json import parse_json
 from finetune.data.records import Rejected
 from finetune.data.tools import normalise_tools
 from finetune.data.types import Conversation, RowError
 
 REJECTED = "The answer is marked as rejected, so it is never trained on."
+NOT_JSON = "The messages are text, but not JSON. Write them as a JSON list (in pandas, with json.dumps)."
 
 
 def normalise(row: Any, columns: dict[str, str], setting: str, notes: set[str]) -> Conversation | str:
@@ -65,23 +67,22 @@ class _Fields:
 
 def _refuse_other_kinds(row: dict[str, Any], columns: dict[str, str]) -> None:
     mapped = {fold(name) for name in columns.values()}
-    for name, value in row.items():
-        name = fold(name)
-        if name in MEDIA and not is_blank(value) and name not in mapped:
-            raise RowError(NO_MEDIA, f"`{name}`")
-        if name not in PREFERENCE or is_blank(value):
-            continue
-        if (flag := as_flag(value)) is not None and name in ("chosen", "rejected") and name not in mapped:
-            if flag == (name == "rejected"):
-                raise Rejected(REJECTED)
-        elif name in mapped and not name.startswith("chosen"):
-            raise RowError(f"`data.columns` names `{name}`, and rejected answers are never trained on.")
-        elif not mapped & {"chosen", "chosen_response", "preferred_output"}:
+    filled = {fold(name): value for name, value in row.items() if not is_blank(value)}
+    if media := MEDIA.intersection(filled) - mapped:
+        raise RowError(NO_MEDIA, f"`{min(media)}`")
+    if refused := REJECTED_NAMES.intersection(filled, mapped):
+        raise RowError(f"`data.columns` names `{min(refused)}`, and rejected answers are never trained on.")
+    if mapped & CHOSEN_NAMES:
+        return
+    for name in sorted((CHOSEN_NAMES | REJECTED_NAMES).intersection(filled)):
+        if (flag := as_flag(filled[name])) is None or filled.keys() >= {"chosen", "rejected"}:
             raise RowError(
                 "The row is preference data (chosen and rejected answers), which is not supported. "
                 "To train on the chosen answers alone, set `data.columns: {completion: chosen}`.",
                 f"`{name}`",
             )
+        if flag == (name in REJECTED_NAMES):
+            raise Rejected(REJECTED)
 
 
 def _is_document(fields: _Fields, setting: str) -> bool:
@@ -169,10 +170,10 @@ def _listed_messages(fields: _Fields) -> list[Any]:
     if isinstance(messages, str) and is_glaive_chat(messages):
         return split_glaive_chat(messages)
     if isinstance(messages, str):
-        messages = parse_json(messages, "The messages are text, but not JSON. Write them as a JSON list.")
+        messages = parse_json(messages, NOT_JSON)
     if not isinstance(messages, list):
         raise RowError("The messages are not a list. Write a list of {role, content} objects.")
-    if fields.has("completion") and messages and not _ends_with_reply(messages, fields.columns):
+    if fields.has("completion") and messages and _awaits_reply(messages[-1]):
         raise RowError(
             "The messages end before the answer, which seems to be in another field. "
             "Set `data.columns: {prompt: NAME OF THE MESSAGES, completion: NAME}`.",
@@ -181,12 +182,9 @@ def _listed_messages(fields: _Fields) -> list[Any]:
     return messages
 
 
-def _ends_with_reply(messages: list[Any], columns: dict[str, str]) -> bool:
-    notes: set[str] = set()
-    try:
-        return len(normalise_messages(messages, columns, notes)) == len(messages)
-    except RowError:
-        return False
+def _awaits_reply(last: Any) -> bool:
+    role = last.get("role", last.get("from")) if isinstance(last, dict) else None
+    return ROLES.get(fold(str(role))) in ("user", "tool")
 
 
 def _paired_messages(fields: _Fields) -> list[Any]:
@@ -194,6 +192,9 @@ def _paired_messages(fields: _Fields) -> list[Any]:
     prompt, completion = fields.take("prompt"), fields.take("completion")
     if completion is None:
         raise RowError("The answer is empty. Fill or remove the row.")
+    if _spells_messages(prompt):  # a table's cell
+        prompt = parse_json(prompt, NOT_JSON)
+        completion = parse_json(completion, NOT_JSON) if _spells_messages(completion) else completion
     messages = _history(fields.take("history"))
     if _is_message_list(prompt):
         # Replies inside a prompt are context.
@@ -206,8 +207,12 @@ def _paired_messages(fields: _Fields) -> list[Any]:
     if not _is_message_list(completion):
         reply = {"content": as_text(completion, "answer"), "reasoning_content": fields.take("reasoning")}
         return [*messages, {"role": "assistant", **reply}]
-    repeats_prompt = completion[0].get("content") == messages[0].get("content") and len(completion) > 1
+    repeats_prompt = any(message.get("content") == messages[-1].get("content") for message in completion[:-1])
     return completion if repeats_prompt else messages + completion
+
+
+def _spells_messages(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"(?s)\[\s*\{\s*.(role|content).:.*\}\s*\]", value))
 
 
 def _is_message_list(value: Any) -> bool:

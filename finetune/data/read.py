@@ -81,7 +81,7 @@ def _read_text(
         return iter([Record(1, Note("starts an empty file"))])
     if _JSON_START.match(head) or json_lines > len(lines) / 2:
         return read_json(stream)
-    if "\0" in head:
+    if len(re.findall(r"[\x00-\x08]", head)) > 2 + len(head) / 100:
         raise FileError(NOT_DATA, "it is binary")
     header = find_header(head, columns)
     meanings = {meaning_of(name, columns) for name in header.names} if header else set()

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any, NamedTuple, TextIO
 
-from finetune.data.fields import PREFERENCE, fold, meaning_of
+from finetune.data.fields import CHOSEN_NAMES, fold, meaning_of
 from finetune.data.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
 from finetune.data.types import RowError
 from finetune.errors import import_extra
 
 HEADER_SEARCH_ROWS = 20
+BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 
 
@@ -28,7 +29,7 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         for index, cells in enumerate(islice(reader, HEADER_SEARCH_ROWS)):
-            known = sum(bool(meaning_of(cell, columns)) or fold(cell) in PREFERENCE for cell in cells)
+            known = sum(bool(meaning_of(cell, columns)) or fold(cell) in CHOSEN_NAMES for cell in cells)
             if known and (score := (known, -index, len(cells))) > best_score:
                 padded = head.split("\n")[reader.line_num - 1].count(delimiter + " ") >= len(cells) - 1 > 0
                 names = [cell.strip() for cell in cells]
@@ -79,16 +80,18 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
         line = reader.line_num + 1
         row_lines.clear()
         try:
-            yield line, next(reader)
+            cells: list[str] | RowError = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            cells = row_lines[0].removesuffix("\n").split("\t")
-            if header.delimiter == "\t" and len(row_lines) == 1 and len(cells) == len(header.names):
-                yield line, cells  # TSV is often written with no quoting at all
-            else:
-                cause = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
-                yield line, FileError(cause, str(error))
+            cells = FileError(BAD_QUOTES, str(error))
+        # TSV is often written with no quoting at all, so that a quote is only text.
+        if header.delimiter == "\t" and all(text.count("\t") == len(header.names) - 1 for text in row_lines):
+            if len(row_lines) > 1:
+                cells = FileError(BAD_QUOTES, f"it swallows {len(row_lines) - 1} more rows")
+            elif isinstance(cells, RowError):
+                cells = row_lines[0].removesuffix("\n").split("\t")
+        yield line, cells
 
 
 def read_parquet(file: IO[bytes]) -> Iterator[Record]:
