@@ -184,3 +184,15 @@ def test_a_long_text_file_is_cut_at_paragraphs_and_loses_nothing(tmp_path, monke
     datasets = load_file(tmp_path, text.replace("\n", "\r\n"), "book.txt", "data")
     parts = [tokenizer().decode(sample.tokens[:-1]) for sample in samples(datasets.train[0])]
     assert "".join(parts) == text and len(parts) > 5 and all(part.endswith(".\n\n") for part in parts)
+
+
+@pytest.mark.parametrize(
+    "text", ["Question, answer\nare words.\n", "# FAQ\n|Question|Answer|\n|a|b|\n", "[1] Notes"]
+)
+def test_prose_that_resembles_a_table_stays_prose(text):
+    assert [record.value for record in records(text, ".txt", "data")] == [{"text": text}]
+
+
+def test_reading_ends_at_an_oversized_table_row():
+    *good, last = records('prompt,completion\na,b\nc,"' + ("d" * 999 + "\n") * 9000, ".csv")
+    assert len(good) == 1 and last.line == 3 and "8,000,000 characters" in last.value.cause

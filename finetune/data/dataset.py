@@ -23,7 +23,7 @@ __all__ = ["DataError", "Datasets", "Source", "load_datasets"]
 
 FEW_ROWS = 3  # in a file of a handful of rows, losing this many is not "most of the data"
 SUMMARY_FINDINGS = 12
-OUTCOMES = {"bad": "skipped", "dropped": "dropped", "rejected": "left out", "fatal": "refused"}
+OUTCOMES = {"dropped": "dropped", "rejected": "left out", "fatal": "refused"}
 
 
 class Account(NamedTuple):
@@ -40,6 +40,7 @@ class Datasets:
     eval: list[Source] = field(default_factory=list)
     accounts: list[Account] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    skips_bad_rows: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -70,7 +71,7 @@ class Datasets:
                 # A held-out source has no account: its rows are counted with the source that they came from.
                 for account in self.accounts:
                     if account.source.name == source.name and _is_eval(account.spec) == (use == "Eval"):
-                        lines += [f"  {line}" for line in _describe_account(account, complete)]
+                        lines += _describe_account(account, complete, self.skips_bad_rows)
                 if use == "Eval" and (shared := int(self.shared_rows(source).sum())):
                     lines.append(f"  {count_of(shared, 'row')} also in the training data")
         return printable("\n".join(lines + self.remarks))
@@ -101,6 +102,7 @@ def load_datasets(args: "TrainArgs", tokenizer: "Tokenizer") -> Datasets:
         specs += parse_sources(data.eval_instruct_data, "eval_instruct_data")
 
     datasets = Datasets(accounts=[load_source(spec, args, tokenizer) for spec in specs])
+    datasets.skips_bad_rows = data.on_error == "skip"
     for spec, source, _ in datasets.accounts:
         if not _is_eval(spec):
             source.weight = (spec.weight or 1.0) if weighted else None
@@ -175,18 +177,19 @@ def _hold_out(datasets: Datasets, fraction: float, no_eval: bool) -> None:
             datasets.eval.append(part)
 
 
-def _describe_account(account: Account, complete: bool) -> list[str]:
+def _describe_account(account: Account, complete: bool, skips_bad_rows: bool) -> list[str]:
     spec, source, findings = account
+    outcomes = OUTCOMES | {"bad": "skipped" if skips_bad_rows else "refused"}
     lines = []
     ordered = sorted(findings, key=lambda finding: (finding.kind == "note", -finding.count))
     for finding in ordered[: None if complete else SUMMARY_FINDINGS]:
         file, line = finding.places[0]
         where = f"{source.files[file]}, line {line}" if len(source.files) > 1 else f"line {line}"
-        rows = f"{count_of(finding.count, 'row')} {OUTCOMES.get(finding.kind, '')}".strip()
+        rows = f"{count_of(finding.count, 'row')} {outcomes.get(finding.kind, '')}".strip()
         lines.append(f"{rows} ({'first: ' * (finding.count > 1)}{where}): {finding.cause}")
     if len(lines) < len(ordered):
         lines.append(f"and {len(ordered) - len(lines):,} more causes, which `finetune check` lists")
     if spec.left_out:
         names = ", ".join(path.name for path in spec.left_out[:5]) + ", ..." * (len(spec.left_out) > 5)
         lines.append(f"{count_of(len(spec.left_out), 'other file')} in the folder not read: {names}")
-    return lines
+    return [f"  {line}" for line in lines]

@@ -10,7 +10,7 @@ from typing import IO, TextIO, cast
 
 from finetune.data.fields import meaning_of
 from finetune.data.read_json import BLOCK, read_json
-from finetune.data.read_table import find_header, read_delimited, read_parquet
+from finetune.data.read_table import Header, find_header, read_delimited, read_parquet
 from finetune.data.records import FileError, Note, Record
 
 HEAD_CHARS = 65_536
@@ -84,13 +84,10 @@ def _read_text(
     if len(re.findall(r"[\x00-\x08]", head)) > 2 + len(head) / 100:
         raise FileError(NOT_DATA, "it is binary")
     header = find_header(head, columns)
-    meanings = {meaning_of(name, columns) for name in header.names} if header else set()
-    if header and (suffix in (".csv", ".tsv") or "completion" in meanings and meanings & {"prompt", "input"}):
+    if header and (suffix in (".csv", ".tsv") or _is_surely_a_table(header, columns, setting)):
         return read_delimited(stream, header)
     if suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(stream)
-    if header and header.rows_above == 0 and len(header.names) > 1 and meanings & {"messages", "text"}:
-        return read_delimited(stream, header)
     if suffix in (".csv", ".tsv") or setting == "instruct_data":
         raise FileError(
             "The file has no header with known column names. Add one, such as `prompt,completion`, or name "
@@ -99,6 +96,14 @@ def _read_text(
             f"it starts with {head.strip()[:80]!r}",
         )
     return _read_documents(stream)
+
+
+def _is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:
+    """Prose, too, can have a line such as "Question, answer", or a Markdown table."""
+    could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
+    if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
+        return False
+    return any(meaning_of(name, columns) in ("completion", "messages", "text") for name in header.names)
 
 
 def _read_documents(stream: TextIO) -> Iterator[Record]:

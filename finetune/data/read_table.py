@@ -57,20 +57,21 @@ def read_delimited(stream: TextIO, header: Header) -> Iterator[Record]:
                 "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
             )
             yield Record(line, RowError(cause, f"{len(cells)} cells for {width} columns"))
-        elif (size := sum(map(len, cells))) > MAX_ROW_CHARS:
-            yield Record(line, RowError(TOO_LARGE))
         else:
             cells += [""] * (width - len(cells))
-            yield Record(line, {name: cell for name, cell in zip(names, cells, strict=False) if name}, size)
+            row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield Record(line, row, sum(map(len, cells)))
 
 
 def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str] | RowError]]:
     row_lines: list[str] = []
 
     def lines() -> Iterator[str]:
+        room = 0
         while text := stream.readline(MAX_ROW_CHARS + 1):
-            if len(text) > MAX_ROW_CHARS:
-                raise FileError(TOO_LARGE, f"line {reader.line_num + 1}")
+            room = (room if row_lines else MAX_ROW_CHARS) - len(text)
+            if room < 0:
+                raise FileError(TOO_LARGE, "or a quote in it is never closed")
             row_lines.append(text)
             yield text
 
@@ -82,6 +83,9 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
         try:
             cells: list[str] | RowError = next(reader)
         except StopIteration:
+            return
+        except FileError as error:
+            yield line, error
             return
         except csv.Error as error:
             cells = FileError(BAD_QUOTES, str(error))
