@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import nn
-
 from finetune.args import LoraArgs
 from finetune.errors import SettingError, did_you_mean
 from model.hf_format import NAME_PARTS
@@ -32,8 +30,8 @@ def target_projections(lora: LoraArgs, has_experts: bool) -> set[str]:
     return targets
 
 
-def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -> set[nn.Parameter]:
-    """Freezes the model and returns the new, trainable parameters."""
+def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -> None:
+    """Freezes all that the model had."""
     model.requires_grad_(False)
     targets = target_projections(lora, model.args.moe is not None)
     for parent in list(model.layers.modules()):
@@ -43,4 +41,3 @@ def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -
     if token_ids:
         for name in ["tok_embeddings"] if model.args.tied_embeddings else ["tok_embeddings", "output"]:
             setattr(model, name, TrainedRows(getattr(model, name), token_ids, model.args.dim))
-    return {param for param in model.parameters() if param.requires_grad}

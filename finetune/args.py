@@ -142,6 +142,9 @@ class TrainArgs(Serializable):
         require(self.ckpt_freq == "epoch" or self.ckpt_freq >= 0, "ckpt_freq", "must be at least 0")
         require(not (self.no_ckpt and self.ckpt_store), "ckpt_store", "cannot be used with `no_ckpt`")
         require(self.max_norm > 0, "max_norm", "must be above 0. Use a large value to turn clipping off")
+        require(
+            self.lora.enable or not self.base_dtype, "base_dtype", "is for frozen weights, so it needs LoRA"
+        )
         if self.epochs is None:
             self.max_steps = self.max_steps or 100
         else:

@@ -1,6 +1,9 @@
 """What the device can do, and so what `auto` means on it."""
 
+import ctypes
 import importlib.util
+import os
+import platform
 import resource
 import sys
 from pathlib import Path
@@ -9,6 +12,8 @@ from typing import Literal
 import torch
 
 from finetune.errors import SettingError
+
+HOST_SHARE = 0.7  # the rest of a machine's memory is for the system, PyTorch's code and malloc's gaps
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -47,3 +52,24 @@ def memory_in_use(device: torch.device) -> tuple[int, int]:
         return int(now.split()[0]) * 1024, int(status.get("VmHWM", now).split()[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak, peak
+
+
+def memory_available(device: torch.device) -> float:
+    """Bytes that this process's tensors may take. Ranks on a CPU share their machine's memory."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return min(free + reusable, total * torch.cuda.get_per_process_memory_fraction(device))
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.is_file() and (limit := container_limit.read_text().strip()).isdigit():
+        total = min(total, int(limit))
+    return HOST_SHARE * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def tune_allocator(device: torch.device) -> None:
+    """glibc hands large blocks back to the system, and then every step pays to fault them in again."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1  # from malloc.h
+        for option in (mmap_threshold, trim_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)

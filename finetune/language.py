@@ -14,8 +14,15 @@ from finetune.data.loader import Step, one_ahead, plan_run, steps_of
 from finetune.data.order import Packer, Position
 from finetune.data.tree import Batch, idle_batch
 from finetune.distributed import from_all_ranks, get_device, get_rank, together
-from finetune.hardware import has_flex_attention, resolve_compile, resolve_dtype
+from finetune.hardware import (
+    has_flex_attention,
+    memory_available,
+    resolve_compile,
+    resolve_dtype,
+    tune_allocator,
+)
 from finetune.loss import summed_loss
+from finetune.memory import MemoryModel
 from finetune.monitoring.flops import batch_flops
 from finetune.parallel import Parallel
 from finetune.setup import Inputs
@@ -45,11 +52,18 @@ class LanguageTask:
             self.flex = self.compiled and has_flex_attention(self.device)
             self.base_weights = inputs.model_source.open_weights()
             self._describe()
+        memory = MemoryModel(
+            args, inputs.model_source.args, self.dtype, self.device.type, self.compiled, parallel.shards
+        )
+        memory_plan, explanation = memory.choose(min(from_all_ranks(memory_available(self.device))))
+        logger.info(explanation)
+        tune_allocator(self.device)
         self.model = load_model(
             inputs.model_source.folder,
             args.lora,
-            self.device.type == "cuda" if args.checkpoint == "auto" else args.checkpoint,
+            memory_plan,
             self.dtype,
+            base_dtype=args.base_dtype,
             compile=self.compiled,
             seed=args.seed,
             token_ids=inputs.trained_token_ids,

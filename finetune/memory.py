@@ -1,15 +1,167 @@
+"""How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU."""
+
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
+from finetune.adapters import add_adapters
 from finetune.args import TrainArgs
 from finetune.errors import UserError
+from finetune.loss import CHUNK_LOGITS
+from finetune.speedups import Keep, MemoryPlan
+from model.args import ModelArgs
+from model.transformer import Transformer
+
+GIB = 2**30
+USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
+TILE = 8192
+QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 4 / 64, "bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass
+class MemoryModel:
+    """Bytes of tensors on one device, for a full micro-batch in which every token is trained."""
+
+    args: TrainArgs
+    model: ModelArgs
+    dtype: torch.dtype
+    device_type: str
+    compiled: bool
+    shards: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.args.batch_size * self.args.seq_len
+
+    @cached_property
+    def _sizes(self) -> tuple[float, float, float]:
+        """Bytes of all the weights and of one block's, and the number of trained parameters on a rank."""
+        with torch.device("meta"):
+            network = Transformer(self.model)
+            if self.args.lora.enable:
+                add_adapters(network, self.args.lora, range(len(self.args.lora.train_tokens)))
+        in_blocks, outside, trained = 0.0, 0.0, 0.0
+        for name, param in network.named_parameters():
+            is_quantised = name.startswith("layers") and param.dim() > 1 and not param.requires_grad
+            size = QUANTISED_BYTES.get(self.args.base_dtype if is_quantised else "", self.dtype.itemsize)
+            if name.startswith("layers"):
+                in_blocks += size * param.numel()
+            else:
+                outside += size * param.numel()
+            trained += param.requires_grad * param.numel() / (1 if self.args.lora.enable else self.shards)
+        return in_blocks + outside, in_blocks / self.model.n_layers, trained
+
+    def _resting(self) -> float:
+        """Weights, their fp32 masters and Adam's two moments."""
+        weights, block, trained = self._sizes
+        gathered = 2 * block + weights - block * self.model.n_layers if self.shards > 1 else 0
+        return weights / self.shards + gathered + trained * (8 if self.dtype == torch.float32 else 12)
+
+    def _kept(self, layer: int, keep: Keep) -> float:
+        model = self.model
+        queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
+        hidden = model.active_hidden_dim(layer)
+        routed = model.moe.num_experts_per_tok * model.dim if model.moe and model.has_experts(layer) else 0
+        products = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
+        everything = products + 2 * model.dim + hidden + routed + model.qk_norm * (queries + keys)
+        if not self.compiled:  # nothing is fused or dropped
+            products += model.dim * (not routed)
+            everything += hidden + queries + 2 * model.dim * (not self.args.lora.enable)
+            if self.device_type == "cpu" and self.dtype != torch.float32:  # its norms work on fp32 copies
+                everything += (2 * model.dim + model.qk_norm * (queries + keys)) * (2 - self.args.lora.enable)
+        if self.args.lora.dropout:  # each adapter keeps its own dropped input, and a mask
+            everything += 1.5 * (5 * model.dim + queries + hidden) - (2 * model.dim + hidden)
+        widths = {Keep.EVERYTHING: everything, Keep.PRODUCTS: products, Keep.ATTENTION: model.dim + queries}
+        return self.tokens * self.dtype.itemsize * widths.get(keep, model.dim * (keep == Keep.INPUT))
+
+    def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
+        """What is computed again, and the gradients in flight."""
+        row = self.tokens * self.dtype.itemsize
+        hidden, keep = self.model.active_hidden_dim(layer), plan.keeps[layer]
+        total = self._kept(layer, Keep.EVERYTHING) - self._kept(layer, keep)
+        total += row * (3 * hidden + (4 if keep == Keep.INPUT_ON_HOST else 3) * self.model.dim)
+        if plan.tile:
+            total -= row * hidden * (6 if self.compiled else 7) * max(1 - plan.tile / self.tokens, 0)
+            total += row * 3 * self.model.dim
+        if self.args.base_dtype:
+            experts = self.model.moe.num_experts / self.model.moe.num_experts_per_tok if self.model.moe else 1
+            total += self.model.dim * hidden * experts * self.dtype.itemsize  # one widened matrix
+        return total
+
+    def _loss(self) -> float:
+        model, size = self.model, self.dtype.itemsize
+        logits = min(CHUNK_LOGITS[self.device_type], self.tokens * model.vocab_size)
+        trains_head = not self.args.lora.enable or bool(self.args.lora.train_tokens)
+        per_logit = 3 * size if self.compiled else 12
+        return (
+            logits * per_logit
+            + self.tokens * model.dim * (3 * size + 4)
+            + trains_head * model.vocab_size * model.dim * (8 + size)
+        )
+
+    def peak(self, plan: MemoryPlan) -> float:
+        trained = self._sizes[2]
+        gradients = trained * self.dtype.itemsize
+        accumulates = self.args.num_microbatches > 1 or (self.args.packs_per_step or 0) > self.args.batch_size
+        peaks, kept = [4 * trained], 0.0  # the optimizer step holds fp32 gradients and no activations
+        for layer, keep in enumerate(plan.keeps):
+            kept += self._kept(layer, keep)
+            grown = gradients if accumulates else gradients * (1 - layer / len(plan.keeps))
+            peaks.append(kept + self._backward_of_block(layer, plan) + grown)
+        peaks.append(kept + self._loss() + gradients * accumulates)
+        return self._resting() + max(peaks)
+
+    def host_bytes(self, plan: MemoryPlan) -> float:
+        return plan.keeps.count(Keep.INPUT_ON_HOST) * self._kept(0, Keep.INPUT)
+
+    def _plans(self) -> Iterator[MemoryPlan]:
+        """What `checkpoint` allows, fastest first. Each plan has one more block keep less."""
+        blocks, setting = self.model.n_layers, self.args.checkpoint
+        if setting == "auto":
+            leanest = Keep.INPUT_ON_HOST if self.device_type == "cuda" else Keep.INPUT
+            for step in range(leanest * blocks):
+                level, leaner = divmod(step, blocks)
+                yield MemoryPlan((Keep(level + 1),) * leaner + (Keep(level),) * (blocks - leaner))
+        else:
+            leanest = {False: Keep.EVERYTHING, True: Keep.INPUT, "offload": Keep.INPUT_ON_HOST}[setting]
+        yield MemoryPlan((leanest,) * blocks)
+        if setting is not False and self.tokens > TILE:
+            yield MemoryPlan((leanest,) * blocks, TILE)
+
+    def choose(self, available: float) -> tuple[MemoryPlan, str]:
+        """The plan and a line about it. If none seems to fit, the leanest is worth a try."""
+        plans = list(self._plans())
+        fitting = next((plan for plan in plans if self.peak(plan) <= USABLE_SHARE * available), None)
+        plan = fitting or min(plans, key=self.peak)
+        line = f"Memory: about {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
+        if host := self.host_bytes(plan):
+            line += f" ({math.ceil(host / GIB)} GiB there)"
+        return plan, f"{line}." if fitting else f"{line}. This may not fit. {advice(self.args)}"
+
+
+def advice(args: TrainArgs) -> str:
+    mends = {
+        "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
+        "set `checkpoint: offload`": args.checkpoint == "auto",
+        "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
+        "lower `seq_len`": True,
+        "set `lora.enable: true`": not args.lora.enable,
+        "set `base_dtype: float8` or `nf4`": args.lora.enable and args.base_dtype != "nf4",
+        "shard over more GPUs with torchrun": True,
+    }
+    helpful = "; ".join(mend for mend, applies in mends.items() if applies)
+    return f"What helps: {helpful}. Fewer steps or less data do not."
 
 
 @contextmanager
 def explain_out_of_memory(args: TrainArgs) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise UserError("Out of memory. Lower `batch_size` or `seq_len`") from error
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(f"Out of memory. {advice(args)}\n({str(error)[:240]})") from error

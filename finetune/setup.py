@@ -8,6 +8,7 @@ from finetune.data.dataset import Datasets, load_datasets
 from finetune.data.tokenize import Tokenizer, load_tokenizer
 from finetune.errors import UserError
 from finetune.hub import ModelSource, find_model
+from finetune.quantise import check_base_dtype
 from finetune.train_tokens import token_ids_to_train
 
 
@@ -23,6 +24,7 @@ class Inputs:
 def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") -> Inputs:
     source = find_model(args.model_id_or_path, hub_commit)
     target_projections(args.lora, source.args.moe is not None)
+    check_base_dtype(args.base_dtype, source.args)
     tokenizer = load_tokenizer(
         source.folder,
         args.chat_template,
@@ -42,7 +44,7 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
     longest = max(int(data.sizes.max()) for data in datasets.train)
     if source.args.max_positions and longest > source.args.max_positions:
         notices.append(
-            f"The longest sample has {longest} tokens, but the model was made for {source.args.max_positions}. "
-            "Lower `seq_len` unless you mean to extend its context."
+            f"The longest sample has {longest} tokens, but the model was made for "
+            f"{source.args.max_positions}. Lower `seq_len` unless you mean to extend its context."
         )
     return Inputs(source, tokenizer, datasets, token_ids, notices)

@@ -9,6 +9,10 @@ from finetune.data.tokenize import Tokenizer
 from finetune.errors import SettingError
 from model.files import WeightReader
 
+# As a share of the row's length. `<|im_end|>` lies 0.014 from the unused rows in SmolLM2-135M,
+# and 0.14 in its Instruct version, which has learnt to stop.
+TWIN_DISTANCE = 0.06
+
 
 def token_ids_to_train(tokens: Sequence[int | str], tokenizer: Tokenizer) -> list[int]:
     ids = set()
@@ -30,7 +34,7 @@ def looks_untrained(table: torch.Tensor, token_id: int) -> bool:
     for chunk in table.split(4096):  # a whole table in fp32 would take gigabytes
         norms.append(chunk.float().norm(dim=1))
         distances.append((chunk.float() - row).norm(dim=1))
-    twins = int((torch.cat(distances) < 0.2 * row.norm()).sum()) - 1
+    twins = int((torch.cat(distances) < TWIN_DISTANCE * row.norm()).sum()) - 1
     return bool(row.norm() < 0.1 * torch.cat(norms).median()) or twins >= 2
 
 

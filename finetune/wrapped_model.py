@@ -8,46 +8,74 @@ import torch
 from finetune.adapters import add_adapters
 from finetune.args import LoraArgs
 from finetune.distributed import get_device, together
+from finetune.hardware import has_flex_attention
 from finetune.hub import find_model
 from finetune.parallel import Parallel, fill
-from finetune.speedups import speed_up
+from finetune.quantise import quantise_frozen
+from finetune.speedups import Keep, MemoryPlan, speed_up
+from model.args import ModelArgs
 from model.files import WeightReader
 from model.lora import initial_adapter, plain_name
+from model.moe import has_grouped_kernel
+from model.quantised import QuantisedLinear, quantise
 from model.transformer import Transformer
 
 
 def load_model(
     folder: Path | str,
     lora: LoraArgs,
-    checkpoint: bool,
+    checkpoint: bool | MemoryPlan,
     param_dtype: torch.dtype,
     *,
+    base_dtype: str = "",
     compile: bool = False,
     seed: int = 0,
     token_ids: Sequence[int] = (),
     parallel: Parallel | None = None,
 ) -> Transformer:
     """Call it on every rank. `token_ids` are `lora.train_tokens`, once a tokenizer has looked them up."""
+    device = get_device()
     with together():
         weights = find_model(folder).open_weights()
         with torch.device("meta"):
             model = Transformer(weights.args)
-            adapters = add_adapters(model, lora, token_ids) if lora.enable else set()
-    model.to(param_dtype)
-    speed_up(list(model.layers), checkpoint, compile)
+            if lora.enable:
+                add_adapters(model, lora, token_ids)
+        model.to(param_dtype)
+        if base_dtype and getattr(torch, base_dtype, None) != param_dtype:
+            quantise_frozen(model.layers, base_dtype, device)
+
+    if not isinstance(checkpoint, MemoryPlan):
+        checkpoint = MemoryPlan((Keep.INPUT if checkpoint else Keep.EVERYTHING,) * len(model.layers))
+    rank = lora.rank if lora.enable else 0
+    whole_graph = compile and _has_fused_kernels(model.args, rank, device, param_dtype)
+    speed_up(list(model.layers), checkpoint, device, rank, compile, whole_graph)
+
+    adapters = {param for param in model.parameters() if lora.enable and param.requires_grad}
     (parallel or Parallel()).shard(model, model.layers, adapters)
     with together():
-        model.to_empty(device=get_device())
+        model.to_empty(device=device)
         _load_weights(model, weights, seed, token_ids)
     return model
+
+
+def _has_fused_kernels(args: ModelArgs, rank: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """The plain attention and expert loops run outside the compiler, and so break a block's graph."""
+    experts_fuse = not args.moe or has_grouped_kernel(device, dtype, args.dim, args.moe.hidden_dim, rank)
+    return has_flex_attention(device) and experts_fuse
 
 
 def _load_weights(model: Transformer, weights: WeightReader, seed: int, token_ids: Sequence[int]) -> None:
     generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
     for name, param in model.named_parameters():
+        module = model.get_submodule(name.rpartition(".")[0])
         if ".lora_" in name:
             fill(param, initial_adapter(name, param.shape, generator))
         elif name.endswith(".trained_rows"):
             fill(param, weights.read(name.replace("trained_rows", "weight"))[list(token_ids)])
-        else:
+        elif not isinstance(module, QuantisedLinear) or param is module.bias:
             fill(param, weights.read(plain_name(name)))
+        elif param is module.weight:
+            codes, scales = quantise(weights.read(plain_name(name)).to(param.device), module.kind)
+            fill(module.weight, codes)
+            fill(module.scales, scales)

@@ -55,9 +55,14 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend, rows: Tensor | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rotation, attend)
-        if rows is not None:
-            x = x[rows]
+        x = self.mix(x, rotation, attend)
+        return self.feed(x if rows is None else x[rows])
+
+    def mix(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        return x + self.attention(self.attention_norm(x), rotation, attend)
+
+    def feed(self, x: Tensor) -> Tensor:
+        """Each token alone, so it can be given any subset of them."""
         return x + self.feed_forward(self.ffn_norm(x))
 
 

@@ -81,7 +81,7 @@ def test_ten_steps_match_a_plain_loop(tmp_path, lora):
 
 
 def test_ranks_and_accumulation_agree(tmp_path):
-    """Rows train 1 or 99 tokens; there are more experts than a row can use, and fewer eval rows than ranks."""
+    """Rows train 2 or 99 tokens, some experts stay idle, and there are fewer eval rows than ranks."""
     model = write_native_model(tmp_path / "model", moe={"num_experts": 24, "num_experts_per_tok": 2})
     rows = [("x" * 90, ""), ("y", "0123456" * 14), ("z" * 80, "ok"), ("w", "abcdefg" * 14)]
     common = {

@@ -1,0 +1,43 @@
+"""Products with a frozen FP8 weight, in FP8 in both passes. Every row has its own scale."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FLOAT8).max
+
+
+def has_float8_kernel(device: torch.device, dtype: torch.dtype, weight_shape: torch.Size) -> bool:
+    """Ada, Hopper and newer. The kernel gives bf16, and takes one matrix with sides divisible by 16."""
+    fits = dtype == torch.bfloat16 and len(weight_shape) == 2 and all(side % 16 == 0 for side in weight_shape)
+    return fits and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def to_float8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    rows = rows.float()
+    scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-30) / LARGEST
+    return (rows / scales).clamp(-LARGEST, LARGEST).to(FLOAT8), scales
+
+
+def _product(x: Tensor, columns: Tensor, column_scales: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
+    codes, scales = to_float8(x.contiguous())
+    return torch._scaled_mm(codes, columns, scales, column_scales, out_dtype=dtype, use_fast_accum=fast)
+
+
+class Float8Product(torch.autograd.Function):
+    """`x @ weight.T`, for codes (out, in) and scales (out, 1)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        return _product(x, codes.T, scales.reshape(1, -1), x.dtype, fast=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        codes, scales = ctx.saved_tensors
+        # The weight's scales now lie along the summed axis, so they move into the gradient. The kernel
+        # wants columns contiguous: transposing here takes a moment, where a stored copy would double memory.
+        columns, ones = codes.T.contiguous().T, scales.new_ones(1, codes.size(1))
+        return _product(grad * scales.T, columns, ones, grad.dtype, fast=False), None, None

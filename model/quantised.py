@@ -1,0 +1,91 @@
+"""Frozen linear layers whose weights rest in fewer bits."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model.float8 import FLOAT8, Float8Product, has_float8_kernel, to_float8
+from model.moe import grouped_product
+
+NF4_BLOCK = 64  # weights that share a scale
+
+
+def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Codes and fp32 scales. Both keep the weight's leading axes, so they shard as it would."""
+    leading = weight.shape[:-1]
+    if kind == "float8":
+        return to_float8(weight)
+    if kind == "nf4":  # importing bitsandbytes, which the caller does, registers its operators
+        codes, scales = torch.ops.bitsandbytes.quantize_4bit(
+            weight.contiguous(), NF4_BLOCK, kind, torch.uint8
+        )
+        return codes.view(*leading, -1), scales.view(*leading, -1)
+    return weight.to(getattr(torch, kind)), weight.new_ones(*leading, 1, dtype=torch.float32)
+
+
+def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    if codes.dtype == torch.uint8:
+        shape = [codes.shape[:-1].numel(), 2 * codes.size(-1)]
+        rows = torch.ops.bitsandbytes.dequantize_4bit(
+            codes.reshape(-1, 1), scales.flatten(), NF4_BLOCK, "nf4", shape, dtype
+        )
+        return rows.view(*codes.shape[:-1], -1)
+    weight = codes.to(dtype)
+    return weight.mul_(scales) if codes.dtype == FLOAT8 else weight
+
+
+# Opaque to the compiler, which would otherwise see both passes widen the same weight, do that once,
+# and keep every layer's wide copy until the backward pass.
+@torch.library.custom_op("lean_finetune::widened_product", mutates_args=())
+def widened_product(
+    x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None, back: bool
+) -> Tensor:
+    weight = dequantise(codes, scales, x.dtype)
+    weight = weight.mT if back else weight
+    return F.linear(x, weight) if group_ends is None else grouped_product(x.contiguous(), weight, group_ends)
+
+
+@widened_product.register_fake
+def _(x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None, back: bool) -> Tensor:
+    in_features = codes.size(-1) * (2 if codes.dtype == torch.uint8 else 1)
+    return x.new_empty(*x.shape[:-1], in_features if back else codes.size(-2))
+
+
+widened_product.register_autograd(
+    lambda ctx, grad: (widened_product(grad, *ctx.saved_tensors, True), None, None, None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:4]),
+)
+
+
+class QuantisedLinear(nn.Module):
+    """Stands in for a frozen nn.Linear or GroupedLinear. `weight` holds the codes."""
+
+    def __init__(self, linear: nn.Module, kind: str, device: torch.device) -> None:
+        super().__init__()
+        weight = linear.get_parameter("weight")
+        *leading, in_features = weight.shape
+        if kind == "nf4":
+            codes, scales = (
+                weight.new_empty(*leading, in_features // 2, dtype=torch.uint8),
+                in_features // NF4_BLOCK,
+            )
+        else:
+            codes, scales = (
+                torch.empty_like(weight, dtype=FLOAT8 if kind == "float8" else getattr(torch, kind)),
+                1,
+            )
+        self.kind = kind
+        self.weight = nn.Parameter(codes, requires_grad=False)
+        self.scales = nn.Parameter(
+            weight.new_empty(*leading, scales, dtype=torch.float32), requires_grad=False
+        )
+        self.bias = getattr(linear, "bias", None)
+        self.multiplies_in_float8 = kind == "float8" and has_float8_kernel(device, weight.dtype, weight.shape)
+
+    def forward(self, x: Tensor, group_ends: Tensor | None = None) -> Tensor:
+        if self.multiplies_in_float8:
+            rows = Float8Product.apply(x.flatten(0, -2), self.weight, self.scales)
+            output = rows.unflatten(0, x.shape[:-1])
+        else:
+            output = widened_product(x, self.weight, self.scales, group_ends, False)
+        return output if self.bias is None else output + self.bias

@@ -1,0 +1,212 @@
+"""Every fast or lean path gives the plain path's gradients, and really keeps less.
+
+Without a GPU the tuned path is still traced and partitioned as it would be there, but its graphs
+run on PyTorch's reference kernels.
+"""
+
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import finetune.loss
+from finetune.args import LoraArgs
+from finetune.distributed import get_device
+from finetune.errors import UserError
+from finetune.language import LanguageTask
+from finetune.loss import CHUNK_LOGITS, summed_loss
+from finetune.memory import GIB, MemoryModel
+from finetune.speedups import Keep, MemoryPlan
+from finetune.wrapped_model import load_model
+from model.native_format import args_from_params
+from tests.test_utils import (
+    MODEL_PATH,
+    assert_same_run,
+    run_training,
+    tiny_args,
+    write_chats,
+    write_native_model,
+)
+from tests.tiny_models import TOKENS, family_folder
+
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py checks the real thing")
+
+
+def loss_and_gradients(model, tokens=TOKENS, seqlens=(50, 30), **forward):
+    generator = torch.Generator().manual_seed(1)
+    params = [param for param in model.parameters() if param.requires_grad]
+    with torch.no_grad():
+        for name, param in model.named_parameters():
+            if "lora_B" in name:
+                param.copy_(torch.randn(param.shape, generator=generator) * 0.05)
+    torch.manual_seed(0)
+    tokens = tokens.to(get_device())
+    loss = torch.nn.functional.cross_entropy(model(tokens, seqlens, **forward).float(), tokens.roll(-1))
+    return [loss.detach(), *torch.autograd.grad(loss, params)]
+
+
+@pytest.mark.parametrize("lora", [LoraArgs(rank=4, dropout=0.2), LoraArgs(enable=False)])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_every_plan_gives_the_same_gradients(family, lora):
+    def results(*keeps, tile=None):
+        return loss_and_gradients(
+            load_model(family_folder(family), lora, MemoryPlan(keeps, tile), torch.float32)
+        )
+
+    wanted = results(*[Keep.EVERYTHING] * 3)
+    torch.testing.assert_close(results(Keep.INPUT, Keep.ATTENTION, Keep.PRODUCTS), wanted)
+    torch.testing.assert_close(results(*[Keep.INPUT_ON_HOST] * 3), wanted)
+    lora = LoraArgs(lora.enable, lora.rank)  # tiles draw their dropout masks in another order
+    torch.testing.assert_close(results(*[Keep.INPUT_ON_HOST] * 3, tile=32), results(*[Keep.EVERYTHING] * 3))
+
+
+@pytest.mark.parametrize("trains_head", [True, False])
+def test_the_chunked_loss_is_cross_entropy(monkeypatch, trains_head):
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 7 * 50)
+    torch.manual_seed(0)
+    hidden, head = torch.randn(30, 8, requires_grad=True), torch.randn(50, 8, requires_grad=trains_head)
+    targets, counts = torch.randint(50, (30,)), torch.randint(4, (30,)).float()
+    with Tensors() as seen:
+        got = summed_loss(hidden, head, targets, counts)
+    wanted = (torch.nn.functional.cross_entropy(hidden @ head.T, targets, reduction="none") * counts).sum()
+    inputs = [hidden, head][: 1 + trains_head]
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss / 3, inputs)] for loss in (got, wanted)))
+    assert seen.largest < 30 * 50 * 4 / 3
+
+
+class Tensors(TorchDispatchMode):
+    """Counts the bytes of the tensors made under it, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.now, self.peak, self.largest = set(), 0, 0, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        output = op(*args, **kwargs or {})
+        given = {
+            id(x.untyped_storage())
+            for x in tree_leaves(args)
+            if type(x) in (torch.Tensor, torch.nn.Parameter)
+        }
+        for tensor in tree_leaves(output):
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if id(storage) not in self.live and id(storage) not in given:
+                    self.live.add(id(storage))
+                    self.now += storage.nbytes()
+                    self.peak, self.largest = max(self.peak, self.now), max(self.largest, storage.nbytes())
+                    weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        return output
+
+    def _free(self, key, size):
+        self.live.discard(key)
+        self.now -= size
+
+
+WIDE = {"dim": 128, "n_layers": 8, "hidden_dim": 448, "head_dim": 32, "n_kv_heads": 1}
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("keep", "settings"),
+    [
+        (Keep.EVERYTHING, {}),
+        (Keep.PRODUCTS, {}),
+        (Keep.ATTENTION, {}),
+        (Keep.INPUT, {"base_dtype": "float8"}),
+        (Keep.INPUT, {"lora.enable": False}),
+        (Keep.EVERYTHING, {"lora.enable": False}),
+    ],
+)
+def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch, keep, settings):
+    model = write_native_model(tmp_path / "model", **WIDE)
+    data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 244) for i in range(8)])
+    settings = settings | {"data.instruct_data": data, "data.share_prefixes": False, "no_eval": True}
+    args = tiny_args(
+        tmp_path / "run", settings, model_id_or_path=model, seq_len=1024, max_steps=2, no_ckpt=True
+    )
+    plan, estimates = MemoryPlan((keep,) * 8), []
+    monkeypatch.setattr(
+        MemoryModel, "choose", lambda self, _: (estimates.append(self.peak(plan)), (plan, ""))[1]
+    )
+    with Tensors() as seen:
+        run_training(args)
+    assert estimates[0] == pytest.approx(seen.peak, rel=0.1)
+
+
+MISTRAL_7B = {
+    "dim": 4096,
+    "n_layers": 32,
+    "head_dim": 128,
+    "hidden_dim": 14336,
+    "n_heads": 32,
+    "n_kv_heads": 8,
+}
+
+
+def plan_for(gib, **settings):
+    args = tiny_args("run", {"lora.rank": 16} | settings)
+    shape = args_from_params(MISTRAL_7B | {"vocab_size": 32768, "norm_eps": 1e-5})
+    return MemoryModel(args, shape, torch.bfloat16, "cuda", compiled=True).choose(gib * GIB)
+
+
+def test_auto_gives_up_speed_only_as_memory_runs_short():
+    plans = [plan_for(gib, seq_len=8192)[0] for gib in (78, 44, 22, 19.5, 18)]
+    assert [max(plan.keeps) for plan in plans] == [0, 1, 2, 3, 4] and not any(plan.tile for plan in plans)
+    plan, line = plan_for(78, seq_len=262144)
+    assert plan.tile and "may not fit" not in line
+    assert "may not fit" not in plan_for(8, seq_len=2048, base_dtype="nf4")[1]
+    assert "base_dtype" in plan_for(8, seq_len=2048)[1]
+    assert set(plan_for(8, seq_len=2048, checkpoint=False)[0].keeps) == {Keep.EVERYTHING}
+
+
+def test_running_out_of_memory_names_what_helps(tmp_path, monkeypatch):
+    monkeypatch.setattr(LanguageTask, "loss", lambda task, batch: torch.empty(2**50, device=task.device))
+    with pytest.raises(UserError, match="`checkpoint: auto`.*`batch_size`.*`seq_len`.*`base_dtype"):
+        run_training(tiny_args(tmp_path, batch_size=2, checkpoint=False))
+
+
+@on_cpu
+def test_offloaded_inputs_leave_the_device():
+    inputs = []
+    model = load_model(MODEL_PATH, LoraArgs(), MemoryPlan((Keep.INPUT_ON_HOST,) * 2), torch.float32)
+    model.layers[1].register_forward_pre_hook(
+        lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage()))
+    )
+    output = model(TOKENS)
+    assert output.requires_grad and inputs[0]() is None
+
+
+@pytest.fixture
+def tuned_path(monkeypatch):
+    """Takes the GPU's choices on the CPU. Gives the list of the graphs that were compiled."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
+
+    for module in ("finetune.language", "finetune.wrapped_model"):
+        monkeypatch.setattr(f"{module}.has_flex_attention", lambda device: True)
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *args: None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    monkeypatch.setattr("finetune.loss._compiled_score", finetune.loss._compiled_score.__wrapped__)
+    torch._dynamo.reset()
+    return graphs
+
+
+@on_cpu
+def test_the_tuned_path_trains_as_the_plain_one_and_compiles_a_few_graphs(tmp_path, tuned_path):
+    settings = {
+        "model_id_or_path": family_folder("qwen2"),
+        "max_steps": 8,
+        "checkpoint": True,
+        "optim.eps": 1e-4,
+    }
+    tuned = run_training(tiny_args(tmp_path / "tuned", settings, compile=True))
+    assert_same_run(tuned, run_training(tiny_args(tmp_path / "plain", settings)))
+    blocks = [graph for graph in tuned_path if "flex_attention" in graph.print_readable(False)]
+    assert len(blocks) == 5  # first, middle and last in training; the last and the rest in evaluation
