@@ -1,19 +1,20 @@
 """Fine-tunes a model: `torchrun train.py config.yaml [--key value ...]`, or with plain `python`."""
 
 import logging
+import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
-from datetime import date
 
 import numpy as np
 import torch
 
 from finetune.args import TrainArgs
 from finetune.checkpointing.checkpointer import Checkpointer
+from finetune.checkpointing.resume import Run
 from finetune.cli import run_command
 from finetune.config import checked_copy, load_config
-from finetune.data.order import ORDER_VERSION
-from finetune.distributed import from_all_ranks, get_device, get_rank, join_ranks, together
+from finetune.data.loader import Step
+from finetune.distributed import get_device, get_rank, join_ranks, together
 from finetune.eval import evaluate
 from finetune.language import LanguageTask
 from finetune.memory import explain_out_of_memory
@@ -22,9 +23,9 @@ from finetune.monitoring.console import console_logging
 from finetune.monitoring.monitor import Monitor
 from finetune.optimizer import Optimizer
 from finetune.parallel import Parallel
-from finetune.run_dir import record_run, require_free_run_dir
 from finetune.schedule import learning_rate
 from finetune.setup import open_inputs
+from finetune.signals import Stopped
 
 logger = logging.getLogger("finetune")
 
@@ -34,8 +35,11 @@ def train(config: str, **overrides: object) -> None:
     join_ranks()
     with together():
         args = load_config(config, overrides)
-    with ExitStack() as exit_stack:
-        _train(args, exit_stack)
+    try:
+        with ExitStack() as exit_stack:
+            _train(args, exit_stack)
+    except Stopped as stop:
+        sys.exit(128 + stop.signal)
 
 
 def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
@@ -45,45 +49,57 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     exit_stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
     exit_stack.enter_context(explain_out_of_memory(args))
 
-    # Whatever can be refused is refused here, before any weights are fetched.
-    today = from_all_ranks(date.today().isoformat())[0]
-    with together():
-        args = checked_copy(args)
-        require_free_run_dir(args)
-        inputs = open_inputs(args, date=today)
+    # The folder's lock, the signal handlers and the last save end with this call, whenever `exit_stack` does.
+    with ExitStack() as own_stack:
+        # Whatever can be refused is refused here, before any weights are fetched.
+        with together():
+            args = checked_copy(args)
+        run = Run(args, own_stack)
+        args = run.args  # with the choices that an earlier start made
+        with together():
+            inputs = open_inputs(args, run.hub_commit, run.date)
 
-    parallel = Parallel()
-    task = LanguageTask(args, inputs, parallel)
-    trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
-    params = list(trained.values())
-    prepare_mixed_precision(params, task.dtype, torch.float32)
-    optimizer = Optimizer(params, args.optim, args.max_norm)
-
-    total_steps = task.plan.total_steps
-    dtype_name = str(task.dtype).removeprefix("torch.")
-    with together():
-        if get_rank() == 0:
-            resolved = replace(args, packs_per_step=task.plan.packs_per_step, param_dtype=dtype_name)  # type: ignore[arg-type]
-            record_run(
-                resolved, {"hub_commit": inputs.model_source.commit, "date": today, "order": ORDER_VERSION}
+        task = LanguageTask(args, inputs, Parallel())
+        trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
+        prepare_mixed_precision(trained.values(), task.dtype, torch.float32)
+        optimizer = Optimizer(trained, args.optim, args.max_norm)
+        position = run.begin(task, optimizer)
+        if run.is_finished:
+            logger.info(
+                f"This run finished at step {run.record.step}. Raise `max_steps` or `epochs` to go on"
             )
-    logger.info(f"Training {sum(p.numel() for p in params):,} parameters in {dtype_name} on {device.type}")
-    checkpointer = Checkpointer(args, task, trained)
-    monitor = Monitor(args, total_steps, optimizer.scales_loss)
-    exit_stack.callback(monitor.bar.close)
+            return
 
-    if task.has_eval:
+        count, dtype_name = sum(p.numel() for p in trained.values()), run.record.settings["param_dtype"]
+        logger.info(f"Training {count:,} parameters in {dtype_name} on {device.type}")
+        checkpointer = own_stack.enter_context(Checkpointer(run, task, optimizer))
+        monitor = Monitor(args, run.record.step, task.plan.total_steps, optimizer.scales_loss)
+        own_stack.callback(monitor.bar.close)
+        _loop(run, task, task.train_steps(position), optimizer, checkpointer, monitor)
+
+
+def _loop(
+    run: Run,
+    task: LanguageTask,
+    steps: Iterator[Step],
+    optimizer: Optimizer,
+    checkpointer: Checkpointer,
+    monitor: Monitor,
+) -> None:
+    args, parallel, params = run.args, task.parallel, optimizer.params
+    steps_done, total_steps = run.record.step, task.plan.total_steps
+    if task.has_eval and not run.continued:
         with monitor.paused():
-            monitor.record_eval(0, evaluate(task))
+            monitor.record_eval(steps_done, evaluate(task))
 
-    for number, step in zip(range(1, total_steps + 1), task.train_steps(), strict=False):
+    for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         # Dropout depends on nothing that came before, so there is no random state to save.
         torch.manual_seed(
             np.random.SeedSequence([args.seed, number, parallel.data_rank]).generate_state(1)[0]
         )
 
         # Each token weighs the same, however the step is cut into micro-batches and ranks.
-        loss = torch.zeros((), device=device)
+        loss = torch.zeros((), device=task.device)
         for batch in step.batches:
             batch_loss = task.loss(batch) / step.count
             (batch_loss * optimizer.loss_scale).backward()
@@ -100,9 +116,9 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         if task.has_eval and (number == total_steps or (args.eval_freq and number % args.eval_freq == 0)):
             with monitor.paused():
                 monitor.record_eval(number, evaluate(task))
-        if checkpointer.is_due(number):
+        if checkpointer.is_due(number, step):
             with monitor.paused():
-                checkpointer.save(number)
+                checkpointer.save(number, step)  # after a signal, this also ends the run
 
     with monitor.paused():
         monitor.summarise()

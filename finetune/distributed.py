@@ -2,7 +2,9 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
@@ -45,21 +47,63 @@ def get_device() -> torch.device:
 
 
 @lru_cache(maxsize=1)
-def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Decisions travel between hosts, so that no GPU is waited for.
+def _host_groups(world: dist.ProcessGroup) -> list[dist.ProcessGroup]:
+    """Decisions travel between hosts, so that no GPU is waited for: the loop's, and a background job's.
 
-    The wait may be long while one rank downloads or tokenises. A rank that dies is still noticed
-    at once, by its closed connection.
+    The wait may be long while one rank downloads, tokenises or saves. A rank that dies is still
+    noticed at once, by its closed connection.
     """
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return [dist.new_group(backend="gloo", timeout=timedelta(days=1)) for _ in range(2)]
+
+
+def _host_group() -> dist.ProcessGroup:
+    return _host_groups(dist.group.WORLD)[isinstance(threading.current_thread(), _Background)]
+
+
+class _Background(threading.Thread):
+    """Its messages have a group of their own, so they cannot cross the loop's."""
+
+
+def in_background(job: Callable[[], None]) -> Future[None]:
+    """Every rank starts the same job, one job at a time. It may use the functions below."""
+    outcome: Future[None] = Future()
+    device = get_device()
+
+    def run() -> None:
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # a new thread starts on GPU 0
+            job()
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    _Background(target=run, daemon=True).start()
+    return outcome
 
 
 def from_all_ranks(value: Value) -> list[Value]:
     if get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * get_world_size()
-    dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+    try:
+        dist.all_gather_object(values, value, group=_host_group())
+    except RuntimeError as error:
+        raise UserError(
+            f"Rank {get_rank()} lost another rank. Run the same command to resume. ({error})"
+        ) from error
     return values
+
+
+def send(tensor: torch.Tensor, to_rank: int) -> None:
+    dist.send(tensor, to_rank, _host_group())
+
+
+def receive(shape: torch.Size, dtype: torch.dtype, from_rank: int) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    dist.recv(tensor, from_rank, _host_group())
+    return tensor
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """AdamW with clipping and loss scaling. Every decision is taken on the device, so the host never waits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from finetune.args import OptimArgs
+from finetune.mixed_precision import master_of
 from finetune.parallel import gather
 
 FIRST_LOSS_SCALE = 2.0**14
@@ -13,8 +15,9 @@ STEPS_BEFORE_DOUBLING = 1000
 
 
 class Optimizer:
-    def __init__(self, params: Sequence[nn.Parameter], optim: OptimArgs, max_norm: float) -> None:
-        self.params = params
+    def __init__(self, trained: Mapping[str, nn.Parameter], optim: OptimArgs, max_norm: float) -> None:
+        self.trained = trained
+        self.params = params = list(trained.values())
         self.max_norm = max_norm
         first_beta, second_beta = optim.betas
         self.inner = torch.optim.AdamW(
@@ -47,3 +50,30 @@ class Optimizer:
             self.good_steps = torch.where(bad, 0, self.good_steps + 1) % STEPS_BEFORE_DOUBLING
             self.loss_scale = self.loss_scale * torch.where(bad, 0.5, torch.where(self.good_steps == 0, 2, 1))
         return norm
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint saves and loads into: masters, moments and the loss scale."""
+        tensors = {"scaler.scale": self.loss_scale, "scaler.good_steps": self.good_steps}
+        tensors = tensors if self.scales_loss else {}
+        for name, param in self.trained.items():
+            tensors[f"model.{name}"] = master_of(param)
+            tensors |= {f"optimizer.{name}.{key}": value for key, value in self.inner.state[param].items()}
+        return tensors
+
+    def values(self) -> dict[str, Any]:
+        """What the inner optimizer has changed in its group. The rest comes from the settings."""
+        (group,), defaults = self.inner.param_groups, self.inner.defaults
+        return {k: v for k, v in group.items() if k not in ("params", "lr") and v != defaults.get(k)}
+
+    def make_room_for(self, stored: Mapping[str, Tensor], values: dict[str, Any]) -> None:
+        """Creates the state that a first step would, so that `tensors` can be loaded into."""
+        self.inner.param_groups[0].update(values)
+        for key, like in stored.items():
+            if key.startswith("optimizer."):
+                name, _, part = key.removeprefix("optimizer.").rpartition(".")
+                master = master_of(self.trained[name])
+                self.inner.state[self.trained[name]][part] = (
+                    torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
+                    if like.shape == master.shape
+                    else torch.zeros_like(like, device=master.device)
+                )

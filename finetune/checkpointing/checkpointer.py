@@ -1,72 +1,192 @@
-"""Decides when to save, and makes a checkpoint appear whole or not at all."""
+"""Decides when to save, and writes in the background. A checkpoint appears whole or not at all."""
 
 import logging
-import os
 import shutil
-from collections.abc import Mapping
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from copy import deepcopy
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from finetune.args import TrainArgs
+from finetune.checkpointing import language
+from finetune.checkpointing.find import RECORD
+from finetune.checkpointing.manifest import (
+    Manifest,
+    checkpoint_name,
+    checksum,
+    publish,
+    steps_on_disk,
+    sync,
+    unfinished,
+)
+from finetune.checkpointing.record import Record
+from finetune.checkpointing.resume import Run
+from finetune.checkpointing.room import can_stage, require_disk
+from finetune.checkpointing.state import SavedState, local_part, own_share
 from finetune.checkpointing.weights import TrainedWeights
-from finetune.distributed import from_all_ranks, get_rank, together
+from finetune.data.loader import Step
+from finetune.distributed import from_all_ranks, get_rank, in_background, together
+from finetune.errors import SharedError
 from finetune.language import LanguageTask
-from finetune.mixed_precision import master_of
-from finetune.parallel import gather
+from finetune.optimizer import Optimizer
+from finetune.run_dir import METRICS_FILES
+from finetune.signals import Stopped, StopRequests
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    def __init__(self, args: TrainArgs, task: LanguageTask, params: Mapping[str, nn.Parameter]) -> None:
-        self.args, self.task, self.params = args, task, params
-        self.folder = Path(args.run_dir).expanduser() / "checkpoints"
+    def __init__(self, run: Run, task: LanguageTask, optimizer: Optimizer) -> None:
+        self.run, self.args, self.task, self.optimizer = run, run.args, task, optimizer
+        self.shapes = {name: param.shape for name, param in optimizer.trained.items()}
+        self.saving: Future[None] | None = None
+        self.saved_at, self.epoch = time.monotonic(), int(run.record.epochs_done)
+        self.stop_signal = 0
+        if not self.args.no_ckpt:
+            # An fp32 master and two moments for each trained number.
+            state_bytes = 12 * sum(local_part(p).numel() for p in own_share(optimizer.trained).values())
+            weights_bytes = language.weights_bytes(task) if get_rank() == 0 else 0
+            require_disk(run.dir, state_bytes + weights_bytes, self.args.num_ckpt_keep)
+            self.stages = can_stage(state_bytes)
+            if not self.stages:
+                logger.warning("A copy of the state would not fit in memory, so training waits for each save")
 
-    def is_due(self, step: int) -> bool:
-        periodic = self.args.ckpt_freq > 0 and step % self.args.ckpt_freq == 0
-        return not self.args.no_ckpt and (periodic or step == self.task.plan.total_steps)
+    def __enter__(self) -> "Checkpointer":
+        self.requests = StopRequests()
+        return self
 
-    def save(self, step: int) -> None:
-        """Rank 0 writes. It names each tensor as it needs it, and the other ranks help to gather that one."""
-        with together():
-            if get_rank() == 0:
-                try:
-                    self._write(self.folder / f"checkpoint_{step:06d}")
-                finally:
-                    from_all_ranks(None)
-            else:
-                while name := from_all_ranks(None)[0]:
-                    gather(master_of(self.params[name]))
-
-    def _read(self, name: str) -> Tensor:
-        from_all_ranks(name)
-        return gather(master_of(self.params[name]))
-
-    def _write(self, final: Path) -> None:
-        partial = final.with_name(f".{final.name}.partial")
-        partial.mkdir(parents=True)
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        """A save under way is finished even if training failed: it holds an earlier, sound step."""
         try:
-            shapes = {name: param.shape for name, param in self.params.items()}
-            self.task.write_weights(partial, TrainedWeights(shapes, self._read))
-            for path in (*partial.rglob("*"), partial):
-                _sync(path)
-            partial.rename(final)
-            _sync(self.folder)
+            if kind is None:
+                self.wait()
+            elif self.saving and (failure := wait([self.saving]).done.pop().exception()):
+                logger.error(failure)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        logger.info(f"Saved {final}")
-        if keep := self.args.num_ckpt_keep:
-            saved = sorted(
-                self.folder.glob("checkpoint_*"), key=lambda path: int(path.name.partition("_")[2])
+            self.requests.close()
+
+    def is_due(self, number: int, step: Step) -> bool:
+        """Clocks, signals and failures differ between ranks, so every rank asks after every step."""
+        args = self.args
+        is_late = 0 < 60 * args.ckpt_minutes <= time.monotonic() - self.saved_at
+        is_writing = bool(self.saving and not self.saving.done())
+        has_failed = bool(self.saving and not is_writing and self.saving.exception())
+        answers = from_all_ranks((self.requests.received, is_late, is_writing, has_failed))
+        self.stop_signal, is_late, is_writing, has_failed = map(max, zip(*answers, strict=True))
+        if has_failed:
+            self.wait()
+        if args.ckpt_freq == "epoch":
+            is_periodic, self.epoch = int(step.epochs_done) > self.epoch, int(step.epochs_done)
+        else:
+            is_periodic = args.ckpt_freq > 0 and number % args.ckpt_freq == 0
+        is_last = number == self.run.record.total_steps
+        return bool(self.stop_signal) or is_last or is_periodic or (is_late and not is_writing)
+
+    def save(self, number: int, step: Step) -> None:
+        """Returns once the state is copied. After a signal, waits for the save and raises Stopped."""
+        if not self.args.no_ckpt:
+            self._start(number, step)
+        self.saved_at = time.monotonic()
+        if self.stop_signal and number < self.run.record.total_steps:
+            self.wait()
+            then = (
+                "`no_ckpt` is set, so nothing is saved" if self.args.no_ckpt else "The same command resumes"
             )
-            for old in saved[:-keep]:
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}.pruned")))
+            logger.info(f"Stopped by {signal.Signals(self.stop_signal).name} after step {number}. {then}")
+            from_all_ranks(None)  # a launcher ends all ranks when the first exits
+            raise Stopped(self.stop_signal)
 
+    def wait(self) -> None:
+        """Raises if the save failed."""
+        if saving := self.saving:
+            wait([saving])
+            self.saving = None
+            saving.result()
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def _start(self, number: int, step: Step) -> None:
+        self.wait()  # one at a time, so there is never more than one copy
+        record = replace(
+            deepcopy(self.run.record),
+            step=number,
+            epochs_done=step.epochs_done,
+            position=asdict(step.position),
+            optimizer=self.optimizer.values(),
+        )
+        with together():
+            tensors = own_share(self.optimizer.tensors())
+            if self.stages:
+                tensors = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+            paths = [self.run.dir.path / name for name in METRICS_FILES if get_rank() == 0]
+            metrics = {path.name: path.read_bytes() for path in paths if path.exists()}
+        self.saving = in_background(lambda: self._write(record, tensors, metrics))
+        if not self.stages:
+            self.wait()
+
+    def _write(self, record: Record, tensors: dict[str, Tensor], metrics: dict[str, bytes]) -> None:
+        final = self.run.dir.checkpoints / checkpoint_name(record.step)
+        try:
+            own_files = self._write_files(unfinished(final), record, tensors, metrics)
+            files = {name: digest for part in from_all_ranks(own_files) for name, digest in part.items()}
+            manifest = Manifest(record.run_id, files)
+            with together():
+                if self.run.dir.is_keeper:
+                    publish(final, manifest)
+        except SharedError as error:
+            raise SharedError(
+                f"Could not save {final}: {error}. Earlier checkpoints are unharmed. "
+                "Mend that, and run the same command"
+            ) from error
+        finally:
+            tensors.clear()
+            if self.run.dir.is_keeper:
+                shutil.rmtree(unfinished(final), ignore_errors=True)
+        logger.info(f"Saved {final}")
+        self._upload(record.step, final, list(own_files), manifest)
+        with together():
+            if self.run.dir.is_keeper and (keep := self.args.num_ckpt_keep):
+                for step in steps_on_disk(final.parent)[:-keep]:
+                    old = final.with_name(checkpoint_name(step))
+                    shutil.rmtree(old.rename(unfinished(old)), ignore_errors=True)
+
+    def _write_files(
+        self, folder: Path, record: Record, tensors: dict[str, Tensor], metrics: dict[str, bytes]
+    ) -> dict[str, str]:
+        """Returns the checksums of the files that this rank wrote."""
+
+        def write_the_rest(read: Callable[[str], Tensor]) -> None:
+            self.task.write_weights(folder, TrainedWeights(self.shapes, lambda name: read(f"model.{name}")))
+            (folder / RECORD).write_bytes(record.encode())
+            for name, content in metrics.items():
+                (folder / "state" / name).write_bytes(content)
+
+        state = SavedState(folder / "state", tensors, on_host=self.stages)
+        state.use_on_rank_0(write_the_rest)
+        with together():
+            paths = state.own_files
+            if get_rank() == 0:
+                paths |= {path for path in folder.rglob("*") if path.is_file() and path.suffix != ".distcp"}
+            for path in paths:
+                sync(path)
+            return {path.relative_to(folder).as_posix(): checksum(path) for path in sorted(paths)}
+
+    def _upload(self, step: int, folder: Path, own_files: list[str], manifest: Manifest) -> None:
+        if not (store := self.run.store):
+            return
+        try:
+            with together():
+                if get_rank() == 0:
+                    store.require_claim()
+            with together():
+                store.upload(step, folder, own_files)
+            with together():
+                if get_rank() == 0:
+                    store.require_claim()
+                    store.commit(step, manifest)
+                    store.prune(self.args.num_ckpt_keep, step)
+        except SharedError as error:
+            raise SharedError(f"Saved {folder}, but the upload failed. {error}") from error
+        logger.info(f"Uploaded {store.place(step)}")

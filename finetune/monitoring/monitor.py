@@ -18,24 +18,31 @@ from tqdm.auto import tqdm
 from finetune.args import TrainArgs
 from finetune.data.loader import Step
 from finetune.distributed import get_device, get_rank
-from finetune.errors import SharedError
+from finetune.errors import SharedError, UserError
 from finetune.hardware import memory_in_use
 from finetune.monitoring.flops import peak_flops
 from finetune.monitoring.readback import Readback
+from finetune.run_dir import read_metrics
 
 logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, args: TrainArgs, total_steps: int, scales_loss: bool) -> None:
+    def __init__(self, args: TrainArgs, steps_done: int, total_steps: int, scales_loss: bool) -> None:
         self.args, self.total_steps, self.scales_loss = args, total_steps, scales_loss
         self.device = get_device()
         self.unread: deque[tuple[int, float, Step, Readback]] = deque()
         self.steps, self.tokens, self.seconds = 0, 0, 0.0
         self.clock = time.monotonic()
-        self.eval_losses: list[float] = []
+        self.folder = Path(args.run_dir).expanduser()
+        earlier = read_metrics(self.folder, "eval") if get_rank() == 0 else []
+        self.eval_losses = [math.nan if row["eval_loss"] is None else row["eval_loss"] for row in earlier]
         self.bar = tqdm(
-            total=total_steps, unit="step", dynamic_ncols=True, disable=True if get_rank() else None
+            initial=steps_done,
+            total=total_steps,
+            unit="step",
+            dynamic_ncols=True,
+            disable=True if get_rank() else None,
         )
 
     @property
@@ -126,9 +133,12 @@ class Monitor:
             self.bar.set_postfix_str(status, refresh=False)
 
     def _write(self, kind: str, row: dict[str, Any]) -> None:
-        if get_rank() == 0:
-            row = {
-                key: value if math.isfinite(value) else None for key, value in row.items()
-            }  # JSON has no NaN
-            with (Path(self.args.run_dir).expanduser() / f"metrics.{kind}.jsonl").open("a") as file:
+        if get_rank() > 0:
+            return
+        row = {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
+        path = self.folder / f"metrics.{kind}.jsonl"
+        try:
+            with path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error}. Mend that, and run the same command") from error

@@ -1,0 +1,55 @@
+"""How long a LoRA save holds the loop up, against the time of ten steps.
+
+python -m benchmarks.save_pause [--model FOLDER_OR_HUB_ID] [--seq_len 256] [--saves 2]
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+from finetune.args import TrainArgs
+from finetune.checkpointing.checkpointer import Checkpointer
+from finetune.data.args import DataArgs
+from tests.test_utils import DATA_PATH, read_metrics
+from train import _train
+
+
+def timed(method: str, seconds: list[float]) -> Any:
+    plain = getattr(Checkpointer, method)
+
+    def wrapper(*args: Any) -> None:
+        began = time.perf_counter()
+        plain(*args)
+        seconds.append(time.perf_counter() - began)
+
+    return patch.object(Checkpointer, method, wrapper)
+
+
+def main(model: str, seq_len: int, saves: int) -> None:
+    pauses: list[float] = []
+    writes: list[float] = []
+    with tempfile.TemporaryDirectory() as folder, timed("save", pauses), timed("_write", writes):
+        data = DataArgs(instruct_data=DATA_PATH)
+        args = TrainArgs(data, model, folder, seq_len=seq_len, max_steps=10 * saves, ckpt_freq=10, log_freq=1)
+        with ExitStack() as exit_stack:
+            _train(args, exit_stack)
+        tokens, rates = (read_metrics(Path(folder), key) for key in ("tokens", "wps"))
+    steps = [count / rate for count, rate in zip(tokens, rates, strict=True)]
+    ten_steps = 10 * median(steps[1:10])  # before any save
+    print(f"Ten steps: {ten_steps:.2f} s. Longest pause: {max(pauses):.3f} s, {max(pauses) / ten_steps:.2%}")
+    print(f"Longest write in the background: {max(writes):.2f} s")
+    if saves > 1:
+        print(f"The ten steps that followed the first save: {sum(steps[10:20]):.2f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seq_len", type=int, default=256)
+    parser.add_argument("--saves", type=int, default=2)
+    main(**vars(parser.parse_args()))
