@@ -8,6 +8,10 @@ from finetune.errors import did_you_mean
 COMMANDS = {
     "train": "fine-tune a model as a YAML file says",
     "check": "show what would be trained, without weights or a GPU",
+    "eval": "score a model on held-out data, beside its base",
+    "generate": "answer one prompt, or a file of them",
+    "chat": "talk with a model",
+    "export": "write a merged model or an adapter for other tools",
 }
 
 

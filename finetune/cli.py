@@ -4,48 +4,63 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any, get_args
 
-import fire
-
+from finetune.config import BOOLEANS, Unquoted, _convert
 from finetune.errors import SharedError, UserError, did_you_mean
 
 
-def _check_arguments(command: Callable[..., None], argv: Sequence[str]) -> list[str]:
-    """Fire runs a command first and complains of leftover words afterwards, hours later for training.
-
-    It also reads values as Python, and a lone `--no_eval` as `_eval=False`. So every value is handed
-    to it quoted, and a lone flag as "true".
+def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArguments:
+    """Fire only writes the help. As a parser it would read users' text as Python, and complain of
+    leftover words after the command has run: hours later, for training.
     """
+    kinds = {
+        name: parameter.annotation
+        for name, parameter in signature.parameters.items()
+        if parameter.kind != parameter.VAR_KEYWORD
+    }
+    options = [name for name in kinds if signature.parameters[name].default is not signature.empty]
     words, flags = [], {}
     rest = list(argv)
     while rest:
         word = rest.pop(0)
+        if len(meant := [name for name in options if word == f"-{name[0]}"]) == 1:  # as the help offers
+            word = f"--{meant[0]}"
         if not re.match(r"--[A-Za-z]", word):
             words.append(word)
             continue
         name, equals, value = word[2:].partition("=")
-        if not equals:
-            value = rest.pop(0) if rest and not re.match(r"--[A-Za-z]", rest[0]) else "true"
         if (name := name.replace("-", "_")) in flags:
             raise UserError(f"--{name} is given twice. Keep one")
+        if not equals:
+            is_switch = bool in (kinds.get(name), *get_args(kinds.get(name)))
+            if rest and (rest[0].lower() in BOOLEANS if is_switch else not re.match(r"--[A-Za-z]", rest[0])):
+                value = rest.pop(0)
+            elif is_switch or name not in kinds:
+                value = "true"
+            else:
+                raise UserError(f"--{name} needs a value. If that starts with --, write --{name}=VALUE")
         flags[name] = value
-    signature = inspect.signature(command)
     try:
-        signature.bind(*words, **flags)
+        bound = signature.bind(*words, **flags)
     except TypeError as error:
-        hints = "".join(
-            did_you_mean(name, signature.parameters) for name in flags.keys() - signature.parameters
-        )
+        hints = "".join(did_you_mean(name, kinds) for name in flags.keys() - kinds)
         raise UserError(f"{error}.{hints} Options are written `--key value`; see --help") from error
-    return [*map(repr, words), *(f"--{name}={value!r}" for name, value in flags.items())]
+    for name in bound.arguments.keys() & kinds:
+        bound.arguments[name] = _convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
+    return bound
 
 
-def run_command(command: Callable[..., None], name: str, argv: Sequence[str] | None = None) -> None:
-    """The command receives every value as the text that was typed."""
+def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | None = None) -> None:
+    """Each value is converted as its parameter's annotation says. `**settings` get the typed text."""
     argv = sys.argv[1:] if argv is None else argv
-    wants_help = "--help" in argv or argv == ["-h"]
+    if "--help" in argv or argv == ["-h"]:
+        import fire
+
+        fire.Fire(command, ["--", "--help"], name)
     try:
-        fire.Fire(command, ["--", "--help"] if wants_help else _check_arguments(command, argv), name)
+        arguments = _parse(inspect.signature(command), argv)
+        command(*arguments.args, **arguments.kwargs)
     except SharedError as error:
         from finetune.distributed import from_all_ranks, get_rank
 

@@ -1,0 +1,80 @@
+"""A key-value cache for a batch of prompts. The model sees it only as the `attend` of a layout."""
+
+from functools import partial
+from os.path import commonprefix
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from model.attention import Attend, Layout, lay_out, to_device
+
+GROWTH = 128  # positions added to a full cache
+# cuDNN would plan again for each new length.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class KeyValueCache:
+    """`start` and `extend` give a pass's tokens, its layout and the rows that predict the next tokens."""
+
+    def __init__(self, windows: tuple[int | None, ...], device: torch.device, dtype: torch.dtype) -> None:
+        self.windows, self.device, self.dtype = windows, device, dtype
+        self.layers: dict[int, Tensor] = {}  # keys and values: (2, sequences, heads, positions, head_dim)
+
+    def start(self, prompts: list[list[int]]) -> tuple[Tensor, Layout, Tensor]:
+        """The prompts run as a prefix tree, so a shared system prompt or tool list is computed once."""
+        self.lengths = np.array([len(prompt) for prompt in prompts])
+        paths = np.zeros((len(prompts), self.lengths.max()), np.int64)  # where each token is in the pass
+        tokens: list[int] = []
+        positions: list[int] = []
+        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        for previous, current in zip([None, *order], order, strict=False):
+            prompt, shared = prompts[current], 0
+            if previous is not None:
+                shared = len(commonprefix([prompts[previous], prompt[:-1]]))
+                paths[current, :shared] = paths[previous, :shared]
+            paths[current, shared : len(prompt)] = len(tokens) + np.arange(len(prompt) - shared)
+            tokens += prompt[shared:]
+            positions += range(shared, len(prompt))
+        layout = lay_out(np.array(positions), self.windows, self.device, self.dtype)
+        on_device = to_device(paths, self.device)
+        layout.attend = [partial(self._fill, i, kernel, on_device) for i, kernel in enumerate(layout.attend)]
+        rows = to_device(paths[np.arange(len(prompts)), self.lengths - 1], self.device)
+        return to_device(np.array(tokens), self.device), layout, rows
+
+    def _fill(self, layer: int, kernel: Attend, paths: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.layers[layer] = torch.cat([k, v])[:, :, paths].transpose(1, 2)
+        return kernel(q, k, v)
+
+    def keep(self, sequences: list[int]) -> None:
+        if len(sequences) < len(self.lengths):
+            self.lengths = self.lengths[sequences]
+            for layer in self.layers:
+                self.layers[layer] = self.layers[layer][:, sequences]
+
+    def extend(self, tokens: list[int]) -> tuple[Tensor, Layout, Tensor]:
+        """One more token for each sequence."""
+        positions, rows = to_device(self.lengths, self.device), torch.arange(len(tokens), device=self.device)
+        self.lengths = self.lengths + 1
+        ages = positions[:, None, None, None] - torch.arange(self.lengths.max(), device=self.device)
+        seen = {window: (ages >= 0) & (ages < (window or torch.inf)) for window in set(self.windows)}
+        attend: list[Attend] = [
+            partial(self._attend, layer, rows, positions, seen[window])
+            for layer, window in enumerate(self.windows)
+        ]
+        return to_device(np.array(tokens), self.device), Layout(positions, attend), rows
+
+    def _attend(
+        self, layer: int, rows: Tensor, positions: Tensor, seen: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        if seen.size(-1) > self.layers[layer].size(3):
+            self.layers[layer] = F.pad(self.layers[layer], (0, 0, 0, GROWTH))
+        self.layers[layer][:, rows, :, positions] = torch.cat([k, v]).permute(2, 0, 1, 3)
+        keys, values = self.layers[layer][:, :, :, : seen.size(-1)]
+        # The heads that share a key head act as its several queries, so no key is repeated.
+        queries = q[0].transpose(0, 1).unflatten(1, (keys.size(1), -1))
+        with sdpa_kernel(KERNELS):
+            mixed = F.scaled_dot_product_attention(queries, keys, values, seen)
+        return mixed.flatten(1, 2).transpose(0, 1)[None]

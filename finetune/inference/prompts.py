@@ -1,0 +1,115 @@
+"""Prompts from a file: lines of text, or rows in any form that training reads, with or without answers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune.data.fields import meaning_of
+from finetune.data.messages import is_blank
+from finetune.data.normalise import normalise
+from finetune.data.read import read_records
+from finetune.data.read_json import parse_json
+from finetune.data.records import Note
+from finetune.data.sources import ROW_SUFFIXES, suffix_of
+from finetune.data.tokenize import Tokenizer
+from finetune.data.tokenize_shared import as_user_error
+from finetune.data.tools import normalise_tools
+from finetune.data.types import Conversation, RowError
+from finetune.errors import UserError
+
+SETTING = "eval_instruct_data"  # reads conversations and plain text alike
+STAND_IN = "?"  # the data readers want a row to end with an answer
+
+
+class Prompt(NamedTuple):
+    line: int
+    text: str  # the last message, for the output
+    tokens: list[int]
+
+
+class PromptEncoder(NamedTuple):
+    """`system` and `tools` go to the conversations that have none of their own."""
+
+    tokenizer: Tokenizer
+    system: str
+    tools: list[dict[str, Any]]
+    raw: bool = False
+
+    def of_text(self, text: str, line: int = 1) -> Prompt:
+        return self.encode(text if self.raw else Conversation([{"role": "user", "content": text}]), line)
+
+    def encode(self, row: Conversation | str, line: int = 1) -> Prompt:
+        if isinstance(row, str):
+            if self.system or self.tools:
+                raise UserError("Plain text is continued as it is, so --system and --tools cannot apply")
+            try:
+                return Prompt(line, row, self.tokenizer.encode_text(row, set()).tokens[:-1].tolist())
+            except RowError as error:
+                raise as_user_error(error) from None
+        if self.raw:
+            raise UserError('--raw continues plain text. Write the row as {"text": ...}')
+        messages = row.messages
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        tokens = self.tokenizer.encode_prompt(messages, row.tools or self.tools)
+        return Prompt(line, messages[-1]["content"], tokens)
+
+    def of_file(self, path: Path, columns: dict[str, str]) -> list[Prompt]:
+        prompts = []
+        for line, value in _rows(path, columns):
+            try:
+                is_line = isinstance(value, _Line)
+                prompts.append(
+                    self.of_text(value, line) if is_line else self.encode(_ask(value, columns), line)
+                )
+            except (RowError, UserError) as error:
+                reason = as_user_error(error) if isinstance(error, RowError) else error
+                raise UserError(f"{path}, line {line}: {reason}") from None
+        if not prompts:
+            raise UserError(f"{path} holds no prompts")
+        return prompts
+
+
+class _Line(str):
+    """Of a text file. Any other string from the reader is JSON."""
+
+
+def _rows(path: Path, columns: dict[str, str]) -> Iterator[tuple[int, Any]]:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Correct --prompts")
+    with path.open("rb") as file:
+        for line, value, _ in read_records(file, suffix_of(path), columns, SETTING):
+            if suffix_of(path) not in ROW_SUFFIXES and isinstance(value, dict) and list(value) == ["text"]:
+                lines = enumerate(value["text"].split("\n"), line)
+                yield from ((number, _Line(text)) for number, text in lines if text.strip())
+            elif not isinstance(value, Note):
+                yield line, value
+
+
+def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
+    """A row without its last answer, if it has one."""
+    if isinstance(value, RowError):
+        raise value
+    row = parse_json(value) if isinstance(value, str) else value
+    row = row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "prompt": row}
+    names = {meaning_of(name, columns): name for name in row if not is_blank(row[name])}
+    if "messages" in names:
+        listed = row[names["messages"]]
+        listed = parse_json(listed) if isinstance(listed, str) and listed.startswith("[") else listed
+        if isinstance(listed, list):
+            row = row | {names["messages"]: [*listed, {"role": "assistant", "content": STAND_IN}]}
+    elif "completion" not in names and names.keys() & {"prompt", "input"}:
+        row = row | {columns.get("completion") or "completion": STAND_IN}
+    asked = normalise(row, columns | {"label": ""}, SETTING, set())
+    while isinstance(asked, Conversation) and asked.messages[-1]["role"] == "assistant":
+        asked.messages.pop()
+        if not asked.messages:
+            raise RowError("The conversation has only replies. Add a user message.")
+    return asked
+
+
+def read_tools(path: str) -> list[dict[str, Any]]:
+    try:
+        return normalise_tools(Path(path).expanduser().read_text(encoding="utf-8-sig")) if path else []
+    except (OSError, ValueError, RowError) as error:
+        raise UserError(f"--tools must name a JSON file that lists tools: {error}") from None
