@@ -24,8 +24,9 @@ class ModelSource:
 
     def open_weights(self) -> WeightReader:
         with _as_user_errors():
-            if self.commit:
-                _download(self.name, self.commit, weight_file_names(self.folder))
+            missing = [name for name in weight_file_names(self.folder) if not (self.folder / name).exists()]
+            if self.commit and missing:
+                _download(self.name, self.commit, missing)
             return WeightReader(self.folder)
 
 

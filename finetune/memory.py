@@ -83,9 +83,11 @@ class MemoryModel:
         row = self.tokens * self.dtype.itemsize
         hidden, keep = self.model.active_hidden_dim(layer), plan.keeps[layer]
         total = self._kept(layer, Keep.EVERYTHING) - self._kept(layer, keep)
-        total += row * (3 * hidden + (4 if keep == Keep.INPUT_ON_HOST else 3) * self.model.dim)
+        # A compiled block takes both gate gradients at once, and frees its buffers later.
+        in_flight = 5 * hidden + 3 * self.model.dim if self.compiled else 2 * hidden + self.model.dim
+        total += row * (in_flight + (keep == Keep.INPUT_ON_HOST) * self.model.dim)
         if plan.tile:
-            total -= row * hidden * (6 if self.compiled else 7) * max(1 - plan.tile / self.tokens, 0)
+            total -= row * hidden * (8 if self.compiled else 6) * max(1 - plan.tile / self.tokens, 0)
             total += row * 3 * self.model.dim
         if self.args.base_dtype:
             experts = self.model.moe.num_experts / self.model.moe.num_experts_per_tok if self.model.moe else 1
@@ -137,7 +139,7 @@ class MemoryModel:
         plans = list(self._plans())
         fitting = next((plan for plan in plans if self.peak(plan) <= USABLE_SHARE * available), None)
         plan = fitting or min(plans, key=self.peak)
-        line = f"Memory: about {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
+        line = f"Estimated peak {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
         if host := self.host_bytes(plan):
             line += f" ({math.ceil(host / GIB)} GiB there)"
         return plan, f"{line}." if fitting else f"{line}. This may not fit. {advice(self.args)}"

@@ -151,7 +151,10 @@ def test_a_hub_model_is_judged_before_its_weights_are_fetched(tmp_path, monkeypa
 
     def snapshot_download(repo_id, revision, allow_patterns):
         requests.append((revision, allow_patterns))
-        return tmp_path / repo_id.partition("/")[2]
+        folder = tmp_path / repo_id.partition("/")[2]
+        if "model.safetensors" in allow_patterns:
+            shutil.copy(family_folder("llama") / "model.safetensors", folder)
+        return folder
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     edited_copy(family_folder("llama"), tmp_path / "odd", hidden_act="relu")
@@ -159,6 +162,6 @@ def test_a_hub_model_is_judged_before_its_weights_are_fetched(tmp_path, monkeypa
         our_logits("team/odd")
     assert not any(pattern.endswith(".safetensors") for _, patterns in requests for pattern in patterns)
 
-    edited_copy(family_folder("llama"), tmp_path / "abc123")
+    (edited_copy(family_folder("llama"), tmp_path / "abc123") / "model.safetensors").unlink()
     assert_logits_match("team/abc123", family_folder("llama"))
     assert requests[-1] == ("abc123", ["model.safetensors"])

@@ -7,6 +7,7 @@ run on PyTorch's reference kernels.
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +22,9 @@ from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.memory import GIB, MemoryModel
 from finetune.speedups import Keep, MemoryPlan
 from finetune.wrapped_model import load_model
+from model.attention import lay_out
 from model.native_format import args_from_params
+from model.rope import rotation_at
 from tests.test_utils import (
     MODEL_PATH,
     assert_same_run,
@@ -154,7 +157,7 @@ def plan_for(gib, **settings):
 
 
 def test_auto_gives_up_speed_only_as_memory_runs_short():
-    plans = [plan_for(gib, seq_len=8192)[0] for gib in (78, 44, 22, 19.5, 18)]
+    plans = [plan_for(gib, seq_len=8192)[0] for gib in (78, 44, 22, 20.3, 19)]
     assert [max(plan.keeps) for plan in plans] == [0, 1, 2, 3, 4] and not any(plan.tile for plan in plans)
     plan, line = plan_for(78, seq_len=262144)
     assert plan.tile and "may not fit" not in line
@@ -210,3 +213,47 @@ def test_the_tuned_path_trains_as_the_plain_one_and_compiles_a_few_graphs(tmp_pa
     assert_same_run(tuned, run_training(tiny_args(tmp_path / "plain", settings)))
     blocks = [graph for graph in tuned_path if "flex_attention" in graph.print_readable(False)]
     assert len(blocks) == 5  # first, middle and last in training; the last and the rest in evaluation
+
+
+def saved_bytes_per_token(model, tokens):
+    """What a forward pass leaves for the backward pass, apart from the parameters themselves."""
+    own = {param.untyped_storage().data_ptr() for param in model.parameters()}
+    saved = {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    layout = lay_out(
+        np.arange(len(tokens)) % 100, model.args.windows, tokens.device, torch.bfloat16, flex=True
+    )
+    x = torch.randn(len(tokens), model.args.dim, dtype=torch.bfloat16, requires_grad=True)
+    rotation = rotation_at(layout.positions, model.args.rope, model.args.head_dim, x.dtype)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model.layers[0](x, rotation, layout.attend[0], None)
+    return sum(size for pointer, size in saved.items() if pointer not in own) / len(tokens)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("keep", "base_dtype"),
+    [
+        (Keep.EVERYTHING, ""),
+        (Keep.PRODUCTS, ""),
+        (Keep.ATTENTION, ""),
+        (Keep.EVERYTHING, "float8"),
+        (Keep.PRODUCTS, "float8"),
+        (Keep.EVERYTHING, "nf4"),
+        (Keep.INPUT, "nf4"),
+    ],
+)
+def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype):
+    """The compiler can silently keep more, such as a widened or transposed copy of each weight."""
+    monkeypatch.setattr("model.quantised.has_float8_kernel", lambda *args: True)
+    folder = write_native_model(tmp_path, dim=256, hidden_dim=896, head_dim=32, n_heads=8, n_layers=1)
+    lora, plan = LoraArgs(rank=2), MemoryPlan((keep,))
+    model = load_model(folder, lora, plan, torch.bfloat16, base_dtype=base_dtype, compile=True)
+    memory = MemoryModel(tiny_args("run", seq_len=1), model.args, torch.bfloat16, "cuda", compiled=True)
+    rotation = 2 * 32 * 2  # saved too, but one for all blocks
+    measured = saved_bytes_per_token(model, torch.arange(128)) - rotation
+    assert measured == pytest.approx(memory._kept(0, keep), rel=0.1)

@@ -17,6 +17,7 @@ from finetune.data.order import Packer
 from finetune.data.sources import parse_sources
 from finetune.data.tokenize import Tokenizer
 from finetune.errors import UserError
+from finetune.forecast import describe_memory, describe_sharing
 from finetune.run_dir import require_free_run_dir
 from finetune.setup import open_inputs
 
@@ -26,8 +27,17 @@ SHOWN_STRETCHES = 12
 DUMP_START = b'{"source": '
 
 
-def check(config: str, dump: str = "", **overrides: str) -> None:
-    """Reads and tokenises the data as training would, and reports on it. Fails if training would."""
+def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int = 1, **overrides: str) -> None:
+    """Reads and tokenises the data as training would, and reports on it. Fails if training would.
+
+    Args:
+        config: the YAML file. Any key can be overridden, as in `--seq_len 4096`.
+        dump: a file to write every training sample to.
+        gpu_gib: estimate memory for a bf16 GPU of this size, and not for this machine.
+        gpus: how many ranks the run will have.
+    """
+    if gpu_gib < 0 or gpus < 1:
+        raise UserError("`--gpu_gib` and `--gpus` must be above 0.")
     args = load_config(config, overrides)
     if dump:
         _refuse_to_overwrite(Path(dump).expanduser(), args)
@@ -44,7 +54,9 @@ def check(config: str, dump: str = "", **overrides: str) -> None:
         _section("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True)),
         _section("Notices", "\n".join(inputs.notices)),
         _lengths(datasets, args.seq_len),
-        _run(args, datasets.train),
+        _run(args, datasets.train, gpus),
+        _section("Shared prefixes", describe_sharing(args, datasets.train, gpus)),
+        _section("Memory", describe_memory(args, inputs.model_source.args, gpu_gib, gpus)),
         _duplicates(datasets),
         _sample(datasets.train[0], inputs.tokenizer),
     )
@@ -86,8 +98,8 @@ def _lengths(datasets: Datasets, seq_len: int) -> str:
     return _section(f"Sample lengths in tokens, against seq_len {seq_len:,}", "\n".join(lines))
 
 
-def _run(args: TrainArgs, sources: list[Source]) -> str:
-    plan = plan_run(args, sources)
+def _run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
+    plan = plan_run(args, sources, gpus)
     planned = plan.total_steps * plan.packs_per_step
     drawn, fills = np.zeros(len(sources)), []  # samples of each source; tokens of each pack
     for pack in islice(Packer(sources, args.seq_len, args.seed, args.epochs), min(planned, SIMULATED_PACKS)):
@@ -106,9 +118,9 @@ def _run(args: TrainArgs, sources: list[Source]) -> str:
     ]
     if estimated:
         lines.append(f"(estimated from the first {SIMULATED_PACKS:,} packs)")
-    if args.packs_per_step is None:
+    if args.packs_per_step is None and gpus == 1:
         effect = "fewer steps" if args.epochs else "more epochs"
-        lines.append(f"This is for one GPU. More GPUs make larger steps, and so {effect}.")
+        lines.append(f"This is for one GPU (see `--gpus`). More GPUs make larger steps, and so {effect}.")
     return _section("Run", printable("\n".join(lines)))
 
 

@@ -130,14 +130,16 @@ class Packer(Iterator[Pack]):
     def _fill(self, pack: Pack, room: int) -> int:
         """Moves each waiting sample that fits into the pack, oldest first. Returns the tokens moved."""
         sizes = self._order[self._waiting, 2]
-        taken, moved = 0, []
-        while (fits := np.flatnonzero(sizes <= room - taken)).size:
-            taken += int(sizes[fits[0]])
-            sizes[fits[0]] = room + 1
+        stays, gap, moved = np.ones(len(sizes), bool), room, []
+        while (fits := np.flatnonzero(stays & (sizes <= gap))).size:
+            stays[fits[0]], gap = False, gap - int(sizes[fits[0]])
             moved.append(fits[0])
-        pack += [
-            (source, sample) for source, sample, _ in self._order[[self._waiting[i] for i in moved]].tolist()
-        ]
-        for index in reversed(moved):
-            del self._waiting[index]
-        return taken
+        # One exchange for a slightly longer sample closes most of the gap. The oldest always goes.
+        gains = (sizes - sizes[moved[1:], None]) * stays
+        gains[gains > gap] = 0
+        if gains.max(initial=0) > 0:
+            shorter, longer = np.unravel_index(gains.argmax(), gains.shape)
+            moved[shorter + 1], gap = longer, gap - int(gains.max())
+        places = [self._waiting.pop(index) for index in sorted(moved, reverse=True)][::-1]
+        pack += [(source, sample) for source, sample, _ in self._order[places].tolist()]
+        return room - gap

@@ -1,0 +1,82 @@
+"""Shared prefixes on against off: `python -m benchmarks.sharing DATA.jsonl ...`.
+
+SmolLM2 on a CPU; on a GPU, a random model of Mistral-7B's shape with SmolLM2's tokenizer.
+"""
+
+import argparse
+import json
+import tempfile
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.contenders import Measured, measure, table_row
+from finetune.args import TrainArgs
+from finetune.data.args import DataArgs
+from finetune.data.loader import plan_run
+from finetune.hub import find_model
+from finetune.setup import open_inputs
+
+
+def distinct_rows(path: str, copy: Path) -> str:
+    """A row that meets its twin in a step would be computed once, which is not the saving to measure."""
+    rows = dict.fromkeys(json.dumps(json.loads(line)) for line in Path(path).read_text().splitlines() if line)
+    copy.write_text("\n".join(rows))
+    return str(copy)
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help="JSONL conversations; without any, ones that share nothing")
+    parser.add_argument("--seq_len", type=int, default=32768 if on_gpu else 2048)
+    parser.add_argument("--packs", type=int, default=1, help="in a step")
+    parser.add_argument("--steps", type=int, default=8, help="at most")
+    parser.add_argument("--curves", help="a JSON file for the last data's losses, step by step")
+    options = parser.parse_args()
+
+    print("| Data | Contender | Tokens/s | Ratio | Peak GiB | Ratio | Loss | Gradient norm | Estimated GiB |")
+    print("|---" * 9 + "|")
+    with tempfile.TemporaryDirectory() as name:
+        folder, model = Path(name), workloads.SMOLLM2
+        if on_gpu:
+            model = str(
+                workloads.write_random_model(folder / "model", workloads.MISTRAL_7B, find_model(model).folder)
+            )
+        for index, path in enumerate(
+            options.files or [str(workloads.write_chats(folder / "unshared.jsonl"))]
+        ):
+            data = DataArgs(instruct_data=distinct_rows(path, folder / f"{index}.jsonl"))
+            args = TrainArgs(data, model, cache_dir=name, chat_template="chatml", no_ckpt=True)
+            args = replace(
+                args, seq_len=options.seq_len, num_microbatches=options.packs, max_steps=None, epochs=1
+            )
+            # Only steps that lie wholly in the first epoch, in which no row comes twice.
+            whole_steps = plan_run(args, open_inputs(args).datasets.train).total_steps - 1
+            if whole_steps < 1:
+                raise SystemExit(f"{path} does not fill one step. Lower --seq_len or --packs")
+            args = replace(args, epochs=None, max_steps=min(options.steps, whole_steps))
+
+            contenders = {
+                "sharing off": replace(args, data=replace(data, share_prefixes=False)),
+                "sharing on": args,
+            }
+            if find_spec("unsloth"):
+                contenders["Unsloth"] = replace(args, checkpoint=True)
+            results: dict[str, Measured] = {}
+            for label, settings in contenders.items():
+                run = replace(settings, run_dir=str(folder / f"{index} {label}"))
+                result = measure(label, run, warm_up=min(whole_steps - 1, 1))
+                if isinstance(result, Measured):
+                    results[label] = result
+                print(table_row([Path(path).name, label], result, results.get("sharing off")), flush=True)
+            if options.curves:
+                losses = {label: [row["loss"] for row in result.rows] for label, result in results.items()}
+                Path(options.curves).write_text(json.dumps(losses))
+
+
+if __name__ == "__main__":
+    main()
