@@ -3,6 +3,8 @@
 import atexit
 import os
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -27,9 +29,28 @@ def join_ranks() -> None:
         if local_rank >= gpus:
             raise UserError(f"This machine has {gpus} GPUs. Launch with `--nproc-per-node {gpus}`")
         torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    # Kept until exit, because a second group in the same process would meet the first one's stale keys.
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(_agree_on_a_new_name(store, rank, world_size), store)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _agree_on_a_new_name(store: dist.Store, rank: int, world_size: int) -> str:
+    """After a restart, torchrun's store still holds the dead ranks' addresses, so each start needs keys
+    of its own. torchrun's count of restarts will not do as a name: it differs between machines.
+    """
+    own = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"asks/{rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"{name}/heard/{rank}", "yes")
+        return name
+    for other in range(1, world_size):
+        while not store.check([f"{own}/heard/{other}"]):  # the question may still be a dead rank's
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+            time.sleep(0.005)
+    return own
 
 
 def get_rank() -> int:

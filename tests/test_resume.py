@@ -79,7 +79,7 @@ def assert_identical(run_dir, reference):
     assert ours and ours == theirs  # the masters and the moments
 
 
-def _break_and_compare(folder, settings):
+def _break_and_compare(folder, settings, stops):
     """Each row fills a pack, so the first epoch ends in step 3."""
     folder.mkdir(exist_ok=True)
     rows = [(f"Say {n}.", f"{n}{n * n}" * 25) for n in range(4, 9)]
@@ -89,17 +89,17 @@ def _break_and_compare(folder, settings):
     }
     unbroken = run_training(tiny_args(folder / "unbroken", settings))
     args = tiny_args(folder / "broken", settings)
-    stop_at(2, args, signal.SIGUSR1)
-    stop_at(4, args, signal.SIGINT)
+    for step, number in stops.items():
+        stop_at(step, args, number)
     broken = run_training(args)
     epochs = read_metrics(broken, "epoch")
-    assert steps_saved(broken) == [2, 4, 5] and epochs[1] < 1 < epochs[3]
+    assert steps_saved(broken) == [*stops, 5] and epochs[1] < 1 < epochs[3]
     assert_identical(broken, unbroken)
 
 
 @pytest.mark.parametrize("settings", [*CASES.values(), CASES["lora-float32"] | {"param_dtype": "float16"}])
 def test_resumed_equals_unbroken(tmp_path, settings):
-    _break_and_compare(tmp_path, settings)
+    _break_and_compare(tmp_path, settings, {2: signal.SIGUSR1, 4: signal.SIGINT})
 
 
 def _moving(tmp_path, lora, name):
@@ -110,7 +110,7 @@ def _moving(tmp_path, lora, name):
 def _first_on_two_ranks(rank, world_size, filename, _, tmp_path):
     setup_mp_test_dist(rank, world_size, filename)
     for name, settings in CASES.items():
-        _break_and_compare(tmp_path / name, settings)
+        _break_and_compare(tmp_path / name, settings, {2: signal.SIGTERM})
     for lora in (True, False):
         run_training(_moving(tmp_path, lora, "stays"))
         stop_at(1, _moving(tmp_path, lora, "moves"))

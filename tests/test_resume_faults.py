@@ -194,7 +194,7 @@ def test_kills_at_random_moments(tmp_path):
 
 
 DIES_ONCE = """
-import os, signal, sys, train
+import os, signal, time, train
 from finetune.checkpointing.checkpointer import Checkpointer
 
 plain = Checkpointer._write_files
@@ -204,6 +204,8 @@ def write_files(checkpointer, folder, record, *rest):
     return plain(checkpointer, folder, record, *rest)
 
 Checkpointer._write_files = write_files
+if (os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]) == ("1", "1"):
+    time.sleep(0.5)  # rank 0 looks for this rank while only the dead one's address is known
 train.run_command(train.train, "train.py")
 """
 

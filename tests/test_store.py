@@ -42,7 +42,7 @@ class Server:
             "no_proxy": "127.0.0.1",
         }
         flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
-        flags += " -volume.max=64 -s3 -s3.port.iceberg=0 -master.raftHashicorp"
+        flags += " -volume.max=64 -s3 -s3.port.iceberg=0"
         self.command = [weed, "server", f"-dir={folder}", *flags.split()]
         self.command += [f"-{name}={port}" for name, port in ports.items()]
         self.folder, self.port = folder, ports["s3.port"]
@@ -112,11 +112,13 @@ def test_access_is_checked_before_training(server, tmp_path):
     assert "hush" not in str(refusal.value) and not (tmp_path / "run").exists()
 
 
-def test_a_run_stops_when_another_start_takes_its_store(tmp_path):
+def test_a_run_stops_when_its_store_is_taken_over_and_uploads_later(tmp_path):
     url = f"file://{tmp_path}/store"
     with after_step(1, Store(url).claim), pytest.raises(UserError, match="taken over"):
         run_training(tiny_args(tmp_path / "run", ckpt_store=url))
     assert Store(url).steps() == [] and steps_saved(tmp_path / "run") == [3]
+    run_training(tiny_args(tmp_path / "run", ckpt_store=url))  # it has finished, and only uploads
+    assert Store(url).steps() == [3]
     run_training(tiny_args(tmp_path / "run", ckpt_store=url, max_steps=4, num_ckpt_keep=1))
     assert os.listdir(tmp_path / "store/checkpoints") == ["checkpoint_000004"]
 
@@ -154,6 +156,6 @@ def test_the_server_stops_in_mid_upload(server, tmp_path, unbroken, caplog):
     assert "Trying again" in caplog.text and steps_saved(tmp_path / "run") == [1, 3]
     server.start()
     assert Store(url).steps() == [1]
-    run_training(args)  # it has finished, and only uploads
-    assert_identical(run_training(tiny_args(tmp_path / "new", ckpt_store=url)), unbroken)
-    assert steps_saved(tmp_path / "new") == [3]
+    # Only reading from here on: SeaweedFS holds writes back for 15 seconds after it starts.
+    assert_identical(run_training(tiny_args(tmp_path / "new", {"resume.path": url})), unbroken)
+    assert_identical(tmp_path / "run", unbroken)

@@ -57,7 +57,7 @@ class Record:
 
 def dotted_settings(args: TrainArgs) -> dict[str, Any]:
     def flat(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for key, value in tree.items():
             found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         return found

@@ -24,7 +24,7 @@ from finetune.errors import SettingError, UserError, import_extra
 
 logger = logging.getLogger(__name__)
 
-RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 60)
+RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60, 60)
 
 
 class Store:
