@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -47,6 +48,13 @@ def test_base_and_tuned_losses_are_the_runs_first_and_last(tmp_path, kind):
     losses = [got["base"]["loss"], got["tuned"]["loss"]]
     assert losses == pytest.approx(read_metrics(run, "eval_loss", "eval"), abs=1e-4)
     assert got["tuned"]["perplexity"] == pytest.approx(math.exp(losses[1]))
+
+
+def test_a_checkpoint_away_from_its_run_still_knows_its_base(tmp_path):
+    moved = shutil.copytree(last_checkpoint(trained("full")), tmp_path / "moved")
+    first_loss = read_metrics(trained("full"), "eval_loss", "eval")[0]
+    got = scores(tmp_path, moved, "--data", EVAL_DATA_PATH)
+    assert got["base"]["loss"] == pytest.approx(first_loss, abs=1e-4)
 
 
 def test_loss_on_a_file_matches_peft(tmp_path):

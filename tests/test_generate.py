@@ -139,6 +139,10 @@ def test_every_kind_of_path_and_the_best_checkpoint(tmp_path, capsys):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_rslora": True}))
     with pytest.raises(UserError, match="use_rslora"):
         answer(last, "--base", family_folder("qwen3"))
+    weights = last / "peft/adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(UserError, match="is damaged"):
+        answer(last)
 
 
 def test_a_file_with_tools_matches_peft_and_the_base(tmp_path):

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finetune.args import TrainArgs
+from finetune.checkpointing.manifest import MANIFEST, Manifest, checkpoint_name, steps_on_disk
 from finetune.config import load_config
 from finetune.data.tokenize import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data.vocabulary import read_json
+from finetune.distributed import get_rank
 from finetune.errors import UserError
 from finetune.hub import ModelSource, find_model
 from finetune.inference.peft_adapter import adapted_reader
@@ -74,10 +76,12 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     if not path or folder.is_file() or (not folder.exists() and not re.fullmatch(r"\w[^/]*(/[^/]+)?", path)):
         raise UserError(f"`{path}` is not a run folder, a checkpoint, a model folder or a Hub id")
     if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
-        folder = _chosen_checkpoint(folder)
+        folder = _chosen_checkpoint(folder / "checkpoints")
         logger.info(f"Using {folder}")
     if (folder / "consolidated").is_dir():
         folder /= "consolidated"
+    if get_rank() == 0 and (folder.parent / MANIFEST).is_file():
+        _require_intact_weights(folder.parent)
     adapter = folder.parent / "peft" if folder.name == "consolidated" else folder
     has_adapter = (adapter / "adapter_config.json").is_file()
     only_native_adapter = (folder / "lora.safetensors").is_file()
@@ -97,22 +101,29 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     if not any(key.startswith("chat_template_kwargs") for key in overrides):
         settings.chat_template_kwargs = {}
 
+    record = read_json(folder.parent / "state/run.json") or record  # there even if the checkpoint was moved
     config = read_json(adapter / "adapter_config.json")
-    base_name = base or config.get("base_model_name_or_path") or settings.model_id_or_path
+    trained_from = settings.model_id_or_path or record.get("settings", {}).get("model_id_or_path", "")
+    base_name = base or config.get("base_model_name_or_path") or trained_from
     commit = None if base else record.get("hub_commit") or config.get("revision")
     return SavedModel(
         whole, adapter if has_adapter else None, base_name, commit, settings, record.get("date", "")
     )
 
 
-def _chosen_checkpoint(run: Path) -> Path:
-    named = (re.fullmatch(r"checkpoint_(\d+)", path.name) for path in run.glob("checkpoints/*"))
-    by_step = {int(match[1]): run / "checkpoints" / match[0] for match in named if match}
-    if not by_step:
-        raise UserError(f"The run {run} has no checkpoint. Wait for one, or train without `no_ckpt`")
-    if not (marker := run / "checkpoints/best.json").is_file():
-        return by_step[max(by_step)]
-    best = read_json(marker)
-    if best.get("version") != 1 or best.get("step") not in list(by_step):
+def _chosen_checkpoint(checkpoints: Path) -> Path:
+    if not (steps := steps_on_disk(checkpoints)):
+        raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
+    marker = checkpoints / "best.json"
+    best = read_json(marker) if marker.is_file() else {"version": 1, "step": steps[-1]}
+    if best.get("version") != 1 or best.get("step") not in steps:
         raise UserError(f"{marker} names no checkpoint that is there. Give a checkpoint's folder as PATH")
-    return by_step[best["step"]]
+    return checkpoints / checkpoint_name(int(best["step"]))
+
+
+def _require_intact_weights(checkpoint: Path) -> None:
+    manifest = Manifest.read(checkpoint)
+    for name in manifest.files:
+        is_weights = re.fullmatch(r"(consolidated|peft)/.*\.safetensors", name)
+        if is_weights and (checkpoint / name).exists() and not manifest.holds(checkpoint, name):
+            raise UserError(f"{checkpoint / name} is damaged. Copy it again, or give an earlier checkpoint")

@@ -66,7 +66,8 @@ class Session:
             logger.warning(notice)
 
     def load(self, name: str) -> Runner:
-        gc.collect()  # a pipeline's schedules refer back to their runner, which keeps an earlier model alive
+        if self.pp_degree > 1:
+            gc.collect()  # schedules refer back to their runner, which keeps the earlier model alive
         with together():
             weights = self.saved.base_weights() if name == "base" else self.saved.tuned_weights()
         return Runner(weights, resolve_dtype(self.saved.settings.param_dtype, get_device()), self.pp_degree)
