@@ -5,6 +5,7 @@ FP8 hardware, the FP8 products of both passes are emulated with the same roundin
 """
 
 import argparse
+import json
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
