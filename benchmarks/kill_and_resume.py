@@ -65,7 +65,7 @@ def outcome(run_dir: str) -> list[Any]:
 def kill_and_resume(folder: Path, kills: int, seed: int, cases: list = CASES) -> Counter[str]:
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")  # CUDA does not survive a fork
     torch.set_num_threads(1)
-    logging.getLogger("finetune").setLevel(logging.WARNING)
+    logging.getLogger("finetune").setLevel(logging.ERROR)
     run_training(tiny_args(folder / "warm"))  # so that no fork has anything left to import
     draw, counts, unbroken = random.Random(seed), Counter[str](), {}
     for index, (ranks, settings) in itertools.cycle(enumerate(cases)):

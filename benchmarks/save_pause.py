@@ -4,6 +4,7 @@ python -m benchmarks.save_pause [--model FOLDER_OR_HUB_ID] [--seq_len 256] [--sa
 """
 
 import argparse
+import json
 import tempfile
 import time
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from unittest.mock import patch
 from finetune.args import TrainArgs
 from finetune.checkpointing.checkpointer import Checkpointer
 from finetune.data.args import DataArgs
-from tests.test_utils import DATA_PATH, read_metrics
+from finetune.run_dir import read_metrics
 from train import _train
 
 
@@ -34,12 +35,13 @@ def main(model: str, seq_len: int, saves: int) -> None:
     pauses: list[float] = []
     writes: list[float] = []
     with tempfile.TemporaryDirectory() as folder, timed("save", pauses), timed("_write", writes):
-        data = DataArgs(instruct_data=DATA_PATH)
-        args = TrainArgs(data, model, folder, seq_len=seq_len, max_steps=10 * saves, ckpt_freq=10, log_freq=1)
+        rows = ({"text": " ".join(map(str, range(start, start + 12)))} for start in range(200))
+        (text := Path(folder, "counting.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        data = DataArgs(data=str(text))
+        args = TrainArgs(data, model, folder, seq_len=seq_len, max_steps=10 * saves, ckpt_freq=10)
         with ExitStack() as exit_stack:
             _train(args, exit_stack)
-        tokens, rates = (read_metrics(Path(folder), key) for key in ("tokens", "wps"))
-    steps = [count / rate for count, rate in zip(tokens, rates, strict=True)]
+        steps = [row["tokens"] / row["wps"] for row in read_metrics(Path(folder), "train")]
     ten_steps = 10 * median(steps[1:10])  # before any save
     print(f"Ten steps: {ten_steps:.2f} s. Longest pause: {max(pauses):.3f} s, {max(pauses) / ten_steps:.2%}")
     print(f"Longest write in the background: {max(writes):.2f} s")

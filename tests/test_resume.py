@@ -156,7 +156,8 @@ def test_saving_by_epoch_and_by_the_clock(tmp_path):
     once = sum(read_metrics(run, "tokens"))
     stop_at(4, tiny_args(run, settings, epochs=3))
     epochs = [0, *read_metrics(run_training(tiny_args(run, settings, epochs=3)), "epoch")]
-    assert sum(read_metrics(run, "tokens")) == 3 * once
+    for length in (3, 2.5, 1):  # finished, however little is asked for
+        assert sum(read_metrics(run_training(tiny_args(run, settings, epochs=length)), "tokens")) == 3 * once
     ends = {step for step in range(1, len(epochs)) if int(epochs[step]) > int(epochs[step - 1])}
     assert len(ends) == 3 and steps_saved(run) == sorted(ends | {4})
     assert steps_saved(run_training(tiny_args(tmp_path / "clock", ckpt_minutes=1e-9)))[0] == 1

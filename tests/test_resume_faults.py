@@ -18,7 +18,7 @@ import torch
 import train
 from benchmarks.kill_and_resume import CASES, kill_and_resume
 from finetune.checkpointing.checkpointer import Checkpointer
-from finetune.checkpointing.manifest import MANIFEST, checksum
+from finetune.checkpointing.manifest import MANIFEST, Manifest, checksum
 from finetune.checkpointing.state import StateReader
 from finetune.errors import UserError
 from tests.test_resume import after_step, assert_identical, snapshot, steps_saved, stop_at
@@ -84,6 +84,12 @@ def test_a_newer_format_is_refused(run):
     path.write_text(json.dumps({"version": 99}))
     with pytest.raises(UserError, match="version 99.*Upgrade"):
         run_training(tiny_args(run))
+
+
+@pytest.mark.parametrize("name", ["../outside", "state/../../outside", "/outside"])
+def test_a_manifest_cannot_lead_out_of_its_folder(name):
+    with pytest.raises(UserError, match="not valid"):
+        Manifest.decode(Manifest("id", {name: "0"}).encode(), "there")
 
 
 class _MakesAFolder:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ def newest_whole(
                 logger.warning(f"{error}. Skipping it")
     if steps:
         raise SettingError(
-            setting,
+            setting if on_disk or not store else store.setting,
             f"has {len(steps)} checkpoint(s), and each is damaged or holds no state. Restore one from a "
             "copy, or choose another place",
         )
@@ -96,6 +97,7 @@ def split_url(url: str) -> tuple[Store, int | None]:
 def find_other(path: str, scratch: Path, vet: Callable[[Record], None]) -> Found | None:
     """The checkpoint that `resume.path` names. Nothing, if it is a folder or file of another kind."""
     if "://" in path:
+        shutil.rmtree(scratch, ignore_errors=True)  # a refused start may have left another URL's there
         store, step = split_url(path)
         if found := newest_whole(scratch, store, vet, "resume.path", step):
             return found

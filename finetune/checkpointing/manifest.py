@@ -31,13 +31,12 @@ class Manifest:
     def decode(content: bytes, place: object) -> "Manifest":
         try:
             fields = json.loads(content)
-            is_newer = fields["version"] > STATE_VERSION
-            if not is_newer:
-                manifest = Manifest(fields["run_id"], fields["files"])
+            if fields["version"] <= STATE_VERSION:
+                files = dict(fields["files"])
                 # These names are joined to a folder and downloaded to, so none may lead out of it.
-                if all(re.fullmatch(r"\w+(/\.?\w[\w .+-]*)+", name) for name in manifest.files.keys()):  # noqa: SIM118
-                    return manifest
-                raise ValueError
+                if any({"", ".."} & set(name.split("/")) or "\0" in name for name in files):
+                    raise ValueError
+                return Manifest(fields["run_id"], files)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"{place} is damaged: {MANIFEST} is not valid") from error
         raise UserError(

@@ -160,6 +160,10 @@ class Run:
                 )
         if found and record.step < record.total_steps:
             self._describe(found)
+        elif self.unsaved:
+            logger.warning(
+                f"An earlier start reached step {self.unsaved.step} unsaved, so the run starts again"
+            )
         with together():
             self._take_over(args)
         return position
