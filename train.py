@@ -59,10 +59,10 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         with together():
             inputs = open_inputs(args, run.hub_commit, run.date)
 
-        task = LanguageTask(args, inputs, Parallel())
+        task = LanguageTask(args, inputs, Parallel(args.parallel))
         trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
         prepare_mixed_precision(trained.values(), task.dtype, torch.float32)
-        optimizer = Optimizer(trained, args.optim, args.max_norm)
+        optimizer = Optimizer(trained, args)
         position = run.begin(task, optimizer)
         if run.is_finished:
             logger.info(
@@ -109,11 +109,14 @@ def _loop(
         upcast_mixed_precision(params, torch.float32)
         parallel.reduce_gradients(params)
         grad_norm = optimizer.step(lr)
+        is_one_model = parallel.align_replicas(optimizer.tensors, number, total_steps)
         downcast_mixed_precision(params, task.dtype)
 
-        loss = parallel.sum_over_data(loss)
+        loss = parallel.sum_over_ranks(loss)
         monitor.record(number, lr, step, loss=loss, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
-        if task.has_eval and (number == total_steps or (args.eval_freq and number % args.eval_freq == 0)):
+        if not is_one_model:
+            continue
+        if task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq)):
             with monitor.paused():
                 monitor.record_eval(number, evaluate(task))
         if checkpointer.is_due(number, step):

@@ -72,6 +72,26 @@ class ResumeArgs:
 
 
 @dataclass
+class ParallelArgs:
+    dp_degree: int | None = None  # replicas: 1, or the ranks that `dp_shards` leaves over
+    dp_shards: int | None = None  # the ranks left over
+    tp_degree: int = 1
+    cp_degree: int = 1
+    pp_degree: int = 1
+    reduce_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    local_sgd_steps: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "dp_degree", "dp_shards", "tp_degree", "cp_degree", prefix="parallel.")
+        require_at_least(self, 0, "local_sgd_steps", prefix="parallel.")
+        require(
+            self.pp_degree == 1,
+            "parallel.pp_degree",
+            "is not for training: use `dp_shards` or `tp_degree`. Give --pp_degree to eval and generate",
+        )
+
+
+@dataclass
 class WandbArgs:
     project: str = ""
     run_name: str = ""
@@ -130,6 +150,8 @@ class TrainArgs(Serializable):
     ckpt_only_lora: bool | None = None  # follows `lora.enable`
     save_adapters: bool | None = None  # another spelling of `ckpt_only_lora`
     resume: ResumeArgs = field(default_factory=ResumeArgs)
+
+    parallel: ParallelArgs = field(default_factory=ParallelArgs)
 
     log_freq: int = 1
     wandb: WandbArgs = field(default_factory=WandbArgs)

@@ -15,4 +15,4 @@ def evaluate(task: LanguageTask) -> float:
         for batch in step.batches:
             total += task.loss(batch)
     task.model.train()
-    return task.parallel.sum_over_data(total).item() / count
+    return task.parallel.sum_over_ranks(total).item() / count

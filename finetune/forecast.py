@@ -12,6 +12,7 @@ from finetune.data.order import Packer
 from finetune.distributed import get_device
 from finetune.hardware import memory_available, resolve_compile, resolve_dtype
 from finetune.memory import GIB, MemoryModel
+from finetune.parallel.degrees import Degrees
 from model.args import ModelArgs
 
 SIMULATED_TOKENS = 2**21
@@ -19,7 +20,7 @@ LARGER_STEP = 4
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 
 
-def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, shards: int) -> str:
+def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: Degrees) -> str:
     if gpu_gib:
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
         kind, compiled, available = "cuda", args.compile is not False, gpu_gib * GIB - DRIVER_BYTES
@@ -29,7 +30,7 @@ def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, shards: i
         dtype, compiled = resolve_dtype(args.param_dtype, device), resolve_compile(args.compile, device)
         kind, available = device.type, memory_available(device)
         where = f"On this machine's {'GPU' if kind == 'cuda' else 'CPU'} (`--gpu_gib 24` asks about a card)"
-    _, explanation = MemoryModel(args, model, dtype, kind, compiled, shards).choose(available)
+    _, explanation = MemoryModel(args, model, dtype, kind, compiled, degrees).choose(available)
     return f"{where}, in {str(dtype).removeprefix('torch.')}:\n{explanation}"
 
 

@@ -1,6 +1,7 @@
 """What the loop needs from a language model: each step's batches, a summed loss, and files of weights."""
 
 import logging
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from finetune.data.loader import Step, one_ahead, plan_run, steps_of
 from finetune.data.order import Packer, Position
 from finetune.data.tree import Batch, idle_batch
 from finetune.distributed import from_all_ranks, get_device, get_rank, together
+from finetune.errors import SharedError
 from finetune.hardware import (
     has_flex_attention,
     memory_available,
@@ -25,6 +27,7 @@ from finetune.loss import summed_loss
 from finetune.memory import MemoryModel
 from finetune.monitoring.flops import batch_flops
 from finetune.parallel import Parallel
+from finetune.parallel.context import own_stretch
 from finetune.setup import Inputs
 from finetune.train_tokens import untrained_stop_warning
 from finetune.wrapped_model import load_model
@@ -36,15 +39,17 @@ logger = logging.getLogger(__name__)
 PADDED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
-def padded_length(tokens: int, capacity: int) -> int:
-    lengths = (-int(-share * capacity // FLEX_BLOCK) * FLEX_BLOCK for share in PADDED_SHARES)
-    return next(length for length in lengths if length >= tokens)
-
-
 class LanguageTask:
     def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel) -> None:
         self.args, self.inputs, self.parallel = args, inputs, parallel
         self.device = get_device()
+        seen = (
+            inputs.model_source.commit,
+            inputs.datasets.fingerprint,
+            [len(s.sizes) for s in inputs.datasets.eval],
+        )
+        if any(other != seen for other in from_all_ranks(seen)):
+            raise SharedError("The machines read different data or models. Give each the same files")
         with together():
             self.plan = plan_run(args, inputs.datasets.train, parallel.data_ranks)
             self.dtype = resolve_dtype(args.param_dtype, self.device)
@@ -53,7 +58,7 @@ class LanguageTask:
             self.base_weights = inputs.model_source.open_weights()
             self._describe()
         memory = MemoryModel(
-            args, inputs.model_source.args, self.dtype, self.device.type, self.compiled, parallel.shards
+            args, inputs.model_source.args, self.dtype, self.device.type, self.compiled, parallel.degrees
         )
         memory_plan, explanation = memory.choose(min(from_all_ranks(memory_available(self.device))))
         logger.info(explanation)
@@ -93,26 +98,39 @@ class LanguageTask:
         steps = steps_of(packer, self.args, self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
         for step in one_ahead(steps):
             sizes = from_all_ranks([len(batch.x) for batch in step.batches])
-            step.computed_tokens = sum(map(sum, sizes))
+            ranks_per_batch = len(sizes) // parallel.data_ranks
+            step.computed_tokens = sum(map(sum, sizes)) // ranks_per_batch
             step.flops = sum(
                 batch_flops(self.model.args, batch, self.args.lora.enable) for batch in step.batches
             )
+            step.flops /= ranks_per_batch
             # Every pass gathers weights from all ranks, so all must make the same number of passes.
             step.batches += [idle_batch()] * (max(map(len, sizes)) - len(step.batches))
             yield step
 
     def loss(self, batch: Batch) -> Tensor:
-        """Summed over the batch's trained tokens."""
-        if self.compiled:
-            batch = batch.padded(padded_length(len(batch.x), self.args.batch_size * self.args.seq_len))
+        """This rank's part of the sum over the batch's trained tokens."""
+        batch = batch.padded(self._padded_length(len(batch.x)))
         layout = lay_out(batch.positions, self.model.args.windows, self.device, self.dtype, self.flex)
+        if self.parallel.context:
+            batch, layout = own_stretch(batch, layout, self.parallel.context)
         x, rows, targets, counts = (
             to_device(array, self.device) for array in (batch.x, batch.rows, batch.targets, batch.counts)
         )
         if self.compiled:
             torch._dynamo.maybe_mark_dynamic(rows, 0)
         head = partial(summed_loss, targets=targets, counts=counts, compiled=self.compiled)
-        return self.model(x, layout=layout, rows=rows, head=head)
+        return self.model(x, layout=layout, rows=rows, head=head) / self.parallel.degrees.tp
+
+    def _padded_length(self, tokens: int) -> int:
+        multiple = self.parallel.degrees.cp
+        if self.compiled:
+            sizes = (math.ceil(share * self.args.batch_size * self.args.seq_len) for share in PADDED_SHARES)
+            tokens, multiple = (
+                next((size for size in sizes if size >= tokens), tokens),
+                math.lcm(multiple, FLEX_BLOCK),
+            )
+        return math.ceil(tokens / multiple) * multiple
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         write_weights(folder, trained, self.base_weights, self.inputs, self.args, self.dtype)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,6 +12,7 @@ from finetune.adapters import add_adapters
 from finetune.args import TrainArgs
 from finetune.errors import UserError
 from finetune.loss import CHUNK_LOGITS
+from finetune.parallel.degrees import Degrees, split_shape
 from finetune.speedups import Keep, MemoryPlan
 from model.args import ModelArgs
 from model.transformer import Transformer
@@ -31,17 +32,25 @@ class MemoryModel:
     dtype: torch.dtype
     device_type: str
     compiled: bool
-    shards: int = 1
+    degrees: Degrees = Degrees()
 
     @property
     def tokens(self) -> int:
-        return self.args.batch_size * self.args.seq_len
+        return -(-self.args.batch_size * self.args.seq_len // self.degrees.cp)
+
+    @cached_property
+    def own(self) -> ModelArgs:
+        return split_shape(self.model, self.degrees.tp)
+
+    @property
+    def shards(self) -> int:
+        return self.degrees.weight_shards
 
     @cached_property
     def _sizes(self) -> tuple[float, float, float]:
         """Bytes of all the weights and of one block's, and the number of trained parameters on a rank."""
         with torch.device("meta"):
-            network = Transformer(self.model)
+            network = Transformer(self.own)
             if self.args.lora.enable:
                 add_adapters(network, self.args.lora, range(len(self.args.lora.train_tokens)))
         in_blocks, outside, trained = 0.0, 0.0, 0.0
@@ -62,7 +71,7 @@ class MemoryModel:
         return weights / self.shards + gathered + trained * (8 if self.dtype == torch.float32 else 12)
 
     def _kept(self, layer: int, keep: Keep) -> float:
-        model = self.model
+        model = self.own
         queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
         hidden = model.active_hidden_dim(layer)
         routed = model.moe.num_experts_per_tok * model.dim if model.moe and model.has_experts(layer) else 0
@@ -81,7 +90,7 @@ class MemoryModel:
     def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
         """What is computed again, and the gradients in flight."""
         row = self.tokens * self.dtype.itemsize
-        hidden, keep = self.model.active_hidden_dim(layer), plan.keeps[layer]
+        hidden, keep = self.own.active_hidden_dim(layer), plan.keeps[layer]
         total = self._kept(layer, Keep.EVERYTHING) - self._kept(layer, keep)
         # A compiled block takes both gate gradients at once, and frees its buffers later.
         in_flight = 5 * hidden + 3 * self.model.dim if self.compiled else 2 * hidden + self.model.dim
@@ -142,7 +151,17 @@ class MemoryModel:
         line = f"Estimated peak {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
         if host := self.host_bytes(plan):
             line += f" ({math.ceil(host / GIB)} GiB there)"
-        return plan, f"{line}." if fitting else f"{line}. This may not fit. {advice(self.args)}"
+        if not fitting:
+            return plan, f"{line}. This may not fit. {advice(self.args)}"
+        unsharded = replace(self, degrees=replace(self.degrees, shards=1))
+        if (
+            self.args.lora.enable
+            and self.degrees.shards > 1
+            and unsharded.peak(plan) <= USABLE_SHARE * available
+        ):
+            line += ". The model fits unsharded too: `parallel.dp_shards: 1` is faster, "
+            line += "as it sends only the adapter's gradients"
+        return plan, f"{line}."
 
 
 def advice(args: TrainArgs) -> str:

@@ -33,7 +33,8 @@ class Offloader:
         place = (x.data_ptr(), x.shape, x.stride())  # the hooks outlive this call and must not hold `x`
 
         def pack(saved: Tensor) -> Tensor | _Parked:
-            return parked if (saved.data_ptr(), saved.shape, saved.stride()) == place else saved.detach()
+            is_input = type(saved) is Tensor and (saved.data_ptr(), saved.shape, saved.stride()) == place
+            return parked if is_input else saved.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
             output = forward(x, *args, **kwargs)

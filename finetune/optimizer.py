@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune.args import OptimArgs
+from finetune.args import TrainArgs
 from finetune.mixed_precision import master_of
 from finetune.parallel import gather
 
@@ -15,15 +15,19 @@ STEPS_BEFORE_DOUBLING = 1000
 
 
 class Optimizer:
-    def __init__(self, trained: Mapping[str, nn.Parameter], optim: OptimArgs, max_norm: float) -> None:
+    def __init__(self, trained: Mapping[str, nn.Parameter], args: TrainArgs) -> None:
         self.trained = trained
         self.params = params = list(trained.values())
-        self.max_norm = max_norm
+        self.max_norm, optim = args.max_norm, args.optim
+        by_mesh: dict[Any, list[nn.Parameter]] = {}  # one kernel call cannot span two meshes
+        for param in params:
+            by_mesh.setdefault(getattr(param, "device_mesh", None), []).append(param)
+        groups = [{"params": group} for group in by_mesh.values()]
         first_beta, second_beta = optim.betas
         self.inner = torch.optim.AdamW(
-            params, optim.lr, (first_beta, second_beta), optim.eps, optim.weight_decay, fused=True
+            groups, optim.lr, (first_beta, second_beta), optim.eps, optim.weight_decay, fused=True
         )
-        self.scales_loss = params[0].dtype == torch.float16
+        self.scales_loss = params[0].dtype == torch.float16 or args.parallel.reduce_dtype == "float16"
         self.loss_scale = torch.tensor(FIRST_LOSS_SCALE if self.scales_loss else 1.0, device=params[0].device)
         self.good_steps = torch.zeros_like(self.loss_scale)
 
@@ -33,8 +37,8 @@ class Optimizer:
 
         A norm that is not finite leaves the weights, the moments and Adam's step count as they were.
         """
-        grads = [param.grad for param in self.params if param.grad is not None]
-        norm = gather(nn.utils.get_total_norm(grads)) / self.loss_scale
+        grads = ([p.grad for p in group["params"] if p.grad is not None] for group in self.inner.param_groups)
+        norm = torch.stack([gather(nn.utils.get_total_norm(part)) for part in grads]).norm() / self.loss_scale
         bad = ~norm.isfinite()
         for group in self.inner.param_groups:
             group["lr"] = lr
@@ -62,12 +66,13 @@ class Optimizer:
 
     def values(self) -> dict[str, Any]:
         """What the inner optimizer has changed in its group. The rest comes from the settings."""
-        (group,), defaults = self.inner.param_groups, self.inner.defaults
+        group, defaults = self.inner.param_groups[0], self.inner.defaults
         return {k: v for k, v in group.items() if k not in ("params", "lr") and v != defaults.get(k)}
 
     def make_room_for(self, stored: Mapping[str, Tensor], values: dict[str, Any]) -> None:
         """Creates the state that a first step would, so that `tensors` can be loaded into."""
-        self.inner.param_groups[0].update(values)
+        for group in self.inner.param_groups:
+            group.update(values)
         for key, like in stored.items():
             if key.startswith("optimizer."):
                 name, _, part = key.removeprefix("optimizer.").rpartition(".")

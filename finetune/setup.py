@@ -8,6 +8,7 @@ from finetune.data.dataset import Datasets, load_datasets
 from finetune.data.tokenize import Tokenizer, load_tokenizer
 from finetune.errors import UserError
 from finetune.hub import ModelSource, find_model
+from finetune.parallel.degrees import require_model_splits
 from finetune.quantise import check_base_dtype
 from finetune.train_tokens import token_ids_to_train
 
@@ -25,6 +26,7 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
     source = find_model(args.model_id_or_path, hub_commit)
     target_projections(args.lora, source.args.moe is not None)
     check_base_dtype(args.base_dtype, source.args)
+    require_model_splits(args.parallel, source.args, args.base_dtype)
     tokenizer = load_tokenizer(
         source.folder,
         args.chat_template,

@@ -11,6 +11,8 @@ from finetune.distributed import get_device, together
 from finetune.hardware import has_flex_attention
 from finetune.hub import find_model
 from finetune.parallel import Parallel, fill
+from finetune.parallel.degrees import split_shape
+from finetune.parallel.tensor import split_transformer
 from finetune.quantise import quantise_frozen
 from finetune.speedups import Keep, MemoryPlan, speed_up
 from model.args import ModelArgs
@@ -34,28 +36,46 @@ def load_model(
     parallel: Parallel | None = None,
 ) -> Transformer:
     """Call it on every rank. `token_ids` are `lora.train_tokens`, once a tokenizer has looked them up."""
-    device = get_device()
+    parallel = parallel or Parallel()
     with together():
         weights = find_model(folder).open_weights()
-        with torch.device("meta"):
-            model = Transformer(weights.args)
-            if lora.enable:
-                add_adapters(model, lora, token_ids)
-        model.to(param_dtype)
-        if base_dtype and getattr(torch, base_dtype, None) != param_dtype:
-            quantise_frozen(model.layers, base_dtype, device)
-
-    if not isinstance(checkpoint, MemoryPlan):
-        checkpoint = MemoryPlan((Keep.INPUT if checkpoint else Keep.EVERYTHING,) * len(model.layers))
-    rank = lora.rank if lora.enable else 0
-    whole_graph = compile and _has_fused_kernels(model.args, rank, device, param_dtype)
-    speed_up(list(model.layers), checkpoint, device, rank, compile, whole_graph)
-
-    adapters = {param for param in model.parameters() if lora.enable and param.requires_grad}
-    (parallel or Parallel()).shard(model, model.layers, adapters)
-    with together():
-        model.to_empty(device=device)
+        model = build_model(
+            weights.args, lora, checkpoint, param_dtype, parallel, base_dtype, compile, token_ids
+        )
+        model.to_empty(device=get_device())
         _load_weights(model, weights, seed, token_ids)
+    return model
+
+
+def build_model(
+    args: ModelArgs,
+    lora: LoraArgs,
+    plan: bool | MemoryPlan,
+    dtype: torch.dtype,
+    parallel: Parallel,
+    base_dtype: str = "",
+    compile: bool = False,
+    token_ids: Sequence[int] = (),
+) -> Transformer:
+    """All but the numbers: it stays on the meta device."""
+    device = get_device()
+    with torch.device("meta"):
+        model = Transformer(args)
+        if lora.enable:
+            add_adapters(model, lora, token_ids)
+    model.to(dtype)
+    if base_dtype and getattr(torch, base_dtype, None) != dtype:
+        quantise_frozen(model.layers, base_dtype, device)
+    if "tp" in parallel.axes:
+        split_transformer(model, parallel.axes["tp"])
+
+    if not isinstance(plan, MemoryPlan):
+        plan = MemoryPlan((Keep.INPUT if plan else Keep.EVERYTHING,) * args.n_layers)
+    rank = lora.rank if lora.enable else 0
+    whole_graph = compile and _has_fused_kernels(split_shape(args, parallel.degrees.tp), rank, device, dtype)
+    speed_up(list(model.layers), plan, device, rank, compile, whole_graph)
+
+    parallel.shard(model, model.layers, {p for p in model.parameters() if lora.enable and p.requires_grad})
     return model
 
 

@@ -9,10 +9,17 @@ FLOAT8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FLOAT8).max
 
 
-def has_float8_kernel(device: torch.device, dtype: torch.dtype, weight_shape: torch.Size) -> bool:
-    """Ada, Hopper and newer. The kernel gives bf16, and takes one matrix with sides divisible by 16."""
-    fits = dtype == torch.bfloat16 and len(weight_shape) == 2 and all(side % 16 == 0 for side in weight_shape)
-    return fits and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+def has_float8_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Ada, Hopper and newer. With a scale for each row, the kernel gives only bf16."""
+    return (
+        dtype == torch.bfloat16
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 9)
+    )
+
+
+def has_float8_shape(weight: Tensor) -> bool:
+    return weight.dim() == 2 and weight.size(0) % 16 == 0 and weight.size(1) % 16 == 0
 
 
 def to_float8(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.float8 import FLOAT8, Float8Product, has_float8_kernel, to_float8
+from model.float8 import FLOAT8, Float8Product, has_float8_kernel, has_float8_shape, to_float8
 from model.moe import grouped_product
 
 NF4_BLOCK = 64  # weights that share a scale
@@ -80,12 +80,13 @@ class QuantisedLinear(nn.Module):
             weight.new_empty(*leading, scales, dtype=torch.float32), requires_grad=False
         )
         self.bias = getattr(linear, "bias", None)
-        self.multiplies_in_float8 = kind == "float8" and has_float8_kernel(device, weight.dtype, weight.shape)
+        self.multiplies_in_float8 = kind == "float8" and has_float8_kernel(device, weight.dtype)
+
+    def product(self, x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None = None) -> Tensor:
+        if self.multiplies_in_float8 and has_float8_shape(codes):
+            return Float8Product.apply(x.flatten(0, -2), codes, scales).unflatten(0, x.shape[:-1])
+        return widened_product(x, codes, scales, group_ends, False)
 
     def forward(self, x: Tensor, group_ends: Tensor | None = None) -> Tensor:
-        if self.multiplies_in_float8:
-            rows = Float8Product.apply(x.flatten(0, -2), self.weight, self.scales)
-            output = rows.unflatten(0, x.shape[:-1])
-        else:
-            output = widened_product(x, self.weight, self.scales, group_ends, False)
+        output = self.product(x, self.weight, self.scales, group_ends)
         return output if self.bias is None else output + self.bias

@@ -26,13 +26,14 @@ from finetune.checkpointing.manifest import (
 from finetune.checkpointing.record import Record
 from finetune.checkpointing.resume import Run
 from finetune.checkpointing.room import can_stage, require_disk
-from finetune.checkpointing.state import SavedState, local_part, own_share
+from finetune.checkpointing.state import SavedState, own_share
 from finetune.checkpointing.weights import TrainedWeights
 from finetune.data.loader import Step
 from finetune.distributed import from_all_ranks, get_rank, in_background, together
 from finetune.errors import SharedError
 from finetune.language import LanguageTask
 from finetune.optimizer import Optimizer
+from finetune.parallel import local_part
 from finetune.run_dir import METRICS_FILES
 from finetune.signals import Stopped, StopRequests
 
@@ -82,7 +83,7 @@ class Checkpointer:
         if args.ckpt_freq == "epoch":
             is_periodic, self.epoch = int(step.epochs_done) > self.epoch, int(step.epochs_done)
         else:
-            is_periodic = args.ckpt_freq > 0 and number % args.ckpt_freq == 0
+            is_periodic = self.task.parallel.is_due(number, args.ckpt_freq)
         is_last = number == self.run.record.total_steps
         return bool(self.stop_signal) or is_last or is_periodic or (is_late and not is_writing)
 

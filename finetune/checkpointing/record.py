@@ -17,6 +17,7 @@ MAY_CHANGE = (
     *("model_id_or_path", "data.data", "data.instruct_data", "chat_template"),
     *("batch_size", "num_microbatches", "checkpoint", "compile", "data.share_prefixes"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "log_freq", "wandb.*", "mlflow.*"),
+    *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
     *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
 )
 

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from finetune.checkpointing.manifest import MAX_JSON_BYTES
 from finetune.distributed import from_all_ranks, get_rank, receive, send, together
 from finetune.errors import UserError
+from finetune.parallel import local_part
 
 METADATA_PARTS = {
     "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"},
@@ -27,10 +28,6 @@ METADATA_PARTS = {
         *("TensorProperties", "_MEM_FORMAT_ENCODING"),
     },
 }
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def own_share(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from finetune.data.sources import parse_sources
 from finetune.data.tokenize import Tokenizer
 from finetune.errors import UserError
 from finetune.forecast import describe_memory, describe_sharing
+from finetune.parallel.degrees import fit_degrees
 from finetune.run_dir import require_free_run_dir
 from finetune.setup import open_inputs
 
@@ -27,18 +28,21 @@ SHOWN_STRETCHES = 12
 DUMP_START = b'{"source": '
 
 
-def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int = 1, **overrides: str) -> None:
+def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = None, **overrides: str) -> None:
     """Reads and tokenises the data as training would, and reports on it. Fails if training would.
 
     Args:
         config: the YAML file. Any key can be overridden, as in `--seq_len 4096`.
         dump: a file to write every training sample to.
         gpu_gib: estimate memory for a bf16 GPU of this size, and not for this machine.
-        gpus: how many ranks the run will have.
+        gpus: how many ranks the run will have; by default, the fewest that `parallel` allows.
     """
-    if gpu_gib < 0 or gpus < 1:
+    if gpu_gib < 0 or (gpus is not None and gpus < 1):
         raise UserError("`--gpu_gib` and `--gpus` must be above 0.")
     args = load_config(config, overrides)
+    parallel = args.parallel
+    fewest = (parallel.dp_degree or 1) * (parallel.dp_shards or 1) * parallel.tp_degree * parallel.cp_degree
+    degrees = fit_degrees(parallel, gpus or fewest)
     if dump:
         _refuse_to_overwrite(Path(dump).expanduser(), args)
     try:
@@ -54,9 +58,9 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int = 1, **over
         _section("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True)),
         _section("Notices", "\n".join(inputs.notices)),
         _lengths(datasets, args.seq_len),
-        _run(args, datasets.train, gpus),
-        _section("Shared prefixes", describe_sharing(args, datasets.train, gpus)),
-        _section("Memory", describe_memory(args, inputs.model_source.args, gpu_gib, gpus)),
+        _run(args, datasets.train, degrees.data_ranks),
+        _section("Shared prefixes", describe_sharing(args, datasets.train, degrees.data_ranks)),
+        _section("Memory", describe_memory(args, inputs.model_source.args, gpu_gib, degrees)),
         _duplicates(datasets),
         _sample(datasets.train[0], inputs.tokenizer),
     )

@@ -1,0 +1,22 @@
+"""Between a whole tensor and a rank's part of it. A plain tensor is whole on every rank."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def fill(param: Tensor, whole: Tensor) -> None:
+    """Copies this rank's part of a whole tensor into a parameter, without talking to other ranks."""
+    if isinstance(param, DTensor):
+        whole = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+    local_part(param).copy_(local_part(whole))
+
+
+def gather(tensor: Tensor) -> Tensor:
+    """The whole of a tensor. If it is sharded, every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
