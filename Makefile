@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A new folder each time, so the demo can be run again.
+DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test lint
 
-# A new folder each time, so the demo can be run again.
 demo: .venv/.installed
 	$(BIN)/python example/orders.py runs/demo-data
-	$(BIN)/python train.py example/demo.yaml --run_dir runs/demo-$(shell date +%Y%m%d-%H%M%S)
+	$(BIN)/python train.py example/demo.yaml --run_dir $(DEMO_RUN)
+	$(BIN)/finetune eval $(DEMO_RUN) --show 3
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q

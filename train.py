@@ -16,16 +16,14 @@ from finetune.config import checked_copy, load_config
 from finetune.data.loader import Step
 from finetune.distributed import get_device, get_rank, join_ranks, together
 from finetune.eval import evaluate
-from finetune.language import LanguageTask
 from finetune.memory import explain_out_of_memory
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.monitoring.console import console_logging
 from finetune.monitoring.monitor import Monitor
 from finetune.optimizer import Optimizer
-from finetune.parallel import Parallel
 from finetune.schedule import learning_rate
-from finetune.setup import open_inputs
 from finetune.signals import Stopped
+from finetune.task import Task, open_task
 
 logger = logging.getLogger("finetune")
 
@@ -51,15 +49,12 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
 
     # The folder's lock, the signal handlers and the last save end with this call, whenever `exit_stack` does.
     with ExitStack() as own_stack:
-        # Whatever can be refused is refused here, before any weights are fetched.
         with together():
             args = checked_copy(args)
         run = Run(args, own_stack)
         args = run.args  # with the choices that an earlier start made
-        with together():
-            inputs = open_inputs(args, run.hub_commit, run.date)
 
-        task = LanguageTask(args, inputs, Parallel(args.parallel))
+        task = open_task(args, run.hub_commit, run.date)
         trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
         prepare_mixed_precision(trained.values(), task.dtype, torch.float32)
         optimizer = Optimizer(trained, args)
@@ -80,7 +75,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
 
 def _loop(
     run: Run,
-    task: LanguageTask,
+    task: Task,
     steps: Iterator[Step],
     optimizer: Optimizer,
     checkpointer: Checkpointer,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
-from finetune.config import BOOLEANS, Unquoted, _convert
+from finetune.config import BOOLEANS, Unquoted, convert
 from finetune.errors import SharedError, UserError, did_you_mean
 
 
@@ -47,7 +47,7 @@ def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundAr
         hints = "".join(did_you_mean(name, kinds) for name in flags.keys() - kinds)
         raise UserError(f"{error}.{hints} Options are written `--key value`; see --help") from error
     for name in bound.arguments.keys() & kinds:
-        bound.arguments[name] = _convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
+        bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
     return bound
 
 

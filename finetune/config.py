@@ -30,9 +30,10 @@ class Unquoted(str):
     """A scalar whose type the setting decides."""
 
 
-def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> TrainArgs:
+def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None) -> TrainArgs:
+    """Without a `path`, the overrides apply to the defaults."""
     places: dict[str, str] = {}  # where each dotted key was given
-    tree = _parse(_read_text(Path(path)), str(path), "", places)
+    tree = {} if path is None else _parse(_read_text(Path(path)), str(path), "", places)
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines; see example/7B.yaml")
     overrides = overrides or {}
@@ -46,14 +47,14 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         places[key] = "command line"
         _put(tree, key, value, replace=True)
     try:
-        return _convert(tree, TrainArgs, "")
+        return convert(tree, TrainArgs, "")
     except SettingError as error:
-        raise UserError(f"{places.get(error.key, path)}: {error}") from error
+        raise UserError(f"{places.get(error.key, path or 'command line')}: {error}") from error
 
 
 def checked_copy(args: TrainArgs) -> TrainArgs:
     """Puts settings that were built or changed in Python through the checks that a file gets."""
-    return _convert(asdict(args), TrainArgs, "")
+    return convert(asdict(args), TrainArgs, "")
 
 
 def _read_text(path: Path) -> str:
@@ -138,25 +139,21 @@ def dotted_keys(group: Any = TrainArgs, prefix: str = "") -> Iterator[str]:
             yield prefix + field.name
 
 
-def _convert(value: Any, kind: Any, key: str) -> Any:
+def convert(value: Any, kind: Any, key: str) -> Any:
     if is_dataclass(kind):
         return _convert_group(value, kind, key)
     choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     if NoneType in choices and (_is_null(value) or value == ""):
         return None
-    wanted = []
+    wanted: list[str] = []
     for choice in choices:
         origin = get_origin(choice) or choice
         if origin is list and isinstance(value, list | tuple):
-            return [_convert(item, get_args(choice)[0], key) for item in value]
+            return [convert(item, get_args(choice)[0], key) for item in value]
         if origin is list and isinstance(value, str) and str not in choices:  # `a,b` on the command line
-            return [
-                _convert(type(value)(item.strip()), get_args(choice)[0], key) for item in value.split(",")
-            ]
+            return [convert(type(value)(item.strip()), get_args(choice)[0], key) for item in value.split(",")]
         if origin is dict and isinstance(value, dict):
-            return {
-                name: _convert(item, get_args(choice)[1], f"{key}.{name}") for name, item in value.items()
-            }
+            return {name: convert(item, get_args(choice)[1], f"{key}.{name}") for name, item in value.items()}
         if origin is Literal and value in get_args(choice):
             return str(value)
         if choice is Any:
@@ -180,7 +177,7 @@ def _convert_group(value: Any, kind: Any, key: str) -> Any:
             raise SettingError(dotted, f"is not a setting.{hint or ' See docs/settings.md.'}")
         # An empty value asks for the default, except where null has a meaning of its own.
         if not (_is_null(item) or item == "") or NoneType in get_args(kinds[name]):
-            settings[name] = _convert(item, kinds[name], dotted)
+            settings[name] = convert(item, kinds[name], dotted)
     return kind(**settings)
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from finetune.language import LanguageTask
+from finetune.task import Task
 
 
 @torch.no_grad()
-def evaluate(task: LanguageTask) -> float:
+def evaluate(task: Task) -> float:
     """The mean over all trained tokens of the eval data, on every rank."""
     total, count = torch.zeros((), dtype=torch.float64, device=task.device), 0
     task.model.eval()

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
 
 from finetune.data.tokenize import TOKENIZER_FILES
 from finetune.errors import SettingError, UserError
@@ -45,12 +48,23 @@ def find_model(model_id_or_path: str | Path, commit: str | None = None) -> Model
         return ModelSource(name, folder, commit, read_args(folder))
 
 
+class _NoBar(tqdm):
+    """For the small files, which are looked up at every start."""
+
+    def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
+
+
 def _download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
+    bar = None if any(pattern.endswith(".safetensors") for pattern in patterns) else _NoBar
     try:
-        return Path(str(snapshot_download(repo_id, revision=commit, allow_patterns=list(patterns))))
+        return Path(
+            str(snapshot_download(repo_id, revision=commit, allow_patterns=list(patterns), tqdm_class=bar))
+        )
     except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

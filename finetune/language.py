@@ -1,20 +1,25 @@
-"""What the loop needs from a language model: each step's batches, a summed loss, and files of weights."""
+"""A language model as the loop sees it. finetune/task.py says what each method is for."""
 
+import hashlib
+import json
 import logging
 import math
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
+from finetune.checkpointing.adapter_file import read_adapter_file
 from finetune.checkpointing.weights import TrainedWeights, write_weights
 from finetune.data.loader import Step, one_ahead, plan_run, steps_of
-from finetune.data.order import Packer, Position
+from finetune.data.order import ORDER_VERSION, Packer, Position
 from finetune.data.tree import Batch, idle_batch
-from finetune.distributed import from_all_ranks, get_device, get_rank, together
+from finetune.distributed import from_all_ranks, get_device, get_rank, get_world_size, together
 from finetune.errors import SharedError
 from finetune.hardware import (
     has_flex_attention,
@@ -32,6 +37,7 @@ from finetune.setup import Inputs
 from finetune.train_tokens import untrained_stop_warning
 from finetune.wrapped_model import load_model
 from model.attention import FLEX_BLOCK, lay_out, to_device
+from model.native_format import params_from_args
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +80,7 @@ class LanguageTask:
             token_ids=inputs.trained_token_ids,
             parallel=parallel,
         )
-        self.has_eval = bool(inputs.datasets.eval)
+        self.has_eval, self.hub_commit = bool(inputs.datasets.eval), inputs.model_source.commit
 
     def _describe(self) -> None:
         inputs = self.inputs
@@ -109,7 +115,6 @@ class LanguageTask:
             yield step
 
     def loss(self, batch: Batch) -> Tensor:
-        """This rank's part of the sum over the batch's trained tokens."""
         batch = batch.padded(self._padded_length(len(batch.x)))
         layout = lay_out(batch.positions, self.model.args.windows, self.device, self.dtype, self.flex)
         if self.parallel.context:
@@ -134,3 +139,49 @@ class LanguageTask:
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         write_weights(folder, trained, self.base_weights, self.inputs, self.args, self.dtype)
+
+    def fingerprints(self) -> dict[str, str]:
+        base, sums = self.base_weights, {}
+        with together():
+            for name in sorted(base.shapes)[get_rank() :: get_world_size()]:  # the ranks share the reading
+                sums[name] = zlib.crc32(base.read(name).contiguous().view(torch.uint8).numpy().data)
+        sums = {name: value for part in from_all_ranks(sums) for name, value in part.items()}
+        described = json.dumps([params_from_args(base.args), sums], sort_keys=True)
+        return {
+            "base weights": hashlib.sha256(described.encode()).hexdigest(),
+            "training data (its rows, weights or tokens)": self.inputs.datasets.fingerprint,
+            "order in which this release draws samples": str(ORDER_VERSION),
+        }
+
+    def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
+        args, sources = self.args, self.inputs.datasets.train
+        position = Position(saved["epoch"]) if saved else Position()
+        if saved and same_data:
+            # A lower `epochs` cuts the epoch's order short.
+            length = len(Packer(sources, args.seq_len, args.seed, args.epochs, position).order)
+            waiting = tuple(sample for sample in saved["waiting"] if sample < length)
+            position = Position(saved["epoch"], min(saved["drawn"], length), waiting)
+        elif saved:
+            logger.warning(
+                f"The place in the old data means nothing now, so epoch {position.epoch + 1} restarts"
+            )
+        if args.epochs and steps_done:
+            packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, position))
+            self.plan.total_steps = steps_done + math.ceil(packs / self.plan.packs_per_step)
+        return position
+
+    def weights_bytes(self) -> int:
+        trained = sum(param.numel() for param in self.model.parameters() if param.requires_grad)
+        size = 4 * trained if self.args.lora.enable else 0
+        if self.args.saves_adapter_only:
+            return size + self.base_weights.dtype.itemsize * trained
+        shapes = self.base_weights.shapes | {
+            "output.weight": self.base_weights.shapes["tok_embeddings.weight"]
+        }
+        return size + self.dtype.itemsize * sum(shape.numel() for shape in shapes.values())
+
+    def read_adapter(self, path: Path) -> dict[str, Tensor]:
+        shapes = {name: param.shape for name, param in self.model.named_parameters() if param.requires_grad}
+        return read_adapter_file(
+            path, shapes, self.base_weights.args, self.args.lora.scaling, self.inputs.trained_token_ids
+        )

@@ -75,7 +75,7 @@ class MemoryModel:
         queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
         hidden = model.active_hidden_dim(layer)
         routed = model.moe.num_experts_per_tok * model.dim if model.moe and model.has_experts(layer) else 0
-        products = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
+        products: float = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
         everything = products + 2 * model.dim + hidden + routed + model.qk_norm * (queries + keys)
         if not self.compiled:  # nothing is fused or dropped
             products += model.dim * (not routed)

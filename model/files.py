@@ -112,7 +112,7 @@ class WeightReader:
 
     def _load(self, keys: list[str]) -> list[Tensor]:
         # Opened anew each time: an open file would keep every page that was read in this process's memory.
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path in {self._stored[key][0] for key in keys}:
             with safe_open(path, "pt") as file:
                 tensors |= {key: file.get_tensor(key) for key in keys if self._stored[key][0] == path}

@@ -26,9 +26,10 @@ def args_from_params(params: dict[str, Any]) -> ModelArgs:
     if experts := params.get("moe"):
         refuse_fields(experts, dict.fromkeys(experts.keys() - {"num_experts", "num_experts_per_tok"}))
         moe = MoeArgs(experts["num_experts"], experts["num_experts_per_tok"], params["hidden_dim"])
+    sizes: dict[str, Any] = {name: params[name] for name in SIZES}
     args = ModelArgs(
         family="mixtral" if moe else "ministral" if len(set(cycle)) > 1 else "mistral",
-        **{name: params[name] for name in SIZES},
+        **sizes,
         windows=tuple(cycle[layer % len(cycle)] for layer in range(n_layers)),
         rope=_rope(params),
         max_positions=params.get("max_position_embeddings") or params.get("max_seq_len"),
@@ -65,7 +66,8 @@ def _with_our_fields(args: ModelArgs, ours: dict[str, Any]) -> ModelArgs:
         ours["rope"] = RopeArgs(**ours["rope"])
     if "moe" in ours:
         ours["moe"] = MoeArgs(**ours["moe"] | {"dense_layers": tuple(ours["moe"]["dense_layers"])})
-    return replace(args, **ours | {"no_rope_layers": tuple(ours.get("no_rope_layers", ()))})
+    ours["no_rope_layers"] = tuple(ours.get("no_rope_layers", ()))
+    return replace(args, **ours)
 
 
 def params_from_args(args: ModelArgs) -> dict[str, Any]:

@@ -149,7 +149,7 @@ def test_tensors_that_do_not_fit_are_refused(tmp_path, name, tensor, message):
 def test_a_hub_model_is_judged_before_its_weights_are_fetched(tmp_path, monkeypatch):
     requests = []
 
-    def snapshot_download(repo_id, revision, allow_patterns):
+    def snapshot_download(repo_id, revision, allow_patterns, tqdm_class):
         requests.append((revision, allow_patterns))
         folder = tmp_path / repo_id.partition("/")[2]
         if "model.safetensors" in allow_patterns:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from finetune.checkpointing import language
 from finetune.checkpointing.find import RECORD
 from finetune.checkpointing.manifest import (
     Manifest,
@@ -31,17 +30,17 @@ from finetune.checkpointing.weights import TrainedWeights
 from finetune.data.loader import Step
 from finetune.distributed import from_all_ranks, get_rank, in_background, together
 from finetune.errors import SharedError
-from finetune.language import LanguageTask
 from finetune.optimizer import Optimizer
 from finetune.parallel import local_part
 from finetune.run_dir import METRICS_FILES
 from finetune.signals import Stopped, StopRequests
+from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    def __init__(self, run: Run, task: LanguageTask, optimizer: Optimizer) -> None:
+    def __init__(self, run: Run, task: Task, optimizer: Optimizer) -> None:
         self.run, self.args, self.task, self.optimizer = run, run.args, task, optimizer
         self.shapes = {name: param.shape for name, param in optimizer.trained.items()}
         self.saving: Future[None] | None = None
@@ -50,7 +49,7 @@ class Checkpointer:
         if not self.args.no_ckpt:
             # An fp32 master and two moments for each trained number.
             state_bytes = 12 * sum(local_part(p).numel() for p in own_share(optimizer.trained).values())
-            weights_bytes = language.weights_bytes(task) if get_rank() == 0 else 0
+            weights_bytes = task.weights_bytes() if get_rank() == 0 else 0
             require_disk(run.dir, state_bytes + weights_bytes, self.args.num_ckpt_keep)
             self.stages = can_stage(state_bytes)
             if not self.stages:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
-from finetune.checkpointing import language
 from finetune.checkpointing.find import Found, find_other, newest_whole, split_url
 from finetune.checkpointing.manifest import Damaged, Manifest, checkpoint_name
 from finetune.checkpointing.record import (
@@ -26,12 +25,12 @@ from finetune.checkpointing.state import StateReader
 from finetune.checkpointing.store import Store
 from finetune.distributed import from_all_ranks, get_rank, together
 from finetune.errors import SettingError, UserError
-from finetune.language import LanguageTask
 from finetune.mixed_precision import master_of
 from finetune.optimizer import Optimizer
 from finetune.parallel import fill
 from finetune.run_dir import RunDir
 from finetune.schedule import learning_rate
+from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -126,13 +125,13 @@ class Run:
         mends = ", ".join(filter(None, ("Undo the change", mend, "or set `resume.strict: false`")))
         raise SettingError(setting, f"{holder} a run that differs from this one: {listed}. {mends}")
 
-    def begin(self, task: LanguageTask, optimizer: Optimizer) -> Any:
+    def begin(self, task: Task, optimizer: Optimizer) -> Any:
         """Loads what was found, and sets `record`. Returns the position in the data to go on from."""
         dtype = str(task.dtype).removeprefix("torch.")
         args = replace(self.args, packs_per_step=task.plan.packs_per_step, param_dtype=dtype)  # type: ignore[arg-type]
-        fingerprints, found = language.fingerprints(task), self.own or self.other
+        fingerprints, found = task.fingerprints(), self.own or self.other
         run_id = self.own.record.run_id if self.own else from_all_ranks(uuid.uuid4().hex)[0]
-        record = Record(run_id, dotted_settings(args), self.date, language.hub_commit(task), fingerprints, 0)
+        record = Record(run_id, dotted_settings(args), self.date, task.hub_commit, fingerprints, 0)
         with together():
             if self.unsaved:
                 self._refuse(changed_inputs(fingerprints, self.unsaved), "run_dir")
@@ -143,7 +142,7 @@ class Run:
                 same_data = not changes.keys() - {"base weights"}
                 record = self._load(found, record, optimizer)
             elif args.resume.path:
-                adapter = language.read_adapter(task, Path(args.resume.path).expanduser())
+                adapter = task.read_adapter(Path(args.resume.path).expanduser())
                 for name, param in optimizer.trained.items():
                     fill(master_of(param), adapter[name])
                     fill(param, adapter[name])
@@ -151,7 +150,7 @@ class Run:
             elif args.no_ckpt and self.unsaved and self.unsaved.step >= task.plan.total_steps:
                 self.record = replace(self.unsaved, total_steps=task.plan.total_steps)
                 return None
-            position = language.seek(task, record.step, record.position, same_data)
+            position = task.seek(record.step, record.position, same_data)
             self.record = record = replace(record, total_steps=task.plan.total_steps)
             if self.other and record.step >= record.total_steps:
                 raise SettingError(

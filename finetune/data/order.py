@@ -106,14 +106,14 @@ class Packer(Iterator[Pack]):
     def _enter(self, position: Position) -> None:
         self._epoch, self._drawn, self._waiting = position.epoch, position.drawn, list(position.waiting)
         share = float(np.clip(self._epochs - self._epoch, 0, 1))
-        self._order = _epoch_samples(self.sources, self._seed, self._epoch, share)
-        self._epoch_length = len(self._order) / (share or 1)
+        self.order = _epoch_samples(self.sources, self._seed, self._epoch, share)
+        self._epoch_length = len(self.order) / (share or 1)
 
     def __next__(self) -> Pack:
         pack: Pack = []
         room = self._seq_len
         while True:
-            drawn = max(min(self._drawn + LOOKAHEAD - len(self._waiting), len(self._order)), self._drawn)
+            drawn = max(min(self._drawn + LOOKAHEAD - len(self._waiting), len(self.order)), self._drawn)
             self._waiting += range(self._drawn, drawn)
             self._drawn = drawn
             if not self._waiting and self._epoch + 1 < self._epochs:
@@ -129,7 +129,7 @@ class Packer(Iterator[Pack]):
 
     def _fill(self, pack: Pack, room: int) -> int:
         """Moves each waiting sample that fits into the pack, oldest first. Returns the tokens moved."""
-        sizes = self._order[self._waiting, 2]
+        sizes = self.order[self._waiting, 2]
         stays, gap, moved = np.ones(len(sizes), bool), room, []
         while (fits := np.flatnonzero(stays & (sizes <= gap))).size:
             stays[fits[0]], gap = False, gap - int(sizes[fits[0]])
@@ -141,5 +141,5 @@ class Packer(Iterator[Pack]):
             shorter, longer = np.unravel_index(gains.argmax(), gains.shape)
             moved[shorter + 1], gap = longer, gap - int(gains.max())
         places = [self._waiting.pop(index) for index in sorted(moved, reverse=True)][::-1]
-        pack += [(source, sample) for source, sample, _ in self._order[places].tolist()]
+        pack += [(source, sample) for source, sample, _ in self.order[places].tolist()]
         return room - gap

@@ -91,13 +91,11 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     whole = None if needs_base else find_model(folder if folder.is_dir() else path)
 
     run = folder.parents[2] if folder.match("checkpoints/checkpoint_*/*") else None
-    if run and (run / "args.yaml").is_file():
-        record, file = read_json(run / "run.json"), run / "args.yaml"
-    else:
-        record, file = {}, Path(__file__).with_name("defaults.yaml")
+    file = run / "args.yaml" if run and (run / "args.yaml").is_file() else None
+    record = read_json(file.with_name("run.json")) if file else {}
     # The saved template already holds the run's choices, and this machine may prefer another dtype.
     overrides = {"chat_template": "", "param_dtype": "auto", **(overrides or {})}
-    settings = load_config(file, overrides)
+    settings = load_config(file, overrides if file else {"seq_len": "8192", **overrides})
     if not any(key.startswith("chat_template_kwargs") for key in overrides):
         settings.chat_template_kwargs = {}
 
