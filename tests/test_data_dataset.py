@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from finetune.data.args import DataArgs
-from finetune.data.sources import parse_sources
+from finetune.data.read.paths import parse_sources
 from finetune.data.tokenize import load_tokenizer
 from finetune.errors import UserError
 from tests.test_data_support import chat, jsonl, load, load_file, samples, tokenizer, trained_texts, write

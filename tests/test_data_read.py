@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from finetune.data import read, read_json
-from finetune.data.read import read_records
-from finetune.data.records import MAX_ROW_CHARS, FileError, Note
+from finetune.data import read
+from finetune.data.read import json_rows, read_records
+from finetune.data.read.records import MAX_ROW_CHARS, FileError, Note
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from tests.test_data_support import as_lists, chat, jsonl, load_file, samples, tokenizer, trained_texts
@@ -84,7 +84,7 @@ def test_parquet_adds_no_null_keys(tmp_path):
 @pytest.mark.parametrize("seed", range(30))
 def test_json_rows_and_lines_survive_any_layout_and_bad_neighbours(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(read_json, "BLOCK", rng.choice([1, 1000, 1 << 20]))
+    monkeypatch.setattr(json_rows, "BLOCK", rng.choice([1, 1000, 1 << 20]))
     in_array, indent = rng.random() < 0.5, rng.choice([None, 1, 4])
     text, expected = "[\n" * in_array, []
     for _ in range(rng.randint(1, 25)):

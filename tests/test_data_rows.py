@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from finetune.data.encode import Encoder
-from finetune.data.fields import FIELDS
 from finetune.data.normalise import normalise
-from finetune.data.records import Record
+from finetune.data.normalise.fields import FIELDS
+from finetune.data.read.records import Record
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from tests.test_data_support import as_lists, chat, jsonl, load_file, tokenizer, trained_texts

@@ -14,9 +14,8 @@ from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from finetune.data import tokenize_shared as shared
-from finetune.data.mistral_tokenizer import TEXT_BESIDE_CALLS
-from finetune.data.tokenize import load_tokenizer
+from finetune.data.tokenize import load_tokenizer, shared
+from finetune.data.tokenize.mistral import TEXT_BESIDE_CALLS
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
 from tests.tiny_chats import BOTH, CHATS, RAIN, SYSTEM, TOOLS, calls, reply, result, trained_turns, user

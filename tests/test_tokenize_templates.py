@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from finetune.data import tokenize_shared as shared
-from finetune.data.jinja import ChatTemplate
-from finetune.data.tokenize import load_tokenizer
+from finetune.data.tokenize import load_tokenizer, shared
+from finetune.data.tokenize.jinja import ChatTemplate
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
 from tests.tiny_chats import CHATS, SYSTEM, TOOLS, calls, reply, result, trained_turns, user

@@ -7,11 +7,10 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from finetune.data import tokenize_shared as shared
-from finetune.data.tokenize import load_tokenizer
+from finetune.data.tokenize import load_tokenizer, shared
+from finetune.data.tokenize.vocabulary import BREAKER
+from finetune.data.tokenize.word_cache import words_are_independent
 from finetune.data.types import Conversation, RowError
-from finetune.data.vocabulary import BREAKER
-from finetune.data.word_cache import words_are_independent
 from finetune.errors import UserError
 from tests.tiny_chats import TOOLS, calls, reply, result, trained_turns, user
 from tests.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer

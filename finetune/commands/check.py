@@ -14,7 +14,7 @@ from finetune.data.dataset import DataError, Datasets, Source, why_unusable
 from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run
 from finetune.data.order import Packer
-from finetune.data.sources import parse_sources
+from finetune.data.read.paths import parse_sources
 from finetune.data.tokenize import Tokenizer
 from finetune.errors import UserError
 from finetune.forecast import describe_memory, describe_sharing

@@ -12,8 +12,8 @@ from typing import Any
 from finetune.args import require
 from finetune.data.dataset import Datasets, load_datasets, load_source, why_unusable
 from finetune.data.order import Packer
+from finetune.data.read.paths import parse_sources
 from finetune.data.source import Source
-from finetune.data.sources import parse_sources
 from finetune.data.tree import build_batch
 from finetune.distributed import together
 from finetune.errors import SharedError, UserError

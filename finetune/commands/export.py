@@ -14,7 +14,7 @@ import torch
 from finetune.args import require
 from finetune.checkpointing.weights import write_native_model, write_stored
 from finetune.data.tokenize import Tokenizer
-from finetune.data.vocabulary import read_json
+from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.peft_adapter import adapted_reader
 from finetune.inference.saved import SavedModel, Weights, open_saved

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from finetune.data.fields import MAPPABLE
+from finetune.data.normalise.fields import MAPPABLE
 from finetune.errors import UserError, did_you_mean
 
 

@@ -18,8 +18,8 @@ from tqdm import tqdm
 from finetune.data.encode import ARRAYS, Encoder
 from finetune.data.findings import Finding
 from finetune.data.read import read_records
-from finetune.data.records import Record
-from finetune.data.sources import SourceSpec, suffix_of
+from finetune.data.read.paths import SourceSpec, suffix_of
+from finetune.data.read.records import Record
 from finetune.data.workers import parallel_map
 from finetune.errors import UserError
 
@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CHUNK_CHARS = 250_000
-# Their text is part of the key, so a change to how rows are read cannot leave stale tokens behind.
-READERS = "encode fields findings glaive messages normalise read read_json read_table records tools"
+# Their text is part of the key, so a change to how rows become tokens cannot leave stale ones behind.
+STAGES = ("read/*.py", "normalise/*.py", "tokenize/*.py", "encode.py", "findings.py")
 
 
 @dataclass
@@ -72,7 +72,9 @@ def load_tokens(spec: SourceSpec, encoder: Encoder, cache_folder: Path) -> Token
 
 def _key(spec: SourceSpec, encoder: Encoder) -> str:
     """Files count by their bytes, since a size and a time can stay the same through an edit."""
-    code = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in READERS.split())
+    code = b"".join(
+        path.read_bytes() for stage in STAGES for path in sorted(Path(__file__).parent.glob(stage))
+    )
     parts = [FORMAT_VERSION, encoder.tokenizer.fingerprint, sorted(encoder.columns.items()), encoder.setting]
     for path in spec.files:
         with _open_input(path) as file:

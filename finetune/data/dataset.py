@@ -9,10 +9,10 @@ import numpy as np
 from finetune.data.args import DataArgs
 from finetune.data.cache import load_tokens
 from finetune.data.encode import Encoder
-from finetune.data.fields import mapping_note
 from finetune.data.findings import Finding, count_of, describe_problems, printable
+from finetune.data.normalise.fields import mapping_note
+from finetune.data.read.paths import SourceSpec, parse_sources
 from finetune.data.source import Source, fit_source
-from finetune.data.sources import SourceSpec, parse_sources
 from finetune.errors import UserError
 
 if TYPE_CHECKING:

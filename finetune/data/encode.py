@@ -11,8 +11,8 @@ import numpy as np
 
 from finetune.data.findings import Kind
 from finetune.data.normalise import normalise
-from finetune.data.read_json import check_depth, parse_json
-from finetune.data.records import FileError, Note, Record, Rejected
+from finetune.data.read.json_rows import check_depth, parse_json
+from finetune.data.read.records import FileError, Note, Record, Rejected
 from finetune.data.types import Conversation, RowError, Sample
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from finetune.checkpointing.weights import TrainedWeights, merged_reader
-from finetune.data.vocabulary import read_json
+from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from model.files import WeightReader
 from model.hf_format import hf_name

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from finetune.data.fields import meaning_of
-from finetune.data.messages import is_blank
 from finetune.data.normalise import normalise
+from finetune.data.normalise.fields import meaning_of
+from finetune.data.normalise.messages import is_blank
+from finetune.data.normalise.tools import normalise_tools
 from finetune.data.read import read_records
-from finetune.data.read_json import parse_json
-from finetune.data.records import Note
-from finetune.data.sources import ROW_SUFFIXES, suffix_of
+from finetune.data.read.json_rows import parse_json
+from finetune.data.read.paths import ROW_SUFFIXES, suffix_of
+from finetune.data.read.records import Note
 from finetune.data.tokenize import Tokenizer
-from finetune.data.tokenize_shared import as_user_error
-from finetune.data.tools import normalise_tools
+from finetune.data.tokenize.shared import as_user_error
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
 

@@ -14,7 +14,7 @@ from finetune.args import TrainArgs
 from finetune.checkpointing.manifest import MANIFEST, Manifest, checkpoint_name, steps_on_disk
 from finetune.config import load_config
 from finetune.data.tokenize import TOKENIZER_FILES, Tokenizer, load_tokenizer
-from finetune.data.vocabulary import read_json
+from finetune.data.tokenize.vocabulary import read_json
 from finetune.distributed import get_rank
 from finetune.errors import UserError
 from finetune.hub import ModelSource, find_model

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from finetune.data.glaive import unquote_glaive_call
-from finetune.data.read_json import parse_json, parse_values
+from finetune.data.normalise.glaive import unquote_glaive_call
+from finetune.data.read.json_rows import parse_json, parse_values
 from finetune.data.types import Message, RowError
 
 

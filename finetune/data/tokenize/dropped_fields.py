@@ -3,9 +3,9 @@
 import re
 from collections.abc import Hashable
 
-from finetune.data.jinja import USE_CHATML, Tools
-from finetune.data.replies import ReplyFinder
-from finetune.data.tokenize_shared import is_trained
+from finetune.data.tokenize.jinja import USE_CHATML, Tools
+from finetune.data.tokenize.replies import ReplyFinder
+from finetune.data.tokenize.shared import is_trained
 from finetune.data.types import Message, RowError
 
 MARKS = re.compile(r"QZ\d+XJ")

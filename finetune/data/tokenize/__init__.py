@@ -65,7 +65,7 @@ def load_tokenizer(
                 f"`chat_template_kwargs` cannot apply: {mistral_file} has Mistral's fixed chat format, "
                 "not a template. Remove the setting."
             )
-        from finetune.data.mistral_tokenizer import MistralTokenizer
+        from finetune.data.tokenize.mistral import MistralTokenizer
 
         return MistralTokenizer(mistral_file, dynamic_chunk_fn_call)
 
@@ -79,7 +79,7 @@ def load_tokenizer(
             f"{folder} has no tokenizer that can be read. "
             "Copy the model's tokenizer.json, tekken.json or tokenizer.model.v* there."
         )
-    from finetune.data.template_tokenizer import load_template_tokenizer
+    from finetune.data.tokenize.template import load_template_tokenizer
 
     kwargs = chat_template_kwargs or {}
     return load_template_tokenizer(folder, chat_template, kwargs, date, dynamic_chunk_fn_call)

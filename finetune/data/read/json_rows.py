@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from finetune.data.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, FileError, Record
+from finetune.data.read.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, FileError, Record
 from finetune.data.types import RowError
 
 INVALID = "The row is not valid JSON. Mend or remove it."

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from finetune.data.fields import CHOSEN_NAMES, MEDIA, REJECTED_NAMES, fold, mapping_note, meaning_of
-from finetune.data.glaive import is_glaive_chat, split_glaive_chat, split_glaive_system
-from finetune.data.messages import NO_MEDIA, ROLES, as_flag, as_text, is_blank, normalise_messages
-from finetune.data.read_json import parse_json
-from finetune.data.records import Rejected
-from finetune.data.tools import normalise_tools
+from finetune.data.normalise.fields import CHOSEN_NAMES, MEDIA, REJECTED_NAMES, fold, mapping_note, meaning_of
+from finetune.data.normalise.glaive import is_glaive_chat, split_glaive_chat, split_glaive_system
+from finetune.data.normalise.messages import NO_MEDIA, ROLES, as_flag, as_text, is_blank, normalise_messages
+from finetune.data.normalise.tools import normalise_tools
+from finetune.data.read.json_rows import parse_json
+from finetune.data.read.records import Rejected
 from finetune.data.types import Conversation, RowError
 
 REJECTED = "The answer is marked as rejected, so it is never trained on."

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from finetune.data.tokenize_shared import check_split_size, make_sample, remembering, strings_in
+from finetune.data.tokenize.shared import check_split_size, make_sample, remembering, strings_in
+from finetune.data.tokenize.word_cache import WordCache, words_are_independent
 from finetune.data.types import RowError, Sample
-from finetune.data.word_cache import WordCache, words_are_independent
 from finetune.errors import UserError
 
 # Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, TextIO, cast
 
-from finetune.data.fields import meaning_of
-from finetune.data.read_json import BLOCK, read_json
-from finetune.data.read_table import Header, find_header, read_delimited, read_parquet
-from finetune.data.records import FileError, Note, Record
+from finetune.data.normalise.fields import meaning_of
+from finetune.data.read.json_rows import BLOCK, read_json
+from finetune.data.read.records import FileError, Note, Record
+from finetune.data.read.table_rows import Header, find_header, read_delimited, read_parquet
 
 HEAD_CHARS = 65_536
 DOCUMENT_CHARS = 1_000_000

@@ -20,7 +20,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers import mistral
 
-from finetune.data import tokenize_shared as shared
+from finetune.data.tokenize import shared
 from finetune.data.types import Conversation, Message, RowError, Sample
 from finetune.errors import UserError
 

@@ -5,10 +5,10 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from finetune.data.jinja import USE_CHATML, ChatTemplate, Tools, for_template
-from finetune.data.tokenize_shared import check_split_size, is_trained
+from finetune.data.tokenize.jinja import USE_CHATML, ChatTemplate, Tools, for_template
+from finetune.data.tokenize.shared import check_split_size, is_trained
+from finetune.data.tokenize.vocabulary import any_of
 from finetune.data.types import Message, RowError
-from finetune.data.vocabulary import any_of
 
 MARK = "QZ7MARK4XJ"
 

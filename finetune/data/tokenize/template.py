@@ -10,12 +10,19 @@ import jinja2
 import numpy as np
 import tokenizers
 
-from finetune.data import tokenize_shared as shared
-from finetune.data.dropped_fields import check_nothing_dropped, shape_of
-from finetune.data.jinja import USE_CHATML, ChatTemplate, Tools, for_template, read_source, with_defaults
-from finetune.data.replies import ReplyFinder, opens_thought, reply_separator, text_after, tool_probe
+from finetune.data.tokenize import shared
+from finetune.data.tokenize.dropped_fields import check_nothing_dropped, shape_of
+from finetune.data.tokenize.jinja import (
+    USE_CHATML,
+    ChatTemplate,
+    Tools,
+    for_template,
+    read_source,
+    with_defaults,
+)
+from finetune.data.tokenize.replies import ReplyFinder, opens_thought, reply_separator, text_after, tool_probe
+from finetune.data.tokenize.vocabulary import Vocabulary, any_of
 from finetune.data.types import Conversation, Message, RowError, Sample
-from finetune.data.vocabulary import Vocabulary, any_of
 from finetune.errors import UserError
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any, NamedTuple, TextIO
 
-from finetune.data.fields import CHOSEN_NAMES, fold, meaning_of
-from finetune.data.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
+from finetune.data.normalise.fields import CHOSEN_NAMES, fold, meaning_of
+from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
 from finetune.data.types import RowError
 from finetune.errors import import_extra
 

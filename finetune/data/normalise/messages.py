@@ -5,10 +5,10 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from finetune.data.fields import MEDIA, fold, mapping_note
-from finetune.data.read_json import Number
-from finetune.data.records import MAX_MESSAGES
-from finetune.data.tools import link_results, normalise_calls
+from finetune.data.normalise.fields import MEDIA, fold, mapping_note
+from finetune.data.normalise.tools import link_results, normalise_calls
+from finetune.data.read.json_rows import Number
+from finetune.data.read.records import MAX_MESSAGES
 from finetune.data.types import Message, RowError
 from finetune.errors import did_you_mean
 
