@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from finetune.config import BOOLEANS, Unquoted, convert
-from finetune.errors import SharedError, UserError, did_you_mean
+from finetune.errors import UserError, did_you_mean
 
 
 def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArguments:
@@ -61,12 +61,10 @@ def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | No
     try:
         arguments = _parse(inspect.signature(command), argv)
         command(*arguments.args, **arguments.kwargs)
-    except SharedError as error:
-        from finetune.distributed import from_all_ranks, get_rank
-
-        if get_rank() == 0:
-            print(f"Error: {error}", file=sys.stderr, flush=True)
-        from_all_ranks(None)  # a launcher ends all ranks when the first exits, so let rank 0 speak first
-        sys.exit(1)
-    except UserError as error:
+    except Exception as error:
+        is_mistake = isinstance(error, UserError)
+        if distributed := sys.modules.get("finetune.distributed"):  # not imported here: it loads PyTorch
+            distributed.end_ranks(f"Error: {error if is_mistake else distributed.describe_failure()}")
+        if not is_mistake:
+            raise
         sys.exit(f"Error: {error}")

@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -16,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from finetune.errors import SharedError, UserError
+from finetune.heartbeat import Heartbeat
 
 Value = TypeVar("Value")
 
@@ -25,7 +28,7 @@ def join_ranks() -> None:
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return
     if torch.cuda.is_available():
-        local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
         if local_rank >= gpus:
             raise UserError(f"This machine has {gpus} GPUs. Launch with `--nproc-per-node {gpus}`")
         torch.cuda.set_device(local_rank)
@@ -33,7 +36,22 @@ def join_ranks() -> None:
     store = dist.PrefixStore(_agree_on_a_new_name(store, rank, world_size), store)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    Heartbeat().start()
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    # Python sets `last_value` once it has shown an exception that nobody caught.
+    end_ranks(f"Error: Rank {get_rank()} failed, as shown above" if hasattr(sys, "last_value") else "")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def end_ranks(error: str) -> None:
+    """Given an error, shows it once and ends every rank. Returns if no launcher's ranks are running."""
+    for thread in threading.enumerate():
+        if isinstance(thread, Heartbeat):
+            thread.end(error)
 
 
 def _agree_on_a_new_name(store: dist.Store, rank: int, world_size: int) -> str:
@@ -127,6 +145,10 @@ def receive(shape: torch.Size, dtype: torch.dtype, from_rank: int) -> torch.Tens
     return tensor
 
 
+def describe_failure() -> str:
+    return f"Rank {get_rank()} failed:\n{traceback.format_exc().rstrip()}"
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """If the body fails on one rank, it fails on all. The body must not wait for other ranks."""
@@ -135,8 +157,8 @@ def together() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         raise SharedError(next(filter(None, from_all_ranks(str(error))))) from error
-    except Exception as error:
-        from_all_ranks(f"Rank {get_rank()} failed: {error!r}")
+    except Exception:
+        from_all_ranks(describe_failure())
         raise
     if failure := next(filter(None, from_all_ranks("")), None):
         raise SharedError(failure)

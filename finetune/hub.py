@@ -60,6 +60,7 @@ def _download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
+    # The client locks each file, so of the ranks that share a cache, one downloads it and the rest wait.
     bar = None if any(pattern.endswith(".safetensors") for pattern in patterns) else _NoBar
     try:
         return Path(
