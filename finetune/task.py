@@ -1,5 +1,6 @@
 """All that the loop and its checkpoints know of what is being trained."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -7,10 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from finetune.args import TrainArgs
+from finetune.args import TrainArgs, require
 from finetune.checkpointing.weights import TrainedWeights
 from finetune.data.loader import RunPlan, Step
 from finetune.distributed import together
+from finetune.hub import _download
 from finetune.language import LanguageTask
 from finetune.parallel import Parallel
 from finetune.setup import open_inputs
@@ -52,9 +54,32 @@ class Task(Protocol):
         """Another tool's adapter, under the model's parameter names."""
 
 
+def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
+    """Whether it names a diffusers pipeline, in a folder or on the Hub."""
+    folder = Path(model_id_or_path).expanduser()
+    if not folder.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model_id_or_path):
+        folder = _download(model_id_or_path, commit, ["model_index.json", "config.json", "params.json"])
+    return (folder / "model_index.json").is_file()
+
+
+def trains_diffusion(args: TrainArgs, hub_commit: str | None = None) -> bool:
+    if is_pipeline(args.model_id_or_path, hub_commit):
+        return True
+    problem = "is for diffusion, but `model_id_or_path` is not a pipeline with a model_index.json"
+    require(not args.data.dataset_config, "data.dataset_config", problem)
+    require(args.data.precompute, "data.precompute", problem)
+    return False
+
+
 def open_task(args: TrainArgs, hub_commit: str | None, date: str) -> Task:
     """Whatever can be refused is refused before any weights are fetched."""
     parallel = Parallel(args.parallel)
+    with together():
+        is_diffusion = trains_diffusion(args, hub_commit)
+    if is_diffusion:
+        from finetune.diffusion.task import DiffusionTask
+
+        return DiffusionTask(args, hub_commit, parallel)
     with together():
         inputs = open_inputs(args, hub_commit, date)
     return LanguageTask(args, inputs, parallel)

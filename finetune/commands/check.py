@@ -21,6 +21,7 @@ from finetune.forecast import describe_memory, describe_sharing
 from finetune.parallel.degrees import fit_degrees
 from finetune.run_dir import require_free_run_dir
 from finetune.setup import open_inputs
+from finetune.task import trains_diffusion
 
 SIMULATED_PACKS = 20_000
 SHOWN_CHARS = 1_200  # of each trained or untrained stretch of the sample
@@ -43,6 +44,10 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     parallel = args.parallel
     fewest = (parallel.dp_degree or 1) * (parallel.dp_shards or 1) * parallel.tp_degree * parallel.cp_degree
     degrees = fit_degrees(parallel, gpus or fewest)
+    if trains_diffusion(args):
+        from finetune.diffusion.check import check_diffusion
+
+        return check_diffusion(args, dump, gpu_gib, degrees.data_ranks)
     if dump:
         _refuse_to_overwrite(Path(dump).expanduser(), args)
     try:

@@ -18,6 +18,7 @@ from finetune.inference.session import (
     say_labelled,
     write_new_file,
 )
+from finetune.task import is_pipeline
 
 
 def generate(
@@ -41,8 +42,16 @@ def generate(
 ) -> None:
     """Answer --prompt TEXT, or each prompt of --prompts FILE. docs/inference.md explains every option.
 
-    PATH is a run folder, a checkpoint, a model folder or a Hub id.
+    PATH is a run folder, a checkpoint, a model folder or a Hub id. A diffusion model writes images or
+    videos to the folder --out, and has the options in docs/diffusion.md.
     """
+    defaults = generate.__kwdefaults__ or {}
+    given = {key: value for key, value in locals().items() if value != defaults.get(key, value)} | settings
+    places = ("pytorch_lora_weights.safetensors", "transformer", "diffusers", "checkpoints/*/diffusers")
+    if any(any(Path(path).expanduser().glob(place)) for place in places) or is_pipeline(path):
+        from finetune.diffusion.generate import generate_media
+
+        return generate_media(path, given)
     require_known(settings, MODEL_SETTINGS + ("data.columns",) * bool(prompts), generate.__annotations__)
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)

@@ -26,6 +26,9 @@ class DataArgs:
     on_error: Literal["stop", "skip"] = "stop"
     too_long: Literal["drop", "truncate", "stop"] = "drop"
     share_prefixes: bool = True
+    # For diffusion models only.
+    dataset_config: str = ""
+    precompute: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:

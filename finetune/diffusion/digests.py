@@ -1,0 +1,31 @@
+"""Files count by their bytes, since a size and a time can stay the same through an edit."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from finetune.distributed import from_all_ranks, get_rank, get_world_size, together
+from finetune.errors import SharedError
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def shared_among_ranks(work: Callable[[Path], Any], paths: Sequence[Path]) -> list[Any]:
+    """Every rank does a part, on a few threads, and gets all the results."""
+    if len(set(from_all_ranks(digest_of([path.name for path in paths])))) > 1:
+        raise SharedError("The machines read different data or models. Give each the same files")
+    ranks = get_world_size()
+    with together(), ThreadPoolExecutor(4) as threads:
+        own = list(threads.map(work, paths[get_rank() :: ranks]))
+    parts = from_all_ranks(own)
+    return [parts[index % ranks][index // ranks] for index in range(len(paths))]

@@ -1,0 +1,214 @@
+"""What differs between the model families. Each recipe mirrors the family's pipeline in diffusers.
+
+Until `lay_out`, a batch of latents is (batch, channels, frames, height, width), and an image has one frame.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.errors import SettingError
+
+GUIDANCE = 1.0  # what a model that takes guidance as an input is trained at
+
+
+class Size(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+class Family:
+    """Flow matching: the input lies between a latent and noise, and the target is the way to the noise."""
+
+    is_video = True
+    splits_context = False
+    text_names = ["encoder_hidden_states"]  # the arguments that the results of `encode_prompt` become
+    text_options: dict[str, Any] = {"do_classifier_free_guidance": False}
+
+    def __init__(self, pipe: Any) -> None:
+        """`pipe` needs its configurations only, and no weights."""
+        self.pipe, self.config = pipe, pipe.transformer.config
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The frames, and the pixels along a side, that make one token."""
+        pipe = self.pipe
+        return pipe.vae_scale_factor_temporal, pipe.vae_scale_factor_spatial * self.config.patch_size
+
+    def nearest_valid(self, size: Size) -> Size:
+        """The first frame is encoded alone, and the rest in groups."""
+        frames, side = self.grid
+        height, width = (max((pixels + side // 2) // side, 1) * side for pixels in size[1:])
+        return Size(1 + (size.frames - 1 + frames // 2) // frames * frames * self.is_video, height, width)
+
+    def tokens(self, size: Size) -> int:
+        frames, side = self.grid
+        return (1 + (size.frames - 1) // frames) * (size.height // side) * (size.width // side)
+
+    def normalise(self, vae: Any, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        """From the VAE's distribution to that of the latents which the transformer sees."""
+        shift, scale = (torch.as_tensor(x).to(mean).view(-1, 1, 1, 1) for x in self.shift_and_scale(vae))
+        return (mean - shift) * scale, std * scale
+
+    def shift_and_scale(self, vae: Any) -> tuple[Any, Any]:
+        return 0.0, vae.config.scaling_factor
+
+    def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The input, the target and the timestep. `level` runs from 0 (clean) to 1, for each sample."""
+        return latents.lerp(noise, level.view(-1, 1, 1, 1, 1)), noise - latents, 1000 * level
+
+    def lay_out(self, latents: Tensor) -> Tensor:
+        return latents
+
+    def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
+        """What the transformer takes besides the input, the timestep and the text."""
+        return {}
+
+    def example(
+        self, latents: Tensor, noise: Tensor, level: Tensor, size: Size, text: dict[str, Tensor]
+    ) -> tuple[dict[str, Any], Tensor]:
+        """All the transformer's arguments, and what it should return."""
+        noisy, target, timestep = self.add_noise(latents, noise, level)
+        inputs = {"hidden_states": self.lay_out(noisy).to(text[self.text_names[0]]), "timestep": timestep}
+        return inputs | text | self.arguments(latents, size, text), self.lay_out(target)
+
+
+class CogVideoX(Family):
+    """The one family that predicts a velocity, at whole timesteps."""
+
+    def __init__(self, pipe: Any) -> None:
+        super().__init__(pipe)
+        if (kind := pipe.scheduler.config.prediction_type) != "v_prediction":
+            raise SettingError(
+                "model_id_or_path", f"has a scheduler for {kind}. CogVideoX needs v_prediction"
+            )
+
+    def normalise(self, vae: Any, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        # Version 1.5 takes latent frames in pairs. Sampling drops a spare one from the front.
+        frames = [0] * (-mean.size(2) % (self.config.patch_size_t or 1)) + list(range(mean.size(2)))
+        return super().normalise(vae, mean[:, :, frames], std[:, :, frames])
+
+    def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scheduler, steps = self.pipe.scheduler, self.pipe.scheduler.config.num_train_timesteps
+        timestep = (level * steps).long().clamp(max=steps - 1)
+        noisy = scheduler.add_noise(latents, noise, timestep)
+        return noisy, scheduler.get_velocity(latents, noise, timestep), timestep
+
+    def lay_out(self, latents: Tensor) -> Tensor:
+        return latents.transpose(1, 2)
+
+    def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
+        if not self.config.use_rotary_positional_embeddings:
+            return {}
+        rotary = self.pipe._prepare_rotary_positional_embeddings
+        return {"image_rotary_emb": rotary(size.height, size.width, latents.size(2), latents.device)}
+
+
+class CogView4(Family):
+    is_video = False
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return 1, self.pipe.vae_scale_factor * self.config.patch_size
+
+    def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A larger image gets more noise than its timestep says."""
+        scheduler, tokens = self.pipe.scheduler.config, latents.shape[3:].numel() / self.config.patch_size**2
+        shift = scheduler.base_shift + scheduler.max_shift * math.sqrt(tokens / scheduler.base_image_seq_len)
+        noisy, target, _ = super().add_noise(latents, noise, shift * level / (1 + (shift - 1) * level))
+        return noisy, target, 1000 * level
+
+    def lay_out(self, latents: Tensor) -> Tensor:
+        return latents.squeeze(2)
+
+    def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
+        sides = text["encoder_hidden_states"].new_tensor([size[1:]] * len(latents))
+        return {"original_size": sides, "target_size": sides, "crop_coords": torch.zeros_like(sides)}
+
+
+class Flux(Family):
+    is_video = False
+    splits_context = True
+    text_names = ["encoder_hidden_states", "pooled_projections"]
+    text_options: dict[str, Any] = {}
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return 1, self.pipe.vae_scale_factor * 2
+
+    def shift_and_scale(self, vae: Any) -> tuple[Any, Any]:
+        return vae.config.shift_factor, vae.config.scaling_factor
+
+    def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        noisy, target, _ = super().add_noise(latents, noise, level)
+        return noisy, target, level
+
+    def lay_out(self, latents: Tensor) -> Tensor:
+        images = latents.squeeze(2).contiguous()
+        return self.pipe._pack_latents(images, *images.shape)
+
+    def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
+        words, (batch, _, _, height, width) = text["encoder_hidden_states"], latents.shape
+        places = self.pipe._prepare_latent_image_ids(
+            batch, height // 2, width // 2, words.device, words.dtype
+        )
+        guidance = latents.new_full([batch], GUIDANCE) if self.config.guidance_embeds else None
+        return {"img_ids": places, "txt_ids": words.new_zeros(words.size(1), 3), "guidance": guidance}
+
+
+class HunyuanVideo(Family):
+    text_names = ["encoder_hidden_states", "pooled_projections", "encoder_attention_mask"]
+    text_options: dict[str, Any] = {}
+
+    def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
+        return {"guidance": latents.new_full([len(latents)], 1000 * GUIDANCE)}
+
+
+class LTXVideo(Family):
+    text_names = ["encoder_hidden_states", "encoder_attention_mask"]
+    frame_rate = 25  # what sampling assumes
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.pipe.vae_temporal_compression_ratio, self.pipe.vae_spatial_compression_ratio
+
+    def shift_and_scale(self, vae: Any) -> tuple[Any, Any]:
+        return vae.latents_mean, vae.config.scaling_factor / vae.latents_std
+
+    def lay_out(self, latents: Tensor) -> Tensor:
+        return self.pipe._pack_latents(latents, self.config.patch_size, self.config.patch_size_t)
+
+    def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
+        frames, side = self.grid
+        shape = dict(zip(("num_frames", "height", "width"), latents.shape[2:], strict=True))
+        return shape | {"rope_interpolation_scale": (frames / self.frame_rate, side, side)}
+
+
+class Wan(Family):
+    splits_context = True
+    # `encode_prompt` alone would take 226 tokens, but sampling takes 512.
+    text_options = Family.text_options | {"max_sequence_length": 512}
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        pipe = self.pipe
+        return pipe.vae_scale_factor_temporal, pipe.vae_scale_factor_spatial * self.config.patch_size[1]
+
+    def shift_and_scale(self, vae: Any) -> tuple[Any, Any]:
+        return vae.config.latents_mean, 1 / torch.tensor(vae.config.latents_std)
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "CogVideoXPipeline": CogVideoX,
+    "CogView4Pipeline": CogView4,
+    "FluxPipeline": Flux,
+    "HunyuanVideoPipeline": HunyuanVideo,
+    "LTXPipeline": LTXVideo,
+    "WanPipeline": Wan,
+}

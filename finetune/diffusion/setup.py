@@ -1,0 +1,63 @@
+"""All that a diffusion run reads and checks before it needs weights. `finetune check` stops here."""
+
+from fnmatch import fnmatchcase
+
+from finetune.args import TrainArgs, require
+from finetune.checkpointing.record import dotted_settings
+from finetune.diffusion.dataset import Dataset, load_dataset
+from finetune.diffusion.families import Family
+from finetune.diffusion.network import feed_forwards, lora_targets
+from finetune.diffusion.pipeline import Pipeline
+from finetune.distributed import together
+from finetune.parallel.degrees import require_divides
+
+# Every other setting is refused unless it has its default, a new one included.
+APPLIES = (
+    *("model_id_or_path", "run_dir", "seed", "cache_dir"),
+    *("data.dataset_config", "data.precompute", "data.eval_fraction"),
+    *("batch_size", "num_microbatches", "packs_per_step", "max_steps", "epochs", "optim.*", "max_norm"),
+    *("lora.enable", "lora.rank", "lora.scaling", "lora.dropout", "lora.target_modules"),
+    *("param_dtype", "base_dtype", "checkpoint", "compile", "eval_freq", "no_eval", "early_stopping.*"),
+    *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters", "resume.*"),
+    *("parallel.dp_*", "parallel.[tc]p_degree", "parallel.reduce_dtype", "parallel.local_sgd_steps"),
+    *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
+)
+SPLIT_TEXT_TOKENS = 512  # Flux spreads its text over the ranks too
+
+
+def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tuple[Pipeline, Dataset]:
+    """Call it on every rank."""
+    with together():
+        _require_settings_apply(args)
+        pipeline = Pipeline(args.model_id_or_path, hub_commit)
+        lora_targets(pipeline.family.pipe.transformer, args.lora)
+        _require_model_splits(args, pipeline.family)
+    dataset = load_dataset(args, pipeline.family)
+    with together():
+        for size in sorted({sample.size for sample in dataset.train + dataset.eval}):
+            tokens = {f"tokens of a sample at {size}": pipeline.family.tokens(size)}
+            require_divides("cp_degree", args.parallel.cp_degree, tokens)
+    return pipeline, dataset
+
+
+def _require_settings_apply(args: TrainArgs) -> None:
+    defaults = dotted_settings(TrainArgs())
+    for key, value in dotted_settings(args).items():
+        applies = any(fnmatchcase(key, pattern) for pattern in APPLIES)
+        require(applies or value == defaults.get(key, ...), key, "does not apply to diffusion. Remove it")
+    require(args.checkpoint != "offload", "checkpoint", "cannot be `offload` for diffusion. Use true")
+    require(args.base_dtype != "nf4", "base_dtype", "cannot be nf4 for diffusion. Use float8")
+
+
+def _require_model_splits(args: TrainArgs, family: Family) -> None:
+    if args.parallel.cp_degree > 1:
+        require(family.splits_context, "parallel.cp_degree", "is for Flux and Wan only. Set it to 1")
+        sizes = {"heads": family.config.num_attention_heads}
+        if "txt_ids" in family.pipe.transformer._cp_plan[""]:
+            sizes["text tokens"] = SPLIT_TEXT_TOKENS
+        require_divides("cp_degree", args.parallel.cp_degree, sizes)
+    for module in feed_forwards(family.pipe.transformer) if args.parallel.tp_degree > 1 else []:
+        columns = module.net[2].in_features
+        is_plain = module.net[0].proj.out_features == columns
+        require(is_plain, "parallel.tp_degree", "cannot split this model's gated feed-forward. Set it to 1")
+        require_divides("tp_degree", args.parallel.tp_degree, {"feed-forward columns": columns})
