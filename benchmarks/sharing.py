@@ -28,6 +28,16 @@ def distinct_rows(path: str, copy: Path) -> str:
     return str(copy)
 
 
+def without_repeats(args: TrainArgs, most_steps: int) -> TrainArgs:
+    """Steps in which no row comes twice: those within the first epoch, or one whole epoch each."""
+    (source,) = open_inputs(args).datasets.train
+    if whole_steps := plan_run(args, [source]).total_steps - 1:
+        return replace(args, epochs=None, max_steps=min(most_steps, whole_steps))
+    return replace(
+        args, epochs=None, max_steps=most_steps, seq_len=int(source.sizes.sum()), num_microbatches=1
+    )
+
+
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -54,11 +64,7 @@ def main() -> None:
             args = replace(
                 args, seq_len=options.seq_len, num_microbatches=options.packs, max_steps=None, epochs=1
             )
-            # Only steps that lie wholly in the first epoch, in which no row comes twice.
-            whole_steps = plan_run(args, open_inputs(args).datasets.train).total_steps - 1
-            if whole_steps < 1:
-                raise SystemExit(f"{path} does not fill one step. Lower --seq_len or --packs")
-            args = replace(args, epochs=None, max_steps=min(options.steps, whole_steps))
+            args = without_repeats(args, options.steps)
 
             contenders = {
                 "sharing off": replace(args, data=replace(data, share_prefixes=False)),
@@ -69,7 +75,7 @@ def main() -> None:
             results: dict[str, Measured] = {}
             for label, settings in contenders.items():
                 run = replace(settings, run_dir=str(folder / f"{index} {label}"))
-                result = measure(label, run, warm_up=min(whole_steps - 1, 1))
+                result = measure(label, run, warm_up=int(args.max_steps != 1))
                 if isinstance(result, Measured):
                     results[label] = result
                 print(table_row([Path(path).name, label], result, results.get("sharing off")), flush=True)

@@ -47,7 +47,6 @@ CPU_CASES = [
         {"seq_len": 896, "max_steps": 8},
         {
             "ours": {},
-            "ours, two packs of 448": {"seq_len": 448, "num_microbatches": 2},
             "ours, recomputing": RECOMPUTE,
         },
         NO_RECOMPUTE,
@@ -75,12 +74,16 @@ def run_case(case: Case, folder: Path, options: argparse.Namespace) -> dict[str,
 
     peers = [name for name in PEERS if find_spec(PEERS[name]) and re.search(options.peers, name)]
     contenders = {name: case.peers for name in peers if case.peers is not None} | case.ours
-    results = {}
-    for index, (name, settings) in enumerate(contenders.items()):
-        places = {"run_dir": str(work / str(index)), "cache_dir": str(folder)}
-        args = TrainArgs(data, model, no_ckpt=True, **places | shape | settings)
-        results[name] = measure(name, args, case.warm_up, gib)
-    return results
+    rounds: dict[str, list[Measured | str]] = {name: [] for name in contenders}
+    for _ in range(options.rounds):  # in turn, so that a slow spell of the machine is shared
+        for name, settings in contenders.items():
+            places = {"run_dir": f"{tempfile.mkdtemp(dir=work)}/run", "cache_dir": str(folder)}
+            args = TrainArgs(data, model, no_ckpt=True, **places | shape | settings)
+            rounds[name].append(measure(name, args, case.warm_up, gib))
+    return {
+        name: sorted(results, key=lambda result: getattr(result, "speed", 0))[len(results) // 2]
+        for name, results in rounds.items()
+    }
 
 
 def main() -> None:
@@ -89,6 +92,7 @@ def main() -> None:
     parser.add_argument("--peers", default="", help="the same, for the installed peers")
     parser.add_argument("--data", help="conversations for the CPU case, in place of generated ones")
     parser.add_argument("--rehearse", action="store_true", help="the GPU cases at a toy size, on any device")
+    parser.add_argument("--rounds", type=int, default=1, help="of which the median one is shown")
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"

@@ -94,6 +94,10 @@ def _parse(text: str, origin: str, prefix: str, places: dict[str, str]) -> Any:
                 raise UserError(f"{place}: {error}") from error
         return group
 
+    if pasted := re.search(r"^(```|( *[\w.]+:)? *\xa0)", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.start()) + 1
+        cause = "a Markdown fence. Remove it" if "`" in pasted[0] else "a no-break space. Type a plain one"
+        raise UserError(f"{origin}, line {line}: this has {cause}")
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         return root and plain(root, prefix, 0)

@@ -90,6 +90,8 @@ def test_overrides_keep_their_siblings(tmp_path):
         ("max_steps: 3\nepochs: 1", "Keep one"),
         ("lora: {enable: false}\nsave_adapters: true", "no adapter"),
         ("data:\n\tshuffle: true", "line 2: not valid YAML"),
+        ("seed: 1\nseq_len:\xa08", "line 2: this has a no-break space"),
+        ("```yaml\nseed: 1\n```", "line 1: this has a Markdown fence"),
         ("wandb: {key: abc}", "WANDB_API_KEY"),
         ("seed: " + "[" * 5000, "limit"),
         ("a: &a [*a]", "limit"),
