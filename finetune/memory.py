@@ -13,14 +13,16 @@ from finetune.args import TrainArgs
 from finetune.errors import UserError
 from finetune.loss import CHUNK_LOGITS
 from finetune.parallel.degrees import Degrees, split_shape
+from finetune.quantise import stored_as
 from finetune.speedups import Keep, MemoryPlan
 from model.args import ModelArgs
+from model.quantised import NF4_BLOCK
 from model.transformer import Transformer
 
 GIB = 2**30
 USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
 TILE = 8192
-QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 4 / 64, "bfloat16": 2, "float16": 2, "float32": 4}
+QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass
@@ -56,7 +58,9 @@ class MemoryModel:
         in_blocks, outside, trained = 0.0, 0.0, 0.0
         for name, param in network.named_parameters():
             is_quantised = name.startswith("layers") and param.dim() > 1 and not param.requires_grad
-            size = QUANTISED_BYTES.get(self.args.base_dtype if is_quantised else "", self.dtype.itemsize)
+            size = QUANTISED_BYTES.get(
+                stored_as(name, self.args.base_dtype) if is_quantised else "", self.dtype.itemsize
+            )
             if name.startswith("layers"):
                 in_blocks += size * param.numel()
             else:

@@ -26,9 +26,16 @@ def quantise_frozen(blocks: Iterable[nn.Module], kind: str, device: torch.device
     """Routers are left alone: they are tiny, and a rounding there sends a token to another expert."""
     if kind == "nf4":
         import_extra("bitsandbytes", "nf4", "`base_dtype: nf4`")
-    for parent in [
-        module for block in blocks for module in block.modules() if not isinstance(module, MoeLayer)
-    ]:
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear | GroupedLinear) and not child.weight.requires_grad:
-                setattr(parent, name, QuantisedLinear(child, kind, device))
+    for block in blocks:
+        for name, layer in list(block.named_modules()):
+            parent = block.get_submodule(name.rpartition(".")[0])
+            is_frozen = isinstance(layer, nn.Linear | GroupedLinear) and not layer.weight.requires_grad
+            if is_frozen and not isinstance(parent, MoeLayer):
+                quantised = QuantisedLinear(layer, stored_as(name, kind), device)
+                quantised.multiplies_in_float8 &= kind == "float8"
+                block.set_submodule(name, quantised)
+
+
+def stored_as(name: str, kind: str) -> str:
+    """Keys and values are a small share of the weights, and in 4 bits cause a quarter of the error."""
+    return "float8" if kind == "nf4" and {"wk", "wv"} & set(name.split(".")) else kind

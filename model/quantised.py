@@ -1,5 +1,7 @@
 """Frozen linear layers whose weights rest in fewer bits."""
 
+from itertools import product
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,29 +9,50 @@ from torch import Tensor, nn
 from model.float8 import FLOAT8, Float8Product, has_float8_kernel, has_float8_shape, to_float8
 from model.moe import grouped_product
 
-NF4_BLOCK = 64  # weights that share a scale
+NF4_BLOCK = 32  # weights that share a bf16 scale
+
+
+def _from_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Importing bitsandbytes, which the caller does, registers its operators."""
+    shape = [scales.numel(), NF4_BLOCK]
+    return torch.ops.bitsandbytes.dequantize_4bit(
+        codes.reshape(-1, 1), scales.flatten().float(), NF4_BLOCK, "nf4", shape, dtype
+    )
+
+
+def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Scaling a block by its largest weight is seldom best. Each takes the best of four tries:
+    mirrored or not, as the levels are lopsided, and clipped or not; then the least-squares scale.
+    """
+    blocks, tries = blocks.float(), []
+    for sign, share in product((1, -1), (1, 0.85)):
+        limit = share * blocks.abs().amax(1, keepdim=True)
+        clipped = (sign * blocks).clamp(-limit, limit)
+        codes, largest = torch.ops.bitsandbytes.quantize_4bit(clipped, NF4_BLOCK, "nf4", torch.uint8)
+        levels = _from_nf4(codes, torch.ones_like(largest), torch.float32)
+        scales = (levels * blocks).sum(1) / levels.square().sum(1).clamp(min=1e-12)
+        errors = (levels * scales[:, None] - blocks).square().sum(1)
+        tries.append((errors, codes.view(len(blocks), -1), scales))
+    errors, codes, scales = map(torch.stack, zip(*tries, strict=True))
+    best = errors.argmin(0), torch.arange(len(blocks), device=blocks.device)
+    return codes[best], scales[best].bfloat16()
 
 
 def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Codes and fp32 scales. Both keep the weight's leading axes, so they shard as it would."""
+    """Codes and scales. Both keep the weight's leading axes, so they shard as it would."""
     leading = weight.shape[:-1]
     if kind == "float8":
         return to_float8(weight)
-    if kind == "nf4":  # importing bitsandbytes, which the caller does, registers its operators
-        codes, scales = torch.ops.bitsandbytes.quantize_4bit(
-            weight.contiguous(), NF4_BLOCK, kind, torch.uint8
-        )
+    if kind == "nf4":
+        parts = weight.reshape(-1, NF4_BLOCK).split(2**17)  # the search takes several fp32 copies
+        codes, scales = map(torch.cat, zip(*map(_to_nf4, parts), strict=True))
         return codes.view(*leading, -1), scales.view(*leading, -1)
     return weight.to(getattr(torch, kind)), weight.new_ones(*leading, 1, dtype=torch.float32)
 
 
 def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     if codes.dtype == torch.uint8:
-        shape = [codes.shape[:-1].numel(), 2 * codes.size(-1)]
-        rows = torch.ops.bitsandbytes.dequantize_4bit(
-            codes.reshape(-1, 1), scales.flatten(), NF4_BLOCK, "nf4", shape, dtype
-        )
-        return rows.view(*codes.shape[:-1], -1)
+        return _from_nf4(codes, scales, dtype).view(*codes.shape[:-1], -1)
     weight = codes.to(dtype)
     return weight.mul_(scales) if codes.dtype == FLOAT8 else weight
 
@@ -65,20 +88,14 @@ class QuantisedLinear(nn.Module):
         weight = linear.get_parameter("weight")
         *leading, in_features = weight.shape
         if kind == "nf4":
-            codes, scales = (
-                weight.new_empty(*leading, in_features // 2, dtype=torch.uint8),
-                in_features // NF4_BLOCK,
-            )
+            codes = weight.new_empty(*leading, in_features // 2, dtype=torch.uint8)
+            scales = weight.new_empty(*leading, in_features // NF4_BLOCK, dtype=torch.bfloat16)
         else:
-            codes, scales = (
-                torch.empty_like(weight, dtype=FLOAT8 if kind == "float8" else getattr(torch, kind)),
-                1,
-            )
+            codes = torch.empty_like(weight, dtype=FLOAT8 if kind == "float8" else getattr(torch, kind))
+            scales = weight.new_empty(*leading, 1, dtype=torch.float32)
         self.kind = kind
         self.weight = nn.Parameter(codes, requires_grad=False)
-        self.scales = nn.Parameter(
-            weight.new_empty(*leading, scales, dtype=torch.float32), requires_grad=False
-        )
+        self.scales = nn.Parameter(scales, requires_grad=False)
         self.bias = getattr(linear, "bias", None)
         self.multiplies_in_float8 = kind == "float8" and has_float8_kernel(device, weight.dtype)
 

@@ -29,7 +29,7 @@ def relative_error(got, wanted):
 
 
 @pytest.mark.parametrize(
-    ("kind", "bits", "error"), [("float8", 8.5, 0.03), ("nf4", 4.5, 0.1), ("bfloat16", 16.5, 0.003)]
+    ("kind", "bits", "error"), [("float8", 8.5, 0.03), ("nf4", 4.5, 0.083), ("bfloat16", 16.5, 0.003)]
 )
 def test_gradients_are_those_of_the_rounded_weights(tmp_path, kind, bits, error):
     folder = write_model(tmp_path, "qwen3_moe", **SHAPE)
@@ -43,7 +43,8 @@ def test_gradients_are_those_of_the_rounded_weights(tmp_path, kind, bits, error)
             dequantise(layer.weight, layer.scales, torch.float32),
         )
         assert 0 < relative_error(rounded, weight) < error
-        assert 8 * (layer.weight.nbytes + layer.scales.nbytes) <= bits * weight.numel()
+        allowed = max(bits, 8.5) if ".wk." in name or ".wv." in name else bits
+        assert 8 * (layer.weight.nbytes + layer.scales.nbytes) <= allowed * weight.numel()
         weight.copy_(rounded)
     torch.testing.assert_close(loss_and_gradients(quantised), loss_and_gradients(plain))
 
@@ -79,7 +80,7 @@ def test_quantised_runs_shard_and_merge_into_the_original_weights(tmp_path):
 
 
 def test_what_cannot_be_quantised_is_refused(tmp_path):
-    with pytest.raises(UserError, match="divisible by 64"):
+    with pytest.raises(UserError, match="divisible by 32"):
         run_training(tiny_args(tmp_path, base_dtype="nf4"))
     with pytest.raises(UserError, match="needs LoRA"):
         tiny_args(tmp_path, {"lora.enable": False}, base_dtype="float8")
