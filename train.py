@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
+from finetune import schedule_free
 from finetune.args import TrainArgs
 from finetune.checkpointing.checkpointer import Checkpointer
 from finetune.checkpointing.resume import Run
@@ -15,11 +16,14 @@ from finetune.cli import run_command
 from finetune.config import checked_copy, load_config
 from finetune.data.loader import Step
 from finetune.distributed import get_device, get_rank, join_ranks, together
+from finetune.early_stopping import describe_best, has_stopped, note_eval
 from finetune.eval import evaluate
 from finetune.memory import explain_out_of_memory
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
-from finetune.monitoring.console import console_logging
+from finetune.monitoring.console import console_logging, recorded_log
 from finetune.monitoring.monitor import Monitor
+from finetune.monitoring.profiler import profiled
+from finetune.monitoring.trackers import Trackers, import_trackers
 from finetune.optimizer import Optimizer
 from finetune.schedule import learning_rate
 from finetune.signals import Stopped
@@ -33,6 +37,10 @@ def train(config: str, **overrides: object) -> None:
     join_ranks()
     with together():
         args = load_config(config, overrides)
+    train_or_exit(args)
+
+
+def train_or_exit(args: TrainArgs) -> None:
     try:
         with ExitStack() as exit_stack:
             _train(args, exit_stack)
@@ -51,24 +59,30 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     with ExitStack() as own_stack:
         with together():
             args = checked_copy(args)
+            import_trackers(args)  # a missing extra is heard of before any weights are fetched
+            if args.optim.name == "schedule_free":
+                schedule_free.import_package()
         run = Run(args, own_stack)
         args = run.args  # with the choices that an earlier start made
 
-        task = open_task(args, run.hub_commit, run.date)
+        with recorded_log() as summary:  # of the data and the memory, for `finetune report`
+            task = open_task(args, run.hub_commit, run.date)
         trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
         prepare_mixed_precision(trained.values(), task.dtype, torch.float32)
         optimizer = Optimizer(trained, args)
         position = run.begin(task, optimizer)
+        trackers = own_stack.enter_context(Trackers(args, run.record))
         if run.is_finished:
-            logger.info(
-                f"This run finished at step {run.record.step}. Raise `max_steps` or `epochs` to go on"
-            )
+            is_early = run.record.step < run.record.total_steps
+            limit = "`early_stopping.patience`" if is_early else "`max_steps` or `epochs`"
+            logger.info(f"This run finished at step {run.record.step}. Raise {limit} to go on")
             return
 
         count, dtype_name = sum(p.numel() for p in trained.values()), run.record.settings["param_dtype"]
         logger.info(f"Training {count:,} parameters in {dtype_name} on {device.type}")
+        run.dir.write_summary(summary.getvalue())
         checkpointer = own_stack.enter_context(Checkpointer(run, task, optimizer))
-        monitor = Monitor(args, run.record.step, task.plan.total_steps, optimizer.scales_loss)
+        monitor = Monitor(args, run.record.step, task.plan.total_steps, optimizer.scales_loss, trackers)
         own_stack.callback(monitor.bar.close)
         _loop(run, task, task.train_steps(position), optimizer, checkpointer, monitor)
 
@@ -83,9 +97,14 @@ def _loop(
 ) -> None:
     args, parallel, params = run.args, task.parallel, optimizer.params
     steps_done, total_steps = run.record.step, task.plan.total_steps
+
+    def score(number: int) -> float:
+        with monitor.paused(), schedule_free.averaged_weights(optimizer.inner, task.model):
+            monitor.record_eval(number, eval_loss := evaluate(task))
+        return eval_loss
+
     if task.has_eval and not run.continued:
-        with monitor.paused():
-            monitor.record_eval(steps_done, evaluate(task))
+        score(steps_done)
 
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         # Dropout depends on nothing that came before, so there is no random state to save.
@@ -93,33 +112,36 @@ def _loop(
             np.random.SeedSequence([args.seed, number, parallel.data_rank]).generate_state(1)[0]
         )
 
-        # Each token weighs the same, however the step is cut into micro-batches and ranks.
-        loss = torch.zeros((), device=task.device)
-        for batch in step.batches:
-            batch_loss = task.loss(batch) / step.count
-            (batch_loss * optimizer.loss_scale).backward()
-            loss += batch_loss.detach()
+        with profiled(args, number):
+            # Each token weighs the same, however the step is cut into micro-batches and ranks.
+            loss = torch.zeros((), device=task.device)
+            for batch in step.batches:
+                batch_loss = task.loss(batch) / step.count
+                (batch_loss * optimizer.loss_scale).backward()
+                loss += batch_loss.detach()
 
-        lr = learning_rate(args.optim, number, total_steps)
-        upcast_mixed_precision(params, torch.float32)
-        parallel.reduce_gradients(params)
-        grad_norm = optimizer.step(lr)
-        is_one_model = parallel.align_replicas(optimizer.tensors, number, total_steps)
-        downcast_mixed_precision(params, task.dtype)
+            lr = learning_rate(args.optim, number, total_steps)
+            upcast_mixed_precision(params, torch.float32)
+            parallel.reduce_gradients(params)
+            grad_norm = optimizer.step(lr)
+            is_one_model = parallel.align_replicas(optimizer.tensors, number, total_steps)
+            downcast_mixed_precision(params, task.dtype)
 
         loss = parallel.sum_over_ranks(loss)
         monitor.record(number, lr, step, loss=loss, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
         if not is_one_model:
             continue
-        if task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq)):
-            with monitor.paused():
-                monitor.record_eval(number, evaluate(task))
-        if checkpointer.is_due(number, step):
+        scores = task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq))
+        is_best_or_last = scores and note_eval(run.record, args, number, score(number))
+        if checkpointer.is_due(number, step) or is_best_or_last:
             with monitor.paused():
                 checkpointer.save(number, step)  # after a signal, this also ends the run
+        if has_stopped(run.record, args):
+            break
 
     with monitor.paused():
         monitor.summarise()
+    describe_best(run.record, monitor.eval_losses)
 
 
 if __name__ == "__main__":

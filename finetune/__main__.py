@@ -1,7 +1,9 @@
 """The `finetune` command. Only the chosen command is imported, which keeps `--help` quick."""
 
 import sys
+from functools import partial
 from importlib import import_module
+from itertools import takewhile
 
 from finetune.errors import did_you_mean
 
@@ -12,6 +14,8 @@ COMMANDS = {
     "generate": "answer one prompt, or a file of them",
     "chat": "talk with a model",
     "export": "write a merged model or an adapter for other tools",
+    "cv": "cross-validate: train and score once for each fold",
+    "report": "draw runs' curves, data and settings on one page",
 }
 
 
@@ -27,7 +31,11 @@ def main() -> None:
     from finetune.cli import run_command
 
     module = import_module("train" if name == "train" else f"finetune.commands.{name}")
-    run_command(getattr(module, name), f"finetune {name}", argv)
+    command = module.command(import_module("train").train_or_exit) if name == "cv" else getattr(module, name)
+    if name == "report" and not {"-h", "--help"} & set(argv):  # it takes any number of folders
+        folders = list(takewhile(lambda word: not word.startswith("-"), argv))
+        command, argv = partial(command, folders), argv[len(folders) :]
+    run_command(command, f"finetune {name}", argv)
 
 
 if __name__ == "__main__":

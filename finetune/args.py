@@ -1,6 +1,7 @@
 """The settings tree. docs/settings.md says what each key means."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -48,8 +49,8 @@ class OptimArgs:
     lr: float = 1e-4
     weight_decay: float = 0.1
     pct_start: float = 0.05
-    name: Literal["adamw"] = "adamw"
-    schedule: Literal["one_cycle", "linear", "constant"] = "one_cycle"
+    name: Literal["adamw", "schedule_free"] = "adamw"
+    schedule: Literal["", "one_cycle", "linear", "constant"] = ""  # empty: as suits `name`
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     eps: float = 1e-8
 
@@ -59,6 +60,20 @@ class OptimArgs:
         require(0 <= self.pct_start <= 1, "optim.pct_start", "is a share of the steps, from 0 to 1")
         two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_betas, "optim.betas", "must be two numbers, each at least 0 and below 1")
+        self.schedule = self.schedule or ("one_cycle" if self.name == "adamw" else "constant")
+        if self.name == "schedule_free":
+            require(self.schedule == "constant", "optim.schedule", "must be `constant` for schedule_free")
+            require(self.betas[0] > 0, "optim.betas", "must start with a number above 0 for schedule_free")
+
+
+@dataclass
+class EarlyStoppingArgs:
+    patience: int = 0  # 0: off
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "patience", "min_delta", prefix="early_stopping.")
+        require(self.patience > 0 or not self.min_delta, "early_stopping.min_delta", "needs a `patience`")
 
 
 @dataclass
@@ -100,7 +115,8 @@ class WandbArgs:
 
     def __post_init__(self) -> None:
         require(not self.key, "wandb.key", "would be written to the run's files. Set WANDB_API_KEY instead")
-        require(not self.project, "wandb.project", "is not supported yet. Leave it empty")
+        for key in ("run_name", "offline"):
+            require(bool(self.project) or not getattr(self, key), f"wandb.{key}", "needs `wandb.project`")
 
 
 @dataclass
@@ -109,7 +125,21 @@ class MlflowArgs:
     experiment_name: str = ""
 
     def __post_init__(self) -> None:
-        require(not self.tracking_uri, "mlflow.tracking_uri", "is not supported yet. Leave it empty")
+        require(
+            not re.search(r"://.*[@?]", self.tracking_uri),
+            "mlflow.tracking_uri",
+            "would be written to the run's files, and may hold a password. Set MLFLOW_TRACKING_URI instead",
+        )
+
+
+@dataclass
+class ProfileArgs:
+    steps: list[int] = field(default_factory=list)
+    top: int = 15
+
+    def __post_init__(self) -> None:
+        require(all(step >= 1 for step in self.steps), "profile.steps", "are counted from 1")
+        require_at_least(self, 1, "top", prefix="profile.")
 
 
 @dataclass
@@ -141,6 +171,8 @@ class TrainArgs(Serializable):
 
     eval_freq: int = 0
     no_eval: bool = False
+    eval_fold: int = 0  # from 1, of 1 / `data.eval_fraction` folds
+    early_stopping: EarlyStoppingArgs = field(default_factory=EarlyStoppingArgs)
 
     ckpt_freq: int | Literal["epoch"] = 0
     ckpt_minutes: float = 30.0
@@ -154,13 +186,22 @@ class TrainArgs(Serializable):
     parallel: ParallelArgs = field(default_factory=ParallelArgs)
 
     log_freq: int = 1
+    tensorboard: bool = False
     wandb: WandbArgs = field(default_factory=WandbArgs)
     mlflow: MlflowArgs = field(default_factory=MlflowArgs)
+    profile: ProfileArgs = field(default_factory=ProfileArgs)
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
         require_at_least(self, 1, "num_ckpt_keep", "log_freq")
-        require_at_least(self, 0, "seed", "eval_freq", "ckpt_minutes")
+        require_at_least(self, 0, "seed", "eval_freq", "eval_fold", "ckpt_minutes")
+        if self.eval_fold:
+            fits = self.eval_fold <= self.folds and abs(self.folds * self.data.eval_fraction - 1) < 0.02
+            require(fits, "eval_fold", "must be from 1 to K, with a `data.eval_fraction` of 1/K")
+        if self.early_stopping.patience:
+            require(self.eval_freq > 0, "early_stopping.patience", "counts evaluations. Set `eval_freq`")
+            for key in ("no_eval", "no_ckpt"):
+                require(not getattr(self, key), key, "cannot be used with `early_stopping`. Remove one")
         require(self.ckpt_freq == "epoch" or self.ckpt_freq >= 0, "ckpt_freq", "must be at least 0")
         require(not (self.no_ckpt and self.ckpt_store), "ckpt_store", "cannot be used with `no_ckpt`")
         require(self.max_norm > 0, "max_norm", "must be above 0. Use a large value to turn clipping off")
@@ -182,6 +223,10 @@ class TrainArgs(Serializable):
             "save_adapters" if self.save_adapters else "ckpt_only_lora",
             "is true, but a full fine-tune has no adapter. Remove it or set `lora.enable: true`",
         )
+
+    @property
+    def folds(self) -> int:
+        return round(1 / self.data.eval_fraction) if self.data.eval_fraction > 1e-9 else 0
 
     @property
     def saves_adapter_only(self) -> bool:

@@ -1,4 +1,4 @@
-"""AdamW with clipping and loss scaling. Every decision is taken on the device, so the host never waits."""
+"""The update, with clipping and loss scaling. AdamW decides all on the device, so the host never waits."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune import schedule_free
 from finetune.args import TrainArgs
 from finetune.mixed_precision import master_of
-from finetune.parallel import gather
+from finetune.parallel import gather, local_part
 
 FIRST_LOSS_SCALE = 2.0**14
 STEPS_BEFORE_DOUBLING = 1000
@@ -24,9 +25,12 @@ class Optimizer:
             by_mesh.setdefault(getattr(param, "device_mesh", None), []).append(param)
         groups = [{"params": group} for group in by_mesh.values()]
         first_beta, second_beta = optim.betas
-        self.inner = torch.optim.AdamW(
-            groups, optim.lr, (first_beta, second_beta), optim.eps, optim.weight_decay, fused=True
-        )
+        if optim.name == "schedule_free":
+            self.inner = schedule_free.build(groups, args)
+        else:
+            self.inner = torch.optim.AdamW(
+                groups, optim.lr, (first_beta, second_beta), optim.eps, optim.weight_decay, fused=True
+            )
         self.scales_loss = params[0].dtype == torch.float16 or args.parallel.reduce_dtype == "float16"
         self.loss_scale = torch.tensor(FIRST_LOSS_SCALE if self.scales_loss else 1.0, device=params[0].device)
         self.good_steps = torch.zeros_like(self.loss_scale)
@@ -42,12 +46,15 @@ class Optimizer:
         bad = ~norm.isfinite()
         for group in self.inner.param_groups:
             group["lr"] = lr
-        # The fused kernel reads these two attributes, as it does under torch.amp.GradScaler:
-        # it divides the gradients by the first, and does nothing if the second is set.
-        vars(self.inner).update(
-            grad_scale=self.loss_scale * ((norm + 1e-6) / self.max_norm).clamp(min=1), found_inf=bad.float()
-        )
-        self.inner.step()
+        divisor = self.loss_scale * ((norm + 1e-6) / self.max_norm).clamp(min=1)
+        if isinstance(self.inner, torch.optim.AdamW):
+            # The fused kernel reads these two attributes, as it does under torch.amp.GradScaler:
+            # it divides the gradients by the first, and does nothing if the second is set.
+            vars(self.inner).update(grad_scale=divisor, found_inf=bad.float())
+            self.inner.step()
+        elif not bad:  # schedule-free counts its steps on the host, which must wait for the answer
+            torch._foreach_div_([local_part(p.grad) for p in self.params if p.grad is not None], divisor)
+            self.inner.step()
         self.inner.zero_grad()
 
         if self.scales_loss:

@@ -22,6 +22,7 @@ from finetune.errors import SettingError
 logger = logging.getLogger(__name__)
 
 METRICS_FILES = ("metrics.train.jsonl", "metrics.eval.jsonl")
+SUMMARY_FILE = "summary.txt"
 
 
 class RunDir:
@@ -79,6 +80,11 @@ class RunDir:
         write_atomically(self.path / "run.json", record.encode())
         settings = yaml.safe_dump(asdict(args), sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "args.yaml", settings.encode())
+
+    def write_summary(self, text: str) -> None:
+        with together():
+            if get_rank() == 0:
+                write_atomically(self.path / SUMMARY_FILE, text.encode(errors="backslashreplace"))
 
     def restore_metrics(self, checkpoint: Path | None) -> None:
         """Steps after the checkpoint will be logged again, so the files go back to its copies."""

@@ -29,10 +29,12 @@ from finetune.checkpointing.state import SavedState, own_share
 from finetune.checkpointing.weights import TrainedWeights
 from finetune.data.loader import Step
 from finetune.distributed import from_all_ranks, get_rank, in_background, together
+from finetune.early_stopping import MARKER, best_step, mark_best, marker_of
 from finetune.errors import SharedError
 from finetune.optimizer import Optimizer
 from finetune.parallel import local_part
 from finetune.run_dir import METRICS_FILES
+from finetune.schedule_free import average
 from finetune.signals import Stopped, StopRequests
 from finetune.task import Task
 
@@ -135,6 +137,7 @@ class Checkpointer:
             with together():
                 if self.run.dir.is_keeper:
                     publish(final, manifest)
+                    mark_best(final.parent, record)
         except SharedError as error:
             raise SharedError(
                 f"Could not save {final}: {error}. Earlier checkpoints are unharmed. "
@@ -145,10 +148,10 @@ class Checkpointer:
             if self.run.dir.is_keeper:
                 shutil.rmtree(unfinished(final), ignore_errors=True)
         logger.info(f"Saved {final}")
-        self._upload(record.step, final, list(own_files), manifest)
+        self._upload(record, final, list(own_files), manifest)
         with together():
             if self.run.dir.is_keeper and (keep := self.args.num_ckpt_keep):
-                for step in steps_on_disk(final.parent)[:-keep]:
+                for step in set(steps_on_disk(final.parent)[:-keep]) - {best_step(record)}:
                     old = final.with_name(checkpoint_name(step))
                     shutil.rmtree(old.rename(unfinished(old)), ignore_errors=True)
 
@@ -158,7 +161,11 @@ class Checkpointer:
         """Returns the checksums of the files that this rank wrote."""
 
         def write_the_rest(read: Callable[[str], Tensor]) -> None:
-            self.task.write_weights(folder, TrainedWeights(self.shapes, lambda name: read(f"model.{name}")))
+            def weight(name: str) -> Tensor:
+                master, z = read(f"model.{name}"), f"optimizer.{name}.z"  # only schedule-free has a z
+                return average(master, read(z), self.args.optim.betas[0]) if z in tensors else master
+
+            self.task.write_weights(folder, TrainedWeights(self.shapes, weight))
             (folder / RECORD).write_bytes(record.encode())
             for name, content in metrics.items():
                 (folder / "state" / name).write_bytes(content)
@@ -173,8 +180,9 @@ class Checkpointer:
                 sync(path)
             return {path.relative_to(folder).as_posix(): checksum(path) for path in sorted(paths)}
 
-    def _upload(self, step: int, folder: Path, own_files: list[str], manifest: Manifest) -> None:
-        if not (store := self.run.store):
+    def _upload(self, record: Record, folder: Path, own_files: list[str], manifest: Manifest) -> None:
+        step, store = record.step, self.run.store
+        if not store:
             return
         try:
             with together():
@@ -186,7 +194,8 @@ class Checkpointer:
                 if get_rank() == 0:
                     store.require_claim()
                     store.commit(step, manifest)
-                    store.prune(self.args.num_ckpt_keep, step)
+                    store.mark(MARKER, marker_of(record))
+                    store.prune(self.args.num_ckpt_keep, step, best_step(record))
         except SharedError as error:
             raise SharedError(f"Saved {folder}, but the upload failed. {error}") from error
         logger.info(f"Uploaded {store.place(step)}")

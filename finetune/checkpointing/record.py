@@ -16,7 +16,8 @@ MAY_CHANGE = (
     # These say where things lie. What they hold is compared by fingerprint.
     *("model_id_or_path", "data.data", "data.instruct_data", "chat_template"),
     *("batch_size", "num_microbatches", "checkpoint", "compile", "data.share_prefixes"),
-    *("data.eval_instruct_data", "eval_freq", "no_eval", "log_freq", "wandb.*", "mlflow.*"),
+    *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
+    *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
     *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
     *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
 )

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.args import TrainArgs
+from finetune.args import TrainArgs, require
 from finetune.checkpointing.find import Found, find_other, newest_whole, split_url
-from finetune.checkpointing.manifest import Damaged, Manifest, checkpoint_name
+from finetune.checkpointing.manifest import Damaged, Manifest, checkpoint_name, verify
 from finetune.checkpointing.record import (
     Record,
     changed_inputs,
@@ -24,12 +24,14 @@ from finetune.checkpointing.record import (
 from finetune.checkpointing.state import StateReader
 from finetune.checkpointing.store import Store
 from finetune.distributed import from_all_ranks, get_rank, together
+from finetune.early_stopping import MARKER, begin_search, best_step, has_stopped, mark_best, marker_of
 from finetune.errors import SettingError, UserError
 from finetune.mixed_precision import master_of
 from finetune.optimizer import Optimizer
 from finetune.parallel import fill
 from finetune.run_dir import RunDir
 from finetune.schedule import learning_rate
+from finetune.schedule_free import average
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
@@ -68,7 +70,8 @@ class Run:
         args, store = self.args, self.store
         if own := newest_whole(self.dir.checkpoints, store, self._vet_own, "run_dir"):
             if store:
-                _catch_up(store, own)
+                _catch_up(store, own.folder, own.record.step)
+                _share_best(store, own)
             return own, None, None
         if unsaved := self.dir.logged():
             self._refuse(changed_settings(args, unsaved), "run_dir")
@@ -157,7 +160,13 @@ class Run:
                     "resume.path",
                     f"is at step {record.step}, so no step is left. Raise `max_steps` or `epochs`",
                 )
-        if found and record.step < record.total_steps:
+            last = max(args.profile.steps, default=0)
+            require(
+                last <= record.total_steps, "profile.steps", f"go past step {record.total_steps}, the last"
+            )
+        if record.step < record.total_steps:
+            begin_search(record, task)
+        if found and not self.is_finished:
             self._describe(found)
         elif self.unsaved:
             logger.warning(
@@ -181,12 +190,19 @@ class Run:
         }
         _require_same_shapes(stored, optimizer, found.folder)
         if self.continued:
+            is_same = saved.settings["optim.name"] == self.args.optim.name
+            require(is_same, "optim.name", "changed. Start a new `run_dir` with `resume.load: weights`")
             optimizer.make_room_for(reader.stored, saved.optimizer)
             reader.load_into({k: v for k, v in optimizer.tensors().items() if k in reader.stored})
-            carried = ("step", "epochs_done", "position", "extra")
-            record = replace(record, **{key: getattr(saved, key) for key in carried})
+            record = replace(record, step=saved.step, epochs_done=saved.epochs_done, position=saved.position)
+            record.extra = saved.extra if self.own else {}  # another run's best checkpoint is not here
         else:
             reader.load_into({k: v for k, v in optimizer.tensors().items() if k.startswith("model.")})
+            for name, param in optimizer.trained.items():
+                if (key := f"optimizer.{name}.z") in reader.stored:  # a schedule-free run's model
+                    master = master_of(param)
+                    reader.load_into({key: (z := torch.zeros_like(master))})
+                    master.copy_(average(master, z, saved.settings["optim.betas"][0]))
             record.step = saved.step if self.args.resume.load == "weights_and_schedule" else 0
         with torch.no_grad():
             for param in optimizer.params:
@@ -224,10 +240,11 @@ class Run:
                         self.store.withdraw(damaged)
         if self.dir.is_keeper:
             self.dir.tidy(step)
+            mark_best(self.dir.checkpoints, self.record)
 
     @property
     def is_finished(self) -> bool:
-        return self.record.step >= self.record.total_steps
+        return self.record.step >= self.record.total_steps or has_stopped(self.record, self.args)
 
 
 def _check_urls(args: TrainArgs) -> None:
@@ -244,16 +261,31 @@ def _place(path: str) -> str:
     return path.rstrip("/") if "://" in path else str(Path(path).expanduser().resolve())
 
 
-def _catch_up(store: Store, own: Found) -> None:
+def _catch_up(store: Store, folder: Path, step: int) -> None:
     """The last start may have ended before its upload did."""
-    manifest, step = Manifest.read(own.folder), own.record.step
+    manifest = Manifest.read(folder)
     with suppress(Damaged):
         if store.manifest(step) == manifest:
             return
-    logger.info(f"Uploading {own.folder}, which {store.url} lacks")
+    logger.info(f"Uploading {folder}, which {store.url} lacks")
     store.withdraw(step)
-    store.upload(step, own.folder, manifest.files)
+    store.upload(step, folder, manifest.files)
     store.commit(step, manifest)
+
+
+def _share_best(store: Store, own: Found) -> None:
+    """A new machine's disk lacks the best checkpoint, and so does a new store."""
+    if best := best_step(own.record):
+        folder = own.folder.with_name(checkpoint_name(best))
+        try:
+            if best in store.steps():
+                store.download(best, folder)
+            else:
+                verify(folder)
+                _catch_up(store, folder, best)
+            store.mark(MARKER, marker_of(own.record))
+        except Damaged as error:
+            logger.warning(f"The best checkpoint is lost: {error}")
 
 
 def _require_same_shapes(stored: dict[str, Tensor], optimizer: Optimizer, place: object) -> None:

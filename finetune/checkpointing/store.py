@@ -87,6 +87,13 @@ class Store:
     def commit(self, step: int, manifest: Manifest) -> None:
         self._write(f"checkpoints/{checkpoint_name(step)}/{MANIFEST}", manifest.encode())
 
+    def mark(self, name: str, content: bytes | None) -> None:
+        """Writes or removes a small file beside the checkpoints."""
+        if content:
+            self._write(f"checkpoints/{name}", content)
+        else:
+            self._try(self.fs.rm_file, f"{self.root}/checkpoints/{name}", may_be_absent=True)
+
     def withdraw(self, step: int) -> None:
         self._remove(f"checkpoints/{checkpoint_name(step)}/{MANIFEST}")
 
@@ -110,11 +117,11 @@ class Store:
         else:
             publish(final, manifest)
 
-    def prune(self, keep: int | None, newest: int) -> None:
+    def prune(self, keep: int | None, newest: int, best: int | None = None) -> None:
         """Uploads that were cut short go too."""
         kept = [step for step in self.steps() if step <= newest][-(keep or 0) :]
         for step in self._folders():
-            if step < newest and step not in kept:
+            if step < newest and step not in (*kept, best):
                 self.withdraw(step)
                 self._remove(f"checkpoints/{checkpoint_name(step)}")
 

@@ -114,7 +114,7 @@ def load_datasets(args: "TrainArgs", tokenizer: "Tokenizer") -> Datasets:
     if message := why_unusable(datasets, data, complete=False):
         raise DataError(message, datasets)
     if data.eval_fraction:
-        _hold_out(datasets, data.eval_fraction, args.no_eval)
+        _hold_out(datasets, args)
     return datasets
 
 
@@ -155,18 +155,29 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     return ""
 
 
-def _hold_out(datasets: Datasets, fraction: float, no_eval: bool) -> None:
-    """A row's side depends on its content alone: duplicates stay together, and new rows move no old one."""
-    lowest = min(int(source.rows["content"].min()) for source in datasets.train)
-    limit = np.uint64(max(int(fraction * 2**64), lowest))  # at least one row is held out
+def fold_of(digests: np.ndarray, args: "TrainArgs") -> np.ndarray:
+    """The digests that `eval_fold` holds out. They are dealt like cards, so the folds are of one size."""
+    distinct = np.unique(digests)
+    if len(distinct) < args.folds:
+        raise UserError(
+            f"{count_of(len(distinct), 'distinct row')} cannot fill {args.folds} folds. Use fewer."
+        )
+    return distinct[args.eval_fold - 1 :: args.folds]
+
+
+def _hold_out(datasets: Datasets, args: "TrainArgs") -> None:
+    """Duplicates stay together. Without folds, a row's content alone decides, so new rows move no old one."""
+    digests = np.concatenate([source.rows["content"] for source in datasets.train])
+    limit = np.uint64(max(int(args.data.eval_fraction * 2**64), int(digests.min())))  # at least one row
+    chosen = fold_of(digests, args) if args.eval_fold else digests[digests <= limit]
     for index, source in enumerate(datasets.train):
-        held = source.rows["content"] <= limit
+        held = np.isin(source.rows["content"], chosen)
         if held.all():
             raise UserError(
                 f"`data.eval_fraction` holds out every row of {source.name}. Lower it, or add rows."
             )
         datasets.train[index] = source.select(~held)
-        if no_eval:
+        if args.no_eval:
             rows = count_of(int(held.sum()), "row")
             datasets.remarks.append(
                 f"`data.eval_fraction` holds out {rows} of {source.name}, despite `no_eval`."

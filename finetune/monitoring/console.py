@@ -1,5 +1,6 @@
 """Log lines that keep clear of the progress bar, from one rank only."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator
@@ -27,3 +28,14 @@ def console_logging(rank: int = 0) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def recorded_log() -> Iterator[io.StringIO]:
+    """A copy of what the body logs."""
+    logger, handler = logging.getLogger("finetune"), logging.StreamHandler(io.StringIO())
+    logger.addHandler(handler)
+    try:
+        yield handler.stream
+    finally:
+        logger.removeHandler(handler)

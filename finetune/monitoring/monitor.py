@@ -22,15 +22,18 @@ from finetune.errors import SharedError, UserError
 from finetune.hardware import memory_in_use
 from finetune.monitoring.flops import peak_flops
 from finetune.monitoring.readback import Readback
+from finetune.monitoring.trackers import Trackers
 from finetune.run_dir import read_metrics
 
 logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, args: TrainArgs, steps_done: int, total_steps: int, scales_loss: bool) -> None:
+    def __init__(
+        self, args: TrainArgs, steps_done: int, total_steps: int, scales_loss: bool, trackers: Trackers
+    ) -> None:
         self.args, self.total_steps, self.scales_loss = args, total_steps, scales_loss
-        self.device = get_device()
+        self.device, self.trackers = get_device(), trackers
         self.unread: deque[tuple[int, float, Step, Readback]] = deque()
         self.steps, self.tokens, self.seconds = 0, 0, 0.0
         self.clock = time.monotonic()
@@ -142,3 +145,4 @@ class Monitor:
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error}. Mend that, and run the same command") from error
+        self.trackers.log(kind, row)

@@ -1,0 +1,176 @@
+"""Copies the metrics files to TensorBoard, Weights & Biases and MLflow.
+
+Each tracker has a thread, so one that is slow or broken cannot hold a step up. Each start offers it
+the whole history, and it takes what it lacks. That continues curves and fills gaps alike.
+"""
+
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from finetune.args import TrainArgs, require
+from finetune.checkpointing.record import Record
+from finetune.distributed import get_rank
+from finetune.errors import import_extra
+from finetune.run_dir import read_metrics
+
+logger = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 60.0
+# Read when the libraries are imported.
+NO_TELEMETRY = {
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+}
+
+
+class Point(NamedTuple):
+    step: int
+    name: str  # such as train/loss
+    value: float
+
+
+def _points(kind: str, row: dict[str, Any]) -> list[Point]:
+    values = ((key, value) for key, value in row.items() if key != "step" and value is not None)
+    return [Point(row["step"], f"{kind}/{key}", value) for key, value in values]
+
+
+def import_trackers(args: TrainArgs) -> list[str]:
+    """Returns the names of those that are switched on."""
+    uses_mlflow = args.mlflow.tracking_uri or args.mlflow.experiment_name
+    has_uri = args.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    require(bool(has_uri or not uses_mlflow), "mlflow.tracking_uri", "is missing. Name a server or a folder")
+    chosen = {"tensorboard": args.tensorboard, "wandb": args.wandb.project, "mlflow": uses_mlflow}
+    names = [name for name, is_on in chosen.items() if is_on and get_rank() == 0]
+    for name in names:
+        os.environ.update(NO_TELEMETRY)
+        import_extra(name, name, f"Logging to {name}")
+    return names
+
+
+class Trackers:
+    def __init__(self, args: TrainArgs, record: Record) -> None:
+        self.args, self.record, self.folder = args, record, Path(args.run_dir).expanduser()
+        self.was_cut_short = False
+        self.feeds: dict[threading.Thread, SimpleQueue[list[Point] | None]] = {}
+
+    def __enter__(self) -> "Trackers":
+        for name in import_trackers(self.args):
+            rows = ((kind, row) for kind in ("train", "eval") for row in read_metrics(self.folder, kind))
+            queue: SimpleQueue[list[Point] | None] = SimpleQueue()
+            queue.put(sorted(point for kind, row in rows for point in _points(kind, row)))
+            writer = getattr(self, f"_to_{name}")
+            thread = threading.Thread(target=_guarded, args=(name, writer, queue), name=name, daemon=True)
+            self.feeds[thread] = queue
+            thread.start()
+        return self
+
+    def log(self, kind: str, row: dict[str, Any]) -> None:
+        for thread, queue in self.feeds.items():
+            if thread.is_alive():
+                queue.put(_points(kind, row))
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.was_cut_short, deadline = kind is not None, time.monotonic() + CLOSE_SECONDS
+        for queue in self.feeds.values():
+            queue.put(None)
+        for thread in self.feeds:
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                logger.warning(f"{thread.name} did not finish in {CLOSE_SECONDS:g} s, and may lack steps")
+
+    def _to_tensorboard(self, batches: Iterator[list[Point]]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        for earlier in (self.folder / "tensorboard").glob("events.out.tfevents.*.finetune"):
+            earlier.unlink()  # it may hold steps that came after the checkpoint
+        with SummaryWriter(self.folder / "tensorboard", flush_secs=10, filename_suffix=".finetune") as writer:
+            for batch in batches:
+                for step, name, value in batch:
+                    writer.add_scalar(name, value, step)
+
+    def _to_wandb(self, batches: Iterator[list[Point]]) -> None:
+        import wandb
+
+        # Only the settings and the metrics are sent: nothing of the machine, the code or the console.
+        settings = wandb.Settings(
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_disable_machine_info=True,
+            x_save_requirements=False,
+            disable_git=True,
+            save_code=False,
+            console="off",
+            quiet=True,
+            login_timeout=1,  # nobody is there to type a key
+            finish_timeout=CLOSE_SECONDS,
+        )
+        run = wandb.init(
+            project=self.args.wandb.project,
+            name=self.args.wandb.run_name or self.folder.resolve().name,
+            id=self.record.run_id,
+            resume="allow",
+            reinit="create_new",
+            mode="offline" if self.args.wandb.offline else None,
+            dir=self.folder,
+            config=self.record.settings,
+            settings=settings,
+        )
+        first_new = run.step  # after what the server has. Offline, each start writes the whole history
+        for batch in batches:
+            for step, name, value in batch:
+                if step >= first_new:
+                    run.log({name: value}, step=step)
+        run.finish(exit_code=int(self.was_cut_short))
+
+    def _to_mlflow(self, batches: Iterator[list[Point]]) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Metric, Param
+
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # or a folder is refused as a store
+        client = MlflowClient(os.path.expanduser(self.args.mlflow.tracking_uri) or None)
+        title = self.args.mlflow.experiment_name or "lean-finetune"
+        known = client.get_experiment_by_name(title)
+        experiment = known.experiment_id if known else client.create_experiment(title)
+        if earlier := client.search_runs([experiment], f"tags.finetune_run = '{self.record.run_id}'"):
+            run = earlier[0]
+            client.update_run(run.info.run_id, "RUNNING")
+        else:
+            tags = {"finetune_run": self.record.run_id}
+            run = client.create_run(experiment, tags=tags, run_name=self.folder.resolve().name)
+            params = [Param(key, str(value)) for key, value in self.record.settings.items()]
+            client.log_batch(run.info.run_id, params=params)
+        run_id = run.info.run_id
+        last = {
+            name: max(m.step for m in client.get_metric_history(run_id, name)) for name in run.data.metrics
+        }
+        for batch in batches:
+            now = int(1000 * time.time())
+            new = [Metric(name, value, now, step) for step, name, value in batch if step > last.get(name, -1)]
+            client.log_batch(run_id, new)
+        client.set_terminated(run_id, "KILLED" if self.was_cut_short else "FINISHED")
+
+
+def _guarded(
+    name: str, writer: Callable[[Iterator[list[Point]]], None], queue: SimpleQueue[list[Point] | None]
+) -> None:
+    def batches() -> Iterator[list[Point]]:
+        """All that is waiting goes in one batch, so a distant server keeps up."""
+        while True:
+            waiting = [queue.get() for _ in range(max(queue.qsize(), 1))]
+            yield [point for points in waiting for point in points or ()]
+            if waiting[-1] is None:
+                return
+
+    try:
+        writer(batches())
+    except Exception as error:  # each library raises its own kinds
+        cause = re.sub(r"(?<=://)\S*@|(?<=\?)\S+", "***", str(error))  # a URL may hold a password
+        logger.warning(f"Logging to {name} failed, and the run goes on without it: {cause}")
