@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+from finetune.distributed import get_world_size
 from finetune.errors import SettingError
 
 HOST_SHARE = 0.7  # the rest of a machine's memory is for the system, PyTorch's code and malloc's gaps
@@ -68,8 +69,11 @@ def memory_available(device: torch.device) -> float:
 
 
 def tune_allocator(device: torch.device) -> None:
-    """glibc hands large blocks back to the system, and then every step pays to fault them in again."""
+    """glibc hands large blocks back to the system, and then every step pays to fault them in again.
+
+    Among ranks it must do so: the collectives' buffers leave gaps that grow as large as the whole model.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mmap_threshold, trim_threshold = -3, -1  # from malloc.h
         for option in (mmap_threshold, trim_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**30)
+            ctypes.CDLL(None).mallopt(option, 2**30 if get_world_size() == 1 else 2**18)

@@ -5,6 +5,7 @@ gradient is the sum over the ranks that hold a copy of it. FSDP takes that sum f
 at every micro-batch. The rest is summed here, once a step.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -46,6 +47,8 @@ class Parallel:
         """Adapters are small, so every rank keeps them whole."""
         if "fsdp" not in self.axes:
             return
+        # On two axes, every rank would warn that the gradient's norm, one number, takes two messages.
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
         policy = MixedPrecisionPolicy(reduce_dtype=self.reduce_dtype, cast_forward_inputs=False)
         for module in (*blocks, model):
             fully_shard(module, mesh=self.axes["fsdp"], mp_policy=policy, ignored_params=adapters)
