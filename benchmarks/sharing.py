@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import workloads
+from benchmarks.charts import write_curves
 from benchmarks.contenders import Measured, measure, table_row
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("--seq_len", type=int, default=32768 if on_gpu else 2048)
     parser.add_argument("--packs", type=int, default=1, help="in a step")
     parser.add_argument("--steps", type=int, default=8, help="at most")
-    parser.add_argument("--curves", help="a JSON file for the last data's losses, step by step")
+    parser.add_argument("--curves", help="an SVG file for the last data's two loss curves")
     options = parser.parse_args()
 
     print("| Data | Contender | Tokens/s | Ratio | Peak GiB | Ratio | Loss | Gradient norm | Estimated GiB |")
@@ -80,8 +81,10 @@ def main() -> None:
                     results[label] = result
                 print(table_row([Path(path).name, label], result, results.get("sharing off")), flush=True)
             if options.curves:
-                losses = {label: [row["loss"] for row in result.rows] for label, result in results.items()}
-                Path(options.curves).write_text(json.dumps(losses))
+                losses = {
+                    label: [row["loss"] for row in results[label].rows] for label in list(contenders)[:2]
+                }
+                write_curves(options.curves, losses)
 
 
 if __name__ == "__main__":

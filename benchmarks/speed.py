@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
+from benchmarks.charts import write_bars
 from benchmarks.contenders import PEERS, Measured, measure, table_row
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
@@ -93,12 +94,14 @@ def main() -> None:
     parser.add_argument("--data", help="conversations for the CPU case, in place of generated ones")
     parser.add_argument("--rehearse", action="store_true", help="the GPU cases at a toy size, on any device")
     parser.add_argument("--rounds", type=int, default=1, help="of which the median one is shown")
+    parser.add_argument("--chart", help="an SVG file for the speeds")
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}\n")
     print("| Case | Contender | Tokens/s | Ratio | Peak GiB | Ratio | Loss | Gradient norm | Estimated GiB |")
     print("|---" * 9 + "|")
+    speeds = {}
     with tempfile.TemporaryDirectory() as folder:
         for case in GPU_CASES if on_gpu or options.rehearse else CPU_CASES:
             if re.search(options.cases, case.name):
@@ -106,6 +109,10 @@ def main() -> None:
                 peers = [got for name, got in results.items() if name in PEERS and isinstance(got, Measured)]
                 for name, result in results.items():
                     print(table_row([case.name, name], result, peers[-1] if peers else None), flush=True)
+                    if isinstance(result, Measured):
+                        speeds[f"{case.name}: {name}"] = result.speed
+    if options.chart:
+        write_bars(options.chart, speeds)
 
 
 if __name__ == "__main__":
