@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -37,7 +38,10 @@ LAYOUTS = {  # name: ranks, settings
     "shards_tp": (4, {"parallel.dp_shards": 2, "parallel.tp_degree": 2}),
     "replicas_cp": (4, {"parallel.dp_degree": 2, "parallel.cp_degree": 2}),
 }
-KINDS = {"lora": {}, "full": {"lora.enable": False, "optim.lr": 1e-3}, "float8": {"base_dtype": "float8"}}
+FULL = {"lora.enable": False, "optim.lr": 1e-3}
+ONE_SIZE = {"data.dataset_config": ROOT / "one_size.json"}  # each size would be compiled anew
+KINDS = {"lora": {}, "full": FULL, "float8": {"base_dtype": "float8"}}
+KINDS |= {"small_lora": ONE_SIZE, "small_full": ONE_SIZE | FULL}
 SPREAD = [
     ("cogview4", "lora", "live"),
     ("ltx", "float8", "recompute"),
@@ -49,19 +53,23 @@ SPREAD = [
     ("wan", "full", "tp"),
     ("hunyuan", "full", "replicas_shards"),
 ]
+EAGER = [layout for layout in LAYOUTS if "compile" not in layout]
 EVERY = [
     (name, kind, layout)
     for name in FAMILIES
-    for kind in KINDS
-    for layout in LAYOUTS
-    if (name in ("flux", "wan") or not layout.endswith("cp"))
-    and (kind != "float8" or layout in ("recompute", "replicas", "shards", "tp"))
+    for kind, layout in [
+        *product(["lora", "full"], EAGER),
+        *product(["float8"], ["recompute", "replicas", "shards", "tp"]),
+        ("small_lora", "compile"),
+        ("small_full", "replicas_compile"),
+    ]
+    if name in ("flux", "wan") or not layout.endswith("cp")
 ]
 
 
-def args_of(name, kind, layout=None, **changes):
+def args_of(name, kind, layout=None):
     settings = KINDS[kind] | (LAYOUTS[layout][1] if layout else {})
-    return diffusion_args(name, ROOT / "runs" / f"{name}-{kind}-{layout}", settings | changes)
+    return diffusion_args(name, ROOT / "runs" / f"{name}-{kind}-{layout}", settings)
 
 
 @cache

@@ -180,6 +180,8 @@ def mixed_dataset():
         images = {"reshape_mode": "resize_crop", "image_resolution_buckets": [[32, 64], [64, 32]]}
         entries = [{"data_root": str(clips), **videos}, {"data_root": str(stills), **images}]
         config.write_text(json.dumps({"datasets": entries}))
+        squares = {"data_root": str(stills), "image_resolution_buckets": [[64, 64]]}
+        (ROOT / "one_size.json").write_text(json.dumps({"datasets": [squares]}))
     return config
 
 

@@ -36,7 +36,7 @@ class Entry:
     """One of the `datasets` in the JSON file."""
 
     data_root: str = ""
-    dataset_type: Literal["", "image", "video"] = ""  # empty: both
+    dataset_type: Literal["image", "video"] | None = None  # both
     id_token: str = ""
     image_resolution_buckets: list[list[int]] = field(default_factory=list)
     video_resolution_buckets: list[list[int]] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Entry:
         for kind, sides in (("image", Size._fields[1:]), ("video", Size._fields)):
             key, limits = f"{kind}_resolution_buckets", LARGEST[-len(sides) :]
             for bucket in getattr(self, key):
-                if self.dataset_type not in ("", kind):
+                if self.dataset_type not in (None, kind):
                     raise SettingError(key, f"has no use with `dataset_type` {self.dataset_type}. Remove it")
                 if len(bucket) != len(sides) or any(
                     not 0 < n <= m for n, m in zip(bucket, limits, strict=True)
@@ -155,7 +155,7 @@ def list_media(entry: Entry, problems: list[str], notices: list[str]) -> list[Li
     if others := [str(path.relative_to(root)) for path in files if path not in used]:
         notices.append(f"{len(others)} file(s) in {root} are not used, such as {', '.join(others[:5])}")
     if not rows:
-        problems.append(f"{root} has no captioned {' or '.join(kinds)} files; see docs/diffusion.md")
+        problems.append(f"{table or root} has no captioned {' or '.join(kinds)} files; see docs/diffusion.md")
     return listed
 
 
@@ -182,7 +182,7 @@ def _table_rows(path: Path, problems: list[str], notices: list[str]) -> Iterator
             cells = {fold(key): cell for key, cell in row.items()} if isinstance(row, dict) else {}
             name = cells.get("file_name")
             caption = next((cells[key] for key in ("caption", "text", "prompt") if key in cells), None)
-            if isinstance(name, str) and isinstance(caption, str):
+            if name and isinstance(name, str) and isinstance(caption, str):
                 yield name, caption, place
             elif isinstance(row, Note):
                 notices.append(f"{place} {row.text}")

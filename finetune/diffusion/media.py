@@ -46,8 +46,8 @@ def _reading(path: Path) -> Iterator[None]:
 def _frames(path: Path, wanted: Sequence[int]) -> Iterator[Image.Image | None]:
     """Decodes every frame, so that damage shows, but converts only the `wanted` ones."""
     if kind_of(path) == "image":
-        with Image.open(path, formats=["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF"]) as image:
-            yield _as_rgb(ImageOps.exif_transpose(image))
+        with Image.open(path, formats=["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF"]) as stored:
+            yield _as_rgb(ImageOps.exif_transpose(stored))
         return
     with path.open("rb") as file, av.open(file, "r", options=VIDEO_OPTIONS) as container:
         for index, frame in enumerate(container.decode(video=0)):
