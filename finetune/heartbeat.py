@@ -38,7 +38,9 @@ class Heartbeat(threading.Thread):
         try:
             while set(news := self._trade()) == {None}:
                 self.has_news.wait(BEAT_SECONDS)
-        except RuntimeError:
+        except (RuntimeError, ValueError):
+            if not dist.is_initialized():  # the program has left the group by itself
+                return
             _exit(LOST if os.environ.get("LOCAL_RANK", "0") == "0" else "")
         if not (error := next(filter(None, news), "")):
             return

@@ -24,22 +24,31 @@ from tests.test_utils import (
 )
 
 REPLICAS, TENSOR, CONTEXT = ({f"parallel.{axis}_degree": 2} for axis in ("dp", "tp", "cp"))
-LAYOUTS = {  # the ranks that are left over shard
-    2: {"replicas": REPLICAS, "shards": {}, "tensor": TENSOR, "context": CONTEXT},
-    4: {
-        "replicas x shards": REPLICAS,
-        "shards x tensor": TENSOR,
-        "shards x context": CONTEXT,
-        "tensor x context": TENSOR | CONTEXT,
-        "more context ranks than key heads": {"parallel.cp_degree": 4},
-    },
-}
 FULL, BF16 = {"lora.enable": False}, {"param_dtype": "bfloat16"}
 KINDS = {
     "lora": {"lora.train_tokens": "2"},
     "full": FULL | {"checkpoint": True},
     "lora bf16": BF16 | {"checkpoint": "offload", "base_dtype": "float8"},
     "full bf16": FULL | BF16,
+    # Only layers whose input is not split draw the masks that one process would.
+    "dropout": {"lora.dropout": 0.3, "lora.target_modules": "[wq, w1, w3]", "checkpoint": True},
+}
+FP32 = ["lora", "full"]
+LAYOUTS = {  # the ranks that are left over shard. Runs on four ranks are dear, so they take fewer kinds
+    2: {
+        "replicas": (REPLICAS, [*FP32, "lora bf16"]),
+        "shards": ({}, [*FP32, "lora bf16", "full bf16"]),
+        "tensor": (TENSOR, KINDS),
+        "context": (CONTEXT, [*FP32, "full bf16"]),
+    },
+    4: {
+        "replicas x shards": (REPLICAS, [*FP32, "full bf16"]),
+        "shards x tensor": (TENSOR, ["lora", "full bf16"]),  # and "full" in the test below
+        "shards x context": (CONTEXT, [*FP32, "lora bf16"]),
+        "replicas x tensor": (REPLICAS | TENSOR, ["lora"]),
+        "tensor x context": (TENSOR | CONTEXT, ["lora"]),
+        "more context ranks than key heads": ({"parallel.cp_degree": 4}, ["lora"]),
+    },
 }
 
 
@@ -61,18 +70,30 @@ def settings(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("ranks", LAYOUTS)
-def test_layouts_match_one_process(tmp_path, settings, ranks):
-    runs = {
-        (kind, name): tiny_args(tmp_path / f"{kind}, {name}", settings | KINDS[kind] | layout)
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, settings):
+    return {
+        kind: run_training(tiny_args(tmp_path_factory.mktemp("alone"), settings | KINDS[kind]))
         for kind in KINDS
-        for name, layout in LAYOUTS[ranks].items()
     }
-    train_on_ranks(ranks, runs.values())
-    for kind in KINDS:
-        alone = run_training(tiny_args(tmp_path / kind, settings | KINDS[kind]))
-        for name in LAYOUTS[ranks]:
-            assert_same_run(runs[kind, name].run_dir, alone, 5e-2 if "bf16" in kind else 1e-4)
+
+
+@pytest.mark.parametrize("ranks", LAYOUTS)
+def test_layouts_match_one_process(tmp_path, settings, alone, ranks):
+    runs = [
+        (kind, tiny_args(tmp_path / f"{kind}, {name}", settings | KINDS[kind] | layout))
+        for name, (layout, kinds) in LAYOUTS[ranks].items()
+        for kind in kinds
+    ]
+    if ranks == 4:  # a checkpoint that is split along two axes, taken up in another layout
+        full, first = settings | KINDS["full"], tmp_path / "first/checkpoints/checkpoint_000001"
+        runs += [
+            ("full", tiny_args(tmp_path / "first", full | TENSOR, ckpt_freq=1)),
+            ("full", tiny_args(tmp_path / "moved", full | REPLICAS | TENSOR | {"resume.path": first})),
+        ]
+    train_on_ranks(ranks, [args for _, args in runs])
+    for kind, args in runs:
+        assert_same_run(args.run_dir, alone[kind], 5e-2 if "bf16" in kind else 1e-4)
 
 
 def _stopping_after(steps, args):
@@ -113,6 +134,11 @@ def _slow_links(rank, world_size, filename, _, folder, settings):
         run_training(tiny_args(folder / f"{name} resumed", settings | link))
 
     _stopping_after(3, tiny_args(folder / "moved", settings | FULL | TENSOR))
+
+    plain_loss = LanguageTask.loss
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="step 1 is not finite"):
+        patch.setattr(LanguageTask, "loss", lambda *given: plain_loss(*given) * (torch.inf if rank else 1))
+        run_training(tiny_args(folder / "one bad replica", settings | SLOW_LINKS["local"]))
 
     other_data = {"data.instruct_data": EVAL_DATA_PATH} if rank else {}
     with pytest.raises(UserError, match="machines read different data"):
