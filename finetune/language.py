@@ -87,6 +87,8 @@ class LanguageTask:
         logger.info(inputs.datasets.summary())
         for notice in inputs.notices:
             logger.warning(notice)
+        if (packs := self.plan.packs_per_step) % (ranks := self.parallel.data_ranks):
+            logger.warning(f"A step's {packs} pack(s) do not divide among {ranks} ranks, so some will wait")
         if self.args.lora.enable and get_rank() == 0:
             warning = untrained_stop_warning(self.base_weights, inputs.tokenizer, inputs.trained_token_ids)
             if warning:

@@ -7,6 +7,7 @@ import torch
 
 from finetune.adapters import add_adapters
 from finetune.args import LoraArgs
+from finetune.data.tokenize import load_tokenizer
 from finetune.distributed import get_device, together
 from finetune.hardware import has_flex_attention
 from finetune.hub import find_model
@@ -15,6 +16,7 @@ from finetune.parallel.degrees import split_shape
 from finetune.parallel.tensor import split_transformer
 from finetune.quantise import quantise_frozen
 from finetune.speedups import Keep, MemoryPlan, speed_up
+from finetune.train_tokens import token_ids_to_train
 from model.args import ModelArgs
 from model.files import WeightReader
 from model.lora import initial_adapter, plain_name
@@ -35,10 +37,13 @@ def load_model(
     token_ids: Sequence[int] = (),
     parallel: Parallel | None = None,
 ) -> Transformer:
-    """Call it on every rank. `token_ids` are `lora.train_tokens`, once a tokenizer has looked them up."""
+    """Call it on every rank. `token_ids` are those of `lora.train_tokens`, if they are known already."""
     parallel = parallel or Parallel()
     with together():
-        weights = find_model(folder).open_weights()
+        source = find_model(folder)
+        if lora.train_tokens and not token_ids:
+            token_ids = token_ids_to_train(lora.train_tokens, load_tokenizer(source.folder))
+        weights = source.open_weights()
         model = build_model(
             weights.args, lora, checkpoint, param_dtype, parallel, base_dtype, compile, token_ids
         )

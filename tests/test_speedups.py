@@ -257,3 +257,15 @@ def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_pa
     rotation = 2 * 32 * 2  # saved too, but one for all blocks
     measured = saved_bytes_per_token(model, torch.arange(128)) - rotation
     assert measured == pytest.approx(memory._kept(0, keep), rel=0.1)
+
+
+@on_cpu
+def test_one_long_document_takes_the_causal_kernel_in_tiles(tmp_path, tuned_path):
+    folder, plan = write_native_model(tmp_path, n_layers=1), MemoryPlan((Keep.INPUT_ON_HOST,), tile=32)
+    tuned = load_model(folder, LoraArgs(), plan, torch.float32, compile=True)
+    plain = load_model(folder, LoraArgs(), False, torch.float32)
+    torch.testing.assert_close(*(loss_and_gradients(model, seqlens=None) for model in (tuned, plain)))
+    attention, feed_forward = (
+        graph.print_readable(False) for graph in tuned_path
+    )  # tiles of any size share one
+    assert "is_causal = True" in attention and "silu" in feed_forward

@@ -5,9 +5,11 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
+from finetune.args import LoraArgs
 from finetune.data.tokenize import load_tokenizer
 from finetune.errors import UserError
-from tests.test_utils import last_checkpoint, run_training, tiny_args, write_chats
+from finetune.wrapped_model import load_model
+from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args, write_chats
 from tests.tiny_models import their_model, write_model
 
 
@@ -47,3 +49,8 @@ def test_an_untrained_stop_token_is_noticed_and_learnt(tmp_path, caplog):
 def test_unknown_names_are_refused(tmp_path, key, value, message):
     with pytest.raises(UserError, match=message):
         run_training(tiny_args(tmp_path, {f"lora.{key}": value}))
+
+
+def test_load_model_looks_the_tokens_up_by_itself():
+    model = load_model(MODEL_PATH, LoraArgs(train_tokens=["<|im_end|>", 9]), False, torch.float32)
+    assert torch.equal(model.output.trained_rows, model.output.base.weight[[2, 9]])
