@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-import numpy as np
 import torch
 
 from finetune import schedule_free
@@ -107,11 +106,7 @@ def _loop(
         score(steps_done)
 
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
-        # Dropout depends on nothing that came before, so there is no random state to save.
-        torch.manual_seed(
-            np.random.SeedSequence([args.seed, number, parallel.data_rank]).generate_state(1)[0]
-        )
-
+        parallel.seed_dropout(args.seed, number)
         with profiled(args, number):
             # Each token weighs the same, however the step is cut into micro-batches and ranks.
             loss = torch.zeros((), device=task.device)

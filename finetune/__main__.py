@@ -1,9 +1,7 @@
 """The `finetune` command. Only the chosen command is imported, which keeps `--help` quick."""
 
 import sys
-from functools import partial
 from importlib import import_module
-from itertools import takewhile
 
 from finetune.errors import did_you_mean
 
@@ -32,9 +30,6 @@ def main() -> None:
 
     module = import_module("train" if name == "train" else f"finetune.commands.{name}")
     command = module.command(import_module("train").train_or_exit) if name == "cv" else getattr(module, name)
-    if name == "report" and not {"-h", "--help"} & set(argv):  # it takes any number of folders
-        folders = list(takewhile(lambda word: not word.startswith("-"), argv))
-        command, argv = partial(command, folders), argv[len(folders) :]
     run_command(command, f"finetune {name}", argv)
 
 

@@ -47,7 +47,8 @@ def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundAr
         hints = "".join(did_you_mean(name, kinds) for name in flags.keys() - kinds)
         raise UserError(f"{error}.{hints} Options are written `--key value`; see --help") from error
     for name in bound.arguments.keys() & kinds:
-        bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
+        if not isinstance(bound.arguments[name], tuple):  # `*words` stay text
+            bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
     return bound
 
 

@@ -102,6 +102,11 @@ class MemoryModel:
         if plan.tile:
             total -= row * hidden * (8 if self.compiled else 6) * max(1 - plan.tile / self.tokens, 0)
             total += row * 3 * self.model.dim
+        if (
+            self.shards > 1 and not self.args.lora.enable
+        ):  # the block's whole gradient, and its copy to scatter
+            reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize
+            total += self._sizes[1] * (1 + reduce_size / self.dtype.itemsize)
         if self.args.base_dtype:
             experts = self.model.moe.num_experts / self.model.moe.num_experts_per_tok if self.model.moe else 1
             total += self.model.dim * hidden * experts * self.dtype.itemsize  # one widened matrix

@@ -8,7 +8,7 @@ from typing import Any
 from finetune.args import TrainArgs
 from finetune.errors import UserError
 
-RUN_VERSION = 2
+RUN_VERSION = 1
 
 # Every other setting counts as affecting the result, a new one included.
 MAY_CHANGE = (

@@ -35,8 +35,8 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.6 } circle { fill: 
 """
 
 
-def report(run_dirs: list[str], *, out: str = "") -> None:
-    """Draw one or more runs on a page: report.html in the first folder, unless --out FILE follows them."""
+def report(*run_dirs: str, out: str = "") -> None:
+    """Draw one or more runs on a page: report.html in the first folder, or --out FILE."""
     runs = [run for given in run_dirs for run in _runs_in(Path(given).expanduser())]
     require(0 < len(runs) <= MAX_RUNS, "finetune report", f"takes from 1 to {MAX_RUNS} runs")
     path = (Path(out) if out else Path(run_dirs[0], "report.html")).expanduser()

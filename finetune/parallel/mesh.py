@@ -8,6 +8,7 @@ at every micro-batch. The rest is summed here, once a step.
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -55,6 +56,11 @@ class Parallel:
             assert isinstance(module, FSDPModule)
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+    def seed_dropout(self, seed: int, step: int) -> None:
+        """Masks depend on nothing that came before, so there is no random state to save."""
+        own_tokens = get_rank() // self.degrees.tp  # ranks that hold the same tokens draw the same masks
+        torch.manual_seed(np.random.SeedSequence([seed, step, own_tokens]).generate_state(1)[0])
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.axes:
