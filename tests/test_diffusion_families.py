@@ -48,7 +48,7 @@ def level_of(name, timestep):
 def test_the_transformer_gets_what_the_pipeline_gives_it(name):
     known, pipe, calls = encoded_sample(name), load_pipeline(name), []
     pipe.transformer.register_forward_pre_hook(lambda _, __, given: calls.append(given), with_kwargs=True)
-    sample_with(pipe, known, 2, output_type="latent")
+    sample_with(pipe, known, 3, output_type="latent")
     theirs = {key: value for key, value in calls[1].items() if torch.is_tensor(value) or value}
 
     mean, level = known.latents["mean"], level_of(name, theirs["timestep"])

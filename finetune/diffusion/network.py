@@ -95,4 +95,6 @@ def _split_context(model: Any, mesh: Any) -> None:
     config.setup(get_rank(), get_world_size(), get_device(), mesh=mesh)
     for processor in model.attn_processors.values():
         processor._parallel_config = config
-    apply_context_parallel(model, context, model._cp_plan)
+    # Wan's plan also splits a timestep for each token, and would warn of ours, which is one for each sample.
+    plan = {name: how for name, how in model._cp_plan.items() if name or "timestep" not in how}
+    apply_context_parallel(model, context, plan)
