@@ -10,13 +10,14 @@ from model.float8 import FLOAT8, Float8Product, has_float8_kernel, has_float8_sh
 from model.moe import grouped_product
 
 NF4_BLOCK = 32  # weights that share a bf16 scale
+NF4_PAIRS = torch.float8_e5m2  # only a container for two codes: FSDP in torch 2.11 refuses integer weights
 
 
 def _from_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """Importing bitsandbytes, which the caller does, registers its operators."""
     shape = [scales.numel(), NF4_BLOCK]
     return torch.ops.bitsandbytes.dequantize_4bit(
-        codes.reshape(-1, 1), scales.flatten().float(), NF4_BLOCK, "nf4", shape, dtype
+        codes.view(torch.uint8).reshape(-1, 1), scales.flatten().float(), NF4_BLOCK, "nf4", shape, dtype
     )
 
 
@@ -46,12 +47,12 @@ def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     if kind == "nf4":
         parts = weight.reshape(-1, NF4_BLOCK).split(2**17)  # the search takes several fp32 copies
         codes, scales = map(torch.cat, zip(*map(_to_nf4, parts), strict=True))
-        return codes.view(*leading, -1), scales.view(*leading, -1)
+        return codes.view(NF4_PAIRS).view(*leading, -1), scales.view(*leading, -1)
     return weight.to(getattr(torch, kind)), weight.new_ones(*leading, 1, dtype=torch.float32)
 
 
 def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if codes.dtype == torch.uint8:
+    if codes.dtype == NF4_PAIRS:
         return _from_nf4(codes, scales, dtype).view(*codes.shape[:-1], -1)
     weight = codes.to(dtype)
     return weight.mul_(scales) if codes.dtype == FLOAT8 else weight
@@ -70,7 +71,7 @@ def widened_product(
 
 @widened_product.register_fake
 def _(x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None, back: bool) -> Tensor:
-    in_features = codes.size(-1) * (2 if codes.dtype == torch.uint8 else 1)
+    in_features = codes.size(-1) * (2 if codes.dtype == NF4_PAIRS else 1)
     return x.new_empty(*x.shape[:-1], in_features if back else codes.size(-2))
 
 
@@ -88,7 +89,7 @@ class QuantisedLinear(nn.Module):
         weight = linear.get_parameter("weight")
         *leading, in_features = weight.shape
         if kind == "nf4":
-            codes = weight.new_empty(*leading, in_features // 2, dtype=torch.uint8)
+            codes = weight.new_empty(*leading, in_features // 2, dtype=NF4_PAIRS)
             scales = weight.new_empty(*leading, in_features // NF4_BLOCK, dtype=torch.bfloat16)
         else:
             codes = torch.empty_like(weight, dtype=FLOAT8 if kind == "float8" else getattr(torch, kind))

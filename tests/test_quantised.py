@@ -9,7 +9,7 @@ from finetune.errors import UserError
 from finetune.wrapped_model import load_model
 from model.float8 import Float8Product, to_float8
 from model.quantised import QuantisedLinear, dequantise
-from tests.test_speedups import loss_and_gradients
+from tests.test_speedups import emulates_float8, loss_and_gradients
 from tests.test_utils import (
     assert_same_run,
     last_checkpoint,
@@ -49,6 +49,7 @@ def test_gradients_are_those_of_the_rounded_weights(tmp_path, kind, bits, error)
     torch.testing.assert_close(loss_and_gradients(quantised), loss_and_gradients(plain))
 
 
+@emulates_float8
 def test_float8_products_in_both_passes():
     """Rows of very different sizes, so that a scale on the wrong axis would show."""
     torch.manual_seed(0)

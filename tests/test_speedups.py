@@ -35,6 +35,7 @@ from tests.test_utils import (
 )
 from tests.tiny_models import TOKENS, family_folder
 
+emulates_float8 = pytest.mark.skipif(torch.__version__ < "2.13", reason="the CPU lacks FP8 with row scales")
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py checks the real thing")
 
 
@@ -241,8 +242,8 @@ def saved_bytes_per_token(model, tokens):
         (Keep.EVERYTHING, ""),
         (Keep.PRODUCTS, ""),
         (Keep.ATTENTION, ""),
-        (Keep.EVERYTHING, "float8"),
-        (Keep.PRODUCTS, "float8"),
+        pytest.param(Keep.EVERYTHING, "float8", marks=emulates_float8),
+        pytest.param(Keep.PRODUCTS, "float8", marks=emulates_float8),
         (Keep.EVERYTHING, "nf4"),
         (Keep.INPUT, "nf4"),
     ],
