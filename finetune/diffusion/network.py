@@ -86,8 +86,8 @@ def _split_context(model: Any, mesh: Any) -> None:
     Each rank holds a stretch of the tokens, and trades them for heads around attention. The output is
     gathered, and a rank's backward pass covers its own stretch.
     """
-    from diffusers import ContextParallelConfig, ParallelConfig
     from diffusers.hooks.context_parallel import apply_context_parallel
+    from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
 
     context = ContextParallelConfig(ulysses_degree=mesh.size())
     config = ParallelConfig(context_parallel_config=context)
