@@ -99,7 +99,7 @@ def _loop(
 
     def score(number: int) -> float:
         with monitor.paused(), schedule_free.averaged_weights(optimizer.inner, task.model):
-            monitor.record_eval(number, eval_loss := evaluate(task))
+            monitor.record_eval(number, eval_loss := evaluate(task), task.has_perplexity)
         return eval_loss
 
     if task.has_eval and not run.continued:

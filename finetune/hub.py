@@ -26,11 +26,23 @@ class ModelSource:
     args: ModelArgs
 
     def open_weights(self) -> WeightReader:
-        with _as_user_errors():
+        with as_user_errors():
             missing = [name for name in weight_file_names(self.folder) if not (self.folder / name).exists()]
             if self.commit and missing:
-                _download(self.name, self.commit, missing)
+                download(self.name, self.commit, missing)
             return WeightReader(self.folder)
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
+
+
+def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
+    """Whether it names a diffusers pipeline, in a folder or on the Hub."""
+    folder = Path(model_id_or_path).expanduser()
+    if _is_hub_id(model_id_or_path):
+        folder = download(model_id_or_path, commit, ["model_index.json", "config.json", "params.json"])
+    return (folder / "model_index.json").is_file()
 
 
 def find_model(model_id_or_path: str | Path, commit: str | None = None) -> ModelSource:
@@ -39,12 +51,12 @@ def find_model(model_id_or_path: str | Path, commit: str | None = None) -> Model
         raise SettingError("model_id_or_path", "is missing. Give a model folder or a Hub id")
     if folder.is_dir():
         name, commit = str(folder.resolve()), None
-    elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not folder.exists():
-        folder = _download(name, commit, [*DESCRIPTION_FILES, *TOKENIZER_FILES])
+    elif _is_hub_id(name):
+        folder = download(name, commit, [*DESCRIPTION_FILES, *TOKENIZER_FILES])
         commit = folder.name
     else:
         raise SettingError("model_id_or_path", f"is {name}, which is neither a folder nor a Hub id")
-    with _as_user_errors():
+    with as_user_errors():
         return ModelSource(name, folder, commit, read_args(folder))
 
 
@@ -56,7 +68,7 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs)
 
 
-def _download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
+def download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
@@ -75,7 +87,7 @@ def _download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path
 
 
 @contextmanager
-def _as_user_errors() -> Iterator[None]:
+def as_user_errors() -> Iterator[None]:
     try:
         yield
     except ModelError as error:

@@ -16,7 +16,7 @@ from torch import Tensor
 from finetune.args import TrainArgs
 from finetune.checkpointing.adapter_file import read_adapter_file
 from finetune.checkpointing.weights import TrainedWeights, write_weights
-from finetune.data.loader import Step, one_ahead, plan_run, steps_of
+from finetune.data.loader import Step, one_ahead, plan_run, steps_left, steps_of
 from finetune.data.order import ORDER_VERSION, Packer, Position
 from finetune.data.tree import Batch, idle_batch
 from finetune.distributed import from_all_ranks, get_device, get_rank, get_world_size, together
@@ -46,6 +46,8 @@ PADDED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
 class LanguageTask:
+    has_perplexity = True
+
     def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel) -> None:
         self.args, self.inputs, self.parallel = args, inputs, parallel
         self.device = get_device()
@@ -168,8 +170,7 @@ class LanguageTask:
                 f"The place in the old data means nothing now, so epoch {position.epoch + 1} restarts"
             )
         if args.epochs and steps_done:
-            packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, position))
-            self.plan.total_steps = steps_done + math.ceil(packs / self.plan.packs_per_step)
+            self.plan.total_steps = steps_done + steps_left(args, sources, self.plan.packs_per_step, position)
         return position
 
     def weights_bytes(self) -> int:

@@ -1,6 +1,5 @@
 """All that the loop and its checkpoints know of what is being trained."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +11,7 @@ from finetune.args import TrainArgs, require
 from finetune.checkpointing.weights import TrainedWeights
 from finetune.data.loader import RunPlan, Step
 from finetune.distributed import together
-from finetune.hub import _download
+from finetune.hub import is_pipeline
 from finetune.language import LanguageTask
 from finetune.parallel import Parallel
 from finetune.setup import open_inputs
@@ -25,6 +24,7 @@ class Task(Protocol):
     dtype: torch.dtype
     plan: RunPlan
     has_eval: bool
+    has_perplexity: bool  # whether the loss is a cross-entropy
     hub_commit: str | None
 
     @property
@@ -52,14 +52,6 @@ class Task(Protocol):
 
     def read_adapter(self, path: Path, /) -> dict[str, Tensor]:
         """Another tool's adapter, under the model's parameter names."""
-
-
-def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
-    """Whether it names a diffusers pipeline, in a folder or on the Hub."""
-    folder = Path(model_id_or_path).expanduser()
-    if not folder.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model_id_or_path):
-        folder = _download(model_id_or_path, commit, ["model_index.json", "config.json", "params.json"])
-    return (folder / "model_index.json").is_file()
 
 
 def trains_diffusion(args: TrainArgs, hub_commit: str | None = None) -> bool:

@@ -48,7 +48,7 @@ def load_model(
             weights.args, lora, checkpoint, param_dtype, parallel, base_dtype, compile, token_ids
         )
         model.to_empty(device=get_device())
-        _load_weights(model, weights, seed, token_ids)
+        load_weights(model, weights, seed, token_ids)
     return model
 
 
@@ -90,7 +90,7 @@ def _has_fused_kernels(args: ModelArgs, rank: int, device: torch.device, dtype: 
     return has_flex_attention(device) and experts_fuse
 
 
-def _load_weights(model: Transformer, weights: WeightReader, seed: int, token_ids: Sequence[int]) -> None:
+def load_weights(model: Transformer, weights: WeightReader, seed: int, token_ids: Sequence[int]) -> None:
     generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
     for name, param in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])

@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from finetune.checkpointing.checkpointer import Checkpointer
+from finetune.commands.export import export
 from finetune.commands.generate import generate
+from finetune.errors import UserError
 from tests.test_utils import (
     REPO,
     last_checkpoint,
@@ -166,3 +168,13 @@ def test_accelerate_launches_it(tmp_path):
     command = [sys.executable, "-m", *launch.split(), ROOT / "tiny.yaml", *settings, "--run_dir", tmp_path]
     subprocess.run([*command, "--parallel.dp_degree", "2"], cwd=REPO, check=True, timeout=300)
     assert_same_run(tmp_path, reference)
+
+
+def test_a_fold_is_held_out_and_language_commands_say_no(tmp_path):
+    args = args_of("flux", "lora")
+    args.run_dir, args.max_steps, args.epochs = str(tmp_path / "run"), 1, None
+    args.eval_fold, args.data.eval_fraction = 2, 0.5
+    assert read_metrics(run_training(args), "step", "eval") == [0, 1]
+    assert "perplexity" not in (tmp_path / "run/metrics.eval.jsonl").read_text()
+    with pytest.raises(UserError, match="only `finetune generate`"):
+        export(args.run_dir, str(tmp_path / "out"), format="hf")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def write_weights(
 ) -> None:
     native = folder / "consolidated"
     native.mkdir()
-    _write_json(native / "params.json", params_from_args(base.args))
+    write_json(native / "params.json", params_from_args(base.args))
     inputs.tokenizer.save(native)
     token_ids = inputs.trained_token_ids
     if args.saves_adapter_only:
@@ -123,6 +124,11 @@ def _write_native_adapter(
     write_stored(path, trained.shapes, read, base.args, base.dtype, str, **metadata)
 
 
+def peft_name(name: str, model: ModelArgs) -> str:
+    name = hf_name(name, model).replace("trained_rows", "token_adapter.trainable_tokens_delta")
+    return f"base_model.model.{name}"
+
+
 def write_peft(
     folder: Path,
     trained: TrainedWeights,
@@ -131,10 +137,6 @@ def write_peft(
     token_ids: list[int],
     base_name: str,
 ) -> None:
-    def peft_name(name: str) -> str:
-        name = hf_name(name, model).replace("trained_rows", "token_adapter.trainable_tokens_delta")
-        return f"base_model.model.{name}"
-
     def modules_with(part: str) -> list[str]:
         names = (name.partition(part)[0] for name in trained.shapes if part in name)
         return sorted({hf_name(name, model).rpartition(".")[2] for name in names})
@@ -150,11 +152,10 @@ def write_peft(
     }
     if token_ids:
         config["trainable_token_indices"] = dict.fromkeys(modules_with(".trained_rows"), token_ids)
-    _write_json(folder / "adapter_config.json", config)
-    write_stored(
-        folder / "adapter_model.safetensors", trained.shapes, trained.read, model, torch.float32, peft_name
-    )
+    write_json(folder / "adapter_config.json", config)
+    path, rename = folder / "adapter_model.safetensors", partial(peft_name, model=model)
+    write_stored(path, trained.shapes, trained.read, model, torch.float32, rename)
 
 
-def _write_json(path: Path, fields: Mapping[str, Any]) -> None:
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")

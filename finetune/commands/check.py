@@ -55,17 +55,17 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     except DataError as error:
         if error.datasets is None:
             raise
-        _show(_data(error.datasets), _lengths(error.datasets, args.seq_len))
+        show_sections(_data(error.datasets), _lengths(error.datasets, args.seq_len))
         raise UserError(why_unusable(error.datasets, args.data, complete=True)) from None
     datasets = inputs.datasets
-    _show(
+    show_sections(
         _data(datasets),
-        _section("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True)),
-        _section("Notices", "\n".join(inputs.notices)),
+        titled("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True)),
+        titled("Notices", "\n".join(inputs.notices)),
         _lengths(datasets, args.seq_len),
         _run(args, datasets.train, degrees.data_ranks),
-        _section("Shared prefixes", describe_sharing(args, datasets.train, degrees.data_ranks)),
-        _section("Memory", describe_memory(args, inputs.model_source.args, gpu_gib, degrees)),
+        titled("Shared prefixes", describe_sharing(args, datasets.train, degrees.data_ranks)),
+        titled("Memory", describe_memory(args, inputs.model_source.args, gpu_gib, degrees)),
         _duplicates(datasets),
         _sample(datasets.train[0], inputs.tokenizer),
     )
@@ -76,18 +76,18 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     print("Ready to train.")
 
 
-def _show(*sections: str) -> None:
+def show_sections(*sections: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for section in filter(None, sections):
         print(section.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
 
 
-def _section(title: str, body: str) -> str:
+def titled(title: str, body: str) -> str:
     return "\n  ".join([title, *body.split("\n")]) if body else ""
 
 
 def _data(datasets: Datasets) -> str:
-    return _section("Data", datasets.summary(complete=True))
+    return titled("Data", datasets.summary(complete=True))
 
 
 def _lengths(datasets: Datasets, seq_len: int) -> str:
@@ -104,7 +104,7 @@ def _lengths(datasets: Datasets, seq_len: int) -> str:
         for label, count in zip(labels, counts, strict=True)
     ]
     lines.append(f"shortest {sizes.min():,}, median {int(np.median(sizes)):,}, longest {sizes.max():,}")
-    return _section(f"Sample lengths in tokens, against seq_len {seq_len:,}", "\n".join(lines))
+    return titled(f"Sample lengths in tokens, against seq_len {seq_len:,}", "\n".join(lines))
 
 
 def _run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
@@ -130,7 +130,7 @@ def _run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
     if args.packs_per_step is None and gpus == 1:
         effect = "fewer steps" if args.epochs else "more epochs"
         lines.append(f"This is for one GPU (see `--gpus`). More GPUs make larger steps, and so {effect}.")
-    return _section("Run", printable("\n".join(lines)))
+    return titled("Run", printable("\n".join(lines)))
 
 
 def _duplicates(datasets: Datasets) -> str:
@@ -142,7 +142,7 @@ def _duplicates(datasets: Datasets) -> str:
     if datasets.eval:
         shared = [datasets.shared_rows(source) for source in datasets.eval]
         lines += _count_rows("rows in both train and eval", datasets.eval, shared)
-    return _section("Duplicates", printable("\n".join(lines)))
+    return titled("Duplicates", printable("\n".join(lines)))
 
 
 def _count_rows(what: str, sources: list[Source], masks: list[np.ndarray]) -> list[str]:

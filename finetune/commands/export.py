@@ -1,6 +1,5 @@
 """`finetune export`: a folder for other tools, written one tensor at a time on the CPU."""
 
-import json
 import logging
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any, Literal
 import torch
 
 from finetune.args import require
-from finetune.checkpointing.weights import write_native_model, write_stored
+from finetune.checkpointing.weights import write_json, write_native_model, write_stored
 from finetune.data.tokenize import Tokenizer
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
@@ -78,7 +77,7 @@ def _write_adapter(folder: Path, saved: SavedModel, renamed: bool) -> None:
         base = saved.base
         adapted_reader(saved.adapter, base.open_weights())  # refuses a base that does not fit
         config["base_model_name_or_path"] = base.name
-    _write_json(folder / "adapter_config.json", config)
+    write_json(folder / "adapter_config.json", config)
     shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
 
 
@@ -95,7 +94,7 @@ def _write_merged(
     dtype = weights.stored.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
     weights = Weights(weights.stored, partial(_read_rounded, weights, dtype))
     if format == "mistral":
-        _write_json(folder / "params.json", description)
+        write_json(folder / "params.json", description)
         write_native_model(folder / "consolidated.safetensors", weights.stored, weights.read, dtype)
         return
 
@@ -106,9 +105,9 @@ def _write_merged(
         for key in ("bos_token", "pad_token")
     }
     generation = ids | read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
-    _write_json(folder / "generation_config.json", generation)
+    write_json(folder / "generation_config.json", generation)
     ids |= {"eos_token_id": tokenizer.stop_ids[0], "torch_dtype": str(dtype).removeprefix("torch.")}
-    _write_json(folder / "config.json", description | ids)
+    write_json(folder / "config.json", description | ids)
     _write_shards(folder, weights, dtype, shard_bytes)
 
 
@@ -147,8 +146,4 @@ def _write_shards(folder: Path, weights: Weights, dtype: torch.dtype, shard_byte
         weight_map |= {rename(key): file for name in shapes for key in stored_names(name, args)}
     if shards[1:]:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _write_json(path: Path, fields: dict[str, Any]) -> None:
-    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / "model.safetensors.index.json", index)

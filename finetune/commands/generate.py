@@ -6,6 +6,7 @@ from typing import Any
 
 from finetune.args import require
 from finetune.distributed import together
+from finetune.hub import is_pipeline
 from finetune.inference.prompts import PromptEncoder, read_tools
 from finetune.inference.sampling import Sampling
 from finetune.inference.scoring import parse_calls
@@ -18,7 +19,6 @@ from finetune.inference.session import (
     say_labelled,
     write_new_file,
 )
-from finetune.task import is_pipeline
 
 
 def generate(

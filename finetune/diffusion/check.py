@@ -1,7 +1,7 @@
 """`finetune check` for a diffusion run."""
 
 from finetune.args import TrainArgs
-from finetune.commands.check import _section, _show
+from finetune.commands.check import show_sections, titled
 from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run
 from finetune.diffusion.network import lora_targets
@@ -21,11 +21,11 @@ def check_diffusion(args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int)
     layers = len(lora_targets(pipeline.family.pipe.transformer, args.lora))
     trained = f"adapters on {layers} layers" if args.lora.enable else "the whole transformer"
     first = dataset.train[0]
-    _show(
-        _section("Data", dataset.summary()),
-        _section("Notices", "\n".join(dataset.notices)),
-        _section("Run", f"{pipeline.kind.__name__}: {trained}\n{steps}, {epochs:.2f} epochs"),
-        _section("The first sample", printable(f"{first.path} at {first.size}\n{first.caption}")),
+    show_sections(
+        titled("Data", dataset.summary()),
+        titled("Notices", "\n".join(dataset.notices)),
+        titled("Run", f"{pipeline.kind.__name__}: {trained}\n{steps}, {epochs:.2f} epochs"),
+        titled("The first sample", printable(f"{first.path} at {first.size}\n{first.caption}")),
     )
     require_free_run_dir(args)
     print("Ready to train.")

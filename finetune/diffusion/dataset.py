@@ -8,7 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from finetune.args import TrainArgs
+from finetune.data.dataset import fold_of
 from finetune.data.findings import count_of, printable
 from finetune.diffusion.digests import digest_of, file_digest, shared_among_ranks
 from finetune.diffusion.families import Family, Size
@@ -124,7 +127,7 @@ def load_dataset(args: TrainArgs, family: Family) -> Dataset:
             raise UserError(
                 printable("\n  ".join(["The data has faults:", *problems[:SHOWN_PROBLEMS], *more]))
             )
-        train, held_out = _hold_out(samples, args.data.eval_fraction)
+        train, held_out = _hold_out(samples, args)
     if held_out and args.no_eval:
         notices.append(
             f"`data.eval_fraction` holds out {count_of(len(held_out), 'sample')}, despite `no_eval`"
@@ -132,8 +135,12 @@ def load_dataset(args: TrainArgs, family: Family) -> Dataset:
     return Dataset(train, [] if args.no_eval else held_out, list(map(printable, notices)))
 
 
-def _hold_out(samples: list[Sample], fraction: float) -> tuple[list[Sample], list[Sample]]:
+def _hold_out(samples: list[Sample], args: TrainArgs) -> tuple[list[Sample], list[Sample]]:
     """A file's side depends on its content alone: copies stay together, and new files move no old one."""
+    if args.eval_fold:
+        held = set(fold_of(np.array([sample.digest for sample in samples]), args))
+        return [s for s in samples if s.digest not in held], [s for s in samples if s.digest in held]
+    fraction = args.data.eval_fraction
     draws = [int(sample.digest[:12], 16) / 16**12 for sample in samples]
     limit = max(fraction, min(draws)) if fraction else -1  # at least one is held out
     if max(draws) <= limit:

@@ -21,7 +21,7 @@ from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
 from finetune.distributed import get_device, get_rank, get_world_size, join_ranks, together
 from finetune.errors import UserError
 from finetune.hardware import resolve_dtype
-from finetune.inference.saved import _chosen_checkpoint
+from finetune.inference.saved import chosen_checkpoint
 from finetune.inference.session import log_to_stderr, require_known, require_new_file
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
     """The pipeline, and the `diffusers/` folder of a checkpoint."""
     folder = Path(path).expanduser().resolve()
     if (folder / "checkpoints").is_dir():
-        folder = _chosen_checkpoint(folder / "checkpoints")
+        folder = chosen_checkpoint(folder / "checkpoints")
         logger.info(f"Using {folder}")
     folder = folder / "diffusers" if (folder / "diffusers").is_dir() else folder
     if not (folder / BASE).is_file() and not (folder / ADAPTER).is_file():

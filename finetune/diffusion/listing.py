@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from finetune.config import convert
 from finetune.data.normalise.fields import fold
-from finetune.data.read import _find_encoding, read_records
-from finetune.data.read.json_rows import _object, parse_json
-from finetune.data.read.paths import _walk
+from finetune.data.read import find_encoding, read_records
+from finetune.data.read.json_rows import object_from_pairs, parse_json
+from finetune.data.read.paths import walk_folder
 from finetune.data.read.records import Note
 from finetune.data.types import RowError
 from finetune.diffusion.families import Size
@@ -75,7 +75,7 @@ def read_text(path: Path) -> str:
         if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
             raise UserError(f"{path} is missing, or not a text file of at most {MAX_TEXT_BYTES >> 20} MiB")
         with path.open("rb") as file:
-            encoding = _find_encoding(file)
+            encoding = find_encoding(file)
         text = path.read_text(encoding).removesuffix("\x1a")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path}: {error}. It must be text, best in UTF-8") from error
@@ -93,7 +93,7 @@ def read_entries(dataset_config: str) -> list[Entry]:
     if path.is_dir():
         return [Entry(str(path))]
     try:
-        config = json.loads(read_text(path), object_pairs_hook=_object)
+        config = json.loads(read_text(path), object_pairs_hook=object_from_pairs)
     except (json.JSONDecodeError, RecursionError, RowError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
     listed = config.get("datasets") if isinstance(config, dict) and len(config) == 1 else None
@@ -114,7 +114,7 @@ def read_entries(dataset_config: str) -> list[Entry]:
 
 def list_media(entry: Entry, problems: list[str], notices: list[str]) -> list[Listed]:
     root = Path(entry.data_root).expanduser()
-    files, kinds = _walk(root, set()), [entry.dataset_type] if entry.dataset_type else list(KINDS)
+    files, kinds = walk_folder(root, set()), [entry.dataset_type] if entry.dataset_type else list(KINDS)
 
     def only_one(*names: str) -> Path | None:
         found = [path for path in files if path.parent == root and path.name.lower() in names]

@@ -14,7 +14,7 @@ from finetune.parallel import Parallel
 from finetune.parallel.tensor import split_module
 from finetune.quantise import quantise_frozen
 from finetune.speedups import Keep, MemoryPlan, speed_up
-from finetune.wrapped_model import _load_weights
+from finetune.wrapped_model import load_weights
 from model.lora import LoRALinear
 
 
@@ -76,7 +76,7 @@ def load_network(
         model.to_empty(device=device)
         for name, buffer in model.named_buffers():
             buffer.copy_(weights.read(name) if name in weights.shapes else buffers[name])
-        _load_weights(model, weights, args.seed, ())  # type: ignore[arg-type]
+        load_weights(model, weights, args.seed, ())  # type: ignore[arg-type]
     return model.train()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from finetune.diffusion.digests import digest_of, file_digest, shared_among_ranks
 from finetune.diffusion.families import FAMILIES
 from finetune.errors import SettingError, UserError, import_extra
-from finetune.hub import _as_user_errors, _download
+from finetune.hub import as_user_errors, download
 from model.files import STORED_DTYPES, read_json
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -30,9 +30,9 @@ class Pipeline:
         self.folder = Path(model_id_or_path).expanduser().resolve()
         self.name, self.commit = str(self.folder), None
         if not self.folder.is_dir() and not Path(model_id_or_path).is_absolute():
-            self.folder = _download(model_id_or_path, commit, ["model_index.json", "*/*.json"])
+            self.folder = download(model_id_or_path, commit, ["model_index.json", "*/*.json"])
             self.name, self.commit = model_id_or_path, self.folder.name
-        with _as_user_errors():
+        with as_user_errors():
             index = read_json(self.folder / "model_index.json")
         if (kind := str(index.get("_class_name"))) not in FAMILIES:
             raise SettingError("model_id_or_path", f"is a {kind}. These can be tuned: {', '.join(FAMILIES)}")
@@ -64,7 +64,7 @@ class Pipeline:
     def fetch(self) -> None:
         if self.commit:
             suffixes = ("safetensors", "txt", "model")
-            _download(self.name, self.commit, [f"{part}/*.{end}" for part in self.parts for end in suffixes])
+            download(self.name, self.commit, [f"{part}/*.{end}" for part in self.parts for end in suffixes])
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -89,7 +89,7 @@ class TransformerWeights:
         self.paths: dict[str, Path] = {}
         index, names = self.folder / f"{WEIGHTS}.index.json", [WEIGHTS]
         if index.is_file():
-            with _as_user_errors():
+            with as_user_errors():
                 names = sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})
         for name in names:
             self._read_header(self.folder / name, model._keys_to_ignore_on_load_unexpected or [])

@@ -14,7 +14,7 @@ from finetune.parallel.degrees import require_divides
 # Every other setting is refused unless it has its default, a new one included.
 APPLIES = (
     *("model_id_or_path", "run_dir", "seed", "cache_dir"),
-    *("data.dataset_config", "data.precompute", "data.eval_fraction"),
+    *("data.dataset_config", "data.precompute", "data.eval_fraction", "eval_fold"),
     *("batch_size", "num_microbatches", "packs_per_step", "max_steps", "epochs", "optim.*", "max_norm"),
     *("lora.enable", "lora.rank", "lora.scaling", "lora.dropout", "lora.target_modules"),
     *("param_dtype", "base_dtype", "checkpoint", "compile", "eval_freq", "no_eval", "early_stopping.*"),

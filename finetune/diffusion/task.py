@@ -1,7 +1,6 @@
 """A diffusion model as the loop sees it. finetune/task.py says what each method is for."""
 
 import logging
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.checkpointing.weights import TrainedWeights
-from finetune.data.loader import Step, plan_run
+from finetune.data.loader import Step, plan_run, steps_left
 from finetune.data.order import ORDER_VERSION, Packer, Position
 from finetune.diffusion.dataset import fingerprint
 from finetune.diffusion.digests import digest_of
@@ -28,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class DiffusionTask:
+    has_perplexity = False
+
     def __init__(self, args: TrainArgs, hub_commit: str | None, parallel: Parallel) -> None:
         self.args, self.parallel, self.device = args, parallel, get_device()
         self.pipeline, self.dataset = pipeline, dataset = open_pipeline_and_data(args, hub_commit)
@@ -101,8 +102,9 @@ class DiffusionTask:
         if not same_data:
             logger.warning(f"The run's inputs changed, so epoch {position.epoch + 1} restarts")
         if args.epochs and steps_done:
-            left = sum(1 for _ in Packer(self.sources, args.seq_len, args.seed, args.epochs, position))
-            self.plan.total_steps = steps_done + math.ceil(left / self.plan.packs_per_step)
+            self.plan.total_steps = steps_done + steps_left(
+                args, self.sources, self.plan.packs_per_step, position
+            )
         return position
 
     def read_adapter(self, path: Path) -> dict[str, Tensor]:

@@ -8,11 +8,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from finetune.checkpointing.weights import TrainedWeights, merged_reader
+from finetune.checkpointing.weights import TrainedWeights, merged_reader, peft_name
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from model.files import WeightReader
-from model.hf_format import hf_name
 from model.native_format import stored_names
 
 # Any other key must be switched off, or at the value below.
@@ -42,7 +41,7 @@ def adapted_reader(folder: Path, base: WeightReader) -> Callable[[str], Tensor]:
         if name.startswith("layers."):
             parts = {"lora_A.weight": (rank, shape[-1]), "lora_B.weight": (*shape[-2:-1], rank)}
         keys = {name.removesuffix("weight") + part: size for part, size in parts.items()}
-        stored = {ours: [_peft_key(key, base) for key in stored_names(ours, base.args)] for ours in keys}
+        stored = {ours: [peft_name(key, base.args) for key in stored_names(ours, base.args)] for ours in keys}
         if all(key in unused and unused[key].shape == keys[ours] for ours in keys for key in stored[ours]):
             tensors |= {ours: [unused.pop(key) for key in stored[ours]] for ours in keys}
             shapes |= {ours: torch.Size((*shape[:-2], *size)) for ours, size in keys.items()}
@@ -53,8 +52,3 @@ def adapted_reader(folder: Path, base: WeightReader) -> Callable[[str], Tensor]:
         )
     trained = TrainedWeights(shapes, lambda name: torch.stack(tensors[name]).reshape(shapes[name]))
     return merged_reader(trained, base, scaling, list(token_ids))
-
-
-def _peft_key(name: str, base: WeightReader) -> str:
-    name = hf_name(name, base.args).replace("trained_rows", "token_adapter.trainable_tokens_delta")
-    return f"base_model.model.{name}"

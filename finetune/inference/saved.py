@@ -76,8 +76,10 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     if not path or folder.is_file() or (not folder.exists() and not re.fullmatch(r"\w[^/]*(/[^/]+)?", path)):
         raise UserError(f"`{path}` is not a run folder, a checkpoint, a model folder or a Hub id")
     if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
-        folder = _chosen_checkpoint(folder / "checkpoints")
+        folder = chosen_checkpoint(folder / "checkpoints")
         logger.info(f"Using {folder}")
+    if (folder / "diffusers").is_dir() or (folder / "model_index.json").is_file():
+        raise UserError(f"{folder} is a diffusion model, which only `finetune generate` takes")
     if (folder / "consolidated").is_dir():
         folder /= "consolidated"
     if get_rank() == 0 and (folder.parent / MANIFEST).is_file():
@@ -109,7 +111,7 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     )
 
 
-def _chosen_checkpoint(checkpoints: Path) -> Path:
+def chosen_checkpoint(checkpoints: Path) -> Path:
     if not (steps := steps_on_disk(checkpoints)):
         raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
     marker = checkpoints / "best.json"

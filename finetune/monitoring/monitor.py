@@ -11,7 +11,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -66,11 +65,14 @@ class Monitor:
         yield
         self.clock = time.monotonic()
 
-    def record_eval(self, number: int, loss: float) -> None:
+    def record_eval(self, number: int, loss: float, has_perplexity: bool) -> None:
         self.eval_losses.append(loss)
-        perplexity = float(torch.tensor(loss, dtype=torch.float64).exp())  # math.exp raises on overflow
-        self._write("eval", {"step": number, "eval_loss": loss, "perplexity": perplexity})
-        logger.info(f"step {number}: eval loss {loss:.4f}, perplexity {perplexity:.4g}")
+        row, line = {"step": number, "eval_loss": loss}, f"step {number}: eval loss {loss:.4f}"
+        if has_perplexity:
+            row["perplexity"] = math.inf if loss > 700 else math.exp(loss)
+            line += f", perplexity {row['perplexity']:.4g}"
+        self._write("eval", row)
+        logger.info(line)
 
     def summarise(self) -> None:
         self.bar.close()
@@ -80,11 +82,9 @@ class Monitor:
     def _report(self, number: int, lr: float, step: Step, readback: Readback) -> None:
         scalars = readback.wait()
         seconds, self.clock = time.monotonic() - self.clock, time.monotonic()
-        self.steps, self.tokens, self.seconds = (
-            self.steps + 1,
-            self.tokens + step.tokens,
-            self.seconds + seconds,
-        )
+        self.steps += 1
+        self.tokens += step.tokens
+        self.seconds += seconds
         allocated, peak = memory_in_use(self.device)
         row = {
             "step": number,

@@ -57,7 +57,7 @@ def _read(file: IO[bytes], suffix: str, columns: dict[str, str], setting: str) -
     for magic, what in UNREADABLE.items():
         if start.startswith(magic):
             raise FileError(NOT_DATA, f"it is {what}")
-    encoding = _find_encoding(file)
+    encoding = find_encoding(file)
     if encoding == "cp1252":
         yield Record(1, Note("starts a file that is not UTF-8, and is read as Windows-1252 (Western)"))
     file.seek(0)
@@ -129,7 +129,7 @@ def _first_bytes(file: IO[bytes]) -> bytes:
     return start
 
 
-def _find_encoding(file: IO[bytes]) -> str:
+def find_encoding(file: IO[bytes]) -> str:
     start = _first_bytes(file)
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"

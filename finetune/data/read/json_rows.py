@@ -27,7 +27,7 @@ def _number(text: str) -> Number:
     return number
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def object_from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, value in pairs:
@@ -38,7 +38,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # pandas writes NaN for a missing value.
 _CAREFUL = json.JSONDecoder(
-    parse_float=_number, parse_constant=lambda c: None if c == "NaN" else float(c), object_pairs_hook=_object
+    parse_float=_number,
+    parse_constant=lambda c: None if c == "NaN" else float(c),
+    object_pairs_hook=object_from_pairs,
 )
 
 

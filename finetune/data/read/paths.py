@@ -87,7 +87,7 @@ def _list_files(path: Path, setting: str) -> tuple[list[Path], list[Path]]:
     suffixes = ROW_SUFFIXES if setting == "instruct_data" else ROW_SUFFIXES + TEXT_SUFFIXES
     files: list[Path] = []
     left_out: list[Path] = []
-    for file in _walk(path, set()):
+    for file in walk_folder(path, set()):
         is_data = suffix_of(file) in suffixes and file.stem.lower() not in NOT_DATA
         (files if is_data else left_out).append(file)
     if not files:
@@ -95,7 +95,7 @@ def _list_files(path: Path, setting: str) -> tuple[list[Path], list[Path]]:
     return files, left_out
 
 
-def _walk(folder: Path, seen: set[Path]) -> list[Path]:
+def walk_folder(folder: Path, seen: set[Path]) -> list[Path]:
     """Every file that is not hidden, by name. `seen` stops a loop of links."""
     seen.add(folder.resolve())
     try:
@@ -107,5 +107,5 @@ def _walk(folder: Path, seen: set[Path]) -> list[Path]:
         if not entry.is_dir():
             files.append(entry)
         elif entry.resolve() not in seen:
-            files += _walk(entry, seen)
+            files += walk_folder(entry, seen)
     return files
