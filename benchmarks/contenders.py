@@ -61,7 +61,7 @@ def measure(name: str, args: TrainArgs, warm_up: int, gib: float = 0) -> Measure
         return "out of memory" if "out of memory" in process.stderr.lower() else "failed"
     rows = json.loads(result.read_text())
     # On a CPU the peak is the whole process's, which the estimate of tensors does not describe.
-    estimate = re.search(r"Estimated peak (\S+)", process.stdout) if torch.cuda.is_available() else None
+    estimate = re.search(r"will peak near (\S+)", process.stdout) if torch.cuda.is_available() else None
     speed = float(np.median([row["wps"] for row in rows[warm_up:]]))
     return Measured(rows, speed, rows[-1]["peak_allocated_mem"], estimate[1] if estimate else "")
 

@@ -157,7 +157,7 @@ class MemoryModel:
         plans = list(self._plans())
         fitting = next((plan for plan in plans if self.peak(plan) <= USABLE_SHARE * available), None)
         plan = fitting or min(plans, key=self.peak)
-        line = f"Estimated peak {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
+        line = f"Tensors will peak near {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
         if host := self.host_bytes(plan):
             line += f" ({math.ceil(host / GIB)} GiB there)"
         if not fitting:

@@ -1,8 +1,12 @@
 """Turns SIGTERM, SIGUSR1 and Ctrl-C into a request to stop, which the loop grants after its step."""
 
+import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any
+
+from finetune.distributed import get_rank
 
 
 class Stopped(KeyboardInterrupt):
@@ -28,6 +32,9 @@ class StopRequests:
         # Only Ctrl-C can insist: a scheduler and torchrun may each send the same SIGTERM.
         if number == self.received == signal.SIGINT:
             raise Stopped(number)
+        if not self.received and get_rank() == 0:
+            with suppress(OSError):  # not through logging, whose locks the interrupted code may hold
+                os.write(2, b"\nFinishing this step before stopping\n")
         self.received = number
 
     def close(self) -> None:

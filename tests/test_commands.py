@@ -1,5 +1,6 @@
 """The installed package, used from outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import zipfile
 import pytest
 
 from finetune.cli import run_command
+from finetune.data.args import DataArgs
+from finetune.inference.prompts import read_tools, remind_of_context
 from tests.test_utils import REPO, TINY_CONFIG, last_checkpoint, read_metrics
 from train import train
 
@@ -62,3 +65,18 @@ def test_imports_point_one_way():
             assert not [
                 line for line in path.read_text().splitlines(True) if line.lstrip().startswith(starts)
             ]
+
+
+def test_generate_reminds_of_the_training_prompt_and_takes_tools_from_data(tmp_path, caplog):
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+    turns = {"system": "Be brief.", "user": "Hi", "assistant": "Yo"}
+    row = {"messages": [{"role": role, "content": text} for role, text in turns.items()], "tools": tools}
+    data = tmp_path / "tools.jsonl"
+    data.write_text(f"{json.dumps(row)}\n" * 2)
+    assert read_tools(str(data)) == tools
+    with caplog.at_level("INFO", "finetune"):
+        remind_of_context(DataArgs(instruct_data=str(data)), "Be brief.", str(data))
+        remind_of_context(DataArgs(instruct_data=str(tmp_path / "gone.jsonl")), "", "")
+        assert not caplog.text
+        remind_of_context(DataArgs(instruct_data=str(data)), "", "")
+    assert f"--tools {data} --system 'Be brief.'" in caplog.text

@@ -15,6 +15,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+import finetune.task
 import train
 from benchmarks.kill_and_resume import CASES, kill_and_resume
 from finetune.checkpointing.checkpointer import Checkpointer
@@ -181,8 +182,10 @@ def _one_rank_has_trouble(rank, world_size, filename, _, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert steps_saved(tmp_path / "run") == [1]
 
-    plain = train.open_inputs
-    with patch("train.open_inputs", lambda *given: time.sleep(rank) or plain(*given)):  # slow to tokenise
+    plain = finetune.task.open_inputs
+    with patch(
+        "finetune.task.open_inputs", lambda *given: time.sleep(rank) or plain(*given)
+    ):  # slow to tokenise
         assert_identical(run_training(args), unbroken)
 
 

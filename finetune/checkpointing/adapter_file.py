@@ -9,12 +9,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from finetune.checkpointing.weights import NATIVE_SCALING
+from finetune.checkpointing.weights import NATIVE_SCALING, peft_name
 from finetune.errors import SettingError
 from finetune.inference.peft_adapter import NEUTRAL_VALUES, UNDERSTOOD
 from model.args import ModelArgs
 from model.files import read_json
-from model.hf_format import hf_name
 from model.native_format import from_native_rows, stored_names
 
 PLACES = ["", "adapter_model.safetensors", "peft/adapter_model.safetensors"]
@@ -52,9 +51,7 @@ def read_adapter_file(
     for name, shape in shapes.items():
         parts = []
         for key in stored_names(name, model):
-            if is_peft:
-                key = hf_name(key, model).replace("trained_rows", "token_adapter.trainable_tokens_delta")
-                key = f"base_model.model.{key}"
+            key = peft_name(key, model) if is_peft else key
             if key not in stored:
                 raise misfit(f"lacks {key}")
             if stored[key].shape != shape[-2:]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from finetune.data.types import Conversation, Message
 from finetune.errors import UserError
-from finetune.inference.prompts import PromptEncoder, read_tools
+from finetune.inference.prompts import PromptEncoder, read_tools, remind_of_context
 from finetune.inference.sampling import Sampling
 from finetune.inference.scoring import call_marker, parse_calls
 from finetune.inference.session import MODEL_SETTINGS, Session, require_known, say
@@ -38,6 +38,7 @@ def chat(
     sampling = Sampling(max_tokens, temperature, top_p, seed)
     session = Session(path, base, compare, 1, settings)
     encoder = PromptEncoder(session.tokenizer, system, read_tools(tools))
+    remind_of_context(session.saved.settings.data, system, tools)
     encoder.of_text("Hello")  # a missing template is refused before the weights load
     runners = {name: session.load(name) for name in session.names}
     logger.info("/reset starts again; /exit or Ctrl-D ends.")

@@ -23,6 +23,7 @@ from finetune.run_dir import require_free_run_dir
 from finetune.setup import open_inputs
 from finetune.task import trains_diffusion
 
+FEW_STEPS = 10
 SIMULATED_PACKS = 20_000
 SHOWN_CHARS = 1_200  # of each trained or untrained stretch of the sample
 SHOWN_STRETCHES = 12
@@ -125,6 +126,8 @@ def _run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
         f"packing efficiency {np.mean(fills) / args.seq_len:.1%}: the share of a pack that holds tokens",
         *(f"{count:.2f} epochs of {source.name}" for source, count in zip(sources, epochs, strict=True)),
     ]
+    if plan.total_steps < FEW_STEPS:
+        lines.append("So few updates teach little. Raise `epochs` or `max_steps`, or lower `seq_len`.")
     if estimated:
         lines.append(f"(estimated from the first {SIMULATED_PACKS:,} packs)")
     if args.packs_per_step is None and gpus == 1:

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 DATA_SETTINGS = ("seq_len", "cache_dir", "data.columns", "data.on_error", "data.too_long")
 COUNTS = {"exact_answers": "Exact answers", "right_calls": "Right tool calls", "cut_off": "Cut off"}
-SHOWN_CHARS = 300
+SHOWN_CHARS = 160
 
 
 def eval(
@@ -145,8 +145,9 @@ def _mark(rows: list[dict[str, Any]], name: str, answers: list[Answer], session:
 def _show(session: Session, question: Question, row: dict[str, Any]) -> None:
     texts = {"prompt": last_user_turn(question.prompt, session.tokenizer), "expected": row["expected"]}
     texts |= {name: row[name]["answer"] for name in session.names}
+    lines = {key: " ".join(text.split()) for key, text in texts.items()}  # `--out` has them whole
     say_labelled(
-        {key: text[:SHOWN_CHARS] + " ..." * (len(text) > SHOWN_CHARS) for key, text in texts.items()}
+        {key: line[:SHOWN_CHARS] + " ..." * (len(line) > SHOWN_CHARS) for key, line in lines.items()}
     )
 
 

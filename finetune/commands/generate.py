@@ -7,7 +7,7 @@ from typing import Any
 from finetune.args import require
 from finetune.distributed import together
 from finetune.hub import is_pipeline
-from finetune.inference.prompts import PromptEncoder, read_tools
+from finetune.inference.prompts import PromptEncoder, read_tools, remind_of_context
 from finetune.inference.sampling import Sampling
 from finetune.inference.scoring import parse_calls
 from finetune.inference.session import (
@@ -60,6 +60,8 @@ def generate(
         if out:
             require_new_file(out)
         encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw)
+        if not (prompts or raw):
+            remind_of_context(session.saved.settings.data, system, tools)
         columns = session.saved.settings.data.columns
         asked = encoder.of_file(Path(prompts).expanduser(), columns) if prompts else [encoder.of_text(prompt)]
 

@@ -136,7 +136,8 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     findings = [finding for account in datasets.accounts for finding in account.findings]
     stopping = ("fatal", "bad") if data.on_error == "stop" else ("fatal",)
     if kinds := {finding.kind for finding in findings if finding.kind in stopping}:
-        hint = ", or leave them out with `data.on_error: skip`" if kinds == {"bad"} else ""
+        can_skip = kinds == {"bad"} and all(len(account.source.rows) for account in datasets.accounts)
+        hint = ", or leave them out with `data.on_error: skip`" if can_skip else ""
         return f"The data has bad rows. Mend them{hint}.\n{datasets.problems(stopping, complete)}"
 
     for _, source, own in datasets.accounts:

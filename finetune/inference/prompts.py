@@ -1,21 +1,28 @@
 """Prompts from a file: lines of text, or rows in any form that training reads, with or without answers."""
 
-from collections.abc import Iterator
+import logging
+import shlex
+from collections.abc import Generator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.data.args import DataArgs
+from finetune.data.findings import printable
 from finetune.data.normalise import normalise
 from finetune.data.normalise.fields import meaning_of
 from finetune.data.normalise.messages import is_blank
 from finetune.data.normalise.tools import normalise_tools
 from finetune.data.read import read_records
 from finetune.data.read.json_rows import parse_json
-from finetune.data.read.paths import ROW_SUFFIXES, suffix_of
+from finetune.data.read.paths import ROW_SUFFIXES, parse_sources, suffix_of
 from finetune.data.read.records import Note
 from finetune.data.tokenize import Tokenizer
 from finetune.data.tokenize.shared import as_user_error
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 SETTING = "eval_instruct_data"  # reads conversations and plain text alike
 STAND_IN = "?"  # the data readers want a row to end with an answer
@@ -74,7 +81,7 @@ class _Line(str):
     """Of a text file. Any other string from the reader is JSON."""
 
 
-def _rows(path: Path, columns: dict[str, str]) -> Iterator[tuple[int, Any]]:
+def _rows(path: Path, columns: dict[str, str]) -> Generator[tuple[int, Any]]:
     if not path.is_file():
         raise UserError(f"There is no file {path}. Correct --prompts")
     with path.open("rb") as file:
@@ -108,8 +115,35 @@ def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
     return asked
 
 
+def _first_conversation(path: Path, columns: dict[str, str]) -> Conversation | None:
+    with suppress(OSError, RowError, UserError), closing(_rows(path, columns)) as rows:
+        for _, value in rows:
+            asked = None if isinstance(value, _Line) else _ask(value, columns)
+            return asked if isinstance(asked, Conversation) else None
+    return None
+
+
 def read_tools(path: str) -> list[dict[str, Any]]:
+    """From a JSON list, or from the first row of a data file."""
+    if not path:
+        return []
+    if (row := _first_conversation(Path(path).expanduser(), {})) and row.tools:
+        return row.tools
     try:
-        return normalise_tools(Path(path).expanduser().read_text(encoding="utf-8-sig")) if path else []
+        return normalise_tools(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RowError) as error:
-        raise UserError(f"--tools must name a JSON file that lists tools: {error}") from None
+        raise UserError(f"--tools must name a JSON list of tools, or data that has tools: {error}") from None
+
+
+def remind_of_context(data: DataArgs, system: str, tools: str) -> None:
+    """Without the system prompt and tools that it always had, a model answers as if it were not tuned."""
+    with suppress(UserError):  # the run's data may be gone
+        for spec in parse_sources(data.instruct_data, "instruct_data")[:1]:
+            if not (row := _first_conversation(spec.files[0], data.columns)):
+                return
+            flags = [f"--tools {shlex.quote(str(spec.files[0]))}"] if row.tools and not tools else []
+            if row.messages[0]["role"] == "system" and not system:
+                text = row.messages[0]["content"]
+                flags.append(f"--system {shlex.quote(text) if len(text) < 300 else 'TEXT'}")
+            if flags:
+                logger.info(printable(f"To ask as the first training row does, add: {' '.join(flags)}"))

@@ -3,13 +3,15 @@
 import json
 import logging
 import math
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -25,6 +27,14 @@ from finetune.monitoring.trackers import Trackers
 from finetune.run_dir import read_metrics
 
 logger = logging.getLogger(__name__)
+
+
+def _has_no_size(stream: TextIO) -> bool:
+    """Some terminals, such as those of containers, report no rows. tqdm then draws nothing."""
+    try:
+        return os.get_terminal_size(stream.fileno()).lines == 0
+    except (OSError, ValueError):
+        return False
 
 
 class Monitor:
@@ -44,7 +54,7 @@ class Monitor:
             total=total_steps,
             unit="step",
             dynamic_ncols=True,
-            disable=True if get_rank() else None,
+            disable=True if get_rank() or _has_no_size(sys.stderr) else None,
         )
 
     @property
@@ -70,12 +80,15 @@ class Monitor:
         row, line = {"step": number, "eval_loss": loss}, f"step {number}: eval loss {loss:.4f}"
         if has_perplexity:
             row["perplexity"] = math.inf if loss > 700 else math.exp(loss)
-            line += f", perplexity {row['perplexity']:.4g}"
+            line += f", perplexity {row['perplexity']:#.4g}"
         self._write("eval", row)
         logger.info(line)
 
     def summarise(self) -> None:
         self.bar.close()
+        if self.steps:
+            took = timedelta(seconds=round(self.seconds))
+            logger.info(f"{self.steps} step(s) took {took}, at {self.tokens / self.seconds:,.0f} tokens/s")
         if len(self.eval_losses) > 1:
             logger.info(f"Eval loss: {self.eval_losses[0]:.4f} before, {self.eval_losses[-1]:.4f} after")
 
