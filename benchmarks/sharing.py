@@ -42,7 +42,7 @@ def without_repeats(args: TrainArgs, most_steps: int) -> TrainArgs:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", help="JSONL conversations; without any, ones that share nothing")
+    parser.add_argument("files", nargs="+", help="JSONL conversations")
     parser.add_argument("--seq_len", type=int, default=32768 if on_gpu else 2048)
     parser.add_argument("--packs", type=int, default=1, help="in a step")
     parser.add_argument("--steps", type=int, default=8, help="at most")
@@ -57,9 +57,7 @@ def main() -> None:
             model = str(
                 workloads.write_random_model(folder / "model", workloads.MISTRAL_7B, find_model(model).folder)
             )
-        for index, path in enumerate(
-            options.files or [str(workloads.write_chats(folder / "unshared.jsonl"))]
-        ):
+        for index, path in enumerate(options.files):
             data = DataArgs(instruct_data=distinct_rows(path, folder / f"{index}.jsonl"))
             args = TrainArgs(data, model, cache_dir=name, chat_template="chatml", no_ckpt=True)
             args = replace(
