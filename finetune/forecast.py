@@ -23,7 +23,7 @@ DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: Degrees) -> str:
     if gpu_gib:
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
-        kind, compiled, available = "cuda", args.compile is not False, gpu_gib * GIB - DRIVER_BYTES
+        kind, compiled, available = "cuda", args.compile is not False, max(gpu_gib * GIB - DRIVER_BYTES, 0)
         where = f"On a GPU of {gpu_gib:g} GiB"
     else:
         device = get_device()

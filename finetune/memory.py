@@ -1,6 +1,5 @@
 """How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -159,9 +158,11 @@ class MemoryModel:
         plan = fitting or min(plans, key=self.peak)
         line = f"Tensors will peak near {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
         if host := self.host_bytes(plan):
-            line += f" ({math.ceil(host / GIB)} GiB there)"
+            line += (
+                f" ({host / GIB:.2f} GiB there)" if self.device_type == "cuda" else " (no saving on a CPU)"
+            )
         if not fitting:
-            return plan, f"{line}. This may not fit. {advice(self.args)}"
+            return plan, f"{line}. This may not fit. {advice(self.args, offloads=bool(host))}"
         unsharded = replace(self, degrees=replace(self.degrees, shards=1))
         if (
             self.args.lora.enable
@@ -173,14 +174,15 @@ class MemoryModel:
         return plan, f"{line}."
 
 
-def advice(args: TrainArgs) -> str:
+def advice(args: TrainArgs, offloads: bool = False) -> str:
     mends = {
         "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
-        "set `checkpoint: offload`": args.checkpoint == "auto",
+        "set `checkpoint: offload`": args.checkpoint == "auto" and not offloads,
         "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
         "lower `seq_len`": True,
         "set `lora.enable: true`": not args.lora.enable,
-        "set `base_dtype: float8` or `nf4`": args.lora.enable and args.base_dtype != "nf4",
+        "set `base_dtype: float8` or `nf4`": args.lora.enable and args.base_dtype not in ("float8", "nf4"),
+        "set `base_dtype: nf4`": args.base_dtype == "float8",
         "shard over more GPUs with torchrun": True,
     }
     helpful = "; ".join(mend for mend, applies in mends.items() if applies)

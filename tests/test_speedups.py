@@ -163,7 +163,8 @@ def test_auto_gives_up_speed_only_as_memory_runs_short():
     plan, line = plan_for(78, seq_len=262144)
     assert plan.tile and "may not fit" not in line
     assert "may not fit" not in plan_for(8, seq_len=2048, base_dtype="nf4")[1]
-    assert "base_dtype" in plan_for(8, seq_len=2048)[1]
+    advice = plan_for(8, seq_len=2048, base_dtype="float8")[1]
+    assert "`base_dtype: nf4`" in advice and "float8" not in advice and "checkpoint: offload" not in advice
     assert set(plan_for(8, seq_len=2048, checkpoint=False)[0].keeps) == {Keep.EVERYTHING}
 
 
