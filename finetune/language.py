@@ -135,10 +135,8 @@ class LanguageTask:
         multiple = self.parallel.degrees.cp
         if self.compiled:
             sizes = (math.ceil(share * self.args.batch_size * self.args.seq_len) for share in PADDED_SHARES)
-            tokens, multiple = (
-                next((size for size in sizes if size >= tokens), tokens),
-                math.lcm(multiple, FLEX_BLOCK),
-            )
+            tokens = next((size for size in sizes if size >= tokens), tokens)
+            multiple = math.lcm(multiple, FLEX_BLOCK)
         return math.ceil(tokens / multiple) * multiple
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:

@@ -109,9 +109,14 @@ class Transformer(nn.Module):
             positions = np.concatenate([np.arange(length) for length in seqlens])
             layout = lay_out(positions, self.args.windows, x.device, x.dtype)
 
+        x = self.run_layers(range(self.args.n_layers), x, layout, rows)
+        return head(self.norm(x), embeddings if self.output is None else self.output())
+
+    def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
+        """All the blocks, or a pipeline stage's. Only the model's last block narrows to `rows`."""
         rotation = rotation_at(layout.positions, self.args.rope, self.args.head_dim, x.dtype)
-        for layer, block in enumerate(self.layers):
-            rotates = layer not in self.args.no_rope_layers
+        for layer in layers:
+            block, rotates = self.layers[layer], layer not in self.args.no_rope_layers
             is_last = layer == self.args.n_layers - 1
             x = block(x, rotation if rotates else None, layout.attend[layer], rows if is_last else None)
-        return head(self.norm(x), embeddings if self.output is None else self.output())
+        return x

@@ -16,7 +16,6 @@ from finetune.distributed import from_all_ranks, get_device, get_rank, get_world
 from finetune.errors import UserError
 from finetune.inference.saved import Weights
 from model.attention import Layout
-from model.rope import rotation_at
 from model.transformer import Transformer
 
 Item = TypeVar("Item")
@@ -100,12 +99,9 @@ class Runner(nn.Module):
         """This stage's part of `Transformer.forward`, for the job at `index`."""
         if int(index) >= len(self._jobs):
             return states
-        model, args, job = self.model, self.args, self._jobs[int(index)]
+        model, job = self.model, self._jobs[int(index)]
         x = F.embedding(job.tokens, model.tok_embeddings()) if self.is_first else states[: len(job.tokens)]
-        rotation = rotation_at(job.layout.positions, args.rope, args.head_dim, x.dtype)
-        for layer in self.layers:
-            rotates, rows = layer not in args.no_rope_layers, job.rows if layer == args.n_layers - 1 else None
-            x = model.layers[layer](x, rotation if rotates else None, job.layout.attend[layer], rows)
+        x = model.run_layers(self.layers, x, job.layout, job.rows)
         if not self.is_last:
             return F.pad(x, (0, 0, 0, len(states) - len(x)))
         self._results[int(index)] = job.head(model.norm(x), model.get_parameter(self.head_name)).tolist()
