@@ -8,8 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.table import PatchedTable, Table, logits_of
+
 # Logits held at once. A GPU needs large products to be busy; a CPU gains from staying near its cache.
 CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**23}
+
+Score = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def compute_loss_with_mask(logits: Tensor, target: Tensor, target_mask: Tensor | None) -> Tensor:
@@ -21,17 +25,52 @@ def compute_loss_with_mask(logits: Tensor, target: Tensor, target_mask: Tensor |
 
 
 def _score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss and its gradient, which is `counts * (softmax - one_hot)`."""
+    """Each row's loss, and the gradient of their sum, which is `counts * (softmax - one_hot)`."""
     targets, counts = targets[:, None], counts[:, None]
     log_probs = logits.float().log_softmax(-1)
     chosen = log_probs.gather(1, targets)
     grad = log_probs.exp_().mul_(counts).to(logits.dtype)
-    return -(chosen * counts).sum(), grad.scatter_(1, targets, (chosen.expm1() * counts).to(grad.dtype))
+    grad.scatter_(1, targets, (chosen.expm1() * counts).to(grad.dtype))
+    return -(chosen * counts)[:, 0], grad
+
+
+def _fusable_score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """`_score` with no gather or scatter. Slower as it stands, but it compiles to one kernel, in which
+    nothing of the logits' size is stored in fp32.
+    """
+    is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
+    log_probs = logits.float().log_softmax(-1)
+    chosen = torch.where(is_target, log_probs, 0).sum(-1)
+    grad = (log_probs.exp() - is_target.float()) * counts[:, None]
+    return -chosen * counts, grad.to(logits.dtype)
 
 
 @cache
-def _compiled_score() -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(_score, dynamic=True)
+def _compiled_score() -> Score:
+    """One graph for any number of rows. The vocabulary's size is fixed in it, which makes a faster kernel."""
+    compiled = torch.compile(_fusable_score, dynamic=False)
+
+    def score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        if len(logits) == 1:  # the compiler would give a size of one its own graph
+            losses, grad = score(logits.repeat(2, 1), targets.repeat(2), counts.repeat(2))
+            return losses[:1], grad[:1]
+        for tensor in (logits, targets, counts):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return compiled(logits, targets, counts)
+
+    return score
+
+
+def _back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
+    """Writes the hidden states' gradient to `out`. Gives the columns of `logit_grad` whose rows can learn."""
+    if isinstance(head, Tensor):
+        torch.mm(logit_grad, head, out=out)
+        return logit_grad
+    trained_columns = logit_grad.index_select(1, head.ids)  # (rows, trained)
+    logit_grad.index_fill_(1, head.ids, 0)  # the frozen rows that were replaced had no part in the logits
+    torch.mm(logit_grad, head.frozen, out=out)
+    out.addmm_(trained_columns, head.rows)
+    return trained_columns
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -39,36 +78,37 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, counts: Tensor, score: Callable[..., Any]
+        ctx: Any, hidden: Tensor, weight: Tensor, head: Table, targets: Tensor, counts: Tensor, score: Score
     ) -> Tensor:
+        """`weight` is the part of `head` that can learn: autograd sees only tensors that are arguments."""
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden) if hidden.requires_grad else None
-        head_grad = (
-            torch.zeros_like(head, dtype=torch.float32)
-            if hidden.requires_grad and head.requires_grad
-            else None
-        )
-        chunk_rows = max(CHUNK_LOGITS[hidden.device.type] // len(head), 1)
+        trains_head = hidden.requires_grad and weight.requires_grad
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains_head else None
+        vocabulary = len(head.frozen if isinstance(head, PatchedTable) else head)
+        chunk_rows = max(CHUNK_LOGITS[hidden.device.type] // vocabulary, 1)
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
-            chunk_loss, logit_grad = score(hidden[chunk] @ head.T, targets[chunk], counts[chunk])
-            loss += chunk_loss
+            losses, logit_grad = score(logits_of(hidden[chunk], head), targets[chunk], counts[chunk])
+            loss += losses.sum()
             if hidden_grad is not None:
-                torch.mm(logit_grad, head, out=hidden_grad[chunk])
-            if head_grad is not None:
-                head_grad += logit_grad.T @ hidden[chunk]
-        ctx.save_for_backward(hidden_grad, head_grad)
+                logit_grad = _back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
+            if weight_grad is not None:
+                weight_grad += logit_grad.T @ hidden[chunk]
+        ctx.save_for_backward(hidden_grad, weight_grad)
         return loss
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         # Scaled in fp32, where the factor is exact. Autograd casts each result to its input's dtype.
         grads = (None if grad is None else grad.float() * factor for grad in ctx.saved_tensors)
-        return *grads, None, None, None
+        return *grads, None, None, None, None
 
 
 def summed_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, counts: Tensor, compiled: bool = False
+    hidden: Tensor, head: Table, targets: Tensor, counts: Tensor, compiled: bool = False
 ) -> Tensor:
-    """The loss of `targets` under `hidden @ head.T`, each row taken `counts` times."""
-    return _ChunkedLoss.apply(hidden, head, targets, counts, _compiled_score() if compiled else _score)
+    """The loss of `targets` under `logits_of(hidden, head)`, each row taken `counts` times."""
+    weight = head.rows if isinstance(head, PatchedTable) else head
+    score = _compiled_score() if compiled else _score
+    return _ChunkedLoss.apply(hidden, weight, head, targets, counts, score)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from model.moe import GroupedLinear
+from model.table import PatchedTable
 
 
 class LoRALinear(nn.Module):
@@ -41,10 +42,10 @@ class TrainedRows(nn.Module):
         self.trained_rows = nn.Parameter(torch.empty(len(token_ids), dim))
         self._index: Tensor | None = None
 
-    def forward(self) -> Tensor:
+    def forward(self) -> PatchedTable:
         if self._index is None:  # the device is not known until the weights are loaded
             self._index = torch.tensor(self.token_ids, device=self.trained_rows.device)
-        return self.base().index_copy(0, self._index, self.trained_rows)
+        return PatchedTable(self.base(), self._index, self.trained_rows)
 
 
 def plain_name(name: str) -> str:

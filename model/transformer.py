@@ -11,6 +11,7 @@ from model.args import ModelArgs
 from model.attention import Attend, Layout, lay_out
 from model.moe import MoeLayer
 from model.rope import Rotation, rotate, rotation_at
+from model.table import Table, logits_of, look_up
 
 
 class Attention(nn.Module):
@@ -93,15 +94,15 @@ class Transformer(nn.Module):
         *,
         layout: Layout | None = None,
         rows: Tensor | None = None,
-        head: Callable[[Tensor, Tensor], Tensor] = F.linear,
+        head: Callable[[Tensor, Table], Tensor] = logits_of,
     ) -> Tensor:
         """Logits for samples packed end to end (`seqlens`), or arranged in any other `layout`.
 
         `rows` picks the tokens whose output is wanted. `head` takes their final states and the
-        head's matrix, which lets a loss be computed without holding every logit.
+        head's table, which lets a loss be computed without holding every logit.
         """
         embeddings = self.tok_embeddings()
-        x = F.embedding(input_ids, embeddings)
+        x = look_up(input_ids, embeddings)
         if layout is None:
             seqlens = [len(x)] if seqlens is None else seqlens
             if sum(seqlens) != len(x):

@@ -16,6 +16,7 @@ from finetune.distributed import from_all_ranks, get_device, get_rank, get_world
 from finetune.errors import UserError
 from finetune.inference.saved import Weights
 from model.attention import Layout
+from model.table import Table, look_up
 from model.transformer import Transformer
 
 Item = TypeVar("Item")
@@ -27,7 +28,7 @@ class Job(NamedTuple):
     tokens: Tensor
     layout: Layout
     rows: Tensor
-    head: Callable[[Tensor, Tensor], Tensor]
+    head: Callable[[Tensor, Table], Tensor]
 
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -100,7 +101,7 @@ class Runner(nn.Module):
         if int(index) >= len(self._jobs):
             return states
         model, job = self.model, self._jobs[int(index)]
-        x = F.embedding(job.tokens, model.tok_embeddings()) if self.is_first else states[: len(job.tokens)]
+        x = look_up(job.tokens, model.tok_embeddings()) if self.is_first else states[: len(job.tokens)]
         x = model.run_layers(self.layers, x, job.layout, job.rows)
         if not self.is_last:
             return F.pad(x, (0, 0, 0, len(states) - len(x)))

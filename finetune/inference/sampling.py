@@ -13,6 +13,7 @@ from finetune.distributed import get_rank
 from finetune.errors import SharedError
 from finetune.inference.cache import KeyValueCache
 from finetune.inference.runner import Job, Runner, in_groups
+from model.table import Table, logits_of
 
 NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity
 
@@ -52,10 +53,10 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
     return tokens.where(logits.isfinite().all(-1), NOT_FINITE)
 
 
-def _head(sampling: Sampling, answers: list[Answer], states: Tensor, matrix: Tensor) -> Tensor:
+def _head(sampling: Sampling, answers: list[Answer], states: Tensor, table: Table) -> Tensor:
     # A draw depends on its place alone, so neither batches nor ranks change an answer.
     draws = [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
-    return choose(states @ matrix.T, sampling, draws)
+    return choose(logits_of(states, table), sampling, draws)
 
 
 def _jobs(
