@@ -37,6 +37,15 @@ def commands(tmp_path, trained, label, stages):
     return [
         ["generate", trained("lora"), *prompts, *common],  # a tied head
         ["eval", trained("full"), *scoring, *common],  # windows, and layers without rotation
+        [
+            "eval",
+            trained("lora"),
+            "--base_dtype",
+            "float8",
+            *scoring[:-1],
+            tmp_path / f"{label}-8.json",
+            *common,
+        ],
     ]
 
 
@@ -53,11 +62,13 @@ def test_ranks_and_stages_change_no_result(tmp_path):
     spread = [*commands(tmp_path, trained, "spread", 1), *commands(tmp_path, trained, "staged", 2)]
     spawn_for_all_world_sizes(run_commands, [4], [spread, str(trained("experts"))], timeout=120)
 
-    wanted = json.loads((tmp_path / "alone.json").read_text())
     assert len({row["answer"] for row in read_lines(tmp_path / "alone.jsonl")}) == 9
     for label in ("spread", "staged"):
         assert read_lines(tmp_path / f"{label}.jsonl") == read_lines(tmp_path / "alone.jsonl")
-        got = json.loads((tmp_path / f"{label}.json").read_text())
-        assert got["replies"] == wanted["replies"]
-        for model in ("base", "tuned"):
-            assert got[model]["loss"] == pytest.approx(wanted[model]["loss"], abs=1e-5)
+        for ending in (".json", "-8.json"):
+            got, wanted = (
+                json.loads((tmp_path / f"{name}{ending}").read_text()) for name in (label, "alone")
+            )
+            assert got["replies"] == wanted["replies"]
+            for model in ("base", "tuned"):
+                assert got[model]["loss"] == pytest.approx(wanted[model]["loss"], abs=1e-5)

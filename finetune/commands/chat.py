@@ -22,6 +22,7 @@ def chat(
     tools: str = "",
     compare: bool = False,
     base: str = "",
+    base_dtype: str = "",
     max_tokens: int = 1024,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -36,7 +37,7 @@ def chat(
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`chat` reads the terminal, so it runs in one process. Start it without torchrun")
     sampling = Sampling(max_tokens, temperature, top_p, seed)
-    session = Session(path, base, compare, 1, settings)
+    session = Session(path, base, compare, 1, base_dtype, settings, is_chat=True)
     encoder = PromptEncoder(session.tokenizer, system, read_tools(tools))
     remind_of_context(session.saved.settings.data, system, tools)
     encoder.of_text("Hello")  # a missing template is refused before the weights load

@@ -49,6 +49,7 @@ def eval(
     out: str = "",
     compare: bool | None = None,
     base: str = "",
+    base_dtype: str = "",
     max_tokens: int | None = None,
     batch_size: int = Sampling.batch_size,
     pp_degree: int = 1,
@@ -64,7 +65,7 @@ def eval(
     sampling = Sampling(Sampling.max_tokens if max_tokens is None else max_tokens, batch_size=batch_size)
     generate = generate or show > 0
     require(generate or not (limit or max_tokens), "--generate", "is needed for --limit and --max_tokens")
-    session = Session(path, base, compare, pp_degree, settings)
+    session = Session(path, base, compare, pp_degree, base_dtype, settings)
     with together():
         if out:
             require_new_file(out)
@@ -82,7 +83,8 @@ def eval(
     scores: dict[str, dict[str, Any]] = {}
     for name in session.names:
         runner = session.load(name)
-        loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
+        with session.explain_out_of_memory("lower --seq_len"):
+            loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
         scores[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
         if generate:
             answers = session.answer(runner, [question.prompt for question in questions], sampling)

@@ -32,6 +32,7 @@ def generate(
     raw: bool = False,
     compare: bool = False,
     base: str = "",
+    base_dtype: str = "",
     max_tokens: int = Sampling.max_tokens,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -49,13 +50,16 @@ def generate(
     given = {key: value for key, value in locals().items() if value != defaults.get(key, value)} | settings
     places = ("pytorch_lora_weights.safetensors", "transformer", "diffusers", "checkpoints/*/diffusers")
     if any(any(Path(path).expanduser().glob(place)) for place in places) or is_pipeline(path):
+        require(
+            not base_dtype, "--base_dtype", "is for language models. A diffusion model takes --param_dtype"
+        )
         from finetune.diffusion.generate import generate_media
 
         return generate_media(path, given)
     require_known(settings, MODEL_SETTINGS + ("data.columns",) * bool(prompts), generate.__annotations__)
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
-    session = Session(path, base, compare, pp_degree, settings)
+    session = Session(path, base, compare, pp_degree, base_dtype, settings)
     with together():
         if out:
             require_new_file(out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -22,7 +23,20 @@ UNDERSTOOD |= {"qalora_group_size"}
 NEUTRAL_VALUES = {"peft_type": "LORA", "bias": "none", "init_lora_weights": True}
 
 
+class Adapter(NamedTuple):
+    weights: TrainedWeights
+    rank: int
+    scaling: float
+    token_ids: list[int]
+
+
 def adapted_reader(folder: Path, base: WeightReader) -> Callable[[str], Tensor]:
+    """Reads the base's weights with the adapter merged in."""
+    adapter = read_adapter(folder, base)
+    return merged_reader(adapter.weights, base, adapter.scaling, adapter.token_ids)
+
+
+def read_adapter(folder: Path, base: WeightReader) -> Adapter:
     config = read_json(folder / "adapter_config.json")
     for key, value in config.items():
         if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key):
@@ -51,4 +65,4 @@ def adapted_reader(folder: Path, base: WeightReader) -> Callable[[str], Tensor]:
             "Name the model that it was trained on with --base, or merge it with PEFT"
         )
     trained = TrainedWeights(shapes, lambda name: torch.stack(tensors[name]).reshape(shapes[name]))
-    return merged_reader(trained, base, scaling, list(token_ids))
+    return Adapter(trained, rank, scaling, list(token_ids))

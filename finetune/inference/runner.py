@@ -12,12 +12,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.distributed import from_all_ranks, get_device, get_rank, get_world_size, together
-from finetune.errors import UserError
+from finetune.distributed import from_all_ranks, get_device, get_rank, get_world_size
+from finetune.inference.loading import load_part
 from finetune.inference.saved import Weights
 from model.attention import Layout
 from model.table import Table, look_up
-from model.transformer import Transformer
 
 Item = TypeVar("Item")
 
@@ -38,7 +37,7 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 class Runner(nn.Module):
-    def __init__(self, weights: Weights, dtype: torch.dtype, stages: int = 1) -> None:
+    def __init__(self, weights: Weights, dtype: torch.dtype, stages: int = 1, base_dtype: str = "") -> None:
         """Call it on every rank."""
         super().__init__()
         self.args, self.device, self.dtype = weights.stored.args, get_device(), dtype
@@ -52,13 +51,7 @@ class Runner(nn.Module):
         self.head_name = "tok_embeddings.weight" if self.args.tied_embeddings else "output.weight"
         own = [f"layers.{layer}." for layer in self.layers]
         own += ["tok_embeddings."] * self.is_first + ["norm.", self.head_name] * self.is_last
-        with torch.device("meta"):
-            self.model = Transformer(self.args)  # other stages' weights stay on the meta device
-        with together():
-            names = (name for name in weights.stored.shapes if name.startswith(tuple(own)))
-            tensors = {name: weights.read(name).to(self.device, dtype, copy=True) for name in names}
-        self.model.load_state_dict(tensors, strict=False, assign=True)
-        self.model.requires_grad_(False).eval()
+        self.model = load_part(weights, tuple(own), dtype, base_dtype)
 
     def own_share(self, items: Iterable[Item]) -> Iterator[Item]:
         return islice(items, self.pipeline, None, self.pipelines)
@@ -71,12 +64,9 @@ class Runner(nn.Module):
     @torch.no_grad()
     def run(self, jobs: list[Job]) -> list[Any]:
         """Takes at most one job for each stage, so that all stages can be busy at once."""
-        try:
-            if self.stages > 1:
-                return self._run_in_stages(jobs)
-            return [self.model(j.tokens, layout=j.layout, rows=j.rows, head=j.head).tolist() for j in jobs]
-        except torch.OutOfMemoryError as error:
-            raise UserError("Out of memory. Lower --batch_size, or use more GPUs with --pp_degree") from error
+        if self.stages > 1:
+            return self._run_in_stages(jobs)
+        return [self.model(j.tokens, layout=j.layout, rows=j.rows, head=j.head).tolist() for j in jobs]
 
     def _run_in_stages(self, jobs: list[Job]) -> list[Any]:
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe

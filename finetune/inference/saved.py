@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 class Weights(NamedTuple):
     stored: WeightReader
     read: Callable[[str], Tensor]  # with the adapter merged in, if there is one
+    adapter: Path | None = None  # the one that `read` merges
 
 
 @dataclass
@@ -61,7 +62,7 @@ class SavedModel:
     def tuned_weights(self) -> Weights:
         stored = (self.whole or self.base).open_weights()
         if self.adapter and not self.whole:
-            return Weights(stored, adapted_reader(self.adapter, stored))
+            return Weights(stored, adapted_reader(self.adapter, stored), self.adapter)
         return Weights(stored, stored.read)
 
     def base_weights(self) -> Weights:

@@ -4,17 +4,22 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 from finetune.args import require
 from finetune.data.findings import printable
 from finetune.distributed import get_device, get_rank, get_world_size, join_ranks, together
 from finetune.errors import UserError, did_you_mean
 from finetune.hardware import resolve_dtype
+from finetune.inference.loading import require_base_dtype
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Answer, Sampling, answer_all
 from finetune.inference.saved import open_saved
+from finetune.quantise import check_base_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +40,26 @@ def require_known(settings: Mapping[str, str], allowed: Iterable[str], options: 
 
 
 class Session:
-    """Create it on every rank. With `compare` as None, the base is compared if it is known."""
+    """Create it on every rank. With `compare` as None, the base is compared if it is known.
+
+    A chat holds its models at the same time, in one process. The other commands load one after the other.
+    """
 
     def __init__(
-        self, path: str, base: str, compare: bool | None, pp_degree: int, settings: Mapping[str, str]
+        self,
+        path: str,
+        base: str,
+        compare: bool | None,
+        pp_degree: int,
+        base_dtype: str,
+        settings: Mapping[str, str],
+        is_chat: bool = False,
     ) -> None:
         join_ranks()
         log_to_stderr()
-        self.pp_degree = pp_degree
+        self.pp_degree, self.is_chat = pp_degree, is_chat
         with together():
+            require_base_dtype(base_dtype)
             ranks = get_world_size()
             require(
                 pp_degree > 0 and ranks % pp_degree == 0,
@@ -51,9 +67,14 @@ class Session:
                 f"must divide the number of ranks, which is {ranks}. Launch with `torchrun --nproc-per-node`",
             )
             self.saved = saved = open_saved(path, base, settings)
+            self.dtype = resolve_dtype(saved.settings.param_dtype, get_device())
+            self.base_dtype = "" if getattr(torch, base_dtype, None) == self.dtype else base_dtype
+            if self.base_dtype and saved.adapter:
+                saved.whole = None  # training quantised the base, and not the merged copy in the checkpoint
             compare = bool(saved.base_name) if compare is None else compare
             require(compare or not (base and saved.whole), "--base", "has no use here without --compare")
             self.args = (saved.whole or saved.base).args
+            check_base_dtype(self.base_dtype, self.args)
             layers = self.args.n_layers
             require(pp_degree <= layers, "--pp_degree", f"must be at most the model's {layers} layers")
             self.tokenizer = saved.tokenizer()
@@ -64,13 +85,45 @@ class Session:
         self.names = ["base", "tuned"] if compare else ["tuned"]
         for notice in self.tokenizer.notices:
             logger.warning(notice)
+        trained_on = saved.settings.base_dtype
+        if trained_on in ("float8", "nf4") and not base_dtype:
+            logger.info(
+                f"Using the original weights. For those that it trained on, add --base_dtype {trained_on}"
+            )
 
     def load(self, name: str) -> Runner:
         if self.pp_degree > 1:
             gc.collect()  # schedules refer back to their runner, which keeps the earlier model alive
         with together():
             weights = self.saved.base_weights() if name == "base" else self.saved.tuned_weights()
-        return Runner(weights, resolve_dtype(self.saved.settings.param_dtype, get_device()), self.pp_degree)
+        # The runner waits for other ranks only to form its group, before anything in it can fail.
+        with together(), self.explain_out_of_memory():
+            return Runner(weights, self.dtype, self.pp_degree, self.base_dtype)
+
+    @contextmanager
+    def explain_out_of_memory(self, *mends: str) -> Iterator[None]:
+        """`mends` would make the work in the body smaller. Those that make the model smaller are added."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            helpful = "; ".join([*mends, *self._mends_for_weights()])
+            raise UserError(f"Out of memory. What helps: {helpful}") from error
+
+    def _mends_for_weights(self) -> list[str]:
+        is_quantised = self.base_dtype in ("float8", "nf4")
+        can_spread = not self.is_chat and self.pp_degree < self.args.n_layers
+        mends = {
+            "quantise the weights with `--base_dtype float8` or `nf4`": not is_quantised,
+            "use `--base_dtype nf4`": self.base_dtype == "float8",
+            "use `--param_dtype bfloat16`": self.dtype == torch.float32,
+            "leave out --compare, which holds two models": self.is_chat and len(self.names) > 1,
+            "use `generate`, whose --pp_degree spreads the layers over GPUs": self.is_chat,
+            "spread the layers over more GPUs with torchrun and --pp_degree": can_spread,
+            "use a device with more memory": True,
+        }
+        return [mend for mend, applies in mends.items() if applies]
 
     def answer(
         self, runner: Runner, prompts: list[list[int]], sampling: Sampling, stream: bool = False
@@ -87,12 +140,22 @@ class Session:
             say(text[shown:], end="")
             shown = max(shown, len(text))
 
-        answers = answer_all(
-            runner, prompts, self.tokenizer.stop_ids, sampling, show_more if stream else None
-        )
+        mends = ["shorten the prompts or lower --max_tokens"]
+        if min(len(prompts), sampling.batch_size) > 1:
+            mends.insert(0, "lower --batch_size")
+        on_token = show_more if stream else None
+        with self.explain_out_of_memory(*mends):
+            answers = answer_all(runner, prompts, self.tokenizer.stop_ids, sampling, on_token)
         if stream and answers[0].finish == "length":
             logger.warning(f"(cut off at --max_tokens {sampling.max_tokens})")
         return answers
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return True
+    # A pipeline stage wraps what its layers raise in an error of its own.
+    return error.__cause__ is not None and _is_out_of_memory(error.__cause__)
 
 
 def say(text: str, end: str = "\n") -> None:

@@ -1,0 +1,67 @@
+"""A saved model's weights onto the device, one at a time, and quantised on the way if that is asked for."""
+
+from typing import get_args, get_type_hints
+
+import torch
+from torch import Tensor
+
+from finetune.adapters import PROJECTIONS
+from finetune.args import TrainArgs, require
+from finetune.distributed import get_device
+from finetune.errors import import_extra
+from finetune.inference.peft_adapter import Adapter, read_adapter
+from finetune.inference.saved import Weights
+from finetune.quantise import quantise_frozen
+from model.lora import LoRALinear, plain_name
+from model.quantised import QuantisedLinear, quantise
+from model.transformer import Transformer
+
+BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]) if kind]
+
+
+def require_base_dtype(kind: str) -> None:
+    choices = ", ".join(BASE_DTYPES)
+    require(not kind or kind in BASE_DTYPES, "--base_dtype", f"must be one of {choices}, not {kind!r:.80}")
+    if kind == "nf4":
+        import_extra("bitsandbytes", "nf4", "`--base_dtype nf4`")
+
+
+def load_part(
+    weights: Weights, prefixes: tuple[str, ...], dtype: torch.dtype, base_dtype: str
+) -> Transformer:
+    """Loads the weights whose names start with one of `prefixes`. The rest stay on the meta device."""
+    device = get_device()
+    # Merged before quantising, most of an adapter's small update would round away. It stays apart instead.
+    adapter = read_adapter(weights.adapter, weights.stored) if base_dtype and weights.adapter else None
+    with torch.device("meta"):
+        model = Transformer(weights.stored.args).requires_grad_(False)
+        if adapter:
+            _wrap_adapted_projections(model, adapter)
+    model.to(dtype)
+    if base_dtype:
+        quantise_frozen(model.layers, base_dtype, device)
+
+    tensors: dict[str, Tensor] = {}
+    for name, param in model.named_parameters():
+        if not name.startswith(prefixes):
+            continue
+        module_name = name.rpartition(".")[0]
+        module = model.get_submodule(module_name)
+        if adapter and ".lora_" in name:
+            tensors[name] = adapter.weights.read(name).to(device, dtype, copy=True)
+        elif not isinstance(module, QuantisedLinear) or param is module.bias:
+            tensors[name] = weights.read(plain_name(name)).to(device, dtype, copy=True)
+        elif param is module.weight:
+            unmerged = weights.stored.read(plain_name(name))
+            codes, scales = quantise(unmerged.to(device, copy=True), module.kind)
+            tensors |= {name: codes, f"{module_name}.scales": scales}
+    model.load_state_dict(tensors, strict=False, assign=True)
+    return model.requires_grad_(False).eval()
+
+
+def _wrap_adapted_projections(model: Transformer, adapter: Adapter) -> None:
+    """What else an adapter changes, such as token rows or a router, is not quantised, and so is merged."""
+    for name, module in list(model.named_modules()):
+        is_projection = name.rpartition(".")[2] in PROJECTIONS
+        if is_projection and f"{name}.lora_A.weight" in adapter.weights.shapes:
+            model.set_submodule(name, LoRALinear(module, adapter.rank, adapter.scaling, dropout=0))
