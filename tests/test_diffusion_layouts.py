@@ -15,6 +15,7 @@ from finetune.checkpointing.checkpointer import Checkpointer
 from finetune.commands.export import export
 from finetune.commands.generate import generate
 from finetune.errors import UserError
+from tests.test_diffusion_passes import check_context_parallel_pass
 from tests.test_utils import (
     REPO,
     last_checkpoint,
@@ -120,7 +121,11 @@ def test_each_layout_matches_one_process(family, ranks, tmp_path):
     cases = [case for case in EVERY if case[0] == family] if MATRIX else SPREAD
     cases = [case for case in cases if LAYOUTS[case[2]][0] == ranks]
     jobs = [partial(run_training, args_of(*case)) for case in cases]
-    on_ranks(ranks, jobs + [generating(tmp_path / "spread")] * (ranks == 2))
+    if ranks == 2:
+        jobs.append(generating(tmp_path / "spread"))
+        split_context = diffusion_args("wan", tmp_path / "unused", {"parallel.cp_degree": 2})
+        jobs.append(partial(check_context_parallel_pass, split_context))
+    on_ranks(ranks, jobs)
     for name, kind, layout in cases:
         assert_same_run(args_of(name, kind, layout).run_dir, plain_run(name, kind))
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from finetune.args import LoraArgs, TrainArgs
+from finetune.diffusion.attention import keep_graphs_apart
 from finetune.diffusion.pipeline import Pipeline, TransformerWeights
 from finetune.distributed import get_device, get_rank, get_world_size, together
 from finetune.errors import SettingError, did_you_mean
@@ -18,8 +19,12 @@ from finetune.wrapped_model import load_weights
 from model.lora import LoRALinear
 
 
+def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
+    return {name: child for name, child in model.named_children() if isinstance(child, nn.ModuleList)}
+
+
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
-    stacks = [(name, child) for name, child in model.named_children() if isinstance(child, nn.ModuleList)]
+    stacks = stacks_of(model).items()
     return {f"{name}.{index}": block for name, stack in stacks for index, block in enumerate(stack)}
 
 
@@ -42,6 +47,14 @@ def lora_targets(model: nn.Module, lora: LoraArgs) -> list[str]:
     return [name for name in linear if any(f".{name}".endswith(f".{end}") for end in lora.target_modules)]
 
 
+def add_adapters(model: nn.Module, lora: LoraArgs) -> None:
+    model.requires_grad_(False)
+    for name in lora_targets(model, lora):
+        with torch.device("meta"):
+            adapted = LoRALinear(model.get_submodule(name), lora.rank, lora.scaling, lora.dropout)
+        model.set_submodule(name, adapted)
+
+
 def load_network(
     args: TrainArgs, pipeline: Pipeline, weights: TransformerWeights, dtype: torch.dtype, parallel: Parallel
 ) -> Any:
@@ -51,11 +64,7 @@ def load_network(
         model, compile = pipeline.without_weights("transformer"), resolve_compile(args.compile, device)
     blocks = list(blocks_of(model).values())
     if lora.enable:
-        model.requires_grad_(False)
-        for name in lora_targets(model, lora):
-            with torch.device("meta"):
-                adapted = LoRALinear(model.get_submodule(name), lora.rank, lora.scaling, lora.dropout)
-            model.set_submodule(name, adapted)
+        add_adapters(model, lora)
     for name, param in model.named_parameters():  # not `model.to`, which would round the rotary tables
         if param.requires_grad or set(name.split(".")).isdisjoint(model._keep_in_fp32_modules or []):
             param.data = param.data.to(dtype)
@@ -65,6 +74,8 @@ def load_network(
         split_module(module, ["net.0.proj"], "net.2", parallel.axes["tp"])
 
     plan = MemoryPlan((Keep.INPUT if args.checkpoint else Keep.EVERYTHING,) * len(blocks))
+    if compile:
+        keep_graphs_apart(blocks)
     speed_up(blocks, plan, device, compile=compile, whole_graph=compile and not parallel.context)
     if parallel.context:
         _split_context(model, parallel.context)

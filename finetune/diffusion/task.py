@@ -11,16 +11,18 @@ from finetune.args import TrainArgs
 from finetune.checkpointing.weights import TrainedWeights
 from finetune.data.loader import Step, plan_run, steps_left
 from finetune.data.order import ORDER_VERSION, Packer, Position
+from finetune.diffusion.attention import attention_layers, without_cudnn_attention
 from finetune.diffusion.dataset import fingerprint
 from finetune.diffusion.digests import digest_of
 from finetune.diffusion.encoders import open_encoders
+from finetune.diffusion.flops import FlopCounter
 from finetune.diffusion.network import load_network
 from finetune.diffusion.pipeline import TransformerWeights
 from finetune.diffusion.setup import open_pipeline_and_data
 from finetune.diffusion.steps import Batch, Draw, as_sources, batches_of, eval_draws, training_draws
 from finetune.diffusion.weights import read_adapter, write_diffusers
 from finetune.distributed import from_all_ranks, get_device, together
-from finetune.hardware import resolve_dtype, tune_allocator
+from finetune.hardware import resolve_compile, resolve_dtype, tune_allocator
 from finetune.parallel import Parallel
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 class DiffusionTask:
     has_perplexity = False
+    recordings = 0
 
     def __init__(self, args: TrainArgs, hub_commit: str | None, parallel: Parallel) -> None:
         self.args, self.parallel, self.device = args, parallel, get_device()
@@ -45,12 +48,29 @@ class DiffusionTask:
         self.encoders = open_encoders(args, pipeline, dataset.train + dataset.eval, self.dtype)
         tune_allocator(self.device)
         self.model = load_network(args, pipeline, self.base_weights, self.dtype, parallel)
+        self.attention_layers = attention_layers(self.model)
+        self.flop_counter = FlopCounter(pipeline, args.lora)
+
+    def warm_up(self) -> None:
+        if resolve_compile(self.args.compile, self.device):
+            logger.info(
+                "The first step of each new size waits for the compiler. A second run starts from its cache"
+            )
+        cuda_graphs = getattr(self.args, "cuda_graphs", "auto")
+        if cuda_graphs is True:
+            logger.warning("Diffusion is not replayed as CUDA graphs. The run goes on without `cuda_graphs`")
+        elif cuda_graphs == "auto" and self.device.type == "cuda":
+            logger.info("Diffusion is not replayed as CUDA graphs")
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
         args, samples = self.args, self.dataset.train
         packer = Packer(self.sources, args.seq_len, args.seed, args.epochs, start)
+        ranks_per_batch = self.parallel.degrees.tp * self.parallel.degrees.cp
         for draws in training_draws(samples, packer, self.plan.packs_per_step, args.seed, self.steps_done):
-            yield self._step(draws, packer.epochs_done, packer.position)
+            step = self._step(draws, packer.epochs_done, packer.position)
+            flops = sum(self.flop_counter.batch_flops(batch) for batch in step.batches)
+            step.flops = flops / ranks_per_batch
+            yield step
 
     def eval_steps(self) -> Iterator[Step]:
         for draws in eval_draws(self.dataset.eval, self.plan.packs_per_step):
@@ -77,6 +97,12 @@ class DiffusionTask:
         # Ranks that split the tokens all see the whole loss, but their gradients are parts already.
         degrees = self.parallel.degrees
         return (loss - loss.detach() * (1 - 1 / degrees.cp)) / degrees.tp
+
+    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        with without_cudnn_attention(self.attention_layers):
+            loss = self.loss(batch)
+            (loss * factor).backward()
+        return loss.detach()
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         write_diffusers(
