@@ -19,22 +19,24 @@ import torch.distributed as dist
 
 from finetune.errors import SharedError, UserError
 from finetune.heartbeat import Heartbeat
+from finetune.unusable_gpu import can_use_gpu, warn_of_unusable_gpu
 
 Value = TypeVar("Value")
 
 
 def join_ranks() -> None:
     """Uses the process group that exists, or starts the one that the launcher describes."""
+    warn_of_unusable_gpu()
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return
-    if torch.cuda.is_available():
+    if can_use_gpu():
         local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
         if local_rank >= gpus:
             raise UserError(f"This machine has {gpus} GPUs. Launch with `--nproc-per-node {gpus}`")
         torch.cuda.set_device(local_rank)
     store, rank, world_size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(_agree_on_a_new_name(store, rank, world_size), store)
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    backend = "nccl" if can_use_gpu() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     Heartbeat().start()
     atexit.register(_leave)
@@ -80,7 +82,7 @@ def get_world_size() -> int:
 
 
 def get_device() -> torch.device:
-    if torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo"):
+    if can_use_gpu() and not (dist.is_initialized() and dist.get_backend() == "gloo"):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 

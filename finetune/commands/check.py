@@ -22,6 +22,7 @@ from finetune.parallel.degrees import fit_degrees
 from finetune.run_dir import require_free_run_dir
 from finetune.setup import open_inputs
 from finetune.task import trains_diffusion
+from finetune.unusable_gpu import warn_of_unusable_gpu
 
 FEW_STEPS = 10
 SIMULATED_PACKS = 20_000
@@ -41,6 +42,7 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     """
     if gpu_gib < 0 or (gpus is not None and gpus < 1):
         raise UserError("`--gpu_gib` and `--gpus` must be above 0.")
+    warn_of_unusable_gpu()
     args = load_config(config, overrides)
     parallel = args.parallel
     fewest = (parallel.dp_degree or 1) * (parallel.dp_shards or 1) * parallel.tp_degree * parallel.cp_degree
