@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.charts import write_curves
-from benchmarks.contenders import Measured, measure, table_row
+from benchmarks.measuring import COLUMNS, Measured, measure, result_cells, table_head, table_line
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
 from finetune.data.loader import plan_run
@@ -32,7 +32,9 @@ def distinct_rows(path: str, copy: Path) -> str:
 def without_repeats(args: TrainArgs, most_steps: int) -> TrainArgs:
     """Steps in which no row comes twice: those within the first epoch, or one whole epoch each."""
     (source,) = open_inputs(args).datasets.train
-    if whole_steps := plan_run(args, [source]).total_steps - 1:
+    whole_steps = plan_run(args, [source]).total_steps - 1
+    least_steps = 3 if torch.cuda.is_available() else 1  # a GPU's first and last steps are not timed
+    if whole_steps >= least_steps:
         return replace(args, epochs=None, max_steps=min(most_steps, whole_steps))
     return replace(
         args, epochs=None, max_steps=most_steps, seq_len=int(source.sizes.sum()), num_microbatches=1
@@ -49,8 +51,7 @@ def main() -> None:
     parser.add_argument("--curves", help="an SVG file for the last data's two loss curves")
     options = parser.parse_args()
 
-    print("| Data | Contender | Tokens/s | Ratio | Peak GiB | Ratio | Loss | Gradient norm | Estimated GiB |")
-    print("|---" * 9 + "|")
+    print(table_head(["Data", *COLUMNS]))
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), workloads.SMOLLM2
         if on_gpu:
@@ -77,7 +78,8 @@ def main() -> None:
                 result = measure(label, run, warm_up=int(args.max_steps != 1))
                 if isinstance(result, Measured):
                     results[label] = result
-                print(table_row([Path(path).name, label], result, results.get("sharing off")), flush=True)
+                cells = result_cells(result, results.get("sharing off"))
+                print(table_line([Path(path).name, label, *cells]), flush=True)
             if options.curves:
                 losses = {
                     label: [row["loss"] for row in results[label].rows] for label in list(contenders)[:2]

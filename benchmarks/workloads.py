@@ -1,7 +1,10 @@
 """Models and data to measure on, made on the spot."""
 
 import json
+import math
 import random
+import string
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,18 @@ MISTRAL_7B = {
     "rope_theta": 1e6,
     "max_position_embeddings": 262144,
 }
+QWEN3_0_6B = MISTRAL_7B | {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 40960,
+}
 QWEN3_30B_A3B = MISTRAL_7B | {  # with 8 of its 48 layers
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -53,6 +68,12 @@ TINY |= {
 WORDS = ["the", "a", "one", "two", "of", "and", "to", "in", "is", "was", "cat", "dog", "bird", "fish", "red"]
 
 
+def weights_gib(config: dict[str, Any]) -> float:
+    """In bf16."""
+    shapes = parameter_shapes(args_from_config(config))
+    return 2 * sum(math.prod(shape) for shape in shapes.values()) / 2**30
+
+
 def write_random_model(folder: Path, config: dict[str, Any], tokenizer_folder: Path | None = None) -> Path:
     """In bf16, in Hugging Face's format. Without a tokenizer to copy, each byte is a token."""
     from tests.tiny_tokenizer import write_tokenizer
@@ -76,16 +97,21 @@ def write_random_model(folder: Path, config: dict[str, Any], tokenizer_folder: P
         torch.manual_seed(0)
         device = "cuda" if torch.cuda.is_available() else "cpu"
         for name, shape in shapes.items():
-            yield name, torch.ones(shape) if "norm" in name else 0.02 * torch.randn(shape, device=device)
+            tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            yield name, tensor.fill_(1) if "norm" in name else tensor.normal_(std=0.02)
 
     write_tensors(folder / "model.safetensors", shapes, torch.bfloat16, tensors(), {})
     return folder
 
 
 def write_documents(path: Path, count: int, tokens: int) -> Path:
-    """Plain text in which, with the byte tokenizer and its end token, each row fills `tokens` exactly."""
+    """Plain text in which, with the byte tokenizer and its end token, each row fills `tokens` exactly.
+
+    The tokenizer merges no digits. Each row starts with a letter of its own, so no prefix is shared.
+    """
     draw = random.Random(0)
-    texts = ("-".join(draw.choices(WORDS, k=tokens))[:tokens] for _ in range(count))
+    letters = draw.sample(string.ascii_letters, count)
+    texts = (letter + "".join(draw.choices(string.digits, k=tokens - 1)) for letter in letters)
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
 
@@ -100,3 +126,8 @@ def write_chats(path: Path, count: int = 200) -> Path:
     rows = ([turn("system", 4, 9), turn("user", 40, 120), turn("assistant", 50, 180)] for _ in range(count))
     path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
     return path
+
+
+if __name__ == "__main__":
+    written = write_random_model(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    print(f"Wrote {written}")

@@ -1,0 +1,129 @@
+"""What is measured: each case's model, step, contenders and targets."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from finetune.args import TrainArgs
+from finetune.data.args import DataArgs
+
+Settings = dict[str, Any]
+NO_RECOMPUTE, RECOMPUTE = {"checkpoint": False}, {"checkpoint": True}
+WITH_FLOAT8 = {"ours": {}, "ours, float8": {"base_dtype": "float8"}}
+
+
+@dataclass
+class Target:
+    ratio: float  # at least, of our speed to Unsloth's
+    gib: float = 0  # at most, if given
+
+
+@dataclass
+class Case:
+    name: str
+    model: Settings | None  # the config of a random model. None: SmolLM2, on conversations
+    seq_len: int
+    batch_size: int = 1
+    rows_per_pack: int = 1
+    steps: int = 14
+    warm_up: int = 3
+    gib: float = 0  # what every contender is held to
+    ours: dict[str, Settings] = field(default_factory=lambda: {"ours": {}})
+    peers: Settings | None = None  # None: there is nothing to compare with
+    targets: dict[str, Target] = field(default_factory=dict)
+
+    @property
+    def row_tokens(self) -> int:
+        """How many tokens the model reads of each row. 0: the rows differ."""
+        return self.seq_len // self.rows_per_pack if self.model else 0
+
+    def contenders(self, peers: list[str]) -> dict[str, Settings]:
+        """The peers come first, so that each of our rows can be given its ratio at once."""
+        return {name: self.peers for name in peers if self.peers is not None} | self.ours
+
+    def as_toy(self) -> "Case":
+        if self.model is None:
+            return self
+        seq_len = min(self.seq_len // 32, 256)
+        steps = min(self.steps, self.warm_up + 3)
+        return replace(self, model=self.model | workloads.TINY, seq_len=seq_len, steps=steps, gib=0)
+
+    def model_folder(self, folder: Path) -> Path:
+        assert self.model is not None
+        return folder / f"{self.model['model_type']}-{self.model['num_hidden_layers']}-layers"
+
+    def train_args(self, folder: Path, settings: Settings, chats: str | None = None) -> TrainArgs:
+        """Writes the data into `folder`. The model is the caller's to write."""
+        if self.model is None:
+            path = chats or workloads.write_chats(folder / "chats.jsonl")
+            data = DataArgs(instruct_data=str(Path(path).resolve()), share_prefixes=False)
+            model = workloads.SMOLLM2
+        else:
+            rows = 4 * self.batch_size * self.rows_per_pack  # whole steps, so no row meets itself
+            path = folder / f"{rows}-rows-of-{self.row_tokens}.jsonl"
+            if not path.exists():
+                workloads.write_documents(path, rows, self.row_tokens)
+            data = DataArgs(data=str(path))
+            model = str(self.model_folder(folder))
+        step = {"seq_len": self.seq_len, "batch_size": self.batch_size, "max_steps": self.steps}
+        return TrainArgs(data, model, cache_dir=str(folder), no_ckpt=True, **step, **settings)
+
+
+GPU_CASES = [
+    Case(
+        "0.6B, 8 x 256",
+        workloads.QWEN3_0_6B,
+        seq_len=2048,
+        rows_per_pack=8,
+        steps=60,
+        warm_up=5,
+        peers=NO_RECOMPUTE,
+        targets={"ours": Target(9)},
+    ),
+    Case(
+        "2 x 1,024",
+        workloads.MISTRAL_7B,
+        seq_len=1024,
+        batch_size=2,
+        steps=24,
+        ours=WITH_FLOAT8,
+        peers=NO_RECOMPUTE,
+        targets={"ours": Target(2.2), "ours, float8": Target(3.0)},
+    ),
+    Case(
+        "8 x 1,024",
+        workloads.MISTRAL_7B,
+        seq_len=1024,
+        batch_size=8,
+        ours=WITH_FLOAT8,
+        peers=NO_RECOMPUTE,
+        targets={"ours": Target(1.10, gib=42), "ours, float8": Target(1.65, gib=36)},
+    ),
+    Case(
+        "32,768 in 24 GiB",
+        workloads.MISTRAL_7B,
+        seq_len=32768,
+        steps=5,
+        warm_up=1,
+        gib=24,
+        peers=RECOMPUTE,
+        targets={"ours": Target(1.05)},
+    ),
+    Case("8 x 1,024 in 22 GiB", workloads.MISTRAL_7B, seq_len=1024, batch_size=8, gib=22, peers=RECOMPUTE),
+    Case("32,768 in 78 GiB", workloads.MISTRAL_7B, 32768, steps=5, warm_up=1, gib=78, peers=RECOMPUTE),
+    Case("2,048 in 8 GiB", workloads.MISTRAL_7B, 2048, gib=8, ours={"ours, nf4": {"base_dtype": "nf4"}}),
+    Case("262,144 in 78 GiB", workloads.MISTRAL_7B, 262144, steps=3, warm_up=1, gib=78),
+    Case("experts, 8 x 1,024", workloads.QWEN3_30B_A3B, seq_len=1024, batch_size=8, peers=NO_RECOMPUTE),
+]
+CPU_CASES = [
+    Case(
+        "SmolLM2, 896 a step",
+        model=None,
+        seq_len=896,
+        steps=8,
+        warm_up=1,
+        ours={"ours": {}, "ours, recomputing": RECOMPUTE},
+        peers=NO_RECOMPUTE,
+    )
+]

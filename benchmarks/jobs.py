@@ -1,0 +1,69 @@
+"""A Python process with a log and a time limit."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+class Job:
+    """Starts at once. Leaving its `with` block ends it, and all that it started."""
+
+    def __init__(self, name: str, arguments: list[str], log: Path, env: dict[str, str] | None = None) -> None:
+        self.name = name
+        self.log = log
+        self.started = time.time()
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", *arguments],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=ROOT,
+                env=os.environ | (env or {}),
+                process_group=0,
+            )
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.process.returncode is None:
+            self.stop()
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def output(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def seconds(self) -> float:
+        """From the start to the last output, which is near the end however late the end is noticed."""
+        return max(self.log.stat().st_mtime - self.started, 0)
+
+    def send_line(self) -> None:
+        with suppress(BrokenPipeError):  # it has ended, which `finish` will report
+            self.process.stdin.write(b"\n")
+
+    def finish(self, timeout: float | None) -> str:
+        """Waits for the end. Returns what went wrong, if anything, and then shows the log's tail."""
+        try:
+            self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            self.stop()
+            return self._failed("timed out")
+        if self.process.returncode == 0:
+            return ""
+        return self._failed("out of memory" if "out of memory" in self.output().lower() else "failed")
+
+    def _failed(self, problem: str) -> str:
+        print(f"{self.name}: {problem}. Its output ends:\n{self.output()[-2500:]}", file=sys.stderr)
+        return problem
