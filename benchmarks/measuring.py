@@ -26,13 +26,6 @@ class Measured:
     estimate: str  # of the peak, from our log
 
 
-def timed_rows(rows: list[Row], warm_up: int) -> list[Row]:
-    if torch.cuda.is_available():
-        # Our loop clocks a step once it has queued the next, so the last one would look too short.
-        rows = rows[:-1]
-    return [row for row in rows[warm_up:] if row["wps"] is not None]  # None: it compiled or recorded
-
-
 def speed_of(rows: list[Row]) -> float:
     if not torch.cuda.is_available():
         return statistics.median(row["wps"] for row in rows)  # other programs share a CPU
@@ -75,7 +68,7 @@ class Contender(Job):
         if problem:
             return problem
         rows = self.rows()[: self.steps]
-        timed = timed_rows(rows, warm_up)
+        timed = [row for row in rows[warm_up:] if row["wps"] is not None]  # None: it compiled or recorded
         if not timed:
             return "failed: no step was timed"
         if not all(0 < row["grad_norm"] < math.inf for row in timed):

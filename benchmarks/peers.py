@@ -5,7 +5,6 @@ never waits for the device.
 """
 
 import json
-import time
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from finetune.data.order import Packer
 from finetune.data.types import Sample
 from finetune.distributed import get_device
 from finetune.hardware import memory_in_use, resolve_dtype
+from finetune.monitoring.readback import Moment
 from finetune.schedule import learning_rate
 from finetune.setup import open_inputs
 
@@ -98,22 +98,6 @@ def next_step(packer: Packer, args: TrainArgs, row_tokens: int) -> tuple[list[Ba
     return [batch | {"num_items_in_batch": targets} for batch in batches], tokens
 
 
-class Moment:
-    """When the device reaches this point in its queue."""
-
-    def __init__(self) -> None:
-        self.on_host = time.monotonic()
-        self.event = torch.cuda.Event(enable_timing=True) if get_device().type == "cuda" else None
-        if self.event is not None:
-            self.event.record()
-
-    def seconds_since(self, earlier: "Moment") -> float:
-        if self.event is None:
-            return self.on_host - earlier.on_host
-        self.event.synchronize()
-        return earlier.event.elapsed_time(self.event) / 1000
-
-
 def train_peer(name: str, args: TrainArgs, row_tokens: int) -> None:
     device = get_device()
     dtype = resolve_dtype(args.param_dtype, device)
@@ -128,7 +112,7 @@ def train_peer(name: str, args: TrainArgs, row_tokens: int) -> None:
     # Without autocast, PEFT would run its adapters in fp32. Unsloth's kernels cast for themselves.
     needs_autocast = dtype != torch.float32 and name != "Unsloth"
 
-    moments, losses, norms = [Moment()], [], []
+    moments, losses, norms = [Moment(device)], [], []
     for number, (batches, _) in enumerate(steps, start=1):
         loss = torch.zeros((), device=device)
         for batch in batches:
@@ -141,7 +125,7 @@ def train_peer(name: str, args: TrainArgs, row_tokens: int) -> None:
         optimizer.param_groups[0]["lr"] = learning_rate(args.optim, number, len(steps))
         optimizer.step()
         optimizer.zero_grad()
-        moments.append(Moment())
+        moments.append(Moment(device))
 
     Path(args.run_dir).mkdir()
     with (Path(args.run_dir) / "metrics.train.jsonl").open("w") as file:

@@ -33,7 +33,7 @@ def without_repeats(args: TrainArgs, most_steps: int) -> TrainArgs:
     """Steps in which no row comes twice: those within the first epoch, or one whole epoch each."""
     (source,) = open_inputs(args).datasets.train
     whole_steps = plan_run(args, [source]).total_steps - 1
-    least_steps = 3 if torch.cuda.is_available() else 1  # a GPU's first and last steps are not timed
+    least_steps = 2 if torch.cuda.is_available() else 1  # a GPU's first step may compile, and have no speed
     if whole_steps >= least_steps:
         return replace(args, epochs=None, max_steps=min(most_steps, whole_steps))
     return replace(
