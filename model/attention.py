@@ -5,9 +5,11 @@ So the positions alone describe it: `0 1 2 0 1` is two packed samples, and in `0
 samples share their first token. A token attends to itself and its ancestors.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +18,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from model.cudnn_attention import LONG_DOCUMENT, long_document
+
 # Takes queries, keys and values as (1, heads, tokens, head_dim), and returns the queries' shape.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 FLEX_BLOCK = 128
-FASTEST_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
+MASKED_QUERIES = 512  # how many go through the plain kernel at a time, where they need a mask
+# All but cuDNN's, whose gradient can be wrong: model/cudnn_attention.py says when.
+SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -40,15 +42,22 @@ def lay_out(
     device: torch.device,
     dtype: torch.dtype,
     flex: bool = False,
+    cudnn: bool = False,
 ) -> Layout:
-    """With `flex`, whose kernel needs compiling, the tokens must fill whole blocks of FLEX_BLOCK."""
+    """With `flex`, whose kernel needs compiling, the tokens must fill whole blocks of FLEX_BLOCK.
+
+    With `cudnn`, which `has_cudnn_kernel` must allow, one long document takes that faster kernel.
+    """
     longest = int(positions.max()) + 1
 
     def kernel(window: int | None) -> Attend:
         reach = min(window or longest, longest)
-        if reach == len(positions):
-            return one_document
-        return FlexKernel(positions, reach, device) if flex else PlainKernel(positions, reach, device, dtype)
+        is_one_document = reach == len(positions)
+        if cudnn and is_one_document and reach >= LONG_DOCUMENT:
+            return long_document
+        if flex:
+            return FlexKernel(positions, reach, device)
+        return one_document if is_one_document else PlainKernel(positions, reach, device, dtype)
 
     kernels = {window: kernel(window) for window in set(windows)}
     return Layout(to_device(positions, device), [kernels[window] for window in windows])
@@ -69,34 +78,35 @@ def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield stop - start, path
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-    if q.is_cuda and (bias is not None or q.dtype != torch.bfloat16):
-        # The one GPU kernel that covers these cases without a square of scores lacks grouped queries.
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, bias, is_causal=bias is None, enable_gqa=True)
+def _for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The one GPU kernel that takes a mask, or any dtype, with no square of scores lacks grouped queries."""
+    copies = q.size(1) // k.size(1)
+    if not q.is_cuda or copies == 1:
+        return k, v
+    return k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
 
 
 def one_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
-        return _sdpa(q, k, v)
+    if q.dtype != torch.bfloat16:
+        k, v = _for_every_head(q, k, v)
+    with sdpa_kernel(SAFE_KERNELS):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
 class PlainKernel:
-    """One ordinary attention call for each branch, over the keys on its path."""
+    """Ordinary attention calls for each branch, over the keys on its path."""
 
     def __init__(self, positions: np.ndarray, reach: int, device: torch.device, dtype: torch.dtype) -> None:
         self.lengths, paths = zip(*branches(positions), strict=True)
         self.path_lengths = [len(path) for path in paths]
         self.paths = to_device(np.concatenate(paths), device)
-        self.biases: list[Tensor | None] = []
-        for length, total in zip(self.lengths, self.path_lengths, strict=True):
-            bias = None
-            # After a short prefix, idle queries cost less than a mask, which stops the kernel skipping.
-            if total > min(reach, 2 * length):
-                seen = torch.ones(length, total, dtype=torch.bool, device=device)
-                seen = seen.tril(total - length).triu(total - length - reach + 1)
-                bias = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf)
-            self.biases.append(bias)
+        self.reach = reach
+        # After a short prefix, idle queries cost less than a mask, which stops the kernel skipping.
+        self.needs_mask = [
+            len(path) > min(reach, 2 * length) for length, path in zip(self.lengths, paths, strict=True)
+        ]
+        if any(self.needs_mask):
+            self.band = _band(min(max(self.lengths), MASKED_QUERIES), reach, device, dtype)
 
     @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -105,53 +115,96 @@ class PlainKernel:
 
         queries = q[0].transpose(0, 1).split(self.lengths)
         outputs = []
-        for query, key, value, bias in zip(queries, by_branch(k), by_branch(v), self.biases, strict=True):
-            idle = len(key) - len(query) if bias is None else 0
-            if idle:
-                query = F.pad(query, (0, 0, 0, 0, idle, 0))
-            query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-            outputs.append(_sdpa(query, key, value, bias)[0].transpose(0, 1)[idle:])
-        return torch.cat(outputs).transpose(0, 1)[None]
+        for *branch, needs_mask in zip(queries, by_branch(k), by_branch(v), self.needs_mask, strict=True):
+            outputs.append(self._with_mask(*branch) if needs_mask else self._with_idle_queries(*branch))
+        return _heads_first(torch.cat(outputs))
+
+    def _with_idle_queries(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        idle = len(k) - len(q)
+        if idle:
+            q = F.pad(q, (0, 0, 0, 0, idle, 0))
+        return one_document(*map(_heads_first, (q, k, v)))[0].transpose(0, 1)[idle:]
+
+    def _with_mask(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Newest token first, so that every run of queries has the same mask: a corner of `band`."""
+        q, k, v = (_heads_first(x.flip(0)) for x in (q, k, v))
+        k, v = _for_every_head(q, k, v)
+        outputs, first = [], 0
+        for queries in q.split(MASKED_QUERIES, 2):
+            count = queries.size(2)
+            in_reach = slice(first, first + count + self.reach - 1)
+            keys, values = k[:, :, in_reach], v[:, :, in_reach]
+            mask = self.band[:count, : keys.size(2)]
+            with sdpa_kernel(SAFE_KERNELS):
+                outputs.append(F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True))
+            first += count
+        return torch.cat(outputs, 2)[0].transpose(0, 1).flip(0)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    """(tokens, heads, head_dim) -> (1, heads, tokens, head_dim)"""
+    return x.transpose(0, 1)[None]
+
+
+def _band(queries: int, reach: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """What is added to the scores when query i sees the keys from i to i + reach - 1."""
+    keys = 16 * math.ceil((queries + reach) / 16)  # a GPU would copy a mask whose rows are not aligned
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=device).triu().tril(reach - 1)
+    return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf)
 
 
 class FlexKernel:
     """One fused call. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
 
     `ends[j]` is just past j's subtree and `starts[i]` is i's oldest ancestor within reach. Both are
-    data, so neither another forest nor another window compiles anything again.
+    data, so no other forest, window or length compiles anything again.
     """
 
     def __init__(self, positions: np.ndarray, reach: int, device: torch.device) -> None:
-        starts, ends = np.empty((2, len(positions)), np.int32)
+        starts, ends = np.empty(len(positions), np.int32), np.empty(len(positions), np.int32)
         for length, path in branches(positions):
             own = path[-length:]
             starts[own] = path[np.maximum(positions[own] - reach + 1, 0)]
             ends[path] = path[-1] + 1
+        self.starts, self.ends = to_device(starts, device), to_device(ends, device)
+        lists = _block_lists(starts, ends)
+        self.blocks: dict[str, Any] = {name: to_device(array, device) for name, array in lists.items()}
+        for tensor in self.tensors():
+            for axis in range(tensor.dim()):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)  # an axis of one stays fixed
 
-        # Rows are blocks of queries and columns blocks of keys. Whole blocks skip the test above.
-        first = np.arange(0, len(positions), FLEX_BLOCK)
-        last = first + FLEX_BLOCK - 1
-        block_starts, block_ends = starts.reshape(-1, FLEX_BLOCK), ends.reshape(-1, FLEX_BLOCK)
-        touched = np.tril((block_starts.min(1)[:, None] <= last) & (first[:, None] < block_ends.max(1)))
-        whole = np.tril((block_starts.max(1)[:, None] <= first) & (last[:, None] < block_ends.min(1)), -1)
+    def tensors(self) -> list[Tensor]:
+        return [self.starts, self.ends, *self.blocks.values()]
 
-        def listed(blocks: np.ndarray) -> tuple[Tensor, Tensor]:
-            counts, columns = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
-            return (
-                to_device(counts.astype(np.int32)[None, None], device),
-                to_device(columns.astype(np.int32)[None, None], device),
-            )
-
-        start_of, end_of = to_device(starts.copy(), device), to_device(ends.copy(), device)
+    @property
+    def mask(self) -> BlockMask:
+        starts, ends = self.starts, self.ends
 
         def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return (start_of[i] <= j) & (j <= i) & (i < end_of[j])
+            return (starts[i] <= j) & (j <= i) & (i < ends[j])
 
-        self.mask = BlockMask.from_kv_blocks(
-            *listed(touched & ~whole), *listed(whole), BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees
-        )
+        lengths = (starts.size(0), starts.size(0))
+        return BlockMask(lengths, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees, **self.blocks)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output = flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True)
+        output = flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
         assert isinstance(output, Tensor)
         return output
+
+
+def _block_lists(starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:
+    """BlockMask's eight arrays, made on the host, where they cost no kernel launches."""
+    # Rows are blocks of queries and columns blocks of keys. Whole blocks skip the test of each pair.
+    first = np.arange(0, len(starts), FLEX_BLOCK)
+    last = first + FLEX_BLOCK - 1
+    starts, ends = starts.reshape(-1, FLEX_BLOCK), ends.reshape(-1, FLEX_BLOCK)
+    touched = np.tril((starts.min(1)[:, None] <= last) & (first[:, None] < ends.max(1)))
+    whole = np.tril((starts.max(1)[:, None] <= first) & (last[:, None] < ends.min(1)), -1)
+    partial = touched & ~whole
+
+    lists = {}
+    for name, blocks in {"kv": partial, "full_kv": whole, "q": partial.T, "full_q": whole.T}.items():
+        columns = np.argsort(~blocks, axis=1, kind="stable")
+        lists[f"{name}_num_blocks"] = np.array([[blocks.sum(1)]], np.int32)
+        lists[f"{name}_indices"] = np.array([[columns]], np.int32, order="C")
+    return lists

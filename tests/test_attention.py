@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from model.attention import FLEX_BLOCK, lay_out, one_document
+from tests.test_speedups import Tensors
 
 CPU = torch.device("cpu")
 
@@ -32,7 +34,8 @@ def written_out(q, k, v, mask):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_plain_kernel_on_random_forests(seed):
+def test_the_plain_kernel_on_random_forests(monkeypatch, seed):
+    monkeypatch.setattr("model.attention.MASKED_QUERIES", 512 if seed % 2 else 5)
     random, window = np.random.default_rng(seed), [None, 7, 40][seed % 3]
     positions = random_forest(random, 120, 30) if seed > 2 else np.arange(30)
     torch.manual_seed(seed)
@@ -44,6 +47,36 @@ def test_the_plain_kernel_on_random_forests(seed):
     upstream = torch.randn_like(got)
     grads = [torch.autograd.grad(output, (q, k, v), upstream) for output in (got, wanted)]
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("shape", ["window", "long prefix"])
+def test_the_plain_kernel_takes_memory_in_line_with_the_tokens(shape):
+    def peak(tokens):
+        second_branch = np.arange(tokens // 2, 3 * tokens // 4)
+        positions = np.concatenate([np.arange(3 * tokens // 4), second_branch])
+        positions, window = (np.arange(tokens), 300) if shape == "window" else (positions, None)
+        q, k, v = (torch.randn(1, heads, tokens, 8, requires_grad=True) for heads in (2, 1, 1))
+        with Tensors() as seen:
+            (attend,) = lay_out(positions, (window,), CPU, torch.float32).attend
+            attend(q, k, v).sum().backward()
+        return seen.peak
+
+    assert peak(8192) < 4.4 * peak(2048)
+
+
+def test_cudnn_is_never_allowed_whatever_the_caller_chose(monkeypatch):
+    allowed, plain_attention = [], torch.nn.functional.scaled_dot_product_attention
+
+    def attention(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return plain_attention(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for positions in (np.arange(12), np.array([0, 1, 2, 3, 4, 5, 5, 0, 1, 2, 1, 2])):
+            (attend,) = lay_out(positions, (None,), CPU, torch.float32).attend
+            attend(*torch.randn(3, 1, 2, 12, 8))
+    assert allowed == [False] * 5
 
 
 def listed_blocks(counts, columns):
@@ -64,6 +97,8 @@ def test_the_block_mask_is_the_dense_mask():
         partial = listed_blocks(mask.kv_num_blocks, mask.kv_indices)
         index = torch.arange(len(positions))
         assert not (whole & partial).any()
+        assert torch.equal(listed_blocks(mask.q_num_blocks, mask.q_indices), partial.T)  # for going back
+        assert torch.equal(listed_blocks(mask.full_q_num_blocks, mask.full_q_indices), whole.T)
         assert torch.equal(
             whole | partial & mask.mask_mod(0, 0, index[:, None], index), dense_mask(positions, window)
         )
