@@ -26,12 +26,16 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(args.head_dim, args.norm_eps) if args.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
-        q, k, v = (w(x).unflatten(-1, (-1, self.head_dim)) for w in (self.wq, self.wk, self.wv))
+        return self.wo(self.mix_heads(self.wq(x), self.wk(x), self.wv(x), rotation, attend))
+
+    def mix_heads(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        """All between the projections. Each tensor is (tokens, heads x head_dim)."""
+        q, k, v = (heads.unflatten(-1, (-1, self.head_dim)) for heads in (q, k, v))
         q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
-        return self.wo(attend(q, k, v).squeeze(0).transpose(0, 1).flatten(1))
+        return attend(q, k, v).squeeze(0).transpose(0, 1).flatten(1)
 
 
 class FeedForward(nn.Module):
