@@ -20,6 +20,8 @@ def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundAr
         if parameter.kind != parameter.VAR_KEYWORD
     }
     options = [name for name in kinds if signature.parameters[name].default is not signature.empty]
+    # `--base_dtype` does not take `-b` away from `--base`.
+    options = [name for name in options if name.rpartition("_")[0] not in options]
     words, flags = [], {}
     rest = list(argv)
     while rest:
