@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A new folder each time, so the demo can be run again.
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: .venv/.installed
 	$(BIN)/python example/orders.py runs/demo-data
@@ -12,6 +12,10 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q
+
+# Side by side, as most of their time is spent compiling.
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -m gpu -n 4
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

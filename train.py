@@ -18,7 +18,12 @@ from finetune.distributed import get_device, get_rank, join_ranks, together
 from finetune.early_stopping import describe_best, has_stopped, note_eval
 from finetune.eval import evaluate
 from finetune.memory import explain_out_of_memory
-from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.mixed_precision import (
+    downcast_mixed_precision,
+    prepare_mixed_precision,
+    set_gradients_aside,
+    upcast_mixed_precision,
+)
 from finetune.monitoring.console import console_logging, recorded_log
 from finetune.monitoring.monitor import Monitor
 from finetune.monitoring.profiler import profiled
@@ -80,8 +85,9 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         count, dtype_name = sum(p.numel() for p in trained.values()), run.record.settings["param_dtype"]
         logger.info(f"Training {count:,} parameters in {dtype_name} on {device.type}")
         run.dir.write_summary(summary.getvalue())
+        task.warm_up()
         checkpointer = own_stack.enter_context(Checkpointer(run, task, optimizer))
-        monitor = Monitor(args, run.record.step, task.plan.total_steps, optimizer.scales_loss, trackers)
+        monitor = Monitor(args, run.record.step, task, optimizer.scales_loss, trackers)
         own_stack.callback(monitor.bar.close)
         _loop(run, task, task.train_steps(position), optimizer, checkpointer, monitor)
 
@@ -111,9 +117,8 @@ def _loop(
             # Each token weighs the same, however the step is cut into micro-batches and ranks.
             loss = torch.zeros((), device=task.device)
             for batch in step.batches:
-                batch_loss = task.loss(batch) / step.count
-                (batch_loss * optimizer.loss_scale).backward()
-                loss += batch_loss.detach()
+                set_gradients_aside(params)  # the last micro-batch's, into a sum in fp32
+                loss += task.backward(batch, optimizer.loss_scale / step.count) / step.count
 
             lr = learning_rate(args.optim, number, total_steps)
             upcast_mixed_precision(params, torch.float32)

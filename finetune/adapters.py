@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from finetune.args import LoraArgs
 from finetune.errors import SettingError, did_you_mean
+from model.args import ModelArgs
 from model.hf_format import NAME_PARTS
 from model.lora import LoRALinear, TrainedRows
 from model.transformer import Transformer
 
 PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")
+MAX_FUSED_RANK = 64  # above it, the kernels outgrow some cards, and compiled blocks are faster than the twins
 SPELLINGS = {spelling: name for name in PROJECTIONS for spelling in (name, NAME_PARTS[name])}
 
 
@@ -28,6 +30,13 @@ def target_projections(lora: LoraArgs, has_experts: bool) -> set[str]:
             "must hold both w1 and w3 (gate and up) or neither: PEFT joins them in experts",
         )
     return targets
+
+
+def can_fuse(lora: LoraArgs, model: ModelArgs, tp_degree: int) -> bool:
+    """Whether model/fused_lora.py computes these blocks."""
+    if not lora.enable or lora.dropout or lora.rank > MAX_FUSED_RANK or model.moe or tp_degree > 1:
+        return False
+    return target_projections(lora, has_experts=False) == set(PROJECTIONS)
 
 
 def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -> None:

@@ -191,6 +191,9 @@ class TrainArgs(Serializable):
     mlflow: MlflowArgs = field(default_factory=MlflowArgs)
     profile: ProfileArgs = field(default_factory=ProfileArgs)
 
+    # New settings go last, so that a call by position keeps its meaning.
+    cuda_graphs: bool | Literal["auto"] = "auto"
+
     def __post_init__(self) -> None:
         require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
         require_at_least(self, 1, "num_ckpt_keep", "log_freq")

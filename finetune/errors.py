@@ -31,6 +31,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
+def in_brief(error: BaseException) -> str:
+    """Enough of another library's error to look it up. The compiler's run to pages."""
+    error = getattr(error, "inner_exception", error)
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:240]
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)

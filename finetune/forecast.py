@@ -27,7 +27,8 @@ def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: 
         where = f"On a GPU of {gpu_gib:g} GiB"
     else:
         device = get_device()
-        dtype, compiled = resolve_dtype(args.param_dtype, device), resolve_compile(args.compile, device)
+        dtype = resolve_dtype(args.param_dtype, device)
+        compiled = resolve_compile(args.compile, device, dtype)
         kind, available = device.type, memory_available(device)
         where = f"On this machine's {'GPU' if kind == 'cuda' else 'CPU'} (`--gpu_gib 24` asks about a card)"
     _, explanation = MemoryModel(args, model, dtype, kind, compiled, degrees).choose(available)

@@ -2,10 +2,13 @@
 
 import ctypes
 import importlib.util
+import logging
 import os
 import platform
 import resource
+import shutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +17,9 @@ import torch
 from finetune.distributed import get_world_size
 from finetune.errors import SettingError
 
+logger = logging.getLogger(__name__)
+
+FP32_FLEX_SHARED_BYTES = 2**17  # sm_86 and sm_89 have 100 KiB
 HOST_SHARE = 0.7  # the rest of a machine's memory is for the system, PyTorch's code and malloc's gaps
 
 
@@ -37,10 +43,32 @@ def has_flex_attention(device: torch.device) -> bool:
     return device.type == "cuda" and has_bfloat16(device) and importlib.util.find_spec("triton") is not None
 
 
-def resolve_compile(setting: bool | Literal["auto"], device: torch.device) -> bool:
-    if setting is True and device.type == "cuda" and not has_flex_attention(device):
-        raise SettingError("compile", "needs Triton and an Ampere GPU or newer. Set it to `auto`")
-    return has_flex_attention(device) if setting == "auto" else setting
+def _why_not_compile(device: torch.device, attention_dtype: torch.dtype | None) -> str:
+    if not has_flex_attention(device):
+        return "needs Triton and an Ampere GPU or newer"
+    # Triton builds a small Python module in C to launch each kernel.
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "needs a C compiler: install gcc, or name one in CC"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file():
+        return "needs Python's C headers, which Debian and Ubuntu have in python3-dev"
+    shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+    if attention_dtype == torch.float32 and shared_bytes < FP32_FLEX_SHARED_BYTES:
+        return "needs more shared memory for attention in float32 than this card has: use bfloat16"
+    return ""
+
+
+def resolve_compile(
+    setting: bool | Literal["auto"], device: torch.device, attention_dtype: torch.dtype | None = None
+) -> bool:
+    """`attention_dtype` is that of a model which would use FlexAttention."""
+    if setting is False or device.type != "cuda":
+        return setting is True
+    reason = _why_not_compile(device, attention_dtype)
+    if reason and setting is True:
+        raise SettingError("compile", f"{reason}. Or set it to `auto`")
+    if reason:
+        logger.warning(f"Taking the plain path, which is slower. The tuned one {reason}")
+    return not reason
 
 
 def memory_in_use(device: torch.device) -> tuple[int, int]:

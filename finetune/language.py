@@ -3,10 +3,8 @@
 import hashlib
 import json
 import logging
-import math
 import zlib
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from finetune.data.loader import Step, one_ahead, plan_run, steps_left, steps_of
 from finetune.data.order import ORDER_VERSION, Packer, Position
 from finetune.data.tree import Batch, idle_batch
 from finetune.distributed import from_all_ranks, get_device, get_rank, get_world_size, together
-from finetune.errors import SharedError
+from finetune.errors import SettingError, SharedError, in_brief
 from finetune.hardware import (
     has_flex_attention,
     memory_available,
@@ -28,25 +26,25 @@ from finetune.hardware import (
     resolve_dtype,
     tune_allocator,
 )
-from finetune.loss import summed_loss
 from finetune.memory import MemoryModel
 from finetune.monitoring.flops import batch_flops
 from finetune.parallel import Parallel
-from finetune.parallel.context import own_stretch
+from finetune.passes import Passes
+from finetune.replay import Replayer
+from finetune.replay_choice import replays
 from finetune.setup import Inputs
+from finetune.speedups import MemoryPlan, speed_up, undo_speed_up
 from finetune.train_tokens import untrained_stop_warning
+from finetune.warm_up import compile_ahead
 from finetune.wrapped_model import load_model
-from model.attention import FLEX_BLOCK, lay_out, to_device
 from model.native_format import params_from_args
 
 logger = logging.getLogger(__name__)
 
-# Compiled blocks see only these shares of a full micro-batch, so each is compiled a few times at most.
-PADDED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
-
 
 class LanguageTask:
     has_perplexity = True
+    replayer: Replayer | None = None
 
     def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel) -> None:
         self.args, self.inputs, self.parallel = args, inputs, parallel
@@ -61,15 +59,11 @@ class LanguageTask:
         with together():
             self.plan = plan_run(args, inputs.datasets.train, parallel.data_ranks)
             self.dtype = resolve_dtype(args.param_dtype, self.device)
-            self.compiled = resolve_compile(args.compile, self.device)
-            self.flex = self.compiled and has_flex_attention(self.device)
+            can_compile = resolve_compile(args.compile, self.device, self.dtype)
             self.base_weights = inputs.model_source.open_weights()
             self._describe()
-        memory = MemoryModel(
-            args, inputs.model_source.args, self.dtype, self.device.type, self.compiled, parallel.degrees
-        )
-        memory_plan, explanation = memory.choose(min(from_all_ranks(memory_available(self.device))))
-        logger.info(explanation)
+        self.available = min(from_all_ranks(memory_available(self.device)))
+        memory_plan = self._choose_path(compiled=all(from_all_ranks(can_compile)))
         tune_allocator(self.device)
         self.model = load_model(
             inputs.model_source.folder,
@@ -83,6 +77,38 @@ class LanguageTask:
             parallel=parallel,
         )
         self.has_eval, self.hub_commit = bool(inputs.datasets.eval), inputs.model_source.commit
+
+    def _choose_path(self, compiled: bool) -> MemoryPlan:
+        self.compiled = compiled
+        self.flex = compiled and has_flex_attention(self.device)
+        shape, degrees = self.inputs.model_source.args, self.parallel.degrees
+        memory = MemoryModel(self.args, shape, self.dtype, self.device.type, compiled, degrees)
+        plan, _ = memory.choose(self.available)
+        memory.replayed = self.replays = replays(memory, plan, self.available, self.device)
+        plan, explanation = memory.choose(self.available)
+        logger.info(explanation)
+        return plan
+
+    def warm_up(self) -> None:
+        if self.compiled:
+            longest = max(int(source.sizes.max()) for source in self.inputs.datasets.train)
+            try:
+                compile_ahead(self.passes, longest, self.has_eval)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the compiler, Triton and the C compiler each raise their own kinds
+                self._take_plain_path(error)
+        if self.replays:
+            self.replayer = Replayer(self.passes)
+
+    def _take_plain_path(self, error: Exception) -> None:
+        # Ranks that were stopped in the middle of a pass cannot start another.
+        if self.args.compile is True or get_world_size() > 1:
+            raise SettingError("compile", f"failed ({in_brief(error)}). Set it to false") from error
+        logger.warning(f"Taking the plain path, which is slower. The tuned one failed: {in_brief(error)}")
+        blocks, lora = list(self.model.layers), self.args.lora
+        undo_speed_up(blocks)
+        speed_up(blocks, self._choose_path(compiled=False), self.device, lora.rank if lora.enable else 0)
 
     def _describe(self) -> None:
         inputs = self.inputs
@@ -118,26 +144,28 @@ class LanguageTask:
             step.batches += [idle_batch()] * (max(map(len, sizes)) - len(step.batches))
             yield step
 
-    def loss(self, batch: Batch) -> Tensor:
-        batch = batch.padded(self._padded_length(len(batch.x)))
-        layout = lay_out(batch.positions, self.model.args.windows, self.device, self.dtype, self.flex)
-        if self.parallel.context:
-            batch, layout = own_stretch(batch, layout, self.parallel.context)
-        x, rows, targets, counts = (
-            to_device(array, self.device) for array in (batch.x, batch.rows, batch.targets, batch.counts)
+    @property
+    def passes(self) -> Passes:
+        full_tokens = self.args.batch_size * self.args.seq_len
+        return Passes(
+            self.model, self.parallel, self.device, self.dtype, full_tokens, self.compiled, self.flex
         )
-        if self.compiled:
-            torch._dynamo.maybe_mark_dynamic(rows, 0)
-        head = partial(summed_loss, targets=targets, counts=counts, compiled=self.compiled)
-        return self.model(x, layout=layout, rows=rows, head=head) / self.parallel.degrees.tp
 
-    def _padded_length(self, tokens: int) -> int:
-        multiple = self.parallel.degrees.cp
-        if self.compiled:
-            sizes = (math.ceil(share * self.args.batch_size * self.args.seq_len) for share in PADDED_SHARES)
-            tokens = next((size for size in sizes if size >= tokens), tokens)
-            multiple = math.lcm(multiple, FLEX_BLOCK)
-        return math.ceil(tokens / multiple) * multiple
+    @property
+    def recordings(self) -> int:
+        return self.replayer.attempts if self.replayer else 0
+
+    def loss(self, batch: Batch) -> Tensor:
+        if self.replayer and self.replayer.works and not torch.is_grad_enabled():
+            return self.replayer.score(batch)
+        return self.passes.loss(batch)
+
+    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        if self.replayer and self.replayer.works:
+            return self.replayer.backward(batch, factor)
+        loss = self.loss(batch)
+        (loss * factor).backward()
+        return loss.detach()
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         write_weights(folder, trained, self.base_weights, self.inputs, self.args, self.dtype)

@@ -1,5 +1,6 @@
 """How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from finetune.adapters import add_adapters
+from finetune.adapters import add_adapters, can_fuse
 from finetune.args import TrainArgs
 from finetune.errors import UserError
 from finetune.loss import CHUNK_LOGITS
@@ -15,12 +16,13 @@ from finetune.parallel.degrees import Degrees, split_shape
 from finetune.quantise import stored_as
 from finetune.speedups import Keep, MemoryPlan
 from model.args import ModelArgs
+from model.attention import FLEX_BLOCK
 from model.quantised import NF4_BLOCK
 from model.transformer import Transformer
 
 GIB = 2**30
 USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
-TILE = 8192
+TILE = 8192  # tokens. Tiles are not made smaller once they are down to this
 QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -34,6 +36,7 @@ class MemoryModel:
     device_type: str
     compiled: bool
     degrees: Degrees = Degrees()
+    replayed: bool = False  # as CUDA graphs
 
     @property
     def tokens(self) -> int:
@@ -46,6 +49,16 @@ class MemoryModel:
     @property
     def shards(self) -> int:
         return self.degrees.weight_shards
+
+    @cached_property
+    def fused(self) -> bool:
+        is_tuned = self.compiled and self.device_type == "cuda"
+        return is_tuned and can_fuse(self.args.lora, self.model, self.degrees.tp)
+
+    @property
+    def accumulates(self) -> bool:
+        packs_on_a_rank = (self.args.packs_per_step or 0) / self.degrees.data_ranks
+        return self.args.num_microbatches > 1 or packs_on_a_rank > self.args.batch_size
 
     @cached_property
     def _sizes(self) -> tuple[float, float, float]:
@@ -87,7 +100,11 @@ class MemoryModel:
                 everything += (2 * model.dim + model.qk_norm * (queries + keys)) * (2 - self.args.lora.enable)
         if self.args.lora.dropout:  # each adapter keeps its own dropped input, and a mask
             everything += 1.5 * (5 * model.dim + queries + hidden) - (2 * model.dim + hidden)
-        widths = {Keep.EVERYTHING: everything, Keep.PRODUCTS: products, Keep.ATTENTION: model.dim + queries}
+        attention: float = model.dim + queries
+        if self.fused:
+            everything = products = products + model.qk_norm * (queries + keys) + 9 * self.args.lora.rank
+            attention = everything - 2 * hidden
+        widths = {Keep.EVERYTHING: everything, Keep.PRODUCTS: products, Keep.ATTENTION: attention}
         return self.tokens * self.dtype.itemsize * widths.get(keep, model.dim * (keep == Keep.INPUT))
 
     def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
@@ -95,11 +112,16 @@ class MemoryModel:
         row = self.tokens * self.dtype.itemsize
         hidden, keep = self.own.active_hidden_dim(layer), plan.keeps[layer]
         total = self._kept(layer, Keep.EVERYTHING) - self._kept(layer, keep)
-        # A compiled block takes both gate gradients at once, and frees its buffers later.
-        in_flight = 5 * hidden + 3 * self.model.dim if self.compiled else 2 * hidden + self.model.dim
-        total += row * (in_flight + (keep == Keep.INPUT_ON_HOST) * self.model.dim)
+        wide_kept = 2 if self.fused else 3 if self.compiled else 4  # tensors as wide as the feed-forward
+        wide_in_flight: float = 2
+        if self.fused:  # the activation's gradient, the kernel's partial sums, and FP8 codes
+            wide_in_flight = 1 + self.args.lora.rank / 32 + (self.args.base_dtype == "float8")
+        elif self.compiled:  # it takes both gate gradients at once, and frees its buffers later
+            wide_in_flight = 5
+        narrow_in_flight = (3 if self.compiled else 1) + (keep == Keep.INPUT_ON_HOST)
+        total += row * (wide_in_flight * hidden + narrow_in_flight * self.model.dim)
         if plan.tile:
-            total -= row * hidden * (8 if self.compiled else 6) * max(1 - plan.tile / self.tokens, 0)
+            total -= row * hidden * (wide_kept + wide_in_flight) * max(1 - plan.tile / self.tokens, 0)
             total += row * 3 * self.model.dim
         if (
             self.shards > 1 and not self.args.lora.enable
@@ -114,7 +136,7 @@ class MemoryModel:
     def _loss(self) -> float:
         model, size = self.model, self.dtype.itemsize
         logits = min(CHUNK_LOGITS[self.device_type], self.tokens * model.vocab_size)
-        trains_head = not self.args.lora.enable or bool(self.args.lora.train_tokens)
+        trains_head = not self.args.lora.enable
         per_logit = 3 * size if self.compiled else 12
         return (
             logits * per_logit
@@ -125,14 +147,20 @@ class MemoryModel:
     def peak(self, plan: MemoryPlan) -> float:
         trained = self._sizes[2]
         gradients = trained * self.dtype.itemsize
-        accumulates = self.args.num_microbatches > 1 or (self.args.packs_per_step or 0) > self.args.batch_size
-        peaks, kept = [4 * trained], 0.0  # the optimizer step holds fp32 gradients and no activations
+        earlier_sum = 4 * trained if self.accumulates else 0  # of the step's micro-batches, in fp32
+        adds_in_place = self.accumulates and self.dtype == torch.float32  # autograd does, as each comes
+        peaks, kept = [], 0.0
         for layer, keep in enumerate(plan.keeps):
             kept += self._kept(layer, keep)
-            grown = gradients if accumulates else gradients * (1 - layer / len(plan.keeps))
+            grown = 0 if adds_in_place else gradients * (1 - layer / len(plan.keeps))
             peaks.append(kept + self._backward_of_block(layer, plan) + grown)
-        peaks.append(kept + self._loss() + gradients * accumulates)
-        return self._resting() + max(peaks)
+        one_pass = max(*peaks, kept + self._loss())
+        update = 4 * trained  # the optimizer step holds fp32 gradients and no activations
+        if self.replayed:
+            # The pool keeps a pass's memory for good. Beside it lie the gradient's buffer, and either
+            # the update's gradients or the two copies with which a new recording is checked.
+            return self._resting() + one_pass + gradients + max(update, earlier_sum + 2 * gradients)
+        return self._resting() + max(one_pass + earlier_sum, update)
 
     def host_bytes(self, plan: MemoryPlan) -> float:
         return plan.keeps.count(Keep.INPUT_ON_HOST) * self._kept(0, Keep.INPUT)
@@ -141,15 +169,22 @@ class MemoryModel:
         """What `checkpoint` allows, fastest first. Each plan has one more block keep less."""
         blocks, setting = self.model.n_layers, self.args.checkpoint
         if setting == "auto":
-            leanest = Keep.INPUT_ON_HOST if self.device_type == "cuda" else Keep.INPUT
-            for step in range(leanest * blocks):
-                level, leaner = divmod(step, blocks)
-                yield MemoryPlan((Keep(level + 1),) * leaner + (Keep(level),) * (blocks - leaner))
+            richest, leanest = (
+                Keep.EVERYTHING,
+                Keep.INPUT_ON_HOST if self.device_type == "cuda" else Keep.INPUT,
+            )
         else:
-            leanest = {False: Keep.EVERYTHING, True: Keep.INPUT, "offload": Keep.INPUT_ON_HOST}[setting]
-        yield MemoryPlan((leanest,) * blocks)
-        if setting is not False and self.tokens > TILE:
-            yield MemoryPlan((leanest,) * blocks, TILE)
+            richest = leanest = {False: Keep.EVERYTHING, True: Keep.INPUT, "offload": Keep.INPUT_ON_HOST}[
+                setting
+            ]
+        for keeps in _ever_leaner(richest, leanest, blocks):
+            yield MemoryPlan(keeps)
+        # Every tile but the last is computed once more, so they are as few as will do.
+        tile = self.tokens
+        while setting is not False and tile > TILE:
+            tile = FLEX_BLOCK * math.ceil(tile / 2 / FLEX_BLOCK)
+            for keeps in _ever_leaner(max(richest, Keep.INPUT), leanest, blocks):
+                yield MemoryPlan(keeps, tile)
 
     def choose(self, available: float) -> tuple[MemoryPlan, str]:
         """The plan and a line about it. If none seems to fit, the leanest is worth a try."""
@@ -172,6 +207,13 @@ class MemoryModel:
             line += ". The model fits unsharded too: `parallel.dp_shards: 1` is faster, "
             line += "as it sends only the adapter's gradients"
         return plan, f"{line}."
+
+
+def _ever_leaner(richest: Keep, leanest: Keep, blocks: int) -> Iterator[tuple[Keep, ...]]:
+    for level in range(richest, leanest):
+        for leaner in range(blocks):
+            yield (Keep(level + 1),) * leaner + (Keep(level),) * (blocks - leaner)
+    yield (leanest,) * blocks
 
 
 def advice(args: TrainArgs, offloads: bool = False) -> str:

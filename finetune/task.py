@@ -28,7 +28,14 @@ class Task(Protocol):
     hub_commit: str | None
 
     @property
+    def recordings(self) -> int:
+        """How many CUDA graphs it has made so far. A step that makes one says nothing of the speed."""
+
+    @property
     def model(self) -> nn.Module: ...
+
+    def warm_up(self) -> None:
+        """Gets ready for the first step, and says what any wait is for. Called on every rank."""
 
     def train_steps(self, start: Any, /) -> Iterator[Step]:
         """From a position that `seek` gave. Every rank gets the same number of micro-batches."""
@@ -37,6 +44,9 @@ class Task(Protocol):
 
     def loss(self, batch: Any, /) -> Tensor:
         """This rank's part of a sum, which the loop divides by the step's count."""
+
+    def backward(self, batch: Any, factor: Tensor, /) -> Tensor:
+        """Returns `loss`, and adds its gradient times `factor` to the parameters'."""
 
     def write_weights(self, folder: Path, trained: TrainedWeights, /) -> None:
         """What other tools load. Called on rank 0, on a background thread."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from finetune.adapters import add_adapters
+from finetune.adapters import add_adapters, can_fuse
 from finetune.args import LoraArgs
 from finetune.data.tokenize import load_tokenizer
 from finetune.distributed import get_device, together
@@ -15,7 +15,7 @@ from finetune.parallel import Parallel, fill
 from finetune.parallel.degrees import split_shape
 from finetune.parallel.tensor import split_transformer
 from finetune.quantise import quantise_frozen
-from finetune.speedups import Keep, MemoryPlan, speed_up
+from finetune.speedups import Keep, MemoryPlan, fuse, speed_up
 from finetune.train_tokens import token_ids_to_train
 from model.args import ModelArgs
 from model.files import WeightReader
@@ -76,15 +76,19 @@ def build_model(
 
     if not isinstance(plan, MemoryPlan):
         plan = MemoryPlan((Keep.INPUT if plan else Keep.EVERYTHING,) * args.n_layers)
-    rank = lora.rank if lora.enable else 0
-    whole_graph = compile and _has_fused_kernels(split_shape(args, parallel.degrees.tp), rank, device, dtype)
-    speed_up(list(model.layers), plan, device, rank, compile, whole_graph)
+    blocks, tp = list(model.layers), parallel.degrees.tp
+    if compile and has_flex_attention(device) and can_fuse(lora, args, tp):
+        fuse(blocks, plan, device)
+    else:
+        rank = lora.rank if lora.enable else 0
+        whole_graph = compile and _is_whole_graph(split_shape(args, tp), rank, device, dtype)
+        speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True)
 
     parallel.shard(model, model.layers, {p for p in model.parameters() if lora.enable and p.requires_grad})
     return model
 
 
-def _has_fused_kernels(args: ModelArgs, rank: int, device: torch.device, dtype: torch.dtype) -> bool:
+def _is_whole_graph(args: ModelArgs, rank: int, device: torch.device, dtype: torch.dtype) -> bool:
     """The plain attention and expert loops run outside the compiler, and so break a block's graph."""
     experts_fuse = not args.moe or has_grouped_kernel(device, dtype, args.dim, args.moe.hidden_dim, rank)
     return has_flex_attention(device) and experts_fuse

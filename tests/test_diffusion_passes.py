@@ -168,7 +168,7 @@ def test_warming_up_tells_of_the_compiler_and_of_cuda_graphs(caplog):
     caplog.set_level(logging.INFO, "finetune")
 
     def said(device, compile, cuda_graphs):
-        task.device, task.args.compile, task.args.cuda_graphs = torch.device(device), compile, cuda_graphs
+        task.device, task.compiled, task.args.cuda_graphs = torch.device(device), compile, cuda_graphs
         caplog.clear()
         task.warm_up()
         return "\n".join(f"{record.levelname} {record.message}" for record in caplog.records)

@@ -14,7 +14,7 @@ from model.files import WeightReader
 from model.transformer import Transformer
 from tests.test_eval_command import scores
 from tests.test_generate import finetune, trained
-from tests.test_speedups import Tensors, on_cpu
+from tests.test_speedups import Tensors
 from tests.test_utils import (
     EVAL_DATA_PATH,
     MODEL_PATH,
@@ -59,7 +59,6 @@ def test_a_full_fine_tune_is_quantised_as_training_would(tmp_path):
     assert got["tuned"]["loss"] == pytest.approx(read_metrics(run, "eval_loss", "eval")[0], abs=1e-5)
 
 
-@on_cpu
 def test_the_whole_model_is_never_held_unquantised(tmp_path):
     folder = write_native_model(tmp_path, dim=64, hidden_dim=128, n_layers=24)
     weights = open_saved(str(folder)).tuned_weights()

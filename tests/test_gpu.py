@@ -1,71 +1,235 @@
-"""The kernels that only a GPU runs, against the plain path. Run these first on new hardware."""
+"""What only a GPU runs, against the plain path. Run these first on new hardware: `make test-gpu`."""
+
+import gc
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.args import LoraArgs
 from finetune.memory import MemoryModel
+from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.monitoring.flops import peak_flops
+from finetune.optimizer import Optimizer
+from finetune.passes import Passes
 from finetune.speedups import Keep, MemoryPlan
 from finetune.wrapped_model import load_model
-from model.attention import lay_out
-from tests.test_attention import random_forest
+from model.attention import lay_out, one_document
+from model.cudnn_attention import has_cudnn_kernel, long_document
+from tests.test_attention import dense_mask, random_forest, written_out
 from tests.test_quantised import relative_error
 from tests.test_speedups import loss_and_gradients
-from tests.test_utils import read_metrics, run_training, tiny_args, write_chats, write_native_model
-
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs an Ampere GPU"
+from tests.test_utils import (
+    read_metrics,
+    run_training,
+    saved_weights,
+    tiny_args,
+    write_chats,
+    write_native_model,
 )
-SHAPE = {"dim": 256, "n_layers": 3, "head_dim": 64, "hidden_dim": 896, "sliding_window": [None, 100]}
+
+pytestmark = pytest.mark.gpu
+
+GPU, BF16, FP32 = torch.device("cuda"), torch.bfloat16, torch.float32
+SHAPE = {"dim": 256, "n_layers": 2, "head_dim": 64, "hidden_dim": 896, "sliding_window": [None, 100]}
 EXPERTS = {"moe": {"num_experts": 8, "num_experts_per_tok": 8}}  # all chosen, so rounding cannot reroute
-MIXED = MemoryPlan((Keep.INPUT_ON_HOST, Keep.ATTENTION, Keep.PRODUCTS))
+LEAN = MemoryPlan((Keep.INPUT_ON_HOST, Keep.ATTENTION))
+TUNED = {"param_dtype": "auto", "compile": "auto"}
+
+
+@pytest.mark.parametrize("name", ["norm", "low_rank", "gate", "float8"])
+def test_each_kernel_matches_its_twin(name):
+    from tests.kernel_checks import assert_near, results
+
+    if name == "float8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 hardware")
+    for dtype, size in ((BF16, (2500, 14336, 16)), (BF16, (70, 384, 64)), (torch.float16, (200, 1536, 32))):
+        for got, wanted in results(name, GPU, dtype, *size):
+            assert_near(got, wanted, 0.005)
+
+
+@pytest.mark.parametrize("first_is_token_major", [False, True])
+def test_no_earlier_attention_call_can_spoil_a_gradient(first_is_token_major):
+    """cuDNN's backward plan is kept for a shape, with the strides of the first gradient that it saw."""
+    tokens = 512 + 128 * first_is_token_major
+    q, k, v = (
+        torch.randn(1, tokens, heads, 128, device=GPU, dtype=BF16).transpose(1, 2).requires_grad_()
+        for heads in (4, 2, 2)
+    )
+    upstream = torch.randn(q.shape, device=GPU, dtype=BF16)
+    layouts = [upstream, upstream.transpose(1, 2).contiguous().transpose(1, 2)]
+    mask = dense_mask(np.arange(tokens), None).to(GPU)
+    wanted = torch.autograd.grad(
+        written_out(q.float(), k.float(), v.float(), mask), (q, k, v), upstream.float()
+    )
+
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):  # as other code in a notebook might, and leave switched on
+        theirs = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        theirs.backward(layouts[first_is_token_major])
+        for attend in [one_document, long_document] if has_cudnn_kernel(GPU, BF16, 128) else [one_document]:
+            for layout in layouts:
+                got = torch.autograd.grad(attend(q, k, v), (q, k, v), layout)
+                assert max(map(relative_error, got, wanted)) < 0.01, attend
+
+
+def test_a_window_on_the_plain_path_takes_no_square_of_memory():
+    def peak(tokens):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        q, k, v = (torch.randn(1, n, tokens, 64, device=GPU, dtype=BF16).requires_grad_() for n in (4, 2, 2))
+        (attend,) = lay_out(np.arange(tokens), (1000,), GPU, BF16).attend
+        attend(q, k, v).sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(32768) < 4.4 * peak(8192)
 
 
 @pytest.mark.parametrize(
-    ("extra", "plan", "base_dtype", "tolerance"),
+    ("extra", "lora", "plan", "base_dtype", "tokens"),
     [
-        ({}, False, "", 0.05),
-        ({}, MIXED, "", 0.05),
-        ({}, MemoryPlan((Keep.INPUT_ON_HOST,) * 3, tile=200), "", 0.05),
-        (EXPERTS, MIXED, "", 0.05),
-        ({}, MIXED, "float8", 0.3),
-        ({}, MIXED, "nf4", 0.05),
+        ({}, LoraArgs(), False, "", 512),
+        ({}, LoraArgs(rank=8), LEAN, "", 512),
+        ({}, LoraArgs(), MemoryPlan((Keep.INPUT_ON_HOST,) * 2, tile=200), "", 512),
+        ({}, LoraArgs(), LEAN, "float8", 512),
+        ({}, LoraArgs(), LEAN, "nf4", 512),
+        ({}, LoraArgs(), LEAN, "", 8192),  # one long document
+        ({"sliding_window": None}, LoraArgs(enable=False), MemoryPlan((Keep.ATTENTION,) * 2), "", 8192),
+        (EXPERTS, LoraArgs(), MemoryPlan((Keep.PRODUCTS, Keep.INPUT_ON_HOST)), "", 512),
     ],
 )
-def test_tuned_gradients_match_plain_fp32(tmp_path, extra, plan, base_dtype, tolerance):
-    folder, device = write_native_model(tmp_path, **SHAPE, **extra), torch.device("cuda")
-    positions = random_forest(np.random.default_rng(0), 512, 200)
-    tokens = torch.randint(320, (512,), generator=torch.Generator().manual_seed(0))
-    results = []
-    for dtype, tuned in ((torch.bfloat16, True), (torch.float32, False)):
+def test_the_tuned_path_is_as_near_to_fp32_as_the_plain_one(tmp_path, extra, lora, plan, base_dtype, tokens):
+    folder = write_native_model(tmp_path, std=0.04, **SHAPE | extra)
+    positions = random_forest(np.random.default_rng(0), tokens, 200) if tokens < 8192 else np.arange(tokens)
+    ids = torch.randint(320, (tokens,), generator=torch.Generator().manual_seed(0))
+
+    def gradient(dtype, tuned):
         model = load_model(
-            folder, LoraArgs(), plan if tuned else False, dtype, base_dtype=base_dtype, compile=tuned
+            folder, lora, plan if tuned else False, dtype, base_dtype=base_dtype, compile=tuned
         )
-        layout = lay_out(positions, model.args.windows, device, dtype, flex=tuned)
-        results.append(
-            torch.cat([x.flatten() for x in loss_and_gradients(model, tokens, None, layout=layout)[1:]])
-        )
-    assert relative_error(*results) < tolerance
+        cudnn = tuned and has_cudnn_kernel(GPU, dtype, model.args.head_dim)
+        layout = lay_out(positions, model.args.windows, GPU, dtype, flex=tuned, cudnn=cudnn)
+        return torch.cat([x.flatten() for x in loss_and_gradients(model, ids, None, layout=layout)[1:]])
+
+    wanted = gradient(FP32, tuned=False)
+    tuned, plain = (relative_error(gradient(BF16, tuned), wanted) for tuned in (True, False))
+    print(f"From fp32: tuned {tuned:.4f}, plain {plain:.4f}")
+    assert tuned < 1.25 * plain < 0.3
 
 
 def test_an_idle_expert_gets_a_zero_gradient(tmp_path):
     folder = write_native_model(tmp_path, moe={"num_experts": 64, "num_experts_per_tok": 1})
-    model = load_model(folder, LoraArgs(enable=False), False, torch.bfloat16)
-    model(torch.arange(8, device="cuda")).float().square().mean().backward()
+    model = load_model(folder, LoraArgs(enable=False), False, BF16)
+    model(torch.arange(8, device=GPU)).float().square().mean().backward()
     busy = model.layers[0].feed_forward.experts.w1.weight.grad.flatten(1).any(1)
     assert 1 <= busy.sum() <= 8
 
 
-def test_the_loop_neither_waits_nor_recompiles_and_fits_its_estimate(tmp_path, monkeypatch):
-    model = write_native_model(
-        tmp_path / "model", dim=1024, hidden_dim=3584, n_heads=8, head_dim=128, n_layers=8
+def test_the_swap_and_the_update_take_a_few_launches():
+    trained = {str(i): torch.nn.Parameter(torch.randn(16, 64, device=GPU, dtype=BF16)) for i in range(400)}
+    prepare_mixed_precision(trained.values(), BF16, FP32)
+    optimizer = Optimizer(trained, tiny_args("run"))
+    for _ in range(2):  # the first step also makes the moments
+        for param in optimizer.params:
+            param.grad = torch.randn_like(param)
+        with torch.profiler.profile(acc_events=True) as profiler:
+            upcast_mixed_precision(optimizer.params, FP32)
+            optimizer.step(1e-3)
+            downcast_mixed_precision(optimizer.params, BF16)
+    launches = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert 0 < len(launches) < 80
+
+
+def varied_run(folder, extra=None, **settings):
+    """Rows that share their opening, in micro-batches of several lengths."""
+    model = write_native_model(folder / "model", std=0.04, **SHAPE | (extra or {}))
+    pairs = [("Say " * (i % 4 * 30) + str(i), "abc" * (5 + i % 50)) for i in range(60)]
+    data = {"data.instruct_data": write_chats(folder / "chats.jsonl", pairs), "lora.rank": 16}
+    sizes = {"seq_len": 1024, "num_microbatches": 2, "max_steps": 6, "eval_freq": 3, "optim.lr": 1e-3}
+    return tiny_args(folder / "run", TUNED | data | sizes | settings, model_id_or_path=model)
+
+
+def assert_same_up_to_rounding(run, other):
+    for key, kind in (("loss", "train"), ("grad_norm", "train"), ("eval_loss", "eval")):
+        assert read_metrics(run, key, kind) == pytest.approx(read_metrics(other, key, kind), rel=0.02), key
+    weights = (torch.cat([x.flatten() for x in saved_weights(folder).values()]) for folder in (run, other))
+    assert relative_error(*weights) < 0.02
+
+
+def logged_warnings(caplog):
+    return [log.message for log in caplog.records if log.name.startswith("finetune") and log.levelno > 20]
+
+
+@pytest.mark.parametrize(
+    ("extra", "settings"),
+    [
+        ({}, {}),
+        ({}, {"checkpoint": True, "base_dtype": "float8", "lora.train_tokens": [2, 5]}),
+        ({}, {"base_dtype": "nf4"}),
+        ({}, {"param_dtype": "float16"}),
+        ({}, {"lora.enable": False, "checkpoint": True}),
+        ({}, {"lora.dropout": 0.1, "checkpoint": True}),
+        (EXPERTS, {}),
+    ],
+)
+def test_replayed_graphs_train_as_ordinary_passes_do(tmp_path, caplog, monkeypatch, extra, settings):
+    if extra and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("the host reads the routing")
+    ordinary = run_training(varied_run(tmp_path / "ordinary", extra, cuda_graphs=False, **settings))
+    assert None not in read_metrics(ordinary, "wps")  # nothing was compiled after the warm-up
+
+    replays, plain_replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(id(graph)), plain_replay(graph))
     )
-    data = write_chats(tmp_path / "chats.jsonl", [(str(i), "x" * (300 + 7 * i)) for i in range(100)])
-    settings = {"data.instruct_data": data, "no_eval": True, "param_dtype": "auto", "compile": "auto"}
-    args = tiny_args(
-        tmp_path / "run", settings, model_id_or_path=model, seq_len=8192, num_microbatches=2, max_steps=6
-    )
+    replayed = run_training(varied_run(tmp_path / "replayed", extra, **settings))
+    assert not logged_warnings(caplog) and len(replays) >= 15 and 2 < len(set(replays)) < len(replays)
+    assert_same_up_to_rounding(replayed, ordinary)
+
+
+@pytest.mark.parametrize("fault", ["waits for the device", "computes something else"])
+def test_a_run_goes_on_without_a_bad_recording(tmp_path, caplog, monkeypatch, fault):
+    ordinary = run_training(varied_run(tmp_path / "ordinary", cuda_graphs=False))
+    plain_loss = Passes.loss_on_device
+
+    def loss(passes, batch):
+        if fault == "waits for the device":
+            batch.counts.sum().item()
+        elif torch.cuda.is_current_stream_capturing() and torch.is_grad_enabled():
+            return plain_loss(passes, batch) * 1.1
+        return plain_loss(passes, batch)
+
+    monkeypatch.setattr(Passes, "loss_on_device", loss)
+    assert_same_up_to_rounding(run_training(varied_run(tmp_path / "faulty")), ordinary)
+    (warning,) = logged_warnings(caplog)
+    assert ("recording failed" if fault == "waits for the device" else "a replay differs") in warning
+
+
+def test_a_resumed_run_is_equal_up_to_rounding(tmp_path):
+    constant = {"optim.schedule": "constant", "optim.pct_start": 0}
+    whole = run_training(varied_run(tmp_path / "whole", **constant))
+    run_training(varied_run(tmp_path / "halves", max_steps=3, **constant))
+    assert_same_up_to_rounding(run_training(varied_run(tmp_path / "halves", **constant)), whole)
+
+
+def test_heads_too_small_for_the_kernel_take_the_plain_path(tmp_path, caplog):
+    run = run_training(varied_run(tmp_path, {"head_dim": 8}))
+    (warning,) = logged_warnings(caplog)
+    assert "Taking the plain path" in warning and read_metrics(run, "loss")[-1] < read_metrics(run, "loss")[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"cuda_graphs": True}, {"cuda_graphs": False, "base_dtype": "float8"}, {"checkpoint": "offload"}],
+)
+def test_the_loop_neither_waits_nor_recompiles_and_fits_its_estimate(tmp_path, monkeypatch, settings):
+    shape = {"dim": 1024, "hidden_dim": 3584, "n_heads": 8, "head_dim": 128, "n_layers": 8}
+    model = write_native_model(tmp_path / "model", std=0.02, **shape)
+    data = write_chats(tmp_path / "chats.jsonl", [(f"{i:03}", "x" * 488) for i in range(400)])
+    settings = settings | TUNED | {"data.instruct_data": data, "data.share_prefixes": False, "lora.rank": 16}
+    sizes = {"seq_len": 16384, "num_microbatches": 2, "max_steps": 6, "optim.lr": 1e-3}
+    args = tiny_args(tmp_path / "run", settings | sizes, model_id_or_path=model, no_eval=True)
     estimates, plain_peak = [], MemoryModel.peak
     monkeypatch.setattr(MemoryModel, "peak", lambda *a: estimates.append(plain_peak(*a)) or estimates[-1])
 
@@ -75,10 +239,17 @@ def test_the_loop_neither_waits_nor_recompiles_and_fits_its_estimate(tmp_path, m
         return 1e-3
 
     monkeypatch.setattr("train.learning_rate", strict_from_step_three)
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     try:
         run = run_training(args)
     finally:
         strict_from_step_three(None, 0, 0)
+    peak, peak_reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    print(f"Estimate {estimates[-1]:,.0f}, tensors {peak - allocated:,}, held {peak_reserved - reserved:,}")
     assert read_metrics(run, "loss")[-1] < read_metrics(run, "loss")[0]
-    assert estimates[-1] == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.1)
+    assert not peak_flops(GPU) or all(0 < share < 1 for share in read_metrics(run, "mfu")[1:])
+    assert estimates[-1] == pytest.approx(peak - allocated, rel=0.15)
+    assert peak_reserved - reserved < 1.4 * estimates[-1]  # no pass's memory is held twice

@@ -11,10 +11,8 @@ import finetune.loss
 from finetune.args import LoraArgs
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.wrapped_model import load_model
-from tests.test_speedups import Tensors, on_cpu
+from tests.test_speedups import Tensors
 from tests.tiny_models import write_model
-
-pytestmark = on_cpu
 
 VOCABULARY, DIM = 4000, 32
 TRAINED_IDS = [2, 9, 300]  # 2 is read and predicted, 9 is only read, and 300 is neither

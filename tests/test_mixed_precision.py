@@ -7,9 +7,25 @@ from torch.distributed.tensor import DTensor
 from finetune.args import LoraArgs
 from finetune.distributed import get_device
 from finetune.loss import compute_loss_with_mask
-from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.mixed_precision import (
+    downcast_mixed_precision,
+    prepare_mixed_precision,
+    set_gradients_aside,
+    upcast_mixed_precision,
+)
 from finetune.wrapped_model import load_model
-from tests.test_utils import MODEL_PATH, get_dataloader, setup_mp_test_dist, spawn_for_all_world_sizes
+from tests.test_utils import (
+    MODEL_PATH,
+    get_dataloader,
+    read_metrics,
+    run_training,
+    setup_mp_test_dist,
+    spawn_for_all_world_sizes,
+    tiny_args,
+    train_on_ranks,
+    write_chats,
+    write_native_model,
+)
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -53,9 +69,46 @@ def _swap_beside_a_separate_copy(rank, world_size, filename, _):
                 assert torch.equal(local(param), local(param._mp_param).to(BF16))
         assert losses[2] < losses[1] < losses[0]  # the forward pass sees the new weights
 
+        # The sum of micro-batches is no larger than a rank's own part, and is gone after the swap.
+        terms = [local(param.grad).float() for param in params]
+        set_gradients_aside(params)
+        assert all(param.grad is None for param in params)
+        upcast_mixed_precision(params, FP32)
+        torch.testing.assert_close([local(param.grad) for param in params], terms, rtol=0, atol=0)
+        assert all(param._grad_sum is None for param in params)
+
 
 def test_the_swap_is_adamw_on_an_fp32_copy():
     spawn_for_all_world_sizes(_swap_beside_a_separate_copy, world_sizes=[1, 2], deterministic=True)
+
+
+def test_many_micro_batches_add_up_in_fp32(tmp_path):
+    """Like rows, so the mean gradient is that of one. A sum in bf16 is off by a percent."""
+    common = {
+        "model_id_or_path": write_native_model(tmp_path / "model", n_layers=1),
+        "data.instruct_data": write_chats(tmp_path / "like.jsonl", [("a", "bcd")] * 100),
+        "data.share_prefixes": False,
+        "param_dtype": "bfloat16",
+        **{"seq_len": 16, "max_steps": 1, "no_eval": True, "no_ckpt": True},
+    }
+
+    def args(name, lora, packs, layout=None):
+        settings = common | {"lora.enable": lora, "packs_per_step": packs} | (layout or {})
+        return tiny_args(tmp_path / f"{name}-{lora}-{packs}", settings)
+
+    def norm(args):
+        return read_metrics(args.run_dir, "grad_norm")[0]
+
+    layouts = {"alone": None, "shards": {}, "tensor": {"parallel.tp_degree": 2}}
+    kinds = [(name, lora) for name in layouts for lora in (True, False)]
+    # Powers of two, so that each micro-batch rounds alike and only the sum can differ.
+    pairs = {kind: [args(*kind, packs, layouts[kind[0]]) for packs in (2, 64)] for kind in kinds}
+    for (name, _), pair in pairs.items():
+        if name == "alone":
+            list(map(run_training, pair))
+    train_on_ranks(2, [run for (name, _), pair in pairs.items() if name != "alone" for run in pair])
+    for kind, (few, many) in pairs.items():
+        assert norm(many) == pytest.approx(norm(few), rel=1e-5), kind
 
 
 def test_updates_too_small_for_bf16_add_up():

@@ -4,8 +4,10 @@ Without a GPU the tuned path is still traced and partitioned as it would be ther
 run on PyTorch's reference kernels.
 """
 
+import sys
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ import finetune.loss
 from finetune.args import LoraArgs
 from finetune.distributed import get_device
 from finetune.errors import UserError
+from finetune.hardware import resolve_compile
 from finetune.language import LanguageTask
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.memory import GIB, MemoryModel
@@ -28,6 +31,7 @@ from model.rope import rotation_at
 from tests.test_utils import (
     MODEL_PATH,
     assert_same_run,
+    read_metrics,
     run_training,
     tiny_args,
     write_chats,
@@ -36,7 +40,6 @@ from tests.test_utils import (
 from tests.tiny_models import TOKENS, family_folder
 
 emulates_float8 = pytest.mark.skipif(torch.__version__ < "2.13", reason="the CPU lacks FP8 with row scales")
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py checks the real thing")
 
 
 def loss_and_gradients(model, tokens=TOKENS, seqlens=(50, 30), **forward):
@@ -113,7 +116,6 @@ class Tensors(TorchDispatchMode):
 WIDE = {"dim": 128, "n_layers": 8, "hidden_dim": 448, "head_dim": 32, "n_kv_heads": 1}
 
 
-@on_cpu
 @pytest.mark.parametrize(
     ("keep", "settings"),
     [
@@ -123,6 +125,8 @@ WIDE = {"dim": 128, "n_layers": 8, "hidden_dim": 448, "head_dim": 32, "n_kv_head
         (Keep.INPUT, {"base_dtype": "float8"}),
         (Keep.INPUT, {"lora.enable": False}),
         (Keep.EVERYTHING, {"lora.enable": False}),
+        (Keep.INPUT, {"lora.enable": False, "num_microbatches": 2}),
+        (Keep.INPUT, {"lora.enable": False, "num_microbatches": 2, "param_dtype": "bfloat16"}),
     ],
 )
 def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch, keep, settings):
@@ -158,14 +162,23 @@ def plan_for(gib, **settings):
 
 
 def test_auto_gives_up_speed_only_as_memory_runs_short():
-    plans = [plan_for(gib, seq_len=8192)[0] for gib in (78, 44, 22, 20.3, 19)]
+    unfused = {"lora.target_modules": ["wq", "wv"], "seq_len": 8192}
+    plans = [plan_for(gib, **unfused)[0] for gib in (78, 44, 22, 19.8, 18.5)]
     assert [max(plan.keeps) for plan in plans] == [0, 1, 2, 3, 4] and not any(plan.tile for plan in plans)
-    plan, line = plan_for(78, seq_len=262144)
+    plan, line = plan_for(48, seq_len=262144)
     assert plan.tile and "may not fit" not in line
     assert "may not fit" not in plan_for(8, seq_len=2048, base_dtype="nf4")[1]
     advice = plan_for(8, seq_len=2048, base_dtype="float8")[1]
     assert "`base_dtype: nf4`" in advice and "float8" not in advice and "checkpoint: offload" not in advice
     assert set(plan_for(8, seq_len=2048, checkpoint=False)[0].keeps) == {Keep.EVERYTHING}
+
+
+def test_auto_tiles_and_offloads_only_as_much_as_is_needed():
+    plan, _ = plan_for(23.4, seq_len=32768)
+    assert not plan.tile and 0 < plan.keeps.count(Keep.INPUT_ON_HOST) < 28
+    plans = [plan_for(gib, seq_len=131072)[0] for gib in (60, 37, 30)]
+    assert [plan.tile for plan in plans] == [None, 65536, 16384]
+    assert Keep.INPUT in plans[0].keeps
 
 
 def test_running_out_of_memory_names_what_helps(tmp_path, monkeypatch):
@@ -174,7 +187,6 @@ def test_running_out_of_memory_names_what_helps(tmp_path, monkeypatch):
         run_training(tiny_args(tmp_path, batch_size=2, checkpoint=False))
 
 
-@on_cpu
 def test_offloaded_inputs_leave_the_device():
     inputs = []
     model = load_model(MODEL_PATH, LoraArgs(), MemoryPlan((Keep.INPUT_ON_HOST,) * 2), torch.float32)
@@ -203,18 +215,58 @@ def tuned_path(monkeypatch):
     return graphs
 
 
-@on_cpu
-def test_the_tuned_path_trains_as_the_plain_one_and_compiles_a_few_graphs(tmp_path, tuned_path):
-    settings = {
-        "model_id_or_path": family_folder("qwen2"),
-        "max_steps": 8,
-        "checkpoint": True,
-        "optim.eps": 1e-4,
-    }
+@pytest.mark.parametrize(
+    ("settings", "attention_graphs"),
+    [
+        ({}, 2),  # fused blocks: training and evaluation
+        ({"lora.target_modules": ["wq", "w2"]}, 5),  # whole blocks: first, middle and last; last and the rest
+    ],
+)
+def test_the_tuned_path_trains_as_the_plain_one_and_compiles_only_at_the_start(
+    tmp_path, tuned_path, settings, attention_graphs
+):
+    # Packs of three padded lengths.
+    sizes = {"seq_len": 500, "packs_per_step": 2, "epochs": 2.3, "max_steps": None}
+    settings = settings | sizes | {"model_id_or_path": family_folder("qwen2"), "checkpoint": True}
     tuned = run_training(tiny_args(tmp_path / "tuned", settings, compile=True))
-    assert_same_run(tuned, run_training(tiny_args(tmp_path / "plain", settings)))
-    blocks = [graph for graph in tuned_path if "flex_attention" in graph.print_readable(False)]
-    assert len(blocks) == 5  # first, middle and last in training; the last and the rest in evaluation
+    plain = run_training(tiny_args(tmp_path / "plain", settings))
+    assert_same_run(tuned, plain, tolerance=1e-3)
+    assert sum("flex_attention" in graph.print_readable(False) for graph in tuned_path) == attention_graphs
+    assert None not in read_metrics(tuned, "wps")
+
+
+def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeypatch, caplog, tuned_path):
+    def fails(graph, inputs):
+        raise RuntimeError("out of resource: shared memory\nand pages more")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails))
+    monkeypatch.setattr("finetune.language.resolve_compile", lambda setting, *_: setting is not False)
+    fallen_back = run_training(tiny_args(tmp_path / "auto", compile="auto", checkpoint=True))
+    assert_same_run(fallen_back, run_training(tiny_args(tmp_path / "plain")))
+    assert "Taking the plain path" in caplog.text and "out of resource" in caplog.text
+    with pytest.raises(UserError, match="`compile` failed .*out of resource.*Set it to false"):
+        run_training(tiny_args(tmp_path / "true", compile=True))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "shared_kib", "dtype", "reason"),
+    [
+        (sys.executable, 100, torch.bfloat16, ""),
+        (sys.executable, 164, torch.float32, ""),
+        (sys.executable, 100, torch.float32, "shared memory"),
+        ("no-such-compiler", 228, torch.bfloat16, "a C compiler"),
+    ],
+)
+def test_auto_compiles_only_where_it_can(monkeypatch, caplog, compiler, shared_kib, dtype, reason):
+    card = SimpleNamespace(shared_memory_per_multiprocessor=shared_kib * 1024)
+    monkeypatch.setattr("finetune.hardware.has_flex_attention", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setenv("CC", compiler)
+    assert resolve_compile("auto", torch.device("cuda"), dtype) == (not reason)
+    assert reason in caplog.text and bool(caplog.text) == bool(reason)
+    if reason:
+        with pytest.raises(UserError, match=reason):
+            resolve_compile(True, torch.device("cuda"), dtype)
 
 
 def saved_bytes_per_token(model, tokens):
@@ -236,7 +288,7 @@ def saved_bytes_per_token(model, tokens):
     return sum(size for pointer, size in saved.items() if pointer not in own) / len(tokens)
 
 
-@on_cpu
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
     ("keep", "base_dtype"),
     [
@@ -249,23 +301,26 @@ def saved_bytes_per_token(model, tokens):
         (Keep.INPUT, "nf4"),
     ],
 )
-def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype):
+def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype, fused):
     """The compiler can silently keep more, such as a widened or transposed copy of each weight."""
     monkeypatch.setattr("model.quantised.has_float8_kernel", lambda *args: True)
     folder = write_native_model(tmp_path, dim=256, hidden_dim=896, head_dim=32, n_heads=8, n_layers=1)
-    lora, plan = LoraArgs(rank=2), MemoryPlan((keep,))
+    if not fused:
+        for module in ("finetune.wrapped_model", "finetune.memory"):
+            monkeypatch.setattr(f"{module}.can_fuse", lambda *args: False)
+    lora, plan = LoraArgs(rank=16 if fused else 2), MemoryPlan((keep,))
     model = load_model(folder, lora, plan, torch.bfloat16, base_dtype=base_dtype, compile=True)
-    memory = MemoryModel(tiny_args("run", seq_len=1), model.args, torch.bfloat16, "cuda", compiled=True)
-    rotation = 2 * 32 * 2  # saved too, but one for all blocks
-    measured = saved_bytes_per_token(model, torch.arange(128)) - rotation
+    args = tiny_args("run", {"lora.rank": lora.rank}, seq_len=1)
+    memory = MemoryModel(args, model.args, torch.bfloat16, "cuda", compiled=True)
+    rotation = 0 if fused and keep == Keep.INPUT else 2 * 32 * 2  # saved too, but one for all blocks
+    measured = saved_bytes_per_token(model, torch.arange(256)) - rotation
     assert measured == pytest.approx(memory._kept(0, keep), rel=0.1)
 
 
-@on_cpu
 def test_one_long_document_takes_the_causal_kernel_in_tiles(tmp_path, tuned_path):
     folder, plan = write_native_model(tmp_path, n_layers=1), MemoryPlan((Keep.INPUT_ON_HOST,), tile=32)
-    tuned = load_model(folder, LoraArgs(), plan, torch.float32, compile=True)
-    plain = load_model(folder, LoraArgs(), False, torch.float32)
+    tuned = load_model(folder, LoraArgs(enable=False), plan, torch.float32, compile=True)
+    plain = load_model(folder, LoraArgs(enable=False), False, torch.float32)
     torch.testing.assert_close(*(loss_and_gradients(model, seqlens=None) for model in (tuned, plain)))
     attention, feed_forward = (
         graph.print_readable(False) for graph in tuned_path

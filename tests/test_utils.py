@@ -41,13 +41,13 @@ TINY_PARAMS = {
 }
 
 
-def write_native_model(folder, **params):
+def write_native_model(folder, std=0.1, **params):
     folder, params = write_tokenizer(folder), TINY_PARAMS | params
     (folder / "params.json").write_text(json.dumps(params))
     generator = torch.Generator().manual_seed(0)
     tensors = {}
     for name, shape in parameter_shapes(args_from_params(params)).items():
-        weight = torch.randn(shape, generator=generator) * 0.1 + ("norm" in name)
+        weight = torch.randn(shape, generator=generator) * std + ("norm" in name)
         if ".experts." in name:
             tensors |= {
                 name.replace("experts", f"experts.{i}"): part.clone() for i, part in enumerate(weight)

@@ -15,7 +15,8 @@ MAY_CHANGE = (
     *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
     # These say where things lie. What they hold is compared by fingerprint.
     *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
-    *("batch_size", "num_microbatches", "checkpoint", "compile", "data.share_prefixes", "data.precompute"),
+    *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
+    *("checkpoint", "compile", "cuda_graphs"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
     *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
     *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),

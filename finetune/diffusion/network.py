@@ -10,7 +10,6 @@ from finetune.diffusion.attention import keep_graphs_apart
 from finetune.diffusion.pipeline import Pipeline, TransformerWeights
 from finetune.distributed import get_device, get_rank, get_world_size, together
 from finetune.errors import SettingError, did_you_mean
-from finetune.hardware import resolve_compile
 from finetune.parallel import Parallel
 from finetune.parallel.tensor import split_module
 from finetune.quantise import quantise_frozen
@@ -56,12 +55,17 @@ def add_adapters(model: nn.Module, lora: LoraArgs) -> None:
 
 
 def load_network(
-    args: TrainArgs, pipeline: Pipeline, weights: TransformerWeights, dtype: torch.dtype, parallel: Parallel
+    args: TrainArgs,
+    pipeline: Pipeline,
+    weights: TransformerWeights,
+    dtype: torch.dtype,
+    parallel: Parallel,
+    compile: bool,
 ) -> Any:
     """Call it on every rank."""
     device, lora = get_device(), args.lora
     with together():
-        model, compile = pipeline.without_weights("transformer"), resolve_compile(args.compile, device)
+        model = pipeline.without_weights("transformer")
     blocks = list(blocks_of(model).values())
     if lora.enable:
         add_adapters(model, lora)

@@ -43,23 +43,23 @@ class DiffusionTask:
         with together():
             self.plan = plan_run(args, self.sources, parallel.data_ranks)
             self.dtype = resolve_dtype(args.param_dtype, self.device)
+            self.compiled = resolve_compile(args.compile, self.device)
             pipeline.fetch()
             self.base_weights = TransformerWeights(pipeline)
         self.encoders = open_encoders(args, pipeline, dataset.train + dataset.eval, self.dtype)
         tune_allocator(self.device)
-        self.model = load_network(args, pipeline, self.base_weights, self.dtype, parallel)
+        self.model = load_network(args, pipeline, self.base_weights, self.dtype, parallel, self.compiled)
         self.attention_layers = attention_layers(self.model)
         self.flop_counter = FlopCounter(pipeline, args.lora)
 
     def warm_up(self) -> None:
-        if resolve_compile(self.args.compile, self.device):
+        if self.compiled:
             logger.info(
                 "The first step of each new size waits for the compiler. A second run starts from its cache"
             )
-        cuda_graphs = getattr(self.args, "cuda_graphs", "auto")
-        if cuda_graphs is True:
+        if self.args.cuda_graphs is True:
             logger.warning("Diffusion is not replayed as CUDA graphs. The run goes on without `cuda_graphs`")
-        elif cuda_graphs == "auto" and self.device.type == "cuda":
+        elif self.args.cuda_graphs == "auto" and self.device.type == "cuda":
             logger.info("Diffusion is not replayed as CUDA graphs")
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +12,20 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from finetune.args import TrainArgs
 from finetune.data.loader import Step
-from finetune.distributed import get_device, get_rank
+from finetune.distributed import get_rank
 from finetune.errors import SharedError, UserError
 from finetune.hardware import memory_in_use
 from finetune.monitoring.flops import peak_flops
-from finetune.monitoring.readback import Readback
+from finetune.monitoring.readback import Moment, Readback
 from finetune.monitoring.trackers import Trackers
 from finetune.run_dir import read_metrics
+from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -39,20 +40,23 @@ def _has_no_size(stream: TextIO) -> bool:
 
 class Monitor:
     def __init__(
-        self, args: TrainArgs, steps_done: int, total_steps: int, scales_loss: bool, trackers: Trackers
+        self, args: TrainArgs, steps_done: int, task: Task, scales_loss: bool, trackers: Trackers
     ) -> None:
-        self.args, self.total_steps, self.scales_loss = args, total_steps, scales_loss
-        self.device, self.trackers = get_device(), trackers
-        self.unread: deque[tuple[int, float, Step, Readback]] = deque()
-        self.steps, self.tokens, self.seconds = 0, 0, 0.0
-        self.clock = time.monotonic()
+        self.args, self.task, self.scales_loss = args, task, scales_loss
+        self.total_steps = task.plan.total_steps
+        self.device, self.trackers = task.device, trackers
+        self.unread: deque[tuple[int, float, Step, Readback, bool]] = deque()
+        self.steps, self.seconds = 0, 0.0  # of all steps since this start
+        self.timed_steps, self.timed_tokens, self.timed_seconds = 0, 0, 0.0  # of those that only trained
+        self.clock, self.graphs = Moment(self.device), self._count_graphs()
         self.folder = Path(args.run_dir).expanduser()
         earlier = read_metrics(self.folder, "eval") if get_rank() == 0 else []
         self.eval_losses = [math.nan if row["eval_loss"] is None else row["eval_loss"] for row in earlier]
         self.bar = tqdm(
             initial=steps_done,
-            total=total_steps,
-            unit="step",
+            total=self.total_steps,
+            # Not tqdm's own rate and time left, which would count compiling and evaluating.
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
             dynamic_ncols=True,
             disable=True if get_rank() or _has_no_size(sys.stderr) else None,
         )
@@ -63,7 +67,8 @@ class Monitor:
         return int(self.device.type == "cuda")
 
     def record(self, number: int, lr: float, step: Step, **scalars: Tensor) -> None:
-        self.unread.append((number, lr, step, Readback(scalars)))
+        graphs_before, self.graphs = self.graphs, self._count_graphs()
+        self.unread.append((number, lr, step, Readback(scalars), self.graphs == graphs_before))
         while len(self.unread) > self.lag:
             self._report(*self.unread.popleft())
 
@@ -73,7 +78,11 @@ class Monitor:
         while self.unread:
             self._report(*self.unread.popleft())
         yield
-        self.clock = time.monotonic()
+        self.clock, self.graphs = Moment(self.device), self._count_graphs()
+
+    def _count_graphs(self) -> int:
+        """Compiled or recorded so far. A step that makes one says nothing of the speed."""
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"] + self.task.recordings
 
     def record_eval(self, number: int, loss: float, has_perplexity: bool) -> None:
         self.eval_losses.append(loss)
@@ -87,17 +96,37 @@ class Monitor:
     def summarise(self) -> None:
         self.bar.close()
         if self.steps:
-            took = timedelta(seconds=round(self.seconds))
-            logger.info(f"{self.steps} step(s) took {took}, at {self.tokens / self.seconds:,.0f} tokens/s")
+            line = f"{self.steps} step(s) took {timedelta(seconds=round(self.seconds))}"
+            if self.timed_steps:
+                line += f", at {self.timed_tokens / self.timed_seconds:,.0f} tokens/s"
+            if self.timed_steps < self.steps:
+                line += f". {self.steps - self.timed_steps} also prepared kernels, and are not in the speed"
+            logger.info(line)
         if len(self.eval_losses) > 1:
             logger.info(f"Eval loss: {self.eval_losses[0]:.4f} before, {self.eval_losses[-1]:.4f} after")
 
-    def _report(self, number: int, lr: float, step: Step, readback: Readback) -> None:
-        scalars = readback.wait()
-        seconds, self.clock = time.monotonic() - self.clock, time.monotonic()
+    def _speeds(self, number: int, step: Step, seconds: float, is_timed: bool) -> dict[str, float]:
+        """Those that are not known yet are NaN."""
         self.steps += 1
-        self.tokens += step.tokens
         self.seconds += seconds
+        if is_timed:
+            self.timed_steps += 1
+            self.timed_tokens += step.tokens
+            self.timed_seconds += seconds
+        else:
+            seconds = math.nan
+        timed_seconds = self.timed_seconds or math.nan
+        speeds = {
+            "wps": step.tokens / seconds,
+            "avg_wps": self.timed_tokens / timed_seconds,
+            "eta_in_seconds": (self.total_steps - number) * timed_seconds / max(self.timed_steps, 1),
+        }
+        peak_rate = peak_flops(self.device)
+        return speeds | {"mfu": step.flops / seconds / peak_rate} if peak_rate else speeds
+
+    def _report(self, number: int, lr: float, step: Step, readback: Readback, is_timed: bool) -> None:
+        scalars = readback.wait()
+        seconds, self.clock = readback.moment.seconds_since(self.clock), readback.moment
         allocated, peak = memory_in_use(self.device)
         row = {
             "step": number,
@@ -107,15 +136,11 @@ class Monitor:
             "tokens": step.tokens,
             "computed_tokens": step.computed_tokens,
             "trained_tokens": step.count,
-            "wps": step.tokens / seconds,
-            "avg_wps": self.tokens / self.seconds,
+            **self._speeds(number, step, seconds, is_timed),
             "percent_done": 100 * number / self.total_steps,
-            "eta_in_seconds": (self.total_steps - number) * self.seconds / self.steps,
             "allocated_mem": allocated / 2**30,
             "peak_allocated_mem": peak / 2**30,
         }
-        if peak_rate := peak_flops(self.device):
-            row["mfu"] = step.flops / seconds / peak_rate
         is_bad = not math.isfinite(row["grad_norm"])
         if number % self.args.log_freq == 0 or number == self.total_steps or is_bad:
             self._write("train", row)
@@ -135,16 +160,16 @@ class Monitor:
         )
 
     def _show(self, row: dict[str, Any]) -> None:
-        status = (
-            f"loss {row['loss']:.4f}, {row['wps']:,.0f} tokens/s, peak {row['peak_allocated_mem']:.1f} GiB"
-        )
-        if "mfu" in row:
+        speed = "prepared kernels" if math.isnan(row["wps"]) else f"{row['wps']:,.0f} tokens/s"
+        status = f"loss {row['loss']:.4f}, {speed}, peak {row['peak_allocated_mem']:.1f} GiB"
+        if row.get("mfu", 0) > 0:
             status += f", {row['mfu']:.0%} of the card's peak"
         if row["tokens"] > 1.05 * row["computed_tokens"]:
             status += f", {row['tokens'] / row['computed_tokens']:.1f}x from shared prefixes"
+        if not math.isnan(row["eta_in_seconds"]):
+            status += f", {timedelta(seconds=round(row['eta_in_seconds']))} left"
         if self.bar.disable:
-            left = timedelta(seconds=round(row["eta_in_seconds"]))
-            logger.info(f"step {row['step']}/{self.total_steps}: {status}, {left} left")
+            logger.info(f"step {row['step']}/{self.total_steps}: {status}")
         else:
             self.bar.set_postfix_str(status, refresh=False)
 

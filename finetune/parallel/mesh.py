@@ -6,7 +6,7 @@ at every micro-batch. The rest is summed here, once a step.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,9 +19,7 @@ from torch.distributed.tensor import DTensor
 from finetune.args import ParallelArgs
 from finetune.distributed import get_device, get_rank, get_world_size, together
 from finetune.parallel.degrees import fit_degrees
-from finetune.parallel.shards import local_part
-
-MESSAGE_NUMBERS = 2**25  # small tensors are joined into messages of about this size
+from finetune.parallel.shards import in_groups, local_part
 
 
 class Parallel:
@@ -111,18 +109,8 @@ def _sharded_over(tensor: Tensor) -> Sequence[str]:
     return tensor.device_mesh.mesh_dim_names or () if isinstance(tensor, DTensor) else ()
 
 
-def _messages(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    message, size = [], 0
-    for index, tensor in enumerate(tensors, start=1):
-        message.append(tensor)
-        size += tensor.numel()
-        if size >= MESSAGE_NUMBERS or index == len(tensors):
-            yield message
-            message, size = [], 0
-
-
 def _sum_in_place(tensors: Sequence[Tensor], axis: DeviceMesh, dtype: torch.dtype) -> None:
-    for message in _messages(tensors):
+    for message in in_groups(tensors):
         joined = torch.cat([tensor.flatten() for tensor in message]).to(dtype)
         dist.all_reduce(joined, group=axis.get_group())
         for tensor, part in zip(message, joined.split([tensor.numel() for tensor in message]), strict=True):

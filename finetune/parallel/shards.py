@@ -1,8 +1,28 @@
 """Between a whole tensor and a rank's part of it. A plain tensor is whole on every rank."""
 
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
+
+GROUP_NUMBERS = 2**25
+
+
+def in_groups(tensors: Iterable[AnyTensor]) -> Iterator[list[AnyTensor]]:
+    """Many small tensors share a message or a kernel launch, while a copy of a group stays small."""
+    group, size = [], 0
+    for tensor in tensors:
+        group.append(tensor)
+        size += tensor.numel()
+        if size >= GROUP_NUMBERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def local_part(tensor: Tensor) -> Tensor:

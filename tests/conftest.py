@@ -1,0 +1,24 @@
+"""The ordinary suite runs on the CPU on every machine, as it compares bits and dropout masks.
+
+A process sees the GPUs or it does not, so their tests are a run apart: `pytest -m gpu`.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_configure(config):
+    names_gpu_tests = all(Path(path).name.startswith("test_gpu") for path in config.args)
+    if config.option.markexpr != "gpu" and not names_gpu_tests:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    import torch  # only now, when the GPUs are hidden or not
+
+    if not item.get_closest_marker("gpu"):
+        return
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs an Ampere GPU, and `-m gpu`")
