@@ -1,7 +1,7 @@
 #!/bin/bash
 # Several machines under Slurm:  sbatch example/slurm.sh example/7B.yaml [--key value ...]
-# This script has not been run on a Slurm cluster. Add your partition and account, and submit it from
-# the repository's root with your Python environment active. Submit it again to resume.
+# Add your partition and account, and submit it from the repository's root with your Python
+# environment active. Submit it again to resume. docs/status.md says what has run on which hardware.
 #SBATCH --job-name=lean-finetune
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

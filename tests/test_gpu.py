@@ -1,6 +1,7 @@
 """What only a GPU runs, against the plain path. Run these first on new hardware: `make test-gpu`."""
 
 import gc
+import json
 
 import numpy as np
 import pytest
@@ -8,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from finetune.args import LoraArgs
+from finetune.args import LoraArgs, TrainArgs
+from finetune.cli import run_command
+from finetune.commands.eval import eval as eval_command
+from finetune.data.args import DataArgs
 from finetune.memory import MemoryModel
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.monitoring.flops import peak_flops
@@ -166,7 +170,7 @@ def logged_warnings(caplog):
     [
         ({}, {}),
         ({}, {"checkpoint": True, "base_dtype": "float8", "lora.train_tokens": [2, 5]}),
-        ({}, {"base_dtype": "nf4"}),
+        ({}, {"base_dtype": "nf4", "optim.name": "schedule_free"}),
         ({}, {"param_dtype": "float16"}),
         ({}, {"lora.enable": False, "checkpoint": True}),
         ({}, {"lora.dropout": 0.1, "checkpoint": True}),
@@ -211,6 +215,45 @@ def test_a_resumed_run_is_equal_up_to_rounding(tmp_path):
     whole = run_training(varied_run(tmp_path / "whole", **constant))
     run_training(varied_run(tmp_path / "halves", max_steps=3, **constant))
     assert_same_up_to_rounding(run_training(varied_run(tmp_path / "halves", **constant)), whole)
+
+
+@pytest.mark.parametrize("base_dtype", ["float8", "nf4"])
+def test_a_quantised_run_is_scored_and_answers_on_quantised_weights(tmp_path, base_dtype):
+    run, out = run_training(varied_run(tmp_path, base_dtype=base_dtype)), tmp_path / "scores.json"
+    options = ["--base_dtype", base_dtype, "--generate", "--max_tokens", "4", "--out", str(out)]
+    run_command(eval_command, "eval", [str(run), *options])
+    logged = read_metrics(run, "eval_loss", "eval")[-1]
+    assert json.loads(out.read_text())["tuned"]["loss"] == pytest.approx(logged, rel=0.005)
+
+
+def test_diffusion_trains_without_cudnn_and_logs_its_share_of_the_peak(tmp_path):
+    pytest.importorskip("av")
+    from tests.tiny_pipelines import blotches, pipeline_folder
+
+    (tmp_path / "images").mkdir()
+    for index in range(3):
+        blotches(index, 64, 64).save(tmp_path / f"images/{index}.png")
+        (tmp_path / f"images/{index}.txt").write_text("a red square")
+    images = {"data_root": str(tmp_path / "images"), "image_resolution_buckets": [[64, 64]]}
+    (tmp_path / "datasets.json").write_text(json.dumps({"datasets": [images]}))
+    data, model = DataArgs(dataset_config=str(tmp_path / "datasets.json")), str(pipeline_folder("flux"))
+
+    def train(name, **settings):
+        return run_training(TrainArgs(data, model, str(tmp_path / name), max_steps=3, **settings))
+
+    wanted = read_metrics(train("plain", param_dtype="float32", compile=False), "grad_norm")
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profiler:
+        run = train("bf16", compile=False)
+    kernels = {event.key for event in profiler.key_averages() if "_scaled_dot_product" in event.key}
+    assert kernels and not any("cudnn" in name for name in kernels)
+    assert read_metrics(run, "grad_norm") == pytest.approx(wanted, rel=0.1)
+
+    compiled = train("compiled")
+    assert read_metrics(compiled, "grad_norm") == pytest.approx(wanted, rel=0.1)
+    assert read_metrics(compiled, "wps")[0] is None
+    assert not peak_flops(GPU) or 0 < read_metrics(compiled, "mfu")[-1] < 1
 
 
 def test_heads_too_small_for_the_kernel_take_the_plain_path(tmp_path, caplog):

@@ -15,8 +15,8 @@ from finetune.data.order import Packer
 from finetune.data.tree import build_batch, micro_batches
 from finetune.data.types import Sample
 from finetune.distributed import get_device
-from finetune.language import LanguageTask
 from finetune.parallel import Parallel
+from finetune.passes import Passes
 from finetune.wrapped_model import load_model
 from tests.test_utils import (
     TINY_CONFIG,
@@ -139,10 +139,8 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_samples_run_alone(seed):
 
     batches = micro_batches([[sample] for sample in samples], 1, 64, share=True)
     assert max(len(batch.x) for batch in batches) <= 64 and len(batches) < 5
-    task = LanguageTask.__new__(LanguageTask)
-    vars(task).update(model=model, parallel=Parallel(), device=get_device(), dtype=torch.float32)
-    task.compiled = task.flex = False
-    got = sum(task.loss(batch.padded(70) if seed > 8 else batch) for batch in batches) / count
+    passes = Passes(model, Parallel(), get_device(), torch.float32, 64, compiled=False, flex=False)
+    got = sum(passes.loss(batch.padded(70) if seed > 8 else batch) for batch in batches) / count
     results = ([loss, *torch.autograd.grad(loss, params)] for loss in (got, wanted))
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
