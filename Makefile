@@ -11,7 +11,7 @@ demo: .venv/.installed
 	$(BIN)/finetune eval $(DEMO_RUN) --show 3
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 # Side by side, as most of their time is spent compiling.
 test-gpu: .venv/.installed-dev

@@ -10,6 +10,8 @@ import pytest
 
 
 def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
     names_gpu_tests = all(Path(path).name.startswith("test_gpu") for path in config.args)
     if config.option.markexpr != "gpu" and not names_gpu_tests:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

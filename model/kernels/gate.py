@@ -57,7 +57,8 @@ def gate_backward(
     narrow_parts = gate.new_empty(grid[0], tokens, 2 * rank)
     matrix_parts = gate.new_empty(grid[1], 3, width * rank, dtype=torch.float32)
     inputs, sizes = (gate, up, narrow, b1, b3, a2), (tokens, width, rank, BACKWARD_TOKENS)
-    _backward[grid](*inputs, *grads, narrow_parts, matrix_parts, *sizes, **BACKWARD)
+    tuning = BACKWARD if rank == RANKS[0] else BACKWARD | {"num_stages": 2}  # for shared memory's sake
+    _backward[grid](*inputs, *grads, narrow_parts, matrix_parts, *sizes, **tuning)
     torch.autograd.graph.increment_version([gate, up])  # a second backward pass is refused, not wrong
     b1_grad, b3_grad, a2_grad = matrix_parts.sum(0).to(gate.dtype)
     return gate, up, narrow_parts.sum(0), b1_grad.view_as(b1), b3_grad.view_as(b3), a2_grad.view_as(a2)
