@@ -7,17 +7,13 @@ from contextlib import ExitStack
 
 import torch
 
-from finetune import schedule_free
 from finetune.args import TrainArgs
-from finetune.checkpointing.checkpointer import Checkpointer
-from finetune.checkpointing.resume import Run
-from finetune.cli import run_command
+from finetune.build.hub import trains_diffusion
+from finetune.build.memory import explain_out_of_memory
+from finetune.commands.cli import run_command
 from finetune.config import checked_copy, load_config
-from finetune.data.loader import Step
-from finetune.distributed import get_device, get_rank, join_ranks, together
-from finetune.early_stopping import describe_best, has_stopped, note_eval
-from finetune.eval import evaluate
-from finetune.memory import explain_out_of_memory
+from finetune.language.inputs import open_inputs
+from finetune.language.task import LanguageTask
 from finetune.mixed_precision import (
     downcast_mixed_precision,
     prepare_mixed_precision,
@@ -28,10 +24,18 @@ from finetune.monitoring.console import console_logging, recorded_log
 from finetune.monitoring.monitor import Monitor
 from finetune.monitoring.profiler import profiled
 from finetune.monitoring.trackers import Trackers, import_trackers
-from finetune.optimizer import Optimizer
-from finetune.schedule import learning_rate
-from finetune.signals import Stopped
-from finetune.task import Task, open_task
+from finetune.optim import schedule_free
+from finetune.optim.optimizer import Optimizer
+from finetune.optim.schedule import learning_rate
+from finetune.ranks.distributed import get_device, get_rank, join_ranks, together
+from finetune.ranks.mesh import Parallel
+from finetune.records import Step
+from finetune.run.checkpointer import Checkpointer
+from finetune.run.early_stopping import describe_best, has_stopped, note_eval
+from finetune.run.evaluate import evaluate
+from finetune.run.resume import Run
+from finetune.run.signals import Stopped
+from finetune.task import Task
 
 logger = logging.getLogger("finetune")
 
@@ -90,6 +94,20 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         monitor = Monitor(args, run.record.step, task, optimizer.scales_loss, trackers)
         own_stack.callback(monitor.bar.close)
         _loop(run, task, task.train_steps(position), optimizer, checkpointer, monitor)
+
+
+def open_task(args: TrainArgs, hub_commit: str | None, date: str) -> Task:
+    """Whatever can be refused is refused before any weights are fetched."""
+    parallel = Parallel(args.parallel)
+    with together():
+        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, hub_commit)
+    if is_diffusion:
+        from finetune.diffusion.task import DiffusionTask
+
+        return DiffusionTask(args, hub_commit, parallel)
+    with together():
+        inputs = open_inputs(args, hub_commit, date)
+    return LanguageTask(args, inputs, parallel)
 
 
 def _loop(

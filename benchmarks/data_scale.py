@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
 from finetune.data.dataset import load_datasets
-from finetune.data.tokenize import TOKENIZER_FILES, load_tokenizer
+from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, load_tokenizer
 
 
 def write_chats(path: Path, megabytes: float, model: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from finetune.cli import run_command
+from finetune.commands.cli import run_command
 from finetune.commands.generate import generate
 from tests.tiny_pipelines import cogview4, image_vae
 from train import train

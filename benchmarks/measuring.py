@@ -12,7 +12,7 @@ import yaml
 
 from benchmarks.jobs import Job
 from finetune.args import TrainArgs
-from finetune.run_dir import read_metrics
+from finetune.run.folder import read_metrics
 
 COLUMNS = ["Contender", "Tokens/s", "Ratio", "Peak GiB", "Ratio", "Loss", "Gradient norm", "Estimated GiB"]
 Row = dict[str, float]  # of one step: tokens, wps, loss, grad_norm, peak_allocated_mem

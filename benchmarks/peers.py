@@ -16,11 +16,11 @@ from torch import Tensor
 from finetune.args import TrainArgs
 from finetune.data.order import Packer
 from finetune.data.types import Sample
-from finetune.distributed import get_device
-from finetune.hardware import memory_in_use, resolve_dtype
+from finetune.language.inputs import open_inputs
 from finetune.monitoring.readback import Moment
-from finetune.schedule import learning_rate
-from finetune.setup import open_inputs
+from finetune.optim.schedule import learning_rate
+from finetune.ranks.distributed import get_device
+from finetune.ranks.hardware import memory_in_use, resolve_dtype
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 IGNORED = -100

@@ -14,9 +14,9 @@ from typing import Any
 from unittest.mock import patch
 
 from finetune.args import TrainArgs
-from finetune.checkpointing.checkpointer import Checkpointer
 from finetune.data.args import DataArgs
-from finetune.run_dir import read_metrics
+from finetune.run.checkpointer import Checkpointer
+from finetune.run.folder import read_metrics
 from train import _train
 
 

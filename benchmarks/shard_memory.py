@@ -18,9 +18,9 @@ from unittest.mock import patch
 import torch
 
 import train
-from finetune.checkpointing.checkpointer import Checkpointer
-from finetune.distributed import from_all_ranks
-from finetune.hardware import memory_in_use
+from finetune.ranks.distributed import from_all_ranks
+from finetune.ranks.hardware import memory_in_use
+from finetune.run.checkpointer import Checkpointer
 from tests.test_utils import (
     run_training,
     setup_mp_test_dist,

@@ -14,9 +14,9 @@ from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
 from finetune.data.order import Packer
 from finetune.data.tree import micro_batches
-from finetune.language import LanguageTask
-from finetune.parallel import Parallel
-from finetune.setup import open_inputs
+from finetune.language.inputs import open_inputs
+from finetune.language.task import LanguageTask
+from finetune.ranks.mesh import Parallel
 
 PACKS = 24
 

@@ -26,20 +26,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune.args import LoraArgs, ParallelArgs, TrainArgs
-from finetune.data.tree import Batch
-from finetune.language import LanguageTask
+from finetune.build.memory import GIB, MemoryModel
+from finetune.build.speedups import Keep, MemoryPlan
+from finetune.language.task import LanguageTask
 from finetune.loss import CHUNK_LOGITS
-from finetune.memory import GIB, MemoryModel
 from finetune.mixed_precision import (
     downcast_mixed_precision,
     master_of,
     prepare_mixed_precision,
     upcast_mixed_precision,
 )
-from finetune.optimizer import Optimizer
-from finetune.parallel import Parallel
-from finetune.parallel.degrees import require_model_splits
-from finetune.speedups import Keep, MemoryPlan
+from finetune.optim.optimizer import Optimizer
+from finetune.ranks.degrees import require_model_splits
+from finetune.ranks.mesh import Parallel
+from finetune.records import Batch
 from finetune.wrapped_model import build_model
 from model.args import ModelArgs
 
@@ -146,7 +146,7 @@ def main(model: str, ranks: int, full: bool, seq_len: int, layers: int | None, *
     args = TrainArgs(seq_len=seq_len, lora=LoraArgs(enable=not full), parallel=ParallelArgs(**degrees))
     require_model_splits(args.parallel, shape, "")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    with patch("finetune.parallel.mesh.together", nullcontext):  # there is nobody to agree with
+    with patch("finetune.ranks.mesh.together", nullcontext):  # there is nobody to agree with
         parallel = Parallel(args.parallel)
     CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
     plan = MemoryPlan((Keep.INPUT,) * shape.n_layers)

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from finetune.checkpointing.tensor_file import write_tensors
-from finetune.data.tokenize import load_tokenizer
-from model.files import parameter_shapes
-from model.hf_format import args_from_config, hf_name
-from model.native_format import stored_names
+from finetune.data.tokenize.tokenizer import load_tokenizer
+from model.formats.hf import args_from_config, hf_name
+from model.formats.native import stored_names
+from model.formats.reader import parameter_shapes
+from model.formats.tensor_file import write_tensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISTRAL_7B = {

@@ -1,0 +1,1 @@
+import model.moved  # noqa: F401

@@ -26,7 +26,7 @@ def main() -> None:
     if name not in COMMANDS:
         sys.exit(f"Error: `{name}` is not a command.{did_you_mean(name, COMMANDS)} See `finetune --help`.")
 
-    from finetune.cli import run_command
+    from finetune.commands.cli import run_command
 
     module = import_module("train" if name == "train" else f"finetune.commands.{name}")
     command = module.command(import_module("train").train_or_exit) if name == "cv" else getattr(module, name)

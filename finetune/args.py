@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from simple_parsing.helpers import Serializable
 
-from finetune.data.args import DataArgs
+from finetune.data_args import DataArgs
 from finetune.errors import SettingError
 
 

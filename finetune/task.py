@@ -7,14 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from finetune.args import TrainArgs, require
-from finetune.checkpointing.weights import TrainedWeights
-from finetune.data.loader import RunPlan, Step
-from finetune.distributed import together
-from finetune.hub import is_pipeline
-from finetune.language import LanguageTask
-from finetune.parallel import Parallel
-from finetune.setup import open_inputs
+from finetune.args import TrainArgs
+from finetune.ranks.mesh import Parallel
+from finetune.records import RunPlan, Step, TrainedWeights
 
 
 class Task(Protocol):
@@ -62,26 +57,3 @@ class Task(Protocol):
 
     def read_adapter(self, path: Path, /) -> dict[str, Tensor]:
         """Another tool's adapter, under the model's parameter names."""
-
-
-def trains_diffusion(args: TrainArgs, hub_commit: str | None = None) -> bool:
-    if is_pipeline(args.model_id_or_path, hub_commit):
-        return True
-    problem = "is for diffusion, but `model_id_or_path` is not a pipeline with a model_index.json"
-    require(not args.data.dataset_config, "data.dataset_config", problem)
-    require(args.data.precompute, "data.precompute", problem)
-    return False
-
-
-def open_task(args: TrainArgs, hub_commit: str | None, date: str) -> Task:
-    """Whatever can be refused is refused before any weights are fetched."""
-    parallel = Parallel(args.parallel)
-    with together():
-        is_diffusion = trains_diffusion(args, hub_commit)
-    if is_diffusion:
-        from finetune.diffusion.task import DiffusionTask
-
-        return DiffusionTask(args, hub_commit, parallel)
-    with together():
-        inputs = open_inputs(args, hub_commit, date)
-    return LanguageTask(args, inputs, parallel)

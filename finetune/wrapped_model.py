@@ -5,20 +5,21 @@ from pathlib import Path
 
 import torch
 
-from finetune.adapters import add_adapters, can_fuse
 from finetune.args import LoraArgs
-from finetune.data.tokenize import load_tokenizer
-from finetune.distributed import get_device, together
-from finetune.hardware import has_flex_attention
-from finetune.hub import find_model
-from finetune.parallel import Parallel, fill
-from finetune.parallel.degrees import split_shape
-from finetune.parallel.tensor import split_transformer
-from finetune.quantise import quantise_frozen
-from finetune.speedups import Keep, MemoryPlan, fuse, speed_up
-from finetune.train_tokens import token_ids_to_train
+from finetune.build.adapters import add_adapters, can_fuse
+from finetune.build.hub import find_model
+from finetune.build.quantise import quantise_frozen
+from finetune.build.speedups import Keep, MemoryPlan, fuse, speed_up
+from finetune.build.train_tokens import token_ids_to_train
+from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.ranks.degrees import split_shape
+from finetune.ranks.distributed import get_device, together
+from finetune.ranks.hardware import has_flex_attention
+from finetune.ranks.mesh import Parallel
+from finetune.ranks.tensor import split_transformer
+from finetune.shards import fill
 from model.args import ModelArgs
-from model.files import WeightReader
+from model.formats.reader import WeightReader
 from model.lora import initial_adapter, plain_name
 from model.moe import has_grouped_kernel
 from model.quantised import QuantisedLinear, quantise

@@ -10,21 +10,21 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.args import LoraArgs, TrainArgs
-from finetune.cli import run_command
+from finetune.build.memory import MemoryModel
+from finetune.build.speedups import Keep, MemoryPlan
+from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as eval_command
 from finetune.data.args import DataArgs
-from finetune.memory import MemoryModel
+from finetune.language.passes import Passes
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
-from finetune.monitoring.flops import peak_flops
-from finetune.optimizer import Optimizer
-from finetune.passes import Passes
-from finetune.speedups import Keep, MemoryPlan
+from finetune.optim.optimizer import Optimizer
+from finetune.ranks.peak_flops import peak_flops
 from finetune.wrapped_model import load_model
 from model.attention import lay_out, one_document
 from model.cudnn_attention import has_cudnn_kernel, long_document
-from tests.test_attention import dense_mask, random_forest, written_out
-from tests.test_quantised import relative_error
-from tests.test_speedups import loss_and_gradients
+from tests.build.test_speedups import loss_and_gradients
+from tests.model.test_attention import dense_mask, random_forest, written_out
+from tests.model.test_quantised import relative_error
 from tests.test_utils import (
     read_metrics,
     run_training,
@@ -45,7 +45,7 @@ TUNED = {"param_dtype": "auto", "compile": "auto"}
 
 @pytest.mark.parametrize("name", ["norm", "low_rank", "gate", "float8"])
 def test_each_kernel_matches_its_twin(name):
-    from tests.kernel_checks import assert_near, results
+    from tests.model.kernel_checks import assert_near, results
 
     if name == "float8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 hardware")

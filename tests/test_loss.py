@@ -11,7 +11,7 @@ import finetune.loss
 from finetune.args import LoraArgs
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.wrapped_model import load_model
-from tests.test_speedups import Tensors
+from tests.build.test_speedups import Tensors
 from tests.tiny_models import write_model
 
 VOCABULARY, DIM = 4000, 32

@@ -5,7 +5,6 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from finetune.args import LoraArgs
-from finetune.distributed import get_device
 from finetune.loss import compute_loss_with_mask
 from finetune.mixed_precision import (
     downcast_mixed_precision,
@@ -13,6 +12,7 @@ from finetune.mixed_precision import (
     set_gradients_aside,
     upcast_mixed_precision,
 )
+from finetune.ranks.distributed import get_device
 from finetune.wrapped_model import load_model
 from tests.test_utils import (
     MODEL_PATH,

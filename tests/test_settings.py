@@ -10,8 +10,8 @@ import torch
 from finetune.args import OptimArgs, TrainArgs
 from finetune.config import checked_copy, dotted_keys, load_config
 from finetune.errors import UserError
-from finetune.hardware import resolve_dtype
-from finetune.schedule import learning_rate
+from finetune.optim.schedule import learning_rate
+from finetune.ranks.hardware import resolve_dtype
 from tests.test_utils import REPO, read_metrics, run_training, tiny_args
 
 # The keys that mistral-finetune's users have, with the empty strings that they leave in.
@@ -157,5 +157,5 @@ def test_schedules_are_valid_at_any_length(schedule):
     ],
 )
 def test_auto_precision(monkeypatch, device, bf16, wanted):
-    monkeypatch.setattr("finetune.hardware.has_bfloat16", lambda device: bf16)
+    monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: bf16)
     assert resolve_dtype("auto", torch.device(device)) == getattr(torch, wanted)

@@ -21,10 +21,10 @@ from finetune.config import load_config
 from finetune.data.args import DataArgs
 from finetune.data.loader import steps_of
 from finetune.data.order import Packer
-from finetune.distributed import get_rank, get_world_size
-from finetune.setup import open_inputs
-from model.files import parameter_shapes
-from model.native_format import args_from_params
+from finetune.language.inputs import open_inputs
+from finetune.ranks.distributed import get_rank, get_world_size
+from model.formats.native import args_from_params
+from model.formats.reader import parameter_shapes
 from tests.tiny_tokenizer import write_tokenizer
 from train import _train
 

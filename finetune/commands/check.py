@@ -9,20 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from finetune.args import TrainArgs
+from finetune.build.hub import trains_diffusion
+from finetune.commands.forecast import describe_memory, describe_sharing
+from finetune.commands.sections import show_sections, titled
 from finetune.config import load_config
-from finetune.data.dataset import DataError, Datasets, Source, why_unusable
+from finetune.data.dataset import DataError, Datasets, why_unusable
 from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run
 from finetune.data.order import Packer
 from finetune.data.read.paths import parse_sources
-from finetune.data.tokenize import Tokenizer
+from finetune.data.source import Source
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
-from finetune.forecast import describe_memory, describe_sharing
-from finetune.parallel.degrees import fit_degrees
-from finetune.run_dir import require_free_run_dir
-from finetune.setup import open_inputs
-from finetune.task import trains_diffusion
-from finetune.unusable_gpu import warn_of_unusable_gpu
+from finetune.language.inputs import open_inputs
+from finetune.ranks.degrees import fit_degrees
+from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
+from finetune.run.folder import require_free_run_dir
 
 FEW_STEPS = 10
 SIMULATED_PACKS = 20_000
@@ -47,8 +49,8 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     parallel = args.parallel
     fewest = (parallel.dp_degree or 1) * (parallel.dp_shards or 1) * parallel.tp_degree * parallel.cp_degree
     degrees = fit_degrees(parallel, gpus or fewest)
-    if trains_diffusion(args):
-        from finetune.diffusion.check import check_diffusion
+    if trains_diffusion(args.model_id_or_path, args.data):
+        from finetune.commands.check_diffusion import check_diffusion
 
         return check_diffusion(args, dump, gpu_gib, degrees.data_ranks)
     if dump:
@@ -77,16 +79,6 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
         print(f"Wrote every training sample to {dump}.")
     require_free_run_dir(args)
     print("Ready to train.")
-
-
-def show_sections(*sections: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    for section in filter(None, sections):
-        print(section.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
-
-
-def titled(title: str, body: str) -> str:
-    return "\n  ".join([title, *body.split("\n")]) if body else ""
 
 
 def _data(datasets: Datasets) -> str:

@@ -8,12 +8,12 @@ from copy import deepcopy
 from pathlib import Path
 
 from finetune.args import TrainArgs, require
-from finetune.checkpointing.manifest import write_atomically
 from finetune.config import load_config
-from finetune.distributed import get_rank, join_ranks, together
-from finetune.early_stopping import MARKER
 from finetune.inference.session import say
-from finetune.run_dir import read_metrics
+from finetune.ranks.distributed import get_rank, join_ranks, together
+from finetune.run.early_stopping import MARKER
+from finetune.run.folder import read_metrics
+from finetune.run.manifest import write_atomically
 
 MAX_FOLDS = 1000
 

@@ -15,7 +15,6 @@ from finetune.data.order import Packer
 from finetune.data.read.paths import parse_sources
 from finetune.data.source import Source
 from finetune.data.tree import build_batch
-from finetune.distributed import together
 from finetune.errors import SharedError, UserError
 from finetune.inference.runner import Job, Runner, in_groups
 from finetune.inference.sampling import Answer, Sampling
@@ -30,6 +29,7 @@ from finetune.inference.session import (
     write_new_file,
 )
 from finetune.loss import summed_loss
+from finetune.ranks.distributed import together
 from model.attention import lay_out, to_device
 
 logger = logging.getLogger(__name__)

@@ -11,17 +11,18 @@ from typing import Any, Literal
 import torch
 
 from finetune.args import require
-from finetune.checkpointing.weights import write_json, write_native_model, write_stored
-from finetune.data.tokenize import Tokenizer
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.peft_adapter import adapted_reader
 from finetune.inference.saved import SavedModel, Weights, open_saved
 from finetune.inference.session import log_to_stderr
+from finetune.language.weights import write_native_model, write_stored
 from model.args import ModelArgs, ModelError
-from model.hf_format import hf_name
-from model.hf_writer import config_from_args
-from model.native_format import OUR_KEY, params_from_args, stored_names
+from model.formats.hf import hf_name
+from model.formats.hf_writer import config_from_args
+from model.formats.native import OUR_KEY, params_from_args, stored_names
+from model.formats.tensor_file import write_json
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import require
-from finetune.distributed import together
-from finetune.hub import is_pipeline
+from finetune.build.hub import is_pipeline
 from finetune.inference.prompts import PromptEncoder, read_tools, remind_of_context
 from finetune.inference.sampling import Sampling
 from finetune.inference.scoring import parse_calls
@@ -19,6 +18,7 @@ from finetune.inference.session import (
     say_labelled,
     write_new_file,
 )
+from finetune.ranks.distributed import together
 
 
 def generate(
@@ -53,7 +53,7 @@ def generate(
         require(
             not base_dtype, "--base_dtype", "is for language models. A diffusion model takes --param_dtype"
         )
-        from finetune.diffusion.generate import generate_media
+        from finetune.inference.media import generate_media
 
         return generate_media(path, given)
     require_known(settings, MODEL_SETTINGS + ("data.columns",) * bool(prompts), generate.__annotations__)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import require
-from finetune.checkpointing.find import read_record
 from finetune.errors import UserError
 from finetune.monitoring.chart import Curve, chart
-from finetune.run_dir import SUMMARY_FILE, read_metrics
+from finetune.run.find import read_record
+from finetune.run.folder import SUMMARY_FILE, read_metrics
 
 MAX_RUNS = 100
 CHARTS = {

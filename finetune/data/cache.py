@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from finetune.data.encode import ARRAYS, Encoder
 from finetune.data.findings import Finding
-from finetune.data.read import read_records
+from finetune.data.read.files import read_records
 from finetune.data.read.paths import SourceSpec, suffix_of
 from finetune.data.read.records import Record
 from finetune.data.workers import parallel_map
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 CHUNK_CHARS = 250_000
 # Their text is part of the key, so a change to how rows become tokens cannot leave stale ones behind.
-STAGES = ("read/*.py", "normalise/*.py", "tokenize/*.py", "encode.py", "findings.py")
+STAGES = ("read/*.py", "forms/*.py", "tokenize/*.py", "encode.py", "findings.py", "../field_names.py")
 
 
 @dataclass

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from finetune.data.args import DataArgs
 from finetune.data.cache import load_tokens
 from finetune.data.encode import Encoder
 from finetune.data.findings import Finding, count_of, describe_problems, printable
-from finetune.data.normalise.fields import mapping_note
 from finetune.data.read.paths import SourceSpec, parse_sources
 from finetune.data.source import Source, fit_source
+from finetune.data_args import DataArgs
 from finetune.errors import UserError
+from finetune.field_names import mapping_note
 
 if TYPE_CHECKING:
     from finetune.args import TrainArgs
-    from finetune.data.tokenize import Tokenizer
+    from finetune.data.tokenize.tokenizer import Tokenizer
 
 __all__ = ["DataError", "Datasets", "Source", "load_datasets"]
 

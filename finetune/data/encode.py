@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from finetune.data.findings import Kind
-from finetune.data.normalise import normalise
+from finetune.data.forms.rows import normalise
 from finetune.data.read.json_rows import check_depth, parse_json
 from finetune.data.read.records import FileError, Note, Record, Rejected
 from finetune.data.types import Conversation, RowError, Sample
 
 if TYPE_CHECKING:
-    from finetune.data.tokenize import Tokenizer
+    from finetune.data.tokenize.tokenizer import Tokenizer
 
 # `content` hashes what a row says, whatever the tokenizer; `digest` hashes its tokens and masks.
 ROW = np.dtype(

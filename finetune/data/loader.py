@@ -3,34 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from finetune.args import TrainArgs
-from finetune.data.dataset import Source
-from finetune.data.order import Packer, Position
+from finetune.data.order import Packer
+from finetune.data.source import Source
 from finetune.data.tree import micro_batches
 from finetune.errors import SettingError
+from finetune.records import Position, RunPlan, Step
 
 Item = TypeVar("Item")
-
-
-@dataclass
-class Step:
-    batches: list[Any]  # this rank's micro-batches; it may have none
-    count: int  # what the summed loss is divided by: the trained tokens of all ranks
-    tokens: int  # of all ranks, without padding and before any sharing
-    epochs_done: float
-    position: Position  # where the next step starts
-    computed_tokens: int = 0  # of all ranks, after sharing
-    flops: float = 0  # of this rank, without recomputing
-
-
-@dataclass
-class RunPlan:
-    packs_per_step: int
-    total_steps: int
 
 
 def plan_run(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) -> RunPlan:

@@ -1,27 +1,19 @@
 """Which samples make up each pack: a function of the sources, the seed and `seq_len` alone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from finetune.records import Position
+
 if TYPE_CHECKING:
-    from finetune.data.dataset import Source
+    from finetune.data.source import Source
 
 ORDER_VERSION = 1  # raise it with any change to the packs that a seed gives
 LOOKAHEAD = 256  # how many samples a pack may choose among to fill its last gap
 
 Pack = list[tuple[int, int]]  # (source, sample)
-
-
-@dataclass(frozen=True)
-class Position:
-    """All that is needed to carry on. Samples are counted by their place in the epoch's order."""
-
-    epoch: int = 0
-    drawn: int = 0
-    waiting: tuple[int, ...] = ()  # drawn, but not packed yet
 
 
 def _epoch_rows(sources: Sequence["Source"], epoch: int) -> tuple[np.ndarray, np.ndarray]:

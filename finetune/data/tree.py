@@ -4,38 +4,11 @@ Plain packing is the tree in which nothing is shared. model/attention.py describ
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
 from finetune.data.types import Sample
-
-
-@dataclass
-class Batch:
-    x: np.ndarray  # tokens, depth first
-    y: np.ndarray  # the token after each, in the first sample that runs through it
-    positions: np.ndarray
-    # One entry for each distinct prediction to train. A row recurs where samples part.
-    rows: np.ndarray
-    targets: np.ndarray
-    counts: np.ndarray  # how many samples make that prediction
-
-    @property
-    def sizes(self) -> list[int]:
-        """The length of each tree. With `y` and `y_mask`, this describes a batch that shares nothing."""
-        return np.diff(np.flatnonzero(self.positions == 0), append=len(self.x)).tolist()
-
-    @property
-    def y_mask(self) -> np.ndarray:
-        return np.isin(np.arange(len(self.x)), self.rows[self.counts > 0])
-
-    def padded(self, length: int) -> "Batch":
-        """Padding trains nothing. It continues a lone document, which so keeps its faster kernel."""
-        padding = np.arange(length - len(self.x))
-        start = len(self.x) if self.positions[-1] == len(self.x) - 1 else 0
-        x, y = (np.pad(tokens, (0, len(padding)), mode="wrap") for tokens in (self.x, self.y))
-        return replace(self, x=x, y=y, positions=np.concatenate([self.positions, start + padding]))
+from finetune.records import Batch
 
 
 def idle_batch() -> Batch:

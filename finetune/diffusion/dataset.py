@@ -17,8 +17,8 @@ from finetune.diffusion.digests import digest_of, file_digest, shared_among_rank
 from finetune.diffusion.families import Family, Size
 from finetune.diffusion.listing import Listed, list_media, read_entries
 from finetune.diffusion.media import kind_of, measure
-from finetune.distributed import together
 from finetune.errors import UserError
+from finetune.ranks.distributed import together
 
 CACHE = "diffusion/v1"  # raise the version with any change to what is stored
 SHOWN_PROBLEMS = 100

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from finetune.distributed import from_all_ranks, get_rank, get_world_size, together
 from finetune.errors import SharedError
+from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
 
 
 def digest_of(*values: object) -> str:

@@ -19,8 +19,8 @@ from finetune.diffusion.dataset import CACHE, Sample
 from finetune.diffusion.digests import digest_of
 from finetune.diffusion.media import read_pixels
 from finetune.diffusion.pipeline import Pipeline
-from finetune.distributed import get_device, get_rank, get_world_size, together
 from finetune.errors import UserError
+from finetune.ranks.distributed import get_device, get_rank, get_world_size, together
 
 logger = logging.getLogger(__name__)
 

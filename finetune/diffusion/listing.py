@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from finetune.config import convert
-from finetune.data.normalise.fields import fold
-from finetune.data.read import find_encoding, read_records
+from finetune.data.read.files import find_encoding, read_records
 from finetune.data.read.json_rows import object_from_pairs, parse_json
 from finetune.data.read.paths import walk_folder
 from finetune.data.read.records import Note
@@ -18,6 +17,7 @@ from finetune.data.types import RowError
 from finetune.diffusion.families import Size
 from finetune.diffusion.media import KINDS, kind_of
 from finetune.errors import SettingError, UserError, did_you_mean
+from finetune.field_names import fold
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_CAPTION_CHARS = 100_000

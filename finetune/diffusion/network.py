@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from finetune.args import LoraArgs, TrainArgs
+from finetune.build.quantise import quantise_frozen
+from finetune.build.speedups import Keep, MemoryPlan, speed_up
 from finetune.diffusion.attention import keep_graphs_apart
 from finetune.diffusion.pipeline import Pipeline, TransformerWeights
-from finetune.distributed import get_device, get_rank, get_world_size, together
 from finetune.errors import SettingError, did_you_mean
-from finetune.parallel import Parallel
-from finetune.parallel.tensor import split_module
-from finetune.quantise import quantise_frozen
-from finetune.speedups import Keep, MemoryPlan, speed_up
+from finetune.ranks.distributed import get_device, get_rank, get_world_size, together
+from finetune.ranks.mesh import Parallel
+from finetune.ranks.tensor import split_module
 from finetune.wrapped_model import load_weights
 from model.lora import LoRALinear
 

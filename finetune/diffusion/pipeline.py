@@ -9,11 +9,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from finetune.build.hub import as_user_errors, download
 from finetune.diffusion.digests import digest_of, file_digest, shared_among_ranks
 from finetune.diffusion.families import FAMILIES
 from finetune.errors import SettingError, UserError, import_extra
-from finetune.hub import as_user_errors, download
-from model.files import STORED_DTYPES, read_json
+from model.formats.reader import STORED_DTYPES, read_json
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 TEXT_PARTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")

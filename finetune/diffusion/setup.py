@@ -3,13 +3,13 @@
 from fnmatch import fnmatchcase
 
 from finetune.args import TrainArgs, require
-from finetune.checkpointing.record import dotted_settings
 from finetune.diffusion.dataset import Dataset, load_dataset
 from finetune.diffusion.families import Family
 from finetune.diffusion.network import feed_forwards, lora_targets
 from finetune.diffusion.pipeline import Pipeline
-from finetune.distributed import together
-from finetune.parallel.degrees import require_divides
+from finetune.ranks.degrees import require_divides
+from finetune.ranks.distributed import together
+from finetune.run.record import dotted_settings
 
 # Every other setting is refused unless it has its default, a new one included.
 APPLIES = (

@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from finetune.args import TrainArgs
-from finetune.checkpointing.weights import TrainedWeights
-from finetune.data.loader import Step, plan_run, steps_left
-from finetune.data.order import ORDER_VERSION, Packer, Position
+from finetune.data.loader import plan_run, steps_left
+from finetune.data.order import ORDER_VERSION, Packer
 from finetune.diffusion.attention import attention_layers, without_cudnn_attention
 from finetune.diffusion.dataset import fingerprint
 from finetune.diffusion.digests import digest_of
@@ -21,9 +20,10 @@ from finetune.diffusion.pipeline import TransformerWeights
 from finetune.diffusion.setup import open_pipeline_and_data
 from finetune.diffusion.steps import Batch, Draw, as_sources, batches_of, eval_draws, training_draws
 from finetune.diffusion.weights import read_adapter, write_diffusers
-from finetune.distributed import from_all_ranks, get_device, together
-from finetune.hardware import resolve_compile, resolve_dtype, tune_allocator
-from finetune.parallel import Parallel
+from finetune.ranks.distributed import from_all_ranks, get_device, together
+from finetune.ranks.hardware import resolve_compile, resolve_dtype, tune_allocator
+from finetune.ranks.mesh import Parallel
+from finetune.records import Position, Step, TrainedWeights
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from finetune.args import TrainArgs, require
-from finetune.checkpointing.tensor_file import write_tensors
-from finetune.checkpointing.weights import TrainedWeights, merged_reader
 from finetune.diffusion.pipeline import WEIGHTS, Pipeline, TransformerWeights
 from finetune.errors import SettingError
+from finetune.language.weights import merged_reader
+from finetune.records import TrainedWeights
+from model.formats.tensor_file import write_tensors
 
 ADAPTER = "pytorch_lora_weights.safetensors"
 ADAPTER_HEADER = "lora_adapter_metadata"

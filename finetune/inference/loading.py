@@ -5,13 +5,13 @@ from typing import get_args, get_type_hints
 import torch
 from torch import Tensor
 
-from finetune.adapters import PROJECTIONS
 from finetune.args import TrainArgs, require
-from finetune.distributed import get_device
+from finetune.build.adapters import PROJECTIONS
+from finetune.build.quantise import quantise_frozen
 from finetune.errors import import_extra
 from finetune.inference.peft_adapter import Adapter, read_adapter
 from finetune.inference.saved import Weights
-from finetune.quantise import quantise_frozen
+from finetune.ranks.distributed import get_device
 from model.lora import LoRALinear, plain_name
 from model.quantised import QuantisedLinear, quantise
 from model.transformer import Transformer

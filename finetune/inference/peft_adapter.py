@@ -9,11 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from finetune.checkpointing.weights import TrainedWeights, merged_reader, peft_name
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
-from model.files import WeightReader
-from model.native_format import stored_names
+from finetune.language.weights import merged_reader, peft_name
+from finetune.records import TrainedWeights
+from model.formats.native import stored_names
+from model.formats.reader import WeightReader
 
 # Any other key must be switched off, or at the value below.
 UNDERSTOOD = {"r", "lora_alpha", "trainable_token_indices", "base_model_name_or_path", "revision"}

@@ -12,9 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.distributed import from_all_ranks, get_device, get_rank, get_world_size
 from finetune.inference.loading import load_part
 from finetune.inference.saved import Weights
+from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, get_world_size
 from model.attention import Layout
 from model.table import Table, look_up
 

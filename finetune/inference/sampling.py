@@ -9,10 +9,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from finetune.args import require, require_at_least
-from finetune.distributed import get_rank
 from finetune.errors import SharedError
 from finetune.inference.cache import KeyValueCache
 from finetune.inference.runner import Job, Runner, in_groups
+from finetune.ranks.distributed import get_rank
 from model.table import Table, logits_of
 
 NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity

@@ -11,15 +11,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finetune.args import TrainArgs
-from finetune.checkpointing.manifest import MANIFEST, Manifest, checkpoint_name, steps_on_disk
+from finetune.build.hub import ModelSource, find_model
 from finetune.config import load_config
-from finetune.data.tokenize import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data.tokenize.vocabulary import read_json
-from finetune.distributed import get_rank
 from finetune.errors import UserError
-from finetune.hub import ModelSource, find_model
 from finetune.inference.peft_adapter import adapted_reader
-from model.files import WeightReader
+from finetune.ranks.distributed import get_rank
+from finetune.run.manifest import MANIFEST, Manifest, checkpoint_name, steps_on_disk
+from model.formats.reader import WeightReader
 
 logger = logging.getLogger(__name__)
 

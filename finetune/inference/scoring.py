@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from finetune.data.normalise.tools import normalise_calls
+from finetune.data.forms.tools import normalise_calls
 from finetune.data.source import Source
-from finetune.data.tokenize import Tokenizer
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import RowError
 from finetune.errors import UserError
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 
 from finetune.args import require
+from finetune.build.quantise import check_base_dtype
 from finetune.data.findings import printable
-from finetune.distributed import get_device, get_rank, get_world_size, join_ranks, together
 from finetune.errors import UserError, did_you_mean
-from finetune.hardware import resolve_dtype
 from finetune.inference.loading import require_base_dtype
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Answer, Sampling, answer_all
 from finetune.inference.saved import open_saved
-from finetune.quantise import check_base_dtype
+from finetune.ranks.distributed import get_device, get_rank, get_world_size, join_ranks, together
+from finetune.ranks.hardware import resolve_dtype
 
 logger = logging.getLogger(__name__)
 

@@ -17,14 +17,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from finetune.args import TrainArgs
-from finetune.data.loader import Step
-from finetune.distributed import get_rank
 from finetune.errors import SharedError, UserError
-from finetune.hardware import memory_in_use
-from finetune.monitoring.flops import peak_flops
 from finetune.monitoring.readback import Moment, Readback
 from finetune.monitoring.trackers import Trackers
-from finetune.run_dir import read_metrics
+from finetune.ranks.distributed import get_rank
+from finetune.ranks.hardware import memory_in_use
+from finetune.ranks.peak_flops import peak_flops
+from finetune.records import Step
+from finetune.run.folder import read_metrics
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)

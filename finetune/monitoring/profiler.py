@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from finetune.args import TrainArgs
-from finetune.distributed import get_device, get_rank
+from finetune.ranks.distributed import get_device, get_rank
 
 logger = logging.getLogger(__name__)
 

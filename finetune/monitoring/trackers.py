@@ -15,10 +15,10 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from finetune.args import TrainArgs, require
-from finetune.checkpointing.record import Record
-from finetune.distributed import get_rank
 from finetune.errors import import_extra
-from finetune.run_dir import read_metrics
+from finetune.ranks.distributed import get_rank
+from finetune.run.folder import read_metrics
+from finetune.run.record import Record
 
 logger = logging.getLogger(__name__)
 

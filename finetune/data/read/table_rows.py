@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any, NamedTuple, TextIO
 
-from finetune.data.normalise.fields import CHOSEN_NAMES, fold, meaning_of
 from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
 from finetune.data.types import RowError
 from finetune.errors import import_extra
+from finetune.field_names import CHOSEN_NAMES, fold, meaning_of
 
 HEADER_SEARCH_ROWS = 20
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'

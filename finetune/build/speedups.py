@@ -1,0 +1,166 @@
+"""Recompute, offload, tiling, compile and fused kernels, applied to each block from outside.
+
+They replace methods in place, so parameters keep their names and FSDP's hooks stay outside.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from finetune.build.offload import Offloader
+
+Forward = Callable[..., Any]
+
+
+class Keep(IntEnum):
+    """What a block keeps for its backward pass. It computes the rest again."""
+
+    EVERYTHING = 0
+    PRODUCTS = 1  # the outputs of attention and of the large products
+    ATTENTION = 2  # attention's output, the dearest byte for byte; a fused block keeps its inputs too
+    INPUT = 3
+    INPUT_ON_HOST = 4
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    keeps: tuple[Keep, ...]  # for each block
+    tile: int | None = None  # how many tokens go through a feed-forward at a time
+
+    def __str__(self) -> str:
+        levels = (
+            f"{self.keeps.count(keep)} blocks keep {keep.name.lower().replace('_', ' ')}"
+            for keep in sorted(set(self.keeps))
+        )
+        return ", ".join(levels) + (f", feed-forward in tiles of {self.tile}" if self.tile else "")
+
+
+PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
+
+
+def _policy(keep: Keep, lora_rank: int, _: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    name = op.__name__.partition(".")[0]
+    is_dear = name in ("flex_attention", "cudnn_attention") or name.startswith("_scaled_dot_product")
+    if keep == Keep.PRODUCTS and name in PRODUCT_OPS:
+        # An adapter's B widens a few columns: as large to keep as the base product, and nearly free to redo.
+        is_dear = args[name == "addmm"].size(-1) != lora_rank
+    return CheckpointPolicy.MUST_SAVE if is_dear else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _recomputing(forward: Forward, options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
+
+
+def _random_state_option(block: nn.Module) -> dict[str, Any]:
+    """The random state is read on the host, which a CUDA graph cannot do. Only dropout needs it."""
+    has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in block.modules())
+    return {"preserve_rng_state": has_dropout}
+
+
+def _in_tiles(feed: Forward, tile: int, options: dict[str, Any], x: Tensor) -> Tensor:
+    def feed_a_copy(part: Tensor) -> Tensor:  # a view would be compiled apart for its place in `x`
+        return feed(part.clone())
+
+    return torch.cat([_recomputing(feed_a_copy, options, part) for part in x.split(tile)])
+
+
+def _compiled_for_any_length(function: Forward) -> Forward:
+    """The first axis of each tensor argument counts tokens. All else is fixed, which is faster."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*args: Any) -> Any:
+        for leaf in tree_leaves(args):
+            if isinstance(leaf, Tensor):
+                torch._dynamo.maybe_mark_dynamic(leaf, 0)
+        return compiled(*args)
+
+    return call
+
+
+def _allow_recompiles() -> None:
+    """All blocks share a few graphs: first or last, training or not, and for diffusion each size."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
+
+
+def _offload(blocks: Sequence[nn.Module], plan: MemoryPlan, device: torch.device) -> None:
+    offloader = Offloader(device)
+    for block, keep in zip(blocks, plan.keeps, strict=True):
+        if keep == Keep.INPUT_ON_HOST:
+            block.forward = partial(offloader.run, block.forward)
+
+
+def speed_up(
+    blocks: Sequence[Any],
+    plan: MemoryPlan,
+    device: torch.device,
+    lora_rank: int = 0,
+    compile: bool = False,
+    whole_graph: bool = False,
+    flat_tokens: bool = False,
+) -> None:
+    """Blocks that take `flat_tokens` are compiled once for all lengths, and others for each size.
+
+    Where a block compiles to a `whole_graph`, recomputing goes inside it, and the compiler drops what
+    the backward pass does not need. Across a graph break that would silently compile nothing.
+    """
+
+    def compiled(function: Forward) -> Forward:
+        if not compile:
+            return function
+        _allow_recompiles()
+        return _compiled_for_any_length(function) if flat_tokens else torch.compile(function, dynamic=False)
+
+    selective = {
+        keep: {"context_fn": partial(create_selective_checkpoint_contexts, partial(_policy, keep, lora_rank))}
+        for keep in (Keep.PRODUCTS, Keep.ATTENTION)
+    }
+    for block, keep in zip(blocks, plan.keeps, strict=True):
+        random_state = _random_state_option(block)
+        options = random_state | selective.get(keep, {})
+        if plan.tile:  # compiled in halves, so that the compiler cannot overlap the tiles
+            block.mix = compiled(block.mix)
+            block.feed = partial(_in_tiles, compiled(block.feed), plan.tile, random_state)
+            block.forward = partial(_recomputing, block.forward, options)
+        elif keep == Keep.EVERYTHING:
+            block.forward = compiled(block.forward)
+        elif whole_graph:
+            block.forward = partial(compiled(_recomputing), block.forward, options)
+        else:
+            block.forward = partial(_recomputing, compiled(block.forward), options)
+    _offload(blocks, plan, device)
+
+
+def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
+    """In place of `speed_up`, for blocks with fused LoRA. They keep no more than products anyway.
+
+    Recomputing stays outside the compiler, which would silently keep what their kernels make.
+    """
+    from model.kernels import fused_lora  # imports Triton
+
+    _allow_recompiles()
+    for block, keep in zip(blocks, plan.keeps, strict=True):
+        options = _random_state_option(block)
+        block.mix = partial(fused_lora.mix, block, _compiled_for_any_length(block.attention.mix_heads))
+        block.feed = partial(fused_lora.feed, block)
+        if plan.tile:
+            block.feed = partial(_in_tiles, block.feed, plan.tile, options)
+        elif keep == Keep.ATTENTION:
+            block.feed = partial(_recomputing, block.feed, options)
+        if keep >= Keep.INPUT:
+            block.forward = partial(_recomputing, block.forward, options)
+    _offload(blocks, plan, device)
+
+
+def undo_speed_up(blocks: Sequence[nn.Module]) -> None:
+    for block in blocks:
+        for method in ("forward", "mix", "feed"):
+            vars(block).pop(method, None)

@@ -1,0 +1,100 @@
+"""Conversations and documents to tokens. docs/templates.md explains the rules."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from finetune.data.types import Conversation, Message, Sample
+from finetune.errors import UserError
+
+# What to download from the Hub.
+TOKENIZER_FILES = [
+    "tekken.json",
+    "tokenizer.model*",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "params.json",
+]
+
+
+class Tokenizer(Protocol):
+    """Pickles. The encoders add to `notes` a fixed phrase for each thing worth counting about a row."""
+
+    stop_ids: list[int]  # the first one ends a trained reply
+    vocab_size: int  # the largest id + 1
+    notices: list[str]  # to tell the user once
+    fingerprint: str  # changes whenever the output could
+
+    def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
+        """Trains each reply once, after exactly its serving prompt. Raises RowError."""
+
+    def encode_text(self, text: str, notes: set[str]) -> Sample:
+        """A whole document, between the model's begin token (if it uses one) and its end token."""
+
+    def encode_prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
+        """The serving prompt. Raises UserError."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Keeps control tokens."""
+
+    def token_id(self, text: str) -> int | None:
+        """The vocabulary entry that spells `text`, if there is one."""
+
+    def save(self, folder: Path) -> None:
+        """Writes what `load_tokenizer` or a server needs to produce the trained tokens."""
+
+
+def load_tokenizer(
+    folder: Path,
+    chat_template: str = "",
+    chat_template_kwargs: dict[str, Any] | None = None,
+    date: str = "",
+    dynamic_chunk_fn_call: bool = True,
+) -> Tokenizer:
+    """`chat_template` is "" (the model's own), "chatml" or a file. `date` is an ISO date, or "" for today."""
+    folder = Path(folder)
+    mistral_file = _mistral_file(folder)
+    if mistral_file and not chat_template:
+        if chat_template_kwargs:
+            raise UserError(
+                f"`chat_template_kwargs` cannot apply: {mistral_file} has Mistral's fixed chat format, "
+                "not a template. Remove the setting."
+            )
+        from finetune.data.tokenize.mistral import MistralTokenizer
+
+        return MistralTokenizer(mistral_file, dynamic_chunk_fn_call)
+
+    if not (folder / "tokenizer.json").is_file():
+        if mistral_file:
+            raise UserError(
+                f"`chat_template` needs a tokenizer.json, and {folder} has only {mistral_file.name}, "
+                "which has Mistral's fixed chat format. Remove the setting."
+            )
+        raise UserError(
+            f"{folder} has no tokenizer that can be read. "
+            "Copy the model's tokenizer.json, tekken.json or tokenizer.model.v* there."
+        )
+    from finetune.data.tokenize.template import load_template_tokenizer
+
+    kwargs = chat_template_kwargs or {}
+    return load_template_tokenizer(folder, chat_template, kwargs, date, dynamic_chunk_fn_call)
+
+
+def _mistral_file(folder: Path) -> Path | None:
+    if (folder / "tekken.json").is_file():
+        return folder / "tekken.json"
+    versions = [
+        (int(match[1]), path)
+        for path in folder.glob("tokenizer.model.v*")
+        if (match := re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix))
+    ]
+    if versions:
+        return max(versions)[1]
+    # Llama 2 has a tokenizer.model too, so the plain name is Mistral's only in a native folder.
+    native = (folder / "params.json").is_file() and not (folder / "tokenizer.json").is_file()
+    return folder / "tokenizer.model" if native and (folder / "tokenizer.model").is_file() else None

@@ -1,0 +1,150 @@
+"""`finetune generate` for a diffusion model: an image or a video for each prompt."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from finetune.args import require, require_at_least
+from finetune.config import convert
+from finetune.data.tokenize.vocabulary import read_json
+from finetune.diffusion.families import Size
+from finetune.diffusion.listing import LARGEST, read_text
+from finetune.diffusion.media import write_video
+from finetune.diffusion.pipeline import Pipeline, require_extra
+from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
+from finetune.errors import UserError
+from finetune.inference.saved import chosen_checkpoint
+from finetune.inference.session import log_to_stderr, require_known, require_new_file
+from finetune.ranks.distributed import get_device, get_rank, get_world_size, join_ranks, together
+from finetune.ranks.hardware import resolve_dtype
+from finetune.run.manifest import MANIFEST, Manifest
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Options:
+    """None leaves the choice to the pipeline."""
+
+    prompt: str = ""
+    prompts: str = ""
+    out: str = ""
+    base: str = ""
+    seed: int = 0
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    fps: int | None = None
+    param_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+
+    def __post_init__(self) -> None:
+        require(bool(self.prompt) != bool(self.prompts), "--prompt TEXT", "or `--prompts FILE` is needed")
+        require(bool(self.out), "--out", "is needed: a new folder for the images or videos")
+        require_at_least(self, 1, "height", "width", "frames", "steps", "fps", prefix="--")
+        require_at_least(self, 0, "seed", "guidance", prefix="--")
+        for key, most in LARGEST._asdict().items():
+            require((getattr(self, key) or 0) <= most, f"--{key}", f"must be at most {most}")
+
+
+def generate_media(path: str, given: Mapping[str, Any]) -> None:
+    join_ranks()
+    log_to_stderr()
+    with together():
+        names = [field.name for field in fields(Options)]
+        require_known(given, names, ())
+        options: Options = convert(dict(given), Options, "")
+        require_new_file(options.out)
+        prompts = _numbered_prompts(options)
+        pipeline, tuned = _find(path, options.base)
+        arguments = _sampling_arguments(options, pipeline)
+    out, is_video = Path(options.out).expanduser(), pipeline.family.is_video
+    rows = [
+        {"file_name": f"{line:04d}.{'mp4' if is_video else 'png'}", "caption": text} for line, text in prompts
+    ]
+    with together():
+        pipe = _load(pipeline, tuned, resolve_dtype(options.param_dtype, get_device()))
+    with together():
+        out.mkdir(exist_ok=True)
+        for index in range(get_rank(), len(rows), get_world_size()):
+            generator = torch.Generator().manual_seed(options.seed + index)
+            result = pipe(prompt=rows[index]["caption"], generator=generator, output_type="pil", **arguments)
+            if is_video:
+                write_video(out / rows[index]["file_name"], result.frames[0], options.fps or 16)
+            else:
+                result.images[0].save(out / rows[index]["file_name"])
+        if get_rank() == 0:
+            (out / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    logger.info(f"Wrote {len(rows)} file(s) to {out}")
+
+
+def _numbered_prompts(options: Options) -> list[tuple[int, str]]:
+    file = Path(options.prompts).expanduser()
+    is_table = file.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+    require(not is_table, "--prompts", "must be a text file with one prompt on each line")
+    lines = read_text(file).split("\n") if options.prompts else [options.prompt]
+    prompts = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    require(bool(prompts), "--prompts" if options.prompts else "--prompt", "holds no prompt")
+    return prompts
+
+
+def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
+    """The pipeline, and the `diffusers/` folder of a checkpoint."""
+    folder = Path(path).expanduser().resolve()
+    if (folder / "checkpoints").is_dir():
+        folder = chosen_checkpoint(folder / "checkpoints")
+        logger.info(f"Using {folder}")
+    folder = folder / "diffusers" if (folder / "diffusers").is_dir() else folder
+    if not (folder / BASE).is_file() and not (folder / ADAPTER).is_file():
+        require(not base, "--base", "has no use with a whole pipeline")
+        return Pipeline(path), None
+    if get_rank() == 0 and (folder.parent / MANIFEST).is_file():
+        manifest = Manifest.read(folder.parent)
+        for name in manifest.files:
+            if name.startswith("diffusers/") and not manifest.holds(folder.parent, name):
+                raise UserError(
+                    f"{folder.parent / name} is damaged. Copy it again, or give an earlier checkpoint"
+                )
+    described = read_json(folder / BASE)
+    if not base and described.get("version") != BASE_VERSION:
+        raise UserError(f"{folder} has no {BASE} that this release reads. Name the base model with --base")
+    try:
+        return Pipeline(base) if base else Pipeline(
+            described["model_id_or_path"], described["commit"]
+        ), folder
+    except (UserError, OSError) as error:
+        raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
+
+
+def _sampling_arguments(options: Options, pipeline: Pipeline) -> dict[str, Any]:
+    for key in ("frames", "fps"):
+        require(pipeline.family.is_video or not getattr(options, key), f"--{key}", "is for video models")
+    asked = (options.frames, options.height, options.width)
+    valid = pipeline.family.nearest_valid(Size(*(number or 1 for number in asked)))
+    arguments = {"num_inference_steps": options.steps, "guidance_scale": options.guidance}
+    for key, number, nearest in zip(Size._fields, asked, valid, strict=True):
+        arguments["num_frames" if key == "frames" else key] = number and nearest
+        if number and number != nearest:
+            logger.warning(f"--{key} {number} becomes {nearest}, the nearest that the model takes")
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def _load(pipeline: Pipeline, tuned: Path | None, dtype: torch.dtype) -> Any:
+    pipeline.fetch()
+    if tuned and (tuned / "transformer").is_dir():
+        kind = type(pipeline.family.pipe.transformer)
+        transformer = kind.from_pretrained(tuned / "transformer", dtype=dtype, use_safetensors=True)
+        pipe = pipeline.load(dtype, transformer=transformer)
+    else:
+        pipe = pipeline.load(dtype)
+        if tuned:
+            require_extra("peft")
+            pipe.load_lora_weights(tuned, weight_name=ADAPTER, use_safetensors=True)
+    pipe.set_progress_bar_config(disable=True if get_rank() else None)
+    return pipe.to(get_device())

@@ -1,0 +1,52 @@
+"""All that a run reads before it needs weights. `finetune check` stops here."""
+
+from dataclasses import dataclass
+
+from finetune.args import TrainArgs
+from finetune.build.adapters import target_projections
+from finetune.build.hub import ModelSource, find_model
+from finetune.build.quantise import check_base_dtype
+from finetune.build.train_tokens import token_ids_to_train
+from finetune.data.dataset import Datasets, load_datasets
+from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from finetune.errors import UserError
+from finetune.ranks.degrees import require_model_splits
+
+
+@dataclass
+class Inputs:
+    model_source: ModelSource
+    tokenizer: Tokenizer
+    datasets: Datasets
+    trained_token_ids: list[int]
+    notices: list[str]
+
+
+def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") -> Inputs:
+    source = find_model(args.model_id_or_path, hub_commit)
+    target_projections(args.lora, source.args.moe is not None)
+    check_base_dtype(args.base_dtype, source.args)
+    require_model_splits(args.parallel, source.args, args.base_dtype)
+    tokenizer = load_tokenizer(
+        source.folder,
+        args.chat_template,
+        args.chat_template_kwargs,
+        date,
+        args.data.instruct.dynamic_chunk_fn_call,
+    )
+    if tokenizer.vocab_size > source.args.vocab_size:
+        raise UserError(
+            f"The tokenizer in {source.name} has {tokenizer.vocab_size} tokens, but the model has rows for "
+            f"only {source.args.vocab_size}. Use the tokenizer that the model was published with"
+        )
+    token_ids = token_ids_to_train(args.lora.train_tokens, tokenizer)
+    datasets = load_datasets(args, tokenizer)
+
+    notices = list(tokenizer.notices)
+    longest = max(int(data.sizes.max()) for data in datasets.train)
+    if source.args.max_positions and longest > source.args.max_positions:
+        notices.append(
+            f"The longest sample has {longest} tokens, but the model was made for "
+            f"{source.args.max_positions}. Lower `seq_len` unless you mean to extend its context."
+        )
+    return Inputs(source, tokenizer, datasets, token_ids, notices)

@@ -1,0 +1,182 @@
+"""Records a micro-batch's pass as a CUDA graph, so that the host launches one thing and not thousands.
+
+Whatever differs between micro-batches of one size is data in tensors that keep their addresses: the
+tokens, the forest and the rows to train. The loss and the gradient come out in two more such tensors.
+"""
+
+import gc
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.errors import in_brief
+from finetune.language.passes import ROW_MULTIPLE, DeviceBatch, Passes, made_up_batch, round_up
+from finetune.records import Batch
+from model.cudnn_attention import LONG_DOCUMENT
+
+logger = logging.getLogger(__name__)
+
+ROW_COUNTS = 8  # the trained rows are padded to one of so many shares of a full micro-batch
+TOLERANCE = 0.01  # a replay runs the very same kernels, but a few of those add up in no fixed order
+
+
+class Size(NamedTuple):
+    tokens: int
+    rows: int
+    is_long_document: bool  # which takes another attention kernel
+    trains: bool
+
+
+@dataclass
+class Recording:
+    inputs: DeviceBatch
+    launch: Callable[[], None]
+
+    def replay(self, batch: DeviceBatch) -> None:
+        torch._foreach_copy_(self.inputs.tensors(), batch.tensors())
+        self.launch()
+
+
+class Recorder:
+    """All that needs a GPU. Nothing made in the pool may outlive its pass: the next replay overwrites it."""
+
+    def __init__(self) -> None:
+        gc.collect()  # an earlier run's graphs must not be freed in the middle of a recording
+        torch.cuda.empty_cache()
+        self.pool: Any = torch.cuda.MemPool()
+        self.stream = torch.cuda.Stream()
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        # The pool serves one thread and one stream, so the backward pass stays on this thread.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self.stream), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            torch.cuda.current_stream().wait_stream(self.stream)
+
+    def run(self, work: Callable[[], None]) -> None:
+        """An ordinary pass, in the recordings' memory. Beside it, a run would need the room twice."""
+        with self._on_own_stream(), torch.cuda.use_mem_pool(self.pool):
+            work()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(graph, self.pool.id, self.stream, capture_error_mode="thread_local")
+        with self._on_own_stream(), capture, _refusing_to_wait():
+            work()
+        return graph.replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Waiting for the device in a recording leaves CUDA in a bad state. This raises before it can."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+class Replayer:
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self.params = [param for param in passes.model.parameters() if param.requires_grad]
+        sizes = [param.numel() for param in self.params]
+        self.gradient = torch.zeros(sum(sizes), dtype=passes.dtype, device=passes.device)
+        parts = zip(self.gradient.split(sizes), self.params, strict=True)
+        self.grads = [part.view_as(param) for part, param in parts]
+        self.loss = torch.zeros((), device=passes.device)
+        self.factor = torch.ones((), device=passes.device)
+        self.row_multiple = round_up(passes.full_tokens / ROW_COUNTS, ROW_MULTIPLE)
+        self.recordings: dict[Size, Recording] = {}
+        self.attempts = 0
+        self.recorder: Recorder | None = Recorder()  # None after a failure
+
+        # The largest pass goes first, so that the pool's blocks are large enough for all that follow.
+        tokens = passes.padded_length(passes.full_tokens)
+        largest = passes.to_device(passes.padded(made_up_batch(tokens, tokens), self.row_multiple))
+        self.recorder.run(partial(self._pass, largest, trains=True))
+
+    @property
+    def works(self) -> bool:
+        return self.recorder is not None
+
+    def score(self, batch: Batch) -> Tensor:
+        """The batch's summed loss, with no gradient."""
+        return self._run(batch, trains=False)
+
+    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        """The batch's summed loss. As autograd would, it adds the gradient times `factor` to each `grad`."""
+        earlier = None if self.params[0].grad is None else self.gradient.clone()
+        self.factor.copy_(factor)
+        loss = self._run(batch, trains=True)
+        if earlier is not None:
+            self.gradient += earlier
+        for param, grad in zip(self.params, self.grads, strict=True):
+            param.grad = grad
+        return loss
+
+    def _run(self, batch: Batch, trains: bool) -> Tensor:
+        batch = self.passes.padded(batch, self.row_multiple)
+        tokens = len(batch.x)
+        is_long_document = tokens >= LONG_DOCUMENT and batch.positions[-1] == tokens - 1
+        size = Size(tokens, len(batch.rows), bool(is_long_document), trains)
+        on_device = self.passes.to_device(batch)
+        if size in self.recordings:
+            self.recordings[size].replay(on_device)
+        else:
+            self._first_of_its_size(on_device, size)
+        return self.loss.clone()
+
+    def _pass(self, batch: DeviceBatch, trains: bool) -> None:
+        loss = self.passes.loss_on_device(batch)
+        self.loss.copy_(loss.detach())
+        if trains:
+            grads = torch.autograd.grad(loss * self.factor, self.params)
+            torch.cat([grad.flatten() for grad in grads], out=self.gradient)
+
+    def _first_of_its_size(self, batch: DeviceBatch, size: Size) -> None:
+        """Takes this batch's result from an ordinary pass, and keeps a recording that agrees with it."""
+        assert self.recorder
+        self.attempts += 1
+        device = self.passes.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # for the same dropout twice
+            self.recorder.run(partial(self._pass, batch, size.trains))
+        outputs = [self.loss, self.gradient] if size.trains else [self.loss]
+        wanted = [output.clone() for output in outputs]
+        if not all(output.isfinite().all() for output in wanted):
+            return  # as after an overflow in fp16. A later batch can be compared
+
+        # Recorded on another batch, so that whatever a recording wrongly holds on to shows up.
+        other = self.passes.to_device(made_up_batch(size.tokens, size.rows, size.is_long_document))
+        try:
+            recording = Recording(other, self.recorder.record(partial(self._pass, other, size.trains)))
+            for output in outputs:
+                output.fill_(torch.nan)  # or a replay that did nothing would pass
+            recording.replay(batch)
+            problem = "" if all(map(_is_close, outputs, wanted)) else "a replay differs from an ordinary pass"
+        except RuntimeError as error:
+            problem = f"recording failed ({in_brief(error)})"
+        torch._foreach_copy_(outputs, wanted)
+        if problem:
+            logger.warning(f"Going on without CUDA graphs, as {problem}. Only the speed is affected")
+            self.recordings.clear()
+            self.recorder = None
+        else:
+            self.recordings[size] = recording
+
+
+def _is_close(got: Tensor, wanted: Tensor) -> bool:
+    distance = torch.linalg.vector_norm(got - wanted, dtype=torch.float32)
+    return bool(distance <= TOLERANCE * torch.linalg.vector_norm(wanted, dtype=torch.float32))

@@ -1,0 +1,78 @@
+"""Tensor parallelism: each rank computes some of a module's heads or hidden columns.
+
+Only the large matrices are stored split. Adapters and biases stay whole, and a rank uses its slice.
+Every rank ends with the same loss, so the caller divides that by the number of ranks; from there
+back, each rank's gradient is a part of the true one, as finetune/ranks/mesh.py expects.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from finetune.shards import local_part
+from model.lora import LoRALinear
+from model.moe import MoeLayer, grouped_product
+from model.quantised import QuantisedLinear
+from model.transformer import Transformer
+
+OUTPUTS, INPUTS = -2, -1  # the axes of a weight
+
+
+class _Sum(torch.autograd.Function):
+    """Adds up the ranks' parts: of the output going forward, and of its gradient going back."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        return collectives.wait_tensor(collectives.all_reduce(part, "sum", mesh))
+
+    @staticmethod
+    def backward(ctx: Any, part: Tensor) -> tuple[Tensor, None]:
+        return collectives.wait_tensor(collectives.all_reduce(part, "sum", ctx.mesh)), None
+
+
+def _own_product(linear: Any, axis: int, rank: int, ranks: int, x: Tensor, *group_ends: Tensor) -> Tensor:
+    weight = linear.weight
+    weight = weight.to_local() if isinstance(weight, DTensor) else weight.chunk(ranks, axis)[rank]
+    if isinstance(linear, QuantisedLinear):
+        output = linear.product(x, weight, local_part(linear.scales), *group_ends)
+    else:
+        output = grouped_product(x, weight, *group_ends) if group_ends else F.linear(x, weight)
+    if (bias := getattr(linear, "bias", None)) is None:
+        return output
+    return output + (bias.chunk(ranks)[rank] if axis == OUTPUTS else bias / ranks)
+
+
+def _split_linear(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
+    layers = [linear]
+    if isinstance(linear, LoRALinear):
+        layers = [linear.base, linear.lora_B if axis == OUTPUTS else linear.lora_A]
+    for name, param in list(layers[0].named_parameters()):
+        if param.dim() > 1 and param.size(axis) > 1:  # not a bias, nor the one scale of a whole row
+            split = distribute_tensor(param.detach(), mesh, [Shard(param.dim() + axis)], src_data_rank=None)
+            setattr(layers[0], name, nn.Parameter(split, param.requires_grad))
+    for layer in layers:
+        vars(layer)["forward"] = partial(_own_product, layer, axis, mesh.get_local_rank(), mesh.size())
+
+
+def split_module(module: nn.Module, widening: Sequence[str], narrowing: str, mesh: DeviceMesh) -> None:
+    """Between its `widening` linear layers and the `narrowing` one, a module must treat slices apart."""
+    for name in widening:
+        _split_linear(module.get_submodule(name), OUTPUTS, mesh)
+    _split_linear(module.get_submodule(narrowing), INPUTS, mesh)
+    module.register_forward_hook(lambda _, inputs, part: _Sum.apply(part, mesh))
+
+
+def split_transformer(model: Transformer, mesh: DeviceMesh) -> None:
+    for block in model.layers:
+        split_module(block.get_submodule("attention"), ("wq", "wk", "wv"), "wo", mesh)
+        feed_forward = block.get_submodule("feed_forward")
+        within = "experts." if isinstance(feed_forward, MoeLayer) else ""
+        split_module(feed_forward, (f"{within}w1", f"{within}w3"), f"{within}w2", mesh)

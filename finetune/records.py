@@ -1,0 +1,70 @@
+"""Plain records that cross between folders. They know nothing of where they come from or go."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Position:
+    """All that is needed to carry on. Samples are counted by their place in the epoch's order."""
+
+    epoch: int = 0
+    drawn: int = 0
+    waiting: tuple[int, ...] = ()  # drawn, but not packed yet
+
+
+@dataclass
+class Batch:
+    x: np.ndarray  # tokens, depth first
+    y: np.ndarray  # the token after each, in the first sample that runs through it
+    positions: np.ndarray
+    # One entry for each distinct prediction to train. A row recurs where samples part.
+    rows: np.ndarray
+    targets: np.ndarray
+    counts: np.ndarray  # how many samples make that prediction
+
+    @property
+    def sizes(self) -> list[int]:
+        """The length of each tree. With `y` and `y_mask`, this describes a batch that shares nothing."""
+        return np.diff(np.flatnonzero(self.positions == 0), append=len(self.x)).tolist()
+
+    @property
+    def y_mask(self) -> np.ndarray:
+        return np.isin(np.arange(len(self.x)), self.rows[self.counts > 0])
+
+    def padded(self, length: int) -> "Batch":
+        """Padding trains nothing. It continues a lone document, which so keeps its faster kernel."""
+        padding = np.arange(length - len(self.x))
+        start = len(self.x) if self.positions[-1] == len(self.x) - 1 else 0
+        x, y = (np.pad(tokens, (0, len(padding)), mode="wrap") for tokens in (self.x, self.y))
+        return replace(self, x=x, y=y, positions=np.concatenate([self.positions, start + padding]))
+
+
+@dataclass
+class Step:
+    batches: list[Any]  # this rank's micro-batches; it may have none
+    count: int  # what the summed loss is divided by: the trained tokens of all ranks
+    tokens: int  # of all ranks, without padding and before any sharing
+    epochs_done: float
+    position: Position  # where the next step starts
+    computed_tokens: int = 0  # of all ranks, after sharing
+    flops: float = 0  # of this rank, without recomputing
+
+
+@dataclass
+class RunPlan:
+    packs_per_step: int
+    total_steps: int
+
+
+@dataclass
+class TrainedWeights:
+    """The fp32 masters, whole and one at a time, under the model's own parameter names."""
+
+    shapes: Mapping[str, torch.Size]
+    read: Callable[[str], Tensor]

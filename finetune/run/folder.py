@@ -1,0 +1,139 @@
+"""A run's folder: which ranks share it, its lock, and the files beside the checkpoints."""
+
+import fcntl
+import json
+import logging
+import shutil
+import uuid
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.args import TrainArgs
+from finetune.errors import SettingError
+from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
+from finetune.run.find import read_record
+from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk, write_atomically
+from finetune.run.record import Record, changed_settings
+
+logger = logging.getLogger(__name__)
+
+METRICS_FILES = ("metrics.train.jsonl", "metrics.eval.jsonl")
+SUMMARY_FILE = "summary.txt"
+
+
+class RunDir:
+    """Machines may each have a disk of their own. On each disk, the lowest rank is the folder's keeper."""
+
+    def __init__(self, args: TrainArgs, exit_stack: ExitStack) -> None:
+        self.path = Path(args.run_dir).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.scratch = self.checkpoints / ".scratch.partial"
+        with together():
+            _require_our_folder(args)
+            self.path.mkdir(parents=True, exist_ok=True)
+        self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())  # for each rank
+        self.is_keeper = self.keepers[get_rank()] == get_rank()
+        with together():
+            if any(self.keepers) and not (args.ckpt_store or args.no_ckpt):
+                raise SettingError("run_dir", "is not shared by all machines. Share it, or set `ckpt_store`")
+            if self.is_keeper:
+                self._lock(exit_stack)
+
+    def _lowest_rank_on_this_disk(self) -> int:
+        if get_world_size() == 1:
+            return 0
+        marks = [self.path / name for name in from_all_ranks(f".rank-{uuid.uuid4().hex}")]
+        try:
+            with together():
+                marks[get_rank()].touch()
+            with together():
+                return next(rank for rank, mark in enumerate(marks) if mark.exists())
+        finally:
+            marks[get_rank()].unlink(missing_ok=True)
+
+    def _lock(self, exit_stack: ExitStack) -> None:
+        """The system drops the lock when its process ends, however it ends."""
+        file = exit_stack.enter_context((self.path / ".lock").open("a"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SettingError(
+                "run_dir", f"is {self.path}, which a live run is using. Stop it, or choose another folder"
+            ) from None
+        except OSError as error:
+            logger.warning(f"{self.path} cannot be locked ({error}). Make sure that no other run uses it")
+
+    def logged(self) -> Record | None:
+        """The record of an earlier start, with the last step that it logged. Nothing, if it logged none."""
+        rows = read_metrics(self.path, "train")
+        if not rows or not (self.path / "run.json").exists():
+            return None
+        record = read_record(self.path / "run.json")
+        record.step = rows[-1]["step"]
+        return record
+
+    def write_record(self, args: TrainArgs, record: Record) -> None:
+        write_atomically(self.path / "run.json", record.encode())
+        settings = yaml.safe_dump(asdict(args), sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "args.yaml", settings.encode())
+
+    def write_summary(self, text: str) -> None:
+        with together():
+            if get_rank() == 0:
+                write_atomically(self.path / SUMMARY_FILE, text.encode(errors="backslashreplace"))
+
+    def restore_metrics(self, checkpoint: Path | None) -> None:
+        """Steps after the checkpoint will be logged again, so the files go back to its copies."""
+        for name in METRICS_FILES:
+            if checkpoint and (checkpoint / "state" / name).is_file():
+                write_atomically(self.path / name, (checkpoint / "state" / name).read_bytes())
+            else:
+                (self.path / name).unlink(missing_ok=True)
+
+    def tidy(self, step: int) -> None:
+        """Clears unfinished saves away. A checkpoint later than `step` is damaged, and is set aside."""
+        for partial in self.checkpoints.glob(".*.partial"):
+            shutil.rmtree(partial, ignore_errors=True)
+        for later in steps_on_disk(self.checkpoints):
+            if later > step:
+                aside = self.checkpoints / f"damaged_{later:06d}"
+                shutil.rmtree(aside, ignore_errors=True)
+                (self.checkpoints / checkpoint_name(later)).rename(aside)
+
+
+def _require_our_folder(args: TrainArgs) -> Path:
+    folder = Path(args.run_dir).expanduser()
+    if not args.run_dir:
+        raise SettingError("run_dir", "is missing. Name a folder for the run's checkpoints and metrics")
+    if folder.exists() and not folder.is_dir():
+        raise SettingError("run_dir", f"is {folder}, which is a file. Name a folder")
+    if not (folder / "run.json").exists() and not any(folder.glob(f"checkpoints/*/{MANIFEST}")):
+        for name in ("args.yaml", *METRICS_FILES):
+            if (folder / name).exists():
+                raise SettingError("run_dir", f"holds another run's {name}. Choose another folder")
+    return folder
+
+
+def require_free_run_dir(args: TrainArgs) -> None:
+    """For a dry run: no run is there, or one that these settings would carry on. It changes nothing."""
+    folder = _require_our_folder(args)
+    has_begun = steps_on_disk(folder / "checkpoints") or read_metrics(folder, "train")
+    if has_begun and args.resume.strict and (folder / "run.json").exists():  # noqa: SIM102
+        if changes := "; ".join(changed_settings(args, read_record(folder / "run.json")).values()):
+            raise SettingError("run_dir", f"holds a run that differs: {changes}. Choose another folder")
+
+
+def read_metrics(run_dir: Path, kind: str) -> list[dict[str, Any]]:
+    """Without a last line that a kill cut short."""
+    path = run_dir / f"metrics.{kind}.jsonl"
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            break
+    return rows

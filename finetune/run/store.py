@@ -1,0 +1,170 @@
+"""A run's checkpoints in object storage. Nothing is renamed there: one counts once its manifest exists."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import SettingError, UserError, import_extra
+from finetune.run.manifest import (
+    MANIFEST,
+    MAX_JSON_BYTES,
+    Damaged,
+    Manifest,
+    checkpoint_name,
+    publish,
+    steps_in,
+    sync,
+    unfinished,
+    write_atomically,
+)
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60, 60)
+
+
+class Store:
+    def __init__(self, url: str, setting: str = "ckpt_store") -> None:
+        from fsspec.core import url_to_fs
+
+        self.url, self.setting, self.waits = url.rstrip("/"), setting, RETRY_SECONDS
+        self.token = uuid.uuid4().hex
+        self.is_s3 = url.startswith(("s3://", "s3a://"))
+        options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
+        if self.is_s3:
+            import_extra("s3fs", "s3", f"`{setting}` on S3")
+            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}  # retried here, aloud
+        try:
+            self.fs, self.root = url_to_fs(self.url, **options)
+        except (ValueError, ImportError) as error:
+            raise SettingError(setting, f"is {url}, which cannot be opened: {error}") from error
+
+    def check_access(self) -> None:
+        """Without retries: a wrong address or key should be heard of at once."""
+        probe, self.waits = f".probe-{self.token}", ()
+        try:
+            self._write(probe, b"probe")
+            if self._read(probe) != b"probe":
+                raise SettingError(self.setting, f"is {self.url}, which does not give back what is written")
+            self._remove(probe)
+        finally:
+            self.waits = RETRY_SECONDS
+
+    def claim(self) -> None:
+        """A store cannot tell a dead run from a live one. So the newest start wins, and the other stops."""
+        self._write("owner", self.token.encode())
+
+    def require_claim(self) -> None:
+        if self._read("owner") not in (None, self.token.encode()):
+            raise SettingError(
+                self.setting, f"is {self.url}, which another start has taken over. Give each run its own"
+            )
+
+    def steps(self) -> list[int]:
+        return [step for step in self._folders() if self._try(self.fs.exists, self._path(step, MANIFEST))]
+
+    def place(self, step: int) -> str:
+        return f"{self.url}/checkpoints/{checkpoint_name(step)}"
+
+    def read(self, step: int, name: str) -> bytes:
+        content = self._read(f"checkpoints/{checkpoint_name(step)}/{name}")
+        if content is None:
+            raise Damaged(f"{self.place(step)} is damaged: it has no {name}")
+        return content
+
+    def manifest(self, step: int) -> Manifest:
+        return Manifest.decode(self.read(step, MANIFEST), self.place(step))
+
+    def upload(self, step: int, folder: Path, names: Iterable[str]) -> None:
+        for name in names:
+            self._make_parent(self._path(step, name))
+            self._try(self.fs.put_file, str(folder / name), self._path(step, name))
+
+    def commit(self, step: int, manifest: Manifest) -> None:
+        self._write(f"checkpoints/{checkpoint_name(step)}/{MANIFEST}", manifest.encode())
+
+    def mark(self, name: str, content: bytes | None) -> None:
+        """Writes or removes a small file beside the checkpoints."""
+        if content:
+            self._write(f"checkpoints/{name}", content)
+        else:
+            self._try(self.fs.rm_file, f"{self.root}/checkpoints/{name}", may_be_absent=True)
+
+    def withdraw(self, step: int) -> None:
+        self._remove(f"checkpoints/{checkpoint_name(step)}/{MANIFEST}")
+
+    def download(self, step: int, final: Path) -> None:
+        """Makes `final` a whole copy, fetching only the files that it lacks or has wrong."""
+        manifest = self.manifest(step)
+        folder = final if final.exists() else unfinished(final)
+        logger.info(f"Fetching {self.place(step)}")
+        for name in manifest.files:
+            if manifest.holds(folder, name):
+                continue
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            self._try(self.fs.get_file, self._path(step, name), str(folder / name), may_be_absent=True)
+            if not manifest.holds(folder, name):
+                raise Damaged(
+                    f"{self.place(step)} is damaged: {name} is missing or does not match its checksum"
+                )
+            sync(folder / name)
+        if folder == final:
+            write_atomically(final / MANIFEST, manifest.encode())
+        else:
+            publish(final, manifest)
+
+    def prune(self, keep: int | None, newest: int, best: int | None = None) -> None:
+        """Uploads that were cut short go too."""
+        kept = [step for step in self.steps() if step <= newest][-(keep or 0) :]
+        for step in self._folders():
+            if step < newest and step not in (*kept, best):
+                self.withdraw(step)
+                self._remove(f"checkpoints/{checkpoint_name(step)}")
+
+    def _path(self, step: int, name: str) -> str:
+        return f"{self.root}/checkpoints/{checkpoint_name(step)}/{name}"
+
+    def _folders(self) -> list[int]:
+        paths = self._try(self.fs.ls, f"{self.root}/checkpoints", detail=False, may_be_absent=True)
+        return steps_in(path.rstrip("/").rpartition("/")[2] for path in paths or ())
+
+    def _read(self, name: str) -> bytes | None:
+        return self._try(self.fs.cat_file, f"{self.root}/{name}", end=MAX_JSON_BYTES, may_be_absent=True)
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._make_parent(f"{self.root}/{name}")
+        self._try(self.fs.pipe_file, f"{self.root}/{name}", content)
+
+    def _remove(self, name: str) -> None:
+        # `rm` would read brackets or a star in the URL as a pattern.
+        for path in self._try(self.fs.find, f"{self.root}/{name}", may_be_absent=True) or ():
+            self._try(self.fs.rm_file, path, may_be_absent=True)
+        if not self.is_s3:
+            for folder in sorted(self.fs.find(f"{self.root}/{name}", withdirs=True), reverse=True):
+                with suppress(OSError):
+                    self.fs.rmdir(folder)
+
+    def _make_parent(self, path: str) -> None:
+        if not self.is_s3:  # it has no folders, and s3fs would create a misspelt bucket
+            self._try(self.fs.makedirs, path.rpartition("/")[0], exist_ok=True)
+
+    def _try(self, action: Callable[..., Any], *args: Any, may_be_absent: bool = False, **kwargs: Any) -> Any:
+        waits = iter(self.waits)
+        while True:
+            try:
+                return action(*args, **kwargs)
+            except Exception as error:  # each back end raises its own kinds
+                if may_be_absent and isinstance(error, FileNotFoundError):
+                    return None
+                wait = next(waits, None)
+                if wait is None or isinstance(error, FileNotFoundError | PermissionError):
+                    raise UserError(
+                        f"Cannot use `{self.setting}` {self.url}: {error or type(error).__name__}. Check the "
+                        "URL, the server and the credentials in the environment, then run the same command"
+                    ) from error
+                logger.warning(f"{self.url} failed ({error}). Trying again in {wait} s")
+                time.sleep(wait)

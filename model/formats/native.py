@@ -1,0 +1,120 @@
+"""Mistral's params.json and tensor layout, which our checkpoints use for every family."""
+
+import re
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import Tensor
+
+from model.args import MAX_LAYERS, ModelArgs, ModelError, MoeArgs, RopeArgs, refuse_fields, require_count
+from model.formats.hf import FAMILIES, ORIGINAL_LENGTH, yarn_gain
+
+OUR_KEY = "lean_finetune"  # holds what Mistral's own keys cannot say
+OUR_VERSION = 1
+SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "norm_eps", "vocab_size")
+KNOWN_KEYS = {*SIZES, "rope_theta", "sliding_window", "_sliding_window", "moe", "yarn", "tied_embeddings"}
+KNOWN_KEYS |= {"max_position_embeddings", "max_seq_len", "max_batch_size", "model_type", OUR_KEY}
+NEUTRAL_VALUES = {"activation": "silu", "model_type": "transformer", "causal": True, "use_biases": False}
+
+
+def args_from_params(params: dict[str, Any]) -> ModelArgs:
+    refuse_fields(params, dict.fromkeys(params.keys() - KNOWN_KEYS) | NEUTRAL_VALUES)
+    n_layers = require_count("n_layers", params["n_layers"], MAX_LAYERS)
+    window = params.get("sliding_window") or params.get("_sliding_window")
+    cycle = window if isinstance(window, list) else [window]
+    moe = None
+    if experts := params.get("moe"):
+        refuse_fields(experts, dict.fromkeys(experts.keys() - {"num_experts", "num_experts_per_tok"}))
+        moe = MoeArgs(experts["num_experts"], experts["num_experts_per_tok"], params["hidden_dim"])
+    sizes: dict[str, Any] = {name: params[name] for name in SIZES}
+    args = ModelArgs(
+        family="mixtral" if moe else "ministral" if len(set(cycle)) > 1 else "mistral",
+        **sizes,
+        windows=tuple(cycle[layer % len(cycle)] for layer in range(n_layers)),
+        rope=_rope(params),
+        max_positions=params.get("max_position_embeddings") or params.get("max_seq_len"),
+        tied_embeddings=bool(params.get("tied_embeddings")),
+        moe=moe,
+    )
+    return _with_our_fields(args, dict(params[OUR_KEY])) if OUR_KEY in params else args
+
+
+def _rope(params: dict[str, Any]) -> RopeArgs:
+    theta = float(params.get("rope_theta") or 1e6)  # as mistral-inference will serve it
+    if not (yarn := params.get("yarn")):
+        return RopeArgs(theta)
+    refuse_fields(
+        yarn, dict.fromkeys(yarn.keys() - {"factor", ORIGINAL_LENGTH, "beta", "alpha", "apply_scale"})
+    )
+    return RopeArgs(
+        theta,
+        "yarn",
+        yarn["factor"],
+        yarn[ORIGINAL_LENGTH],
+        beta_fast=yarn.get("beta", 32),
+        beta_slow=yarn.get("alpha", 1),
+        attention_factor=yarn_gain(yarn["factor"]) if yarn.get("apply_scale", True) else 1.0,
+    )
+
+
+def _with_our_fields(args: ModelArgs, ours: dict[str, Any]) -> ModelArgs:
+    if (version := ours.pop("version")) != OUR_VERSION:
+        raise ModelError(f"`{OUR_KEY}` has version {version}, from a newer release. Upgrade lean-finetune")
+    if ours.get("family", args.family) not in FAMILIES:
+        raise ModelError(f"the family {ours['family']!r} is not supported")
+    if "rope" in ours:
+        ours["rope"] = RopeArgs(**ours["rope"])
+    if "moe" in ours:
+        ours["moe"] = MoeArgs(**ours["moe"] | {"dense_layers": tuple(ours["moe"]["dense_layers"])})
+    ours["no_rope_layers"] = tuple(ours.get("no_rope_layers", ()))
+    return replace(args, **ours)
+
+
+def params_from_args(args: ModelArgs) -> dict[str, Any]:
+    params: dict[str, Any] = {name: getattr(args, name) for name in SIZES} | {"rope_theta": args.rope.theta}
+    if any(args.windows):
+        params["sliding_window"] = list(args.windows) if len(set(args.windows)) > 1 else args.windows[0]
+    if args.moe:
+        params["moe"] = {
+            "num_experts": args.moe.num_experts,
+            "num_experts_per_tok": args.moe.num_experts_per_tok,
+        }
+    if args.rope.kind == "yarn":
+        params["yarn"] = {
+            "factor": args.rope.factor,
+            ORIGINAL_LENGTH: args.rope.original_max_position_embeddings,
+            "beta": args.rope.beta_fast,
+            "alpha": args.rope.beta_slow,
+            "apply_scale": args.rope.attention_factor != 1,
+        }
+    if args.tied_embeddings:
+        params["tied_embeddings"] = True
+    if args.max_positions:
+        params["max_position_embeddings"] = args.max_positions
+    said = asdict(args_from_params(params))
+    unsaid = {name: value for name, value in asdict(args).items() if value != said[name]}
+    return params | {OUR_KEY: {"version": OUR_VERSION, **unsaid}}
+
+
+def _is_rotated(name: str) -> bool:
+    return bool(re.search(r"\.(wq|wk|q_norm|k_norm)\.(weight|bias|lora_B\.weight)$", name))
+
+
+def to_native_rows(name: str, tensor: Tensor, head_dim: int) -> Tensor:
+    """Mistral turns neighbouring rows together; we turn row j with row j + head_dim / 2."""
+    if not _is_rotated(name):
+        return tensor
+    return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def from_native_rows(name: str, tensor: Tensor, head_dim: int) -> Tensor:
+    if not _is_rotated(name):
+        return tensor
+    return tensor.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def stored_names(name: str, args: ModelArgs) -> list[str]:
+    """Both formats store a stack of experts as one tensor for each expert."""
+    if args.moe is None or ".experts." not in name:
+        return [name]
+    return [name.replace(".experts.", f".experts.{expert}.") for expert in range(args.moe.num_experts)]

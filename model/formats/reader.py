@@ -1,0 +1,156 @@
+"""A model folder in either format: its description, and its tensors one at a time."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from model.args import ModelArgs, ModelError
+from model.formats.hf import args_from_config, hf_name
+from model.formats.native import args_from_params, from_native_rows, stored_names
+from model.transformer import Transformer
+
+MAX_JSON_BYTES = 64 * 2**20
+STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ModelError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}. Mend it or download it again") from error
+    if not isinstance(fields, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return fields
+
+
+def is_native(folder: Path) -> bool:
+    """Mistral publishes both formats in one folder; then Hugging Face's is read, if its weights are there."""
+    if not (folder / "params.json").is_file():
+        return False
+    if not (folder / "config.json").is_file():
+        return True
+    return any(folder.glob("consolidated*.safetensors")) and not any(folder.glob("model*.safetensors"))
+
+
+def read_args(folder: Path) -> ModelArgs:
+    native = is_native(folder)
+    path = folder / ("params.json" if native else "config.json")
+    if not path.is_file():
+        raise ModelError(f"{folder} holds no model: it has neither config.json nor params.json")
+    fields = read_json(path)
+    try:
+        return args_from_params(fields) if native else args_from_config(fields)
+    except KeyError as error:
+        raise ModelError(f"{path} lacks the field {error}") from error
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise ModelError(f"{path} has a field of the wrong kind: {error}") from error
+
+
+def weight_file_names(folder: Path) -> list[str]:
+    """Known from the index alone, before any weights are there."""
+    stem = "consolidated" if is_native(folder) else "model"
+    index = folder / f"{stem}.safetensors.index.json"
+    if (folder / f"{stem}.safetensors").is_file() or not index.is_file():
+        return [f"{stem}.safetensors"]
+    names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
+    if not names or any(Path(name).name != name for name in names):
+        raise ModelError(f"{index}: `weight_map` must name files in the same folder")
+    return names
+
+
+def parameter_shapes(args: ModelArgs) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: param.shape for name, param in Transformer(args).named_parameters()}
+
+
+class WeightReader:
+    """Tensors under our names and in our layout. Opening checks every name and shape in the headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.args = read_args(folder)
+        self.shapes = parameter_shapes(self.args)
+        self._native = is_native(folder)
+        self._stored: dict[str, tuple[Path, list[int], str]] = {}
+        for file_name in weight_file_names(folder):
+            self._read_header(folder / file_name)
+        self._check_headers()
+        self.dtype = STORED_DTYPES[self._stored[self._keys("tok_embeddings.weight")[0]][2]]
+
+    def read(self, name: str) -> Tensor:
+        if ".experts." in name and (key := self._fused_key(name)):
+            fused = self._load([key])[0]
+            return fused if ".w2." in name else fused.chunk(2, dim=1)[".w3." in name]  # gate first
+        tensors = self._load(self._keys(name))
+        tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
+        return from_native_rows(name, tensor, self.args.head_dim) if self._native else tensor
+
+    def _keys(self, name: str) -> list[str]:
+        keys = stored_names(name, self.args)
+        if self._native:
+            return keys
+        keys = [hf_name(key, self.args) for key in keys]
+        # Saved with fused experts, Mixtral's router is under `mlp` too.
+        return (
+            keys
+            if keys[0] in self._stored
+            else [key.replace("block_sparse_moe.gate", "mlp.gate") for key in keys]
+        )
+
+    def _fused_key(self, name: str) -> str | None:
+        """transformers can also save a layer's experts stacked, with gate and up joined."""
+        key = f"model.layers.{name.split('.')[1]}.mlp.experts.{'down' if '.w2.' in name else 'gate_up'}_proj"
+        return key if key in self._stored else None
+
+    def _load(self, keys: list[str]) -> list[Tensor]:
+        # Opened anew each time: an open file would keep every page that was read in this process's memory.
+        tensors: dict[str, Tensor] = {}
+        for path in {self._stored[key][0] for key in keys}:
+            with safe_open(path, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in keys if self._stored[key][0] == path}
+        return [tensors[key] for key in keys]
+
+    def _read_header(self, path: Path) -> None:
+        if not path.is_file():
+            raise ModelError(f"{path} is missing. Only safetensors weights are read, never .bin or .pth")
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.offset_keys():
+                    self._stored[key] = (
+                        path,
+                        file.get_slice(key).get_shape(),
+                        file.get_slice(key).get_dtype(),
+                    )
+        except SafetensorError as error:
+            raise ModelError(f"{path} is damaged ({error}). Download it again") from error
+
+    def _check_headers(self) -> None:
+        expected: dict[str, list[int]] = {}
+        for name, shape in self.shapes.items():
+            if ".experts." in name and (key := self._fused_key(name)):
+                expected[key] = [shape[0], shape[1] * (1 if ".w2." in name else 2), shape[2]]
+                continue
+            expected |= dict.fromkeys(self._keys(name), list(shape[-2:]))
+        for key, wanted in expected.items():
+            if key not in self._stored:
+                raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
+            path, found, dtype = self._stored[key]
+            if found != wanted or dtype not in STORED_DTYPES:
+                raise ModelError(f"{path}: {key} is {dtype} {found}; expected {wanted} in 16 or 32 bits")
+
+        head, embeddings = self._keys("output.weight")[0], self._keys("tok_embeddings.weight")[0]
+        for key in sorted(self._stored.keys() - expected.keys()):
+            if key == head and not torch.equal(*self._load([head, embeddings])):
+                raise ModelError(f"{self.folder} says that the embeddings are tied, but {head} differs")
+            if key != head and not key.endswith("rotary_emb.inv_freq"):  # old files store this constant
+                raise ModelError(
+                    f"{self.folder} holds the tensor {key}, which this architecture has no use for"
+                )

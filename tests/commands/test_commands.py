@@ -1,0 +1,82 @@
+"""The installed package, used from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from finetune.commands.cli import run_command
+from finetune.data.args import DataArgs
+from finetune.inference.prompts import read_tools, remind_of_context
+from tests.test_utils import REPO, TINY_CONFIG, last_checkpoint, read_metrics
+from train import train
+
+
+def test_the_wheel_trains_without_the_checkout_or_the_oracles(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("finetune", "model"):
+        shutil.copytree(REPO / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("train.py", "pyproject.toml", "README.md"):
+        shutil.copy(REPO / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
+
+    program = (
+        "import sys; from finetune.__main__ import main; main(); import train, model\n"
+        "assert all('/site/' in module.__file__ for module in (train, model))\n"
+        "assert not {'transformers', 'peft', 'diffusers'} & set(sys.modules)"
+    )
+    arguments = ["train", TINY_CONFIG, "--run_dir", "run", "--chat_template", "chatml", "--optim.lr=3e-4"]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, env=environment, check=True)
+    assert read_metrics(tmp_path / "run", "lr")[0] == 3e-4
+    assert "tool_call" in (last_checkpoint(tmp_path / "run") / "peft/chat_template.jinja").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--optim.lrr", "1"], "Did you mean `optim.lr`"),
+        (["stray"], "too many positional arguments"),
+        (["--model_id_or_path", "./absent"], "neither a folder nor a Hub id"),
+    ],
+)
+def test_a_mistake_is_a_message_and_trains_nothing(tmp_path, capsys, words, message):
+    with pytest.raises(SystemExit) as stop:
+        run_command(train, "train", [str(TINY_CONFIG), "--run_dir", str(tmp_path), *words])
+    assert stop.value.code and message in f"{stop.value.code}{capsys.readouterr().err}"
+    assert not (tmp_path / "args.yaml").exists()
+
+
+def test_imports_point_one_way():
+    for folder, forbidden in (
+        ("model", ("finetune", "train")),
+        ("finetune", ("train", "benchmarks", "tests")),
+    ):
+        starts = tuple(
+            f"{verb} {name}{end}" for verb in ("from", "import") for name in forbidden for end in ". \n"
+        )
+        for path in (REPO / folder).rglob("*.py"):
+            assert not [
+                line for line in path.read_text().splitlines(True) if line.lstrip().startswith(starts)
+            ]
+
+
+def test_generate_reminds_of_the_training_prompt_and_takes_tools_from_data(tmp_path, caplog):
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+    turns = {"system": "Be brief.", "user": "Hi", "assistant": "Yo"}
+    row = {"messages": [{"role": role, "content": text} for role, text in turns.items()], "tools": tools}
+    data = tmp_path / "tools.jsonl"
+    data.write_text(f"{json.dumps(row)}\n" * 2)
+    assert read_tools(str(data)) == tools
+    with caplog.at_level("INFO", "finetune"):
+        remind_of_context(DataArgs(instruct_data=str(data)), "Be brief.", str(data))
+        remind_of_context(DataArgs(instruct_data=str(tmp_path / "gone.jsonl")), "", "")
+        assert not caplog.text
+        remind_of_context(DataArgs(instruct_data=str(data)), "", "")
+    assert f"--tools {data} --system 'Be brief.'" in caplog.text

@@ -1,0 +1,245 @@
+"""`finetune generate` and `chat`, against transformers and PEFT."""
+
+import functools
+import io
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
+
+from finetune.commands.cli import run_command
+from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.errors import UserError
+from finetune.inference.prompts import PromptEncoder
+from finetune.inference.runner import Runner
+from finetune.inference.sampling import Sampling, answer_all, choose
+from finetune.inference.saved import open_saved
+from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
+from tests.tiny_models import FAMILIES, TOKENS, family_folder, their_model
+
+RUNS = {
+    "lora": ("qwen3", {"lora.scaling": 3.0, "lora.train_tokens": ["<|im_end|>"], "chat_template": "chatml"}),
+    "experts": ("qwen3_moe", {}),
+    "full": ("smollm3", {"lora.enable": False}),
+}
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+
+
+@functools.cache
+def trained(kind):
+    """A run with checkpoints at steps 2 and 3, shared by all tests, which leave it as it is."""
+    family, overrides = RUNS[kind]
+    folder = Path(MODEL_PATH).parent / f"inference-{kind}"
+    return run_training(tiny_args(folder, overrides, model_id_or_path=family_folder(family), ckpt_freq=2))
+
+
+def finetune(name, *argv):
+    """Runs a command line. A refusal is raised as the error that the user was shown."""
+    try:
+        run_command(getattr(import_module(f"finetune.commands.{name}"), name), name, list(map(str, argv)))
+    except SystemExit as exit:
+        raise exit.__context__ from None
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def tuned_in_peft(kind, checkpoint=None):
+    adapter = (checkpoint or last_checkpoint(trained(kind))) / "peft"
+    return PeftModel.from_pretrained(their_model(family_folder(RUNS[kind][0])), adapter)
+
+
+def their_tokens(model, prompt, count, stops=(2,)):
+    ids = torch.tensor([prompt])
+    output = model.generate(input_ids=ids, max_new_tokens=count, do_sample=False, eos_token_id=list(stops))
+    return [token for token in output[0, len(prompt) :].tolist() if token not in stops]
+
+
+def their_answer(model, messages, tools=None):
+    tokenizer = AutoTokenizer.from_pretrained(last_checkpoint(trained("lora")) / "peft")
+    prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
+    return tokenizer.decode(their_tokens(model, prompt, 8))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_batches_match_transformers(family, monkeypatch):
+    monkeypatch.setattr("finetune.inference.cache.GROWTH", 5)
+    ids, model = TOKENS.tolist(), their_model(family_folder(family))
+    prompts = [
+        ids[:20],
+        ids[30:31],
+        ids[:6] + ids[40:49],
+        ids[:6],
+        ids[:20],
+        ids[50:75],
+    ]  # some share a start
+    stops = [2, their_tokens(model, prompts[0], 6)[-1]]  # so that some answers leave the batch early
+    runner = Runner(open_saved(str(family_folder(family))).tuned_weights(), torch.float32)
+    answers = answer_all(runner, prompts, stops, Sampling(max_tokens=16, batch_size=5))
+    assert [answer.tokens for answer in answers] == [their_tokens(model, p, 16, stops) for p in prompts]
+    assert len({len(answer.tokens) for answer in answers}) > 1
+    assert all((answer.finish == "length") == (len(answer.tokens) == 16) for answer in answers)
+
+
+def test_sampling_follows_the_distribution_of_transformers():
+    logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2
+    wanted = TopPLogitsWarper(0.8)(None, TemperatureLogitsWarper(1.5)(None, logits)).softmax(-1)[0]
+    draws = [i / 4000 for i in range(4000)]
+    tokens = choose(logits.expand(4000, -1), Sampling(temperature=1.5, top_p=0.8), draws)
+    torch.testing.assert_close(tokens.bincount(minlength=30) / 4000, wanted, atol=1e-3, rtol=0)
+
+
+def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
+    runner = Runner(open_saved(MODEL_PATH).tuned_weights(), torch.float32)
+
+    def sample(**settings):
+        answers = answer_all(runner, [[5, 6]] * 3, [], Sampling(6, 1.0, **settings))
+        return [tuple(answer.tokens) for answer in answers]
+
+    assert sample() == sample(batch_size=1) and len({*sample(), *sample(seed=1)}) == 6
+    runner.model.norm.weight[0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        sample()
+
+
+def test_every_kind_of_path_and_the_best_checkpoint(tmp_path, capsys):
+    def answer(path, *more):
+        capsys.readouterr()
+        finetune("generate", path, "--prompt", "[1]", "--max_tokens", 8, "--param_dtype", "float32", *more)
+        return capsys.readouterr().out
+
+    def weight(path):
+        return open_saved(str(path)).tuned_weights().read("layers.0.attention.wq.weight")
+
+    run = shutil.copytree(trained("lora"), tmp_path / "run")
+    last = last_checkpoint(run)
+    assert len({answer(path) for path in (run, last, last / "peft", last / "consolidated")}) == 1
+    assert answer(run, "--compare").endswith(f"Tuned:    {answer(run)}")
+    (run / "checkpoints/best.json").write_text('{"version": 1, "step": 2}')
+    assert weight(run).equal(weight(run / "checkpoints/checkpoint_000002"))
+    assert not weight(run).equal(weight(last))
+
+    config = last / "peft/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/moved"}))
+    with pytest.raises(UserError, match="give --base"):
+        answer(last)
+    with pytest.raises(UserError, match="does not fit"):
+        answer(last, "--base", MODEL_PATH)
+    assert answer(last, "--base", family_folder("qwen3")) == answer(trained("lora"))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_rslora": True}))
+    with pytest.raises(UserError, match="use_rslora"):
+        answer(last, "--base", family_folder("qwen3"))
+    weights = last / "peft/adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(UserError, match="is damaged"):
+        answer(last)
+
+
+def test_a_file_with_tools_matches_peft_and_the_base(tmp_path):
+    rows = [{"messages": [user("Rain?")], "tools": [TOOL]}, {"messages": [user("Count 2 from 5.")]}]
+    (tmp_path / "in.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    argv = ["--compare", trained("lora"), "--prompts", tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl"]
+    finetune("generate", *argv, "--max_tokens", 8, "--param_dtype", "float32")
+    got = read_lines(tmp_path / "out.jsonl")
+    tuned, base = tuned_in_peft("lora"), their_model(family_folder("qwen3"))
+    assert [row["answer"] for row in got] == [their_answer(tuned, **row) for row in rows]
+    assert [row["base"]["answer"] for row in got] == [their_answer(base, **row) for row in rows]
+    assert [(row["line"], row["prompt"]) for row in got] == [(1, "Rain?"), (3, "Count 2 from 5.")]
+    with pytest.raises(UserError, match="Nothing is overwritten"):
+        finetune("generate", *argv)
+
+
+TURNS = [user("A"), {"role": "assistant", "content": "B"}, user("C")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "wanted"),
+    [
+        ("a.txt", "One, two\r\n\r\n42\r\n", [[user("One, two")], [user("42")]]),
+        ("a.json", '["One", "Two"]', [[user("One")], [user("Two")]]),
+        ("a.csv", "prompt\nOne\nTwo\n", [[user("One")], [user("Two")]]),
+        ("a.csv", "question,answer\nOne,1\nTwo,\n", [[user("One")], [user("Two")]]),
+        (
+            "a.jsonl",
+            '{"instruction": "One"}\n{"prompt": "Two", "output": "2"}',
+            [[user("One")], [user("Two")]],
+        ),
+        ("a.jsonl", json.dumps({"messages": TURNS}), [TURNS]),
+        ("a.jsonl", json.dumps({"messages": [*TURNS, {"role": "assistant", "content": "D"}]}), [TURNS]),
+        ("a.jsonl", '{"conversations": [{"from": "human", "value": "One"}]}', [[user("One")]]),
+    ],
+)
+def test_forms_of_prompt_files(tmp_path, name, text, wanted):
+    tokenizer = load_tokenizer(MODEL_PATH)
+    (tmp_path / name).write_bytes(text.encode())
+    prompts = PromptEncoder(tokenizer, "", []).of_file(tmp_path / name, {})
+    assert [prompt.tokens for prompt in prompts] == [tokenizer.encode_prompt(turns) for turns in wanted]
+
+
+def script_answers(monkeypatch, texts):
+    """Makes the model say these texts. Gives the list that collects its prompts."""
+    tokenizer, prompts = load_tokenizer(MODEL_PATH), []
+    tokens = iter([token for text in texts for token in tokenizer.vocabulary.encode(text + "<|im_end|>")])
+    monkeypatch.setattr("finetune.inference.sampling.choose", lambda *_: torch.tensor([next(tokens)]))
+    monkeypatch.setattr(
+        "finetune.inference.session.answer_all",
+        lambda *args: prompts.append(tokenizer.decode(args[1][0])) or answer_all(*args),
+    )
+    return prompts
+
+
+def test_chat_streams_keeps_history_and_takes_tool_results(tmp_path, monkeypatch, capsys):
+    call = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
+    (tmp_path / "tools.json").write_text(json.dumps([TOOL]))
+    run = trained("lora")
+    prompts = script_answers(monkeypatch, [call, "It is ☔\x1b", "Hi"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("Rain?\nwet\n/reset\n\nHello\n"))
+    capsys.readouterr()
+    finetune("chat", run, "--tools", tmp_path / "tools.json", "--system", "Be brief.")
+    assert capsys.readouterr().out == f"{call}\nIt is ☔\\x1b\nHi\n"
+    assert (
+        prompts[1]
+        == f"{prompts[0]}{call}<|im_end|>\n<|im_start|>tool\nwet<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert prompts[2] == prompts[0].replace("Rain?", "Hello") and "Be brief." in prompts[0]
+
+
+@pytest.mark.parametrize("text", ["None", "1e3", "{a: b}", "[1,2]", "-x", "'q'"])
+def test_a_prompt_stays_the_text_that_was_typed(monkeypatch, text):
+    prompts = script_answers(monkeypatch, [""])
+    finetune("generate", MODEL_PATH, "--raw", "--prompt", text)
+    assert prompts == [text]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("", "is needed"),
+        ("--prompt", "needs a value"),
+        ("--prompt two words", "too many positional"),
+        ("--prompt a --max_tokens 2.5", "`--max_tokens` must be a whole number"),
+        ("--prompt a --temperature nan", "must be a number"),
+        ("--prompt a --top_p 0", "above 0"),
+        ("--prompt a --temprature 1", "Did you mean `temperature`"),
+        ("--prompt a --pp_degree 2", "must divide the number of ranks"),
+        ("--prompt a --compare", "Name that with --base"),
+        ("--prompt a --base b", "has no use here"),
+        ("--prompts missing.txt", "There is no file"),
+        ("--prompts bad.jsonl", "bad.jsonl, line 2"),
+    ],
+)
+def test_refusals(tmp_path, monkeypatch, argv, message):
+    monkeypatch.chdir(tmp_path)
+    Path("bad.jsonl").write_text('{"prompt": "a"}\n{"colour": "red"}\n')
+    with pytest.raises(UserError, match=message):
+        finetune("generate", MODEL_PATH, *argv.split())

@@ -1,0 +1,108 @@
+"""Fixed buffers, padded rows and checks, on the CPU. A recording here is just the pass, run again."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from finetune.build.memory import GIB, MemoryModel
+from finetune.language.replay import Recording
+from finetune.language.replay_choice import replays
+from finetune.ranks.degrees import Degrees
+from model.args import MoeArgs
+from model.formats.native import args_from_params
+from tests.build.test_speedups import MISTRAL_7B, tuned_path  # noqa: F401
+from tests.test_utils import assert_same_run, read_metrics, run_training, tiny_args
+from tests.tiny_models import family_folder
+
+
+class Rerunner:
+    def run(self, work):
+        work()
+
+    def record(self, work):
+        return work
+
+
+@pytest.fixture
+def without_recording(monkeypatch, tuned_path):  # noqa: F811
+    monkeypatch.setattr("finetune.language.replay.Recorder", Rerunner)
+    monkeypatch.setattr("finetune.language.task.replays", lambda memory, *_: memory.args.cuda_graphs is True)
+
+
+def settings_for(**settings):
+    """Shared prefixes, two windows, and micro-batches of several sizes that add up."""
+    sizes = {"seq_len": 500, "packs_per_step": 2, "epochs": 2.3, "max_steps": None, "eval_freq": 3}
+    return sizes | {"model_id_or_path": family_folder("qwen2"), "optim.eps": 1e-4} | settings
+
+
+def test_fixed_buffers_and_padded_rows_train_as_the_plain_path(tmp_path, monkeypatch, without_recording):
+    replayed, plain_replay = [], Recording.replay
+    monkeypatch.setattr(
+        Recording, "replay", lambda *given: (replayed.append(id(given[0])), plain_replay(*given))
+    )
+    run = run_training(tiny_args(tmp_path / "replayed", settings_for(compile=True, cuda_graphs=True)))
+    assert_same_run(run, run_training(tiny_args(tmp_path / "plain", settings_for())))
+    assert 2 < len(set(replayed)) < len(replayed) / 2
+
+    # The first step records, and so has no speed. Later ones do.
+    speeds = read_metrics(run, "wps")
+    assert speeds[0] is None and read_metrics(run, "eta_in_seconds")[0] is None and any(speeds)
+
+
+def fails(self, work):
+    raise RuntimeError("no capture")
+
+
+@pytest.mark.parametrize(
+    ("patched", "fault", "message"),
+    [
+        ((Rerunner, "record"), fails, "recording failed (RuntimeError: no capture)"),
+        ((Rerunner, "record"), lambda self, work: lambda: None, "a replay differs"),
+        ((Recording, "replay"), lambda self, batch: self.launch(), "a replay differs"),  # keeps its batch
+    ],
+)
+def test_a_bad_recording_is_dropped(
+    tmp_path, monkeypatch, caplog, without_recording, patched, fault, message
+):
+    monkeypatch.setattr(*patched, fault)
+    settings = settings_for(epochs=0.8, no_eval=True)
+    run = run_training(tiny_args(tmp_path / "faulty", settings, compile=True, cuda_graphs=True))
+    (warning,) = (line for line in caplog.messages if "CUDA graphs" in line)
+    assert message in warning
+    plain = run_training(tiny_args(tmp_path / "plain", settings))
+    assert read_metrics(run, "grad_norm") == pytest.approx(read_metrics(plain, "grad_norm"), rel=1e-4)
+
+
+def test_true_is_not_ignored_on_a_cpu(tmp_path, caplog):
+    run_training(tiny_args(tmp_path, cuda_graphs=True, max_steps=1))
+    assert "`cuda_graphs` is true, but this run is not on a GPU" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "gib", "reason"),
+    [
+        ({}, {}, 78, ""),
+        ({"checkpoint": True, "lora.dropout": 0.1}, {}, 78, ""),
+        ({"batch_size": 8}, {}, 78, "keeps the card busy"),
+        ({"batch_size": 8, "cuda_graphs": True}, {}, 78, ""),
+        ({"checkpoint": "offload"}, {}, 78, "on the host"),
+        ({"checkpoint": False}, {}, 21.9, "would not fit"),
+        ({}, {"compiled": False}, 78, "not compiled"),
+        ({}, {"degrees": Degrees(shards=2)}, 78, "exchange tensors"),
+        ({}, {"experts": True}, 78, ""),
+        ({"lora.rank": 4}, {"experts": True}, 78, "routing"),
+    ],
+)
+def test_the_log_says_why_graphs_are_off(monkeypatch, caplog, settings, changes, gib, reason):
+    caplog.set_level(logging.INFO, "finetune")
+    monkeypatch.setattr("finetune.language.replay_choice.peak_flops", lambda device: 989e12)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    shape = args_from_params(MISTRAL_7B | {"vocab_size": 32768, "norm_eps": 1e-5})
+    if changes.pop("experts", False):
+        shape = replace(shape, moe=MoeArgs(4, 2, 1024))
+    args = tiny_args("run", {"lora.rank": 16, "seq_len": 2048} | settings)
+    memory = replace(MemoryModel(args, shape, torch.bfloat16, "cuda", compiled=True), **changes)
+    assert replays(memory, memory.choose(gib * GIB)[0], gib * GIB, torch.device("cuda")) == (not reason)
+    assert reason in caplog.text and bool(caplog.text) == bool(reason)

@@ -1,0 +1,161 @@
+"""`ckpt_store`, against a real S3 server on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+
+from finetune.errors import UserError
+from finetune.run.store import Store
+from tests.run.test_resume import after_step, assert_identical, steps_saved, stop_at
+from tests.test_utils import (
+    REPO,
+    assert_same_run,
+    run_training,
+    setup_mp_test_dist,
+    spawn_for_all_world_sizes,
+    tiny_args,
+)
+
+PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+
+
+class Server:
+    """SeaweedFS on free ports."""
+
+    def __init__(self, weed, folder):
+        with ExitStack() as stack:
+            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in PORTS]
+            ports = {name: held.getsockname()[1] for name, held in zip(PORTS, sockets, strict=True)}
+        self.environment = {
+            "AWS_ACCESS_KEY_ID": "test-key",
+            "AWS_SECRET_ACCESS_KEY": "test-secret",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+            "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{ports['s3.port']}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
+        flags += " -volume.max=64 -s3 -s3.port.iceberg=0"
+        self.command = [weed, "server", f"-dir={folder}", *flags.split()]
+        self.command += [f"-{name}={port}" for name, port in ports.items()]
+        self.folder, self.port = folder, ports["s3.port"]
+
+    def start(self):
+        with (self.folder / "log").open("a") as log:
+            environment = os.environ | self.environment
+            self.process = subprocess.Popen(self.command, cwd=self.folder, env=environment, stderr=log)
+        deadline = time.monotonic() + 90
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.1)
+        self.stop()
+        pytest.fail(f"SeaweedFS did not start: {(self.folder / 'log').read_text()[-2000:]}")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    weed = shutil.which("weed", path=REPO / ".venv/seaweedfs/bin") or shutil.which("weed")
+    if not weed:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("No S3 server: run .ci/install-seaweedfs")
+    server = Server(weed, tmp_path_factory.mktemp("seaweedfs"))
+    server.start()
+    try:
+        with patch.dict(os.environ, server.environment):
+            Store("s3://runs").fs.mkdir("runs")
+            yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return run_training(tiny_args(tmp_path_factory.mktemp("unbroken")))
+
+
+def test_a_new_machine_resumes_from_the_store(server, tmp_path, unbroken, caplog):
+    url = "s3://runs/new-machine"
+    settings, store = {"ckpt_store": url, "ckpt_freq": 1, "num_ckpt_keep": 2}, Store(url)
+    stop_at(2, tiny_args(tmp_path / "first", settings))
+    with pytest.raises(UserError, match="`seed` was 0"):
+        run_training(tiny_args(tmp_path / "refused", settings, seed=1))
+    with pytest.raises(UserError, match="two different runs"):
+        run_training(tiny_args(shutil.copytree(unbroken, tmp_path / "other"), settings))
+
+    store.fs.pipe_file(f"{store.place(2)}/state/__0_0.distcp", b"damaged")
+    assert_identical(run_training(tiny_args(tmp_path / "second", settings)), unbroken)
+    assert f"{store.place(2)} is damaged" in caplog.text and store.steps() == [2, 3]
+    assert not store.fs.exists(f"{store.place(1)}/state/__0_0.distcp")
+
+    assert_identical(run_training(tiny_args(tmp_path / "borrows", {"resume.path": store.place(2)})), unbroken)
+    assert [path.name for path in (tmp_path / "borrows/checkpoints").iterdir()] == ["checkpoint_000003"]
+    assert not any(b"test-secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_access_is_checked_before_training(server, tmp_path):
+    with patch.dict(os.environ, AWS_SECRET_ACCESS_KEY="wrong"), pytest.raises(UserError, match="credentials"):
+        run_training(tiny_args(tmp_path / "run", ckpt_store="s3://runs/denied"))
+    with pytest.raises(UserError, match="in the environment") as refusal:
+        run_training(tiny_args(tmp_path / "run", ckpt_store="s3://key:hush@runs/denied"))
+    assert "hush" not in str(refusal.value) and not (tmp_path / "run").exists()
+
+
+def test_a_run_stops_when_its_store_is_taken_over_and_uploads_later(tmp_path):
+    url = f"file://{tmp_path}/store"
+    with after_step(1, Store(url).claim), pytest.raises(UserError, match="taken over"):
+        run_training(tiny_args(tmp_path / "run", ckpt_store=url))
+    assert Store(url).steps() == [] and steps_saved(tmp_path / "run") == [3]
+    run_training(tiny_args(tmp_path / "run", ckpt_store=url))  # it has finished, and only uploads
+    assert Store(url).steps() == [3]
+    run_training(tiny_args(tmp_path / "run", ckpt_store=url, max_steps=4, num_ckpt_keep=1))
+    assert os.listdir(tmp_path / "store/checkpoints") == ["checkpoint_000004"]
+
+
+def _on_separate_disks(rank, world_size, filename, _, tmp_path, environment):
+    os.environ.update(environment)
+    setup_mp_test_dist(rank, world_size, filename)
+    with pytest.raises(UserError, match="not shared by all machines"):
+        run_training(tiny_args(tmp_path / f"no-store-{rank}"))
+    settings = {"lora.enable": False, "ckpt_store": "s3://runs/separate"}
+    stop_at(1, tiny_args(tmp_path / f"old-{rank}", settings))
+    stop_at(2, tiny_args(tmp_path / f"old-{rank}", settings))  # each disk has only its own shards
+    run_training(tiny_args(tmp_path / f"new-{rank}", settings))
+
+
+def test_machines_need_no_shared_disk(server, tmp_path):
+    spawn_for_all_world_sizes(_on_separate_disks, [2], [tmp_path, server.environment])
+    alone = run_training(tiny_args(tmp_path / "alone", {"lora.enable": False}, packs_per_step=2))
+    assert_same_run(tmp_path / "new-0", alone, tolerance=1e-3)
+
+
+def test_the_server_stops_in_mid_upload(server, tmp_path, unbroken, caplog):
+    url, plain = "s3://runs/outage", Store.upload
+    args = tiny_args(tmp_path / "run", ckpt_store=url, num_ckpt_keep=1)
+    stop_at(1, args)
+
+    def upload(store, step, folder, names):
+        plain(store, step, folder, names[:2])
+        server.stop()
+        store.waits, store.fs.retries = (0,), 1
+        plain(store, step, folder, names[2:])
+
+    with patch.object(Store, "upload", upload), pytest.raises(UserError, match="but the upload failed"):
+        run_training(args)
+    assert "Trying again" in caplog.text and steps_saved(tmp_path / "run") == [1, 3]
+    server.start()
+    assert Store(url).steps() == [1]
+    # Only reading from here on: SeaweedFS holds writes back for 15 seconds after it starts.
+    assert_identical(run_training(tiny_args(tmp_path / "new", {"resume.path": url})), unbroken)
+    assert_identical(tmp_path / "run", unbroken)
