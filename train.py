@@ -9,7 +9,7 @@ import torch
 
 from finetune.args import TrainArgs
 from finetune.build.hub import trains_diffusion
-from finetune.build.memory import explain_out_of_memory
+from finetune.build.out_of_memory import explain_out_of_memory
 from finetune.commands.cli import run_command
 from finetune.config import checked_copy, load_config
 from finetune.language.inputs import open_inputs

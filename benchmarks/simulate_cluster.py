@@ -27,8 +27,8 @@ from torch.utils._pytree import tree_leaves
 
 from finetune.args import LoraArgs, ParallelArgs, TrainArgs
 from finetune.build.memory import GIB, MemoryModel
-from finetune.build.speedups import Keep, MemoryPlan
-from finetune.language.task import LanguageTask
+from finetune.build.plan import Keep, MemoryPlan
+from finetune.language.passes import Passes
 from finetune.loss import CHUNK_LOGITS
 from finetune.mixed_precision import (
     downcast_mixed_precision,
@@ -114,25 +114,24 @@ class Meter(TorchDispatchMode):
 
 def simulate(shape: ModelArgs, args: TrainArgs, plan: MemoryPlan, parallel: Parallel) -> Meter:
     """The step of train.py, on one document in which every token is trained."""
-    task = LanguageTask.__new__(LanguageTask)  # with no data or weights to read
-    task.args, task.parallel, task.device, task.dtype = args, parallel, torch.device("cpu"), DTYPE
-    task.compiled = task.flex = False
     tokens, places = np.zeros(args.seq_len, np.int64), np.arange(args.seq_len)
     batch = Batch(tokens, tokens, places, places, tokens, np.ones(args.seq_len, np.float32))
 
-    task.model, meter = build_model(shape, args.lora, plan, DTYPE, parallel), Meter()
+    model = build_model(shape, args.lora, plan, DTYPE, parallel)
+    passes = Passes(model, parallel, torch.device("cpu"), DTYPE)
+    meter = Meter()
     with FakeTensorMode(allow_non_fake_inputs=True), meter.watching():
         # A module will not convert tensors that have weak references, and fake ones always have.
         with patch("weakref.getweakrefs", lambda _: []):
-            task.model.to_empty(device="cpu")
-        trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
+            model.to_empty(device="cpu")
+        trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
         prepare_mixed_precision(trained.values(), DTYPE, torch.float32)
         optimizer = Optimizer(trained, args)
         for param in optimizer.params:  # as after an earlier step
             moments = {key: torch.zeros_like(master_of(param)) for key in ("exp_avg", "exp_avg_sq")}
             optimizer.inner.state[param] = {"step": torch.zeros(()), **moments}
 
-        (task.loss(batch) / args.seq_len).backward()
+        (passes.loss(batch) / args.seq_len).backward()
         upcast_mixed_precision(optimizer.params, torch.float32)
         parallel.reduce_gradients(optimizer.params)
         optimizer.step(args.optim.lr)

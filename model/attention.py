@@ -9,24 +9,19 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
-
-from model.cudnn_attention import LONG_DOCUMENT, long_document
 
 # Takes queries, keys and values as (1, heads, tokens, head_dim), and returns the queries' shape.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-FLEX_BLOCK = 128
-FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
+FLEX_BLOCK = 128  # the tuned path's kernel takes tokens in blocks of so many
 MASKED_QUERIES = 512  # how many go through the plain kernel at a time, where they need a mask
-# All but cuDNN's, whose gradient can be wrong: model/cudnn_attention.py says when.
+# All but cuDNN's, whose gradient can be wrong: model/kernels/cudnn_attention.py says when.
 SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -37,29 +32,25 @@ class Layout:
 
 
 def lay_out(
+    positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, dtype: torch.dtype
+) -> Layout:
+    def kernel(reach: int) -> Attend:
+        if reach == len(positions):
+            return one_document
+        return PlainKernel(positions, reach, device, dtype)
+
+    return layout_of(positions, windows, device, kernel)
+
+
+def layout_of(
     positions: np.ndarray,
     windows: tuple[int | None, ...],
     device: torch.device,
-    dtype: torch.dtype,
-    flex: bool = False,
-    cudnn: bool = False,
+    kernel: Callable[[int], Attend],
 ) -> Layout:
-    """With `flex`, whose kernel needs compiling, the tokens must fill whole blocks of FLEX_BLOCK.
-
-    With `cudnn`, which `has_cudnn_kernel` must allow, one long document takes that faster kernel.
-    """
+    """Layers with one window share a kernel. It is told its reach: the most tokens that any token sees."""
     longest = int(positions.max()) + 1
-
-    def kernel(window: int | None) -> Attend:
-        reach = min(window or longest, longest)
-        is_one_document = reach == len(positions)
-        if cudnn and is_one_document and reach >= LONG_DOCUMENT:
-            return long_document
-        if flex:
-            return FlexKernel(positions, reach, device)
-        return one_document if is_one_document else PlainKernel(positions, reach, device, dtype)
-
-    kernels = {window: kernel(window) for window in set(windows)}
+    kernels = {window: kernel(min(window or longest, longest)) for window in set(windows)}
     return Layout(to_device(positions, device), [kernels[window] for window in windows])
 
 
@@ -151,60 +142,3 @@ def _band(queries: int, reach: int, device: torch.device, dtype: torch.dtype) ->
     keys = 16 * math.ceil((queries + reach) / 16)  # a GPU would copy a mask whose rows are not aligned
     seen = torch.ones(queries, keys, dtype=torch.bool, device=device).triu().tril(reach - 1)
     return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf)
-
-
-class FlexKernel:
-    """One fused call. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
-
-    `ends[j]` is just past j's subtree and `starts[i]` is i's oldest ancestor within reach. Both are
-    data, so no other forest, window or length compiles anything again.
-    """
-
-    def __init__(self, positions: np.ndarray, reach: int, device: torch.device) -> None:
-        starts, ends = np.empty(len(positions), np.int32), np.empty(len(positions), np.int32)
-        for length, path in branches(positions):
-            own = path[-length:]
-            starts[own] = path[np.maximum(positions[own] - reach + 1, 0)]
-            ends[path] = path[-1] + 1
-        self.starts, self.ends = to_device(starts, device), to_device(ends, device)
-        lists = _block_lists(starts, ends)
-        self.blocks: dict[str, Any] = {name: to_device(array, device) for name, array in lists.items()}
-        for tensor in self.tensors():
-            for axis in range(tensor.dim()):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)  # an axis of one stays fixed
-
-    def tensors(self) -> list[Tensor]:
-        return [self.starts, self.ends, *self.blocks.values()]
-
-    @property
-    def mask(self) -> BlockMask:
-        starts, ends = self.starts, self.ends
-
-        def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return (starts[i] <= j) & (j <= i) & (i < ends[j])
-
-        lengths = (starts.size(0), starts.size(0))
-        return BlockMask(lengths, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees, **self.blocks)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output = flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
-        assert isinstance(output, Tensor)
-        return output
-
-
-def _block_lists(starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:
-    """BlockMask's eight arrays, made on the host, where they cost no kernel launches."""
-    # Rows are blocks of queries and columns blocks of keys. Whole blocks skip the test of each pair.
-    first = np.arange(0, len(starts), FLEX_BLOCK)
-    last = first + FLEX_BLOCK - 1
-    starts, ends = starts.reshape(-1, FLEX_BLOCK), ends.reshape(-1, FLEX_BLOCK)
-    touched = np.tril((starts.min(1)[:, None] <= last) & (first[:, None] < ends.max(1)))
-    whole = np.tril((starts.max(1)[:, None] <= first) & (last[:, None] < ends.min(1)), -1)
-    partial = touched & ~whole
-
-    lists = {}
-    for name, blocks in {"kv": partial, "full_kv": whole, "q": partial.T, "full_q": whole.T}.items():
-        columns = np.argsort(~blocks, axis=1, kind="stable")
-        lists[f"{name}_num_blocks"] = np.array([[blocks.sum(1)]], np.int32)
-        lists[f"{name}_indices"] = np.array([[columns]], np.int32, order="C")
-    return lists

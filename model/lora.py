@@ -17,9 +17,9 @@ class LoRALinear(nn.Module):
         *experts, out_features, in_features = base.get_parameter("weight").shape
 
         def linear(inputs: int, outputs: int) -> nn.Module:
-            return (
-                GroupedLinear(experts[0], inputs, outputs) if experts else nn.Linear(inputs, outputs, False)
-            )
+            if experts:
+                return GroupedLinear(experts[0], inputs, outputs)
+            return nn.Linear(inputs, outputs, bias=False)
 
         self.base = base
         self.lora_A = linear(in_features, rank)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from model.float8 import FLOAT8, Float8Product, has_float8_kernel, has_float8_shape, to_float8
 from model.moe import grouped_product
+from model.storage import NF4_BLOCK
 
-NF4_BLOCK = 32  # weights that share a bf16 scale
 NF4_PAIRS = torch.float8_e5m2  # only a container for two codes: FSDP in torch 2.11 refuses integer weights
 
 
@@ -25,7 +25,8 @@ def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Scaling a block by its largest weight is seldom best. Each takes the best of four tries:
     mirrored or not, as the levels are lopsided, and clipped or not; then the least-squares scale.
     """
-    blocks, tries = blocks.float(), []
+    blocks = blocks.float()
+    tries = []
     for sign, share in product((1, -1), (1, 0.85)):
         limit = share * blocks.abs().amax(1, keepdim=True)
         clipped = (sign * blocks).clamp(-limit, limit)
@@ -99,6 +100,10 @@ class QuantisedLinear(nn.Module):
         self.scales = nn.Parameter(scales, requires_grad=False)
         self.bias = getattr(linear, "bias", None)
         self.multiplies_in_float8 = kind == "float8" and has_float8_kernel(device, weight.dtype)
+
+    def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """What `weight` and `scales` are to hold for this whole, unquantised matrix."""
+        return quantise(weight.to(self.weight.device), self.kind)
 
     def product(self, x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None = None) -> Tensor:
         if self.multiplies_in_float8 and has_float8_shape(codes):

@@ -55,9 +55,11 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
         self.attention = Attention(args)
         self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
-        self.feed_forward = (
-            MoeLayer(args.dim, args.moe) if args.moe and args.has_experts(layer) else FeedForward(args)
-        )
+        self.feed_forward: nn.Module
+        if args.moe and args.has_experts(layer):
+            self.feed_forward = MoeLayer(args.dim, args.moe)
+        else:
+            self.feed_forward = FeedForward(args)
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend, rows: Tensor | None) -> Tensor:
         x = self.mix(x, rotation, attend)
@@ -121,7 +123,7 @@ class Transformer(nn.Module):
         """All the blocks, or a pipeline stage's. Only the model's last block narrows to `rows`."""
         rotation = rotation_at(layout.positions, self.args.rope, self.args.head_dim, x.dtype)
         for layer in layers:
-            block, rotates = self.layers[layer], layer not in self.args.no_rope_layers
-            is_last = layer == self.args.n_layers - 1
-            x = block(x, rotation if rotates else None, layout.attend[layer], rows if is_last else None)
+            own_rotation = None if layer in self.args.no_rope_layers else rotation
+            own_rows = rows if layer == self.args.n_layers - 1 else None
+            x = self.layers[layer](x, own_rotation, layout.attend[layer], own_rows)
         return x

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.args import LoraArgs, TrainArgs
 from finetune.build.memory import MemoryModel
-from finetune.build.speedups import Keep, MemoryPlan
+from finetune.build.plan import Keep, MemoryPlan
 from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as eval_command
 from finetune.data.args import DataArgs
@@ -21,7 +21,8 @@ from finetune.optim.optimizer import Optimizer
 from finetune.ranks.peak_flops import peak_flops
 from finetune.wrapped_model import load_model
 from model.attention import lay_out, one_document
-from model.cudnn_attention import has_cudnn_kernel, long_document
+from model.kernels.cudnn_attention import has_cudnn_kernel, long_document
+from model.kernels.flex_attention import lay_out_tuned
 from tests.build.test_speedups import loss_and_gradients
 from tests.model.test_attention import dense_mask, random_forest, written_out
 from tests.model.test_quantised import relative_error
@@ -112,8 +113,11 @@ def test_the_tuned_path_is_as_near_to_fp32_as_the_plain_one(tmp_path, extra, lor
         model = load_model(
             folder, lora, plan if tuned else False, dtype, base_dtype=base_dtype, compile=tuned
         )
-        cudnn = tuned and has_cudnn_kernel(GPU, dtype, model.args.head_dim)
-        layout = lay_out(positions, model.args.windows, GPU, dtype, flex=tuned, cudnn=cudnn)
+        if tuned:
+            cudnn = has_cudnn_kernel(GPU, dtype, model.args.head_dim)
+            layout = lay_out_tuned(positions, model.args.windows, GPU, cudnn)
+        else:
+            layout = lay_out(positions, model.args.windows, GPU, dtype)
         return torch.cat([x.flatten() for x in loss_and_gradients(model, ids, None, layout=layout)[1:]])
 
     wanted = gradient(FP32, tuned=False)

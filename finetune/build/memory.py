@@ -1,29 +1,30 @@
 """How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from finetune.args import TrainArgs
 from finetune.build.adapters import add_adapters, can_fuse
-from finetune.build.quantise import stored_as
-from finetune.build.speedups import Keep, MemoryPlan
-from finetune.errors import UserError
+from finetune.build.out_of_memory import advice
+from finetune.build.plan import Keep, MemoryPlan, fastest_first
 from finetune.loss import CHUNK_LOGITS
 from finetune.ranks.degrees import Degrees, split_shape
 from model.args import ModelArgs
-from model.attention import FLEX_BLOCK
-from model.quantised import NF4_BLOCK
+from model.storage import QUANTISED_BYTES, stored_as
 from model.transformer import Transformer
 
 GIB = 2**30
 USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
-TILE = 8192  # tokens. Tiles are not made smaller once they are down to this
-QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "float16": 2, "float32": 4}
+
+
+class _Sizes(NamedTuple):
+    weights: float  # bytes
+    block: float  # bytes of one block's weights
+    trained: float  # parameters on one rank
 
 
 @dataclass
@@ -40,10 +41,11 @@ class MemoryModel:
 
     @property
     def tokens(self) -> int:
-        return -(-self.args.batch_size * self.args.seq_len // self.degrees.cp)
+        return math.ceil(self.args.batch_size * self.args.seq_len / self.degrees.cp)
 
     @cached_property
     def own(self) -> ModelArgs:
+        """The shape of this rank's part of the blocks."""
         return split_shape(self.model, self.degrees.tp)
 
     @property
@@ -61,95 +63,106 @@ class MemoryModel:
         return self.args.num_microbatches > 1 or packs_on_a_rank > self.args.batch_size
 
     @cached_property
-    def _sizes(self) -> tuple[float, float, float]:
-        """Bytes of all the weights and of one block's, and the number of trained parameters on a rank."""
+    def _sizes(self) -> _Sizes:
+        lora, base_dtype = self.args.lora, self.args.base_dtype
         with torch.device("meta"):
             network = Transformer(self.own)
-            if self.args.lora.enable:
-                add_adapters(network, self.args.lora, range(len(self.args.lora.train_tokens)))
-        in_blocks, outside, trained = 0.0, 0.0, 0.0
+            if lora.enable:
+                add_adapters(network, lora, range(len(lora.train_tokens)))
+        in_blocks = outside = trained = 0.0
         for name, param in network.named_parameters():
-            is_quantised = name.startswith("layers") and param.dim() > 1 and not param.requires_grad
-            size = QUANTISED_BYTES.get(
-                stored_as(name, self.args.base_dtype) if is_quantised else "", self.dtype.itemsize
-            )
-            if name.startswith("layers"):
-                in_blocks += size * param.numel()
+            if param.requires_grad:
+                trained += param.numel() if lora.enable else param.numel() / self.shards
+            if not name.startswith("layers"):
+                outside += param.numel() * self.dtype.itemsize
+            elif base_dtype and param.dim() > 1 and not param.requires_grad:
+                in_blocks += param.numel() * QUANTISED_BYTES[stored_as(name, base_dtype)]
             else:
-                outside += size * param.numel()
-            trained += param.requires_grad * param.numel() / (1 if self.args.lora.enable else self.shards)
-        return in_blocks + outside, in_blocks / self.model.n_layers, trained
+                in_blocks += param.numel() * self.dtype.itemsize
+        return _Sizes(in_blocks + outside, in_blocks / self.model.n_layers, trained)
 
     def _resting(self) -> float:
         """Weights, their fp32 masters and Adam's two moments."""
         weights, block, trained = self._sizes
-        gathered = 2 * block + weights - block * self.model.n_layers if self.shards > 1 else 0
-        return weights / self.shards + gathered + trained * (8 if self.dtype == torch.float32 else 12)
+        total = weights / self.shards + trained * (8 if self.dtype == torch.float32 else 12)
+        if self.shards > 1:  # two blocks are gathered at a time, and all that lies outside the blocks
+            total += 2 * block + weights - block * self.model.n_layers
+        return total
 
     def _kept(self, layer: int, keep: Keep) -> float:
-        model = self.own
-        queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
+        model, lora = self.own, self.args.lora
+        # All of these count numbers for each token.
+        queries = model.n_heads * model.head_dim
+        keys = model.n_kv_heads * model.head_dim
         hidden = model.active_hidden_dim(layer)
+        head_norms = queries + keys if model.qk_norm else 0
         routed = model.moe.num_experts_per_tok * model.dim if model.moe and model.has_experts(layer) else 0
-        products: float = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
-        everything = products + 2 * model.dim + hidden + routed + model.qk_norm * (queries + keys)
-        if not self.compiled:  # nothing is fused or dropped
-            products += model.dim * (not routed)
-            everything += hidden + queries + 2 * model.dim * (not self.args.lora.enable)
-            if self.device_type == "cpu" and self.dtype != torch.float32:  # its norms work on fp32 copies
-                everything += (2 * model.dim + model.qk_norm * (queries + keys)) * (2 - self.args.lora.enable)
-        if self.args.lora.dropout:  # each adapter keeps its own dropped input, and a mask
-            everything += 1.5 * (5 * model.dim + queries + hidden) - (2 * model.dim + hidden)
+
         attention: float = model.dim + queries
+        products: float = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
+        everything = products + 2 * model.dim + hidden + routed + head_norms
         if self.fused:
-            everything = products = products + model.qk_norm * (queries + keys) + 9 * self.args.lora.rank
+            everything = products = products + head_norms + 9 * lora.rank
             attention = everything - 2 * hidden
-        widths = {Keep.EVERYTHING: everything, Keep.PRODUCTS: products, Keep.ATTENTION: attention}
-        return self.tokens * self.dtype.itemsize * widths.get(keep, model.dim * (keep == Keep.INPUT))
+        if not self.compiled:  # nothing is fused or dropped
+            products += 0 if routed else model.dim
+            everything += hidden + queries + (0 if lora.enable else 2 * model.dim)
+            if self.device_type == "cpu" and self.dtype != torch.float32:  # its norms work on fp32 copies
+                everything += (2 * model.dim + head_norms) * (1 if lora.enable else 2)
+        if lora.dropout:  # each adapter keeps its own dropped input, and a mask
+            everything += 1.5 * (5 * model.dim + queries + hidden) - (2 * model.dim + hidden)
+        widths = {
+            Keep.EVERYTHING: everything,
+            Keep.PRODUCTS: products,
+            Keep.ATTENTION: attention,
+            Keep.INPUT: model.dim,
+            Keep.INPUT_ON_HOST: 0,
+        }
+        return self.tokens * self.dtype.itemsize * widths[keep]
 
     def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
         """What is computed again, and the gradients in flight."""
-        row = self.tokens * self.dtype.itemsize
-        hidden, keep = self.own.active_hidden_dim(layer), plan.keeps[layer]
-        total = self._kept(layer, Keep.EVERYTHING) - self._kept(layer, keep)
-        wide_kept = 2 if self.fused else 3 if self.compiled else 4  # tensors as wide as the feed-forward
-        wide_in_flight: float = 2
-        if self.fused:  # the activation's gradient, the kernel's partial sums, and FP8 codes
-            wide_in_flight = 1 + self.args.lora.rank / 32 + (self.args.base_dtype == "float8")
+        keep = plan.keeps[layer]
+        hidden = self.own.active_hidden_dim(layer)
+        wide = self.tokens * self.dtype.itemsize * hidden  # bytes of a tensor as wide as the feed-forward
+        narrow = self.tokens * self.dtype.itemsize * self.model.dim
+        if self.fused:  # in flight: the activation's gradient, the kernel's partial sums, and FP8 codes
+            codes = 1 if self.args.base_dtype == "float8" else 0
+            wide_kept, wide_in_flight, narrow_in_flight = 2, 1 + self.args.lora.rank / 32 + codes, 3
         elif self.compiled:  # it takes both gate gradients at once, and frees its buffers later
-            wide_in_flight = 5
-        narrow_in_flight = (3 if self.compiled else 1) + (keep == Keep.INPUT_ON_HOST)
-        total += row * (wide_in_flight * hidden + narrow_in_flight * self.model.dim)
+            wide_kept, wide_in_flight, narrow_in_flight = 3, 5, 3
+        else:
+            wide_kept, wide_in_flight, narrow_in_flight = 4, 2, 1
+
+        total = self._kept(layer, Keep.EVERYTHING) - self._kept(layer, keep)
+        total += wide_in_flight * wide + narrow_in_flight * narrow
+        if keep == Keep.INPUT_ON_HOST:  # the next block's input is fetched ahead
+            total += narrow
         if plan.tile:
-            total -= row * hidden * (wide_kept + wide_in_flight) * max(1 - plan.tile / self.tokens, 0)
-            total += row * 3 * self.model.dim
-        if (
-            self.shards > 1 and not self.args.lora.enable
-        ):  # the block's whole gradient, and its copy to scatter
+            total += 3 * narrow - (wide_kept + wide_in_flight) * wide * max(1 - plan.tile / self.tokens, 0)
+        if self.shards > 1 and not self.args.lora.enable:  # the whole gradient, and its copy to scatter
             reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize
-            total += self._sizes[1] * (1 + reduce_size / self.dtype.itemsize)
-        if self.args.base_dtype:
+            total += self._sizes.block * (1 + reduce_size / self.dtype.itemsize)
+        if self.args.base_dtype:  # one widened matrix
             experts = self.model.moe.num_experts / self.model.moe.num_experts_per_tok if self.model.moe else 1
-            total += self.model.dim * hidden * experts * self.dtype.itemsize  # one widened matrix
+            total += self.model.dim * hidden * experts * self.dtype.itemsize
         return total
 
     def _loss(self) -> float:
         model, size = self.model, self.dtype.itemsize
         logits = min(CHUNK_LOGITS[self.device_type], self.tokens * model.vocab_size)
-        trains_head = not self.args.lora.enable
-        per_logit = 3 * size if self.compiled else 12
-        return (
-            logits * per_logit
-            + self.tokens * model.dim * (3 * size + 4)
-            + trains_head * model.vocab_size * model.dim * (8 + size)
-        )
+        total = logits * (3 * size if self.compiled else 12) + self.tokens * model.dim * (3 * size + 4)
+        if not self.args.lora.enable:  # the head's gradient
+            total += model.vocab_size * model.dim * (8 + size)
+        return total
 
     def peak(self, plan: MemoryPlan) -> float:
-        trained = self._sizes[2]
+        trained = self._sizes.trained
         gradients = trained * self.dtype.itemsize
         earlier_sum = 4 * trained if self.accumulates else 0  # of the step's micro-batches, in fp32
         adds_in_place = self.accumulates and self.dtype == torch.float32  # autograd does, as each comes
-        peaks, kept = [], 0.0
+        peaks = []
+        kept = 0.0
         for layer, keep in enumerate(plan.keeps):
             kept += self._kept(layer, keep)
             grown = 0 if adds_in_place else gradients * (1 - layer / len(plan.keeps))
@@ -165,77 +178,24 @@ class MemoryModel:
     def host_bytes(self, plan: MemoryPlan) -> float:
         return plan.keeps.count(Keep.INPUT_ON_HOST) * self._kept(0, Keep.INPUT)
 
-    def _plans(self) -> Iterator[MemoryPlan]:
-        """What `checkpoint` allows, fastest first. Each plan has one more block keep less."""
-        blocks, setting = self.model.n_layers, self.args.checkpoint
-        if setting == "auto":
-            richest, leanest = (
-                Keep.EVERYTHING,
-                Keep.INPUT_ON_HOST if self.device_type == "cuda" else Keep.INPUT,
-            )
-        else:
-            richest = leanest = {False: Keep.EVERYTHING, True: Keep.INPUT, "offload": Keep.INPUT_ON_HOST}[
-                setting
-            ]
-        for keeps in _ever_leaner(richest, leanest, blocks):
-            yield MemoryPlan(keeps)
-        # Every tile but the last is computed once more, so they are as few as will do.
-        tile = self.tokens
-        while setting is not False and tile > TILE:
-            tile = FLEX_BLOCK * math.ceil(tile / 2 / FLEX_BLOCK)
-            for keeps in _ever_leaner(max(richest, Keep.INPUT), leanest, blocks):
-                yield MemoryPlan(keeps, tile)
+    def fits(self, plan: MemoryPlan, available: float) -> bool:
+        return self.peak(plan) <= USABLE_SHARE * available
 
     def choose(self, available: float) -> tuple[MemoryPlan, str]:
         """The plan and a line about it. If none seems to fit, the leanest is worth a try."""
-        plans = list(self._plans())
-        fitting = next((plan for plan in plans if self.peak(plan) <= USABLE_SHARE * available), None)
+        on_gpu = self.device_type == "cuda"
+        plans = list(fastest_first(self.args.checkpoint, self.model.n_layers, self.tokens, on_gpu))
+        fitting = next((plan for plan in plans if self.fits(plan, available)), None)
         plan = fitting or min(plans, key=self.peak)
+
         line = f"Tensors will peak near {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
-        if host := self.host_bytes(plan):
-            line += (
-                f" ({host / GIB:.2f} GiB there)" if self.device_type == "cuda" else " (no saving on a CPU)"
-            )
+        on_host = self.host_bytes(plan)
+        if on_host:
+            line += f" ({on_host / GIB:.2f} GiB there)" if on_gpu else " (no saving on a CPU)"
         if not fitting:
-            return plan, f"{line}. This may not fit. {advice(self.args, offloads=bool(host))}"
+            return plan, f"{line}. This may not fit. {advice(self.args, offloads=on_host > 0)}"
         unsharded = replace(self, degrees=replace(self.degrees, shards=1))
-        if (
-            self.args.lora.enable
-            and self.degrees.shards > 1
-            and unsharded.peak(plan) <= USABLE_SHARE * available
-        ):
+        if self.args.lora.enable and self.degrees.shards > 1 and unsharded.fits(plan, available):
             line += ". The model fits unsharded too: `parallel.dp_shards: 1` is faster, "
             line += "as it sends only the adapter's gradients"
         return plan, f"{line}."
-
-
-def _ever_leaner(richest: Keep, leanest: Keep, blocks: int) -> Iterator[tuple[Keep, ...]]:
-    for level in range(richest, leanest):
-        for leaner in range(blocks):
-            yield (Keep(level + 1),) * leaner + (Keep(level),) * (blocks - leaner)
-    yield (leanest,) * blocks
-
-
-def advice(args: TrainArgs, offloads: bool = False) -> str:
-    mends = {
-        "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
-        "set `checkpoint: offload`": args.checkpoint == "auto" and not offloads,
-        "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
-        "lower `seq_len`": True,
-        "set `lora.enable: true`": not args.lora.enable,
-        "set `base_dtype: float8` or `nf4`": args.lora.enable and args.base_dtype not in ("float8", "nf4"),
-        "set `base_dtype: nf4`": args.base_dtype == "float8",
-        "shard over more GPUs with torchrun": True,
-    }
-    helpful = "; ".join(mend for mend, applies in mends.items() if applies)
-    return f"What helps: {helpful}. Fewer steps or less data do not."
-
-
-@contextmanager
-def explain_out_of_memory(args: TrainArgs) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise UserError(f"Out of memory. {advice(args)}\n({str(error)[:240]})") from error

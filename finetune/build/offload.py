@@ -28,7 +28,8 @@ class Offloader:
         if not torch.is_grad_enabled():
             return forward(x, *args, **kwargs)
         host = torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda)
-        parked = self.latest = _Parked(host, None, self.latest)
+        parked = _Parked(host, None, self.latest)
+        self.latest = parked
         self._copy(x.detach(), host)
         place = (x.data_ptr(), x.shape, x.stride())  # the hooks outlive this call and must not hold `x`
 

@@ -4,8 +4,7 @@ They replace methods in place, so parameters keep their names and FSDP's hooks s
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,32 +13,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from finetune.args import LoraArgs
+from finetune.build.adapters import can_fuse
 from finetune.build.offload import Offloader
+from finetune.build.plan import Keep, MemoryPlan
+from finetune.ranks.degrees import split_shape
+from finetune.ranks.hardware import has_flex_attention
+from model.args import ModelArgs
+from model.moe import has_grouped_kernel
+from model.transformer import Transformer
 
 Forward = Callable[..., Any]
-
-
-class Keep(IntEnum):
-    """What a block keeps for its backward pass. It computes the rest again."""
-
-    EVERYTHING = 0
-    PRODUCTS = 1  # the outputs of attention and of the large products
-    ATTENTION = 2  # attention's output, the dearest byte for byte; a fused block keeps its inputs too
-    INPUT = 3
-    INPUT_ON_HOST = 4
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    keeps: tuple[Keep, ...]  # for each block
-    tile: int | None = None  # how many tokens go through a feed-forward at a time
-
-    def __str__(self) -> str:
-        levels = (
-            f"{self.keeps.count(keep)} blocks keep {keep.name.lower().replace('_', ' ')}"
-            for keep in sorted(set(self.keeps))
-        )
-        return ", ".join(levels) + (f", feed-forward in tiles of {self.tile}" if self.tile else "")
 
 
 PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
@@ -50,7 +34,8 @@ def _policy(keep: Keep, lora_rank: int, _: Any, op: Any, *args: Any, **kwargs: A
     is_dear = name in ("flex_attention", "cudnn_attention") or name.startswith("_scaled_dot_product")
     if keep == Keep.PRODUCTS and name in PRODUCT_OPS:
         # An adapter's B widens a few columns: as large to keep as the base product, and nearly free to redo.
-        is_dear = args[name == "addmm"].size(-1) != lora_rank
+        left = args[1] if name == "addmm" else args[0]
+        is_dear = left.size(-1) != lora_rank
     return CheckpointPolicy.MUST_SAVE if is_dear else CheckpointPolicy.PREFER_RECOMPUTE
 
 
@@ -160,7 +145,34 @@ def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
     _offload(blocks, plan, device)
 
 
+def speed_up_transformer(
+    model: Transformer,
+    plan: MemoryPlan,
+    lora: LoraArgs,
+    compile: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    tp_degree: int,
+) -> None:
+    blocks = list(model.layers)
+    if compile and has_flex_attention(device) and can_fuse(lora, model.args, tp_degree):
+        fuse(blocks, plan, device)
+        return
+    rank = lora.rank if lora.enable else 0
+    whole_graph = compile and _is_whole_graph(split_shape(model.args, tp_degree), rank, device, dtype)
+    speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True)
+
+
+def _is_whole_graph(args: ModelArgs, rank: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """The plain attention and expert loops run outside the compiler, and so break a block's graph."""
+    if args.moe and not has_grouped_kernel(device, dtype, args.dim, args.moe.hidden_dim, rank):
+        return False
+    return has_flex_attention(device)
+
+
 def undo_speed_up(blocks: Sequence[nn.Module]) -> None:
+    """Each block goes back to its class's methods."""
     for block in blocks:
         for method in ("forward", "mix", "feed"):
-            vars(block).pop(method, None)
+            with suppress(AttributeError):
+                delattr(block, method)

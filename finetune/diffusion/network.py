@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from finetune.args import LoraArgs, TrainArgs
+from finetune.build.plan import Keep, MemoryPlan
 from finetune.build.quantise import quantise_frozen
-from finetune.build.speedups import Keep, MemoryPlan, speed_up
+from finetune.build.speedups import speed_up
 from finetune.diffusion.attention import keep_graphs_apart
 from finetune.diffusion.pipeline import Pipeline, TransformerWeights
 from finetune.errors import SettingError, did_you_mean

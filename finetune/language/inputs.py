@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from finetune.args import TrainArgs
 from finetune.build.adapters import target_projections
 from finetune.build.hub import ModelSource, find_model
-from finetune.build.quantise import check_base_dtype
 from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.dataset import Datasets, load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
@@ -25,7 +24,10 @@ class Inputs:
 def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") -> Inputs:
     source = find_model(args.model_id_or_path, hub_commit)
     target_projections(args.lora, source.args.moe is not None)
-    check_base_dtype(args.base_dtype, source.args)
+    if args.base_dtype:
+        from finetune.build.quantise import check_base_dtype
+
+        check_base_dtype(args.base_dtype, source.args)
     require_model_splits(args.parallel, source.args, args.base_dtype)
     tokenizer = load_tokenizer(
         source.folder,

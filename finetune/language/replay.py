@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from finetune.errors import in_brief
-from finetune.language.passes import ROW_MULTIPLE, DeviceBatch, Passes, made_up_batch, round_up
+from finetune.language.compiled_passes import ROW_MULTIPLE, CompiledPasses, made_up_batch
+from finetune.language.passes import DeviceBatch, round_up
 from finetune.records import Batch
-from model.cudnn_attention import LONG_DOCUMENT
+from model.kernels.cudnn_attention import LONG_DOCUMENT
+from model.kernels.flex_attention import FlexKernel
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +42,17 @@ class Recording:
     launch: Callable[[], None]
 
     def replay(self, batch: DeviceBatch) -> None:
-        torch._foreach_copy_(self.inputs.tensors(), batch.tensors())
+        torch._foreach_copy_(_tensors_of(self.inputs), _tensors_of(batch))
         self.launch()
+
+
+def _tensors_of(batch: DeviceBatch) -> list[Tensor]:
+    """All that differs between two batches of one size."""
+    tensors = [batch.x, batch.layout.positions, batch.rows, batch.targets, batch.counts]
+    for attend in dict.fromkeys(batch.layout.attend):
+        if isinstance(attend, FlexKernel):
+            tensors += attend.tensors()
+    return tensors
 
 
 class Recorder:
@@ -89,7 +100,7 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 class Replayer:
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: CompiledPasses) -> None:
         self.passes = passes
         self.params = [param for param in passes.model.parameters() if param.requires_grad]
         sizes = [param.numel() for param in self.params]

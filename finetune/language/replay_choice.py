@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from finetune.build.memory import USABLE_SHARE, MemoryModel
-from finetune.build.speedups import Keep, MemoryPlan
+from finetune.build.memory import MemoryModel
+from finetune.build.plan import Keep, MemoryPlan
 from finetune.ranks.peak_flops import peak_flops
 from model.moe import has_grouped_kernel
 
@@ -17,10 +17,12 @@ BUSY_BLOCK_SECONDS = 0.01
 UNKNOWN_CARD_FLOPS = 1e14
 
 
-def replays(memory: MemoryModel, plan: MemoryPlan, available: float, device: torch.device) -> bool:
+def replays(memory: MemoryModel, available: float, device: torch.device) -> bool:
     setting = memory.args.cuda_graphs
     if setting is False:
         return False
+    # `auto` gives up no speed for the graphs' buffers. `true` makes room for them.
+    plan, _ = replace(memory, replayed=setting is True).choose(available)
     reason = _why_impossible(memory, plan, device)
     if setting == "auto":
         reason = reason or _why_useless(memory, plan, available, device)
@@ -58,6 +60,6 @@ def _why_useless(memory: MemoryModel, plan: MemoryPlan, available: float, device
     block_seconds = 4 * block_weights * memory.tokens / (peak_flops(device) or UNKNOWN_CARD_FLOPS)
     if block_seconds > BUSY_BLOCK_SECONDS:
         return "a micro-batch of this size keeps the card busy without them"
-    if replace(memory, replayed=True).peak(plan) > USABLE_SHARE * available:
+    if not replace(memory, replayed=True).fits(plan, available):
         return "their buffers would not fit in memory"
     return ""

@@ -7,22 +7,22 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from finetune.language.passes import Passes, made_up_batch
-from model.cudnn_attention import LONG_DOCUMENT, has_cudnn_kernel
+from finetune.errors import SettingError, in_brief
+from finetune.language.compiled_passes import CompiledPasses, made_up_batch
+from model.kernels.cudnn_attention import LONG_DOCUMENT
 
 logger = logging.getLogger(__name__)
 
 COMPILER_LOGS = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "torch.utils._sympy")
 
 
-def compile_ahead(passes: Passes, longest_sample: int, has_eval: bool) -> None:
-    """Call it on every rank. It changes no weight, and leaves no gradient."""
+def compile_ahead(passes: CompiledPasses, longest_sample: int, has_eval: bool, may_fail: bool) -> bool:
+    """Whether it worked. Call it on every rank. It changes no weight, and leaves no gradient."""
     logger.info("Compiling kernels, once for all lengths. This can take a minute; later runs use the cache")
     # The compiler tunes its kernels for the first size that it sees.
     tokens = passes.padded_length(min(passes.full_tokens, LONG_DOCUMENT))
     batches = [made_up_batch(tokens, tokens)]
-    has_cudnn = has_cudnn_kernel(passes.device, passes.dtype, passes.model.args.head_dim)
-    if has_cudnn and passes.padded_length(longest_sample) >= LONG_DOCUMENT:
+    if passes.has_cudnn and passes.padded_length(longest_sample) >= LONG_DOCUMENT:
         batches.append(made_up_batch(tokens, tokens, is_one_document=True))
 
     try:
@@ -34,8 +34,16 @@ def compile_ahead(passes: Passes, longest_sample: int, has_eval: bool) -> None:
                         passes.loss(batch)
                     passes.model.train()
                 passes.loss(batch).backward()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compiler, Triton and the C compiler each raise their own kinds
+        if not may_fail:
+            raise SettingError("compile", f"failed ({in_brief(error)}). Set it to false") from error
+        logger.warning(f"Taking the plain path, which is slower. The tuned one failed: {in_brief(error)}")
+        return False
     finally:
         passes.model.train().zero_grad()
+    return True
 
 
 @contextmanager

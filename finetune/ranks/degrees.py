@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from finetune.args import ParallelArgs
 from finetune.errors import SettingError
 from model.args import ModelArgs
-from model.quantised import NF4_BLOCK
+from model.storage import NF4_BLOCK
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,15 @@ from torch.utils._pytree import tree_leaves
 import finetune.loss
 from finetune.args import LoraArgs
 from finetune.build.memory import GIB, MemoryModel
-from finetune.build.speedups import Keep, MemoryPlan
+from finetune.build.plan import Keep, MemoryPlan
 from finetune.errors import UserError
 from finetune.language.task import LanguageTask
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.ranks.distributed import get_device
 from finetune.ranks.hardware import resolve_compile
 from finetune.wrapped_model import load_model
-from model.attention import lay_out
 from model.formats.native import args_from_params
+from model.kernels.flex_attention import lay_out_tuned
 from model.rope import rotation_at
 from tests.test_utils import (
     MODEL_PATH,
@@ -206,7 +206,7 @@ def tuned_path(monkeypatch):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
 
-    for module in ("finetune.language.task", "finetune.wrapped_model"):
+    for module in ("finetune.language.compiled_passes", "finetune.build.speedups"):
         monkeypatch.setattr(f"{module}.has_flex_attention", lambda device: True)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *args: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
@@ -278,9 +278,7 @@ def saved_bytes_per_token(model, tokens):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    layout = lay_out(
-        np.arange(len(tokens)) % 100, model.args.windows, tokens.device, torch.bfloat16, flex=True
-    )
+    layout = lay_out_tuned(np.arange(len(tokens)) % 100, model.args.windows, tokens.device)
     x = torch.randn(len(tokens), model.args.dim, dtype=torch.bfloat16, requires_grad=True)
     rotation = rotation_at(layout.positions, model.args.rope, model.args.head_dim, x.dtype)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
@@ -306,7 +304,7 @@ def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_pa
     monkeypatch.setattr("model.quantised.has_float8_kernel", lambda *args: True)
     folder = write_native_model(tmp_path, dim=256, hidden_dim=896, head_dim=32, n_heads=8, n_layers=1)
     if not fused:
-        for module in ("finetune.wrapped_model", "finetune.build.memory"):
+        for module in ("finetune.build.speedups", "finetune.build.memory"):
             monkeypatch.setattr(f"{module}.can_fuse", lambda *args: False)
     lora, plan = LoraArgs(rank=16 if fused else 2), MemoryPlan((keep,))
     model = load_model(folder, lora, plan, torch.bfloat16, base_dtype=base_dtype, compile=True)

@@ -24,7 +24,8 @@ def train(tmp_path, monkeypatch):
     """Trains, and gives the checkpoint with the logits of the model as it stood in memory."""
     models = []
     monkeypatch.setattr(
-        "finetune.language.task.load_model", lambda *a, **k: models.append(load_model(*a, **k)) or models[-1]
+        "finetune.language.engine.load_model",
+        lambda *a, **k: models.append(load_model(*a, **k)) or models[-1],
     )
 
     def train(folder, overrides):

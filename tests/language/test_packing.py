@@ -139,7 +139,7 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_samples_run_alone(seed):
 
     batches = micro_batches([[sample] for sample in samples], 1, 64, share=True)
     assert max(len(batch.x) for batch in batches) <= 64 and len(batches) < 5
-    passes = Passes(model, Parallel(), get_device(), torch.float32, 64, compiled=False, flex=False)
+    passes = Passes(model, Parallel(), get_device(), torch.float32)
     got = sum(passes.loss(batch.padded(70) if seed > 8 else batch) for batch in batches) / count
     results = ([loss, *torch.autograd.grad(loss, params)] for loss in (got, wanted))
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)

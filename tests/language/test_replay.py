@@ -28,7 +28,9 @@ class Rerunner:
 @pytest.fixture
 def without_recording(monkeypatch, tuned_path):  # noqa: F811
     monkeypatch.setattr("finetune.language.replay.Recorder", Rerunner)
-    monkeypatch.setattr("finetune.language.task.replays", lambda memory, *_: memory.args.cuda_graphs is True)
+    monkeypatch.setattr(
+        "finetune.language.replay_choice.replays", lambda memory, *_: memory.args.cuda_graphs is True
+    )
 
 
 def settings_for(**settings):
@@ -104,5 +106,5 @@ def test_the_log_says_why_graphs_are_off(monkeypatch, caplog, settings, changes,
         shape = replace(shape, moe=MoeArgs(4, 2, 1024))
     args = tiny_args("run", {"lora.rank": 16, "seq_len": 2048} | settings)
     memory = replace(MemoryModel(args, shape, torch.bfloat16, "cuda", compiled=True), **changes)
-    assert replays(memory, memory.choose(gib * GIB)[0], gib * GIB, torch.device("cuda")) == (not reason)
+    assert replays(memory, gib * GIB, torch.device("cuda")) == (not reason)
     assert reason in caplog.text and bool(caplog.text) == bool(reason)

@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from model.attention import FLEX_BLOCK, lay_out, one_document
+from model.kernels.flex_attention import lay_out_tuned
 from tests.build.test_speedups import Tensors
 
 CPU = torch.device("cpu")
@@ -92,7 +93,7 @@ def test_the_block_mask_is_the_dense_mask():
     for seed in range(12):
         random, window = np.random.default_rng(seed), [None, 50, 400][seed % 3]
         positions = random_forest(random, 8 * FLEX_BLOCK, [40, 600][seed % 2])
-        mask = lay_out(positions, (window,), CPU, torch.float32, flex=True).attend[0].mask
+        mask = lay_out_tuned(positions, (window,), CPU).attend[0].mask
         whole = listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
         partial = listed_blocks(mask.kv_num_blocks, mask.kv_indices)
         index = torch.arange(len(positions))

@@ -5,7 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.args import LoraArgs
-from finetune.build.speedups import Keep, MemoryPlan, fuse
+from finetune.build.plan import Keep, MemoryPlan
+from finetune.build.speedups import fuse
 from finetune.wrapped_model import load_model
 from tests.build.test_speedups import emulates_float8, loss_and_gradients
 from tests.model.test_quantised import relative_error
@@ -77,7 +78,7 @@ def _train_fused(rank, world_size, filename, _, args):
     setup_mp_test_dist(rank, world_size, filename)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "compile", lambda function, **options: function)
-        patch.setattr("finetune.wrapped_model.speed_up", lambda *given, **options: fuse(*given[:3]))
+        patch.setattr("finetune.build.speedups.speed_up", lambda *given, **options: fuse(*given[:3]))
         run_training(args)
 
 

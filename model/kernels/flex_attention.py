@@ -1,0 +1,88 @@
+"""Attention on the tuned path: one fused call over the whole forest. model/attention.py is its plain twin."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from model.attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
+from model.kernels.cudnn_attention import LONG_DOCUMENT, long_document
+
+FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
+
+
+def lay_out_tuned(
+    positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, cudnn: bool = False
+) -> Layout:
+    """For compiled blocks. The tokens must fill whole blocks of FLEX_BLOCK.
+
+    With `cudnn`, which `has_cudnn_kernel` must allow, one long document takes that faster kernel.
+    """
+
+    def kernel(reach: int) -> Attend:
+        if cudnn and reach == len(positions) and reach >= LONG_DOCUMENT:
+            return long_document
+        return FlexKernel(positions, reach, device)
+
+    return layout_of(positions, windows, device, kernel)
+
+
+class FlexKernel:
+    """One fused call. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
+
+    `ends[j]` is just past j's subtree and `starts[i]` is i's oldest ancestor within reach. Both are
+    data, so no other forest, window or length compiles anything again.
+    """
+
+    def __init__(self, positions: np.ndarray, reach: int, device: torch.device) -> None:
+        starts = np.empty(len(positions), np.int32)
+        ends = np.empty(len(positions), np.int32)
+        for length, path in branches(positions):
+            own = path[-length:]
+            starts[own] = path[np.maximum(positions[own] - reach + 1, 0)]
+            ends[path] = path[-1] + 1
+        self.starts = to_device(starts, device)
+        self.ends = to_device(ends, device)
+        lists = _block_lists(starts, ends)
+        self.blocks: dict[str, Any] = {name: to_device(array, device) for name, array in lists.items()}
+        for tensor in self.tensors():
+            for axis in range(tensor.dim()):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)  # an axis of one stays fixed
+
+    def tensors(self) -> list[Tensor]:
+        return [self.starts, self.ends, *self.blocks.values()]
+
+    @property
+    def mask(self) -> BlockMask:
+        starts, ends = self.starts, self.ends
+
+        def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return (starts[i] <= j) & (j <= i) & (i < ends[j])
+
+        lengths = (starts.size(0), starts.size(0))
+        return BlockMask(lengths, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees, **self.blocks)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        output = flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
+        assert isinstance(output, Tensor)
+        return output
+
+
+def _block_lists(starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:
+    """BlockMask's eight arrays, made on the host, where they cost no kernel launches."""
+    # Rows are blocks of queries and columns blocks of keys. Whole blocks skip the test of each pair.
+    first = np.arange(0, len(starts), FLEX_BLOCK)
+    last = first + FLEX_BLOCK - 1
+    starts, ends = starts.reshape(-1, FLEX_BLOCK), ends.reshape(-1, FLEX_BLOCK)
+    touched = np.tril((starts.min(1)[:, None] <= last) & (first[:, None] < ends.max(1)))
+    whole = np.tril((starts.max(1)[:, None] <= first) & (last[:, None] < ends.min(1)), -1)
+    partial = touched & ~whole
+
+    lists = {}
+    for name, blocks in {"kv": partial, "full_kv": whole, "q": partial.T, "full_q": whole.T}.items():
+        columns = np.argsort(~blocks, axis=1, kind="stable")
+        lists[f"{name}_num_blocks"] = np.array([[blocks.sum(1)]], np.int32)
+        lists[f"{name}_indices"] = np.array([[columns]], np.int32, order="C")
+    return lists
