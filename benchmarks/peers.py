@@ -19,8 +19,9 @@ from finetune.data.types import Sample
 from finetune.language.inputs import open_inputs
 from finetune.monitoring.readback import Moment
 from finetune.optim.schedule import learning_rate
+from finetune.ranks.device_memory import memory_in_use
 from finetune.ranks.distributed import get_device
-from finetune.ranks.hardware import memory_in_use, resolve_dtype
+from finetune.ranks.hardware import resolve_dtype
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 IGNORED = -100

@@ -18,8 +18,8 @@ from unittest.mock import patch
 import torch
 
 import train
+from finetune.ranks.device_memory import memory_in_use
 from finetune.ranks.distributed import from_all_ranks
-from finetune.ranks.hardware import memory_in_use
 from finetune.run.checkpointer import Checkpointer
 from tests.test_utils import (
     run_training,

@@ -37,7 +37,7 @@ from finetune.mixed_precision import (
     upcast_mixed_precision,
 )
 from finetune.optim.optimizer import Optimizer
-from finetune.ranks.degrees import require_model_splits
+from finetune.ranks.layouts import require_model_splits
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch
 from finetune.wrapped_model import build_model

@@ -22,7 +22,7 @@ from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
-from finetune.ranks.degrees import fit_degrees
+from finetune.ranks.layouts import fit_degrees
 from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
 from finetune.run.folder import require_free_run_dir
 

@@ -15,7 +15,7 @@ def check_diffusion(args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int)
     if dump or gpu_gib:
         raise UserError("`--dump` and `--gpu_gib` are for language models. Leave them out.")
     pipeline, dataset = open_pipeline_and_data(args)
-    plan = plan_run(args, as_sources(dataset.train, args), data_ranks)
+    plan = plan_run(args, as_sources(dataset.train, args.seq_len), data_ranks)
     epochs = args.epochs or plan.total_steps * plan.packs_per_step / len(dataset.train)
     steps = f"{count_of(plan.total_steps, 'step')} of {count_of(plan.packs_per_step, 'sample')}"
     layers = len(lora_targets(pipeline.family.pipe.transformer, args.lora))

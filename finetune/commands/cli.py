@@ -66,7 +66,8 @@ def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | No
         command(*arguments.args, **arguments.kwargs)
     except Exception as error:
         is_mistake = isinstance(error, UserError)
-        if distributed := sys.modules.get("finetune.distributed"):  # not imported here: it loads PyTorch
+        distributed = sys.modules.get("finetune.ranks.distributed")  # not imported here: it loads PyTorch
+        if distributed:
             distributed.end_ranks(f"Error: {error if is_mistake else distributed.describe_failure()}")
         if not is_mistake:
             raise

@@ -11,8 +11,9 @@ from finetune.data.loader import plan_run, steps_of
 from finetune.data.order import Packer
 from finetune.data.source import Source
 from finetune.ranks.degrees import Degrees
+from finetune.ranks.device_memory import memory_available
 from finetune.ranks.distributed import get_device
-from finetune.ranks.hardware import memory_available, resolve_compile, resolve_dtype
+from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from model.args import ModelArgs
 
 SIMULATED_TOKENS = 2**21

@@ -50,7 +50,7 @@ def keep_graphs_apart(blocks: Sequence[nn.Module]) -> None:
     Behind a function of ours, a block cannot get a graph that other code compiled for its class.
     """
     for block in blocks:
-        vars(block)["forward"] = partial(_own_forward, block.forward)
+        block.forward = partial(_own_forward, block.forward)
 
 
 def _own_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -7,23 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import SharedError
-from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
+from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, require_same_inputs, together
 
 
 def digest_of(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def shared_among_ranks(work: Callable[[Path], Any], paths: Sequence[Path]) -> list[Any]:
     """Every rank does a part, on a few threads, and gets all the results."""
-    if len(set(from_all_ranks(digest_of([path.name for path in paths])))) > 1:
-        raise SharedError("The machines read different data or models. Give each the same files")
+    require_same_inputs(digest_of([path.name for path in paths]))
     ranks = get_world_size()
     with together(), ThreadPoolExecutor(4) as threads:
         own = list(threads.map(work, paths[get_rank() :: ranks]))

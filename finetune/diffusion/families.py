@@ -33,7 +33,8 @@ class Family:
 
     def __init__(self, pipe: Any) -> None:
         """`pipe` needs its configurations only, and no weights."""
-        self.pipe, self.config = pipe, pipe.transformer.config
+        self.pipe = pipe
+        self.config = pipe.transformer.config
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -44,8 +45,9 @@ class Family:
     def nearest_valid(self, size: Size) -> Size:
         """The first frame is encoded alone, and the rest in groups."""
         frames, side = self.grid
-        height, width = (max((pixels + side // 2) // side, 1) * side for pixels in size[1:])
-        return Size(1 + (size.frames - 1 + frames // 2) // frames * frames * self.is_video, height, width)
+        height, width = (max((pixels + side // 2) // side, 1) * side for pixels in (size.height, size.width))
+        groups = (size.frames - 1 + frames // 2) // frames if self.is_video else 0
+        return Size(1 + groups * frames, height, width)
 
     def tokens(self, size: Size) -> int:
         frames, side = self.grid
@@ -84,18 +86,21 @@ class CogVideoX(Family):
 
     def __init__(self, pipe: Any) -> None:
         super().__init__(pipe)
-        if (kind := pipe.scheduler.config.prediction_type) != "v_prediction":
+        kind = pipe.scheduler.config.prediction_type
+        if kind != "v_prediction":
             raise SettingError(
                 "model_id_or_path", f"has a scheduler for {kind}. CogVideoX needs v_prediction"
             )
 
     def normalise(self, vae: Any, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
         # Version 1.5 takes latent frames in pairs. Sampling drops a spare one from the front.
-        frames = [0] * (-mean.size(2) % (self.config.patch_size_t or 1)) + list(range(mean.size(2)))
+        spare = -mean.size(2) % (self.config.patch_size_t or 1)
+        frames = [0] * spare + list(range(mean.size(2)))
         return super().normalise(vae, mean[:, :, frames], std[:, :, frames])
 
     def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scheduler, steps = self.pipe.scheduler, self.pipe.scheduler.config.num_train_timesteps
+        scheduler = self.pipe.scheduler
+        steps = scheduler.config.num_train_timesteps
         timestep = (level * steps).long().clamp(max=steps - 1)
         noisy = scheduler.add_noise(latents, noise, timestep)
         return noisy, scheduler.get_velocity(latents, noise, timestep), timestep
@@ -119,7 +124,8 @@ class CogView4(Family):
 
     def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A larger image gets more noise than its timestep says."""
-        scheduler, tokens = self.pipe.scheduler.config, latents.shape[3:].numel() / self.config.patch_size**2
+        scheduler = self.pipe.scheduler.config
+        tokens = latents.shape[3:].numel() / self.config.patch_size**2
         shift = scheduler.base_shift + scheduler.max_shift * math.sqrt(tokens / scheduler.base_image_seq_len)
         noisy, target, _ = super().add_noise(latents, noise, shift * level / (1 + (shift - 1) * level))
         return noisy, target, 1000 * level
@@ -128,7 +134,7 @@ class CogView4(Family):
         return latents.squeeze(2)
 
     def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
-        sides = text["encoder_hidden_states"].new_tensor([size[1:]] * len(latents))
+        sides = text["encoder_hidden_states"].new_tensor([(size.height, size.width)] * len(latents))
         return {"original_size": sides, "target_size": sides, "crop_coords": torch.zeros_like(sides)}
 
 
@@ -154,7 +160,8 @@ class Flux(Family):
         return self.pipe._pack_latents(images, *images.shape)
 
     def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
-        words, (batch, _, _, height, width) = text["encoder_hidden_states"], latents.shape
+        words = text["encoder_hidden_states"]
+        batch, _, _, height, width = latents.shape
         places = self.pipe._prepare_latent_image_ids(
             batch, height // 2, width // 2, words.device, words.dtype
         )

@@ -12,7 +12,8 @@ from finetune.diffusion.families import Size
 from finetune.diffusion.pipeline import require_extra
 from finetune.errors import UserError
 
-require_extra("av"), require_extra("PIL")
+require_extra("av")
+require_extra("PIL")
 import av  # noqa: E402
 from PIL import Image, ImageOps  # noqa: E402
 
@@ -77,7 +78,8 @@ def measure(path: Path) -> Size:
 def _reshape(image: Image.Image, size: Size, mode: str) -> Image.Image:
     sides = size.width, size.height
     if mode == "center_crop":
-        left, top = (image.width - size.width) // 2, (image.height - size.height) // 2
+        left = (image.width - size.width) // 2
+        top = (image.height - size.height) // 2
         return image.crop((left, top, left + size.width, top + size.height))
     if mode == "resize_crop":
         return ImageOps.fit(image, sides, Image.Resampling.BILINEAR)
@@ -89,7 +91,7 @@ def read_pixels(path: Path, frames_in_file: int, size: Size, mode: str) -> Tenso
     wanted = np.linspace(0, frames_in_file - 1, size.frames).round().astype(int).tolist()
     with _reading(path):
         frames = zip(range(wanted[-1] + 1), _frames(path, wanted), strict=False)
-        reshaped = [image and np.asarray(_reshape(image, size, mode)) for _, image in frames]
+        reshaped = [np.asarray(_reshape(image, size, mode)) if image else None for _, image in frames]
         pixels = torch.from_numpy(np.array([reshaped[index] for index in wanted]))
     return pixels.permute(3, 0, 1, 2) / 127.5 - 1
 

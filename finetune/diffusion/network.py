@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from finetune.args import LoraArgs, TrainArgs
+from finetune.args import LoraArgs
 from finetune.build.plan import Keep, MemoryPlan
 from finetune.build.quantise import quantise_frozen
 from finetune.build.speedups import speed_up
 from finetune.diffusion.attention import keep_graphs_apart
-from finetune.diffusion.pipeline import Pipeline, TransformerWeights
+from finetune.diffusion.base_weights import TransformerWeights
+from finetune.diffusion.pipeline import Pipeline
 from finetune.errors import SettingError, did_you_mean
-from finetune.ranks.distributed import get_device, get_rank, get_world_size, together
+from finetune.ranks.distributed import get_device, together
 from finetune.ranks.mesh import Parallel
-from finetune.ranks.tensor import split_module
 from finetune.wrapped_model import load_weights
 from model.lora import LoRALinear
 
@@ -33,6 +33,10 @@ def feed_forwards(model: nn.Module) -> list[Any]:
     return [module for module in modules if type(module).__name__ == "FeedForward"]
 
 
+def _ends_in(name: str, end: str) -> bool:
+    return f".{name}".endswith(f".{end}")
+
+
 def lora_targets(model: nn.Module, lora: LoraArgs) -> list[str]:
     """The linear layers in the blocks whose names end as `lora.target_modules` says."""
     modules = (pair for name, block in blocks_of(model).items() for pair in block.named_modules(prefix=name))
@@ -40,11 +44,11 @@ def lora_targets(model: nn.Module, lora: LoraArgs) -> list[str]:
     if lora.target_modules in ([], ["all-linear"]):
         return linear
     for end in lora.target_modules:
-        if not any(f".{name}".endswith(f".{end}") for name in linear):
+        if not any(_ends_in(name, end) for name in linear):
             known = list(dict.fromkeys(name.split(".", 2)[2] for name in linear))
             mend = f"Choose among the ends of {', '.join(known)}.{did_you_mean(end, known)}"
             raise SettingError("lora.target_modules", f"names {end}. {mend}")
-    return [name for name in linear if any(f".{name}".endswith(f".{end}") for end in lora.target_modules)]
+    return [name for name in linear if any(_ends_in(name, end) for end in lora.target_modules)]
 
 
 def add_adapters(model: nn.Module, lora: LoraArgs) -> None:
@@ -56,61 +60,57 @@ def add_adapters(model: nn.Module, lora: LoraArgs) -> None:
 
 
 def load_network(
-    args: TrainArgs,
     pipeline: Pipeline,
     weights: TransformerWeights,
+    lora: LoraArgs,
     dtype: torch.dtype,
     parallel: Parallel,
+    *,
+    base_dtype: str,
+    recompute: bool,
     compile: bool,
+    seed: int,
 ) -> Any:
     """Call it on every rank."""
-    device, lora = get_device(), args.lora
+    device = get_device()
     with together():
         model = pipeline.without_weights("transformer")
     blocks = list(blocks_of(model).values())
     if lora.enable:
         add_adapters(model, lora)
-    for name, param in model.named_parameters():  # not `model.to`, which would round the rotary tables
-        if param.requires_grad or set(name.split(".")).isdisjoint(model._keep_in_fp32_modules or []):
-            param.data = param.data.to(dtype)
-    if args.base_dtype and getattr(torch, args.base_dtype, None) != dtype:
-        quantise_frozen(blocks, args.base_dtype, device)
-    for module in feed_forwards(model) if "tp" in parallel.axes else []:
-        split_module(module, ["net.0.proj"], "net.2", parallel.axes["tp"])
+    _cast_parameters(model, dtype)
+    if base_dtype and getattr(torch, base_dtype, None) != dtype:
+        quantise_frozen(blocks, base_dtype, device)
+    if "tp" in parallel.axes:
+        from finetune.ranks.tensor import split_module
 
-    plan = MemoryPlan((Keep.INPUT if args.checkpoint else Keep.EVERYTHING,) * len(blocks))
+        for module in feed_forwards(model):
+            split_module(module, ["net.0.proj"], "net.2", parallel.axes["tp"])
+
+    keep = Keep.INPUT if recompute else Keep.EVERYTHING
+    plan = MemoryPlan((keep,) * len(blocks))
     if compile:
         keep_graphs_apart(blocks)
     speed_up(blocks, plan, device, compile=compile, whole_graph=compile and not parallel.context)
     if parallel.context:
-        _split_context(model, parallel.context)
-    parallel.shard(
-        model, blocks, {param for param in model.parameters() if lora.enable and param.requires_grad}
-    )
+        from finetune.diffusion.context import split_context
+
+        split_context(model, parallel.context)
+    adapters = {param for param in model.parameters() if lora.enable and param.requires_grad}
+    parallel.shard(model, blocks, adapters)
+
     with together():
         buffers = dict(model.named_buffers())
         model.to_empty(device=device)
         for name, buffer in model.named_buffers():
             buffer.copy_(weights.read(name) if name in weights.shapes else buffers[name])
-        load_weights(model, weights, args.seed, ())  # type: ignore[arg-type]
+        load_weights(model, weights, seed, ())  # type: ignore[arg-type]
     return model.train()
 
 
-def _split_context(model: Any, mesh: Any) -> None:
-    """What `enable_parallelism` does, but on our mesh, and without needing a GPU.
-
-    Each rank holds a stretch of the tokens, and trades them for heads around attention. The output is
-    gathered, and a rank's backward pass covers its own stretch.
-    """
-    from diffusers.hooks.context_parallel import apply_context_parallel
-    from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
-
-    context = ContextParallelConfig(ulysses_degree=mesh.size())
-    config = ParallelConfig(context_parallel_config=context)
-    mesh = mesh._unflatten(0, (1, mesh.size()), ("ring", "ulysses"))
-    config.setup(get_rank(), get_world_size(), get_device(), mesh=mesh)
-    for processor in model.attn_processors.values():
-        processor._parallel_config = config
-    # Wan's plan also splits a timestep for each token, and would warn of ours, which is one for each sample.
-    plan = {name: how for name, how in model._cp_plan.items() if name or "timestep" not in how}
-    apply_context_parallel(model, context, plan)
+def _cast_parameters(model: Any, dtype: torch.dtype) -> None:
+    """Not `model.to`, which would round the rotary tables."""
+    kept_in_fp32 = model._keep_in_fp32_modules or []
+    for name, param in model.named_parameters():
+        if param.requires_grad or set(name.split(".")).isdisjoint(kept_in_fp32):
+            param.data = param.data.to(dtype)

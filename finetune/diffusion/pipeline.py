@@ -1,21 +1,19 @@
 """A diffusers pipeline on disk or on the Hub. Its parts are fetched and loaded one by one, when needed."""
 
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from finetune.build.hub import as_user_errors, download
-from finetune.diffusion.digests import digest_of, file_digest, shared_among_ranks
+from finetune.diffusion.digests import digest_of, shared_among_ranks
 from finetune.diffusion.families import FAMILIES
 from finetune.errors import SettingError, UserError, import_extra
-from model.formats.reader import STORED_DTYPES, read_json
+from finetune.run.manifest import checksum
+from model.formats.reader import read_json
 
-WEIGHTS = "diffusion_pytorch_model.safetensors"
 TEXT_PARTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 
 
@@ -28,13 +26,16 @@ class Pipeline:
         for module in ("av", "PIL", "transformers", "accelerate"):
             require_extra(module)
         self.folder = Path(model_id_or_path).expanduser().resolve()
-        self.name, self.commit = str(self.folder), None
+        self.name = str(self.folder)
+        self.commit: str | None = None
         if not self.folder.is_dir() and not Path(model_id_or_path).is_absolute():
             self.folder = download(model_id_or_path, commit, ["model_index.json", "*/*.json"])
-            self.name, self.commit = model_id_or_path, self.folder.name
+            self.name = model_id_or_path
+            self.commit = self.folder.name
         with as_user_errors():
             index = read_json(self.folder / "model_index.json")
-        if (kind := str(index.get("_class_name"))) not in FAMILIES:
+        kind = str(index.get("_class_name"))
+        if kind not in FAMILIES:
             raise SettingError("model_id_or_path", f"is a {kind}. These can be tuned: {', '.join(FAMILIES)}")
         slots = {part: entry for part, entry in index.items() if isinstance(entry, list)}
         self.parts = {part: entry[-1] for part, entry in slots.items() if any(entry)}
@@ -70,7 +71,7 @@ class Pipeline:
     def digests(self) -> dict[str, str]:
         """Of each part's files, once they are fetched. Every rank must ask."""
         files = {part: sorted(filter(Path.is_file, self.folder.glob(f"{part}/[!.]*"))) for part in self.parts}
-        return {part: digest_of(shared_among_ranks(file_digest, paths)) for part, paths in files.items()}
+        return {part: digest_of(shared_among_ranks(checksum, paths)) for part, paths in files.items()}
 
     def load(self, dtype: torch.dtype, **given: Any) -> Any:
         """The pipeline, with the parts that are `given` in place of its own. None leaves one out."""
@@ -78,37 +79,3 @@ class Pipeline:
             return self.kind.from_pretrained(self.folder, dtype=dtype, use_safetensors=True, **given)
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(f"Cannot load {self.name}: {error} Only safetensors weights are read") from error
-
-
-class TransformerWeights:
-    """The transformer's tensors, one at a time. Opening checks every name and shape."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.folder, model = pipeline.folder / "transformer", pipeline.family.pipe.transformer
-        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self.paths: dict[str, Path] = {}
-        index, names = self.folder / f"{WEIGHTS}.index.json", [WEIGHTS]
-        if index.is_file():
-            with as_user_errors():
-                names = sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})
-        for name in names:
-            self._read_header(self.folder / name, model._keys_to_ignore_on_load_unexpected or [])
-        if missing := self.shapes.keys() - self.paths.keys():
-            raise UserError(f"{self.folder} lacks the tensor {min(missing)}. Download it again")
-
-    def _read_header(self, path: Path, unused: list[str]) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                stored = {key: file.get_slice(key) for key in file.offset_keys()}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{path} is missing or damaged ({error}). Download it again") from error
-        for key, part in stored.items():
-            if torch.Size(part.get_shape()) == self.shapes.get(key) and part.get_dtype() in STORED_DTYPES:
-                self.paths[key] = path
-            elif not any(re.search(pattern, key) for pattern in unused):
-                found = f"{key} as {part.get_dtype()} {part.get_shape()}"
-                raise UserError(f"{path} holds {found}, which does not fit config.json in 16 or 32 bits")
-
-    def read(self, name: str) -> Tensor:
-        with safe_open(self.paths[name], "pt") as file:
-            return file.get_tensor(name)

@@ -2,13 +2,17 @@
 
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from finetune.args import TrainArgs, require
-from finetune.diffusion.dataset import Dataset, load_dataset
+from finetune.data.dataset import fold_of
+from finetune.data.findings import count_of, printable
+from finetune.diffusion.dataset import Dataset, digests_to_hold_out, read_samples
 from finetune.diffusion.families import Family
 from finetune.diffusion.network import feed_forwards, lora_targets
 from finetune.diffusion.pipeline import Pipeline
-from finetune.ranks.degrees import require_divides
 from finetune.ranks.distributed import together
+from finetune.ranks.layouts import require_divides
 from finetune.run.record import dotted_settings
 
 # Every other setting is refused unless it has its default, a new one included.
@@ -32,13 +36,35 @@ def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tu
         _require_settings_apply(args)
         pipeline = Pipeline(args.model_id_or_path, hub_commit)
         lora_targets(pipeline.family.pipe.transformer, args.lora)
-        _require_model_splits(args, pipeline.family)
+        if args.parallel.cp_degree > 1:
+            _require_context_splits(args.parallel.cp_degree, pipeline.family)
+        if args.parallel.tp_degree > 1:
+            _require_feed_forwards_split(args.parallel.tp_degree, pipeline.family)
     dataset = load_dataset(args, pipeline.family)
     with together():
         for size in sorted({sample.size for sample in dataset.train + dataset.eval}):
             tokens = {f"tokens of a sample at {size}": pipeline.family.tokens(size)}
             require_divides("cp_degree", args.parallel.cp_degree, tokens)
     return pipeline, dataset
+
+
+def load_dataset(args: TrainArgs, family: Family) -> Dataset:
+    """Call it on every rank."""
+    samples, notices = read_samples(args.data.dataset_config, args.cache_folder, family)
+    digests = [sample.digest for sample in samples]
+    with together():
+        if args.eval_fold:
+            held = set(fold_of(np.array(digests), args))
+        else:
+            held = digests_to_hold_out(digests, args.data.eval_fraction)
+    train = [sample for sample in samples if sample.digest not in held]
+    held_out = [sample for sample in samples if sample.digest in held]
+    if held_out and args.no_eval:
+        notices.append(
+            f"`data.eval_fraction` holds out {count_of(len(held_out), 'sample')}, despite `no_eval`"
+        )
+        held_out = []
+    return Dataset(train, held_out, [printable(notice) for notice in notices])
 
 
 def _require_settings_apply(args: TrainArgs) -> None:
@@ -50,15 +76,17 @@ def _require_settings_apply(args: TrainArgs) -> None:
     require(args.base_dtype != "nf4", "base_dtype", "cannot be nf4 for diffusion. Use float8")
 
 
-def _require_model_splits(args: TrainArgs, family: Family) -> None:
-    if args.parallel.cp_degree > 1:
-        require(family.splits_context, "parallel.cp_degree", "is for Flux and Wan only. Set it to 1")
-        sizes = {"heads": family.config.num_attention_heads}
-        if "txt_ids" in family.pipe.transformer._cp_plan[""]:
-            sizes["text tokens"] = SPLIT_TEXT_TOKENS
-        require_divides("cp_degree", args.parallel.cp_degree, sizes)
-    for module in feed_forwards(family.pipe.transformer) if args.parallel.tp_degree > 1 else []:
+def _require_context_splits(degree: int, family: Family) -> None:
+    require(family.splits_context, "parallel.cp_degree", "is for Flux and Wan only. Set it to 1")
+    sizes = {"heads": family.config.num_attention_heads}
+    if "txt_ids" in family.pipe.transformer._cp_plan[""]:
+        sizes["text tokens"] = SPLIT_TEXT_TOKENS
+    require_divides("cp_degree", degree, sizes)
+
+
+def _require_feed_forwards_split(degree: int, family: Family) -> None:
+    for module in feed_forwards(family.pipe.transformer):
         columns = module.net[2].in_features
         is_plain = module.net[0].proj.out_features == columns
         require(is_plain, "parallel.tp_degree", "cannot split this model's gated feed-forward. Set it to 1")
-        require_divides("tp_degree", args.parallel.tp_degree, {"feed-forward columns": columns})
+        require_divides("tp_degree", degree, {"feed-forward columns": columns})

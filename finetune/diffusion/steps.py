@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.args import TrainArgs
 from finetune.data.order import Packer
 from finetune.diffusion.dataset import Sample
 from finetune.diffusion.encoders import Encode
@@ -31,9 +30,10 @@ class Batch(NamedTuple):
     weight: int = 1  # 0 in a pass that only keeps the other ranks company
 
 
-def as_sources(samples: Sequence[Sample], args: TrainArgs) -> list[Any]:
+def as_sources(samples: Sequence[Sample], seq_len: int) -> list[Any]:
     """For the Packer: one pool of rows, each of which fills a pack."""
-    sizes, starts = np.full(len(samples), args.seq_len), np.arange(len(samples) + 1)
+    sizes = np.full(len(samples), seq_len)
+    starts = np.arange(len(samples) + 1)
     return [SimpleNamespace(sizes=sizes, row_starts=starts, weight=None, shuffle=True)]
 
 
@@ -46,14 +46,16 @@ def training_draws(
     samples: Sequence[Sample], packer: Packer, per_step: int, seed: int, steps_done: int
 ) -> Iterator[list[Draw]]:
     for step in count(steps_done + 1):
-        if not (packs := list(islice(packer, per_step))):
+        packs = list(islice(packer, per_step))
+        if not packs:
             return
-        yield [_draw(samples[index], seed, step, place) for place, ((_, index),) in enumerate(packs)]
+        drawn = [samples[index] for pack in packs for _, index in pack]  # one to a pack
+        yield [_draw(sample, seed, step, place) for place, sample in enumerate(drawn)]
 
 
 def eval_draws(samples: Sequence[Sample], per_step: int) -> Iterator[list[Draw]]:
     """The same noise in every run, at levels that cover the range evenly."""
-    shuffled = sorted(samples, key=lambda sample: sample[2:0:-1])  # by digest, then caption
+    shuffled = sorted(samples, key=lambda sample: (sample.digest, sample.caption))
     draws = [Draw(sample, place, (place + 0.5) / len(samples)) for place, sample in enumerate(shuffled)]
     return (draws[start : start + per_step] for start in range(0, len(draws), per_step))
 
@@ -61,15 +63,20 @@ def eval_draws(samples: Sequence[Sample], per_step: int) -> Iterator[list[Draw]]
 def batches_of(draws: Sequence[Draw], encode_text: Encode, encode_pixels: Encode, most: int) -> list[Batch]:
     """A batch holds samples of one size. CogView4's captions must also come to one length."""
     groups: dict[tuple, list[Batch]] = {}
-    for sample, seed, level in draws:
-        text, encoded = encode_text(sample), encode_pixels(sample)
-        generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device draws alike
-        spread, noise = torch.randn(2, *encoded["mean"].shape, generator=generator)
-        single = Batch(
-            sample.size, text, encoded["mean"] + encoded["std"] * spread, noise, torch.tensor([level])
-        )
-        groups.setdefault((sample.size, text["encoder_hidden_states"].shape), []).append(single)
+    for draw in draws:
+        single = _batch_of_one(draw, encode_text, encode_pixels)
+        shape = (single.size, single.text["encoder_hidden_states"].shape)
+        groups.setdefault(shape, []).append(single)
     return [_joined(group[at : at + most]) for group in groups.values() for at in range(0, len(group), most)]
+
+
+def _batch_of_one(draw: Draw, encode_text: Encode, encode_pixels: Encode) -> Batch:
+    text = encode_text(draw.sample)
+    encoded = encode_pixels(draw.sample)
+    generator = torch.Generator().manual_seed(draw.seed)  # on the CPU, so that every device draws alike
+    spread, noise = torch.randn(2, *encoded["mean"].shape, generator=generator)
+    latents = encoded["mean"] + encoded["std"] * spread
+    return Batch(draw.sample.size, text, latents, noise, torch.tensor([draw.level]))
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

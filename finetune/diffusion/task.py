@@ -11,17 +11,19 @@ from finetune.args import TrainArgs
 from finetune.data.loader import plan_run, steps_left
 from finetune.data.order import ORDER_VERSION, Packer
 from finetune.diffusion.attention import attention_layers, without_cudnn_attention
+from finetune.diffusion.base_weights import TransformerWeights
 from finetune.diffusion.dataset import fingerprint
 from finetune.diffusion.digests import digest_of
-from finetune.diffusion.encoders import open_encoders
+from finetune.diffusion.encoders import Encode, latent_encoder, text_encoder
 from finetune.diffusion.flops import FlopCounter
 from finetune.diffusion.network import load_network
-from finetune.diffusion.pipeline import TransformerWeights
+from finetune.diffusion.precompute import cached_encoders
 from finetune.diffusion.setup import open_pipeline_and_data
 from finetune.diffusion.steps import Batch, Draw, as_sources, batches_of, eval_draws, training_draws
 from finetune.diffusion.weights import read_adapter, write_diffusers
+from finetune.ranks.device_memory import tune_allocator
 from finetune.ranks.distributed import from_all_ranks, get_device, together
-from finetune.ranks.hardware import resolve_compile, resolve_dtype, tune_allocator
+from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from finetune.ranks.mesh import Parallel
 from finetune.records import Position, Step, TrainedWeights
 
@@ -33,24 +35,45 @@ class DiffusionTask:
     recordings = 0
 
     def __init__(self, args: TrainArgs, hub_commit: str | None, parallel: Parallel) -> None:
-        self.args, self.parallel, self.device = args, parallel, get_device()
-        self.pipeline, self.dataset = pipeline, dataset = open_pipeline_and_data(args, hub_commit)
-        self.has_eval, self.hub_commit, self.steps_done = bool(dataset.eval), pipeline.commit, 0
-        self.sources = as_sources(dataset.train, args)
-        logger.info(dataset.summary())
-        for notice in dataset.notices:
+        self.args = args
+        self.parallel = parallel
+        self.device = get_device()
+        self.pipeline, self.dataset = open_pipeline_and_data(args, hub_commit)
+        self.hub_commit = self.pipeline.commit
+        self.has_eval = bool(self.dataset.eval)
+        self.sources = as_sources(self.dataset.train, args.seq_len)
+        self.steps_done = 0
+        logger.info(self.dataset.summary())
+        for notice in self.dataset.notices:
             logger.warning(notice)
         with together():
             self.plan = plan_run(args, self.sources, parallel.data_ranks)
             self.dtype = resolve_dtype(args.param_dtype, self.device)
             self.compiled = resolve_compile(args.compile, self.device)
-            pipeline.fetch()
-            self.base_weights = TransformerWeights(pipeline)
-        self.encoders = open_encoders(args, pipeline, dataset.train + dataset.eval, self.dtype)
+            self.pipeline.fetch()
+            self.base_weights = TransformerWeights(self.pipeline)
+        self.encode_text, self.encode_pixels = self._open_encoders()
         tune_allocator(self.device)
-        self.model = load_network(args, pipeline, self.base_weights, self.dtype, parallel, self.compiled)
+        self.model = load_network(
+            self.pipeline,
+            self.base_weights,
+            args.lora,
+            self.dtype,
+            parallel,
+            base_dtype=args.base_dtype,
+            recompute=bool(args.checkpoint),
+            compile=self.compiled,
+            seed=args.seed,
+        )
         self.attention_layers = attention_layers(self.model)
-        self.flop_counter = FlopCounter(pipeline, args.lora)
+        self.flop_counter = FlopCounter(self.pipeline, args.lora)
+
+    def _open_encoders(self) -> tuple[Encode, Encode]:
+        if self.args.data.precompute:
+            samples = self.dataset.train + self.dataset.eval
+            return cached_encoders(self.pipeline, samples, self.dtype, self.args.cache_folder)
+        with together():
+            return text_encoder(self.pipeline, self.dtype), latent_encoder(self.pipeline)
 
     def warm_up(self) -> None:
         if self.compiled:
@@ -63,7 +86,8 @@ class DiffusionTask:
             logger.info("Diffusion is not replayed as CUDA graphs")
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
-        args, samples = self.args, self.dataset.train
+        args = self.args
+        samples = self.dataset.train
         packer = Packer(self.sources, args.seq_len, args.seed, args.epochs, start)
         ranks_per_batch = self.parallel.degrees.tp * self.parallel.degrees.cp
         for draws in training_draws(samples, packer, self.plan.packs_per_step, args.seed, self.steps_done):
@@ -80,10 +104,14 @@ class DiffusionTask:
         by_size = sorted(draws, key=lambda draw: draw.sample.size)  # gives each rank a like load
         own = by_size[self.parallel.data_rank :: self.parallel.data_ranks]
         with together():
-            batches = batches_of(own or draws[:1], *self.encoders, self.args.batch_size)
+            # A rank without a sample borrows one for its idle passes.
+            batches = batches_of(own or draws[:1], self.encode_text, self.encode_pixels, self.args.batch_size)
+        idle = batches[-1]._replace(weight=0)
+        if not own:
+            batches = []
         # Every pass gathers weights from all ranks, so all must make the same number of passes.
-        idle, batches = batches[-1]._replace(weight=0), batches if own else []
-        batches += [idle] * (max(from_all_ranks(len(batches))) - len(batches))
+        passes = max(from_all_ranks(len(batches)))
+        batches += [idle] * (passes - len(batches))
         tokens = sum(self.pipeline.family.tokens(draw.sample.size) for draw in draws)
         return Step(batches, len(draws), tokens, epochs_done, position, computed_tokens=tokens)
 
@@ -106,13 +134,21 @@ class DiffusionTask:
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         write_diffusers(
-            folder / "diffusers", trained, self.base_weights, self.pipeline, self.args, self.dtype
+            folder / "diffusers",
+            trained,
+            self.base_weights,
+            self.pipeline,
+            self.args.lora,
+            self.dtype,
+            adapter_only=self.args.saves_adapter_only,
         )
 
     def weights_bytes(self) -> int:
         adapter = sum(param.numel() for name, param in self.model.named_parameters() if ".lora_" in name)
-        whole = sum(shape.numel() for shape in self.base_weights.shapes.values())
-        return 4 * adapter + (0 if self.args.saves_adapter_only else self.dtype.itemsize * whole)
+        size = 4 * adapter
+        if not self.args.saves_adapter_only:
+            size += self.dtype.itemsize * sum(shape.numel() for shape in self.base_weights.shapes.values())
+        return size
 
     def fingerprints(self) -> dict[str, str]:
         return {
@@ -122,15 +158,15 @@ class DiffusionTask:
         }
 
     def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
-        args, self.steps_done, position = self.args, steps_done, Position()
-        if saved:  # samples are taken in turn, so those that waited are the last ones drawn
-            position = Position(saved["epoch"], saved["drawn"] - len(saved["waiting"]) if same_data else 0)
+        self.steps_done = steps_done
+        position = Position(saved["epoch"]) if saved else Position()
+        if saved and same_data:  # samples are taken in turn, so those that waited are the last ones drawn
+            position = Position(saved["epoch"], saved["drawn"] - len(saved["waiting"]))
         if not same_data:
             logger.warning(f"The run's inputs changed, so epoch {position.epoch + 1} restarts")
-        if args.epochs and steps_done:
-            self.plan.total_steps = steps_done + steps_left(
-                args, self.sources, self.plan.packs_per_step, position
-            )
+        if self.args.epochs and steps_done:
+            left = steps_left(self.args, self.sources, self.plan.packs_per_step, position)
+            self.plan.total_steps = steps_done + left
         return position
 
     def read_adapter(self, path: Path) -> dict[str, Tensor]:

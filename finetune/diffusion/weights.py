@@ -4,21 +4,25 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from finetune.args import TrainArgs, require
-from finetune.diffusion.pipeline import WEIGHTS, Pipeline, TransformerWeights
+from finetune.args import LoraArgs, require
+from finetune.diffusion.base_weights import WEIGHTS, TransformerWeights
+from finetune.diffusion.pipeline import Pipeline
 from finetune.errors import SettingError
 from finetune.language.weights import merged_reader
 from finetune.records import TrainedWeights
-from model.formats.tensor_file import write_tensors
+from model.formats.tensor_file import write_json, write_tensors
 
 ADAPTER = "pytorch_lora_weights.safetensors"
 ADAPTER_HEADER = "lora_adapter_metadata"
-BASE, BASE_VERSION = "base.json", 1
+FINETRAINERS_HEADER = "lora_config"
+BASE = "base.json"
+BASE_VERSION = 1
 OTHER_SCALES = ("alpha_pattern", "rank_pattern", "use_rslora", "use_dora")
 
 
@@ -27,41 +31,58 @@ def write_diffusers(
     trained: TrainedWeights,
     base: TransformerWeights,
     pipeline: Pipeline,
-    args: TrainArgs,
+    lora: LoraArgs,
     dtype: torch.dtype,
+    adapter_only: bool,
 ) -> None:
     folder.mkdir()
     described = {"version": BASE_VERSION, "model_id_or_path": pipeline.name, "commit": pipeline.commit}
-    (folder / BASE).write_text(json.dumps(described, indent=2) + "\n")
-    if args.lora.enable:
-        modules = [name.partition(".lora_A.")[0] for name in trained.shapes if ".lora_A." in name]
-        config = {"r": args.lora.rank, "lora_alpha": args.lora.scaling * args.lora.rank}
-        header = {
-            f"transformer.{key}": value for key, value in (*config.items(), ("target_modules", modules))
-        }
-        shapes = {f"transformer.{name}": shape for name, shape in trained.shapes.items()}
-        tensors = zip(shapes, map(trained.read, trained.shapes), strict=True)
-        write_tensors(folder / ADAPTER, shapes, torch.float32, tensors, {ADAPTER_HEADER: json.dumps(header)})
-    if not args.saves_adapter_only:
-        (folder / "transformer").mkdir()
-        shutil.copyfile(base.folder / "config.json", folder / "transformer/config.json")
-        read = merged_reader(trained, base, args.lora.scaling, [])  # type: ignore[arg-type]
-        tensors = zip(base.shapes, map(read, base.shapes), strict=True)
-        write_tensors(folder / "transformer" / WEIGHTS, base.shapes, dtype, tensors, {})
+    write_json(folder / BASE, described)
+    if lora.enable:
+        _write_adapter(folder / ADAPTER, trained, lora)
+    if not adapter_only:
+        _write_transformer(folder / "transformer", trained, base, lora.scaling, dtype)
+
+
+def _write_adapter(path: Path, trained: TrainedWeights, lora: LoraArgs) -> None:
+    modules = [name.partition(".lora_A.")[0] for name in trained.shapes if ".lora_A." in name]
+    header = {
+        "transformer.r": lora.rank,
+        "transformer.lora_alpha": lora.scaling * lora.rank,
+        "transformer.target_modules": modules,
+    }
+    shapes = {f"transformer.{name}": shape for name, shape in trained.shapes.items()}
+    tensors = zip(shapes, map(trained.read, trained.shapes), strict=True)
+    write_tensors(path, shapes, torch.float32, tensors, {ADAPTER_HEADER: json.dumps(header)})
+
+
+def _write_transformer(
+    folder: Path, trained: TrainedWeights, base: TransformerWeights, scaling: float, dtype: torch.dtype
+) -> None:
+    folder.mkdir()
+    shutil.copyfile(base.folder / "config.json", folder / "config.json")
+    read = merged_reader(trained, base, scaling, [])  # type: ignore[arg-type]
+    tensors = zip(base.shapes, map(read, base.shapes), strict=True)
+    write_tensors(folder / WEIGHTS, base.shapes, dtype, tensors, {})
+
+
+def _open_adapter(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Its tensors and its configuration, which may be empty."""
+    places = (path, path / ADAPTER, path / "diffusers" / ADAPTER)
+    found = next((place for place in places if place.is_file()), path / ADAPTER)
+    with safe_open(found, "pt") as file:
+        stored = {key.removeprefix("transformer."): file.get_tensor(key) for key in file.offset_keys()}
+        header = file.metadata() or {}
+    fields = json.loads(header.get(ADAPTER_HEADER) or header.get(FINETRAINERS_HEADER) or "{}")
+    return stored, {key.removeprefix("transformer."): value for key, value in fields.items()}
 
 
 def read_adapter(path: Path, shapes: Mapping[str, torch.Size], scaling: float) -> dict[str, Tensor]:
     """B is rescaled, so that the model starts as the adapter left it at any `scaling`."""
-    places = (path, path / ADAPTER, path / "diffusers" / ADAPTER)
     try:
-        with safe_open(next((place for place in places if place.is_file()), path / ADAPTER), "pt") as file:
-            stored = {key.removeprefix("transformer."): file.get_tensor(key) for key in file.offset_keys()}
-            header = file.metadata() or {}
-        fields = json.loads(
-            header.get(ADAPTER_HEADER) or header.get("lora_config") or "{}"
-        )  # or finetrainers'
-        config = {key.removeprefix("transformer."): value for key, value in fields.items()}
-        factor = (config["lora_alpha"] / config["r"] if config else 1) / scaling
+        stored, config = _open_adapter(path)
+        stored_scaling = config["lora_alpha"] / config["r"] if config else 1
+        factor = stored_scaling / scaling
     except (
         OSError,
         SafetensorError,

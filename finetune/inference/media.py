@@ -12,10 +12,11 @@ import torch
 from finetune.args import require, require_at_least
 from finetune.config import convert
 from finetune.data.tokenize.vocabulary import read_json
+from finetune.diffusion.entries import LARGEST
 from finetune.diffusion.families import Size
-from finetune.diffusion.listing import LARGEST, read_text
 from finetune.diffusion.media import write_video
 from finetune.diffusion.pipeline import Pipeline, require_extra
+from finetune.diffusion.text_file import read_text
 from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
 from finetune.errors import UserError
 from finetune.inference.saved import chosen_checkpoint
@@ -64,10 +65,10 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
         prompts = _numbered_prompts(options)
         pipeline, tuned = _find(path, options.base)
         arguments = _sampling_arguments(options, pipeline)
-    out, is_video = Path(options.out).expanduser(), pipeline.family.is_video
-    rows = [
-        {"file_name": f"{line:04d}.{'mp4' if is_video else 'png'}", "caption": text} for line, text in prompts
-    ]
+    out = Path(options.out).expanduser()
+    is_video = pipeline.family.is_video
+    suffix = "mp4" if is_video else "png"
+    rows = [{"file_name": f"{line:04d}.{suffix}", "caption": text} for line, text in prompts]
     with together():
         pipe = _load(pipeline, tuned, resolve_dtype(options.param_dtype, get_device()))
     with together():
@@ -100,26 +101,29 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
     if (folder / "checkpoints").is_dir():
         folder = chosen_checkpoint(folder / "checkpoints")
         logger.info(f"Using {folder}")
-    folder = folder / "diffusers" if (folder / "diffusers").is_dir() else folder
+    if (folder / "diffusers").is_dir():
+        folder = folder / "diffusers"
     if not (folder / BASE).is_file() and not (folder / ADAPTER).is_file():
         require(not base, "--base", "has no use with a whole pipeline")
         return Pipeline(path), None
     if get_rank() == 0 and (folder.parent / MANIFEST).is_file():
-        manifest = Manifest.read(folder.parent)
-        for name in manifest.files:
-            if name.startswith("diffusers/") and not manifest.holds(folder.parent, name):
-                raise UserError(
-                    f"{folder.parent / name} is damaged. Copy it again, or give an earlier checkpoint"
-                )
+        _require_undamaged(folder.parent)
     described = read_json(folder / BASE)
     if not base and described.get("version") != BASE_VERSION:
         raise UserError(f"{folder} has no {BASE} that this release reads. Name the base model with --base")
     try:
-        return Pipeline(base) if base else Pipeline(
-            described["model_id_or_path"], described["commit"]
-        ), folder
+        if base:
+            return Pipeline(base), folder
+        return Pipeline(described["model_id_or_path"], described["commit"]), folder
     except (UserError, OSError) as error:
         raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
+
+
+def _require_undamaged(checkpoint: Path) -> None:
+    manifest = Manifest.read(checkpoint)
+    for name in manifest.files:
+        if name.startswith("diffusers/") and not manifest.holds(checkpoint, name):
+            raise UserError(f"{checkpoint / name} is damaged. Copy it again, or give an earlier checkpoint")
 
 
 def _sampling_arguments(options: Options, pipeline: Pipeline) -> dict[str, Any]:
@@ -129,8 +133,10 @@ def _sampling_arguments(options: Options, pipeline: Pipeline) -> dict[str, Any]:
     valid = pipeline.family.nearest_valid(Size(*(number or 1 for number in asked)))
     arguments = {"num_inference_steps": options.steps, "guidance_scale": options.guidance}
     for key, number, nearest in zip(Size._fields, asked, valid, strict=True):
-        arguments["num_frames" if key == "frames" else key] = number and nearest
-        if number and number != nearest:
+        if number is None:
+            continue
+        arguments["num_frames" if key == "frames" else key] = nearest
+        if number != nearest:
             logger.warning(f"--{key} {number} becomes {nearest}, the nearest that the model takes")
     return {key: value for key, value in arguments.items() if value is not None}
 

@@ -12,8 +12,8 @@ from finetune.build.memory import MemoryModel
 from finetune.build.plan import MemoryPlan
 from finetune.language.inputs import Inputs
 from finetune.language.passes import Passes
+from finetune.ranks.device_memory import memory_available, tune_allocator
 from finetune.ranks.distributed import from_all_ranks, get_device, get_world_size
-from finetune.ranks.hardware import memory_available, tune_allocator
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch
 from finetune.wrapped_model import load_model

@@ -7,18 +7,15 @@ import zlib
 import torch
 
 from finetune.data.order import ORDER_VERSION
-from finetune.errors import SharedError
 from finetune.language.inputs import Inputs
-from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
+from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, require_same_inputs, together
 from model.formats.native import params_from_args
 from model.formats.reader import WeightReader
 
 
 def require_same_on_all_ranks(inputs: Inputs) -> None:
     eval_rows = [len(source.sizes) for source in inputs.datasets.eval]
-    seen = (inputs.model_source.commit, inputs.datasets.fingerprint, eval_rows)
-    if any(other != seen for other in from_all_ranks(seen)):
-        raise SharedError("The machines read different data or models. Give each the same files")
+    require_same_inputs((inputs.model_source.commit, inputs.datasets.fingerprint, eval_rows))
 
 
 def fingerprints_of(base: WeightReader, data_fingerprint: str) -> dict[str, str]:

@@ -9,7 +9,6 @@ from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.dataset import Datasets, load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
-from finetune.ranks.degrees import require_model_splits
 
 
 @dataclass
@@ -28,7 +27,10 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
         from finetune.build.quantise import check_base_dtype
 
         check_base_dtype(args.base_dtype, source.args)
-    require_model_splits(args.parallel, source.args, args.base_dtype)
+    if args.parallel.tp_degree > 1 or args.parallel.cp_degree > 1:
+        from finetune.ranks.layouts import require_model_splits
+
+        require_model_splits(args.parallel, source.args, args.base_dtype)
     tokenizer = load_tokenizer(
         source.folder,
         args.chat_template,

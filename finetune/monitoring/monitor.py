@@ -20,8 +20,8 @@ from finetune.args import TrainArgs
 from finetune.errors import SharedError, UserError
 from finetune.monitoring.readback import Moment, Readback
 from finetune.monitoring.trackers import Trackers
+from finetune.ranks.device_memory import memory_in_use
 from finetune.ranks.distributed import get_rank
-from finetune.ranks.hardware import memory_in_use
 from finetune.ranks.peak_flops import peak_flops
 from finetune.records import Step
 from finetune.run.folder import read_metrics

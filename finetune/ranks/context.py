@@ -27,28 +27,43 @@ class _OverAllTokens:
             collectives.all_to_all_single_autograd(x.contiguous(), None, None, self.mesh)
         )
 
+    def _to_own_heads(self, x: Tensor) -> Tensor:
+        """(1, heads, tokens / ranks, head_dim) -> (1, heads / ranks, tokens, head_dim)"""
+        heads_by_rank = x[0].unflatten(0, (self.mesh.size(), -1))
+        return self._trade(heads_by_rank).transpose(0, 1).flatten(1, 2)[None]
+
+    def _to_own_tokens(self, x: Tensor) -> Tensor:
+        """The way back."""
+        tokens_by_rank = x[0].unflatten(1, (self.mesh.size(), -1)).transpose(0, 1)
+        return self._trade(tokens_by_rank).flatten(0, 1)[None]
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ranks = self.mesh.size()
-        if (copies := ranks // math.gcd(ranks, k.size(1))) > 1:  # too few key heads to go round
-            k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
-        # (1, heads, tokens / ranks, head_dim) -> (1, heads / ranks, tokens, head_dim), and back
-        q, k, v = (
-            self._trade(x[0].unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v)
-        )
-        output = self.attend(q, k, v)[0].unflatten(1, (ranks, -1)).transpose(0, 1)
-        return self._trade(output).flatten(0, 1)[None]
+        copies = ranks // math.gcd(ranks, k.size(1))
+        if copies > 1:  # too few key heads to go round
+            k = k.repeat_interleave(copies, 1)
+            v = v.repeat_interleave(copies, 1)
+        output = self.attend(self._to_own_heads(q), self._to_own_heads(k), self._to_own_heads(v))
+        return self._to_own_tokens(output)
 
 
 def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, Layout]:
     """The ranks must divide the batch's length."""
     length = len(batch.x) // mesh.size()
     start = mesh.get_local_rank() * length
-    own, is_own = slice(start, start + length), (start <= batch.rows) & (batch.rows < start + length)
-    # Two more rows that count for nothing, so that a stretch with no target still has a backward pass.
-    rows, targets, counts = (
-        np.pad(x[is_own], (0, 2)) for x in (batch.rows - start, batch.targets, batch.counts)
+    own = slice(start, start + length)
+    is_own_row = (start <= batch.rows) & (batch.rows < start + length)
+
+    def of_own_rows(values: np.ndarray) -> np.ndarray:
+        # Two more rows that count for nothing, so that a stretch with no target still has a backward pass.
+        return np.pad(values[is_own_row], (0, 2))
+
+    own_batch = replace(
+        batch,
+        x=batch.x[own],
+        rows=of_own_rows(batch.rows - start),
+        targets=of_own_rows(batch.targets),
+        counts=of_own_rows(batch.counts),
     )
-    return (
-        replace(batch, x=batch.x[own], rows=rows, targets=targets, counts=counts),
-        Layout(layout.positions[own], [_OverAllTokens(attend, mesh) for attend in layout.attend]),
-    )
+    own_layout = Layout(layout.positions[own], [_OverAllTokens(attend, mesh) for attend in layout.attend])
+    return own_batch, own_layout

@@ -1,12 +1,8 @@
 """Joining the other ranks, and agreeing with them. Everything here also works in a lone process."""
 
-import atexit
 import os
-import sys
 import threading
-import time
 import traceback
-import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -18,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from finetune.errors import SharedError, UserError
-from finetune.ranks.heartbeat import Heartbeat
 from finetune.ranks.unusable_gpu import can_use_gpu, warn_of_unusable_gpu
 
 Value = TypeVar("Value")
@@ -27,50 +22,18 @@ Value = TypeVar("Value")
 def join_ranks() -> None:
     """Uses the process group that exists, or starts the one that the launcher describes."""
     warn_of_unusable_gpu()
-    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        return
-    if can_use_gpu():
-        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-        if local_rank >= gpus:
-            raise UserError(f"This machine has {gpus} GPUs. Launch with `--nproc-per-node {gpus}`")
-        torch.cuda.set_device(local_rank)
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(_agree_on_a_new_name(store, rank, world_size), store)
-    backend = "nccl" if can_use_gpu() else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    Heartbeat().start()
-    atexit.register(_leave)
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) != 1:
+        from finetune.ranks.launcher import start_process_group
 
-
-def _leave() -> None:
-    # Python sets `last_value` once it has shown an exception that nobody caught.
-    end_ranks(f"Error: Rank {get_rank()} failed, as shown above" if hasattr(sys, "last_value") else "")
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        start_process_group()
 
 
 def end_ranks(error: str) -> None:
     """Given an error, shows it once and ends every rank. Returns if no launcher's ranks are running."""
-    for thread in threading.enumerate():
-        if isinstance(thread, Heartbeat):
-            thread.end(error)
+    if dist.is_initialized():
+        from finetune.ranks.heartbeat import end_heartbeat
 
-
-def _agree_on_a_new_name(store: dist.Store, rank: int, world_size: int) -> str:
-    """After a restart, torchrun's store still holds the dead ranks' addresses, so each start needs keys
-    of its own. torchrun's count of restarts will not do as a name: it differs between machines.
-    """
-    own = uuid.uuid4().hex
-    if rank > 0:
-        store.set(f"asks/{rank}", own)
-        name = store.get(f"answer/{own}").decode()
-        store.set(f"{name}/heard/{rank}", "yes")
-        return name
-    for other in range(1, world_size):
-        while not store.check([f"{own}/heard/{other}"]):  # the question may still be a dead rank's
-            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
-            time.sleep(0.005)
-    return own
+        end_heartbeat(error)
 
 
 def get_rank() -> int:
@@ -98,7 +61,8 @@ def _host_groups(world: dist.ProcessGroup) -> list[dist.ProcessGroup]:
 
 
 def _host_group() -> dist.ProcessGroup:
-    return _host_groups(dist.group.WORLD)[isinstance(threading.current_thread(), _Background)]
+    for_loop, for_background = _host_groups(dist.group.WORLD)
+    return for_background if isinstance(threading.current_thread(), _Background) else for_loop
 
 
 class _Background(threading.Thread):
@@ -137,6 +101,12 @@ def from_all_ranks(value: Value) -> list[Value]:
     return values
 
 
+def require_same_inputs(seen: object) -> None:
+    """`seen` stands for what this rank read."""
+    if any(other != seen for other in from_all_ranks(seen)):
+        raise SharedError("The machines read different data or models. Give each the same files")
+
+
 def send(tensor: torch.Tensor, to_rank: int) -> None:
     dist.send(tensor, to_rank, _host_group())
 
@@ -151,6 +121,10 @@ def describe_failure() -> str:
     return f"Rank {get_rank()} failed:\n{traceback.format_exc().rstrip()}"
 
 
+def _first_failure(own: str) -> str:
+    return next(filter(None, from_all_ranks(own)), "")
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """If the body fails on one rank, it fails on all. The body must not wait for other ranks."""
@@ -158,9 +132,10 @@ def together() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
-        raise SharedError(next(filter(None, from_all_ranks(str(error))))) from error
+        raise SharedError(_first_failure(str(error))) from error
     except Exception:
-        from_all_ranks(describe_failure())
+        _first_failure(describe_failure())
         raise
-    if failure := next(filter(None, from_all_ranks("")), None):
+    failure = _first_failure("")
+    if failure:
         raise SharedError(failure)

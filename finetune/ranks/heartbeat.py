@@ -36,13 +36,13 @@ class Heartbeat(threading.Thread):
 
     def run(self) -> None:
         try:
-            while set(news := self._trade()) == {None}:
-                self.has_news.wait(BEAT_SECONDS)
+            news = self._wait_for_news()
         except (RuntimeError, ValueError):
             if not dist.is_initialized():  # the program has left the group by itself
                 return
             _exit(LOST if os.environ.get("LOCAL_RANK", "0") == "0" else "")
-        if not (error := next(filter(None, news), "")):
+        error = next(filter(None, news), "")
+        if not error:
             return
         try:
             if dist.get_rank() == 0:
@@ -54,10 +54,24 @@ class Heartbeat(threading.Thread):
         finally:
             _exit("")
 
+    def _wait_for_news(self) -> list[Any]:
+        while True:
+            news = self._trade()
+            if set(news) != {None}:
+                return news
+            self.has_news.wait(BEAT_SECONDS)
+
     def _trade(self) -> list[Any]:
         news = [None] * self.group.size()
         dist.all_gather_object(news, self.news, group=self.group)
         return news
+
+
+def end_heartbeat(error: str) -> None:
+    """A process group that the caller started has none."""
+    for thread in threading.enumerate():
+        if isinstance(thread, Heartbeat):
+            thread.end(error)
 
 
 def _exit(message: str) -> NoReturn:

@@ -39,27 +39,46 @@ class _Sum(torch.autograd.Function):
 
 
 def _own_product(linear: Any, axis: int, rank: int, ranks: int, x: Tensor, *group_ends: Tensor) -> Tensor:
-    weight = linear.weight
-    weight = weight.to_local() if isinstance(weight, DTensor) else weight.chunk(ranks, axis)[rank]
+    """A linear layer's `forward`, with this rank's slice of its weight."""
+    if isinstance(linear.weight, DTensor):
+        weight = linear.weight.to_local()
+    else:
+        weight = linear.weight.chunk(ranks, axis)[rank]
+
     if isinstance(linear, QuantisedLinear):
         output = linear.product(x, weight, local_part(linear.scales), *group_ends)
+    elif group_ends:
+        output = grouped_product(x, weight, *group_ends)
     else:
-        output = grouped_product(x, weight, *group_ends) if group_ends else F.linear(x, weight)
-    if (bias := getattr(linear, "bias", None)) is None:
+        output = F.linear(x, weight)
+
+    bias = getattr(linear, "bias", None)
+    if bias is None:
         return output
-    return output + (bias.chunk(ranks)[rank] if axis == OUTPUTS else bias / ranks)
+    if axis == OUTPUTS:
+        return output + bias.chunk(ranks)[rank]
+    return output + bias / ranks  # the ranks' outputs will be summed
+
+
+def _store_split(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
+    for name, param in list(linear.named_parameters()):
+        if param.dim() > 1 and param.size(axis) > 1:  # not a bias, nor the one scale of a whole row
+            split = distribute_tensor(param.detach(), mesh, [Shard(param.dim() + axis)], src_data_rank=None)
+            linear.register_parameter(name, nn.Parameter(split, param.requires_grad))
+
+
+def _compute_own_slice(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
+    """In place: a wrapping module would rename the parameters, whose names are a checkpoint's keys."""
+    linear.forward = partial(_own_product, linear, axis, mesh.get_local_rank(), mesh.size())
 
 
 def _split_linear(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
-    layers = [linear]
     if isinstance(linear, LoRALinear):
-        layers = [linear.base, linear.lora_B if axis == OUTPUTS else linear.lora_A]
-    for name, param in list(layers[0].named_parameters()):
-        if param.dim() > 1 and param.size(axis) > 1:  # not a bias, nor the one scale of a whole row
-            split = distribute_tensor(param.detach(), mesh, [Shard(param.dim() + axis)], src_data_rank=None)
-            setattr(layers[0], name, nn.Parameter(split, param.requires_grad))
-    for layer in layers:
-        vars(layer)["forward"] = partial(_own_product, layer, axis, mesh.get_local_rank(), mesh.size())
+        matrix_with_axis = linear.lora_B if axis == OUTPUTS else linear.lora_A
+        _compute_own_slice(matrix_with_axis, axis, mesh)
+        linear = linear.base
+    _store_split(linear, axis, mesh)
+    _compute_own_slice(linear, axis, mesh)
 
 
 def split_module(module: nn.Module, widening: Sequence[str], narrowing: str, mesh: DeviceMesh) -> None:

@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import sys
 import warnings
 from functools import cache
 from pathlib import Path
@@ -11,8 +10,8 @@ from pathlib import Path
 import torch
 
 ROOT = Path("/")
-NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"  # on the PCI bus; cards without a screen have this class too
-BUILDS = "https://pytorch.org/get-started/locally/"
+NVIDIA_VENDOR = "0x10de"  # on the PCI bus
+DISPLAY_CLASS = "0x03"  # cards without a screen have this class too
 
 
 def can_use_gpu() -> bool:
@@ -39,20 +38,16 @@ def _has_kernels_for(card: int) -> bool:
 
 @cache
 def warn_of_unusable_gpu() -> None:
-    """Once for each machine. Printed, since it comes before the ranks have joined or logging is set up."""
     if _cards_are_hidden() or not _has_nvidia_card():
         return
     with warnings.catch_warnings(record=True) as remarks:  # or every rank would repeat the cause
-        problem = "" if can_use_gpu() else _cause_and_mend()
-    if not problem:
-        for remark in remarks:
-            warnings.showwarning(remark.message, remark.category, remark.filename, remark.lineno)
-    elif int(os.environ.get("LOCAL_RANK", 0)) == 0:
-        print(
-            f"Warning: This machine has an NVIDIA GPU that PyTorch cannot use, so the CPU is used. {problem} "
-            "To choose the CPU without this warning, set CUDA_VISIBLE_DEVICES=-1.",
-            file=sys.stderr,
-        )
+        if not can_use_gpu():
+            from finetune.ranks.gpu_diagnosis import show_diagnosis
+
+            show_diagnosis()
+            return
+    for remark in remarks:
+        warnings.showwarning(remark.message, remark.category, remark.filename, remark.lineno)
 
 
 def _cards_are_hidden() -> bool:
@@ -76,29 +71,8 @@ def _has_nvidia_card() -> bool:
 
 def _is_nvidia_card(device: Path) -> bool:
     try:
-        vendor, kind = (device / "vendor").read_text(), (device / "class").read_text()
+        vendor = (device / "vendor").read_text()
+        kind = (device / "class").read_text()
     except OSError:
         return False
     return vendor.startswith(NVIDIA_VENDOR) and kind.startswith(DISPLAY_CLASS)
-
-
-def _cause_and_mend() -> str:
-    build = f"torch {torch.__version__}"
-    if torch.version.cuda is None:
-        return f"The cause: {build} was built without CUDA. Install a CUDA build from {BUILDS}."
-    try:
-        torch.cuda.init()  # raises the reason that `is_available` keeps to itself
-    except (RuntimeError, AssertionError) as error:
-        reason = " ".join(str(error).split()).rstrip(".")
-        mend = (
-            f"Install a driver for CUDA {torch.version.cuda} or newer (`nvidia-smi` shows the present one), "
-            f"or a build of torch for your driver from {BUILDS}."
-        )
-        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            mend = f"Check that CUDA_VISIBLE_DEVICES={visible} names a card. If it does: {mend}"
-        return f'PyTorch says: "{reason}". {mend}'
-    major, minor = torch.cuda.get_device_capability(0)
-    return (
-        f"The cause: {build} has no kernels for the {torch.cuda.get_device_name(0)} (sm_{major}{minor}), "
-        f"only for {', '.join(torch.cuda.get_arch_list())}. Install a build for this card from {BUILDS}."
-    )

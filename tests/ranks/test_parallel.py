@@ -8,7 +8,8 @@ from finetune.args import ParallelArgs
 from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
 from finetune.language.task import LanguageTask
-from finetune.ranks.degrees import Degrees, fit_degrees
+from finetune.ranks.degrees import Degrees
+from finetune.ranks.layouts import fit_degrees
 from tests.test_utils import (
     EVAL_DATA_PATH,
     assert_same_run,
