@@ -1,6 +1,7 @@
 """The `finetune` command. Only the chosen command is imported, which keeps `--help` quick."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 
 from finetune.errors import did_you_mean
@@ -28,9 +29,16 @@ def main() -> None:
 
     from finetune.commands.cli import run_command
 
-    module = import_module("train" if name == "train" else f"finetune.commands.{name}")
-    command = module.command(import_module("train").train_or_exit) if name == "cv" else getattr(module, name)
-    run_command(command, f"finetune {name}", argv)
+    run_command(_import_command(name), f"finetune {name}", argv)
+
+
+def _import_command(name: str) -> Callable[..., None]:
+    if name == "train":
+        return import_module("train").train
+    module = import_module(f"finetune.commands.{name}")
+    if name == "cv":
+        return module.command(import_module("train")._train)
+    return getattr(module, name)
 
 
 if __name__ == "__main__":

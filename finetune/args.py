@@ -60,7 +60,8 @@ class OptimArgs:
         require(0 <= self.pct_start <= 1, "optim.pct_start", "is a share of the steps, from 0 to 1")
         two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_betas, "optim.betas", "must be two numbers, each at least 0 and below 1")
-        self.schedule = self.schedule or ("one_cycle" if self.name == "adamw" else "constant")
+        if not self.schedule:
+            self.schedule = "one_cycle" if self.name == "adamw" else "constant"
         if self.name == "schedule_free":
             require(self.schedule == "constant", "optim.schedule", "must be `constant` for schedule_free")
             require(self.betas[0] > 0, "optim.betas", "must start with a number above 0 for schedule_free")

@@ -7,8 +7,9 @@ as text, `010` as eight and a folder called `no` as false.
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass
+from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -16,14 +17,13 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from finetune.args import TrainArgs
-from finetune.errors import SettingError, UserError, did_you_mean
+from finetune.errors import SettingError, UserError
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
 
 class Unquoted(str):
@@ -37,9 +37,10 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines; see example/7B.yaml")
     overrides = overrides or {}
-    for given, replaced in (("epochs", "max_steps"), ("max_steps", "epochs")):
-        if given in overrides:
-            tree.pop(replaced, None)
+    if "epochs" in overrides:  # either length replaces the file's other one
+        tree.pop("max_steps", None)
+    if "max_steps" in overrides:
+        tree.pop("epochs", None)
     for key, value in overrides.items():
         if isinstance(value, str):
             is_collection = value.startswith(("[", "{"))
@@ -64,11 +65,10 @@ def _read_text(path: Path) -> str:
         if len(raw) > MAX_BYTES:
             raise UserError(f"{path} is over the limit of 1 MiB for settings. Is it a data file?")
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read the settings file {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8") from error
+    except (OSError, UnicodeDecodeError) as error:
+        from finetune.config_errors import unreadable
+
+        raise unreadable(str(path), error) from error
 
 
 def _parse(text: str, origin: str, prefix: str, places: dict[str, str]) -> Any:
@@ -83,7 +83,8 @@ def _parse(text: str, origin: str, prefix: str, places: dict[str, str]) -> Any:
             return [plain(item, prefix, depth + 1) for item in node.value]
         group: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, place = str(key_node.value), f"{origin}, line {key_node.start_mark.line + 1}"
+            key = str(key_node.value)
+            place = f"{origin}, line {key_node.start_mark.line + 1}"
             places[prefix + key] = place
             value = plain(value_node, f"{prefix}{key}.", depth + 1)
             try:
@@ -94,23 +95,20 @@ def _parse(text: str, origin: str, prefix: str, places: dict[str, str]) -> Any:
                 raise UserError(f"{place}: {error}") from error
         return group
 
-    if pasted := re.search(r"^(```|( *[\w.]+:)? *\xa0)", text, re.MULTILINE):
-        line = text.count("\n", 0, pasted.start()) + 1
-        cause = "a Markdown fence. Remove it" if "`" in pasted[0] else "a no-break space. Type a plain one"
-        raise UserError(f"{origin}, line {line}: this has {cause}")
+    pasted = re.search(r"^(```|( *[\w.]+:)? *\xa0)", text, re.MULTILINE)
+    if pasted:
+        from finetune.config_errors import badly_pasted
+
+        raise badly_pasted(origin, pasted)
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-        return root and plain(root, prefix, 0)
+        return None if root is None else plain(root, prefix, 0)
     except RecursionError:
         raise UserError(f"{origin} is over the limit of {MAX_DEPTH} levels or {MAX_VALUES} values") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(
-            f"{origin}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put "
-            "single quotes around a value that holds a backslash or a colon followed by a space"
-        ) from error
     except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not YAML text: {error}") from error
+        from finetune.config_errors import unreadable
+
+        raise unreadable(origin, error) from error
 
 
 def _put(tree: dict[str, Any], key: str, value: Any, replace: bool) -> None:
@@ -135,21 +133,16 @@ def _is_null(value: Any) -> bool:
     return value is None or (isinstance(value, Unquoted) and value in NULLS)
 
 
-def dotted_keys(group: Any = TrainArgs, prefix: str = "") -> Iterator[str]:
-    for field in fields(group):
-        if is_dataclass(field.type):
-            yield from dotted_keys(field.type, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name
+def choices_of(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
 def convert(value: Any, kind: Any, key: str) -> Any:
-    if is_dataclass(kind):
+    if is_dataclass(kind) and isinstance(value, dict):
         return _convert_group(value, kind, key)
-    choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    choices = choices_of(kind)
     if NoneType in choices and (_is_null(value) or value == ""):
         return None
-    wanted: list[str] = []
     for choice in choices:
         origin = get_origin(choice) or choice
         if origin is list and isinstance(value, list | tuple):
@@ -162,25 +155,26 @@ def convert(value: Any, kind: Any, key: str) -> Any:
             return str(value)
         if choice is Any:
             return _guess(value)
-        if (scalar := _scalar(value, choice, takes_text=str in choices)) is not None:
+        scalar = _scalar(value, choice, takes_text=str in choices)
+        if scalar is not None:
             return scalar
-        if choice is not NoneType:
-            wanted += get_args(choice) if origin is Literal else [WANTED.get(origin, "a group of keys")]
-    raise SettingError(key, f"must be {' or '.join(wanted)}, not {value!r:.80}")
+    from finetune.config_errors import wrong_type
+
+    raise wrong_type(key, value, choices)
 
 
-def _convert_group(value: Any, kind: Any, key: str) -> Any:
-    if not isinstance(value, dict):
-        raise SettingError(key, f"is a group of settings, such as `{next(dotted_keys(kind, key + '.'))}`")
-    kinds, settings = {field.name: field.type for field in fields(kind)}, {}
+def _convert_group(value: dict[str, Any], kind: Any, key: str) -> Any:
+    kinds = {field.name: field.type for field in fields(kind)}
+    settings = {}
     for name, item in value.items():
         dotted = f"{key}.{name}" if key else name
         if name not in kinds:
-            elsewhere = [known for known in dotted_keys() if known.rpartition(".")[2] == name]
-            hint = did_you_mean(elsewhere[0] if elsewhere else dotted, [*dotted_keys(), *kinds])
-            raise SettingError(dotted, f"is not a setting.{hint or ' See docs/settings.md.'}")
+            from finetune.config_errors import unknown_key
+
+            raise unknown_key(dotted, name, list(kinds))
         # An empty value asks for the default, except where null has a meaning of its own.
-        if not (_is_null(item) or item == "") or NoneType in get_args(kinds[name]):
+        is_empty = _is_null(item) or item == ""
+        if not is_empty or NoneType in get_args(kinds[name]):
             settings[name] = convert(item, kinds[name], dotted)
     return kind(**settings)
 
@@ -193,13 +187,16 @@ def _scalar(value: Any, kind: Any, takes_text: bool) -> Any:
         return value if isinstance(value, bool) else BOOLEANS.get(str(value).lower())
     if kind not in (int, float) or (takes_text and type(value) is str):  # quotes keep "7" as text
         return None
-    if kind is int and re.fullmatch(r"[+-]?\d{1,18}", str(value)):
-        return int(value)
     try:
         number = float(str(value))
-    except ValueError:
+        exact = Decimal(str(value))  # a float would round a long whole number
+    except (ValueError, ArithmeticError):
         return None
-    return kind(number) if math.isfinite(number) and kind(number) == number else None
+    if not math.isfinite(number):
+        return None
+    if kind is float:
+        return number
+    return int(exact) if exact == exact.to_integral_value() else None
 
 
 def _guess(value: Any) -> Any:

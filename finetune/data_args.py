@@ -38,10 +38,11 @@ class DataArgs:
             )
         for ours, theirs in self.columns.items():
             if ours not in MAPPABLE:
-                hint = f" Did you mean `{theirs}: {ours}`?" if theirs in MAPPABLE else ""
+                is_swapped = theirs in MAPPABLE
+                hint = f" Did you mean `{theirs}: {ours}`?" if is_swapped else did_you_mean(ours, MAPPABLE)
                 raise UserError(
                     f"`data.columns` has the unknown key `{ours}`. Its keys are {', '.join(MAPPABLE)}; "
-                    f"its values are the names in your files.{hint or did_you_mean(ours, MAPPABLE)}"
+                    f"its values are the names in your files.{hint}"
                 )
         named = [name for name in self.columns.values() if name]
         if len(set(named)) < len(named):

@@ -19,7 +19,8 @@ class SettingError(UserError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
-        self.key, self.problem = key, problem
+        self.key = key
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"`{self.key}` {self.problem}"

@@ -1,6 +1,6 @@
 """Builds the model on the meta device, adds adapters, speed-ups and sharding, then streams the weights in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,15 +89,22 @@ def build_model(
 def load_weights(model: Transformer, weights: WeightReader, seed: int, token_ids: Sequence[int]) -> None:
     generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
     for name, param in model.named_parameters():
-        module: Any = model.get_submodule(name.rpartition(".")[0])
-        is_quantised = hasattr(module, "scales") and param is not module.bias
         if ".lora_" in name:
             fill(param, initial_adapter(name, param.shape, generator))
         elif name.endswith(".trained_rows"):
             fill(param, weights.read(name.replace("trained_rows", "weight"))[list(token_ids)])
-        elif not is_quantised:
-            fill(param, weights.read(plain_name(name)))
-        elif param is module.weight:
-            codes, scales = module.encode(weights.read(plain_name(name)))
-            fill(module.weight, codes)
-            fill(module.scales, scales)
+        else:
+            load_stored(model, name, weights.read)
+
+
+def load_stored(model: Transformer, name: str, read: Callable[[str], torch.Tensor]) -> None:
+    """Fills a parameter that a model's files hold. A quantised weight brings its scales with it."""
+    param = model.get_parameter(name)
+    module: Any = model.get_submodule(name.rpartition(".")[0])
+    is_quantised = hasattr(module, "scales") and param is not module.bias
+    if not is_quantised:
+        fill(param, read(plain_name(name)))
+    elif param is module.weight:
+        codes, scales = module.encode(read(plain_name(name)))
+        fill(module.weight, codes)
+        fill(module.scales, scales)

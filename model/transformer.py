@@ -101,14 +101,20 @@ class Transformer(nn.Module):
         layout: Layout | None = None,
         rows: Tensor | None = None,
         head: Callable[[Tensor, Table], Tensor] = logits_of,
+        layers: range | None = None,
+        states: Tensor | None = None,
     ) -> Tensor:
         """Logits for samples packed end to end (`seqlens`), or arranged in any other `layout`.
 
         `rows` picks the tokens whose output is wanted. `head` takes their final states and the
         head's table, which lets a loss be computed without holding every logit.
+
+        A pipeline stage runs only its `layers`. All but the first start from the `states` of the
+        stage before, and all but the last give their own.
         """
+        layers = layers or range(self.args.n_layers)
         embeddings = self.tok_embeddings()
-        x = look_up(input_ids, embeddings)
+        x = look_up(input_ids, embeddings) if states is None else states
         if layout is None:
             seqlens = [len(x)] if seqlens is None else seqlens
             if sum(seqlens) != len(x):
@@ -116,7 +122,9 @@ class Transformer(nn.Module):
             positions = np.concatenate([np.arange(length) for length in seqlens])
             layout = lay_out(positions, self.args.windows, x.device, x.dtype)
 
-        x = self.run_layers(range(self.args.n_layers), x, layout, rows)
+        x = self.run_layers(layers, x, layout, rows)
+        if layers.stop < self.args.n_layers:
+            return x
         return head(self.norm(x), embeddings if self.output is None else self.output())
 
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from finetune.args import OptimArgs, TrainArgs
-from finetune.config import checked_copy, dotted_keys, load_config
+from finetune.config import checked_copy, load_config
+from finetune.config_errors import dotted_keys
 from finetune.errors import UserError
 from finetune.optim.schedule import learning_rate
 from finetune.ranks.hardware import resolve_dtype
@@ -65,6 +66,21 @@ def test_the_setting_decides_a_value_s_type(tmp_path):
     assert (args.run_dir, args.seed, args.max_steps, args.optim.lr) == ("no", 10, 1000, 1e-4)
     assert args.lora.train_tokens == [7, "7"] and args.optim.betas == [0.8, 0.9]
     assert args.chat_template_kwargs == {"think": False, "level": "low", "n": 2, "s": "2"}
+
+
+def test_a_number_is_never_rounded(tmp_path):
+    for text, seed in (("1234567890123456789", 1234567890123456789), ("9007199254740993.0", 2**53 + 1)):
+        assert load(tmp_path, f"seed: {text}").seed == load_config(None, {"seed": text}).seed == seed
+    for value in ("2.7", 2.7, "2.0000000000000001", "1e-400", "1e400"):
+        with pytest.raises(UserError, match="command line: `seed` must be a whole number"):
+            load_config(None, {"seed": value})
+
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path):
+    with pytest.raises(UserError, match="Cannot read the settings file .*absent.yaml"):
+        load_config(tmp_path / "absent.yaml")
+    with pytest.raises(UserError, match="run.yaml, line 2: this is not UTF-8"):
+        load(tmp_path, "seed: 1\nrun_dir: caf\xe9", "latin-1")
 
 
 def test_overrides_keep_their_siblings(tmp_path):

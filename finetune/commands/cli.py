@@ -9,58 +9,17 @@ from typing import Any, get_args
 from finetune.config import BOOLEANS, Unquoted, convert
 from finetune.errors import UserError, did_you_mean
 
-
-def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArguments:
-    """Fire only writes the help. As a parser it would read users' text as Python, and complain of
-    leftover words after the command has run: hours later, for training.
-    """
-    kinds = {
-        name: parameter.annotation
-        for name, parameter in signature.parameters.items()
-        if parameter.kind != parameter.VAR_KEYWORD
-    }
-    options = [name for name in kinds if signature.parameters[name].default is not signature.empty]
-    # `--base_dtype` does not take `-b` away from `--base`.
-    options = [name for name in options if name.rpartition("_")[0] not in options]
-    words, flags = [], {}
-    rest = list(argv)
-    while rest:
-        word = rest.pop(0)
-        if len(meant := [name for name in options if word == f"-{name[0]}"]) == 1:  # as the help offers
-            word = f"--{meant[0]}"
-        if not re.match(r"--[A-Za-z]", word):
-            words.append(word)
-            continue
-        name, equals, value = word[2:].partition("=")
-        if (name := name.replace("-", "_")) in flags:
-            raise UserError(f"--{name} is given twice. Keep one")
-        if not equals:
-            is_switch = bool in (kinds.get(name), *get_args(kinds.get(name)))
-            if rest and (rest[0].lower() in BOOLEANS if is_switch else not re.match(r"--[A-Za-z]", rest[0])):
-                value = rest.pop(0)
-            elif is_switch or name not in kinds:
-                value = "true"
-            else:
-                raise UserError(f"--{name} needs a value. If that starts with --, write --{name}=VALUE")
-        flags[name] = value
-    try:
-        bound = signature.bind(*words, **flags)
-    except TypeError as error:
-        hints = "".join(did_you_mean(name, kinds) for name in flags.keys() - kinds)
-        raise UserError(f"{error}.{hints} Options are written `--key value`; see --help") from error
-    for name in bound.arguments.keys() & kinds:
-        if not isinstance(bound.arguments[name], tuple):  # `*words` stay text
-            bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
-    return bound
+FLAG = re.compile(r"--[A-Za-z]")
 
 
 def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | None = None) -> None:
     """Each value is converted as its parameter's annotation says. `**settings` get the typed text."""
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or argv == ["-h"]:
-        import fire
+        from finetune.commands.help import show_help
 
-        fire.Fire(command, ["--", "--help"], name)
+        show_help(command, name)
+        sys.exit(0)
     try:
         arguments = _parse(inspect.signature(command), argv)
         command(*arguments.args, **arguments.kwargs)
@@ -72,3 +31,61 @@ def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | No
         if not is_mistake:
             raise
         sys.exit(f"Error: {error}")
+
+
+def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArguments:
+    """Fire only writes the help. As a parser it would read users' text as Python, and complain of
+    leftover words after the command has run: hours later, for training.
+    """
+    parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    kinds = {parameter.name: parameter.annotation for parameter in parameters}
+    options = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+    words, flags = _split(argv, kinds, options)
+    try:
+        bound = signature.bind(*words, **flags)
+    except TypeError as error:
+        hints = "".join(did_you_mean(name, kinds) for name in flags.keys() - kinds)
+        raise UserError(f"{error}.{hints} Options are written `--key value`; see --help") from error
+    for name in bound.arguments.keys() & kinds:
+        if not isinstance(bound.arguments[name], tuple):  # `*words` stay text
+            bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
+    return bound
+
+
+def _split(
+    argv: Sequence[str], kinds: dict[str, Any], options: list[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Into plain words, and each flag's value by its name."""
+    words = []
+    flags = {}
+    rest = list(argv)
+    while rest:
+        word = _long_form(rest.pop(0), options)
+        if not FLAG.match(word):
+            words.append(word)
+            continue
+        name, equals, value = word[2:].partition("=")
+        name = name.replace("-", "_")
+        if name in flags:
+            raise UserError(f"--{name} is given twice. Keep one")
+        flags[name] = value if equals else _take_value(name, kinds.get(name), rest)
+    return words, flags
+
+
+def _long_form(word: str, options: list[str]) -> str:
+    """`-x` stands for the only option that starts with x, as the help offers."""
+    meant = [name for name in options if word == f"-{name[0]}"]
+    # `--base_dtype` does not take `-b` away from `--base`.
+    meant = [name for name in meant if name.rpartition("_")[0] not in options]
+    return f"--{meant[0]}" if len(meant) == 1 else word
+
+
+def _take_value(name: str, kind: Any, rest: list[str]) -> str:
+    """Removes the flag's value from the start of `rest`, if it is there. A setting has no `kind` yet."""
+    if bool in (kind, *get_args(kind)):
+        return rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true"
+    if rest and not FLAG.match(rest[0]):
+        return rest.pop(0)
+    if kind is None:
+        return "true"
+    raise UserError(f"--{name} needs a value. If that starts with --, write --{name}=VALUE")

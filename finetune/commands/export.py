@@ -16,7 +16,7 @@ from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.peft_adapter import adapted_reader
 from finetune.inference.saved import SavedModel, Weights, open_saved
-from finetune.inference.session import log_to_stderr
+from finetune.inference.terminal import log_to_stderr
 from finetune.language.weights import write_native_model, write_stored
 from model.args import ModelArgs, ModelError
 from model.formats.hf import hf_name

@@ -1,12 +1,15 @@
-"""What `finetune check` predicts about a run's cost: its memory, and the saving from shared prefixes."""
+"""What `finetune check` predicts about a run: its length, its memory, and the saving from shared prefixes."""
 
+import math
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import torch
 
 from finetune.args import TrainArgs
 from finetune.build.memory import GIB, MemoryModel
+from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run, steps_of
 from finetune.data.order import Packer
 from finetune.data.source import Source
@@ -16,21 +19,55 @@ from finetune.ranks.distributed import get_device
 from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from model.args import ModelArgs
 
+FEW_STEPS = 10
+SIMULATED_PACKS = 20_000
 SIMULATED_TOKENS = 2**21
 LARGER_STEP = 4
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 
 
+def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
+    plan = plan_run(args, sources, gpus)
+    planned = plan.total_steps * plan.packs_per_step
+    drawn = np.zeros(len(sources))  # samples of each source
+    fills = []  # tokens of each pack
+    for pack in islice(Packer(sources, args.seq_len, args.seed, args.epochs), min(planned, SIMULATED_PACKS)):
+        fills.append(sum(int(sources[source].sizes[index]) for source, index in pack))
+        drawn += np.bincount([source for source, _ in pack], minlength=len(sources))
+    epochs = drawn / [len(source.sizes) for source in sources]
+    estimated = planned > SIMULATED_PACKS and len(fills) == SIMULATED_PACKS
+    if estimated:
+        pace = np.array([(source.weight or len(source.rows)) / len(source.rows) for source in sources])
+        epochs = pace * planned * np.mean(fills) / (pace @ [source.sizes.sum() for source in sources])
+
+    lines = [
+        f"{count_of(plan.total_steps, 'step')} of {count_of(plan.packs_per_step, 'pack')}",
+        f"packing efficiency {np.mean(fills) / args.seq_len:.1%}: the share of a pack that holds tokens",
+        *(f"{count:.2f} epochs of {source.name}" for source, count in zip(sources, epochs, strict=True)),
+    ]
+    if plan.total_steps < FEW_STEPS:
+        lines.append("So few updates teach little. Raise `epochs` or `max_steps`, or lower `seq_len`.")
+    if estimated:
+        lines.append(f"(estimated from the first {SIMULATED_PACKS:,} packs)")
+    if args.packs_per_step is None and gpus == 1:
+        effect = "fewer steps" if args.epochs else "more epochs"
+        lines.append(f"This is for one GPU (see `--gpus`). More GPUs make larger steps, and so {effect}.")
+    return printable("\n".join(lines))
+
+
 def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: Degrees) -> str:
     if gpu_gib:
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
-        kind, compiled, available = "cuda", args.compile is not False, max(gpu_gib * GIB - DRIVER_BYTES, 0)
+        compiled = args.compile is not False
+        kind = "cuda"
+        available = max(gpu_gib * GIB - DRIVER_BYTES, 0)
         where = f"On a GPU of {gpu_gib:g} GiB"
     else:
         device = get_device()
         dtype = resolve_dtype(args.param_dtype, device)
         compiled = resolve_compile(args.compile, device, dtype)
-        kind, available = device.type, memory_available(device)
+        kind = device.type
+        available = memory_available(device)
         where = f"On this machine's {'GPU' if kind == 'cuda' else 'CPU'} (`--gpu_gib 24` asks about a card)"
     _, explanation = MemoryModel(args, model, dtype, kind, compiled, degrees).choose(available)
     return f"{where}, in {str(dtype).removeprefix('torch.')}:\n{explanation}"
@@ -42,13 +79,15 @@ def _saving(args: TrainArgs, sources: list[Source], packs: int) -> float:
     steps = max(min(SIMULATED_TOKENS, tokens) // (packs * args.seq_len), 1)
     # One epoch at most, or rows that meet themselves would pass for a saving.
     planned = list(islice(steps_of(Packer(sources, args.seq_len, args.seed, 1), args, packs), steps))
-    return sum(step.tokens for step in planned) / sum(len(b.x) for step in planned for b in step.batches)
+    computed = sum(len(batch.x) for step in planned for batch in step.batches)
+    return sum(step.tokens for step in planned) / computed
 
 
 def describe_sharing(args: TrainArgs, sources: list[Source], data_ranks: int) -> str:
-    packs = -(-plan_run(args, sources, data_ranks).packs_per_step // data_ranks)
+    packs = math.ceil(plan_run(args, sources, data_ranks).packs_per_step / data_ranks)
     sharing = replace(args, data=replace(args.data, share_prefixes=True))
-    now, larger = _saving(sharing, sources, packs), _saving(sharing, sources, LARGER_STEP * packs)
+    now = _saving(sharing, sources, packs)
+    larger = _saving(sharing, sources, LARGER_STEP * packs)
     line = f"{now:.2f} times fewer tokens are computed"
     if not args.data.share_prefixes:
         line = f"Off. With `data.share_prefixes: true`, {line}"

@@ -6,18 +6,13 @@ from typing import Any
 
 from finetune.args import require
 from finetune.build.hub import is_pipeline
-from finetune.inference.prompts import PromptEncoder, read_tools, remind_of_context
+from finetune.inference.options import MODEL_SETTINGS, require_known
+from finetune.inference.out_file import require_new_file, write_new_file
+from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
 from finetune.inference.sampling import Sampling
-from finetune.inference.scoring import parse_calls
-from finetune.inference.session import (
-    MODEL_SETTINGS,
-    Session,
-    require_known,
-    require_new_file,
-    say,
-    say_labelled,
-    write_new_file,
-)
+from finetune.inference.session import Session
+from finetune.inference.terminal import say, say_labelled
+from finetune.inference.tool_calls import parse_calls
 from finetune.ranks.distributed import together
 
 
@@ -46,17 +41,19 @@ def generate(
     PATH is a run folder, a checkpoint, a model folder or a Hub id. A diffusion model writes images or
     videos to the folder --out, and has the options in docs/diffusion.md.
     """
-    defaults = generate.__kwdefaults__ or {}
-    given = {key: value for key, value in locals().items() if value != defaults.get(key, value)} | settings
-    places = ("pytorch_lora_weights.safetensors", "transformer", "diffusers", "checkpoints/*/diffusers")
-    if any(any(Path(path).expanduser().glob(place)) for place in places) or is_pipeline(path):
+    arguments = dict(locals())
+    if _is_diffusion(path):
         require(
             not base_dtype, "--base_dtype", "is for language models. A diffusion model takes --param_dtype"
         )
         from finetune.inference.media import generate_media
 
-        return generate_media(path, given)
-    require_known(settings, MODEL_SETTINGS + ("data.columns",) * bool(prompts), generate.__annotations__)
+        defaults = generate.__kwdefaults__ or {}
+        given = {key: arguments[key] for key in defaults if arguments[key] != defaults[key]}
+        return generate_media(path, given | settings)
+
+    allowed = (*MODEL_SETTINGS, "data.columns") if prompts else MODEL_SETTINGS
+    require_known(settings, allowed, generate.__annotations__)
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
@@ -64,30 +61,48 @@ def generate(
         if out:
             require_new_file(out)
         encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw)
-        if not (prompts or raw):
-            remind_of_context(session.saved.settings.data, system, tools)
-        columns = session.saved.settings.data.columns
-        asked = encoder.of_file(Path(prompts).expanduser(), columns) if prompts else [encoder.of_text(prompt)]
+        if prompts:
+            asked = encoder.of_file(Path(prompts).expanduser(), session.saved.settings.data.columns)
+        else:
+            if not raw:
+                remind_of_context(session.saved.settings.data, system, tools)
+            asked = [encoder.of_text(prompt)]
 
-    stream = not (prompts or out)
-    records: list[dict[str, Any]] = [{"line": each.line, "prompt": each.text} for each in asked]
+    records = _answer(session, asked, sampling, stream=not (prompts or out))
+    if out:
+        write_new_file(out, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+    elif prompts:
+        for record in records:
+            _show(record)
+
+
+def _is_diffusion(path: str) -> bool:
+    folder = Path(path).expanduser()
+    places = ("pytorch_lora_weights.safetensors", "transformer", "diffusers", "checkpoints/*/diffusers")
+    return any(any(folder.glob(place)) for place in places) or is_pipeline(path)
+
+
+def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: bool) -> list[dict[str, Any]]:
+    """A record for each prompt, as `--out` holds them."""
+    records: list[dict[str, Any]] = [{"line": prompt.line, "prompt": prompt.text} for prompt in asked]
     for name in session.names:
         runner = session.load(name)
-        if stream and compare:
+        if stream and len(session.names) > 1:
             say(f"{name.capitalize() + ':':10}", end="")
-        answers = session.answer(runner, [each.tokens for each in asked], sampling, stream)
+        answers = session.answer(runner, [prompt.tokens for prompt in asked], sampling, stream)
         del runner  # one model is in memory at a time
         for record, answer in zip(records, answers, strict=True):
             text = session.tokenizer.decode(answer.tokens)
             fields = {"answer": text, "tool_calls": parse_calls(text), "finish": answer.finish}
             record.update({"base": fields} if name == "base" else fields)
+    return records
 
-    if out:
-        write_new_file(out, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
-    elif not stream:
-        for record in records:
-            answers_of = {"base": record["base"], "tuned": record} if compare else {"answer": record}
-            texts = {
-                name: a["answer"] + " [cut off]" * (a["finish"] != "stop") for name, a in answers_of.items()
-            }
-            say_labelled({"prompt": record["prompt"], **texts})
+
+def _show(record: dict[str, Any]) -> None:
+    answers = {"base": record["base"], "tuned": record} if "base" in record else {"answer": record}
+    texts = {"prompt": record["prompt"]}
+    for label, fields in answers.items():
+        texts[label] = fields["answer"]
+        if fields["finish"] != "stop":
+            texts[label] += " [cut off]"
+    say_labelled(texts)

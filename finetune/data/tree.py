@@ -4,6 +4,7 @@ Plain packing is the tree in which nothing is shared. model/attention.py describ
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -27,23 +28,42 @@ def _relatives_together(samples: Sequence[Sample]) -> list[Sample]:
     return sorted(samples, key=lambda sample: sample.tokens[:-1].astype(np.int32).tobytes())
 
 
+def grow_tree(
+    sequences: Sequence[np.ndarray], shared_lengths: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """Gives the tree's tokens, their positions, and each sequence's path: where its tokens lie in the tree.
+
+    Each sequence shares its first `shared_lengths` tokens with the one before it.
+    """
+    tokens, positions, paths = [], [], []
+    path = np.empty(0, np.int64)
+    size = 0
+    for sequence, shared in zip(sequences, shared_lengths, strict=True):
+        fresh = len(sequence) - shared
+        tokens.append(sequence[shared:])
+        positions.append(shared + np.arange(fresh))
+        path = np.concatenate([path[:shared], size + np.arange(fresh)])
+        paths.append(path)
+        size += fresh
+    return np.concatenate(tokens), np.concatenate(positions), paths
+
+
 def build_batch(samples: Sequence[Sample], share_prefixes: bool) -> Batch:
+    shared_lengths = [0] * len(samples)
     if share_prefixes:
         samples = _relatives_together(samples)
-    tokens, predictions = [], []
-    path = np.empty(0, np.int64)  # where each token of the current sample lies in the batch
-    length = 0
-    for index, sample in enumerate(samples):
-        shared = _shared_length(samples[index - 1], sample) if share_prefixes and index else 0
-        ids = sample.tokens.astype(np.int64)
-        fresh = np.arange(shared, len(ids) - 1)
-        tokens.append(np.stack([ids[fresh], ids[fresh + 1], fresh]))
-        path = np.concatenate([path[:shared], length + fresh - shared])
-        length += len(fresh)
-        predictions.append((path << 32 | ids[1:])[sample.trained[1:].astype(bool)])
+        shared_lengths[1:] = [_shared_length(*pair) for pair in pairwise(samples)]
+    inputs = [sample.tokens[:-1].astype(np.int64) for sample in samples]
+    x, positions, paths = grow_tree(inputs, shared_lengths)
+
+    y, predictions = [], []
+    for sample, shared, path in zip(samples, shared_lengths, paths, strict=True):
+        targets = sample.tokens[1:].astype(np.int64)
+        y.append(targets[shared:])
+        predictions.append((path << 32 | targets)[sample.trained[1:].astype(bool)])
     distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
-    x, y, positions = np.concatenate(tokens, axis=1)
-    return Batch(x, y, positions, distinct >> 32, distinct & 0xFFFFFFFF, counts.astype(np.float32))
+    rows, targets = distinct >> 32, distinct & 0xFFFFFFFF
+    return Batch(x, np.concatenate(y), positions, rows, targets, counts.astype(np.float32))
 
 
 def _cut(samples: Sequence[Sample], capacity: int) -> list[list[Sample]]:

@@ -1,6 +1,7 @@
 """A key-value cache for a batch of prompts. The model sees it only as the `attend` of a layout."""
 
 from functools import partial
+from itertools import pairwise
 from os.path import commonprefix
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from finetune.data.tree import grow_tree
 from model.attention import Attend, Layout, lay_out, to_device
 
 GROWTH = 128  # positions added to a full cache
@@ -20,32 +22,32 @@ class KeyValueCache:
     """`start` and `extend` give a pass's tokens, its layout and the rows that predict the next tokens."""
 
     def __init__(self, windows: tuple[int | None, ...], device: torch.device, dtype: torch.dtype) -> None:
-        self.windows, self.device, self.dtype = windows, device, dtype
+        self.windows = windows
+        self.device = device
+        self.dtype = dtype
         self.layers: dict[int, Tensor] = {}  # keys and values: (2, sequences, heads, positions, head_dim)
 
     def start(self, prompts: list[list[int]]) -> tuple[Tensor, Layout, Tensor]:
         """The prompts run as a prefix tree, so a shared system prompt or tool list is computed once."""
-        self.lengths = np.array([len(prompt) for prompt in prompts])
-        paths = np.zeros((len(prompts), self.lengths.max()), np.int64)  # where each token is in the pass
-        tokens: list[int] = []
-        positions: list[int] = []
-        order = sorted(range(len(prompts)), key=prompts.__getitem__)
-        for previous, current in zip([None, *order], order, strict=False):
-            prompt, shared = prompts[current], 0
-            if previous is not None:
-                shared = len(commonprefix([prompts[previous], prompt[:-1]]))
-                paths[current, :shared] = paths[previous, :shared]
-            paths[current, shared : len(prompt)] = len(tokens) + np.arange(len(prompt) - shared)
-            tokens += prompt[shared:]
-            positions += range(shared, len(prompt))
-        layout = lay_out(np.array(positions), self.windows, self.device, self.dtype)
-        on_device = to_device(paths, self.device)
-        layout.attend = [partial(self._fill, i, kernel, on_device) for i, kernel in enumerate(layout.attend)]
-        rows = to_device(paths[np.arange(len(prompts)), self.lengths - 1], self.device)
-        return to_device(np.array(tokens), self.device), layout, rows
+        order = sorted(range(len(prompts)), key=lambda index: prompts[index])
+        in_order = [prompts[index] for index in order]
+        # No last token is shared, so that each prompt has a row of its own.
+        shared = [len(commonprefix([before, prompt[:-1]])) for before, prompt in pairwise(in_order)]
+        tokens, positions, paths = grow_tree([np.array(prompt) for prompt in in_order], [0, *shared])
 
-    def _fill(self, layer: int, kernel: Attend, paths: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.layers[layer] = torch.cat([k, v])[:, :, paths].transpose(1, 2)
+        self.lengths = np.array([len(prompt) for prompt in prompts])
+        places = np.zeros((len(prompts), self.lengths.max()), np.int64)  # where each token is in the pass
+        for index, path in zip(order, paths, strict=True):
+            places[index, : len(path)] = path
+        rows = places[np.arange(len(prompts)), self.lengths - 1]
+
+        layout = lay_out(positions, self.windows, self.device, self.dtype)
+        on_device = to_device(places, self.device)
+        layout.attend = [partial(self._fill, i, kernel, on_device) for i, kernel in enumerate(layout.attend)]
+        return to_device(tokens, self.device), layout, to_device(rows, self.device)
+
+    def _fill(self, layer: int, kernel: Attend, places: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.layers[layer] = torch.cat([k, v])[:, :, places].transpose(1, 2)
         return kernel(q, k, v)
 
     def keep(self, sequences: list[int]) -> None:
@@ -56,7 +58,8 @@ class KeyValueCache:
 
     def extend(self, tokens: list[int]) -> tuple[Tensor, Layout, Tensor]:
         """One more token for each sequence."""
-        positions, rows = to_device(self.lengths, self.device), torch.arange(len(tokens), device=self.device)
+        positions = to_device(self.lengths, self.device)
+        rows = torch.arange(len(tokens), device=self.device)
         self.lengths = self.lengths + 1
         ages = positions[:, None, None, None] - torch.arange(self.lengths.max(), device=self.device)
         seen = {window: (ages >= 0) & (ages < (window or torch.inf)) for window in set(self.windows)}

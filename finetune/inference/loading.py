@@ -3,7 +3,6 @@
 from typing import get_args, get_type_hints
 
 import torch
-from torch import Tensor
 
 from finetune.args import TrainArgs, require
 from finetune.build.adapters import PROJECTIONS
@@ -12,8 +11,10 @@ from finetune.errors import import_extra
 from finetune.inference.peft_adapter import Adapter, read_adapter
 from finetune.inference.saved import Weights
 from finetune.ranks.distributed import get_device
-from model.lora import LoRALinear, plain_name
-from model.quantised import QuantisedLinear, quantise
+from finetune.shards import fill
+from finetune.wrapped_model import load_stored
+from model.lora import LoRALinear
+from model.quantised import QuantisedLinear
 from model.transformer import Transformer
 
 BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]) if kind]
@@ -26,10 +27,8 @@ def require_base_dtype(kind: str) -> None:
         import_extra("bitsandbytes", "nf4", "`--base_dtype nf4`")
 
 
-def load_part(
-    weights: Weights, prefixes: tuple[str, ...], dtype: torch.dtype, base_dtype: str
-) -> Transformer:
-    """Loads the weights whose names start with one of `prefixes`. The rest stay on the meta device."""
+def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dtype: str) -> Transformer:
+    """Loads the modules with these names. The rest stay on the meta device."""
     device = get_device()
     # Merged before quantising, most of an adapter's small update would round away. It stays apart instead.
     adapter = read_adapter(weights.adapter, weights.stored) if base_dtype and weights.adapter else None
@@ -40,23 +39,18 @@ def load_part(
     model.to(dtype)
     if base_dtype:
         quantise_frozen(model.layers, base_dtype, device)
+    model.requires_grad_(False).eval()
 
-    tensors: dict[str, Tensor] = {}
-    for name, param in model.named_parameters():
-        if not name.startswith(prefixes):
-            continue
-        module_name = name.rpartition(".")[0]
-        module = model.get_submodule(module_name)
-        if adapter and ".lora_" in name:
-            tensors[name] = adapter.weights.read(name).to(device, dtype, copy=True)
-        elif not isinstance(module, QuantisedLinear) or param is module.bias:
-            tensors[name] = weights.read(plain_name(name)).to(device, dtype, copy=True)
-        elif param is module.weight:
-            unmerged = weights.stored.read(plain_name(name))
-            codes, scales = quantise(unmerged.to(device, copy=True), module.kind)
-            tensors |= {name: codes, f"{module_name}.scales": scales}
-    model.load_state_dict(tensors, strict=False, assign=True)
-    return model.requires_grad_(False).eval()
+    for part in modules:
+        module = model.get_submodule(part).to_empty(device=device)
+        for name, param in module.named_parameters(prefix=part):
+            if adapter and ".lora_" in name:
+                fill(param, adapter.weights.read(name))
+            elif isinstance(model.get_submodule(name.rpartition(".")[0]), QuantisedLinear):
+                load_stored(model, name, weights.stored.read)  # without the adapter
+            else:
+                load_stored(model, name, weights.read)
+    return model
 
 
 def _wrap_adapted_projections(model: Transformer, adapter: Adapter) -> None:

@@ -19,8 +19,10 @@ from finetune.diffusion.pipeline import Pipeline, require_extra
 from finetune.diffusion.text_file import read_text
 from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
 from finetune.errors import UserError
+from finetune.inference.options import require_known
+from finetune.inference.out_file import require_new_file
 from finetune.inference.saved import chosen_checkpoint
-from finetune.inference.session import log_to_stderr, require_known, require_new_file
+from finetune.inference.terminal import log_to_stderr
 from finetune.ranks.distributed import get_device, get_rank, get_world_size, join_ranks, together
 from finetune.ranks.hardware import resolve_dtype
 from finetune.run.manifest import MANIFEST, Manifest

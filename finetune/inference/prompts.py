@@ -65,10 +65,10 @@ class PromptEncoder(NamedTuple):
         prompts = []
         for line, value in _rows(path, columns):
             try:
-                is_line = isinstance(value, _Line)
-                prompts.append(
-                    self.of_text(value, line) if is_line else self.encode(_ask(value, columns), line)
-                )
+                if isinstance(value, _Line):
+                    prompts.append(self.of_text(value, line))
+                else:
+                    prompts.append(self.encode(_ask(value, columns), line))
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None
@@ -98,11 +98,15 @@ def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
     if isinstance(value, RowError):
         raise value
     row = parse_json(value) if isinstance(value, str) else value
-    row = row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "prompt": row}
+    if isinstance(row, list):
+        row = {"messages": row}
+    elif not isinstance(row, dict):
+        row = {"prompt": row}
     names = {meaning_of(name, columns): name for name in row if not is_blank(row[name])}
     if "messages" in names:
         listed = row[names["messages"]]
-        listed = parse_json(listed) if isinstance(listed, str) and listed.startswith("[") else listed
+        if isinstance(listed, str) and listed.startswith("["):
+            listed = parse_json(listed)
         if isinstance(listed, list):
             row = row | {names["messages"]: [*listed, {"role": "assistant", "content": STAND_IN}]}
     elif "completion" not in names and names.keys() & {"prompt", "input"}:
@@ -127,10 +131,12 @@ def read_tools(path: str) -> list[dict[str, Any]]:
     """From a JSON list, or from the first row of a data file."""
     if not path:
         return []
-    if (row := _first_conversation(Path(path).expanduser(), {})) and row.tools:
+    file = Path(path).expanduser()
+    row = _first_conversation(file, {})
+    if row and row.tools:
         return row.tools
     try:
-        return normalise_tools(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        return normalise_tools(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RowError) as error:
         raise UserError(f"--tools must name a JSON list of tools, or data that has tools: {error}") from None
 
@@ -138,12 +144,18 @@ def read_tools(path: str) -> list[dict[str, Any]]:
 def remind_of_context(data: DataArgs, system: str, tools: str) -> None:
     """Without the system prompt and tools that it always had, a model answers as if it were not tuned."""
     with suppress(UserError):  # the run's data may be gone
-        for spec in parse_sources(data.instruct_data, "instruct_data")[:1]:
-            if not (row := _first_conversation(spec.files[0], data.columns)):
-                return
-            flags = [f"--tools {shlex.quote(str(spec.files[0]))}"] if row.tools and not tools else []
-            if row.messages[0]["role"] == "system" and not system:
-                text = row.messages[0]["content"]
-                flags.append(f"--system {shlex.quote(text) if len(text) < 300 else 'TEXT'}")
-            if flags:
-                logger.info(printable(f"To ask as the first training row does, add: {' '.join(flags)}"))
+        specs = parse_sources(data.instruct_data, "instruct_data")
+        if not specs:
+            return
+        file = specs[0].files[0]
+        row = _first_conversation(file, data.columns)
+        if not row:
+            return
+        flags = []
+        if row.tools and not tools:
+            flags.append(f"--tools {shlex.quote(str(file))}")
+        if row.messages[0]["role"] == "system" and not system:
+            text = row.messages[0]["content"]
+            flags.append(f"--system {shlex.quote(text) if len(text) < 300 else 'TEXT'}")
+        if flags:
+            logger.info(printable(f"To ask as the first training row does, add: {' '.join(flags)}"))

@@ -11,7 +11,8 @@ from tqdm import tqdm
 from finetune.args import require, require_at_least
 from finetune.errors import SharedError
 from finetune.inference.cache import KeyValueCache
-from finetune.inference.runner import Job, Runner, in_groups
+from finetune.inference.job import Job
+from finetune.inference.runner import Runner, in_groups
 from finetune.ranks.distributed import get_rank
 from model.table import Table, logits_of
 
@@ -47,8 +48,10 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
     else:
         below_best = (logits - logits.amax(-1, keepdim=True)).double()
         chances, order = (below_best / sampling.temperature).softmax(-1).sort(descending=True, stable=True)
-        totals = (chances * (chances.cumsum(-1) - chances < sampling.top_p)).cumsum(-1)
-        places = (totals < totals.new_tensor(draws)[:, None] * totals[:, -1:]).sum(-1, keepdim=True)
+        is_kept = chances.cumsum(-1) - chances < sampling.top_p
+        totals = chances.where(is_kept, 0).cumsum(-1)
+        thresholds = totals.new_tensor(draws)[:, None] * totals[:, -1:]
+        places = (totals < thresholds).sum(-1, keepdim=True)
         tokens = order.gather(-1, places)[:, 0]
     return tokens.where(logits.isfinite().all(-1), NOT_FINITE)
 
@@ -67,11 +70,40 @@ def _jobs(
     inputs = cache.start([prompts[answer.number] for answer in answers])
     while True:
         yield Job(*inputs, partial(_head, sampling, answers)), answers
-        if not (going := [index for index, answer in enumerate(answers) if not answer.finish]):
+        going = [index for index, answer in enumerate(answers) if not answer.finish]
+        if not going:
             return
         cache.keep(going)
         answers = [answers[index] for index in going]
         inputs = cache.extend([answer.tokens[-1] for answer in answers])
+
+
+def _next_tokens(
+    runner: Runner, prompts: list[list[int]], batch: list[Answer], sampling: Sampling
+) -> Iterator[tuple[Answer, int]]:
+    """Each token as it is chosen. The caller adds it to its answer before asking for the next."""
+    # A lane for each stage of the pipeline keeps them all busy.
+    lane_count = min(runner.stages, len(batch))
+    lanes = [_jobs(runner, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
+    while True:
+        passes = [next(lane, None) for lane in lanes]
+        unfinished = [each for each in passes if each is not None]
+        if not unfinished:
+            return
+        results = runner.run([job for job, _ in unfinished])
+        for (_, answers), tokens in zip(unfinished, results, strict=True):
+            yield from zip(answers, tokens, strict=True)
+
+
+def _extend(answer: Answer, token: int, stop_ids: Collection[int], max_tokens: int) -> None:
+    if token == NOT_FINITE:
+        answer.finish = "failed"
+    elif token in stop_ids:
+        answer.finish = "stop"
+    else:
+        answer.tokens.append(token)
+        if len(answer.tokens) == max_tokens:
+            answer.finish = "length"
 
 
 def answer_all(
@@ -85,21 +117,13 @@ def answer_all(
     own = [Answer(number) for number in runner.own_share(range(len(prompts)))]
     hidden = True if get_rank() or on_token else None  # None shows it on a terminal only
     with tqdm(total=len(own), unit="answer", leave=False, disable=hidden) as bar:
-        for group in in_groups(own, sampling.batch_size):
-            lanes = [
-                _jobs(runner, prompts, group[i :: runner.stages], sampling) for i in range(runner.stages)
-            ]
-            while passes := [step for lane in lanes[: len(group)] if (step := next(lane, None))]:
-                for (_, answers), tokens in zip(passes, runner.run([job for job, _ in passes]), strict=True):
-                    for answer, token in zip(answers, tokens, strict=True):
-                        if token == NOT_FINITE or token in stop_ids:
-                            answer.finish = "failed" if token == NOT_FINITE else "stop"
-                        else:
-                            answer.tokens.append(token)
-                            answer.finish = "length" if len(answer.tokens) == sampling.max_tokens else ""
-                        bar.update(bool(answer.finish))
-                        if on_token:
-                            on_token(answer)
+        for batch in in_groups(own, sampling.batch_size):
+            for answer, token in _next_tokens(runner, prompts, batch, sampling):
+                _extend(answer, token, stop_ids, sampling.max_tokens)
+                if answer.finish:
+                    bar.update()
+                if on_token:
+                    on_token(answer)
     answers = runner.gather(own)
     if any(answer.finish == "failed" for answer in answers):
         raise SharedError(

@@ -73,16 +73,7 @@ class SavedModel:
 
 
 def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = None) -> SavedModel:
-    folder = Path(path).expanduser().resolve()
-    if not path or folder.is_file() or (not folder.exists() and not re.fullmatch(r"\w[^/]*(/[^/]+)?", path)):
-        raise UserError(f"`{path}` is not a run folder, a checkpoint, a model folder or a Hub id")
-    if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
-        folder = chosen_checkpoint(folder / "checkpoints")
-        logger.info(f"Using {folder}")
-    if (folder / "diffusers").is_dir() or (folder / "model_index.json").is_file():
-        raise UserError(f"{folder} is a diffusion model, which only `finetune generate` takes")
-    if (folder / "consolidated").is_dir():
-        folder /= "consolidated"
+    folder = _weights_folder(path)
     if get_rank() == 0 and (folder.parent / MANIFEST).is_file():
         _require_intact_weights(folder.parent)
     adapter = folder.parent / "peft" if folder.name == "consolidated" else folder
@@ -93,15 +84,9 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     needs_base = has_adapter and (adapter == folder or only_native_adapter)
     whole = None if needs_base else find_model(folder if folder.is_dir() else path)
 
-    run = folder.parents[2] if folder.match("checkpoints/checkpoint_*/*") else None
-    file = run / "args.yaml" if run and (run / "args.yaml").is_file() else None
-    record = read_json(file.with_name("run.json")) if file else {}
-    # The saved template already holds the run's choices, and this machine may prefer another dtype.
-    overrides = {"chat_template": "", "param_dtype": "auto", **(overrides or {})}
-    settings = load_config(file, overrides if file else {"seq_len": "8192", **overrides})
-    if not any(key.startswith("chat_template_kwargs") for key in overrides):
-        settings.chat_template_kwargs = {}
-
+    settings_file = _settings_file(folder)
+    record = read_json(settings_file.with_name("run.json")) if settings_file else {}
+    settings = _settings(settings_file, overrides or {})
     record = read_json(folder.parent / "state/run.json") or record  # there even if the checkpoint was moved
     config = read_json(adapter / "adapter_config.json")
     trained_from = settings.model_id_or_path or record.get("settings", {}).get("model_id_or_path", "")
@@ -112,8 +97,44 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     )
 
 
+def _weights_folder(path: str) -> Path:
+    """For a Hub id, it does not exist."""
+    folder = Path(path).expanduser().resolve()
+    may_be_hub_id = re.fullmatch(r"\w[^/]*(/[^/]+)?", path)
+    if not path or folder.is_file() or not (folder.exists() or may_be_hub_id):
+        raise UserError(f"`{path}` is not a run folder, a checkpoint, a model folder or a Hub id")
+    if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
+        folder = chosen_checkpoint(folder / "checkpoints")
+        logger.info(f"Using {folder}")
+    if (folder / "diffusers").is_dir() or (folder / "model_index.json").is_file():
+        raise UserError(f"{folder} is a diffusion model, which only `finetune generate` takes")
+    if (folder / "consolidated").is_dir():
+        return folder / "consolidated"
+    return folder
+
+
+def _settings_file(folder: Path) -> Path | None:
+    """That of the run in which the weights lie, if they lie in one."""
+    if not folder.match("checkpoints/checkpoint_*/*"):
+        return None
+    file = folder.parents[2] / "args.yaml"
+    return file if file.is_file() else None
+
+
+def _settings(file: Path | None, given: Mapping[str, str]) -> TrainArgs:
+    # The saved template already holds the run's choices, and this machine may prefer another dtype.
+    overrides = {"chat_template": "", "param_dtype": "auto", **given}
+    if file is None:
+        overrides = {"seq_len": "8192", **overrides}
+    settings = load_config(file, overrides)
+    if not any(key.startswith("chat_template_kwargs") for key in given):
+        settings.chat_template_kwargs = {}
+    return settings
+
+
 def chosen_checkpoint(checkpoints: Path) -> Path:
-    if not (steps := steps_on_disk(checkpoints)):
+    steps = steps_on_disk(checkpoints)
+    if not steps:
         raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
     marker = checkpoints / "best.json"
     best = read_json(marker) if marker.is_file() else {"version": 1, "step": steps[-1]}

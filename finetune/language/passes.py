@@ -1,6 +1,7 @@
 """A micro-batch on its way through a language model: padded, moved to the device, and scored."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,7 @@ from finetune.loss import summed_loss
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch
 from model.attention import Layout, lay_out, to_device
+from model.table import Table
 from model.transformer import Transformer
 
 
@@ -21,6 +23,16 @@ class DeviceBatch:
     rows: Tensor
     targets: Tensor
     counts: Tensor
+
+    @classmethod
+    def of(cls, batch: Batch, layout: Layout, device: torch.device) -> "DeviceBatch":
+        arrays = (batch.x, batch.rows, batch.targets, batch.counts)
+        x, rows, targets, counts = (to_device(array, device) for array in arrays)
+        return cls(x, layout, rows, targets, counts)
+
+    def loss_head(self, compiled: bool = False) -> Callable[[Tensor, Table], Tensor]:
+        """For `Transformer.forward`, which then gives this batch's summed loss."""
+        return partial(summed_loss, targets=self.targets, counts=self.counts, compiled=compiled)
 
 
 @dataclass
@@ -47,13 +59,10 @@ class Passes:
             from finetune.ranks.context import own_stretch
 
             batch, layout = own_stretch(batch, layout, self.parallel.context)
-        arrays = (batch.x, batch.rows, batch.targets, batch.counts)
-        x, rows, targets, counts = (to_device(array, self.device) for array in arrays)
-        return DeviceBatch(x, layout, rows, targets, counts)
+        return DeviceBatch.of(batch, layout, self.device)
 
     def loss_on_device(self, batch: DeviceBatch) -> Tensor:
-        head = partial(summed_loss, targets=batch.targets, counts=batch.counts, compiled=self.compiled)
-        loss = self.model(batch.x, layout=batch.layout, rows=batch.rows, head=head)
+        loss = self.model(batch.x, layout=batch.layout, rows=batch.rows, head=batch.loss_head(self.compiled))
         return loss / self.parallel.degrees.tp  # each of those ranks ends with the whole loss
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from finetune.commands import check as command
+from finetune.commands import forecast
 from finetune.commands.check import check
 from finetune.errors import UserError
 from tests.data.test_support import chat, jsonl, tokenizer, write
@@ -50,7 +50,7 @@ def test_the_report(tmp_path, capsys):
 def test_epochs_of_a_mixture_counted_or_estimated(tmp_path, capsys, monkeypatch):
     write(tmp_path / "few.jsonl", ROWS[:5])
     for limit in (1000, 10):
-        monkeypatch.setattr(command, "SIMULATED_PACKS", limit)
+        monkeypatch.setattr(forecast, "SIMULATED_PACKS", limit)
         check("config.yaml", max_steps="100", **{"data.instruct_data": "train.jsonl:3,few.jsonl"})
         report = capsys.readouterr().out
         assert "7.50 epochs of train.jsonl" in report and "10.00 epochs of few.jsonl" in report

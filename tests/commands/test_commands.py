@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,11 @@ import zipfile
 
 import pytest
 
+from finetune.__main__ import main
+from finetune.args import TrainArgs
 from finetune.commands.cli import run_command
+from finetune.config import load_config
+from finetune.config_errors import dotted_keys
 from finetune.data.args import DataArgs
 from finetune.inference.prompts import read_tools, remind_of_context
 from tests.test_utils import REPO, TINY_CONFIG, last_checkpoint, read_metrics
@@ -51,6 +56,36 @@ def test_a_mistake_is_a_message_and_trains_nothing(tmp_path, capsys, words, mess
         run_command(train, "train", [str(TINY_CONFIG), "--run_dir", str(tmp_path), *words])
     assert stop.value.code and message in f"{stop.value.code}{capsys.readouterr().err}"
     assert not (tmp_path / "args.yaml").exists()
+
+
+def help_of(name, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["finetune", name, "--help"])
+    with pytest.raises(SystemExit) as stop:
+        main()
+    assert stop.value.code == 0
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["train", "check", "cv"])
+def test_the_help_lists_every_setting_with_a_default_that_can_be_typed(monkeypatch, capsys, name):
+    own, settings = help_of(name, monkeypatch, capsys).split("SETTINGS")
+    assert f"finetune {name}" in own and "CONFIG" in own
+    listed = re.findall(r"^  --([\w.]+) .*?\(default:\s+(.*?)\)$", settings, re.MULTILINE | re.DOTALL)
+    assert sorted(key for key, _ in listed) == sorted(dotted_keys())
+    assert load_config(None, {key: default.strip('"') for key, default in listed}) == TrainArgs()
+
+
+def test_other_commands_list_only_their_own_options(monkeypatch, capsys):
+    text = help_of("generate", monkeypatch, capsys)
+    assert "--max_tokens" in text and "--optim.lr" not in text
+
+
+def test_the_list_of_commands_loads_no_library():
+    program = (
+        "import sys; from finetune.__main__ import main; main()\n"
+        "assert not {'torch', 'fire', 'simple_parsing'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, "--help"], cwd=REPO, check=True)
 
 
 def test_imports_point_one_way():

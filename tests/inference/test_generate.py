@@ -214,7 +214,7 @@ def test_chat_streams_keeps_history_and_takes_tool_results(tmp_path, monkeypatch
     assert prompts[2] == prompts[0].replace("Rain?", "Hello") and "Be brief." in prompts[0]
 
 
-@pytest.mark.parametrize("text", ["None", "1e3", "{a: b}", "[1,2]", "-x", "'q'"])
+@pytest.mark.parametrize("text", ["None", "007", "1e3", "{a: b}", "[1,2]", "-x", "'q'"])
 def test_a_prompt_stays_the_text_that_was_typed(monkeypatch, text):
     prompts = script_answers(monkeypatch, [""])
     finetune("generate", MODEL_PATH, "--raw", "--prompt", text)

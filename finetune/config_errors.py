@@ -1,0 +1,64 @@
+"""Words for what is wrong in settings. config.py imports it only once it has found a mistake."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from finetune.args import TrainArgs
+from finetune.errors import SettingError, UserError, did_you_mean
+
+WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+def dotted_keys(group: Any = TrainArgs, prefix: str = "") -> Iterator[str]:
+    for field in fields(group):
+        if is_dataclass(field.type):
+            yield from dotted_keys(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
+
+
+def unknown_key(key: str, name: str, siblings: Sequence[str]) -> SettingError:
+    """`name` is the end of the dotted `key`. It may be right, and only in the wrong group."""
+    elsewhere = [known for known in dotted_keys() if known.rpartition(".")[2] == name]
+    hint = did_you_mean(elsewhere[0] if elsewhere else key, [*dotted_keys(), *siblings])
+    return SettingError(key, f"is not a setting.{hint or ' See docs/settings.md.'}")
+
+
+def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
+    if is_dataclass(choices[0]):
+        example = next(dotted_keys(choices[0], f"{key}."))
+        return SettingError(key, f"is a group of settings, such as `{example}`")
+    wanted: list[str] = []
+    for choice in choices:
+        origin = get_origin(choice) or choice
+        if origin is Literal:
+            wanted += get_args(choice)
+        elif choice is not NoneType:
+            wanted.append(WANTED.get(origin, "a group of keys"))
+    return SettingError(key, f"must be {' or '.join(wanted)}, not {value!r:.80}")
+
+
+def badly_pasted(origin: str, found: re.Match[str]) -> UserError:
+    line = found.string.count("\n", 0, found.start()) + 1
+    cause = "a Markdown fence. Remove it" if "`" in found[0] else "a no-break space. Type a plain one"
+    return UserError(f"{origin}, line {line}: this has {cause}")
+
+
+def unreadable(origin: str, error: OSError | UnicodeDecodeError | yaml.YAMLError) -> UserError:
+    if isinstance(error, OSError):
+        return UserError(f"Cannot read the settings file {origin}: {error.strerror}")
+    if isinstance(error, UnicodeDecodeError):
+        line = error.object.count(b"\n", 0, error.start) + 1
+        return UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8")
+    if isinstance(error, yaml.MarkedYAMLError):
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        return UserError(
+            f"{origin}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put "
+            "single quotes around a value that holds a backslash or a colon followed by a space"
+        )
+    return UserError(f"{origin} is not YAML text: {error}")

@@ -1,0 +1,65 @@
+"""Each model's loss on held-out data, and its marked answers. The results are what `eval --out` holds."""
+
+import math
+from typing import Any
+
+from finetune.data.order import Packer
+from finetune.data.source import Source
+from finetune.data.tree import build_batch
+from finetune.errors import SharedError
+from finetune.inference.held_out import Question
+from finetune.inference.job import Job
+from finetune.inference.runner import Runner, in_groups
+from finetune.inference.sampling import Sampling
+from finetune.inference.scoring import count_marks, mark
+from finetune.inference.session import Session
+from finetune.language.passes import DeviceBatch
+from finetune.records import Batch
+from model.attention import lay_out
+
+
+def score_models(
+    session: Session, sources: list[Source], questions: list[Question], sampling: Sampling
+) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
+    """Gives each model's scores by its name, and a row for each question with every model's answer."""
+    decode = session.tokenizer.decode
+    replies = [decode(question.reply) for question in questions]
+    rows: list[dict[str, Any]] = [
+        {"source": question.source, "line": question.line, "expected": reply}
+        for question, reply in zip(questions, replies, strict=True)
+    ]
+    scores: dict[str, dict[str, Any]] = {}
+    for name in session.names:
+        runner = session.load(name)
+        with session.explain_out_of_memory("lower --seq_len"):
+            loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
+        scores[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        if questions:
+            answers = session.answer(runner, [question.prompt for question in questions], sampling)
+            for row, answer in zip(rows, answers, strict=True):
+                row[name] = mark(decode(answer.tokens), answer.finish, row["expected"])
+            scores[name] |= count_marks([row[name] for row in rows], replies)
+        del runner  # one model is in memory at a time
+    return scores, rows
+
+
+def _mean_loss(runner: Runner, sources: list[Source], seq_len: int) -> float:
+    packs = runner.own_share(Packer(sources, seq_len, seed=None, epochs=1))
+    own_losses = []
+    for group in in_groups(packs, runner.stages):
+        jobs = []
+        for pack in group:
+            samples = [sources[source].sample(index) for source, index in pack]
+            jobs.append(_loss_job(runner, build_batch(samples, share_prefixes=True)))
+        own_losses += runner.run(jobs)
+    losses = runner.gather(own_losses)
+    if not all(math.isfinite(loss) for loss in losses):
+        raise SharedError("The loss is not finite. Try --param_dtype float32, or another checkpoint")
+    return sum(losses) / sum(int(source.targets.sum()) for source in sources)
+
+
+def _loss_job(runner: Runner, batch: Batch) -> Job:
+    """Training's own loss, on training's own batch."""
+    layout = lay_out(batch.positions, runner.args.windows, runner.device, runner.dtype)
+    on_device = DeviceBatch.of(batch, layout, runner.device)
+    return Job(on_device.x, layout, on_device.rows, on_device.loss_head())
