@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from model.formats.hf import args_from_config, hf_name
-from model.formats.native import stored_names
+from model.formats.hf import args_from_config
+from model.formats.names import hf_name, stored_names
 from model.formats.reader import parameter_shapes
 from model.formats.tensor_file import write_tensors
 

@@ -56,8 +56,9 @@ class ModelArgs:
     def __post_init__(self) -> None:
         for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "vocab_size"):
             require_count(name, getattr(self, name))
-        for window in filter(lambda window: window is not None, self.windows):
-            require_count("sliding_window", window)
+        for window in self.windows:
+            if window is not None:
+                require_count("sliding_window", window)
         if len(self.windows) != self.n_layers:
             raise ModelError(f"{len(self.windows)} layer types are given for {self.n_layers} layers")
         if self.n_heads % self.n_kv_heads or self.head_dim % 2:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from finetune.args import LoraArgs
 from finetune.errors import SettingError, did_you_mean
 from model.args import ModelArgs
-from model.formats.hf import NAME_PARTS
+from model.families.family import NAME_PARTS
 from model.lora import LoRALinear, TrainedRows
 from model.transformer import Transformer
 

@@ -14,8 +14,8 @@ from finetune.args import LoraArgs, require
 from finetune.diffusion.base_weights import WEIGHTS, TransformerWeights
 from finetune.diffusion.pipeline import Pipeline
 from finetune.errors import SettingError
-from finetune.language.weights import merged_reader
 from finetune.records import TrainedWeights
+from model.formats.merged import merged_reader
 from model.formats.tensor_file import write_json, write_tensors
 
 ADAPTER = "pytorch_lora_weights.safetensors"
@@ -61,7 +61,7 @@ def _write_transformer(
 ) -> None:
     folder.mkdir()
     shutil.copyfile(base.folder / "config.json", folder / "config.json")
-    read = merged_reader(trained, base, scaling, [])  # type: ignore[arg-type]
+    read = merged_reader(trained, base, scaling, [])
     tensors = zip(base.shapes, map(read, base.shapes), strict=True)
     write_tensors(folder / WEIGHTS, base.shapes, dtype, tensors, {})
 

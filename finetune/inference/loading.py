@@ -6,13 +6,14 @@ import torch
 
 from finetune.args import TrainArgs, require
 from finetune.build.adapters import PROJECTIONS
+from finetune.build.hub import as_user_errors
 from finetune.build.quantise import quantise_frozen
 from finetune.errors import import_extra
-from finetune.inference.peft_adapter import Adapter, read_adapter
 from finetune.inference.saved import Weights
 from finetune.ranks.distributed import get_device
 from finetune.shards import fill
 from finetune.wrapped_model import load_stored
+from model.formats.peft import Adapter, read_adapter
 from model.lora import LoRALinear
 from model.quantised import QuantisedLinear
 from model.transformer import Transformer
@@ -31,7 +32,8 @@ def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dty
     """Loads the modules with these names. The rest stay on the meta device."""
     device = get_device()
     # Merged before quantising, most of an adapter's small update would round away. It stays apart instead.
-    adapter = read_adapter(weights.adapter, weights.stored) if base_dtype and weights.adapter else None
+    with as_user_errors():
+        adapter = read_adapter(weights.adapter, weights.stored) if base_dtype and weights.adapter else None
     with torch.device("meta"):
         model = Transformer(weights.stored.args).requires_grad_(False)
         if adapter:

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finetune.args import TrainArgs
-from finetune.build.hub import ModelSource, find_model
+from finetune.build.hub import ModelSource, as_user_errors, find_model
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
-from finetune.inference.peft_adapter import adapted_reader
 from finetune.ranks.distributed import get_rank
 from finetune.run.manifest import MANIFEST, Manifest, checkpoint_name, steps_on_disk
+from model.formats.peft import adapted_reader
 from model.formats.reader import WeightReader
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,8 @@ class SavedModel:
     def tuned_weights(self) -> Weights:
         stored = (self.whole or self.base).open_weights()
         if self.adapter and not self.whole:
-            return Weights(stored, adapted_reader(self.adapter, stored), self.adapter)
+            with as_user_errors():
+                return Weights(stored, adapted_reader(self.adapter, stored), self.adapter)
         return Weights(stored, stored.read)
 
     def base_weights(self) -> Weights:

@@ -9,7 +9,7 @@ import torch
 from finetune.data.order import ORDER_VERSION
 from finetune.language.inputs import Inputs
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, require_same_inputs, together
-from model.formats.native import params_from_args
+from model.formats.native_writer import params_from_args
 from model.formats.reader import WeightReader
 
 

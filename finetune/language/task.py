@@ -88,7 +88,15 @@ class LanguageTask:
         return fingerprints_of(self.base_weights, self.inputs.datasets.fingerprint)
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
-        write_weights(folder, trained, self.base_weights, self.inputs, self.args, self.dtype)
+        write_weights(
+            folder,
+            trained,
+            self.base_weights,
+            self.inputs,
+            self.args.lora,
+            self.args.saves_adapter_only,
+            self.dtype,
+        )
 
     def weights_bytes(self) -> int:
         trained = sum(param.numel() for param in self.model.parameters() if param.requires_grad)

@@ -1,18 +1,28 @@
-"""From ModelArgs back to Hugging Face's config.json."""
+"""Writes a model in Hugging Face's format: config.json, and the weights in shards."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from model.args import ModelArgs, ModelError, RopeArgs
-from model.formats.hf import FAMILIES, ORIGINAL_LENGTH, ROPE_KEYS, args_from_config, yarn_gain
+from model.families.known import family_named
+from model.formats.hf import ORIGINAL_LENGTH, ROPE_KEYS, args_from_config, yarn_gain
+from model.formats.names import hf_name, stored_names
+from model.formats.reader import WeightReader
+from model.formats.tensor_file import write_json, write_stored
 
 
 def config_from_args(args: ModelArgs) -> dict[str, Any]:
     """In the spelling of transformers 4, which version 5 and the servers read too."""
-    family, window = args.family, next(filter(None, args.windows), None)
+    family = family_named(args.family)
     config: dict[str, Any] = {
-        "architectures": [f"{FAMILIES[family][0]}ForCausalLM"],
-        "model_type": family,
+        "architectures": [family.architecture],
+        "model_type": args.family,
         "hidden_size": args.dim,
         "num_hidden_layers": args.n_layers,
         "num_attention_heads": args.n_heads,
@@ -28,29 +38,12 @@ def config_from_args(args: ModelArgs) -> dict[str, Any]:
     }
     if args.max_positions:
         config["max_position_embeddings"] = args.max_positions
-    if family in ("llama", "qwen3", "qwen3_moe", "smollm3"):
-        config["attention_bias"] = args.out_bias
-    if family in ("llama", "smollm3"):
-        config["mlp_bias"] = args.mlp_bias
-    if family != "llama":
-        config["sliding_window"] = window
-    if family in ("qwen2", "qwen3", "qwen3_moe", "smollm3"):
-        config["use_sliding_window"] = window is not None
-    if family in ("ministral", "qwen2", "qwen3", "smollm3"):
-        config["layer_types"] = ["sliding_attention" if size else "full_attention" for size in args.windows]
-    if family == "smollm3":
-        config["no_rope_layers"] = [int(layer not in args.no_rope_layers) for layer in range(args.n_layers)]
-    if moe := args.moe:
-        config["num_local_experts" if family == "mixtral" else "num_experts"] = moe.num_experts
-        config["num_experts_per_tok"] = moe.num_experts_per_tok
-        if family == "qwen3_moe":
-            config["moe_intermediate_size"] = moe.hidden_dim
-            config["norm_topk_prob"] = moe.renormalise
-            config["mlp_only_layers"] = list(moe.dense_layers)
+    config |= family.write(args)
 
     said = asdict(args_from_config(config))
-    if lost := [name for name, value in asdict(args).items() if value != said[name]]:
-        raise ModelError(f"a {family} config.json cannot hold this model's `{lost[0]}`")
+    for name, value in asdict(args).items():
+        if value != said[name]:
+            raise ModelError(f"a {args.family} config.json cannot hold this model's `{name}`")
     return config
 
 
@@ -63,3 +56,37 @@ def _rope_scaling(rope: RopeArgs) -> dict[str, Any] | None:
     if scaling.get("attention_factor") == yarn_gain(rope.factor):
         del scaling["attention_factor"]  # the default, which not every server lets a config state
     return {"rope_type": rope.kind, **scaling}
+
+
+def write_hf_model(
+    folder: Path, base: WeightReader, read: Callable[[str], Tensor], dtype: torch.dtype, shard_bytes: float
+) -> None:
+    rename = partial(hf_name, args=base.args)
+    shards = _shards(base.shapes, dtype, shard_bytes)
+    if len(shards) == 1:
+        write_stored(folder / "model.safetensors", base.shapes, read, base.args, dtype, rename)
+        return
+    weight_map: dict[str, str] = {}
+    for number, shapes in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_stored(folder / file, shapes, read, base.args, dtype, rename)
+        weight_map |= {rename(key): file for name in shapes for key in stored_names(name, base.args)}
+    total = dtype.itemsize * sum(shape.numel() for shape in base.shapes.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    write_json(folder / "model.safetensors.index.json", index)
+
+
+def _shards(
+    shapes: Mapping[str, torch.Size], dtype: torch.dtype, shard_bytes: float
+) -> list[dict[str, torch.Size]]:
+    """A tensor that is larger than `shard_bytes` gets a shard to itself."""
+    shards: list[dict[str, torch.Size]] = []
+    room = 0.0
+    for name, shape in shapes.items():
+        size = shape.numel() * dtype.itemsize
+        if size > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = shape
+        room -= size
+    return shards

@@ -1,16 +1,18 @@
-"""Mistral's params.json and tensor layout, which our checkpoints use for every family."""
+"""Reads Mistral's params.json and order of rows, which our checkpoints use for every family."""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from model.args import MAX_LAYERS, ModelArgs, ModelError, MoeArgs, RopeArgs, refuse_fields, require_count
-from model.formats.hf import FAMILIES, ORIGINAL_LENGTH, yarn_gain
+from model.families.known import FAMILIES, native_family
+from model.formats.hf import ORIGINAL_LENGTH, yarn_gain
 
 OUR_KEY = "lean_finetune"  # holds what Mistral's own keys cannot say
 OUR_VERSION = 1
+NATIVE_SCALING = 2.0  # mistral-inference merges every adapter at this scaling
 SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "norm_eps", "vocab_size")
 KNOWN_KEYS = {*SIZES, "rope_theta", "sliding_window", "_sliding_window", "moe", "yarn", "tied_embeddings"}
 KNOWN_KEYS |= {"max_position_embeddings", "max_seq_len", "max_batch_size", "model_type", OUR_KEY}
@@ -23,12 +25,13 @@ def args_from_params(params: dict[str, Any]) -> ModelArgs:
     window = params.get("sliding_window") or params.get("_sliding_window")
     cycle = window if isinstance(window, list) else [window]
     moe = None
-    if experts := params.get("moe"):
+    experts = params.get("moe")
+    if experts:
         refuse_fields(experts, dict.fromkeys(experts.keys() - {"num_experts", "num_experts_per_tok"}))
         moe = MoeArgs(experts["num_experts"], experts["num_experts_per_tok"], params["hidden_dim"])
     sizes: dict[str, Any] = {name: params[name] for name in SIZES}
     args = ModelArgs(
-        family="mixtral" if moe else "ministral" if len(set(cycle)) > 1 else "mistral",
+        family=native_family(has_experts=moe is not None, windows_differ=len(set(cycle)) > 1),
         **sizes,
         windows=tuple(cycle[layer % len(cycle)] for layer in range(n_layers)),
         rope=_rope(params),
@@ -41,11 +44,11 @@ def args_from_params(params: dict[str, Any]) -> ModelArgs:
 
 def _rope(params: dict[str, Any]) -> RopeArgs:
     theta = float(params.get("rope_theta") or 1e6)  # as mistral-inference will serve it
-    if not (yarn := params.get("yarn")):
+    yarn = params.get("yarn")
+    if not yarn:
         return RopeArgs(theta)
-    refuse_fields(
-        yarn, dict.fromkeys(yarn.keys() - {"factor", ORIGINAL_LENGTH, "beta", "alpha", "apply_scale"})
-    )
+    known = {"factor", ORIGINAL_LENGTH, "beta", "alpha", "apply_scale"}
+    refuse_fields(yarn, dict.fromkeys(yarn.keys() - known))
     return RopeArgs(
         theta,
         "yarn",
@@ -58,42 +61,18 @@ def _rope(params: dict[str, Any]) -> RopeArgs:
 
 
 def _with_our_fields(args: ModelArgs, ours: dict[str, Any]) -> ModelArgs:
-    if (version := ours.pop("version")) != OUR_VERSION:
+    version = ours.pop("version")
+    if version != OUR_VERSION:
         raise ModelError(f"`{OUR_KEY}` has version {version}, from a newer release. Upgrade lean-finetune")
     if ours.get("family", args.family) not in FAMILIES:
         raise ModelError(f"the family {ours['family']!r} is not supported")
     if "rope" in ours:
         ours["rope"] = RopeArgs(**ours["rope"])
     if "moe" in ours:
-        ours["moe"] = MoeArgs(**ours["moe"] | {"dense_layers": tuple(ours["moe"]["dense_layers"])})
+        dense_layers = tuple(ours["moe"]["dense_layers"])
+        ours["moe"] = MoeArgs(**(ours["moe"] | {"dense_layers": dense_layers}))
     ours["no_rope_layers"] = tuple(ours.get("no_rope_layers", ()))
     return replace(args, **ours)
-
-
-def params_from_args(args: ModelArgs) -> dict[str, Any]:
-    params: dict[str, Any] = {name: getattr(args, name) for name in SIZES} | {"rope_theta": args.rope.theta}
-    if any(args.windows):
-        params["sliding_window"] = list(args.windows) if len(set(args.windows)) > 1 else args.windows[0]
-    if args.moe:
-        params["moe"] = {
-            "num_experts": args.moe.num_experts,
-            "num_experts_per_tok": args.moe.num_experts_per_tok,
-        }
-    if args.rope.kind == "yarn":
-        params["yarn"] = {
-            "factor": args.rope.factor,
-            ORIGINAL_LENGTH: args.rope.original_max_position_embeddings,
-            "beta": args.rope.beta_fast,
-            "alpha": args.rope.beta_slow,
-            "apply_scale": args.rope.attention_factor != 1,
-        }
-    if args.tied_embeddings:
-        params["tied_embeddings"] = True
-    if args.max_positions:
-        params["max_position_embeddings"] = args.max_positions
-    said = asdict(args_from_params(params))
-    unsaid = {name: value for name, value in asdict(args).items() if value != said[name]}
-    return params | {OUR_KEY: {"version": OUR_VERSION, **unsaid}}
 
 
 def _is_rotated(name: str) -> bool:
@@ -111,10 +90,3 @@ def from_native_rows(name: str, tensor: Tensor, head_dim: int) -> Tensor:
     if not _is_rotated(name):
         return tensor
     return tensor.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-
-
-def stored_names(name: str, args: ModelArgs) -> list[str]:
-    """Both formats store a stack of experts as one tensor for each expert."""
-    if args.moe is None or ".experts." not in name:
-        return [name]
-    return [name.replace(".experts.", f".experts.{expert}.") for expert in range(args.moe.num_experts)]

@@ -2,15 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.args import ModelArgs, ModelError
-from model.formats.hf import args_from_config, hf_name
-from model.formats.native import args_from_params, from_native_rows, stored_names
+from model.families.known import family_named
+from model.formats.hf import args_from_config
+from model.formats.names import hf_name, stored_names
+from model.formats.native import args_from_params, from_native_rows
 from model.transformer import Transformer
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -71,6 +73,12 @@ def parameter_shapes(args: ModelArgs) -> dict[str, torch.Size]:
         return {name: param.shape for name, param in Transformer(args).named_parameters()}
 
 
+class _Stored(NamedTuple):
+    path: Path
+    shape: list[int]
+    dtype: str
+
+
 class WeightReader:
     """Tensors under our names and in our layout. Opening checks every name and shape in the headers."""
 
@@ -79,16 +87,21 @@ class WeightReader:
         self.args = read_args(folder)
         self.shapes = parameter_shapes(self.args)
         self._native = is_native(folder)
-        self._stored: dict[str, tuple[Path, list[int], str]] = {}
+        self._stored: dict[str, _Stored] = {}
         for file_name in weight_file_names(folder):
             self._read_header(folder / file_name)
         self._check_headers()
-        self.dtype = STORED_DTYPES[self._stored[self._keys("tok_embeddings.weight")[0]][2]]
+        embeddings = self._keys("tok_embeddings.weight")[0]
+        self.dtype = STORED_DTYPES[self._stored[embeddings].dtype]
 
     def read(self, name: str) -> Tensor:
-        if ".experts." in name and (key := self._fused_key(name)):
-            fused = self._load([key])[0]
-            return fused if ".w2." in name else fused.chunk(2, dim=1)[".w3." in name]  # gate first
+        fused_key = self._fused_key(name)
+        if fused_key:
+            fused = self._load([fused_key])[0]
+            if ".w2." in name:
+                return fused
+            gate, up = fused.chunk(2, dim=1)
+            return up if ".w3." in name else gate
         tensors = self._load(self._keys(name))
         tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
         return from_native_rows(name, tensor, self.args.head_dim) if self._native else tensor
@@ -98,24 +111,26 @@ class WeightReader:
         if self._native:
             return keys
         keys = [hf_name(key, self.args) for key in keys]
-        # Saved with fused experts, Mixtral's router is under `mlp` too.
-        return (
-            keys
-            if keys[0] in self._stored
-            else [key.replace("block_sparse_moe.gate", "mlp.gate") for key in keys]
-        )
+        if keys[0] not in self._stored:
+            for usual, other in family_named(self.args.family).other_spellings.items():
+                keys = [key.replace(usual, other) for key in keys]
+        return keys
 
     def _fused_key(self, name: str) -> str | None:
         """transformers can also save a layer's experts stacked, with gate and up joined."""
-        key = f"model.layers.{name.split('.')[1]}.mlp.experts.{'down' if '.w2.' in name else 'gate_up'}_proj"
+        if ".experts." not in name:
+            return None
+        layer = name.split(".")[1]
+        projection = "down_proj" if ".w2." in name else "gate_up_proj"
+        key = f"model.layers.{layer}.mlp.experts.{projection}"
         return key if key in self._stored else None
 
     def _load(self, keys: list[str]) -> list[Tensor]:
         # Opened anew each time: an open file would keep every page that was read in this process's memory.
         tensors: dict[str, Tensor] = {}
-        for path in {self._stored[key][0] for key in keys}:
+        for path in {self._stored[key].path for key in keys}:
             with safe_open(path, "pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in keys if self._stored[key][0] == path}
+                tensors |= {key: file.get_tensor(key) for key in keys if self._stored[key].path == path}
         return [tensors[key] for key in keys]
 
     def _read_header(self, path: Path) -> None:
@@ -124,21 +139,20 @@ class WeightReader:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.offset_keys():
-                    self._stored[key] = (
-                        path,
-                        file.get_slice(key).get_shape(),
-                        file.get_slice(key).get_dtype(),
-                    )
+                    header = file.get_slice(key)
+                    self._stored[key] = _Stored(path, header.get_shape(), header.get_dtype())
         except SafetensorError as error:
             raise ModelError(f"{path} is damaged ({error}). Download it again") from error
 
     def _check_headers(self) -> None:
         expected: dict[str, list[int]] = {}
         for name, shape in self.shapes.items():
-            if ".experts." in name and (key := self._fused_key(name)):
-                expected[key] = [shape[0], shape[1] * (1 if ".w2." in name else 2), shape[2]]
-                continue
-            expected |= dict.fromkeys(self._keys(name), list(shape[-2:]))
+            fused_key = self._fused_key(name)
+            if fused_key:
+                experts, rows, columns = shape
+                expected[fused_key] = [experts, rows if ".w2." in name else 2 * rows, columns]
+            else:
+                expected |= dict.fromkeys(self._keys(name), list(shape[-2:]))
         for key, wanted in expected.items():
             if key not in self._stored:
                 raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
@@ -146,7 +160,8 @@ class WeightReader:
             if found != wanted or dtype not in STORED_DTYPES:
                 raise ModelError(f"{path}: {key} is {dtype} {found}; expected {wanted} in 16 or 32 bits")
 
-        head, embeddings = self._keys("output.weight")[0], self._keys("tok_embeddings.weight")[0]
+        head = self._keys("output.weight")[0]
+        embeddings = self._keys("tok_embeddings.weight")[0]
         for key in sorted(self._stored.keys() - expected.keys()):
             if key == head and not torch.equal(*self._load([head, embeddings])):
                 raise ModelError(f"{self.folder} says that the embeddings are tied, but {head} differs")

@@ -3,14 +3,27 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from model.args import ModelArgs
+from model.formats.names import stored_names
 from model.formats.reader import STORED_DTYPES
+
+WEIGHTS_VERSION = 1
+
+
+class Tensors(Protocol):
+    """Tensors by name, read one at a time: a model's, an adapter's, or those that a run trained."""
+
+    @property
+    def shapes(self) -> Mapping[str, torch.Size]: ...
+
+    def read(self, name: str, /) -> Tensor: ...
 
 
 def write_tensors(
@@ -25,7 +38,8 @@ def write_tensors(
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end += math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)  # aligns the data, for readers that map the file
@@ -38,6 +52,26 @@ def write_tensors(
             file.write(tensor.detach().to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_stored(
+    path: Path,
+    shapes: Mapping[str, torch.Size],
+    read: Callable[[str], Tensor],
+    model: ModelArgs,
+    dtype: torch.dtype,
+    rename: Callable[[str], str] = str,
+    **metadata: str,
+) -> None:
+    """Writes tensors as every format stores them, with each stack of experts taken apart."""
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, shape in shapes.items():
+            parts = read(name).unbind() if len(shape) == 3 else [read(name)]
+            yield from zip(map(rename, stored_names(name, model)), parts, strict=True)
+
+    stored = {rename(key): shape[-2:] for name, shape in shapes.items() for key in stored_names(name, model)}
+    write_tensors(path, stored, dtype, tensors(), {"lean_finetune_version": str(WEIGHTS_VERSION), **metadata})
 
 
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:

@@ -1,0 +1,23 @@
+"""An export's folder appears whole or not at all, and overwrites nothing."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def is_free(final: Path) -> bool:
+    if not final.exists():
+        return True
+    return final.is_dir() and not any(final.iterdir()) and final != Path.cwd()
+
+
+@contextmanager
+def appearing_whole(final: Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill, which becomes `final` if all goes well."""
+    final.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{final.name}.partial-", dir=final.parent) as scratch:
+        folder = Path(scratch) / "export"
+        folder.mkdir()
+        yield folder
+        folder.rename(final)  # fails if anything has appeared there

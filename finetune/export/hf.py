@@ -1,0 +1,41 @@
+"""`--format hf`: a merged model for transformers, and for the tools that read its folders."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.tokenize.vocabulary import read_json
+from finetune.export.rounding import RoundedWeights
+from finetune.inference.saved import SavedModel
+from model.formats.hf_writer import config_from_args, write_hf_model
+from model.formats.tensor_file import write_json
+
+UNSTATED_LENGTH = 32768  # Mistral's params.json may give no context length, and llama.cpp needs one
+
+
+def export_hf(
+    folder: Path, saved: SavedModel, tokenizer: Tokenizer, dtype_name: str, shard_bytes: float
+) -> None:
+    """`folder` already holds the tokenizer."""
+    # The description comes first, so that a refusal comes before any download.
+    args = (saved.whole or saved.base).args
+    config = config_from_args(replace(args, max_positions=args.max_positions or UNSTATED_LENGTH))
+    weights = RoundedWeights(saved.tuned_weights(), dtype_name)
+
+    ids = _bos_and_pad_ids(folder, tokenizer)
+    generation = ids | read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
+    write_json(folder / "generation_config.json", generation)
+    config |= ids
+    config["eos_token_id"] = tokenizer.stop_ids[0]
+    config["torch_dtype"] = str(weights.dtype).removeprefix("torch.")
+    write_json(folder / "config.json", config)
+    write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
+
+
+def _bos_and_pad_ids(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:
+    """Left unsaid, transformers would fill in each family's usual ids."""
+    named = read_json(folder / "tokenizer_config.json") or {"bos_token": "<s>"}  # Mistral's has no config
+    return {
+        f"{key}_id": tokenizer.token_id(named[key]) if isinstance(named.get(key), str) else None
+        for key in ("bos_token", "pad_token")
+    }

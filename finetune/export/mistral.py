@@ -1,0 +1,31 @@
+"""`--format mistral`: a merged model for mistral-inference and vLLM."""
+
+import logging
+from pathlib import Path
+
+from finetune.export.rounding import RoundedWeights
+from finetune.inference.saved import SavedModel
+from model.args import ModelError
+from model.formats.native import OUR_KEY
+from model.formats.native_writer import params_from_args, write_native_model
+from model.formats.tensor_file import write_json
+
+logger = logging.getLogger(__name__)
+
+
+def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> None:
+    """`folder` already holds the tokenizer."""
+    # The description comes first, so that a refusal comes before any download.
+    params = params_from_args((saved.whole or saved.base).args)
+    ours = params.pop(OUR_KEY)
+    unsaid = sorted(ours.keys() - {"version", "family"})
+    if unsaid:
+        raise ModelError(f"Mistral's params.json cannot hold this model's `{'`, `'.join(unsaid)}`")
+    if "yarn" in params:
+        logger.warning("This model uses YaRN, which vLLM applies and mistral-inference ignores.")
+    if (folder / "tokenizer.json").is_file():
+        logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
+
+    weights = RoundedWeights(saved.tuned_weights(), dtype_name)
+    write_json(folder / "params.json", params)
+    write_native_model(folder / "consolidated.safetensors", weights.stored, weights.read, weights.dtype)

@@ -1,0 +1,23 @@
+"""`--format peft`: the adapter alone."""
+
+import shutil
+from pathlib import Path
+
+from finetune.build.hub import as_user_errors
+from finetune.data.tokenize.vocabulary import read_json
+from finetune.errors import UserError
+from finetune.inference.saved import SavedModel
+from model.formats.peft import read_adapter
+from model.formats.tensor_file import write_json
+
+
+def export_peft(folder: Path, saved: SavedModel, rename_base: bool) -> None:
+    if not saved.adapter:
+        raise UserError("PATH is a whole model, which has no adapter to export. Use --format hf")
+    config = read_json(saved.adapter / "adapter_config.json")
+    if rename_base:
+        with as_user_errors():
+            read_adapter(saved.adapter, saved.base.open_weights())  # refuses a base that does not fit
+        config["base_model_name_or_path"] = saved.base.name
+    write_json(folder / "adapter_config.json", config)
+    shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")

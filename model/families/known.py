@@ -1,0 +1,20 @@
+"""The families that can be run. Each is the file of its name, imported when a model needs it."""
+
+from importlib import import_module
+
+from model.families.family import Family
+
+# By Hugging Face's `model_type`.
+FAMILIES = ("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+
+
+def family_named(name: str) -> Family:
+    """`name` must be one of FAMILIES."""
+    return import_module(f"model.families.{name}").FAMILY
+
+
+def native_family(has_experts: bool, windows_differ: bool) -> str:
+    """Mistral's params.json names no family."""
+    if has_experts:
+        return "mixtral"
+    return "ministral" if windows_differ else "mistral"

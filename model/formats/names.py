@@ -1,0 +1,23 @@
+"""What each format calls our tensors. Our own names are Mistral's."""
+
+from model.args import ModelArgs
+from model.families.known import family_named
+
+
+def stored_names(name: str, args: ModelArgs) -> list[str]:
+    """Every format stores a stack of experts as one tensor for each expert."""
+    if args.moe is None or ".experts." not in name:
+        return [name]
+    return [name.replace(".experts.", f".experts.{expert}.") for expert in range(args.moe.num_experts)]
+
+
+def hf_name(name: str, args: ModelArgs) -> str:
+    """Only the name differs: our rows are in Hugging Face's order."""
+    parts = family_named(args.family).name_parts
+    renamed = ".".join(parts.get(part, part) for part in name.split("."))
+    return renamed if renamed.startswith("lm_head") else f"model.{renamed}"
+
+
+def peft_name(name: str, model: ModelArgs) -> str:
+    name = hf_name(name, model).replace("trained_rows", "token_adapter.trainable_tokens_delta")
+    return f"base_model.model.{name}"

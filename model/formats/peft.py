@@ -1,0 +1,116 @@
+"""Reads a LoRA adapter in PEFT's format, and refuses any that would merge to another model than PEFT's."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from model.args import ModelError
+from model.formats.adapter import UNREADABLE, AdapterTensors, Described, Misfit
+from model.formats.merged import merged_reader
+from model.formats.names import peft_name, stored_names
+from model.formats.reader import WeightReader, read_json
+
+# Any other key must be switched off, or at the value below.
+UNDERSTOOD = {"r", "lora_alpha", "trainable_token_indices", "base_model_name_or_path", "revision"}
+UNDERSTOOD |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout"}
+UNDERSTOOD |= {"task_type", "inference_mode", "peft_version", "auto_mapping", "megatron_core"}
+UNDERSTOOD |= {"qalora_group_size"}
+NEUTRAL_VALUES = {"peft_type": "LORA", "bias": "none", "init_lora_weights": True}
+
+
+class Unsupported(ModelError):
+    """A variant of LoRA. The message is the setting that asks for it."""
+
+
+class Adapter(NamedTuple):
+    weights: AdapterTensors
+    rank: int
+    scaling: float
+    token_ids: list[int]
+
+
+def describe_peft(folder: Path, stored: Mapping[str, Tensor]) -> Described:
+    """Reads adapter_config.json. Like PEFT, it refuses tensors that contradict it."""
+    config = read_json(folder / "adapter_config.json")
+    for key, value in config.items():
+        if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key):
+            raise Unsupported(f"`{key}: {value}`")
+    rank = config["r"]
+    if _ranks(stored) - {rank}:
+        raise ValueError(f"adapter_config.json gives the rank {rank}, which its tensors do not have")
+    token_ids = _token_ids(config)
+    if token_ids and not any(key.endswith(".trainable_tokens_delta") for key in stored):
+        raise ValueError("adapter_config.json names trained tokens, but their rows are not stored")
+    return Described(config["lora_alpha"] / rank, token_ids)
+
+
+def _ranks(stored: Mapping[str, Tensor]) -> set[int]:
+    return {len(tensor) for key, tensor in stored.items() if key.endswith(".lora_A.weight")}
+
+
+def _token_ids(config: dict[str, Any]) -> list[int]:
+    """PEFT takes a list, which is for the embedding, or a list for each table by name."""
+    given = config.get("trainable_token_indices") or []
+    if not isinstance(given, dict):
+        return list(given)
+    first, *others = given.values()
+    if any(ids != first for ids in others):
+        raise Unsupported(f"`trainable_token_indices: {given}`")
+    return list(first)
+
+
+def read_adapter(folder: Path, base: WeightReader) -> Adapter:
+    try:
+        stored = load_file(folder / "adapter_model.safetensors")  # mapped, not read
+        described = describe_peft(folder, stored)
+    except Unsupported as error:
+        raise ModelError(f"{folder} sets {error}, which is not supported. Merge it with PEFT") from error
+    except UNREADABLE as error:
+        raise ModelError(f"Cannot read the adapter in {folder} ({error!r}). Copy it again") from error
+
+    rank = max(_ranks(stored), default=0)
+    shapes = _adapted_shapes(base, stored, rank, len(described.token_ids))
+    try:
+        if not stored:
+            raise Misfit("is empty", "any tensor")
+        weights = AdapterTensors(stored, shapes, base.args, partial(peft_name, model=base.args))
+    except Misfit as error:
+        raise ModelError(
+            f"The adapter in {folder} does not fit {base.folder} (at {error.key}). "
+            "Name the model that it was trained on with --base, or merge it with PEFT"
+        ) from error
+    return Adapter(weights, rank, described.scaling, described.token_ids)
+
+
+def _adapted_shapes(
+    base: WeightReader, stored: Mapping[str, Tensor], rank: int, n_tokens: int
+) -> dict[str, torch.Size]:
+    """All that an adapter must hold for each of the base's matrices that `stored` touches."""
+    shapes: dict[str, torch.Size] = {}
+    for name, shape in base.shapes.items():
+        if len(shape) == 1:
+            continue
+        module = name.removesuffix(".weight")
+        *experts, outputs, inputs = shape
+        if name.startswith("layers."):
+            parts = {
+                f"{module}.lora_A.weight": torch.Size([*experts, rank, inputs]),
+                f"{module}.lora_B.weight": torch.Size([*experts, outputs, rank]),
+            }
+        else:
+            parts = {f"{module}.trained_rows": torch.Size([n_tokens, inputs])}
+        keys = (key for part in parts for key in stored_names(part, base.args))
+        if any(peft_name(key, base.args) in stored for key in keys):
+            shapes |= parts
+    return shapes
+
+
+def adapted_reader(folder: Path, base: WeightReader) -> Callable[[str], Tensor]:
+    """Reads the base's weights with the adapter merged in."""
+    adapter = read_adapter(folder, base)
+    return merged_reader(adapter.weights, base, adapter.scaling, adapter.token_ids)

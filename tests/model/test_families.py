@@ -1,0 +1,25 @@
+"""The list of families and their files agree, and a model loads no other family's."""
+
+import subprocess
+import sys
+
+from model.families.known import FAMILIES
+from tests import tiny_models
+from tests.test_utils import REPO
+
+
+def test_every_family_is_listed_and_has_a_tiny_model():
+    files = {path.stem for path in (REPO / "model/families").glob("*.py")}
+    assert files - {"__init__", "family", "known"} == set(FAMILIES)
+    assert set(FAMILIES) <= tiny_models.FAMILIES.keys()  # so it is compared with transformers
+
+
+def test_only_the_models_own_family_is_imported():
+    code = f"""
+import sys
+from pathlib import Path
+from model.formats.reader import WeightReader
+WeightReader(Path(sys.argv[1]))
+assert [name for name in {FAMILIES} if "model.families." + name in sys.modules] == ["llama"]
+"""
+    subprocess.run([sys.executable, "-c", code, tiny_models.family_folder("llama")], cwd=REPO, check=True)
