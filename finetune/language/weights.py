@@ -7,7 +7,6 @@ import torch
 from finetune.args import LoraArgs
 from finetune.language.inputs import Inputs
 from finetune.records import TrainedWeights
-from model.formats.merged import merged_reader
 from model.formats.native_writer import params_from_args, write_native_adapter, write_native_model
 from model.formats.peft_writer import write_peft
 from model.formats.reader import WeightReader
@@ -31,6 +30,8 @@ def write_weights(
     if adapter_only:
         write_native_adapter(native / "lora.safetensors", trained, base, lora.rank, lora.scaling, token_ids)
     else:
+        from model.formats.merged import merged_reader
+
         read = merged_reader(trained, base, lora.scaling, token_ids)
         write_native_model(native / "consolidated.safetensors", base, read, dtype)
     if lora.enable:

@@ -1,6 +1,5 @@
 """Reads Hugging Face's config.json: here what all families share, and in model/families/ the rest."""
 
-import math
 from typing import Any
 
 from model.args import MAX_LAYERS, ModelArgs, ModelError, RopeArgs, refuse_fields, require_count
@@ -18,13 +17,6 @@ NEUTRAL_VALUES = {
     "llama_4_scaling_beta": None,
     "per_layer_config": {},
     "quantization_config": None,
-}
-ORIGINAL_LENGTH = "original_max_position_embeddings"
-ROPE_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
 }
 
 
@@ -62,39 +54,9 @@ def _rope(config: dict[str, Any]) -> RopeArgs:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     given = {key: value for key, value in given.items() if value is not None}
     kind = given.pop("rope_type", given.pop("type", "default"))
-    if kind not in ROPE_KEYS:
-        raise ModelError(f"`rope_type: {kind!r}` is not supported. These are: {', '.join(ROPE_KEYS)}")
     theta = float(given.pop("rope_theta", config["rope_theta"]))
-    nested_length = given.pop(ORIGINAL_LENGTH, None)
-    refuse_fields(given, {"partial_rotary_factor": 1})
-    given.pop("partial_rotary_factor", None)
-    unknown = set(given) - ROPE_KEYS[kind]
-    if unknown:
-        raise ModelError(f"the {kind} rotary setting `{min(unknown)}` is not supported")
-    if kind in ("llama3", "yarn"):
-        given[ORIGINAL_LENGTH] = (
-            config.get(ORIGINAL_LENGTH) or nested_length or config["max_position_embeddings"]
-        )
-    if kind == "yarn":
-        return _yarn(theta, given, config)
-    missing = ROPE_KEYS[kind] - set(given)
-    if missing:
-        raise ModelError(f"{kind} rotary scaling needs `{min(missing)}`")
-    return RopeArgs(theta, kind, **given)
+    if kind == "default" and not given:
+        return RopeArgs(theta)
+    from model.formats.rope_scaling import read_hf_scaling
 
-
-def _yarn(theta: float, given: dict[str, Any], config: dict[str, Any]) -> RopeArgs:
-    if "factor" not in given:
-        given["factor"] = config["max_position_embeddings"] / given[ORIGINAL_LENGTH]
-    above = given.pop("mscale", 0)
-    below = given.pop("mscale_all_dim", 0)
-    if above and below:
-        gain = yarn_gain(given["factor"], above) / yarn_gain(given["factor"], below)
-    else:
-        gain = yarn_gain(given["factor"])
-    given.setdefault("attention_factor", gain)
-    return RopeArgs(theta, "yarn", **given)
-
-
-def yarn_gain(factor: float, strength: float = 1.0) -> float:
-    return 1 + 0.1 * strength * math.log(max(factor, 1))
+    return read_hf_scaling(kind, theta, given, config)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.args import ModelArgs, ModelError, RopeArgs
+from model.args import ModelArgs, ModelError
 from model.families.known import family_named
-from model.formats.hf import ORIGINAL_LENGTH, ROPE_KEYS, args_from_config, yarn_gain
+from model.formats.hf import args_from_config
 from model.formats.names import hf_name, stored_names
 from model.formats.reader import WeightReader
+from model.formats.rope_scaling import write_hf_scaling
 from model.formats.tensor_file import write_json, write_stored
 
 
@@ -34,7 +35,7 @@ def config_from_args(args: ModelArgs) -> dict[str, Any]:
         "rms_norm_eps": args.norm_eps,
         "tie_word_embeddings": args.tied_embeddings,
         "rope_theta": args.rope.theta,
-        "rope_scaling": _rope_scaling(args.rope),
+        "rope_scaling": write_hf_scaling(args.rope),
     }
     if args.max_positions:
         config["max_position_embeddings"] = args.max_positions
@@ -45,17 +46,6 @@ def config_from_args(args: ModelArgs) -> dict[str, Any]:
         if value != said[name]:
             raise ModelError(f"a {args.family} config.json cannot hold this model's `{name}`")
     return config
-
-
-def _rope_scaling(rope: RopeArgs) -> dict[str, Any] | None:
-    if rope.kind == "default":
-        return None
-    scaling = {key: value for key, value in asdict(rope).items() if key in ROPE_KEYS[rope.kind]}
-    if rope.kind != "linear":
-        scaling[ORIGINAL_LENGTH] = rope.original_max_position_embeddings
-    if scaling.get("attention_factor") == yarn_gain(rope.factor):
-        del scaling["attention_factor"]  # the default, which not every server lets a config state
-    return {"rope_type": rope.kind, **scaling}
 
 
 def write_hf_model(

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from model.args import MAX_LAYERS, ModelArgs, ModelError, MoeArgs, RopeArgs, refuse_fields, require_count
 from model.families.known import FAMILIES, native_family
-from model.formats.hf import ORIGINAL_LENGTH, yarn_gain
 
 OUR_KEY = "lean_finetune"  # holds what Mistral's own keys cannot say
 OUR_VERSION = 1
@@ -44,20 +43,11 @@ def args_from_params(params: dict[str, Any]) -> ModelArgs:
 
 def _rope(params: dict[str, Any]) -> RopeArgs:
     theta = float(params.get("rope_theta") or 1e6)  # as mistral-inference will serve it
-    yarn = params.get("yarn")
-    if not yarn:
+    if not params.get("yarn"):
         return RopeArgs(theta)
-    known = {"factor", ORIGINAL_LENGTH, "beta", "alpha", "apply_scale"}
-    refuse_fields(yarn, dict.fromkeys(yarn.keys() - known))
-    return RopeArgs(
-        theta,
-        "yarn",
-        yarn["factor"],
-        yarn[ORIGINAL_LENGTH],
-        beta_fast=yarn.get("beta", 32),
-        beta_slow=yarn.get("alpha", 1),
-        attention_factor=yarn_gain(yarn["factor"]) if yarn.get("apply_scale", True) else 1.0,
-    )
+    from model.formats.rope_scaling import read_native_yarn
+
+    return read_native_yarn(theta, params["yarn"])
 
 
 def _with_our_fields(args: ModelArgs, ours: dict[str, Any]) -> ModelArgs:

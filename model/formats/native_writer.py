@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from model.args import ModelArgs
-from model.formats.hf import ORIGINAL_LENGTH
 from model.formats.native import NATIVE_SCALING, OUR_KEY, OUR_VERSION, SIZES, args_from_params, to_native_rows
 from model.formats.reader import WeightReader
 from model.formats.tensor_file import Tensors, write_stored
@@ -26,13 +25,9 @@ def params_from_args(args: ModelArgs) -> dict[str, Any]:
             "num_experts_per_tok": args.moe.num_experts_per_tok,
         }
     if args.rope.kind == "yarn":
-        params["yarn"] = {
-            "factor": args.rope.factor,
-            ORIGINAL_LENGTH: args.rope.original_max_position_embeddings,
-            "beta": args.rope.beta_fast,
-            "alpha": args.rope.beta_slow,
-            "apply_scale": args.rope.attention_factor != 1,
-        }
+        from model.formats.rope_scaling import write_native_yarn
+
+        params["yarn"] = write_native_yarn(args.rope)
     if args.tied_embeddings:
         params["tied_embeddings"] = True
     if args.max_positions:
