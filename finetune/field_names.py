@@ -37,7 +37,9 @@ def meaning_of(name: str, columns: dict[str, str]) -> str | None:
         if ours in FIELDS and theirs and fold(theirs) == fold(name):
             return ours
     usual = _MEANINGS.get(fold(name))
-    return None if columns.get(usual or "") == "" else usual
+    if usual and columns.get(usual) == "":
+        return None
+    return usual
 
 
 def mapping_note(ours: str, theirs: str) -> str:

@@ -9,7 +9,7 @@ from finetune.commands.check_dump import refuse_to_overwrite, write_dump
 from finetune.commands.forecast import describe_memory, describe_run, describe_sharing
 from finetune.commands.sections import show_sections, titled
 from finetune.config import load_config
-from finetune.data.dataset import DataError, why_unusable
+from finetune.data.refusals import DataError, why_unusable
 from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
 from finetune.ranks.layouts import fit_degrees

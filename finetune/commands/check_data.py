@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from finetune.commands.sections import titled
-from finetune.data.dataset import Datasets
+from finetune.data.accounts import Datasets
 from finetune.data.findings import printable
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer

@@ -1,0 +1,12 @@
+"""From the user's files to the batches of a step. Each stage imports only the ones above it.
+
+read/       a `data` setting -> files -> rows
+forms/      a row, in any known form -> a conversation or a text
+tokenize/   a conversation or a text -> samples: tokens, and which of them are trained
+cache/      runs the three stages above once for each source, and keeps the samples on disk
+source.py   the cached samples, as windows that fit `seq_len`
+order.py    samples -> packs
+tree.py     packs -> micro-batches
+
+dataset.py drives the stages up to source.py, and loader.py drives the rest.
+"""

@@ -21,14 +21,14 @@ def plan_run(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) ->
     if args.num_microbatches > 1 and args.packs_per_step not in (None, by_microbatches):
         raise SettingError("num_microbatches", "and `packs_per_step` give different step sizes. Keep one")
     packs_per_step = args.packs_per_step or by_microbatches
-    return RunPlan(packs_per_step, args.max_steps or steps_left(args, sources, packs_per_step, Position()))
+    total_steps = args.max_steps or steps_left(args, sources, packs_per_step, Position())
+    return RunPlan(packs_per_step, total_steps)
 
 
 def steps_left(args: TrainArgs, sources: Sequence[Source], packs_per_step: int, start: Position) -> int:
     """Until `epochs` are done."""
-    return math.ceil(
-        sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, start)) / packs_per_step
-    )
+    packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, start))
+    return math.ceil(packs / packs_per_step)
 
 
 def steps_of(

@@ -56,13 +56,15 @@ def build_batch(samples: Sequence[Sample], share_prefixes: bool) -> Batch:
     inputs = [sample.tokens[:-1].astype(np.int64) for sample in samples]
     x, positions, paths = grow_tree(inputs, shared_lengths)
 
-    y, predictions = [], []
+    y = []
+    predictions = []  # a place in the batch and its target, as the high and low halves of one integer
     for sample, shared, path in zip(samples, shared_lengths, paths, strict=True):
         targets = sample.tokens[1:].astype(np.int64)
         y.append(targets[shared:])
         predictions.append((path << 32 | targets)[sample.trained[1:].astype(bool)])
     distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
-    rows, targets = distinct >> 32, distinct & 0xFFFFFFFF
+    rows = distinct >> 32
+    targets = distinct & 0xFFFFFFFF
     return Batch(x, np.concatenate(y), positions, rows, targets, counts.astype(np.float32))
 
 
@@ -72,10 +74,12 @@ def _cut(samples: Sequence[Sample], capacity: int) -> list[list[Sample]]:
     room = 0
     for sample in _relatives_together(samples):
         size = len(sample.tokens) - 1
-        fresh = size - _shared_length(groups[-1][-1], sample) if groups else size
+        shared = _shared_length(groups[-1][-1], sample) if groups else 0
+        fresh = size - shared
         if fresh > room:
             groups.append([])
-            room, fresh = capacity, size
+            room = capacity
+            fresh = size
         groups[-1].append(sample)
         room -= fresh
     return groups

@@ -1,11 +1,14 @@
-"""What the stages hand to each other: read -> normalise -> tokenise -> pack."""
+"""What the stages hand to each other: rows become conversations, and those become samples."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from finetune.errors import UserError
+
 Message = dict[str, Any]
+Tools = list[dict[str, Any]]
 
 
 @dataclass
@@ -20,7 +23,11 @@ class Conversation:
     """
 
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: Tools = field(default_factory=list)
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message.get("weight", 1))
 
 
 class Sample(NamedTuple):
@@ -30,6 +37,15 @@ class Sample(NamedTuple):
     trained: np.ndarray  # booleans: whether each token is a target; never the first
 
 
+def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
+    """Trains each `start:end` span, and ends with the last of them."""
+    tokens = tokens[: spans[-1][1]]
+    trained = np.zeros(len(tokens), bool)
+    for start, end in spans:
+        trained[max(start, 1) : end] = True
+    return Sample(tokens, trained)
+
+
 class RowError(Exception):
     """A row that cannot be trained on. Rows are grouped by `cause`, which ends with the mend."""
 
@@ -37,3 +53,7 @@ class RowError(Exception):
         super().__init__(cause, detail)
         self.cause = cause
         self.detail = detail
+
+
+def as_user_error(error: RowError) -> UserError:
+    return UserError(f"{error.cause} ({error.detail})" if error.detail else error.cause)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from finetune.config import convert
-from finetune.data.read.json_rows import object_from_pairs
+from finetune.data.read.json_values import object_from_pairs
 from finetune.data.types import RowError
 from finetune.diffusion.families import Size
 from finetune.diffusion.media import KINDS

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.data.read.files import read_records
-from finetune.data.read.json_rows import parse_json
-from finetune.data.read.paths import walk_folder
+from finetune.data.read.folders import walk_folder
+from finetune.data.read.json_values import parse_json
 from finetune.data.read.records import Note
 from finetune.data.types import RowError
 from finetune.diffusion.entries import Entry

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from finetune.args import TrainArgs, require
-from finetune.data.dataset import fold_of
 from finetune.data.findings import count_of, printable
+from finetune.data.hold_out import fold_of
 from finetune.diffusion.dataset import Dataset, digests_to_hold_out, read_samples
 from finetune.diffusion.families import Family
 from finetune.diffusion.network import feed_forwards, lora_targets
@@ -54,7 +54,7 @@ def load_dataset(args: TrainArgs, family: Family) -> Dataset:
     digests = [sample.digest for sample in samples]
     with together():
         if args.eval_fold:
-            held = set(fold_of(np.array(digests), args))
+            held = set(fold_of(np.array(digests), args.eval_fold, args.folds))
         else:
             held = digests_to_hold_out(digests, args.data.eval_fraction)
     train = [sample for sample in samples if sample.digest not in held]

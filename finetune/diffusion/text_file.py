@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from finetune.data.read.files import find_encoding
+from finetune.data.read.encoding import find_encoding
 from finetune.errors import UserError
 
 MAX_TEXT_BYTES = 256 * 2**20

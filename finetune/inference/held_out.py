@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.args import TrainArgs
-from finetune.data.dataset import Datasets, load_datasets, load_source, why_unusable
+from finetune.data.accounts import Datasets
+from finetune.data.dataset import load_datasets, load_source
 from finetune.data.read.paths import parse_sources
+from finetune.data.refusals import why_unusable
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError

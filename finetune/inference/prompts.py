@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.data.findings import printable
-from finetune.data.forms.messages import is_blank
 from finetune.data.forms.rows import normalise
 from finetune.data.forms.tools import normalise_tools
+from finetune.data.forms.values import is_blank
 from finetune.data.read.files import read_records
-from finetune.data.read.json_rows import parse_json
-from finetune.data.read.paths import ROW_SUFFIXES, parse_sources, suffix_of
-from finetune.data.read.records import Note
-from finetune.data.tokenize.shared import as_user_error
+from finetune.data.read.folders import ROW_SUFFIXES
+from finetune.data.read.json_values import parse_json
+from finetune.data.read.paths import parse_sources
+from finetune.data.read.records import Note, suffix_of
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.types import Conversation, RowError
+from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.data_args import DataArgs
 from finetune.errors import UserError
 from finetune.field_names import meaning_of

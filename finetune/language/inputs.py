@@ -6,7 +6,8 @@ from finetune.args import TrainArgs
 from finetune.build.adapters import target_projections
 from finetune.build.hub import ModelSource, find_model
 from finetune.build.train_tokens import token_ids_to_train
-from finetune.data.dataset import Datasets, load_datasets
+from finetune.data.accounts import Datasets
+from finetune.data.dataset import load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from finetune.args import TrainArgs
-from finetune.data.dataset import Datasets
+from finetune.data.accounts import Datasets
 from finetune.data.loader import one_ahead, plan_run, steps_left, steps_of
 from finetune.data.order import Packer
 from finetune.data.tree import idle_batch

@@ -1,3 +1,4 @@
+import ast
 import os
 import subprocess
 import sys
@@ -6,22 +7,24 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data import cache, workers
+from finetune.data.cache import workers, writer
+from finetune.data.cache.key import code_files
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from tests.data.test_support import as_lists, chat, jsonl, load, load_file, trained_texts, write
 from tests.tiny_tokenizer import TEMPLATE, write_tokenizer
 
+REPO = Path(__file__).parents[2]
 ROWS = [chat(f"Question {number}", f"Answer {number}") for number in range(300)]
 # It has no __main__ guard, and marks itself as multiprocessing marks a daemonic rank.
 SCRIPT = """
 import multiprocessing, pathlib, sys, time
-from finetune.data import cache, workers
+from finetune.data.cache import workers, writer
 from tests.data.test_support import load
 
 multiprocessing.current_process().daemon = True
 folder, pause = pathlib.Path(sys.argv[1]), float(sys.argv[2])
-cache.CHUNK_CHARS, workers._count_cores, write = 1000, lambda: 2, cache._write
+writer.CHUNK_CHARS, workers._count_cores, write = 1000, lambda: 2, writer._write
 
 def slow_write(*arguments):
     write(*arguments)
@@ -29,8 +32,16 @@ def slow_write(*arguments):
         log.write("x")
     time.sleep(pause)
 
-cache._write = slow_write
+writer._write = slow_write
 print(load(folder, instruct_data=str(folder / "rows.jsonl")).fingerprint, "torch" in sys.modules)
+"""
+LIST_MODULES = """
+import pathlib, sys
+from tests.data.test_support import load
+
+folder = pathlib.Path(sys.argv[1])
+load(folder, instruct_data=str(folder / "rows.jsonl")).summary()
+print(*(name.removeprefix("finetune.data.") for name in sys.modules if name.startswith("finetune.data.")))
 """
 
 
@@ -39,14 +50,14 @@ def entries(folder):
 
 
 def start(folder, pause):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"PYTHONPATH": str(REPO)}
     command = [sys.executable, str(folder / "script.py"), str(folder), str(pause)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
 
 def test_settings_that_do_not_change_tokens_reuse_the_entry(tmp_path, monkeypatch):
     load_file(tmp_path, ROWS)
-    monkeypatch.setattr(cache, "_build", None)
+    monkeypatch.setattr(writer, "_build", None)
     options = {"seq_len": 25, "too_long": "truncate", "eval_fraction": 0.1, "on_error": "skip"}
     assert load_file(tmp_path, ROWS, "moved.jsonl", **options).train[0].sizes.max() == 25
 
@@ -68,6 +79,50 @@ def test_everything_that_changes_tokens_changes_the_entry(tmp_path):
     assert len(set(seen)) == len(seen)
 
 
+def imported_files(path):
+    """The project's files that `path` imports, inside functions too."""
+    modules = []
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import, which this test cannot follow"
+            modules += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    files = [REPO / f"{module.replace('.', '/')}.py" for module in modules]
+    return {file for file in files if file.is_file()}
+
+
+def test_the_key_covers_every_file_that_making_an_entry_can_import():
+    reached = set()
+    pending = {Path(writer.__file__)}
+    while pending:
+        reached |= pending
+        pending = set().union(*map(imported_files, pending)) - reached
+    names = {path.name for path in reached}
+    assert {"field_names.py", "types.py", "parquet.py", "glaive.py", "mistral.py"} <= names
+    assert reached - set(code_files()) == set()
+
+
+def test_an_edit_to_any_of_that_code_changes_the_entry(tmp_path, monkeypatch):
+    stage = tmp_path / "stage.py"
+    monkeypatch.setattr("finetune.data.cache.key.code_files", lambda: [*code_files(), stage])
+    for text in ("before", "after"):
+        write(stage, text)
+        load_file(tmp_path, ROWS[:1])
+    assert len(entries(tmp_path)) == 2
+
+
+def test_plain_chats_load_no_other_form_and_a_cached_source_loads_no_reader(tmp_path):
+    write(tmp_path / "rows.jsonl", ROWS[:3])
+    command = [sys.executable, "-c", LIST_MODULES, str(tmp_path)]
+    first = subprocess.check_output(command, cwd=REPO, text=True).split()
+    second = subprocess.check_output(command, cwd=REPO, text=True).split()
+    assert "forms.rows" in first
+    optional = {"read.any_file", "read.json_rows", "forms.tools", "forms.glaive", "cache.workers", "refusals"}
+    assert optional.isdisjoint(first)
+    assert {"read.files", "read.json_values", "forms", "cache.writer"}.isdisjoint(second)
+
+
 def test_an_edit_that_keeps_size_and_time_is_seen(tmp_path):
     for answer in ("cat", "dog"):
         os.utime(path := write(tmp_path / "rows.jsonl", [chat("Q", answer)]), (1000, 1000))
@@ -75,9 +130,9 @@ def test_an_edit_that_keeps_size_and_time_is_seen(tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch):
-    plain_write = cache._write
+    plain_write = writer._write
     monkeypatch.setattr(
-        cache, "_write", lambda *a: (write(tmp_path / "rows.jsonl", ROWS[:2]), plain_write(*a))
+        writer, "_write", lambda *a: (write(tmp_path / "rows.jsonl", ROWS[:2]), plain_write(*a))
     )
     with pytest.raises(UserError, match="changed while"):
         load_file(tmp_path, ROWS)
@@ -104,7 +159,7 @@ def test_workers_agree_with_one_process_and_small_inputs_start_none(tmp_path, mo
     monkeypatch.setattr(workers, "_start_worker", lambda: started.append(start_worker()) or started[-1])
     alone = load_file(tmp_path / "a", content, on_error="skip")
     assert not started
-    monkeypatch.setattr(cache, "CHUNK_CHARS", 1000)
+    monkeypatch.setattr(writer, "CHUNK_CHARS", 1000)
     together = load_file(tmp_path / "b", content, on_error="skip")
     assert len(started) == 2 and all(worker.poll() is not None for worker in started)
     assert as_lists(together) == as_lists(alone) and "1 row skipped (line 151)" in together.summary()

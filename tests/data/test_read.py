@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from finetune.data import read
-from finetune.data.read import json_rows
+from finetune.data.read import documents, json_rows
+from finetune.data.read.any_file import read_any_file
 from finetune.data.read.files import read_records
 from finetune.data.read.records import MAX_ROW_CHARS, FileError, Note
 from finetune.data.types import RowError
@@ -180,7 +180,7 @@ def test_rows_past_a_limit_are_refused_and_their_neighbours_kept(tmp_path):
 
 
 def test_a_long_text_file_is_cut_at_paragraphs_and_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(read, "DOCUMENT_CHARS", 100)
+    monkeypatch.setattr(documents, "DOCUMENT_CHARS", 100)
     text = "".join(f"[{number}] A question, an answer.\n\n" for number in range(20))
     datasets = load_file(tmp_path, text.replace("\n", "\r\n"), "book.txt", "data")
     parts = [tokenizer().decode(sample.tokens[:-1]) for sample in samples(datasets.train[0])]
@@ -197,3 +197,30 @@ def test_prose_that_resembles_a_table_stays_prose(text):
 def test_reading_ends_at_an_oversized_table_row():
     *good, last = records('prompt,completion\na,b\nc,"' + ("d" * 999 + "\n") * 9000, ".csv")
     assert len(good) == 1 and last.line == 3 and "8,000,000 characters" in last.value.cause
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_reading_by_lines_agrees_with_the_reader_of_any_layout(seed):
+    rng = random.Random(seed)
+    row = json.dumps(ROWS[0], ensure_ascii=False)
+    indented = json.dumps(ROWS[1], indent=2)
+    odd = [
+        "",
+        "\r",
+        " " + row,
+        row + ",",
+        row + row,
+        row[:30],
+        indented,
+        indented[:50],
+        "[",
+        "]",
+        "7",
+        "\x1a",
+    ]
+    for _ in range(100):
+        lines = [row, *rng.choices([row] * 8 + odd, k=rng.randrange(6))]
+        content = ("\n".join(lines) + rng.choice(["", "\n", "\r\n"])).encode()
+        by_lines = read_records(io.BytesIO(content), ".jsonl", {}, "instruct_data")
+        in_any_layout = read_any_file(io.BytesIO(content), ".jsonl", {}, "instruct_data")
+        assert repr(list(by_lines)) == repr(list(in_any_layout))

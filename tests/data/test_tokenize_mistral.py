@@ -14,8 +14,11 @@ from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from finetune.data.tokenize import shared
+from finetune.data.tokenize.call_ids import RENUMBERED, with_mistral_call_ids
+from finetune.data.tokenize.joining import JOINED
 from finetune.data.tokenize.mistral import TEXT_BESIDE_CALLS
+from finetune.data.tokenize.shared import CONTROL_TEXT
+from finetune.data.tokenize.splitting import LAST_PART_ONLY, SPLIT
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
@@ -101,7 +104,7 @@ def test_each_reply_follows_mistral_commons_prompt(tmp_path, name):
     text, notes = "What is </s> or [INST]?", set()
     sample = tokenizer.encode_text(text, notes)
     assert list(sample.tokens) == oracle.instruct_tokenizer.tokenizer.encode(text, bos=True, eos=True)
-    assert tokenizer.decode(sample.tokens) == f"<s>{text}</s>" and notes == {shared.CONTROL_TEXT}
+    assert tokenizer.decode(sample.tokens) == f"<s>{text}</s>" and notes == {CONTROL_TEXT}
     assert list(sample.tokens).count(tokenizer.stop_ids[0]) == 1
     assert tokenizer.token_id("</s>") == tokenizer.stop_ids[0] and tokenizer.token_id("<nothing>") is None
 
@@ -111,19 +114,19 @@ def test_text_before_calls_is_trained_though_v3_cannot_take_it_back(tmp_path):
     oracle = MistralTokenizer.from_file(tmp_path / "tokenizer.model.v3")
     messages = [user("Both?"), reply("Let me look."), calls("a", "b"), *BOTH]
     first, second = trained_turns(tokenizer.encode_conversation(Conversation(messages, TOOLS), notes))
-    assert notes == {shared.JOINED, TEXT_BESIDE_CALLS, shared.RENUMBERED, shared.SPLIT}
+    assert notes == {JOINED, TEXT_BESIDE_CALLS, RENUMBERED, SPLIT}
     assert first[0] == official(oracle, messages[:1], TOOLS)
     assert tokenizer.decode(first[1]).startswith('Let me look.[TOOL_CALLS][{"name": "weather"')
     assert second[0] == official(oracle, with_valid_ids([messages[0], *messages[2:-1]]), TOOLS)
 
 
 def test_call_ids_keep_their_pairs():
-    messages = shared.with_mistral_call_ids([calls("x", "y"), result("y", "2"), result("x", "1")])
+    messages = with_mistral_call_ids([calls("x", "y"), result("y", "2"), result("x", "1")])
     assert [m["tool_call_id"] for m in messages[1:]] == [call["id"] for call in messages[0]["tool_calls"]][
         ::-1
     ]
     valid = [calls("a1B2c3D4e"), result("a1B2c3D4e", "1")]
-    assert shared.with_mistral_call_ids(valid) is valid
+    assert with_mistral_call_ids(valid) is valid
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,7 @@ def test_refusals_give_the_true_cause(tmp_path, messages, complaint):
 def test_without_dynamic_chunks_a_tool_chat_keeps_its_last_part(tmp_path):
     tokenizer, notes = pickle.loads(pickle.dumps(load(tmp_path, "*.v7", dynamic_chunk_fn_call=False))), set()
     (sample,) = tokenizer.encode_conversation(Conversation(*CHATS["tools"]), notes)
-    assert len(trained_turns([sample])) == 2 and shared.LAST_PART_ONLY in notes
+    assert len(trained_turns([sample])) == 2 and LAST_PART_ONLY in notes
     assert tokenizer.fingerprint != load_tokenizer(tmp_path).fingerprint
 
 

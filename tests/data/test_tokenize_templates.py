@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from finetune.data.tokenize import shared
+from finetune.data.tokenize.call_ids import RENUMBERED
 from finetune.data.tokenize.jinja import ChatTemplate
+from finetune.data.tokenize.joining import JOINED
+from finetune.data.tokenize.splitting import LAST_PART_ONLY, SPLIT
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
@@ -62,7 +64,7 @@ def assert_served(tokenizer, oracle, messages, tools, **kwargs):
         turns += [(before + run[:start], run[start:end]) for start, end in pairwise([0, *ends])]
     served = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
     trained = [i for i, message in enumerate(messages) if message.get("weight")]
-    if shared.JOINED in notes:
+    if JOINED in notes:
         trained = [i for i in trained if i - 1 not in trained]
     assert len(turns) == len(trained)
     for index in trained:
@@ -146,11 +148,11 @@ def test_a_system_prompt_that_only_the_serving_prompt_has(tmp_path):
 def test_splitting_is_counted_limited_and_can_be_switched_off(tmp_path):
     folder, notes = real_folder(tmp_path, "qwen3"), set()
     assert len(encode(load_tokenizer(folder), *CHATS["tools"], notes)) == 4
-    assert notes == {shared.SPLIT}
+    assert notes == {SPLIT}
 
     unsplit, notes = load_tokenizer(folder, dynamic_chunk_fn_call=False), set()
     (last,) = replies_of(unsplit, encode(unsplit, *CHATS["tools"], notes))
-    assert "Low." in last and notes == {shared.LAST_PART_ONLY}
+    assert "Low." in last and notes == {LAST_PART_ONLY}
     assert len(encode(unsplit, *CHATS["turns"])) == 2
     with pytest.raises(RowError, match="shorter conversations"):
         encode(unsplit, [user("Again?"), reply("Again.")] * 501)
@@ -180,7 +182,7 @@ def test_a_dropped_field_is_an_error_with_its_mend(tmp_path, name, chat, field):
 def test_replies_that_the_template_joins_are_trained_as_one(tmp_path):
     tokenizer, notes = load_tokenizer(real_folder(tmp_path, "mistral_medium_3_5")), set()
     assert replies_of(tokenizer, encode(tokenizer, *CHATS["in_a_row"], notes))[0] == "One.\n\nTwo.</s>"
-    assert notes == {shared.JOINED}
+    assert notes == {JOINED}
 
 
 def test_a_thought_that_the_prompt_opens_is_closed(tmp_path):
@@ -196,7 +198,7 @@ def test_call_ids_are_renumbered_for_a_template_that_demands_it(tmp_path):
     source = check + (TRL / "qwen2_5.jinja").read_text()
     tokenizer, notes = load_tokenizer(write_tokenizer(tmp_path, chat_template=source)), set()
     assert len(trained_turns(encode(tokenizer, *CHATS["tools"], notes))) == 4
-    assert notes == {shared.RENUMBERED}
+    assert notes == {RENUMBERED}
 
 
 def test_kwargs_reach_the_template_and_the_checkpoint(tmp_path):

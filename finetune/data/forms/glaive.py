@@ -30,10 +30,15 @@ def split_glaive_system(text: str) -> tuple[str, str]:
     if not text.startswith("SYSTEM: "):
         return text, ""
     prompt, _, tools = text.removeprefix("SYSTEM: ").partition("Use them if required -")
-    return (prompt + "Use them if required.", tools) if tools.strip() else (prompt.strip(), "")
+    if not tools.strip():
+        return prompt.strip(), ""
+    return prompt + "Use them if required.", tools
 
 
 def unquote_glaive_call(text: str) -> str:
     """Glaive puts a call's arguments between single quotes, which is not JSON."""
     call = _QUOTED_CALL.fullmatch(text)
-    return call[1] + call[2].replace("\\'", "'") + "}" if call else text
+    if not call:
+        return text
+    opening, arguments = call.groups()
+    return opening + arguments.replace("\\'", "'") + "}"

@@ -1,12 +1,8 @@
 """From OpenAI's and ShareGPT's messages, in all their spellings, to the one form in types.py."""
 
-import json
-from datetime import date
-from decimal import Decimal
 from typing import Any
 
-from finetune.data.forms.tools import link_results, normalise_calls
-from finetune.data.read.json_rows import Number
+from finetune.data.forms.values import NO_MEDIA, as_flag, as_text, is_blank
 from finetune.data.read.records import MAX_MESSAGES
 from finetune.data.types import Message, RowError
 from finetune.errors import did_you_mean
@@ -20,37 +16,6 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask", "label")
-FLAGS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "chosen", "accepted"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no", "bad", "rejected"), False),
-}
-NO_MEDIA = "The row holds an image, audio or video, and only text can be trained. Remove it."
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value == [] or value == {} or value != value  # the last is NaN
-
-
-def as_flag(value: Any) -> bool | None:
-    return FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
-
-
-def as_text(value: Any, what: str) -> str:
-    """A number is taken as it was written, and an object as its JSON."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Number):
-        return value.text
-    if isinstance(value, Decimal | date):
-        return str(value)
-    if isinstance(value, list) and what != "tool result":
-        raise RowError(f"The {what} is a list, and it is unclear which item is meant. Make it a string.")
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except TypeError as error:
-        raise RowError(f"The {what} is not text. Make it a string.", str(error)) from None
 
 
 def normalise_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
@@ -70,60 +35,94 @@ def normalise_messages(raw: list[Any], columns: dict[str, str], notes: set[str])
     if trained[-1] < len(messages) - 1:
         notes.add("the turns after the last trained reply are left off")
         del messages[trained[-1] + 1 :]
-    link_results(messages)
+    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        from finetune.data.forms.tools import link_results
+
+        link_results(messages)
     return messages
+
+
+class _MessageFields:
+    """A message's values by their folded keys. What is never taken stays in `rest`."""
+
+    def __init__(self, item: dict[str, Any], columns: dict[str, str], notes: set[str]) -> None:
+        self.rest = {fold(key): value for key, value in item.items() if value is not None}
+        self.columns = columns
+        self.notes = notes
+
+    def take(self, ours: str, *other_keys: str) -> Any:
+        """The field that `data.columns` names, or else the first that is filled. None if there is none."""
+        theirs = self.columns.get(ours)
+        if theirs and fold(theirs) in self.rest:
+            self.notes.add(mapping_note(ours, theirs))
+            return self.rest.pop(fold(theirs))
+        present = [key for key in (ours, *other_keys) if key in self.rest]
+        for key in present:
+            if not is_blank(self.rest[key]):
+                return self.rest.pop(key)
+        return self.rest.pop(present[0]) if present else None
 
 
 def _message(item: Any, columns: dict[str, str], notes: set[str]) -> Message:
     if not isinstance(item, dict):
         raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
-    rest = {fold(key): value for key, value in item.items() if value is not None}
-
-    def take(*keys: str) -> Any:
-        if (theirs := columns.get(keys[0])) and fold(theirs) in rest:
-            notes.add(mapping_note(keys[0], theirs))
-            return rest.pop(fold(theirs))
-        present = [key for key in keys if key in rest]
-        filled = [key for key in present if not is_blank(rest[key])]
-        return rest.pop((filled or present)[0]) if present else None
-
-    role = _role(take("role", "from"), columns, notes)
-    content = take("content", "value", "text", "refusal")
-    if role == "call":
-        role, rest["tool_calls"], content = "assistant", content, None
-    if content is None and role != "assistant":
-        raise RowError(
-            "A message has no `content`. Add it, or name yours with `data.columns: {content: NAME}`."
-        )
+    fields = _MessageFields(item, columns, notes)
+    role = _role(fields.take("role", "from"), columns, notes)
+    content = fields.take("content", "value", "text", "refusal")
+    if role == "call":  # ShareGPT's spelling of a reply that holds only calls
+        role = "assistant"
+        fields.rest["tool_calls"] = content
+        content = None
     text, thoughts = _content(content, role, notes)
     message: Message = {"role": role, "content": text}
-    if not is_blank(name := take("name")):
+    name = fields.take("name")
+    if not is_blank(name):
         message["name"] = as_text(name, "name")
-    weights = [rest.pop(key) for key in WEIGHT_KEYS if key in rest]
+    weights = [fields.rest.pop(key) for key in WEIGHT_KEYS if key in fields.rest]
     if role == "assistant":
-        if not is_blank(reasoning := take("reasoning_content", "reasoning", "thinking") or thoughts):
-            message["reasoning_content"] = as_text(reasoning, "reasoning")
-        if calls := normalise_calls(take("tool_calls", "function_call"), notes):
-            message["tool_calls"] = calls
-        message["weight"] = 0 if as_flag(take("rejected")) else _weight(weights)
-        if message["weight"] and is_blank(text) and not calls:
-            raise RowError("A reply is empty. Fill it, or give it weight 0.")
-        if not message["weight"]:
-            notes.add("has a reply that is marked as not to be trained")
-    elif role == "tool" and not is_blank(call_id := take("tool_call_id")):
-        message["tool_call_id"] = as_text(call_id, "call id")
+        _complete_reply(message, fields, thoughts, weights, notes)
+    elif role == "tool":
+        call_id = fields.take("tool_call_id")
+        if not is_blank(call_id):
+            message["tool_call_id"] = as_text(call_id, "call id")
     elif role == "user" and is_blank(text):
         notes.add("a user message is empty")
     if role != "assistant" and any(map(as_flag, weights)):
         notes.add("a weight on a message that is not a reply has no effect")
-    for key in rest:
-        if not is_blank(rest[key]):
-            if key in MEDIA:
-                raise RowError(NO_MEDIA, f"`{key}`")
-            if key in ("tool_calls", "function_call"):
-                raise RowError("A message has calls that cannot be used. Put them in a reply's `tool_calls`.")
-            notes.add(f"the message field `{key[:40]}` is not used")
+    _check_unused(fields.rest, notes)
     return message
+
+
+def _complete_reply(
+    reply: Message, fields: _MessageFields, thoughts: str, weights: list[Any], notes: set[str]
+) -> None:
+    """Adds its reasoning, its calls and its weight."""
+    reasoning = fields.take("reasoning_content", "reasoning", "thinking") or thoughts
+    if not is_blank(reasoning):
+        reply["reasoning_content"] = as_text(reasoning, "reasoning")
+    written_calls = fields.take("tool_calls", "function_call")
+    if written_calls:
+        from finetune.data.forms.tools import normalise_calls
+
+        calls = normalise_calls(written_calls, notes)
+        if calls:
+            reply["tool_calls"] = calls
+    reply["weight"] = 0 if as_flag(fields.take("rejected")) else _weight(weights)
+    if not reply["weight"]:
+        notes.add("has a reply that is marked as not to be trained")
+    elif is_blank(reply["content"]) and "tool_calls" not in reply:
+        raise RowError("A reply is empty. Fill it, or give it weight 0.")
+
+
+def _check_unused(rest: dict[str, Any], notes: set[str]) -> None:
+    for key, value in rest.items():
+        if is_blank(value):
+            continue
+        if key in MEDIA:
+            raise RowError(NO_MEDIA, f"`{key}`")
+        if key in ("tool_calls", "function_call"):
+            raise RowError("A message has calls that cannot be used. Put them in a reply's `tool_calls`.")
+        notes.add(f"the message field `{key[:40]}` is not used")
 
 
 def _role(role: Any, columns: dict[str, str], notes: set[str]) -> str:
@@ -151,30 +150,12 @@ def _weight(values: list[Any]) -> int:
 
 def _content(content: Any, role: str, notes: set[str]) -> tuple[str, str]:
     """The text and the reasoning."""
-    if not isinstance(content, list | dict):
-        return ("" if content is None else as_text(content, "content")), ""
-    parts = content if isinstance(content, list) else [content]
-    kinds = [_part_kind(part) for part in parts]
-    if MEDIA.intersection(kinds):
-        raise RowError(NO_MEDIA, f"a part of type `{min(MEDIA.intersection(kinds))}`")
-    if (role == "tool" or isinstance(content, dict)) and set(kinds) != {"text"}:
-        return as_text(content, "tool result" if role == "tool" else "content"), ""
-    texts, thoughts = [], []
-    for kind, part in zip(kinds, parts, strict=True):
-        if kind == "text":
-            texts.append(as_text(part["text"], "content"))
-        elif kind in ("thinking", "reasoning") and role == "assistant":
-            thoughts.append(_content(part.get(kind) or part.get("text"), "user", notes)[0])
-        else:
-            cause = 'A content part is not text. Write it as {"type": "text", "text": ...}.'
-            raise RowError(cause, repr(part)[:60])
-    if len(texts) > 1:
-        notes.add("a message's text parts are joined by line breaks")
-    return "\n".join(texts), "\n".join(thoughts)
+    if isinstance(content, list | dict):
+        from finetune.data.forms.parts import join_parts
 
-
-def _part_kind(part: Any) -> str:
-    kind = str(part.get("type")) if isinstance(part, dict) else ""
-    if kind in ("text", "input_text", "output_text"):
-        return "" if part.get("text") is None else "text"
-    return kind
+        return join_parts(content, role, notes)
+    if content is not None:
+        return as_text(content, "content"), ""
+    if role == "assistant":
+        return "", ""
+    raise RowError("A message has no `content`. Add it, or name yours with `data.columns: {content: NAME}`.")

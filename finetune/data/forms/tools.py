@@ -3,11 +3,11 @@
 from typing import Any
 
 from finetune.data.forms.glaive import unquote_glaive_call
-from finetune.data.read.json_rows import parse_json, parse_values
-from finetune.data.types import Message, RowError
+from finetune.data.read.json_values import parse_json, parse_values
+from finetune.data.types import Message, RowError, Tools
 
 
-def normalise_tools(value: Any) -> list[dict[str, Any]]:
+def normalise_tools(value: Any) -> Tools:
     tools = []
     for item in _as_list(value, "The tools are not valid JSON. Mend them."):
         function = _function(item, "A tool has no name. Write it as {type: function, function: {name, ...}}.")
@@ -21,7 +21,8 @@ def normalise_tools(value: Any) -> list[dict[str, Any]]:
 
 def normalise_calls(value: Any, notes: set[str]) -> list[dict[str, Any]]:
     calls = []
-    value = unquote_glaive_call(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = unquote_glaive_call(value)
     for item in _as_list(value, "A tool call is not valid JSON. Mend it."):
         function = _function(item, "A tool call has no name. Write it as {function: {name, arguments}}.")
         keys = [key for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None]
@@ -37,7 +38,8 @@ def normalise_calls(value: Any, notes: set[str]) -> list[dict[str, Any]]:
 def link_results(messages: list[Message]) -> None:
     """Gives each call an id of its own, and each result the id of its call: by id, by name or in order."""
     waiting: list[tuple[str, dict[str, Any]]] = []  # the id as it was written, and the call
-    count, reply = 0, ""
+    count = 0
+    reply = ""
     for number, message in enumerate(messages, 1):
         if message["role"] == "assistant":
             reply = message["content"]
@@ -51,12 +53,14 @@ def link_results(messages: list[Message]) -> None:
             waiting.append((written, call))
         if message["role"] != "tool":
             continue
-        wanted, name = message.get("tool_call_id"), message.pop("name", None)
-        matches = [entry for entry in waiting if not wanted or entry[0] in (wanted, "")]
-        matches = [entry for entry in matches if entry[1]["function"]["name"] == name] or matches
-        if matches:
-            waiting.remove(matches[0])
-            message["tool_call_id"] = matches[0][1]["id"]
+        wanted = message.get("tool_call_id")
+        name = message.pop("name", None)
+        by_id = [(written, call) for written, call in waiting if not wanted or written in (wanted, "")]
+        by_name = [(written, call) for written, call in by_id if call["function"]["name"] == name]
+        if by_id:
+            written, call = by_name[0] if by_name else by_id[0]
+            waiting.remove((written, call))
+            message["tool_call_id"] = call["id"]
         elif not wanted and "<tool_call>" in reply:  # Hermes' data has its calls in the reply's text
             message["tool_call_id"] = f"text{number:05d}"
         else:
@@ -67,12 +71,16 @@ def link_results(messages: list[Message]) -> None:
 def _as_list(value: Any, cause: str) -> list[Any]:
     """One item or several, as JSON text or not."""
     values = parse_values(value, cause) if isinstance(value, str) else [value]
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    items = []
+    for found in values:
+        items += found if isinstance(found, list) else [found]
     return [parse_json(item, cause) if isinstance(item, str) else item for item in items if item]
 
 
 def _function(item: Any, cause: str) -> dict[str, Any]:
-    function = item.get("function") or item if isinstance(item, dict) else None
+    function = item
+    if isinstance(item, dict) and item.get("function"):
+        function = item["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise RowError(cause, repr(item)[:60])
     return function

@@ -1,148 +1,54 @@
-"""From a file to its rows. The content decides how it is read; the name only breaks ties."""
+"""From a file to its rows. The usual file, of UTF-8 with an object on each line, is read here."""
 
 import codecs
-import gzip
-import io
-import re
-import zlib
+import json
 from collections.abc import Iterator
-from typing import IO, TextIO, cast
+from typing import IO, TextIO
 
-from finetune.data.read.json_rows import BLOCK, read_json
-from finetune.data.read.records import FileError, Note, Record
-from finetune.data.read.table_rows import Header, find_header, read_delimited, read_parquet
-from finetune.field_names import meaning_of
+from finetune.data.read.records import BLOCK, MAX_ROW_CHARS, Record, as_text_stream
 
-HEAD_CHARS = 65_536
-DOCUMENT_CHARS = 1_000_000
-UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file",
-    b"%PDF-": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
-}
-NOT_DATA = "The file is not JSON, CSV, TSV, text or Parquet, plain or gzipped. Save it as one of those."
-_JSON_START = re.compile(r"""\s*(\[\s*)*(\{\s*["'}]|\[\s*\]\s*$|\[\s*"[^\n]*"\s*[,\]])""")
-# Other code pages, read as Windows-1252, give runs of accents, or capitals and signs inside words.
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f]{4}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[A-Za-z][‚ƒˆ‰˜¡-¬¯-³¶¸-¿][a-z]|\ufffd")
+_DECODER = json.JSONDecoder()
 
 
 def read_records(file: IO[bytes], suffix: str, columns: dict[str, str], setting: str) -> Iterator[Record]:
     """Faults are yielded, not raised, so that one run reports them all."""
-    line = 1
+    if file.read(2) == b'{"' and _rest_is_utf8(file):
+        with as_text_stream(file, "utf-8") as stream:
+            yield from _read_lines(stream)
+    else:
+        from finetune.data.read.any_file import read_any_file
+
+        yield from read_any_file(file, suffix, columns, setting)
+
+
+def _rest_is_utf8(file: IO[bytes]) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        for record in _read(file, suffix, columns, setting):
-            line = record.line
-            yield record
-    except FileError as error:
-        yield Record(line, error)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        yield Record(line, FileError("The gzip file is damaged or cut short. Copy it again.", str(error)))
-    except UnicodeError as error:
-        yield Record(line, FileError("The file's encoding is damaged. Save it as UTF-8.", str(error)))
-
-
-def _read(file: IO[bytes], suffix: str, columns: dict[str, str], setting: str) -> Iterator[Record]:
-    if _first_bytes(file).startswith(b"\x1f\x8b"):
-        file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
-    start = _first_bytes(file)
-    if start.startswith(b"PAR1\x15"):
-        yield from read_parquet(file)
-        return
-    for magic, what in UNREADABLE.items():
-        if start.startswith(magic):
-            raise FileError(NOT_DATA, f"it is {what}")
-    encoding = find_encoding(file)
-    if encoding == "cp1252":
-        yield Record(1, Note("starts a file that is not UTF-8, and is read as Windows-1252 (Western)"))
-    file.seek(0)
-    # A byte that cannot be decoded becomes a lone surrogate, for which only its own row is refused.
-    stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-    try:
-        head = stream.read(HEAD_CHARS)
-        stream.seek(0)
-        yield from _read_text(stream, head, suffix, columns, setting)
-    finally:
-        if not file.closed:
-            stream.detach()  # the caller closes the file
-
-
-def _read_text(
-    stream: TextIO, head: str, suffix: str, columns: dict[str, str], setting: str
-) -> Iterator[Record]:
-    lines = [line for line in head.split("\n") if line.strip()][:20]
-    json_lines = sum(line.lstrip().startswith('{"') for line in lines)
-    if not lines and len(head) < HEAD_CHARS:
-        return iter([Record(1, Note("starts an empty file"))])
-    if _JSON_START.match(head) or json_lines > len(lines) / 2:
-        return read_json(stream)
-    if len(re.findall(r"[\x00-\x08]", head)) > 2 + len(head) / 100:
-        raise FileError(NOT_DATA, "it is binary")
-    header = find_header(head, columns)
-    if header and (suffix in (".csv", ".tsv") or _is_surely_a_table(header, columns, setting)):
-        return read_delimited(stream, header)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return read_json(stream)
-    if suffix in (".csv", ".tsv") or setting == "instruct_data":
-        raise FileError(
-            "The file has no header with known column names. Add one, such as `prompt,completion`, or name "
-            "yours in `data.columns`, as in `{prompt: NAME, completion: NAME}`. "
-            "Plain text goes in a .txt file under `data.data`.",
-            f"it starts with {head.strip()[:80]!r}",
-        )
-    return _read_documents(stream)
-
-
-def _is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:
-    """Prose, too, can have a line such as "Question, answer", or a Markdown table."""
-    could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
-    if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
+        while block := file.read(BLOCK):
+            decoder.decode(block)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
         return False
-    return any(meaning_of(name, columns) in ("completion", "messages", "text") for name in header.names)
+    return True
 
 
-def _read_documents(stream: TextIO) -> Iterator[Record]:
-    """A file is one document. A very long one is cut, at a paragraph if possible, to bound memory."""
-    line, text = 1, ""
-    while text := text + stream.read(DOCUMENT_CHARS + 1 - len(text)):
-        end = len(text)
-        if end > DOCUMENT_CHARS:
-            breaks = (text.rfind(gap, end // 2) + len(gap) for gap in ("\n\n", "\n", " "))
-            end = next((at for at in breaks if at > end // 2), end)
-            yield Record(
-                line, Note(f"starts a part of a text that is cut every {DOCUMENT_CHARS:,} characters")
-            )
-        if text[:end].strip():
-            yield Record(line, {"text": text[:end]}, end)
-        line, text = line + text.count("\n", 0, end), text[end:]
+def _read_lines(stream: TextIO) -> Iterator[Record]:
+    """At the first line that is not just one object, the reader of any layout takes over."""
+    number = 1
+    while line := stream.readline(MAX_ROW_CHARS):
+        row = line.removesuffix("\n")
+        if len(line) == MAX_ROW_CHARS or not _is_one_object(row):
+            from finetune.data.read.json_rows import read_json
+
+            yield from read_json(stream, line, number)
+            return
+        yield Record(number, row, len(row))
+        number += 1
 
 
-def _first_bytes(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    start = file.read(32)
-    file.seek(0)
-    return start
-
-
-def find_encoding(file: IO[bytes]) -> str:
-    start = _first_bytes(file)
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, pattern in (("utf-16-le", rb"([^\0]\0){4}"), ("utf-16-be", rb"(\0[^\0]){4}")):
-        if re.match(pattern, start):
-            return encoding
-    # Windows-1252 is assumed only if nothing in the file is UTF-8 and all of it reads as Western text.
-    encoding, decoder = "utf-8-sig", codecs.getincrementaldecoder("utf-8")("ignore")
-    while block := file.read(BLOCK):
-        if not block.isascii():
-            if not decoder.decode(block).isascii() or _NOT_WESTERN.search(block.decode("cp1252", "replace")):
-                return "utf-8-sig"
-            encoding = "cp1252"
-    return encoding
+def _is_one_object(text: str) -> bool:
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and end == len(text)

@@ -3,82 +3,20 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
-from finetune.data.read.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, FileError, Record
+from finetune.data.read.json_values import INVALID, gap_end
+from finetune.data.read.records import BLOCK, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, FileError, Record
 from finetune.data.types import RowError
 
-INVALID = "The row is not valid JSON. Mend or remove it."
-BLOCK = 1 << 20
-# Joining files leaves byte-order marks in the middle, and Windows' `copy` ends with Ctrl-Z.
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _PLAIN = json.JSONDecoder()
 
 
-class Number(float):
-    """Remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
-
-    text: str
-
-
-def _number(text: str) -> Number:
-    number = Number(text)
-    number.text = text
-    return number
-
-
-def object_from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        for key, value in pairs:
-            if result[key] != value:
-                raise RowError("An object has the same key twice. Remove one.", f"`{key}`")
-    return result
-
-
-# pandas writes NaN for a missing value.
-_CAREFUL = json.JSONDecoder(
-    parse_float=_number,
-    parse_constant=lambda c: None if c == "NaN" else float(c),
-    object_pairs_hook=object_from_pairs,
-)
-
-
-def parse_values(text: str, cause: str) -> list[Any]:
-    """The JSON values that stand one after another in `text`."""
-    values, position = [], 0
-    try:
-        while (position := _gap_end(text, position)) < len(text):
-            value, position = _CAREFUL.raw_decode(text, position)
-            values.append(value)
-    except RecursionError:
-        raise RowError(TOO_DEEP) from None
-    except ValueError as error:
-        raise RowError(cause, f"{error}: {text[:60]!r}") from None
-    if text.count("{") + text.count("[") > MAX_DEPTH:
-        check_depth(values)
-    return values
-
-
-def parse_json(text: str, cause: str = INVALID) -> Any:
-    values = parse_values(text, cause)
-    if len(values) != 1:
-        raise RowError(cause, repr(text[:60]))
-    return values[0]
-
-
-def check_depth(level: list[Any]) -> None:
-    for _ in range(MAX_DEPTH + 1):
-        nested = [value for value in level if isinstance(value, dict | list)]
-        if not nested:
-            return
-        level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
-    raise RowError(TOO_DEEP)
-
-
-def read_json(stream: TextIO) -> Iterator[Record]:
-    cursor = _Cursor(stream)
-    in_array = last_was_bad = False
+def read_json(stream: TextIO, taken: str = "", first_line: int = 1) -> Iterator[Record]:
+    """`taken` is text that was already read from the stream. It starts line `first_line`."""
+    cursor = _Cursor(stream, taken, first_line)
+    in_array = False
+    last_was_bad = False
     while first := cursor.skip_gap():
         if first == "[" and not in_array and _opens_array(cursor.peek(200), cursor.line):
             in_array = True
@@ -109,28 +47,28 @@ def _opens_array(text: str, line: int) -> bool:
     """Whether a list holds rows. A bare list of messages is one row, and a stray `[1, 2]` is one bad row."""
     if re.match(r'\[\s*\{\s*"(role|from)"\s*:', text):
         return False
-    return bool(re.match(r"\[ *(\n|[{\[]|$)", text) or (line == 1 and re.match(r'\[\s*["\]]', text)))
-
-
-def _gap_end(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    return gap.end() if gap else position
+    if re.match(r"\[ *(\n|[{\[]|$)", text):
+        return True
+    return line == 1 and bool(re.match(r'\[\s*["\]]', text))
 
 
 class _Cursor:
     """A place in a stream, of which only a few blocks are in memory."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, taken: str, line: int) -> None:
         self.stream = stream
-        self.buffer = ""
+        self.buffer = taken
         self.position = 0
-        self.line = 1
+        self.line = line
         self.indent = 0
         self.at_line_start = True
 
     def peek(self, size: int) -> str:
-        if self.position + size > len(self.buffer) and (more := self.stream.read(max(size, BLOCK))):
-            self.buffer, self.position = self.buffer[self.position :] + more, 0
+        if self.position + size > len(self.buffer):
+            more = self.stream.read(max(size, BLOCK))
+            if more:
+                self.buffer = self.buffer[self.position :] + more
+                self.position = 0
         return self.buffer[self.position : self.position + size]
 
     def advance(self, size: int) -> None:
@@ -140,14 +78,19 @@ class _Cursor:
 
     def skip_gap(self) -> str:
         """Moves to the next character that matters and returns it, or "" at the end."""
-        while (text := self.peek(256)) and (size := _gap_end(text, 0)):
+        while True:
+            text = self.peek(256)
+            size = gap_end(text, 0)
+            if not size:
+                return text[:1]
             _, newline, tail = text[:size].rpartition("\n")
             at_line_start = self.at_line_start or bool(newline)
-            if at_line_start:
-                self.indent = len(tail) + (0 if newline else self.indent)
+            if newline:
+                self.indent = len(tail)
+            elif at_line_start:
+                self.indent += len(tail)
             self.advance(size)
             self.at_line_start = at_line_start
-        return text[:1]
 
     def take_value(self) -> str:
         """Parses a window that grows until the value fits, so a bad row costs no more than a good one."""
@@ -177,8 +120,13 @@ class _Cursor:
     def skip_row(self) -> None:
         """Moves to the next line that is indented no deeper than this row, and does not close it."""
         next_row = re.compile(rf"\n[ \t]{{0,{self.indent}}}[^\s}}\]]")
-        overlap, size = self.indent + 2, self.indent + 1024
-        while not (found := next_row.search(text := self.peek(size))) and len(text) == size:
+        overlap = self.indent + 2
+        size = self.indent + 1024
+        while True:
+            text = self.peek(size)
+            found = next_row.search(text)
+            if found or len(text) < size:
+                break
             self.advance(size - overlap)
             size = max(size, min(4 * size, BLOCK))
         self.advance(found.start() if found else len(text))

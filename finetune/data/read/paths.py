@@ -1,15 +1,14 @@
-"""From `path[:weight],...` to files."""
+"""From `path[:weight],...` to files, and to their bytes."""
 
 import math
 import os
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
 from finetune.errors import UserError, did_you_mean
 
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-TEXT_SUFFIXES = (".txt", ".md")
-NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
+Stamps = list[tuple[int, int]]  # each file's size and time of change
 
 
 class SourceSpec(NamedTuple):
@@ -19,10 +18,15 @@ class SourceSpec(NamedTuple):
     files: list[Path]
     left_out: list[Path]  # a folder's other files
 
+    @property
+    def is_eval(self) -> bool:
+        return self.setting == "eval_instruct_data"
+
 
 def parse_sources(value: str | list[str], setting: str) -> list[SourceSpec]:
     specs: dict[Path, SourceSpec] = {}
-    for item in _split_at_commas(value) if isinstance(value, str) else value:
+    items = _split_at_commas(value) if isinstance(value, str) else value
+    for item in items:
         if not item.strip():
             continue
         name, weight = _split_weight(item)
@@ -33,12 +37,9 @@ def parse_sources(value: str | list[str], setting: str) -> list[SourceSpec]:
             raise UserError(f"`data.{setting}`: {_why_missing(name, path)}")
         if path.resolve() in specs:
             raise UserError(f"`data.{setting}` lists {name} twice. To draw it more often, write `path:2`.")
-        specs[path.resolve()] = SourceSpec(name, setting, weight, *_list_files(path, setting))
+        files, left_out = _list_files(path, setting)
+        specs[path.resolve()] = SourceSpec(name, setting, weight, files, left_out)
     return list(specs.values())
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _exists(name: str) -> bool:
@@ -47,10 +48,15 @@ def _exists(name: str) -> bool:
 
 def _split_at_commas(text: str) -> list[str]:
     """A comma separates two sources, unless it is inside the name of something that exists."""
-    pieces, items = text.split(","), []
+    pieces = text.split(",")
+    items = []
     while pieces:
-        longest_first = range(len(pieces), 1, -1)
-        count = next((n for n in longest_first if _exists(_split_weight(",".join(pieces[:n]))[0])), 1)
+        count = len(pieces)  # the longest name wins
+        while count > 1:
+            name, _ = _split_weight(",".join(pieces[:count]))
+            if _exists(name):
+                break
+            count -= 1
         items.append(",".join(pieces[:count]))
         pieces = pieces[count:]
     return items
@@ -58,7 +64,8 @@ def _split_at_commas(text: str) -> list[str]:
 
 def _split_weight(item: str) -> tuple[str, float | None]:
     """A colon starts a weight only if a number follows it and no file has that whole name."""
-    item = item if _exists(item) else item.strip()
+    if not _exists(item):
+        item = item.strip()
     name, colon, tail = item.rpartition(":")
     if not colon or _exists(item):
         return item, None
@@ -84,28 +91,20 @@ def _list_files(path: Path, setting: str) -> tuple[list[Path], list[Path]]:
         return [path], []
     if not path.is_dir():
         raise UserError(f"`data.{setting}`: {path} is a pipe or a device. Save the data to a file.")
-    suffixes = ROW_SUFFIXES if setting == "instruct_data" else ROW_SUFFIXES + TEXT_SUFFIXES
-    files: list[Path] = []
-    left_out: list[Path] = []
-    for file in walk_folder(path, set()):
-        is_data = suffix_of(file) in suffixes and file.stem.lower() not in NOT_DATA
-        (files if is_data else left_out).append(file)
-    if not files:
-        raise UserError(f"`data.{setting}`: the folder {path} has no file ending in {', '.join(suffixes)}.")
-    return files, left_out
+    from finetune.data.read.folders import list_folder
+
+    return list_folder(path, setting)
 
 
-def walk_folder(folder: Path, seen: set[Path]) -> list[Path]:
-    """Every file that is not hidden, by name. `seen` stops a loop of links."""
-    seen.add(folder.resolve())
+def stamps_of(files: list[Path]) -> Stamps:
+    for path in files:
+        if not os.path.isfile(path):
+            raise UserError(f"Cannot read {path}: it is a broken link, or not a plain file.")
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+
+def open_input(path: Path) -> BufferedReader:
     try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+        return path.open("rb")
     except OSError as error:
-        raise UserError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    files = []
-    for entry in entries:
-        if not entry.is_dir():
-            files.append(entry)
-        elif entry.resolve() not in seen:
-            files += walk_folder(entry, seen)
-    return files
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,9 +1,14 @@
-"""What the readers hand on, and their limits."""
+"""What the readers share: their limits, the records that they hand on, and a file's suffix and text."""
 
-from typing import Any, NamedTuple
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TextIO
 
 from finetune.data.types import RowError
 
+BLOCK = 1 << 20  # how much of a file is read at a time
 MAX_ROW_CHARS = 8_000_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 2_000
@@ -30,3 +35,19 @@ class Record(NamedTuple):
     line: int  # from 1; in Parquet, the row's number
     value: str | dict[str, Any] | RowError | Note  # a str is JSON, which is left for a worker to parse
     size: int = 0  # roughly, in characters
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def as_text_stream(file: IO[bytes], encoding: str) -> Iterator[TextIO]:
+    file.seek(0)
+    # A byte that cannot be decoded becomes a lone surrogate, for which only its own row is refused.
+    stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    try:
+        yield stream
+    finally:
+        if not file.closed:
+            stream.detach()  # the caller closes the file

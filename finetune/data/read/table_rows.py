@@ -1,14 +1,13 @@
-"""CSV, TSV and Parquet. A cell of text stays exactly that text."""
+"""CSV and TSV. A cell stays exactly the text that it is."""
 
 import csv
 import io
 from collections.abc import Iterator
 from itertools import islice
-from typing import IO, Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
 from finetune.data.types import RowError
-from finetune.errors import import_extra
 from finetune.field_names import CHOSEN_NAMES, fold, meaning_of
 
 HEADER_SEARCH_ROWS = 20
@@ -25,13 +24,16 @@ class Header(NamedTuple):
 
 def find_header(head: str, columns: dict[str, str]) -> Header | None:
     """The row, and the delimiter, that give the most known column names. A title may stand above it."""
-    best, best_score = None, (0, 0, 0)
+    best = None
+    best_score = (0, 0, 0)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         for index, cells in enumerate(islice(reader, HEADER_SEARCH_ROWS)):
-            known = sum(bool(meaning_of(cell, columns)) or fold(cell) in CHOSEN_NAMES for cell in cells)
-            if known and (score := (known, -index, len(cells))) > best_score:
-                padded = head.split("\n")[reader.line_num - 1].count(delimiter + " ") >= len(cells) - 1 > 0
+            known = [cell for cell in cells if meaning_of(cell, columns) or fold(cell) in CHOSEN_NAMES]
+            score = (len(known), -index, len(cells))
+            if known and score > best_score:
+                header_line = head.split("\n")[reader.line_num - 1]
+                padded = len(cells) > 1 and header_line.count(delimiter + " ") >= len(cells) - 1
                 names = [cell.strip() for cell in cells]
                 best = Header(index, names, delimiter if len(cells) > 1 else NO_DELIMITER, padded)
                 best_score = score
@@ -40,11 +42,13 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
 
 def read_delimited(stream: TextIO, header: Header) -> Iterator[Record]:
     names = header.names
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    repeated = [name for name in names if name and names.count(name) > 1]
+    if repeated:
         raise FileError("Two columns have the same name. Rename one.", f"`{repeated[0]}`")
     width = max(index for index, name in enumerate(names) if name) + 1
     for index, (line, cells) in enumerate(_split_cells(stream, header)):
-        if index == header.rows_above or (isinstance(cells, list) and not "".join(cells).strip(" \t\n\x1a")):
+        is_empty = isinstance(cells, list) and not "".join(cells).strip(" \t\n\x1a")
+        if index == header.rows_above or is_empty:
             continue
         if index < header.rows_above:
             yield Record(line, Note("stands above the table's header, and is left out"))
@@ -69,7 +73,9 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
     def lines() -> Iterator[str]:
         room = 0
         while text := stream.readline(MAX_ROW_CHARS + 1):
-            room = (room if row_lines else MAX_ROW_CHARS) - len(text)
+            if not row_lines:  # a new row starts
+                room = MAX_ROW_CHARS
+            room -= len(text)
             if room < 0:
                 raise FileError(TOO_LARGE, "or a quote in it is never closed")
             row_lines.append(text)
@@ -96,28 +102,3 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
             elif isinstance(cells, RowError):
                 cells = row_lines[0].removesuffix("\n").split("\t")
         yield line, cells
-
-
-def read_parquet(file: IO[bytes]) -> Iterator[Record]:
-    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
-    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
-    number = 0
-    try:
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        for batch in table.iter_batches(batch_size=64, use_threads=False):
-            for row in batch.to_pylist():
-                number += 1
-                size = len(str(row))
-                value = RowError(TOO_LARGE) if size > MAX_ROW_CHARS else _without_padding(row)
-                yield Record(number, value, size)
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise FileError("The Parquet file is damaged. Copy or write it again.", str(error)) from error
-
-
-def _without_padding(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls, and a map as a list of pairs."""
-    if isinstance(value, dict):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        return {str(key): _without_padding(item) for key, item in value}
-    return [_without_padding(item) for item in value] if isinstance(value, list) else value

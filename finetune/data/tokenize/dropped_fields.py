@@ -3,10 +3,9 @@
 import re
 from collections.abc import Hashable
 
-from finetune.data.tokenize.jinja import USE_CHATML, Tools
+from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.data.tokenize.replies import ReplyFinder
-from finetune.data.tokenize.shared import is_trained
-from finetune.data.types import Message, RowError
+from finetune.data.types import Message, RowError, Tools, is_trained
 
 MARKS = re.compile(r"QZ\d+XJ")
 CONTENT = {
@@ -37,7 +36,8 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
     expected: dict[str, tuple[str, bool]] = {}  # mark -> its field, and whether it must be trained
 
     def mark(field: str, trained: bool = False) -> str:
-        expected[text := f"QZ{len(expected)}XJ"] = field, trained
+        text = f"QZ{len(expected)}XJ"
+        expected[text] = (field, trained)
         return text
 
     marked_tools = [
@@ -46,7 +46,8 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
     ]
     marked = []
     for message in messages:
-        message, trained = dict(message), is_trained(message)
+        message = dict(message)
+        trained = is_trained(message)
         calls = message.get("tool_calls") or []
         if message["content"]:
             field = "the text beside `tool_calls`" if calls else CONTENT[message["role"]]
@@ -71,7 +72,9 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
     in_replies: set[str] = set()
     for text, replies in finder.parts(marked, marked_tools):
         anywhere.update(MARKS.findall(text))
-        in_replies.update(found for start, end in replies for found in MARKS.findall(text, start, end))
+        for start, end in replies:
+            in_replies.update(MARKS.findall(text, start, end))
     for text, (field, trained) in expected.items():
-        if text not in (in_replies if trained else anywhere):
+        found = in_replies if trained else anywhere
+        if text not in found:
             raise RowError(f"The chat template drops {field}. Remove that from the row, or {USE_CHATML}.")

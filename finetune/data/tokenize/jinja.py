@@ -1,22 +1,18 @@
-"""Chat templates: where they come from, and rendering them as transformers does."""
+"""Renders a chat template as transformers does, and finds what it writes around a message."""
 
 import json
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from finetune.data.types import Message, RowError
-from finetune.errors import UserError, did_you_mean
+from finetune.data.types import Message, RowError, Tools
 
-Tools = list[dict[str, Any]]
 USE_CHATML = "set `chat_template` to `chatml` or to a template file"
-SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+MARK = "QZ7MARK4XJ"  # rendered in place of a message's text, it shows what a template writes around one
 
 
 class GenerationTag(jinja2.ext.Extension):
@@ -91,62 +87,27 @@ def for_template(message: Message) -> Message:
     return message
 
 
-def read_source(choice: str, folder: Path, config: dict[str, Any]) -> str:
-    """The template that the `chat_template` setting names, or "" if the model has none of its own."""
-    if choice == "chatml":
-        return _read(Path(__file__).with_name("chatml.jinja"))
-    if choice:
-        return _read(Path(choice).expanduser())
-    own = config.get("chat_template") or ""
-    if (folder / "chat_template.jinja").is_file():
-        named = {"default": _read(folder / "chat_template.jinja")}
-        if (with_tools := folder / "additional_chat_templates/tool_use.jinja").is_file():
-            named["tool_use"] = _read(with_tools)
-    elif isinstance(own, list):
-        named = {entry["name"]: entry["template"] for entry in own}
-    else:
-        named = {"default": own}
-    if "tool_use" not in named:
-        return named.get("default", "")
-    # Jinja drops a template's last newline, and the first one after a tag.
-    tool_use, default = (named.get(name, "").removesuffix("\n") for name in ("tool_use", "default"))
-    return "{% if tools %}\n" + tool_use + "{{ '' }}{% else %}\n" + default + "{{ '' }}{% endif %}"
-
-
-def _read(path: Path) -> str:
-    try:
-        source = path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the chat template ({error}). To mend it, {USE_CHATML}.") from None
-    if not source.strip():
-        raise UserError(f"The chat template {path} is empty. To mend it, {USE_CHATML}.")
-    return source
-
-
-def with_defaults(source: str, kwargs: dict[str, Any], origin: str) -> str:
-    """Checks a template, and writes `kwargs` into it so that they still hold when it is served."""
-    try:
-        read = jinja2.meta.find_undeclared_variables(ENVIRONMENT.parse(source))
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(
-            f"The chat template of {origin} is not valid Jinja, at line {error.lineno}: {error.message} "
-            f"Correct it, or {USE_CHATML}."
-        ) from None
-    if source and "messages" not in read:
-        raise UserError(f"The chat template of {origin} never reads `messages`. To mend it, {USE_CHATML}.")
-    options = sorted(read - SUPPLIED)
-    for name, value in kwargs.items():
-        if name not in options:
-            raise UserError(
-                f"`chat_template_kwargs.{name}` is not an option of the chat template. "
-                f"Remove it.{did_you_mean(str(name), options)}"
-            )
+def text_after(template: ChatTemplate, role: str) -> str:
+    """What the template writes after the last reply, or between a user's text and the reply."""
+    marked = {"role": role, "content": MARK}
+    turn = [marked] if role == "user" else [{"role": "user", "content": "Hi"}, marked]
+    for opening in ([], [{"role": "system", "content": "Help."}]):
         try:
-            literal = repr(json.loads(json.dumps(value, allow_nan=False)))
-        except (TypeError, ValueError):
-            raise UserError(f"`chat_template_kwargs.{name}` is not a JSON value. Put it in quotes.") from None
-        # Servers always pass the named tokens, so a default would never apply to those.
-        if not name.endswith("_token"):
-            literal = f"{name} if {name} is defined and {name} is not none else {literal}"
-        source = f"{{% set {name} = {literal} %}}\n{source}"
-    return source
+            return template.render(opening + turn, [], prompt=role == "user").partition(MARK)[2]
+        except RowError:
+            continue
+    return ""
+
+
+def reply_separator(template: ChatTemplate) -> str | None:
+    """What the template puts between two replies in a row, if it writes them as one."""
+    reply = {"role": "assistant", "content": MARK}
+    try:
+        pieces = template.render([{"role": "user", "content": "Hi"}, reply, reply], []).split(MARK)
+    except RowError:
+        return None
+    return pieces[1] if len(pieces) == 3 and not pieces[1].strip() else None
+
+
+def opens_thought(header: str) -> bool:
+    return header.rstrip().endswith("<think>")

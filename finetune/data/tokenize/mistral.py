@@ -20,11 +20,22 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers import mistral
 
-from finetune.data.tokenize import shared
-from finetune.data.types import Conversation, Message, RowError, Sample
+from finetune.data.tokenize.call_ids import RENUMBERED, with_mistral_call_ids
+from finetune.data.tokenize.joining import join_replies
+from finetune.data.tokenize.shared import CONTROL_TEXT, fingerprint, holds_text, remembering
+from finetune.data.tokenize.splitting import check_split_size, keep_parts
+from finetune.data.types import (
+    Conversation,
+    Message,
+    RowError,
+    Sample,
+    Tools,
+    as_user_error,
+    is_trained,
+    make_sample,
+)
 from finetune.errors import UserError
 
-Tools = list[dict[str, Any]]
 TEXT_BESIDE_CALLS = (
     "text beside calls trained, but left out of later prompts: this format cannot hold it there"
 )
@@ -52,11 +63,10 @@ class MistralTokenizer:
                 "Give it its version, as in tokenizer.model.v3."
             )
         plain_encode = self.text.encode
-        self._encode = shared.remembering(lambda text: plain_encode(text, False, False))
+        self._encode = remembering(lambda text: plain_encode(text, False, False))
         self.text.encode = self._remembered_encode
-        self._validate_tools = lru_cache(maxsize=256)(
-            self._validate_tools_json
-        )  # a millisecond for each tool
+        # Validating takes a millisecond for each tool.
+        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)
         controls = [self.text.id_to_piece(index) for index in self.text.special_ids]
         self._control_text = re.compile("|".join(map(re.escape, controls)))
 
@@ -66,15 +76,15 @@ class MistralTokenizer:
         if (path.parent / "tokenizer.json").is_file():
             self.notices.append(f"Tokens and chat format come from {path.name}, not from tokenizer.json.")
         digest = hashlib.sha256(self.content).hexdigest()
-        self.fingerprint = shared.fingerprint(
-            mistral_common.__version__, digest, self.version, split_tool_chats
-        )
+        self.fingerprint = fingerprint(mistral_common.__version__, digest, self.version, split_tool_chats)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MistralTokenizer, (self.path, self.split_tool_chats)
 
     def _remembered_encode(self, text: str, bos: bool, eos: bool) -> list[int]:
-        return [self.text.bos_id] * bos + self._encode(text).tolist() + [self.text.eos_id] * eos
+        begin = [self.text.bos_id] if bos else []
+        end = [self.text.eos_id] if eos else []
+        return begin + self._encode(text).tolist() + end
 
     def _validate_tools_json(self, tools: str) -> None:
         request = ChatCompletionRequest.from_openai([{"role": "user", "content": ""}], json.loads(tools))
@@ -87,17 +97,18 @@ class MistralTokenizer:
             groups = self._groups(messages, tools)
             samples: list[Sample] = []
             for group in groups:
-                shared.check_split_size(len(groups), sum(len(sample.tokens) for sample in samples))
+                check_split_size(len(groups), sum(len(sample.tokens) for sample in samples))
                 samples.append(self._sample(messages[: group[-1] + 1], tools, set(group)))
-        return shared.keep_parts(samples, bool(tools) and not self.split_tool_chats, notes)
+        last_only = bool(tools) and not self.split_tool_chats
+        return keep_parts(samples, last_only, notes)
 
     def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> list[Message]:
         self._refuse_what_is_dropped(messages, tools)
         self._note_control_text([messages, tools], notes)
-        renumbered = shared.with_mistral_call_ids(messages)
+        renumbered = with_mistral_call_ids(messages)
         if renumbered is not messages and 3 <= self.version < 13:  # other versions write no ids
-            notes.add(shared.RENUMBERED)
-        messages = shared.join_replies(renumbered, "\n\n", notes)
+            notes.add(RENUMBERED)
+        messages = join_replies(renumbered, "\n\n", notes)
         if any(self._cannot_be_history(message) for message in messages):
             notes.add(TEXT_BESIDE_CALLS)
         self.validator.validate_messages(self._request(messages, []).messages)
@@ -123,12 +134,12 @@ class MistralTokenizer:
                 refuse("`reasoning_content`")
             if self.version == 2 and previous["role"] == message["role"] == "tool":
                 refuse("the results of parallel calls")
-            if self._cannot_be_history(message) and not shared.is_trained(message):
+            if self._cannot_be_history(message) and not is_trained(message):
                 refuse("text beside `tool_calls` in a reply that is not trained")
 
     def _note_control_text(self, value: Any, notes: set[str]) -> None:
-        if self._control_text.search("\0".join(shared.strings_in(value))):
-            notes.add(shared.CONTROL_TEXT)  # mistral-common itself keeps it as text
+        if holds_text(value, self._control_text):
+            notes.add(CONTROL_TEXT)  # mistral-common itself keeps it as text
 
     def _cannot_be_history(self, message: Message) -> bool:
         return self.version < 7 and bool(message["content"] and message.get("tool_calls"))
@@ -136,13 +147,12 @@ class MistralTokenizer:
     def _groups(self, messages: list[Message], tools: Tools) -> list[list[int]]:
         """The indices of the trained replies, grouped by the sequence that they can share."""
         tools_move = bool(tools) and self.version < 13  # they stand before the last user message
-        system_moves = self.version in (2, 3) and any(
-            m["role"] == "system" and m["content"] for m in messages
-        )
+        has_system = any(message["role"] == "system" and message["content"] for message in messages)
+        system_moves = has_system and self.version in (2, 3)
         calls_vanish = self.version == 2 and any(message.get("tool_calls") for message in messages)
         groups: list[list[int]] = [[]]
         for index, message in enumerate(messages):
-            if shared.is_trained(message):
+            if is_trained(message):
                 groups[-1].append(index)
             if (
                 (message["role"] == "user" and (tools_move or system_moves or calls_vanish))
@@ -171,7 +181,8 @@ class MistralTokenizer:
         """The tokens of mistral-common's `encode_chat_completion`, and the `start:end` of every reply."""
         request = self.normalizer.from_chat_completion_request(self._request(messages, tools))
         first_user, last_user = self.instruct.find_first_last_user(request)
-        tokens, replies = self.instruct.start(), []
+        tokens = self.instruct.start()
+        replies = []
         for index, message in enumerate(request.messages):
             if message.role == "assistant":
                 start = len(tokens)
@@ -200,27 +211,33 @@ class MistralTokenizer:
             replies[-1] = start, len(tokens)
         indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         spans = [span for index, span in zip(indices, replies, strict=True) if index in trained]
-        return shared.make_sample(np.array(tokens, np.int32), spans)
+        return make_sample(np.array(tokens, np.int32), spans)
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         self._note_control_text(text, notes)
         tokens = np.concatenate([[self.text.bos_id], self._encode(text), [self.text.eos_id]], dtype=np.int32)
-        return shared.make_sample(tokens, [(1, len(tokens))])
+        return make_sample(tokens, [(1, len(tokens))])
 
     def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
+        tools = tools or []
         try:
             with _refusals():
-                return self._encode_messages(self._prepare(messages, tools or [], set()), tools or [])[0]
+                messages = self._prepare(messages, tools, set())
+                tokens, _ = self._encode_messages(messages, tools)
+                return tokens
         except RowError as error:
-            raise shared.as_user_error(error) from None
+            raise as_user_error(error) from None
 
     def decode(self, ids: Sequence[int]) -> str:
         # SentencePiece's own way of keeping control tokens spells the rest as raw pieces.
-        runs = groupby((int(i) for i in ids if i < self.vocab_size), self.text.is_special)
-        return "".join(
-            "".join(map(self.text.id_to_piece, run)) if special else self.text.decode(list(run))
-            for special, run in runs
-        )
+        known = [int(i) for i in ids if i < self.vocab_size]
+        text = ""
+        for special, run in groupby(known, self.text.is_special):
+            if special:
+                text += "".join(map(self.text.id_to_piece, run))
+            else:
+                text += self.text.decode(list(run))
+        return text
 
     @cached_property
     def _ids(self) -> dict[str, int]:

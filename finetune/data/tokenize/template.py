@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from datetime import date, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,21 @@ import jinja2
 import numpy as np
 import tokenizers
 
-from finetune.data.tokenize import shared
 from finetune.data.tokenize.dropped_fields import check_nothing_dropped, shape_of
 from finetune.data.tokenize.jinja import (
     USE_CHATML,
     ChatTemplate,
-    Tools,
     for_template,
-    read_source,
-    with_defaults,
+    opens_thought,
+    reply_separator,
+    text_after,
 )
-from finetune.data.tokenize.replies import ReplyFinder, opens_thought, reply_separator, text_after, tool_probe
-from finetune.data.tokenize.vocabulary import Vocabulary, any_of
-from finetune.data.types import Conversation, Message, RowError, Sample
+from finetune.data.tokenize.replies import ReplyFinder
+from finetune.data.tokenize.samples import samples_of
+from finetune.data.tokenize.shared import CONTROL_TEXT, any_of, fingerprint, holds_text
+from finetune.data.tokenize.template_source import read_source, with_defaults
+from finetune.data.tokenize.vocabulary import Vocabulary
+from finetune.data.types import Conversation, Message, RowError, Sample, Tools, as_user_error, make_sample
 from finetune.errors import UserError
 
 
@@ -30,9 +33,11 @@ def load_template_tokenizer(
     folder: Path, choice: str, kwargs: dict[str, Any], day: str, split_tool_chats: bool
 ) -> "TemplateTokenizer":
     vocabulary = Vocabulary(folder)
-    source = with_defaults(read_source(choice, folder, vocabulary.config), kwargs, choice or str(folder))
+    source = read_source(choice, folder, vocabulary.config)
+    source = with_defaults(source, kwargs, origin=choice or str(folder))
     if choice == "chatml" and vocabulary.begin_ids:
-        source = f"{{{{ {vocabulary.backend.id_to_token(vocabulary.begin_ids[0])!r} }}}}{source}"
+        begin_token = vocabulary.backend.id_to_token(vocabulary.begin_ids[0])
+        source = "{{ " + repr(begin_token) + " }}" + source
     try:
         now = datetime.fromisoformat(day or date.today().isoformat())
     except ValueError:
@@ -46,7 +51,8 @@ class TemplateTokenizer:
         self.template = template
         self.split_tool_chats = split_tool_chats
         self.notices: list[str] = []
-        self.stops = list(dict.fromkeys([self._settle_end_token(), *vocabulary.stops]))
+        end_token = self._settle_end_token()
+        self.stops = list(dict.fromkeys([end_token, *vocabulary.stops]))
         vocabulary.controls.update(self.stops)
         self.finder = ReplyFinder(self.template, self.stops)
         if opens_thought(self.finder.header):
@@ -54,12 +60,11 @@ class TemplateTokenizer:
                 "The prompt opens <think>, so a reply without reasoning learns to close it at once."
             )
         self.reply_separator = reply_separator(self.template)
-        self.needs_mistral_ids = self._accepts_call_id("call00001") and not self._accepts_call_id("1")
         self._checked_shapes: set[int] = set()
 
         self.stop_ids = [vocabulary.added_ids[text] for text in self.stops]
         self.vocab_size = max(vocabulary.backend.get_vocab().values()) + 1
-        self.fingerprint = shared.fingerprint(
+        self.fingerprint = fingerprint(
             [tokenizers.__version__, jinja2.__version__],
             vocabulary.backend.to_str(),
             [sorted(vocabulary.named_tokens.items()), sorted(vocabulary.controls), self.stops],
@@ -71,13 +76,15 @@ class TemplateTokenizer:
 
     def _settle_end_token(self) -> str:
         """The token that ends a reply. The model's own replaces one that the vocabulary lacks."""
-        vocabulary, template = self.vocabulary, self.template
+        vocabulary = self.vocabulary
+        template = self.template
         own = vocabulary.stops[0]
         if not template.source:
             return own
         footer = text_after(template, "assistant")
         for candidates in (vocabulary.stops, vocabulary.controls, vocabulary.added_ids):
-            if found := any_of(text for text in candidates if text.strip()).search(footer):
+            found = any_of(text for text in candidates if text.strip()).search(footer)
+            if found:
                 return found[0]
         missing = re.search(r"<[^<>\s]+>", footer)
         if missing and missing[0] in template.source:
@@ -90,45 +97,59 @@ class TemplateTokenizer:
             self.notices.append(f"The chat template ends a reply with no token, so {own} is added to each.")
         return own
 
-    def _accepts_call_id(self, call_id: str) -> bool:
-        try:
-            self.template.render(*tool_probe(call_id))
-        except RowError:
-            return False
-        return True
+    @cached_property
+    def _needs_mistral_ids(self) -> bool:
+        from finetune.data.tokenize.probe_chats import needs_mistral_ids
+
+        return needs_mistral_ids(self.template)
 
     def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> tuple[list[Message], Tools]:
         if not self.template.source:
             raise RowError(f"The model has no chat template. To use conversations, {USE_CHATML}.")
-        if self.needs_mistral_ids and (renumbered := shared.with_mistral_call_ids(messages)) is not messages:
-            notes.add(shared.RENUMBERED)
+        if any(message.get("tool_calls") for message in messages) and self._needs_mistral_ids:
+            from finetune.data.tokenize.call_ids import RENUMBERED, with_mistral_call_ids
+
+            renumbered = with_mistral_call_ids(messages)
+            if renumbered is not messages:
+                notes.add(RENUMBERED)
             messages = renumbered
         if self.reply_separator is not None:
-            messages = shared.join_replies(messages, self.reply_separator, notes)
+            from finetune.data.tokenize.joining import join_replies
+
+            messages = join_replies(messages, self.reply_separator, notes)
         return self._escape([messages, tools], notes)
 
     def _escape(self, value: Any, notes: set[str]) -> Any:
-        if not self.vocabulary.holds_control_text(value):
+        if not holds_text(value, self.vocabulary.control_text):
             return value
-        notes.add(shared.CONTROL_TEXT)
-        return self.vocabulary.escape(value)
+        from finetune.data.tokenize.escaping import escape
+
+        notes.add(CONTROL_TEXT)
+        return escape(value, self.vocabulary)
 
     def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
         messages, tools = self._prepare(conversation.messages, conversation.tools, notes)
         parts = self.finder.parts(messages, tools)
-        if (shape := hash(shape_of(messages, tools))) not in self._checked_shapes:
+        shape = hash(shape_of(messages, tools))
+        if shape not in self._checked_shapes:
             check_nothing_dropped(self.finder, messages, tools)
             if len(self._checked_shapes) < 100_000:
                 self._checked_shapes.add(shape)
-        samples = [sample for part in parts for sample in self.vocabulary.samples(*part)]
-        return shared.keep_parts(samples, bool(tools) and not self.split_tool_chats, notes)
+        samples = [sample for part in parts for sample in samples_of(part, self.vocabulary)]
+        if len(samples) > 1:
+            from finetune.data.tokenize.splitting import keep_parts
+
+            last_only = bool(tools) and not self.split_tool_chats
+            samples = keep_parts(samples, last_only, notes)
+        return samples
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         vocabulary = self.vocabulary
+        begin = np.array(vocabulary.begin_ids, np.int32)
         body = vocabulary.encode(self._escape(text, notes))
-        begin, end = np.array(vocabulary.begin_ids, np.int32), [vocabulary.added_ids[vocabulary.stops[0]]]
+        end = [vocabulary.added_ids[vocabulary.stops[0]]]
         tokens = np.concatenate([begin, body, end], dtype=np.int32)
-        return shared.make_sample(tokens, [(1, len(tokens))])
+        return make_sample(tokens, [(1, len(tokens))])
 
     def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
         try:
@@ -136,13 +157,14 @@ class TemplateTokenizer:
             messages = [for_template(message) for message in messages]
             return self.vocabulary.encode(self.template.render(messages, tools, prompt=True)).tolist()
         except RowError as error:
-            raise shared.as_user_error(error) from None
+            raise as_user_error(error) from None
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def token_id(self, text: str) -> int | None:
-        if (index := self.vocabulary.backend.token_to_id(text)) is not None:
+        index = self.vocabulary.backend.token_to_id(text)
+        if index is not None:
             return index
         ids = self.vocabulary.encode_continuation(text)  # byte-level entries spell a space as another letter
         return int(ids[0]) if len(ids) == 1 and self.decode(ids.tolist()).strip() == text.strip() else None
@@ -151,7 +173,8 @@ class TemplateTokenizer:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self.vocabulary.save(folder, self.stops)
-        source, own = self.template.source, self.vocabulary.stops[0]
+        source = self.template.source
+        own = self.vocabulary.stops[0]
         pin = f"{{% set eos_token = {own!r} %}}\n"  # the saved `eos_token` is the reply's end token
         if self.stops[0] != own and "eos_token" in source and not source.startswith(pin):
             source = pin + source

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from finetune.data.types import Conversation, Message, Sample
+from finetune.data.types import Conversation, Message, Sample, Tools
 from finetune.errors import UserError
 
 # What to download from the Hub.
@@ -36,7 +36,7 @@ class Tokenizer(Protocol):
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         """A whole document, between the model's begin token (if it uses one) and its end token."""
 
-    def encode_prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
+    def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
         """The serving prompt. Raises UserError."""
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -88,13 +88,14 @@ def load_tokenizer(
 def _mistral_file(folder: Path) -> Path | None:
     if (folder / "tekken.json").is_file():
         return folder / "tekken.json"
-    versions = [
-        (int(match[1]), path)
-        for path in folder.glob("tokenizer.model.v*")
-        if (match := re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix))
-    ]
+    versions = []
+    for path in folder.glob("tokenizer.model.v*"):
+        match = re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix)
+        if match:
+            versions.append((int(match[1]), path))
     if versions:
-        return max(versions)[1]
+        _, newest = max(versions)
+        return newest
     # Llama 2 has a tokenizer.model too, so the plain name is Mistral's only in a native folder.
     native = (folder / "params.json").is_file() and not (folder / "tokenizer.json").is_file()
     return folder / "tokenizer.model" if native and (folder / "tokenizer.model").is_file() else None

@@ -2,40 +2,22 @@
 
 import json
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from finetune.data.tokenize.shared import check_split_size, make_sample, remembering, strings_in
+from finetune.data.tokenize.shared import any_of, remembering
 from finetune.data.tokenize.word_cache import WordCache, words_are_independent
-from finetune.data.types import RowError, Sample
 from finetune.errors import UserError
 
 # Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
 # which runs after that search, takes it out again. Capitals and digits pass through `tojson` unchanged.
 BREAKER = "QZ7BREAK4XJ"
 OUR_KEY = "lean_finetune"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file counts as empty."""
-    try:
-        content = json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object. Copy or download it again.")
-    return content
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class Vocabulary:
@@ -59,8 +41,9 @@ class Vocabulary:
         self._add_declared_tokens(folder)
 
         stop_ids = self.generation_config.get("eos_token_id")
-        stop_ids = [stop_ids] if isinstance(stop_ids, int) else stop_ids or []
-        stops = [self.named_tokens.get("eos_token"), *map(self.backend.id_to_token, stop_ids)]
+        if isinstance(stop_ids, int):
+            stop_ids = [stop_ids]
+        stops = [self.named_tokens.get("eos_token"), *map(self.backend.id_to_token, stop_ids or [])]
         self.stops = [text for text in dict.fromkeys(stops) if text in self.added_ids]
         if not self.stops:
             raise UserError(
@@ -87,19 +70,19 @@ class Vocabulary:
                     f"{fields['content']}. Take both from the same model."
                 )
         listed = self.config.get("extra_special_tokens") or self.config.get("additional_special_tokens") or []
-        listed = listed.values() if isinstance(listed, dict) else listed
+        if isinstance(listed, dict):
+            listed = listed.values()
         special = {*self.named_tokens.values(), *map(_content, listed)}
-        known = [text for text in sorted(special - added) if self.backend.token_to_id(text) is not None]
-        self.backend.add_special_tokens(
-            [text for text in known if text not in map(_content, declared.values())]
-        )
+        undeclared = special - added - set(map(_content, declared.values()))
+        known = [text for text in sorted(undeclared) if self.backend.token_to_id(text) is not None]
+        self.backend.add_special_tokens(known)
 
         tokens = self.backend.get_added_tokens_decoder()
         self.added_ids = {token.content: index for index, token in tokens.items()}
         self.controls = {t.content for t in tokens.values() if t.special or t.content in special}
         # Text on either side of such a token is tokenised independently, so it can be cached in pieces.
         spelt = "\0".join(self.added_ids)
-        self._boundary = any_of(
+        self.boundary = any_of(
             t.content
             for t in tokens.values()
             if not (t.lstrip or t.normalized or t.single_word) and spelt.count(t.content) == 1
@@ -109,29 +92,8 @@ class Vocabulary:
         return {key: value for key, value in vars(self).items() if key not in ("encode", "_unbreaking")}
 
     @cached_property
-    def _control_text(self) -> re.Pattern[str]:
+    def control_text(self) -> re.Pattern[str]:
         return any_of([*self.controls, BREAKER])
-
-    def holds_control_text(self, value: Any) -> bool:
-        return bool(self._control_text.search("\0".join(strings_in(value))))
-
-    def escape(self, value: Any) -> Any:
-        """A copy of nested data in which `encode` will find no control token."""
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.escape(item) for item in value]
-        if not isinstance(value, str) or not self._control_text.search(value):
-            return value
-        escaped = self._control_text.sub(lambda found: found[0][0] + BREAKER + found[0][1:], value)
-        # Some tokenizers look for control tokens after normalising, or can build one from its letters.
-        ids = set(self.encode(escaped).tolist())
-        for text in self.controls:
-            if text in value and self.added_ids.get(text) in ids:
-                raise RowError(
-                    "This tokenizer cannot write a control token as ordinary text. Remove it.", text
-                )
-        return escaped
 
     @cached_property
     def _unbreaking(self) -> tokenizers.Tokenizer:
@@ -147,7 +109,9 @@ class Vocabulary:
             backend = self._unbreaking if BREAKER in text else self.backend
             return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-        return remembering(WordCache(encode).encode if words_are_independent(self.backend) else encode)
+        if words_are_independent(self.backend):
+            return remembering(WordCache(encode).encode)
+        return remembering(encode)
 
     def encode_continuation(self, text: str) -> np.ndarray:
         """SentencePiece-style tokenizers put a space before a text. Spend it on a lone symbol."""
@@ -155,40 +119,13 @@ class Vocabulary:
             return self.encode(text)
         return self.encode("☺" + text)[len(self.encode("☺")) :]
 
-    def samples(self, text: str, replies: list[tuple[int, int]]) -> list[Sample]:
-        """Trains each `start:end` span of `text` after the tokens that `text[:start]` has on its own."""
-        cuts = sorted({0, *(found.start() for found in self._boundary.finditer(text))})
-        pieces = [self.encode(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
-        offsets = [0, *accumulate(map(len, pieces))]
-        tokens = np.concatenate(pieces)
-
-        def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
-            """`text[:position]` is `tokens[:shared]` and a tail. Does the tail stay as it is in `tokens`?"""
-            piece = max(bisect_left(cuts, position) - 1, 0)
-            tail = self.encode(text[cuts[piece] : position])
-            return offsets[piece], tail, tail.tobytes() == pieces[piece][: len(tail)].tobytes()
-
-        samples, spans = [], []
-        for start, end in replies:
-            shared, tail, clean_start = cut_at(start)
-            end_shared, end_tail, clean_end = cut_at(end)
-            if clean_start and clean_end:
-                spans.append((shared + len(tail), end_shared + len(end_tail)))
-            else:  # say, a reply's first newline fuses with its header's last: a server never sees that token
-                if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
-                    samples.append(make_sample(tokens, spans))
-                    spans = []
-                alone = np.concatenate([tokens[:shared], tail, self.encode_continuation(text[start:end])])
-                samples.append(make_sample(alone, [(shared + len(tail), len(alone))]))
-                check_split_size(len(samples), len(samples) * len(alone))
-        return [*samples, make_sample(tokens, spans)] if spans else samples
-
     def save(self, folder: Path, stops: list[str]) -> None:
         # The generic class follows tokenizer.json; a model's own class may rebuild the pipeline otherwise.
         config = {
             key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")
         }
-        if listed := config.get("additional_special_tokens"):
+        listed = config.get("additional_special_tokens")
+        if listed:
             config["additional_special_tokens"] = [_content(token) for token in listed]
         config |= self.named_tokens | {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": stops[0]}
         config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0]}
@@ -201,3 +138,14 @@ class Vocabulary:
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file counts as empty."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object. Copy or download it again.")
+    return content

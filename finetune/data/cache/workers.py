@@ -13,23 +13,19 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 MAX_WORKERS = 8  # each holds a tokenizer
-INLINE_TASKS = 8  # so few are done before workers could start
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
 def parallel_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result]:
-    tasks = iter(tasks)
-    first = list(islice(tasks, INLINE_TASKS + 1))
     count = min(MAX_WORKERS, _count_cores())
-    if len(first) <= INLINE_TASKS or count == 1:
-        yield from map(function, chain(first, tasks))
+    if count == 1:
+        yield from map(function, tasks)
         return
 
     workers = [_start_worker() for _ in range(count)]
@@ -44,10 +40,11 @@ def parallel_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> G
             idle.put(worker)
 
     try:
-        for worker, _ in zip(workers, threads.map(_ask, workers, [function] * count), strict=True):
+        list(threads.map(_ask, workers, [function] * count))  # a worker's first message is its function
+        for worker in workers:
             idle.put(worker)
         pending: deque[Future[Result]] = deque()
-        for task in chain(first, tasks):
+        for task in tasks:
             pending.append(threads.submit(run, task))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()
@@ -63,7 +60,9 @@ def parallel_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> G
 
 
 def _count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _start_worker() -> subprocess.Popen:
@@ -91,7 +90,8 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the answers
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        function, answer = pickle.load(sys.stdin.buffer), None
+        function = pickle.load(sys.stdin.buffer)
+        answer = None  # says that the function has arrived
         while True:
             pickle.dump(answer, answers)
             answers.flush()

@@ -5,49 +5,37 @@ import json
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from finetune.data.cache.entry import ARRAYS, ROW, SAMPLE
 from finetune.data.findings import Kind
 from finetune.data.forms.rows import normalise
-from finetune.data.read.json_rows import check_depth, parse_json
+from finetune.data.read.json_values import check_depth, parse_json
 from finetune.data.read.records import FileError, Note, Record, Rejected
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, Sample
 
-if TYPE_CHECKING:
-    from finetune.data.tokenize.tokenizer import Tokenizer
-
-# `content` hashes what a row says, whatever the tokenizer; `digest` hashes its tokens and masks.
-ROW = np.dtype(
-    [
-        ("file", "<u4"),
-        ("line", "<u8"),
-        ("samples", "<u4"),
-        ("is_text", "?"),
-        ("content", "<u8"),
-        ("digest", "<u8"),
-    ]
-)
-SAMPLE = np.dtype([("length", "<u4"), ("targets", "<u4")])
-ARRAYS = {"rows": ROW, "samples": SAMPLE, "tokens": np.dtype("<i4"), "trained": np.dtype("?")}
+Chunk = list[tuple[int, Record]]  # each record with the index of its file
+Event = tuple[Kind, str, int, int, str]  # kind, cause, file, line, detail
 
 
 class Encoded(NamedTuple):
     arrays: dict[str, bytes]  # by the names in ARRAYS
-    events: list[tuple[Kind, str, int, int, str]]  # kind, cause, file, line, detail
+    events: list[Event]
 
 
 @dataclass
 class Encoder:
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     columns: dict[str, str]
     setting: str
 
-    def __call__(self, chunk: list[tuple[int, Record]]) -> Encoded:
+    def __call__(self, chunk: Chunk) -> Encoded:
         rows = []
         samples: list[Sample] = []
-        events: list[tuple[Kind, str, int, int, str]] = []
+        events: list[Event] = []
         for file, (line, value, _) in chunk:
             if isinstance(value, Note):
                 events.append(("note", value.text, file, line, ""))
@@ -58,20 +46,18 @@ class Encoder:
                 said = _content_of(row)
                 encoded = self._tokenise(row, notes)
             except RowError as error:
-                kind: Kind = "fatal" if isinstance(error, FileError) else "bad"
-                kind = "rejected" if isinstance(error, Rejected) else kind
-                events.append((kind, error.cause, file, line, error.detail))
+                events.append((_kind_of(error), error.cause, file, line, error.detail))
                 continue
-            digest = _hash(b"".join(array.tobytes() for sample in encoded for array in sample))
-            rows.append((file, line, len(encoded), isinstance(row, str), _hash(said.encode()), digest))
-            _note_invisible(said, notes)
+            content = _hash(said.encode())
+            digest = _hash(b"".join(tokens.tobytes() + trained.tobytes() for tokens, trained in encoded))
+            rows.append((file, line, len(encoded), isinstance(row, str), content, digest))
             samples += encoded
+            _note_invisible(said, notes)
             events += [("note", note, file, line, "") for note in sorted(notes)]
+        counts = [(len(sample.tokens), np.count_nonzero(sample.trained)) for sample in samples]
         arrays = {
             "rows": np.array(rows, ROW).tobytes(),
-            "samples": np.array(
-                [(len(s.tokens), np.count_nonzero(s.trained)) for s in samples], SAMPLE
-            ).tobytes(),
+            "samples": np.array(counts, SAMPLE).tobytes(),
             "tokens": b"".join(sample.tokens.tobytes() for sample in samples),
             "trained": b"".join(sample.trained.tobytes() for sample in samples),
         }
@@ -80,11 +66,12 @@ class Encoder:
     def _normalise(self, value: str | dict | RowError, notes: set[str]) -> Conversation | str:
         if isinstance(value, RowError):
             raise value
-        if isinstance(value, dict):
-            check_depth([value])
-        return normalise(
-            parse_json(value) if isinstance(value, str) else value, self.columns, self.setting, notes
-        )
+        if isinstance(value, str):
+            row = parse_json(value)
+        else:
+            row = value
+            check_depth([row])
+        return normalise(row, self.columns, self.setting, notes)
 
     def _tokenise(self, row: Conversation | str, notes: set[str]) -> list[Sample]:
         if isinstance(row, str):
@@ -96,6 +83,12 @@ class Encoder:
         return [
             Sample(np.asarray(tokens, ARRAYS["tokens"]), np.asarray(mask, bool)) for tokens, mask in samples
         ]
+
+
+def _kind_of(error: RowError) -> Kind:
+    if isinstance(error, Rejected):
+        return "rejected"
+    return "fatal" if isinstance(error, FileError) else "bad"
 
 
 def _hash(data: bytes) -> int:
@@ -116,9 +109,10 @@ def _content_of(row: Conversation | str) -> str:
     if isinstance(row, Conversation):
         keys = ("role", "name", "content", "reasoning_content")
         calls = [call["function"] for message in row.messages for call in message.get("tool_calls", ())]
-        said = [[[message.get(key) for key in keys] for message in row.messages], calls, row.tools]
+        messages = [[message.get(key) for key in keys] for message in row.messages]
+        said = [messages, calls, row.tools]
     try:
-        return json.dumps(said, ensure_ascii=False, sort_keys=True).encode().decode()
+        return json.dumps(said, ensure_ascii=False, sort_keys=True).encode().decode()  # finds lone surrogates
     except TypeError as error:
         raise RowError(
             "A tool or a call holds a value that is not JSON. Make it a string.", str(error)
