@@ -1,43 +1,28 @@
 """Fine-tunes a model: `torchrun train.py config.yaml [--key value ...]`, or with plain `python`."""
 
-import logging
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
+from finetune import parts
 from finetune.args import TrainArgs
-from finetune.build.hub import trains_diffusion
 from finetune.build.out_of_memory import explain_out_of_memory
-from finetune.commands.cli import run_command
 from finetune.config import checked_copy, load_config
-from finetune.language.inputs import open_inputs
-from finetune.language.task import LanguageTask
-from finetune.mixed_precision import (
-    downcast_mixed_precision,
-    prepare_mixed_precision,
-    set_gradients_aside,
-    upcast_mixed_precision,
-)
+from finetune.mixed_precision import downcast_mixed_precision, set_gradients_aside, upcast_mixed_precision
 from finetune.monitoring.console import console_logging, recorded_log
 from finetune.monitoring.monitor import Monitor
-from finetune.monitoring.profiler import profiled
-from finetune.monitoring.trackers import Trackers, import_trackers
-from finetune.optim import schedule_free
+from finetune.monitoring.progress import announce_training
 from finetune.optim.optimizer import Optimizer
 from finetune.optim.schedule import learning_rate
-from finetune.ranks.distributed import get_device, get_rank, join_ranks, together
-from finetune.ranks.mesh import Parallel
-from finetune.records import Step
+from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, join_ranks, together
+from finetune.run.bad_steps import stop_if_bad
 from finetune.run.checkpointer import Checkpointer
-from finetune.run.early_stopping import describe_best, has_stopped, note_eval
 from finetune.run.evaluate import evaluate
-from finetune.run.resume import Run
-from finetune.run.signals import Stopped
+from finetune.run.signals import Stopped, StopRequests, stop_run
+from finetune.run.start import Start, begin, hidden_inputs
 from finetune.task import Task
-
-logger = logging.getLogger("finetune")
 
 
 def train(config: str, **overrides: object) -> None:
@@ -45,10 +30,6 @@ def train(config: str, **overrides: object) -> None:
     join_ranks()
     with together():
         args = load_config(config, overrides)
-    train_or_exit(args)
-
-
-def train_or_exit(args: TrainArgs) -> None:
     try:
         with ExitStack() as exit_stack:
             _train(args, exit_stack)
@@ -63,75 +44,60 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     exit_stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
     exit_stack.enter_context(explain_out_of_memory(args))
 
-    # The folder's lock, the signal handlers and the last save end with this call, whenever `exit_stack` does.
+    # The folder's lock and the trackers end with this call, whenever `exit_stack` does.
     with ExitStack() as own_stack:
         with together():
             args = checked_copy(args)
-            import_trackers(args)  # a missing extra is heard of before any weights are fetched
-            if args.optim.name == "schedule_free":
-                schedule_free.import_package()
-        run = Run(args, own_stack)
-        args = run.args  # with the choices that an earlier start made
+            tracker_names = parts.import_extras(args)
+        mirror = parts.open_mirror(args)
+        run_dir = parts.lock_run_dir(args, own_stack)
+        earlier = parts.find_earlier(args, run_dir, mirror)
+        args, hub_commit, date = hidden_inputs(args, earlier)
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
-            task = open_task(args, run.hub_commit, run.date)
-        trained = {name: param for name, param in task.model.named_parameters() if param.requires_grad}
-        prepare_mixed_precision(trained.values(), task.dtype, torch.float32)
-        optimizer = Optimizer(trained, args)
-        position = run.begin(task, optimizer)
-        trackers = own_stack.enter_context(Trackers(args, run.record))
-        if run.is_finished:
-            is_early = run.record.step < run.record.total_steps
-            limit = "`early_stopping.patience`" if is_early else "`max_steps` or `epochs`"
-            logger.info(f"This run finished at step {run.record.step}. Raise {limit} to go on")
+            task = parts.open_task(args, hub_commit, date)
+        optimizer = parts.open_optimizer(args, task.model, task.dtype)
+        start = begin(args, date, task, optimizer, run_dir, earlier, mirror)
+        trackers = parts.open_trackers(tracker_names, args, run_dir.path, start.record, own_stack)
+        if start.is_finished:
             return
 
-        count, dtype_name = sum(p.numel() for p in trained.values()), run.record.settings["param_dtype"]
-        logger.info(f"Training {count:,} parameters in {dtype_name} on {device.type}")
-        run.dir.write_summary(summary.getvalue())
+        announce_training(optimizer.params, task.dtype, device)
+        run_dir.write_summary(summary.getvalue())
         task.warm_up()
-        checkpointer = own_stack.enter_context(Checkpointer(run, task, optimizer))
-        monitor = Monitor(args, run.record.step, task, optimizer.scales_loss, trackers)
-        own_stack.callback(monitor.bar.close)
-        _loop(run, task, task.train_steps(position), optimizer, checkpointer, monitor)
-
-
-def open_task(args: TrainArgs, hub_commit: str | None, date: str) -> Task:
-    """Whatever can be refused is refused before any weights are fetched."""
-    parallel = Parallel(args.parallel)
-    with together():
-        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, hub_commit)
-    if is_diffusion:
-        from finetune.diffusion.task import DiffusionTask
-
-        return DiffusionTask(args, hub_commit, parallel)
-    with together():
-        inputs = open_inputs(args, hub_commit, date)
-    return LanguageTask(args, inputs, parallel)
+        checkpointer = Checkpointer(parts.save_rules(args), run_dir, mirror, start.record, task, optimizer)
+        # The host reads each step before it scores or saves, so a bad step ends the run first.
+        check_step = partial(stop_if_bad, scales_loss=optimizer.scales_loss)
+        monitor = Monitor(run_dir.path, args.log_freq, start.record.step, task, trackers, on_step=check_step)
+        with StopRequests() as requests, checkpointer, monitor.bar:
+            _loop(args, start, task, optimizer, checkpointer, monitor, requests)
 
 
 def _loop(
-    run: Run,
+    args: TrainArgs,
+    start: Start,
     task: Task,
-    steps: Iterator[Step],
     optimizer: Optimizer,
     checkpointer: Checkpointer,
     monitor: Monitor,
+    requests: StopRequests,
 ) -> None:
-    args, parallel, params = run.args, task.parallel, optimizer.params
-    steps_done, total_steps = run.record.step, task.plan.total_steps
+    parallel, params, stopping = task.parallel, optimizer.params, start.stopping
+    steps_done, total_steps = start.record.step, task.plan.total_steps
+    steps = task.train_steps(start.position)
 
     def score(number: int) -> float:
-        with monitor.paused(), schedule_free.averaged_weights(optimizer.inner, task.model):
-            monitor.record_eval(number, eval_loss := evaluate(task), task.has_perplexity)
+        with monitor.paused(), optimizer.averaged_weights(task.model):
+            eval_loss = evaluate(task)
+            monitor.record_eval(number, eval_loss)
         return eval_loss
 
-    if task.has_eval and not run.continued:
+    if task.has_eval and not start.is_continued:
         score(steps_done)
 
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         parallel.seed_dropout(args.seed, number)
-        with profiled(args, number):
+        with parts.profiler(args.profile, monitor.folder, number):
             # Each token weighs the same, however the step is cut into micro-batches and ranks.
             loss = torch.zeros((), device=task.device)
             for batch in step.batches:
@@ -149,18 +115,30 @@ def _loop(
         monitor.record(number, lr, step, loss=loss, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
         if not is_one_model:
             continue
-        scores = task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq))
-        is_best_or_last = scores and note_eval(run.record, args, number, score(number))
-        if checkpointer.is_due(number, step) or is_best_or_last:
+
+        is_best_or_last = False
+        if task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq)):
+            eval_loss = score(number)
+            if stopping:
+                is_best_or_last = stopping.note_eval(number, eval_loss)
+
+        # Signals, clocks and failed saves differ between ranks. One message a step settles them all.
+        signals, statuses = zip(*from_all_ranks((requests.received, checkpointer.status())), strict=True)
+        if checkpointer.is_due(number, step, statuses) or is_best_or_last or any(signals):
             with monitor.paused():
-                checkpointer.save(number, step)  # after a signal, this also ends the run
-        if has_stopped(run.record, args):
+                checkpointer.save(number, step)
+        if any(signals) and number < total_steps:
+            checkpointer.wait()
+            stop_run(max(signals), number, args.no_ckpt)
+        if stopping and stopping.has_stopped:
             break
 
-    with monitor.paused():
-        monitor.summarise()
-    describe_best(run.record, monitor.eval_losses)
+    monitor.summarise()
+    if stopping:
+        stopping.describe_best(monitor.eval_losses)
 
 
 if __name__ == "__main__":
+    from finetune.commands.cli import run_command
+
     run_command(train, "train.py")

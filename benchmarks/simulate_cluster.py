@@ -33,10 +33,9 @@ from finetune.loss import CHUNK_LOGITS
 from finetune.mixed_precision import (
     downcast_mixed_precision,
     master_of,
-    prepare_mixed_precision,
     upcast_mixed_precision,
 )
-from finetune.optim.optimizer import Optimizer
+from finetune.parts import open_optimizer
 from finetune.ranks.layouts import require_model_splits
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch
@@ -124,9 +123,7 @@ def simulate(shape: ModelArgs, args: TrainArgs, plan: MemoryPlan, parallel: Para
         # A module will not convert tensors that have weak references, and fake ones always have.
         with patch("weakref.getweakrefs", lambda _: []):
             model.to_empty(device="cpu")
-        trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        prepare_mixed_precision(trained.values(), DTYPE, torch.float32)
-        optimizer = Optimizer(trained, args)
+        optimizer = open_optimizer(args, model, DTYPE)
         for param in optimizer.params:  # as after an earlier step
             moments = {key: torch.zeros_like(master_of(param)) for key in ("exp_avg", "exp_avg_sq")}
             optimizer.inner.state[param] = {"step": torch.zeros(()), **moments}

@@ -7,13 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from finetune.args import TrainArgs
 from finetune.ranks.mesh import Parallel
 from finetune.records import RunPlan, Step, TrainedWeights
 
 
 class Task(Protocol):
-    args: TrainArgs
     parallel: Parallel
     device: torch.device
     dtype: torch.dtype

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from finetune.args import LoraArgs, TrainArgs
+from finetune.args import LoraArgs, OptimArgs, TrainArgs
 from finetune.build.memory import MemoryModel
 from finetune.build.plan import Keep, MemoryPlan
 from finetune.commands.cli import run_command
@@ -137,7 +137,7 @@ def test_an_idle_expert_gets_a_zero_gradient(tmp_path):
 def test_the_swap_and_the_update_take_a_few_launches():
     trained = {str(i): torch.nn.Parameter(torch.randn(16, 64, device=GPU, dtype=BF16)) for i in range(400)}
     prepare_mixed_precision(trained.values(), BF16, FP32)
-    optimizer = Optimizer(trained, tiny_args("run"))
+    optimizer = Optimizer(trained, OptimArgs(), max_norm=1.0, is_lora=True, reduce_dtype="float32")
     for _ in range(2):  # the first step also makes the moments
         for param in optimizer.params:
             param.grad = torch.randn_like(param)

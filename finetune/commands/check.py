@@ -14,7 +14,7 @@ from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
 from finetune.ranks.layouts import fit_degrees
 from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
-from finetune.run.folder import require_free_run_dir
+from finetune.run.changes import require_free_run_dir
 
 
 def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = None, **overrides: str) -> None:

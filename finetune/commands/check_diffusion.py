@@ -8,7 +8,7 @@ from finetune.diffusion.network import lora_targets
 from finetune.diffusion.setup import open_pipeline_and_data
 from finetune.diffusion.steps import as_sources
 from finetune.errors import UserError
-from finetune.run.folder import require_free_run_dir
+from finetune.run.changes import require_free_run_dir
 
 
 def check_diffusion(args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int) -> None:

@@ -11,7 +11,12 @@ WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 260, 62, 460, 12, 220
 
 def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
     """About five round numbers, which enclose `low` and `high`."""
-    span = max(high - low, 1e-4 * abs(high)) if high > low else abs(high) or 1
+    if high > low:
+        span = max(high - low, 1e-4 * abs(high))
+    elif high != 0:
+        span = abs(high)
+    else:
+        span = 1
     rough = max(span / 5, least_gap, 1e-300)
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
@@ -20,7 +25,7 @@ def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
 
 
 def _thinned(curve: Curve) -> Curve:
-    size = math.ceil(len(curve) / MAX_POINTS) or 1
+    size = max(math.ceil(len(curve) / MAX_POINTS), 1)
     groups = (curve[start : start + size] for start in range(0, len(curve), size))
     return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]
 
@@ -31,7 +36,8 @@ def chart(curves: list[Curve]) -> str:
     if not any(curves):
         return "<p>Nothing was logged.</p>"
     steps, values = zip(*(point for curve in curves for point in curve), strict=True)
-    across, up = _ticks(0, max(steps), least_gap=1), _ticks(min(values), max(values))
+    across = _ticks(0, max(steps), least_gap=1)
+    up = _ticks(min(values), max(values))
 
     def x(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / across[-1], 1)

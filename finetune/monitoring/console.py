@@ -19,10 +19,14 @@ class _AboveTheBar(logging.Handler):
 @contextmanager
 def console_logging(rank: int = 0) -> Iterator[None]:
     logger = logging.getLogger("finetune")
-    handler, level = _AboveTheBar(), logger.level
+    handler = _AboveTheBar()
+    level = logger.level
     if not logger.hasHandlers():  # a caller who set logging up keeps their own handlers
         logger.addHandler(handler)
-    logger.setLevel(logging.ERROR if rank else level or logging.INFO)
+    if rank > 0:
+        logger.setLevel(logging.ERROR)
+    elif level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
     try:
         yield
     finally:
@@ -33,7 +37,8 @@ def console_logging(rank: int = 0) -> Iterator[None]:
 @contextmanager
 def recorded_log() -> Iterator[io.StringIO]:
     """A copy of what the body logs."""
-    logger, handler = logging.getLogger("finetune"), logging.StreamHandler(io.StringIO())
+    logger = logging.getLogger("finetune")
+    handler = logging.StreamHandler(io.StringIO())
     logger.addHandler(handler)
     try:
         yield handler.stream

@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from finetune.args import TrainArgs, require
+from finetune.args import MlflowArgs, WandbArgs, require
 from finetune.errors import import_extra
 from finetune.ranks.distributed import get_rank
 from finetune.run.folder import read_metrics
@@ -42,12 +42,13 @@ def _points(kind: str, row: dict[str, Any]) -> list[Point]:
     return [Point(row["step"], f"{kind}/{key}", value) for key, value in values]
 
 
-def import_trackers(args: TrainArgs) -> list[str]:
-    """Returns the names of those that are switched on."""
-    uses_mlflow = args.mlflow.tracking_uri or args.mlflow.experiment_name
-    has_uri = args.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-    require(bool(has_uri or not uses_mlflow), "mlflow.tracking_uri", "is missing. Name a server or a folder")
-    chosen = {"tensorboard": args.tensorboard, "wandb": args.wandb.project, "mlflow": uses_mlflow}
+def import_trackers(tensorboard: bool, wandb: WandbArgs, mlflow: MlflowArgs) -> list[str]:
+    """Returns the names of those that are switched on. Only rank 0 has any."""
+    uses_mlflow = mlflow.tracking_uri or mlflow.experiment_name
+    if uses_mlflow:
+        has_uri = bool(mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"))
+        require(has_uri, "mlflow.tracking_uri", "is missing. Name a server or a folder")
+    chosen = {"tensorboard": tensorboard, "wandb": wandb.project, "mlflow": uses_mlflow}
     names = [name for name, is_on in chosen.items() if is_on and get_rank() == 0]
     for name in names:
         os.environ.update(NO_TELEMETRY)
@@ -56,17 +57,21 @@ def import_trackers(args: TrainArgs) -> list[str]:
 
 
 class Trackers:
-    def __init__(self, args: TrainArgs, record: Record) -> None:
-        self.args, self.record, self.folder = args, record, Path(args.run_dir).expanduser()
+    def __init__(
+        self, names: list[str], wandb: WandbArgs, mlflow: MlflowArgs, folder: Path, record: Record
+    ) -> None:
+        self.names, self.wandb, self.mlflow = names, wandb, mlflow
+        self.folder, self.record = folder, record
         self.was_cut_short = False
         self.feeds: dict[threading.Thread, SimpleQueue[list[Point] | None]] = {}
 
     def __enter__(self) -> "Trackers":
-        for name in import_trackers(self.args):
+        writers = {"tensorboard": self._to_tensorboard, "wandb": self._to_wandb, "mlflow": self._to_mlflow}
+        for name in self.names:
             rows = ((kind, row) for kind in ("train", "eval") for row in read_metrics(self.folder, kind))
             queue: SimpleQueue[list[Point] | None] = SimpleQueue()
             queue.put(sorted(point for kind, row in rows for point in _points(kind, row)))
-            writer = getattr(self, f"_to_{name}")
+            writer = writers[name]
             thread = threading.Thread(target=_guarded, args=(name, writer, queue), name=name, daemon=True)
             self.feeds[thread] = queue
             thread.start()
@@ -78,7 +83,8 @@ class Trackers:
                 queue.put(_points(kind, row))
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        self.was_cut_short, deadline = kind is not None, time.monotonic() + CLOSE_SECONDS
+        self.was_cut_short = kind is not None
+        deadline = time.monotonic() + CLOSE_SECONDS
         for queue in self.feeds.values():
             queue.put(None)
         for thread in self.feeds:
@@ -113,12 +119,12 @@ class Trackers:
             finish_timeout=CLOSE_SECONDS,
         )
         run = wandb.init(
-            project=self.args.wandb.project,
-            name=self.args.wandb.run_name or self.folder.resolve().name,
+            project=self.wandb.project,
+            name=self.wandb.run_name or self.folder.resolve().name,
             id=self.record.run_id,
             resume="allow",
             reinit="create_new",
-            mode="offline" if self.args.wandb.offline else None,
+            mode="offline" if self.wandb.offline else None,
             dir=self.folder,
             config=self.record.settings,
             settings=settings,
@@ -128,18 +134,19 @@ class Trackers:
             for step, name, value in batch:
                 if step >= first_new:
                     run.log({name: value}, step=step)
-        run.finish(exit_code=int(self.was_cut_short))
+        run.finish(exit_code=1 if self.was_cut_short else 0)
 
     def _to_mlflow(self, batches: Iterator[list[Point]]) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Metric, Param
 
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # or a folder is refused as a store
-        client = MlflowClient(os.path.expanduser(self.args.mlflow.tracking_uri) or None)
-        title = self.args.mlflow.experiment_name or "lean-finetune"
+        client = MlflowClient(os.path.expanduser(self.mlflow.tracking_uri) or None)
+        title = self.mlflow.experiment_name or "lean-finetune"
         known = client.get_experiment_by_name(title)
         experiment = known.experiment_id if known else client.create_experiment(title)
-        if earlier := client.search_runs([experiment], f"tags.finetune_run = '{self.record.run_id}'"):
+        earlier = client.search_runs([experiment], f"tags.finetune_run = '{self.record.run_id}'")
+        if earlier:
             run = earlier[0]
             client.update_run(run.info.run_id, "RUNNING")
         else:

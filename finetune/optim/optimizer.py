@@ -1,38 +1,54 @@
-"""The update, with clipping and loss scaling. AdamW decides all on the device, so the host never waits."""
+"""The update, with clipping and loss scaling, and the state that a checkpoint keeps of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from finetune.args import TrainArgs
+from finetune.args import OptimArgs
 from finetune.mixed_precision import master_of
-from finetune.optim import schedule_free
-from finetune.shards import gather, local_part
+from finetune.optim import adamw
+from finetune.shards import gather
 
 FIRST_LOSS_SCALE = 2.0**14
 STEPS_BEFORE_DOUBLING = 1000
 
 
+def update_rule(name: str) -> ModuleType:
+    """The file that implements an `optim.name`. Each has the five functions of adamw.py."""
+    if name == "schedule_free":
+        from finetune.optim import schedule_free
+
+        return schedule_free
+    return adamw
+
+
 class Optimizer:
-    def __init__(self, trained: Mapping[str, nn.Parameter], args: TrainArgs) -> None:
+    def __init__(
+        self,
+        trained: Mapping[str, nn.Parameter],
+        optim: OptimArgs,
+        max_norm: float,
+        is_lora: bool,
+        reduce_dtype: str,
+    ) -> None:
         self.trained = trained
-        self.params = params = list(trained.values())
-        self.max_norm, optim = args.max_norm, args.optim
+        self.params = list(trained.values())
+        self.max_norm = max_norm
+        self.betas = optim.betas
         by_mesh: dict[Any, list[nn.Parameter]] = {}  # one kernel call cannot span two meshes
-        for param in params:
+        for param in self.params:
             by_mesh.setdefault(getattr(param, "device_mesh", None), []).append(param)
         groups = [{"params": group} for group in by_mesh.values()]
-        first_beta, second_beta = optim.betas
-        if optim.name == "schedule_free":
-            self.inner = schedule_free.build(groups, args)
-        else:
-            self.inner = torch.optim.AdamW(
-                groups, optim.lr, (first_beta, second_beta), optim.eps, optim.weight_decay, fused=True
-            )
-        self.scales_loss = params[0].dtype == torch.float16 or args.parallel.reduce_dtype == "float16"
-        self.loss_scale = torch.tensor(FIRST_LOSS_SCALE if self.scales_loss else 1.0, device=params[0].device)
+        self.rule = update_rule(optim.name)
+        self.inner: torch.optim.Optimizer = self.rule.build(groups, optim, is_lora)
+
+        first = self.params[0]
+        self.scales_loss = first.dtype == torch.float16 or reduce_dtype == "float16"
+        self.loss_scale = torch.tensor(FIRST_LOSS_SCALE if self.scales_loss else 1.0, device=first.device)
         self.good_steps = torch.zeros_like(self.loss_scale)
 
     @torch.no_grad()
@@ -43,29 +59,33 @@ class Optimizer:
         """
         grads = ([p.grad for p in group["params"] if p.grad is not None] for group in self.inner.param_groups)
         norm = torch.stack([gather(nn.utils.get_total_norm(part)) for part in grads]).norm() / self.loss_scale
-        bad = ~norm.isfinite()
+        is_bad = ~norm.isfinite()
         for group in self.inner.param_groups:
             group["lr"] = lr
         divisor = self.loss_scale * ((norm + 1e-6) / self.max_norm).clamp(min=1)
-        if isinstance(self.inner, torch.optim.AdamW):
-            # The fused kernel reads these two attributes, as it does under torch.amp.GradScaler:
-            # it divides the gradients by the first, and does nothing if the second is set.
-            vars(self.inner).update(grad_scale=divisor, found_inf=bad.float())
-            self.inner.step()
-        elif not bad:  # schedule-free counts its steps on the host, which must wait for the answer
-            torch._foreach_div_([local_part(p.grad) for p in self.params if p.grad is not None], divisor)
-            self.inner.step()
+        self.rule.step(self.inner, divisor, is_bad)
         self.inner.zero_grad()
 
         if self.scales_loss:
-            self.good_steps = torch.where(bad, 0, self.good_steps + 1) % STEPS_BEFORE_DOUBLING
-            self.loss_scale = self.loss_scale * torch.where(bad, 0.5, torch.where(self.good_steps == 0, 2, 1))
+            self.good_steps = torch.where(is_bad, 0, self.good_steps + 1) % STEPS_BEFORE_DOUBLING
+            growth = torch.where(self.good_steps == 0, 2, 1)
+            self.loss_scale = self.loss_scale * torch.where(is_bad, 0.5, growth)
         return norm
+
+    def averaged_weights(self, model: nn.Module) -> AbstractContextManager[None]:
+        """For a while, the model holds the weights that a checkpoint would ship."""
+        return self.rule.averaged_weights(self.inner, model)
+
+    def shipped_weight(self, name: str, read: Callable[[str], Tensor | None]) -> Tensor:
+        """What other tools get of one parameter. `read` gives a saved copy of an entry of `tensors`."""
+        master = read(f"model.{name}")
+        return self.rule.shipped_weight(master, lambda part: read(f"optimizer.{name}.{part}"), self.betas)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint saves and loads into: masters, moments and the loss scale."""
-        tensors = {"scaler.scale": self.loss_scale, "scaler.good_steps": self.good_steps}
-        tensors = tensors if self.scales_loss else {}
+        tensors = {}
+        if self.scales_loss:
+            tensors = {"scaler.scale": self.loss_scale, "scaler.good_steps": self.good_steps}
         for name, param in self.trained.items():
             tensors[f"model.{name}"] = master_of(param)
             tensors |= {f"optimizer.{name}.{key}": value for key, value in self.inner.state[param].items()}
@@ -84,8 +104,8 @@ class Optimizer:
             if key.startswith("optimizer."):
                 name, _, part = key.removeprefix("optimizer.").rpartition(".")
                 master = master_of(self.trained[name])
-                self.inner.state[self.trained[name]][part] = (
-                    torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
-                    if like.shape == master.shape
-                    else torch.zeros_like(like, device=master.device)
-                )
+                if like.shape == master.shape:
+                    room = torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
+                else:
+                    room = torch.zeros_like(like, device=master.device)
+                self.inner.state[self.trained[name]][part] = room

@@ -18,7 +18,8 @@ def learning_rate(optim: OptimArgs, step: int, total_steps: int) -> float:
     if optim.schedule == "one_cycle":
         if step < peak:
             return optim.lr * _cosine(FIRST_SHARE, 1, (step - 1) / (peak - 1))
-        return optim.lr * _cosine(1, LAST_SHARE, (step - peak) / (total_steps - peak or 1))
+        falling_steps = total_steps - peak if total_steps != peak else 1
+        return optim.lr * _cosine(1, LAST_SHARE, (step - peak) / falling_steps)
     if step < peak:
         return optim.lr * step / peak
     if optim.schedule == "linear":

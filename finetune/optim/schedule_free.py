@@ -5,7 +5,7 @@ follows from y and the optimizer's z. The package's `eval()` and `train()` turn 
 place, which rounds y each time. Here x is computed aside, so evaluating and saving change nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,32 +13,47 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from finetune.args import TrainArgs
+from finetune.args import OptimArgs
 from finetune.errors import import_extra
 from finetune.mixed_precision import master_of
+from finetune.shards import local_part
 
 
 def import_package() -> Any:
     return import_extra("schedulefree", "schedulefree", "`optim.name: schedule_free`")
 
 
-def build(groups: list[dict[str, Any]], args: TrainArgs) -> torch.optim.Optimizer:
-    optim = args.optim
+def build(groups: list[dict[str, Any]], optim: OptimArgs, is_lora: bool) -> torch.optim.Optimizer:
     # The loop's `constant` schedule is the warm-up. `foreach` takes a further copy of all that is trained.
     inner = import_package().AdamWScheduleFree(
-        groups, optim.lr, tuple(optim.betas), optim.eps, optim.weight_decay, foreach=args.lora.enable
+        groups, optim.lr, tuple(optim.betas), optim.eps, optim.weight_decay, foreach=is_lora
     )
     inner.train()
     return inner
+
+
+def step(inner: torch.optim.Optimizer, divisor: Tensor, is_bad: Tensor) -> None:
+    if is_bad:  # the package counts its steps on the host, which must wait for the answer
+        return
+    params = [param for group in inner.param_groups for param in group["params"]]
+    torch._foreach_div_([local_part(param.grad) for param in params if param.grad is not None], divisor)
+    inner.step()
 
 
 def average(y: Tensor, z: Tensor, first_beta: float) -> Tensor:
     return y.lerp(z, 1 - 1 / first_beta)
 
 
+def shipped_weight(master: Tensor, read_state: Callable[[str], Tensor | None], betas: list[float]) -> Tensor:
+    z = read_state("z")
+    if z is None:  # no step has updated this weight yet
+        return master
+    return average(master, z, betas[0])
+
+
 @contextmanager
 def averaged_weights(inner: torch.optim.Optimizer, model: nn.Module) -> Iterator[None]:
-    """The model holds x for a while. With an optimizer that keeps no z, nothing changes."""
+    """The model holds x for a while."""
     kept = []
     with torch.no_grad():
         for param, state in inner.state.items():

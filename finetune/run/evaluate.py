@@ -8,7 +8,8 @@ from finetune.task import Task
 @torch.no_grad()
 def evaluate(task: Task) -> float:
     """The mean over all trained tokens of the eval data, on every rank."""
-    total, count = torch.zeros((), dtype=torch.float64, device=task.device), 0
+    total = torch.zeros((), dtype=torch.float64, device=task.device)
+    count = 0
     task.model.eval()
     for step in task.eval_steps():
         count += step.count

@@ -15,9 +15,8 @@ import yaml
 from finetune.args import TrainArgs
 from finetune.errors import SettingError
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
-from finetune.run.find import read_record
-from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk, write_atomically
-from finetune.run.record import Record, changed_settings
+from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk, unfinished, write_atomically
+from finetune.run.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +27,16 @@ SUMMARY_FILE = "summary.txt"
 class RunDir:
     """Machines may each have a disk of their own. On each disk, the lowest rank is the folder's keeper."""
 
-    def __init__(self, args: TrainArgs, exit_stack: ExitStack) -> None:
-        self.path = Path(args.run_dir).expanduser()
+    def __init__(self, run_dir: str, exit_stack: ExitStack, must_be_shared: bool) -> None:
+        with together():
+            self.path = require_our_folder(run_dir)
+            self.path.mkdir(parents=True, exist_ok=True)
         self.checkpoints = self.path / "checkpoints"
         self.scratch = self.checkpoints / ".scratch.partial"
-        with together():
-            _require_our_folder(args)
-            self.path.mkdir(parents=True, exist_ok=True)
         self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())  # for each rank
         self.is_keeper = self.keepers[get_rank()] == get_rank()
         with together():
-            if any(self.keepers) and not (args.ckpt_store or args.no_ckpt):
+            if must_be_shared and any(self.keepers):
                 raise SettingError("run_dir", "is not shared by all machines. Share it, or set `ckpt_store`")
             if self.is_keeper:
                 self._lock(exit_stack)
@@ -67,14 +65,11 @@ class RunDir:
         except OSError as error:
             logger.warning(f"{self.path} cannot be locked ({error}). Make sure that no other run uses it")
 
-    def logged(self) -> Record | None:
-        """The record of an earlier start, with the last step that it logged. Nothing, if it logged none."""
-        rows = read_metrics(self.path, "train")
-        if not rows or not (self.path / "run.json").exists():
-            return None
-        record = read_record(self.path / "run.json")
-        record.step = rows[-1]["step"]
-        return record
+    def has_history(self) -> bool:
+        """Whether an earlier start logged or saved a step. Every rank asks, and gets rank 0's answer."""
+        with together():
+            is_used = bool(steps_on_disk(self.checkpoints)) or (self.path / "metrics.train.jsonl").exists()
+        return from_all_ranks(is_used)[0]
 
     def write_record(self, args: TrainArgs, record: Record) -> None:
         write_atomically(self.path / "run.json", record.encode())
@@ -94,6 +89,11 @@ class RunDir:
             else:
                 (self.path / name).unlink(missing_ok=True)
 
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in set(steps_on_disk(self.checkpoints)[:-keep]) - {best}:
+            old = self.checkpoints / checkpoint_name(step)
+            shutil.rmtree(old.rename(unfinished(old)), ignore_errors=True)
+
     def tidy(self, step: int) -> None:
         """Clears unfinished saves away. A checkpoint later than `step` is damaged, and is set aside."""
         for partial in self.checkpoints.glob(".*.partial"):
@@ -105,9 +105,9 @@ class RunDir:
                 (self.checkpoints / checkpoint_name(later)).rename(aside)
 
 
-def _require_our_folder(args: TrainArgs) -> Path:
-    folder = Path(args.run_dir).expanduser()
-    if not args.run_dir:
+def require_our_folder(run_dir: str) -> Path:
+    folder = Path(run_dir).expanduser()
+    if not run_dir:
         raise SettingError("run_dir", "is missing. Name a folder for the run's checkpoints and metrics")
     if folder.exists() and not folder.is_dir():
         raise SettingError("run_dir", f"is {folder}, which is a file. Name a folder")
@@ -118,20 +118,13 @@ def _require_our_folder(args: TrainArgs) -> Path:
     return folder
 
 
-def require_free_run_dir(args: TrainArgs) -> None:
-    """For a dry run: no run is there, or one that these settings would carry on. It changes nothing."""
-    folder = _require_our_folder(args)
-    has_begun = steps_on_disk(folder / "checkpoints") or read_metrics(folder, "train")
-    if has_begun and args.resume.strict and (folder / "run.json").exists():  # noqa: SIM102
-        if changes := "; ".join(changed_settings(args, read_record(folder / "run.json")).values()):
-            raise SettingError("run_dir", f"holds a run that differs: {changes}. Choose another folder")
-
-
 def read_metrics(run_dir: Path, kind: str) -> list[dict[str, Any]]:
     """Without a last line that a kill cut short."""
     path = run_dir / f"metrics.{kind}.jsonl"
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines():
         try:
             rows.append(json.loads(line))
         except ValueError:

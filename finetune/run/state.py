@@ -1,10 +1,9 @@
 """Tensors in PyTorch's distributed checkpoint format: each rank writes its shards, and any layout reads them.
 
-The planner and the writer are driven from here because `dcp.save` and `dcp.load` bury a full disk
-in a BaseException of their own, and because `dcp.load` unpickles without restriction.
+The planner and the writer are driven from here because `dcp.save` buries a full disk in a
+BaseException of its own.
 """
 
-import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from finetune.errors import UserError
 from finetune.ranks.distributed import from_all_ranks, get_rank, receive, send, together
-from finetune.run.manifest import MAX_JSON_BYTES
 from finetune.shards import local_part
-
-METADATA_PARTS = {
-    "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "TensorStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-    },
-}
 
 
 def own_share(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -44,7 +31,8 @@ class SavedState:
     """Writes this rank's tensors, then lets rank 0 have any of them whole. Every rank takes part."""
 
     def __init__(self, folder: Path, tensors: dict[str, Tensor], on_host: bool) -> None:
-        self.tensors, rank = tensors, get_rank()
+        self.tensors = tensors
+        rank = get_rank()
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
         # The writer keeps a host copy of all that goes into one file.
         writer = _Writer(folder, single_file_per_rank=on_host, per_thread_copy_ahead=0)
@@ -57,7 +45,8 @@ class SavedState:
             try:
                 written = writer.write_data(writer.prepare_global_plan(plans)[rank], planner).wait()
             except RuntimeError as error:  # `torch.save` hides the system's error behind its own
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+                cause = error.__context__ if isinstance(error.__context__, OSError) else error
+                raise cause from None
         all_written = from_all_ranks(written)
         with together():
             if rank == 0:
@@ -69,7 +58,7 @@ class SavedState:
                 if item.tensor_data and item.tensor_data.chunk.sizes.numel():
                     self.pieces.setdefault(item.index.fqn, []).append((holder, item.tensor_data.chunk))
 
-    def use_on_rank_0(self, use: Callable[[Callable[[str], Tensor]], None]) -> None:
+    def use_on_rank_0(self, use: Callable[[Callable[[str], Tensor | None]], None]) -> None:
         """`use` is given a reader. It names one tensor at a time, and the other ranks send their pieces."""
         with together():
             if get_rank() == 0:
@@ -82,7 +71,9 @@ class SavedState:
                     if any(holder == get_rank() for holder, _ in self.pieces[key]):
                         send(local_part(self.tensors[key]).cpu().contiguous(), 0)
 
-    def _whole(self, key: str) -> Tensor:
+    def _whole(self, key: str) -> Tensor | None:
+        if key not in self.tensors:
+            return None
         own = self.tensors[key]
         if not isinstance(own, DTensor):
             return own.cpu()
@@ -92,43 +83,3 @@ class SavedState:
             place = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
             whole[place] = receive(chunk.sizes, own.dtype, holder) if holder else own.to_local().cpu()
         return whole
-
-
-class _MetadataOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in METADATA_PARTS.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {module}.{name}")
-        return super().find_class(module, name)
-
-
-class StateReader:
-    """Waits for no other rank. Only tensors are read, and PyTorch reads those with `weights_only`."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        try:
-            with (folder / ".metadata").open("rb") as file:
-                if (folder / ".metadata").stat().st_size > 16 * MAX_JSON_BYTES:
-                    raise ValueError("it is over the limit of 1 GiB")
-                self.metadata = _MetadataOnly(file).load()
-            # key: a tensor with no data, of the stored shape and dtype
-            self.stored = {
-                key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-                for key, entry in self.metadata.state_dict_metadata.items()
-            }
-            if any("/" in piece.relative_path for piece in self.metadata.storage_data.values()):
-                raise ValueError("it names a file in another folder")
-        except Exception as error:
-            raise self._refusal(error) from error
-
-    def load_into(self, tensors: dict[str, Tensor]) -> None:
-        planner, reader = dcp.DefaultLoadPlanner(flatten_state_dict=False), dcp.FileSystemReader(self.folder)
-        planner.set_up_planner(tensors, self.metadata)
-        reader.set_up_storage_reader(self.metadata, is_coordinator=False)
-        try:
-            reader.read_data(planner.create_local_plan(), planner).wait()
-        except pickle.UnpicklingError as error:
-            raise self._refusal("a shard holds more than a tensor") from error
-
-    def _refusal(self, cause: object) -> UserError:
-        return UserError(f"{self.folder} was not written by lean-finetune, and is not loaded: {cause}")

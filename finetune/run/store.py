@@ -1,6 +1,7 @@
 """A run's checkpoints in object storage. Nothing is renamed there: one counts once its manifest exists."""
 
 import logging
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -31,7 +32,9 @@ class Store:
     def __init__(self, url: str, setting: str = "ckpt_store") -> None:
         from fsspec.core import url_to_fs
 
-        self.url, self.setting, self.waits = url.rstrip("/"), setting, RETRY_SECONDS
+        self.url = url.rstrip("/")
+        self.setting = setting
+        self.waits = RETRY_SECONDS
         self.token = uuid.uuid4().hex
         self.is_s3 = url.startswith(("s3://", "s3a://"))
         options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
@@ -45,7 +48,8 @@ class Store:
 
     def check_access(self) -> None:
         """Without retries: a wrong address or key should be heard of at once."""
-        probe, self.waits = f".probe-{self.token}", ()
+        probe = f".probe-{self.token}"
+        self.waits = ()
         try:
             self._write(probe, b"probe")
             if self._read(probe) != b"probe":
@@ -119,7 +123,9 @@ class Store:
 
     def prune(self, keep: int | None, newest: int, best: int | None = None) -> None:
         """Uploads that were cut short go too."""
-        kept = [step for step in self.steps() if step <= newest][-(keep or 0) :]
+        kept = [step for step in self.steps() if step <= newest]
+        if keep:
+            kept = kept[-keep:]
         for step in self._folders():
             if step < newest and step not in (*kept, best):
                 self.withdraw(step)
@@ -168,3 +174,11 @@ class Store:
                     ) from error
                 logger.warning(f"{self.url} failed ({error}). Trying again in {wait} s")
                 time.sleep(wait)
+
+
+def split_url(url: str) -> tuple[Store, int | None]:
+    """A run's URL, or that of one of its checkpoints."""
+    match = re.fullmatch(r"(.+?)(?:/checkpoints(?:/checkpoint_(\d+))?)?/*", url)
+    assert match
+    step = int(match[2]) if match[2] else None
+    return Store(match[1], "resume.path"), step

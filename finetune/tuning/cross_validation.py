@@ -12,7 +12,7 @@ from typing import Any
 from finetune.args import TrainArgs, require
 from finetune.inference.terminal import say
 from finetune.ranks.distributed import get_rank, together
-from finetune.run.early_stopping import MARKER
+from finetune.run.best import MARKER
 from finetune.run.folder import read_metrics
 from finetune.run.manifest import write_atomically
 

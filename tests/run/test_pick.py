@@ -20,8 +20,7 @@ from finetune.data.order import Packer
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.language.inputs import open_inputs
-from finetune.mixed_precision import prepare_mixed_precision
-from finetune.optim.optimizer import Optimizer
+from finetune.parts import open_optimizer
 from finetune.wrapped_model import load_model
 from model.formats.native import to_native_rows
 from tests.run.test_resume import snapshot, steps_saved, stop_at
@@ -185,8 +184,8 @@ def test_schedule_free_is_unmoved_by_evaluating_and_resuming(tmp_path, settings)
 
 def test_schedule_free_skips_a_gradient_that_is_not_finite(tmp_path):
     param = torch.nn.Parameter(torch.ones(3))
-    prepare_mixed_precision([param], torch.float32, torch.float32)
-    optimizer, states = Optimizer({"w": param}, tiny_args(tmp_path, FREE)), []
+    optimizer = open_optimizer(tiny_args(tmp_path, FREE), torch.nn.ParameterDict({"w": param}), torch.float32)
+    states = []
     for value in (1.0, math.inf, math.nan):
         param.grad = torch.full((3,), value)
         optimizer.step(0.1)

@@ -14,7 +14,8 @@ import torch
 from finetune.errors import UserError
 from finetune.monitoring.monitor import Monitor
 from finetune.ranks.distributed import get_rank, get_world_size
-from finetune.run.record import Record, changed_settings, dotted_settings
+from finetune.run.changes import changed_settings
+from finetune.run.record import Record, dotted_settings
 from tests.test_utils import (
     DATA_PATH,
     MODEL_PATH,
@@ -270,7 +271,7 @@ def test_an_adapter_that_peft_wrote_is_a_start(tmp_path):
 def test_the_date_of_the_first_start_is_kept(tmp_path):
     stop_at(1, tiny_args(tmp_path))
     first = json.loads((tmp_path / "run.json").read_text())["date"]
-    with patch("finetune.run.resume.date") as calendar:
+    with patch("finetune.run.start.date") as calendar:
         calendar.today().isoformat.return_value = "2099-01-01"
         run_training(tiny_args(tmp_path))
     assert json.loads((last_checkpoint(tmp_path) / "state/run.json").read_text())["date"] == first

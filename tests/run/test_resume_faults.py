@@ -17,10 +17,11 @@ import torch
 
 import train
 from benchmarks.kill_and_resume import CASES, kill_and_resume
+from finetune import parts
 from finetune.errors import UserError
 from finetune.run.checkpointer import Checkpointer
 from finetune.run.manifest import MANIFEST, Manifest, checksum
-from finetune.run.state import StateReader
+from finetune.run.state_reader import StateReader
 from tests.run.test_resume import after_step, assert_identical, snapshot, steps_saved, stop_at
 from tests.test_utils import (
     REPO,
@@ -181,8 +182,13 @@ def _one_rank_has_trouble(rank, world_size, filename, _, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert steps_saved(tmp_path / "run") == [1]
 
-    plain = train.open_inputs
-    with patch("train.open_inputs", lambda *given: time.sleep(rank) or plain(*given)):  # slow to tokenise
+    plain = parts.open_inputs
+
+    def slow_to_tokenise(*given):
+        time.sleep(rank)
+        return plain(*given)
+
+    with patch.object(parts, "open_inputs", slow_to_tokenise):
         assert_identical(run_training(args), unbroken)
 
 
@@ -201,6 +207,7 @@ def test_kills_at_random_moments(tmp_path):
 
 DIES_ONCE = """
 import os, signal, time, train
+from finetune.commands.cli import run_command
 from finetune.run.checkpointer import Checkpointer
 
 plain = Checkpointer._write_files
@@ -212,7 +219,7 @@ def write_files(checkpointer, folder, record, *rest):
 Checkpointer._write_files = write_files
 if (os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]) == ("1", "1"):
     time.sleep(0.5)  # rank 0 looks for this rank while only the dead one's address is known
-train.run_command(train.train, "train.py")
+run_command(train.train, "train.py")
 """
 
 

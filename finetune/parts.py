@@ -1,0 +1,107 @@
+"""Hands each part of a run the few settings that it needs. An optional part is imported only if it is on."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from finetune.args import ProfileArgs, TrainArgs
+from finetune.build.hub import trains_diffusion
+from finetune.language.inputs import open_inputs
+from finetune.language.task import LanguageTask
+from finetune.mixed_precision import prepare_mixed_precision
+from finetune.optim.optimizer import Optimizer, update_rule
+from finetune.ranks.distributed import together
+from finetune.ranks.mesh import Parallel
+from finetune.run.checkpointer import SaveRules
+from finetune.run.folder import RunDir
+from finetune.run.record import Record
+from finetune.task import Task
+
+if TYPE_CHECKING:
+    from finetune.monitoring.trackers import Trackers
+    from finetune.run.mirror import Mirror
+    from finetune.run.resume import Earlier
+
+
+def open_task(args: TrainArgs, hub_commit: str | None, date: str) -> Task:
+    """Whatever can be refused is refused before any weights are fetched."""
+    parallel = Parallel(args.parallel)
+    with together():
+        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, hub_commit)
+    if is_diffusion:
+        from finetune.diffusion.task import DiffusionTask
+
+        return DiffusionTask(args, hub_commit, parallel)
+    with together():
+        inputs = open_inputs(args, hub_commit, date)
+    return LanguageTask(args, inputs, parallel)
+
+
+def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Optimizer:
+    """It also gives each trained weight its fp32 master."""
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    prepare_mixed_precision(trained.values(), dtype, torch.float32)
+    return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype)
+
+
+def lock_run_dir(args: TrainArgs, exit_stack: ExitStack) -> RunDir:
+    saves_only_to_disk = not (args.ckpt_store or args.no_ckpt)
+    return RunDir(args.run_dir, exit_stack, must_be_shared=saves_only_to_disk)
+
+
+def save_rules(args: TrainArgs) -> SaveRules:
+    return SaveRules(args.ckpt_freq, args.ckpt_minutes, args.num_ckpt_keep, args.no_ckpt)
+
+
+def import_extras(args: TrainArgs) -> list[str]:
+    """So that a missing one is heard of before any weights are fetched. Returns the trackers' names."""
+    names = []
+    if args.tensorboard or args.wandb.project or args.mlflow.tracking_uri or args.mlflow.experiment_name:
+        from finetune.monitoring.trackers import import_trackers
+
+        names = import_trackers(args.tensorboard, args.wandb, args.mlflow)
+    update_rule(args.optim.name).import_package()
+    return names
+
+
+def open_mirror(args: TrainArgs) -> "Mirror | None":
+    """It also refuses a bad URL in `resume.path`, before anything is written."""
+    if args.ckpt_store or args.resume.path:
+        from finetune.run.places import check_places
+
+        with together():
+            check_places(args.run_dir, args.ckpt_store, args.resume.path)
+    if args.ckpt_store:
+        from finetune.run.mirror import Mirror
+
+        return Mirror(args.ckpt_store, args.num_ckpt_keep)
+    return None
+
+
+def find_earlier(args: TrainArgs, run_dir: RunDir, mirror: "Mirror | None") -> "Earlier | None":
+    if mirror or args.resume.path or run_dir.has_history():
+        from finetune.run.resume import Earlier
+
+        return Earlier(args, run_dir, mirror)
+    return None
+
+
+def open_trackers(
+    names: list[str], args: TrainArgs, folder: Path, record: Record, exit_stack: ExitStack
+) -> "Trackers | None":
+    if names:
+        from finetune.monitoring.trackers import Trackers
+
+        return exit_stack.enter_context(Trackers(names, args.wandb, args.mlflow, folder, record))
+    return None
+
+
+def profiler(profile: ProfileArgs, folder: Path, number: int) -> AbstractContextManager[None]:
+    if number in profile.steps:
+        from finetune.monitoring.profiler import profiled
+
+        return profiled(folder, number, profile.top)
+    return nullcontext()

@@ -1,0 +1,30 @@
+"""Which checkpoint early stopping holds to be the best. It is never pruned.
+
+The search lives in the run's record, so each checkpoint carries it. `best.json` is only a copy.
+"""
+
+import json
+from pathlib import Path
+
+from finetune.run.manifest import write_atomically
+from finetune.run.record import Record
+
+KEY = "early_stopping"  # in the record's `extra`
+MARKER = "best.json"
+
+
+def best_step(record: Record) -> int | None:
+    return record.extra.get(KEY, {}).get("step")
+
+
+def marker_of(record: Record) -> bytes | None:
+    step = best_step(record)
+    return json.dumps({"version": 1, "step": step}).encode() if step else None
+
+
+def mark_best(checkpoints: Path, record: Record) -> None:
+    marker = marker_of(record)
+    if marker:
+        write_atomically(checkpoints / MARKER, marker)
+    else:
+        (checkpoints / MARKER).unlink(missing_ok=True)

@@ -1,0 +1,93 @@
+"""Which changes would make a run another run, and what is said when one is found."""
+
+import json
+import logging
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from finetune.args import ResumeArgs, TrainArgs
+from finetune.errors import SettingError
+from finetune.run.folder import read_metrics, require_our_folder
+from finetune.run.manifest import steps_on_disk
+from finetune.run.record import Record, dotted_settings, read_record
+
+logger = logging.getLogger(__name__)
+
+# Every other setting counts as affecting the result, a new one included.
+MAY_CHANGE = (
+    *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
+    # These say where things lie. What they hold is compared by fingerprint.
+    *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
+    *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
+    *("checkpoint", "compile", "cuda_graphs"),
+    *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
+    *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
+    *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
+    *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
+)
+# An adapter's numbers mean something else if one of these differs.
+ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
+
+
+def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
+    """What the settings leave to the hardware stays as the first start chose it."""
+    if args.param_dtype == "auto":
+        args = replace(args, param_dtype=record.settings["param_dtype"])
+    stored = record.settings["packs_per_step"]
+    if args.packs_per_step in (None, stored):
+        args = replace(args, packs_per_step=stored, num_microbatches=1)
+    return args
+
+
+def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
+    """Key: a description. A setting that is newer than the record had its default."""
+    before = dotted_settings(TrainArgs()) | record.settings
+    now = dotted_settings(with_stored_choices(args, record))
+    return {
+        key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key) and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+    }
+
+
+def changed_inputs(fingerprints: dict[str, str], record: Record) -> dict[str, str]:
+    changed = (name for name, value in fingerprints.items() if record.fingerprints.get(name, value) != value)
+    return {name: f"the {name} changed" for name in changed}
+
+
+def refuse_own(changes: dict[str, str], is_strict: bool, has_store: bool) -> None:
+    """For the run that `run_dir` holds."""
+    holds = "(or `ckpt_store`) holds" if has_store else "holds"
+    _refuse(changes, is_strict, "run_dir", holds, "Undo the change, choose another folder")
+
+
+def refuse_other(changes: dict[str, str], resume: ResumeArgs, is_lora: bool) -> None:
+    """For the run that `resume.path` names. If only its weights are taken, few changes matter."""
+    if resume.load == "all":
+        _refuse(changes, resume.strict, "resume.path", "names", "Undo the change, set `resume.load: weights`")
+    elif is_lora:
+        changes = {key: changes[key] for key in ADAPTER_RESTS_ON if key in changes}
+        _refuse(changes, resume.strict, "resume.path", "names", "Undo the change")
+
+
+def _refuse(changes: dict[str, str], is_strict: bool, setting: str, verb: str, mends: str) -> None:
+    if not changes:
+        return
+    listed = "; ".join(changes.values())
+    if is_strict:
+        raise SettingError(
+            setting,
+            f"{verb} a run that differs from this one: {listed}. {mends}, or set `resume.strict: false`",
+        )
+    logger.warning(f"Carrying on although {listed}")
+
+
+def require_free_run_dir(args: TrainArgs) -> None:
+    """For a dry run: no run is there, or one that these settings would carry on. It changes nothing."""
+    folder = require_our_folder(args.run_dir)
+    has_begun = steps_on_disk(folder / "checkpoints") or read_metrics(folder, "train")
+    if has_begun and args.resume.strict and (folder / "run.json").exists():
+        changes = changed_settings(args, read_record(folder / "run.json"))
+        if changes:
+            listed = "; ".join(changes.values())
+            raise SettingError("run_dir", f"holds a run that differs: {listed}. Choose another folder")

@@ -1,0 +1,96 @@
+"""Begins a run once its model is built: makes its record, and takes its folder over."""
+
+import uuid
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import TYPE_CHECKING, Any
+
+from finetune.args import EarlyStoppingArgs, TrainArgs, require
+from finetune.optim.optimizer import Optimizer
+from finetune.ranks.distributed import from_all_ranks, get_rank, together
+from finetune.run.best import KEY, mark_best
+from finetune.run.folder import RunDir
+from finetune.run.record import Record, dotted_settings
+from finetune.task import Task
+
+if TYPE_CHECKING:
+    from finetune.run.early_stopping import EarlyStopping
+    from finetune.run.mirror import Mirror
+    from finetune.run.resume import Earlier
+
+
+@dataclass
+class Start:
+    """Where the loop takes the run up."""
+
+    record: Record
+    is_finished: bool
+    is_continued: bool = False  # from a checkpoint whose metrics it keeps
+    position: Any = None  # in the data
+    stopping: "EarlyStopping | None" = None
+
+
+def hidden_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs, str | None, str]:
+    """The settings, the Hub commit and the template's date. A resumed run has those of its first start."""
+    today = from_all_ranks(date.today().isoformat())[0]
+    return earlier.hidden_inputs(today) if earlier else (args, None, today)
+
+
+def begin(
+    args: TrainArgs,
+    first_date: str,
+    task: Task,
+    optimizer: Optimizer,
+    run_dir: RunDir,
+    earlier: "Earlier | None",
+    mirror: "Mirror | None",
+) -> Start:
+    dtype: Any = str(task.dtype).removeprefix("torch.")
+    args = replace(args, packs_per_step=task.plan.packs_per_step, param_dtype=dtype)
+    run_id = from_all_ranks(uuid.uuid4().hex)[0]
+    record = Record(run_id, dotted_settings(args), first_date, task.hub_commit, task.fingerprints(), 0)
+    with together():
+        if earlier:
+            earlier.vet_inputs(record.fingerprints)
+            finished = earlier.finished_unsaved(task.plan.total_steps)
+            if finished:
+                earlier.describe(finished, is_finished=True)
+                return Start(finished, is_finished=True)
+            position = earlier.restore(record, task, optimizer)
+        else:
+            position = task.seek(0, None, True)
+        record.total_steps = task.plan.total_steps  # with `epochs`, `seek` has only now counted them
+        is_in_reach = max(args.profile.steps, default=0) <= record.total_steps
+        require(is_in_reach, "profile.steps", f"go past step {record.total_steps}, the last")
+
+    start = Start(record, is_finished=record.step >= record.total_steps, position=position)
+    if not start.is_finished:
+        start.stopping = _early_stopping(args.early_stopping, record, task)
+    if start.stopping:
+        start.is_finished = start.stopping.has_stopped
+    if earlier:
+        start.is_continued = earlier.continued is not None
+        earlier.describe(record, start.is_finished)
+
+    # Nothing that the folder or the store held is changed before this point, but for repairs.
+    saved_step = record.step if earlier and earlier.own else 0
+    with together():
+        if get_rank() == 0:
+            if not (start.is_finished and (run_dir.path / "run.json").exists()):
+                run_dir.write_record(args, record)
+            run_dir.restore_metrics(earlier.continued.folder if earlier and earlier.continued else None)
+            if mirror and not start.is_finished:
+                mirror.take_over(saved_step)
+        if run_dir.is_keeper:
+            run_dir.tidy(saved_step)
+            mark_best(run_dir.checkpoints, record)
+    return start
+
+
+def _early_stopping(args: EarlyStoppingArgs, record: Record, task: Task) -> "EarlyStopping | None":
+    if args.patience:
+        from finetune.run.early_stopping import EarlyStopping
+
+        return EarlyStopping(args, record, task)
+    record.extra.pop(KEY, None)  # an earlier start's search
+    return None
