@@ -15,7 +15,8 @@ from torch import Tensor
 
 from finetune.errors import SharedError
 from finetune.optim.optimizer import Optimizer
-from finetune.ranks.distributed import from_all_ranks, get_rank, in_background, together
+from finetune.ranks.background import in_background
+from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, together
 from finetune.records import Step, TrainedWeights
 from finetune.run.best import best_step, mark_best
 from finetune.run.folder import METRICS_FILES, RunDir
@@ -130,7 +131,7 @@ class Checkpointer:
                 tensors = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
             paths = [self.run_dir.path / name for name in METRICS_FILES if get_rank() == 0]
             metrics = {path.name: path.read_bytes() for path in paths if path.exists()}
-        self.saving = in_background(lambda: self._write(record, tensors, metrics))
+        self.saving = in_background(lambda: self._write(record, tensors, metrics), get_device())
         if not self.stages:
             self.wait()
 

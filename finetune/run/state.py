@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from finetune.ranks.distributed import from_all_ranks, get_rank, receive, send, together
+from finetune.ranks.distributed import from_all_ranks, get_rank, together
 from finetune.shards import local_part
 
 
@@ -67,6 +67,8 @@ class SavedState:
                 finally:
                     from_all_ranks(None)
             else:
+                from finetune.ranks.messages import send
+
                 while key := from_all_ranks(None)[0]:
                     if any(holder == get_rank() for holder, _ in self.pieces[key]):
                         send(local_part(self.tensors[key]).cpu().contiguous(), 0)
@@ -77,6 +79,8 @@ class SavedState:
         own = self.tensors[key]
         if not isinstance(own, DTensor):
             return own.cpu()
+        from finetune.ranks.messages import receive
+
         whole = torch.empty(own.shape, dtype=own.dtype)
         from_all_ranks(key)
         for holder, chunk in self.pieces[key]:

@@ -1,4 +1,4 @@
-"""Starts the process group that a launcher such as torchrun describes, and leaves it at exit."""
+"""Joins the process group that a launcher such as torchrun describes, and leaves it at exit."""
 
 import atexit
 import os
