@@ -5,7 +5,6 @@ from datetime import timedelta
 
 import torch
 
-from finetune.ranks.peak_flops import peak_flops
 from finetune.records import Step
 
 
@@ -31,9 +30,12 @@ class Speed:
             "avg_wps": self.timed_tokens / timed_seconds,
             "eta_in_seconds": steps_left * timed_seconds / max(self.timed_steps, 1),
         }
-        peak_rate = peak_flops(self.device)
-        if peak_rate:
-            speeds["mfu"] = step.flops / seconds / peak_rate
+        if self.device.type == "cuda":
+            from finetune.ranks.peak_flops import peak_flops
+
+            peak_rate = peak_flops(self.device)
+            if peak_rate:
+                speeds["mfu"] = step.flops / seconds / peak_rate
         return speeds
 
     def summary(self) -> str:

@@ -11,6 +11,8 @@ OPTIONAL = {
     "trackers": ["monitoring/trackers.py"],
     "diffusion": ["diffusion"],
     "inference": ["inference"],
+    "several ranks": ["ranks/joining.py", "ranks/heartbeat.py", "ranks/messages.py", "ranks/layouts.py"],
+    "FSDP and replicas": ["ranks/fsdp.py", "ranks/sums.py", "ranks/local_sgd.py"],
     "tensor and context parallelism": ["ranks/tensor.py", "ranks/context.py"],
     "the profiler": ["monitoring/profiler.py"],
     "the report": ["monitoring/report.py", "monitoring/chart.py"],
