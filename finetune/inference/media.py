@@ -25,7 +25,8 @@ from finetune.inference.saved import chosen_checkpoint
 from finetune.inference.terminal import log_to_stderr
 from finetune.ranks.distributed import get_device, get_rank, get_world_size, join_ranks, together
 from finetune.ranks.hardware import resolve_dtype
-from finetune.run.manifest import MANIFEST, Manifest
+from finetune.run.manifest import MANIFEST
+from finetune.run.read_back import read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +123,7 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
 
 
 def _require_undamaged(checkpoint: Path) -> None:
-    manifest = Manifest.read(checkpoint)
+    manifest = read_manifest(checkpoint)
     for name in manifest.files:
         if name.startswith("diffusers/") and not manifest.holds(checkpoint, name):
             raise UserError(f"{checkpoint / name} is damaged. Copy it again, or give an earlier checkpoint")

@@ -17,7 +17,8 @@ from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_to
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.ranks.distributed import get_rank
-from finetune.run.manifest import MANIFEST, Manifest, checkpoint_name, steps_on_disk
+from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk
+from finetune.run.read_back import read_manifest
 from model.formats.peft import adapted_reader
 from model.formats.reader import WeightReader
 
@@ -145,7 +146,7 @@ def chosen_checkpoint(checkpoints: Path) -> Path:
 
 
 def _require_intact_weights(checkpoint: Path) -> None:
-    manifest = Manifest.read(checkpoint)
+    manifest = read_manifest(checkpoint)
     for name in manifest.files:
         is_weights = re.fullmatch(r"(consolidated|peft)/.*\.safetensors", name)
         if is_weights and (checkpoint / name).exists() and not manifest.holds(checkpoint, name):

@@ -10,7 +10,8 @@ from typing import Any
 from finetune.errors import UserError
 from finetune.monitoring.chart import Curve, chart
 from finetune.run.folder import SUMMARY_FILE, read_metrics
-from finetune.run.record import Record, read_record
+from finetune.run.read_back import read_record
+from finetune.run.record import Record
 
 CHARTS = {
     "Loss": ("train", "loss"),

@@ -95,17 +95,3 @@ class Optimizer:
         """What the inner optimizer has changed in its group. The rest comes from the settings."""
         group, defaults = self.inner.param_groups[0], self.inner.defaults
         return {k: v for k, v in group.items() if k not in ("params", "lr") and v != defaults.get(k)}
-
-    def make_room_for(self, stored: Mapping[str, Tensor], values: dict[str, Any]) -> None:
-        """Creates the state that a first step would, so that `tensors` can be loaded into."""
-        for group in self.inner.param_groups:
-            group.update(values)
-        for key, like in stored.items():
-            if key.startswith("optimizer."):
-                name, _, part = key.removeprefix("optimizer.").rpartition(".")
-                master = master_of(self.trained[name])
-                if like.shape == master.shape:
-                    room = torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
-                else:
-                    room = torch.zeros_like(like, device=master.device)
-                self.inner.state[self.trained[name]][part] = room

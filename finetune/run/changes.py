@@ -9,7 +9,8 @@ from finetune.args import ResumeArgs, TrainArgs
 from finetune.errors import SettingError
 from finetune.run.folder import read_metrics, require_our_folder
 from finetune.run.manifest import steps_on_disk
-from finetune.run.record import Record, dotted_settings, read_record
+from finetune.run.read_back import read_record
+from finetune.run.record import Record, dotted_settings
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from finetune.errors import SettingError
 from finetune.run.folder import read_metrics
-from finetune.run.manifest import MANIFEST, Damaged, Manifest, checkpoint_name, steps_on_disk, verify
-from finetune.run.record import RECORD, Record, read_record
+from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk
+from finetune.run.read_back import Damaged, decode_record, read_manifest, read_record, verify
+from finetune.run.record import RECORD, Record
 
 if TYPE_CHECKING:
     from finetune.run.store import Store
@@ -38,7 +39,7 @@ def newest_whole(
     in_store = store.steps() if store else []
     if store and on_disk and in_store:
         with suppress(Damaged):
-            newest_on_disk = Manifest.read(checkpoints / checkpoint_name(on_disk[-1]))
+            newest_on_disk = read_manifest(checkpoints / checkpoint_name(on_disk[-1]))
             if newest_on_disk.run_id != store.manifest(in_store[-1]).run_id:
                 raise SettingError("ckpt_store", "and `run_dir` hold two different runs. Change one of them")
     steps = {*on_disk, *in_store} if only is None else {only} & {*in_store}
@@ -75,7 +76,7 @@ def _fetched(store: "Store", step: int, folder: Path, vet: Callable[[Record], No
     content = store.read(step, RECORD)
     if hashlib.sha256(content).hexdigest() != store.manifest(step).files.get(RECORD):
         raise Damaged(f"{store.place(step)} is damaged: {RECORD} does not match its checksum")
-    record = Record.decode(content, store.place(step))
+    record = decode_record(content, store.place(step))
     vet(record)
     store.download(step, folder)
     return Found(folder, record)

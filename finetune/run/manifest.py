@@ -1,4 +1,4 @@
-"""A checkpoint's folder on disk: its name, its checksums, and whether it is whole."""
+"""A checkpoint's folder on disk: its name, its checksums, and how it is made to appear whole."""
 
 import hashlib
 import json
@@ -8,15 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from finetune.errors import UserError
-
 STATE_VERSION = 1
 MANIFEST = "state/manifest.json"
-MAX_JSON_BYTES = 64 * 2**20
-
-
-class Damaged(UserError):
-    """A checkpoint is not as it was written, so an earlier one may be tried."""
 
 
 @dataclass
@@ -27,40 +20,8 @@ class Manifest:
     def encode(self) -> bytes:
         return json.dumps({"version": STATE_VERSION, **asdict(self)}, indent=2, sort_keys=True).encode()
 
-    @staticmethod
-    def decode(content: bytes, place: object) -> "Manifest":
-        try:
-            fields = json.loads(content)
-            if fields["version"] <= STATE_VERSION:
-                files = dict(fields["files"])
-                # These names are joined to a folder and downloaded to, so none may lead out of it.
-                if any({"", ".."} & set(name.split("/")) or "\0" in name for name in files):
-                    raise ValueError
-                return Manifest(fields["run_id"], files)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise Damaged(f"{place} is damaged: {MANIFEST} is not valid") from error
-        raise UserError(
-            f"{place} has state version {fields['version']}, and this release reads up to "
-            f"{STATE_VERSION}. Upgrade lean-finetune"
-        )
-
-    @staticmethod
-    def read(folder: Path) -> "Manifest":
-        if not (folder / MANIFEST).is_file():
-            raise Damaged(f"{folder} is damaged: it has no {MANIFEST}")
-        with (folder / MANIFEST).open("rb") as file:
-            return Manifest.decode(file.read(MAX_JSON_BYTES), folder)
-
     def holds(self, folder: Path, name: str) -> bool:
         return (folder / name).is_file() and checksum(folder / name) == self.files[name]
-
-
-def verify(folder: Path) -> Manifest:
-    manifest = Manifest.read(folder)
-    for name in manifest.files:
-        if not manifest.holds(folder, name):
-            raise Damaged(f"{folder} is damaged: {name} is missing or does not match its checksum")
-    return manifest
 
 
 def checksum(path: Path) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 from finetune.errors import SharedError
 from finetune.ranks.distributed import get_rank, together
 from finetune.run.best import MARKER, best_step, marker_of
-from finetune.run.manifest import Damaged, Manifest, checkpoint_name, verify
+from finetune.run.manifest import Manifest, checkpoint_name
+from finetune.run.read_back import Damaged, read_manifest, verify
 from finetune.run.record import Record
 from finetune.run.store import Store
 
@@ -66,7 +67,7 @@ class Mirror:
 
     def _catch_up(self, folder: Path, step: int) -> None:
         """The last start may have ended before its upload did."""
-        manifest = Manifest.read(folder)
+        manifest = read_manifest(folder)
         with suppress(Damaged):
             if self.store.manifest(step) == manifest:
                 return

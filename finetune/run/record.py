@@ -2,12 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from finetune.args import TrainArgs
-from finetune.errors import UserError
-from finetune.run.manifest import MAX_JSON_BYTES
 
 RUN_VERSION = 1
 RECORD = "state/run.json"  # in a checkpoint
@@ -32,21 +29,6 @@ class Record:
     def encode(self) -> bytes:
         return json.dumps({"version": RUN_VERSION, **vars(self)}, indent=2).encode() + b"\n"
 
-    @staticmethod
-    def decode(content: bytes, place: object) -> "Record":
-        try:
-            fields = json.loads(content)
-            version = fields.pop("version")
-            if version <= RUN_VERSION:
-                record = Record(**fields)
-                kinds = (record.settings, dict), (record.fingerprints, dict), (record.step, int)
-                if all(isinstance(value, kind) for value, kind in kinds):
-                    return record
-                raise TypeError
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise UserError(f"{place} is not the record of a run. Choose another `run_dir`") from error
-        raise UserError(f"{place} has version {version}, from a newer release. Upgrade lean-finetune")
-
 
 def dotted_settings(args: TrainArgs) -> dict[str, Any]:
     def flat(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -59,8 +41,3 @@ def dotted_settings(args: TrainArgs) -> dict[str, Any]:
         return found
 
     return json.loads(json.dumps(flat(asdict(args), "")))
-
-
-def read_record(path: Path) -> Record:
-    with path.open("rb") as file:
-        return Record.decode(file.read(MAX_JSON_BYTES), path)

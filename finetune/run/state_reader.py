@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from finetune.errors import UserError
-from finetune.run.manifest import MAX_JSON_BYTES
+from finetune.run.read_back import MAX_JSON_BYTES
 
 METADATA_PARTS = {
     "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"},

@@ -12,8 +12,6 @@ from typing import Any
 from finetune.errors import SettingError, UserError, import_extra
 from finetune.run.manifest import (
     MANIFEST,
-    MAX_JSON_BYTES,
-    Damaged,
     Manifest,
     checkpoint_name,
     publish,
@@ -22,6 +20,7 @@ from finetune.run.manifest import (
     unfinished,
     write_atomically,
 )
+from finetune.run.read_back import MAX_JSON_BYTES, Damaged, decode_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ class Store:
         return content
 
     def manifest(self, step: int) -> Manifest:
-        return Manifest.decode(self.read(step, MANIFEST), self.place(step))
+        return decode_manifest(self.read(step, MANIFEST), self.place(step))
 
     def upload(self, step: int, folder: Path, names: Iterable[str]) -> None:
         for name in names:

@@ -20,7 +20,7 @@ OPTIONAL = {
     "schedule-free": ["optim/schedule_free.py"],
     "the other commands": ["commands", "export", "tuning"],
 }
-RESUMING = [f"run/{name}.py" for name in ("resume", "find", "changes", "load", "state_reader", "places")]
+RESUMING = ["resume", "find", "changes", "load", "read_back", "state_reader", "places"]  # in run/
 EXTRAS = {"s3fs", "botocore", "tensorboard", "wandb", "mlflow", "diffusers", "schedulefree"}
 TRAINS = """
 import sys, train
@@ -48,7 +48,7 @@ def assert_nothing_optional(imported):
 
 
 def test_a_plain_run_imports_no_optional_feature(tmp_path):
-    resuming = {module_of(path) for path in RESUMING}
+    resuming = {module_of(f"run/{name}.py") for name in RESUMING}
 
     fresh = imported_by_a_run(tmp_path, max_steps=2)
     assert_nothing_optional(fresh)

@@ -21,6 +21,7 @@ from finetune import parts
 from finetune.errors import UserError
 from finetune.run.checkpointer import Checkpointer
 from finetune.run.manifest import MANIFEST, Manifest, checksum
+from finetune.run.read_back import decode_manifest
 from finetune.run.state_reader import StateReader
 from tests.run.test_resume import after_step, assert_identical, snapshot, steps_saved, stop_at
 from tests.test_utils import (
@@ -90,7 +91,7 @@ def test_a_newer_format_is_refused(run):
 @pytest.mark.parametrize("name", ["../outside", "state/../../outside", "/outside"])
 def test_a_manifest_cannot_lead_out_of_its_folder(name):
     with pytest.raises(UserError, match="not valid"):
-        Manifest.decode(Manifest("id", {name: "0"}).encode(), "there")
+        decode_manifest(Manifest("id", {name: "0"}).encode(), "there")
 
 
 class _MakesAFolder:
