@@ -191,7 +191,7 @@ def test_replayed_graphs_train_as_ordinary_passes_do(tmp_path, caplog, monkeypat
     monkeypatch.setattr(
         torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(id(graph)), plain_replay(graph))
     )
-    replayed = run_training(varied_run(tmp_path / "replayed", extra, **settings))
+    replayed = run_training(varied_run(tmp_path / "replayed", extra, cuda_graphs=True, **settings))
     assert not logged_warnings(caplog) and len(replays) >= 15 and 2 < len(set(replays)) < len(replays)
     assert_same_up_to_rounding(replayed, ordinary)
 

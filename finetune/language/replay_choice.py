@@ -25,7 +25,7 @@ def replays(memory: MemoryModel, available: float, device: torch.device) -> bool
     plan, _ = replace(memory, replayed=setting is True).choose(available)
     reason = _why_impossible(memory, plan, device)
     if setting == "auto":
-        reason = reason or _why_useless(memory, plan, available, device)
+        reason = reason or _why_unproven(memory) or _why_useless(memory, plan, available, device)
     if reason and setting is True:
         logger.warning(f"`cuda_graphs` is true, but {reason}. Going on without them")
     elif reason and device.type == "cuda":
@@ -50,6 +50,21 @@ def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device)
         is_hopper_or_newer = torch.cuda.get_device_capability(device)[0] in (9, 10)
         if not (is_hopper_or_newer and has_grouped_kernel(device, memory.dtype, *widths)):
             return "the host reads the experts' routing, unless on Hopper in bf16 with a rank divisible by 8"
+    return ""
+
+
+def _why_unproven(memory: MemoryModel) -> str:
+    """`auto` keeps to the kind of run for which replaying has been measured on a card."""
+    lora = memory.args.lora
+    unproven = {
+        "full tuning": not lora.enable,
+        "several cards": memory.degrees.data_ranks * memory.degrees.cp > 1,
+        "experts": memory.model.moe is not None,
+        "dropout": lora.dropout > 0,
+    }
+    for name, applies in unproven.items():
+        if applies:
+            return f"they are unmeasured with {name}. `cuda_graphs: true` tries them"
     return ""
 
 
