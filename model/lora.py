@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from model.moe import GroupedLinear
 from model.table import PatchedTable
 
 
@@ -18,6 +17,8 @@ class LoRALinear(nn.Module):
 
         def linear(inputs: int, outputs: int) -> nn.Module:
             if experts:
+                from model.moe import GroupedLinear
+
                 return GroupedLinear(experts[0], inputs, outputs)
             return nn.Linear(inputs, outputs, bias=False)
 

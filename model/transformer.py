@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from model.args import ModelArgs
 from model.attention import Attend, Layout, lay_out
-from model.moe import MoeLayer
 from model.rope import Rotation, rotate, rotation_at
 from model.table import Table, logits_of, look_up
 
@@ -57,6 +56,8 @@ class Block(nn.Module):
         self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
         self.feed_forward: nn.Module
         if args.moe and args.has_experts(layer):
+            from model.moe import MoeLayer
+
             self.feed_forward = MoeLayer(args.dim, args.moe)
         else:
             self.feed_forward = FeedForward(args)

@@ -23,7 +23,6 @@ def test_every_old_path_and_name_is_found():
 
 def test_an_old_name_is_the_very_same_object():
     from finetune.checkpointing.record import Record
-
     from finetune.language import LanguageTask
 
     assert Record is import_module("finetune.run.record").Record

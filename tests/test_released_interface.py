@@ -16,7 +16,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from finetune.run_dir import read_metrics
 
 import train
 from finetune.__main__ import main
@@ -25,6 +24,7 @@ from finetune.commands.generate import generate
 from finetune.data.args import DataArgs, InstructArgs
 from finetune.loss import compute_loss_with_mask
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.run_dir import read_metrics
 from finetune.wrapped_model import load_model
 from tests import test_utils
 from tests.test_utils import DATA_PATH, EVAL_DATA_PATH, MODEL_PATH, REPO, TINY_CONFIG, get_dataloader

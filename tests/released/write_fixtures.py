@@ -20,15 +20,15 @@ from unittest.mock import patch
 
 import torch
 import yaml
-from finetune.checkpointing.record import dotted_settings
-from finetune.optimizer import Optimizer
-from finetune.signals import Stopped
 
 from finetune.args import TrainArgs
+from finetune.checkpointing.record import dotted_settings
 from finetune.commands.eval import eval as score
 from finetune.commands.export import export
 from finetune.commands.generate import generate
 from finetune.monitoring.monitor import Monitor
+from finetune.optimizer import Optimizer
+from finetune.signals import Stopped
 from tests import test_utils, tiny_models, tiny_pipelines
 
 RELEASE = "e1d9eae"
