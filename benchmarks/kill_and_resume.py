@@ -46,7 +46,8 @@ def was_killed(ranks: int, args: TrainArgs, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     for process in processes:
         process.join(max(deadline - time.monotonic(), 0))
-    if failed := [process.exitcode for process in processes if process.exitcode]:
+    failed = [process.exitcode for process in processes if process.exitcode]
+    if failed:
         raise RuntimeError(f"A start in {args.run_dir} failed by itself, with {failed}")
     alive = [process for process in processes if process.is_alive()]
     for process in alive:

@@ -41,7 +41,8 @@ def main(model: str, seq_len: int, saves: int) -> None:
     writes: list[float] = []
     with tempfile.TemporaryDirectory() as folder, timed("save", pauses), timed("_write", writes):
         texts = ({"text": " ".join(map(str, range(start, start + 12)))} for start in range(200))
-        (text := Path(folder, "counting.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in texts))
+        text = Path(folder, "counting.jsonl")
+        text.write_text("".join(json.dumps(row) + "\n" for row in texts))
         data = DataArgs(data=str(text))
         args = TrainArgs(data, model, folder, seq_len=seq_len, max_steps=10 * saves, ckpt_freq=10)
         with ExitStack() as exit_stack:

@@ -68,7 +68,8 @@ class Sampler(threading.Thread):
 def measure(rank: int, ranks: int, store: str, _: str, folder: Path, settings: dict[str, Any]) -> None:
     setup_mp_test_dist(rank, ranks, store)
     run_training(tiny_args(folder / f"warm-up {ranks}", max_steps=1))  # so that imports are not counted
-    (sampler := Sampler()).start()
+    sampler = Sampler()
+    sampler.start()
     with sampler.begins("training", train, "_loop"), sampler.begins("saving", Checkpointer, "save"):
         run_training(tiny_args(folder / f"run {ranks}", settings))
     peaks = torch.stack(from_all_ranks(torch.stack(list(sampler.peaks.values())))).amax(0) // 2**20

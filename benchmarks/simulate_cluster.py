@@ -59,7 +59,8 @@ class Meter(TorchDispatchMode):
         self.sent: Counter[str] = Counter()
 
     def watch(self, storage: torch.UntypedStorage) -> None:
-        if (key := id(storage)) not in self.sizes:
+        key = id(storage)
+        if key not in self.sizes:
             weakref.finalize(storage, self._forget, key)
         self.live += storage.nbytes() - self.sizes.get(key, 0)
         self.sizes[key], self.peak = storage.nbytes(), max(self.peak, self.live)
@@ -78,12 +79,14 @@ class Meter(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                     self.watch(tensor.untyped_storage())
-            if "c10d" in op.namespace and (kind := next((k for k in PASSES if k in name), None)):
+            kind = next((kind for kind in PASSES if kind in name), None)
+            if "c10d" in op.namespace and kind:
                 self._count_message(kind, tree_leaves([args, result]))
         return result
 
     def _count_message(self, kind: str, leaves: list[Any]) -> None:
-        if names := [leaf for leaf in leaves if isinstance(leaf, str)]:
+        names = [leaf for leaf in leaves if isinstance(leaf, str)]
+        if names:
             ranks = _resolve_process_group(names[-1]).size()
         else:
             ranks = dist.ProcessGroup.unbox(next(x for x in leaves if type(x) is torch.ScriptObject)).size()

@@ -118,7 +118,7 @@ def test_plain_chats_load_no_other_form_and_a_cached_source_loads_no_reader(tmp_
     first = subprocess.check_output(command, cwd=REPO, text=True).split()
     second = subprocess.check_output(command, cwd=REPO, text=True).split()
     assert "forms.rows" in first
-    optional = {"read.any_file", "read.json_rows", "forms.tools", "forms.glaive", "cache.workers", "refusals"}
+    optional = {"read.table_rows", "read.parquet", "forms.tools", "forms.glaive", "cache.workers", "refusals"}
     assert optional.isdisjoint(first)
     assert {"read.files", "read.json_values", "forms", "cache.writer"}.isdisjoint(second)
 

@@ -7,7 +7,6 @@ import random
 import pytest
 
 from finetune.data.read import documents, json_rows
-from finetune.data.read.any_file import read_any_file
 from finetune.data.read.files import read_records
 from finetune.data.read.records import MAX_ROW_CHARS, FileError, Note
 from finetune.data.types import RowError
@@ -197,30 +196,3 @@ def test_prose_that_resembles_a_table_stays_prose(text):
 def test_reading_ends_at_an_oversized_table_row():
     *good, last = records('prompt,completion\na,b\nc,"' + ("d" * 999 + "\n") * 9000, ".csv")
     assert len(good) == 1 and last.line == 3 and "8,000,000 characters" in last.value.cause
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_reading_by_lines_agrees_with_the_reader_of_any_layout(seed):
-    rng = random.Random(seed)
-    row = json.dumps(ROWS[0], ensure_ascii=False)
-    indented = json.dumps(ROWS[1], indent=2)
-    odd = [
-        "",
-        "\r",
-        " " + row,
-        row + ",",
-        row + row,
-        row[:30],
-        indented,
-        indented[:50],
-        "[",
-        "]",
-        "7",
-        "\x1a",
-    ]
-    for _ in range(100):
-        lines = [row, *rng.choices([row] * 8 + odd, k=rng.randrange(6))]
-        content = ("\n".join(lines) + rng.choice(["", "\n", "\r\n"])).encode()
-        by_lines = read_records(io.BytesIO(content), ".jsonl", {}, "instruct_data")
-        in_any_layout = read_any_file(io.BytesIO(content), ".jsonl", {}, "instruct_data")
-        assert repr(list(by_lines)) == repr(list(in_any_layout))

@@ -12,9 +12,8 @@ from finetune.data.types import RowError
 _PLAIN = json.JSONDecoder()
 
 
-def read_json(stream: TextIO, taken: str = "", first_line: int = 1) -> Iterator[Record]:
-    """`taken` is text that was already read from the stream. It starts line `first_line`."""
-    cursor = _Cursor(stream, taken, first_line)
+def read_json(stream: TextIO) -> Iterator[Record]:
+    cursor = _Cursor(stream)
     in_array = False
     last_was_bad = False
     while first := cursor.skip_gap():
@@ -55,11 +54,11 @@ def _opens_array(text: str, line: int) -> bool:
 class _Cursor:
     """A place in a stream, of which only a few blocks are in memory."""
 
-    def __init__(self, stream: TextIO, taken: str, line: int) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self.stream = stream
-        self.buffer = taken
+        self.buffer = ""
         self.position = 0
-        self.line = line
+        self.line = 1
         self.indent = 0
         self.at_line_start = True
 

@@ -102,3 +102,11 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
             elif isinstance(cells, RowError):
                 cells = row_lines[0].removesuffix("\n").split("\t")
         yield line, cells
+
+
+def is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:
+    """Prose, too, can have a line such as "Question, answer", or a Markdown table."""
+    could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
+    if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
+        return False
+    return any(meaning_of(name, columns) in ("completion", "messages", "text") for name in header.names)
