@@ -118,9 +118,9 @@ def require_our_folder(run_dir: str) -> Path:
     return folder
 
 
-def read_metrics(run_dir: Path, kind: str) -> list[dict[str, Any]]:
+def read_metrics(run_dir: str | Path, kind: str) -> list[dict[str, Any]]:
     """Without a last line that a kill cut short."""
-    path = run_dir / f"metrics.{kind}.jsonl"
+    path = Path(run_dir, f"metrics.{kind}.jsonl")
     if not path.exists():
         return []
     rows = []

@@ -28,9 +28,9 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
     for architecture in config.get("architectures") or []:
         if architecture != family.architecture:
             raise ModelError(f"`architectures` names {architecture}; only {family.architecture} is known")
-    refuse_fields(config, NEUTRAL_VALUES)
 
     config = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | family.defaults | config
+    refuse_fields(config, NEUTRAL_VALUES)
     n_layers = require_count("num_hidden_layers", config["num_hidden_layers"], MAX_LAYERS)
     n_heads = require_count("num_attention_heads", config["num_attention_heads"])
     shared = {
