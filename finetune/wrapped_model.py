@@ -16,6 +16,7 @@ from finetune.ranks.distributed import get_device, together
 from finetune.ranks.mesh import Parallel
 from finetune.shards import fill
 from model.args import ModelArgs
+from model.families.known import new_network
 from model.formats.reader import WeightReader
 from model.lora import initial_adapter, plain_name
 from model.transformer import Transformer
@@ -61,7 +62,7 @@ def build_model(
     """All but the numbers: it stays on the meta device."""
     device = get_device()
     with torch.device("meta"):
-        model = Transformer(args)
+        model = new_network(args)
         if lora.enable:
             add_adapters(model, lora, token_ids)
     model.to(dtype)

@@ -32,6 +32,18 @@ class MoeArgs:
 
 
 @dataclass(frozen=True)
+class LayerShape:
+    """What the count of FLOPs and the memory estimate need to know of a layer, beside its weights."""
+
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    hidden_dim: int  # the feed-forward width that one token passes through
+    attends: bool = True  # False for a linear layer, whose cost does not grow with the length
+    more_kept: int = 0  # numbers for each token that it keeps for the backward pass, beyond a plain block's
+
+
+@dataclass(frozen=True)
 class ModelArgs:
     family: str  # Hugging Face's `model_type`
     dim: int
@@ -53,6 +65,12 @@ class ModelArgs:
     tied_embeddings: bool = False
     moe: MoeArgs | None = None
 
+    # For a family that Mistral's params.json cannot describe. Checkpoints and exports hand its config on.
+    config_json: str = ""
+    own_blocks: bool = False  # not model/transformer.py's. They keep Hugging Face's names and layouts
+    layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
+    details: Any = None  # a frozen dataclass of the family's, which only its own code reads
+
     def __post_init__(self) -> None:
         for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "vocab_size"):
             require_count(name, getattr(self, name))
@@ -69,11 +87,13 @@ class ModelArgs:
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer not in self.moe.dense_layers
 
-    def active_hidden_dim(self, layer: int) -> int:
-        """The feed-forward width that one token passes through."""
+    def shape_of(self, layer: int) -> LayerShape:
+        if self.layer_shapes:
+            return self.layer_shapes[layer]
+        hidden_dim = self.hidden_dim
         if self.moe and self.has_experts(layer):
-            return self.moe.hidden_dim * self.moe.num_experts_per_tok
-        return self.hidden_dim
+            hidden_dim = self.moe.hidden_dim * self.moe.num_experts_per_tok
+        return LayerShape(self.n_heads, self.n_kv_heads, self.head_dim, hidden_dim)
 
 
 MAX_LAYERS = 4096

@@ -7,6 +7,13 @@ from torch import Tensor, nn
 
 from model.table import PatchedTable
 
+ROUTERS = {"gate", "router", "shared_expert_gate"}  # tiny, and a change there sends a token to another expert
+
+
+def is_projection(name: str, module: nn.Module) -> bool:
+    """Whether a part of a block is a matrix, or a stack of experts', that can be adapted and quantised."""
+    return hasattr(module, "in_features") and ROUTERS.isdisjoint(name.split("."))
+
 
 class LoRALinear(nn.Module):
     """`base(x) + scaling * B A x`. Over stacked experts, each expert has its own A and B."""

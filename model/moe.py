@@ -1,5 +1,7 @@
 """Mixture of experts. The experts' matrices are stacked, so an idle one still has a (zero) gradient."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,6 +30,7 @@ def _product_by_expert(x: Tensor, weight: Tensor, group_ends: Tensor) -> Tensor:
 class GroupedLinear(nn.Module):
     def __init__(self, num_experts: int, in_features: int, out_features: int) -> None:
         super().__init__()
+        self.in_features = in_features
         self.weight = nn.Parameter(torch.empty(num_experts, out_features, in_features))
 
     def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
@@ -58,10 +61,17 @@ class MoeLayer(nn.Module):
         if self.moe.renormalise:
             weights = weights / weights.sum(-1, keepdim=True)
 
-        # No shape depends on the routing, so the host never waits to learn one.
-        chosen = chosen.flatten()
-        order = chosen.argsort(stable=True)
-        experts = torch.arange(self.moe.num_experts, device=x.device)
-        group_ends = (chosen[:, None] <= experts).sum(0, dtype=torch.int32)
-        outputs = self.experts(x[order // per_token], group_ends)[order.argsort()]
-        return (outputs.unflatten(0, (-1, per_token)) * weights[..., None].to(x.dtype)).sum(1)
+        return through_experts(x, self.experts, self.moe.num_experts, weights, chosen)
+
+
+def through_experts(
+    x: Tensor, experts: Callable[[Tensor, Tensor], Tensor], count: int, weights: Tensor, chosen: Tensor
+) -> Tensor:
+    """The weighted sum of each token's chosen experts. `weights` and `chosen` are (tokens, per_token)."""
+    # No shape depends on the routing, so the host never waits to learn one.
+    per_token = chosen.size(1)
+    chosen = chosen.flatten()
+    order = chosen.argsort(stable=True)
+    group_ends = (chosen[:, None] <= torch.arange(count, device=x.device)).sum(0, dtype=torch.int32)
+    outputs = experts(x[order // per_token], group_ends)[order.argsort()]
+    return (outputs.unflatten(0, (-1, per_token)) * weights[..., None].to(x.dtype)).sum(1)

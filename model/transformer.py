@@ -1,4 +1,4 @@
-"""One decoder for every supported family. Tokens are flat: (tokens, dim), with no batch axis."""
+"""The decoder. Tokens are flat: (tokens, dim), with no batch axis."""
 
 from collections.abc import Callable, Sequence
 
@@ -86,12 +86,17 @@ class TokenTable(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A family with blocks of its own subclasses it, in model/blocks/."""
+
+    block_class: Callable[[ModelArgs, int], nn.Module] = Block
+    norm_class: Callable[[int, float], nn.Module] = nn.RMSNorm
+
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
         self.args = args
         self.tok_embeddings = TokenTable(args)
-        self.layers = nn.ModuleList(Block(args, layer) for layer in range(args.n_layers))
-        self.norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.layers = nn.ModuleList(self.block_class(args, layer) for layer in range(args.n_layers))
+        self.norm = self.norm_class(args.dim, args.norm_eps)
         self.output = None if args.tied_embeddings else TokenTable(args)
 
     def forward(

@@ -14,8 +14,8 @@ from finetune.build.plan import Keep, MemoryPlan, fastest_first
 from finetune.loss import CHUNK_LOGITS
 from finetune.ranks.degrees import Degrees, split_shape
 from model.args import ModelArgs
+from model.families.known import new_network
 from model.storage import QUANTISED_BYTES, stored_as
-from model.transformer import Transformer
 
 GIB = 2**30
 USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
@@ -66,7 +66,7 @@ class MemoryModel:
     def _sizes(self) -> _Sizes:
         lora, base_dtype = self.args.lora, self.args.base_dtype
         with torch.device("meta"):
-            network = Transformer(self.own)
+            network = new_network(self.own)
             if lora.enable:
                 add_adapters(network, lora, range(len(lora.train_tokens)))
         in_blocks = outside = trained = 0.0
@@ -92,15 +92,16 @@ class MemoryModel:
     def _kept(self, layer: int, keep: Keep) -> float:
         model, lora = self.own, self.args.lora
         # All of these count numbers for each token.
-        queries = model.n_heads * model.head_dim
-        keys = model.n_kv_heads * model.head_dim
-        hidden = model.active_hidden_dim(layer)
+        shape = model.shape_of(layer)
+        queries = shape.n_heads * shape.head_dim
+        keys = shape.n_kv_heads * shape.head_dim
+        hidden = shape.hidden_dim
         head_norms = queries + keys if model.qk_norm else 0
         routed = model.moe.num_experts_per_tok * model.dim if model.moe and model.has_experts(layer) else 0
 
         attention: float = model.dim + queries
         products: float = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
-        everything = products + 2 * model.dim + hidden + routed + head_norms
+        everything = products + 2 * model.dim + hidden + routed + head_norms + shape.more_kept
         if self.fused:
             everything = products = products + head_norms + 9 * lora.rank
             attention = everything - 2 * hidden
@@ -123,7 +124,7 @@ class MemoryModel:
     def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
         """What is computed again, and the gradients in flight."""
         keep = plan.keeps[layer]
-        hidden = self.own.active_hidden_dim(layer)
+        hidden = self.own.shape_of(layer).hidden_dim
         wide = self.tokens * self.dtype.itemsize * hidden  # bytes of a tensor as wide as the feed-forward
         narrow = self.tokens * self.dtype.itemsize * self.model.dim
         if self.fused:  # in flight: the activation's gradient, the kernel's partial sums, and FP8 codes

@@ -5,7 +5,7 @@ from typing import get_args, get_type_hints
 import torch
 
 from finetune.args import TrainArgs, require
-from finetune.build.adapters import PROJECTIONS
+from finetune.build.adapters import projections_of
 from finetune.build.hub import as_user_errors
 from finetune.build.quantise import quantise_frozen
 from finetune.errors import import_extra
@@ -13,6 +13,7 @@ from finetune.inference.saved import Weights
 from finetune.ranks.distributed import get_device
 from finetune.shards import fill
 from finetune.wrapped_model import load_stored
+from model.families.known import new_network
 from model.formats.peft import Adapter, read_adapter
 from model.lora import LoRALinear
 from model.quantised import QuantisedLinear
@@ -35,7 +36,7 @@ def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dty
     with as_user_errors():
         adapter = read_adapter(weights.adapter, weights.stored) if base_dtype and weights.adapter else None
     with torch.device("meta"):
-        model = Transformer(weights.stored.args).requires_grad_(False)
+        model = new_network(weights.stored.args).requires_grad_(False)
         if adapter:
             _wrap_adapted_projections(model, adapter)
     model.to(dtype)
@@ -57,7 +58,6 @@ def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dty
 
 def _wrap_adapted_projections(model: Transformer, adapter: Adapter) -> None:
     """What else an adapter changes, such as token rows or a router, is not quantised, and so is merged."""
-    for name, module in list(model.named_modules()):
-        is_projection = name.rpartition(".")[2] in PROJECTIONS
-        if is_projection and f"{name}.lora_A.weight" in adapter.weights.shapes:
+    for name, module in projections_of(model).items():
+        if f"{name}.lora_A.weight" in adapter.weights.shapes:
             model.set_submodule(name, LoRALinear(module, adapter.rank, adapter.scaling, dropout=0))

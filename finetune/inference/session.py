@@ -18,6 +18,7 @@ from finetune.inference.saved import open_saved
 from finetune.inference.terminal import GrowingText, log_to_stderr
 from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
 from finetune.ranks.hardware import resolve_dtype
+from model.families.known import family_named
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,10 @@ class Session:
             check_base_dtype(self.base_dtype, self.args)
             layers = self.args.n_layers
             require(pp_degree <= layers, "--pp_degree", f"must be at most the model's {layers} layers")
+            has_stages = pp_degree == 1 or "pp_degree" in family_named(self.args.family).splits
+            require(
+                has_stages, "--pp_degree", f"cannot split a {self.args.family} model. Try --base_dtype nf4"
+            )
             self.tokenizer = saved.tokenizer()
             if self.tokenizer.vocab_size > self.args.vocab_size:
                 raise UserError(

@@ -52,7 +52,9 @@ def read_adapter_file(
         tensor = adapter.read(name).float()
         if ".lora_B." in name:
             tensor = tensor * (described.scaling / scaling)
-        tensors[name] = tensor if is_peft else from_native_rows(name, tensor, model.head_dim)
+        tensors[name] = (
+            tensor if is_peft or model.own_blocks else from_native_rows(name, tensor, model.head_dim)
+        )
     return tensors
 
 

@@ -1,9 +1,35 @@
-"""The work that a batch needs and the most that a card can do, whose ratio the log shows."""
+"""The work that a batch needs. The log shows it as a share of the most that a card can do."""
+
+from functools import cache
 
 import numpy as np
+import torch
 
+from finetune.build.adapters import projections_of
 from finetune.records import Batch
 from model.args import ModelArgs
+from model.families.known import new_network
+
+FEED_FORWARDS = {"feed_forward", "mlp", "experts"}
+
+
+@cache
+def _weights_used(model: ModelArgs) -> tuple[float, float]:
+    """In the blocks: by every token, and by trained tokens only, which is the last feed-forward."""
+    with torch.device("meta"):
+        projections = projections_of(new_network(model))
+    by_all = by_trained = 0.0
+    for name, module in projections.items():
+        weight = module.get_parameter("weight")
+        used = weight.size(-2) * weight.size(-1)
+        if model.moe and weight.dim() == 3:
+            used *= model.moe.num_experts_per_tok
+        _, layer, part, *_ = name.split(".")
+        if int(layer) == model.n_layers - 1 and part in FEED_FORWARDS:
+            by_trained += used
+        else:
+            by_all += used
+    return by_all, by_trained
 
 
 def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
@@ -13,12 +39,11 @@ def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
         window: int(np.minimum(batch.positions + 1, window or len(batch.x)).sum())
         for window in set(model.windows)
     }
-    flops = per_weight * model.vocab_size * model.dim * len(batch.rows)
+    by_all, by_trained = _weights_used(model)
+    by_trained += model.vocab_size * model.dim
+    flops = per_weight * (by_all * len(batch.x) + by_trained * len(batch.rows))
     for layer, window in enumerate(model.windows):
-        fed_tokens = len(batch.rows if layer == model.n_layers - 1 else batch.x)
-        flops += per_weight * 3 * model.dim * model.active_hidden_dim(layer) * fed_tokens
-        flops += (
-            per_weight * 2 * model.dim * (model.n_heads + model.n_kv_heads) * model.head_dim * len(batch.x)
-        )
-        flops += 12 * model.n_heads * model.head_dim * keys_seen[window]
+        shape = model.shape_of(layer)
+        if shape.attends:
+            flops += 12 * shape.n_heads * shape.head_dim * keys_seen[window]
     return flops

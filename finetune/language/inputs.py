@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from finetune.args import TrainArgs
-from finetune.build.adapters import target_projections
+from finetune.build.adapters import targets_in
 from finetune.build.hub import ModelSource, find_model
 from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.accounts import Datasets
 from finetune.data.dataset import load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
+from model.families.known import new_network
 
 
 @dataclass
@@ -23,7 +26,8 @@ class Inputs:
 
 def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") -> Inputs:
     source = find_model(args.model_id_or_path, hub_commit)
-    target_projections(args.lora, source.args.moe is not None)
+    with torch.device("meta"):
+        targets_in(new_network(source.args), args.lora)
     if args.base_dtype:
         from finetune.build.quantise import check_base_dtype
 

@@ -60,6 +60,7 @@ def _why_unproven(memory: MemoryModel) -> str:
         "full tuning": not lora.enable,
         "several cards": memory.degrees.data_ranks * memory.degrees.cp > 1,
         "experts": memory.model.moe is not None,
+        f"{memory.model.family} blocks": memory.model.own_blocks,
         "dropout": lora.dropout > 0,
     }
     for name, applies in unproven.items():
@@ -71,7 +72,7 @@ def _why_unproven(memory: MemoryModel) -> str:
 def _why_useless(memory: MemoryModel, plan: MemoryPlan, available: float, device: torch.device) -> str:
     model = memory.model
     attention = 2 * (model.n_heads + model.n_kv_heads) * model.head_dim
-    block_weights = model.dim * (attention + 3 * model.active_hidden_dim(model.n_layers - 1))
+    block_weights = model.dim * (attention + 3 * model.shape_of(model.n_layers - 1).hidden_dim)
     block_seconds = 4 * block_weights * memory.tokens / (peak_flops(device) or UNKNOWN_CARD_FLOPS)
     if block_seconds > BUSY_BLOCK_SECONDS:
         return "a micro-batch of this size keeps the card busy without them"

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from finetune.args import ParallelArgs
+from finetune.args import ParallelArgs, require
 from finetune.errors import SettingError
 from finetune.ranks.degrees import Degrees
 from finetune.ranks.distributed import get_device
 from model.args import ModelArgs
+from model.families.known import family_named
 from model.storage import NF4_BLOCK
 
 
@@ -74,6 +75,11 @@ def require_divides(key: str, degree: int, sizes: Mapping[str, int]) -> None:
 
 
 def require_model_splits(args: ParallelArgs, model: ModelArgs, base_dtype: str) -> None:
+    for key in ("tp_degree", "cp_degree"):
+        is_possible = getattr(args, key) == 1 or key in family_named(model.family).splits
+        require(
+            is_possible, f"parallel.{key}", f"cannot split a {model.family} model. Use `parallel.dp_shards`"
+        )
     widths = {}
     if not all(map(model.has_experts, range(model.n_layers))):
         widths["feed-forward columns"] = model.hidden_dim

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from model.args import ModelArgs, ModelError
+from model.args import ModelArgs, ModelError, RopeArgs
+from model.transformer import Transformer
 
 Fields = dict[str, Any]
 Windows = tuple[int | None, ...]
@@ -34,9 +35,25 @@ class Family:
     architecture: str  # the class in transformers
     defaults: Fields  # what transformers assumes where a config is silent
     read: Callable[[Fields], Fields]  # from config.json to fields of ModelArgs: what the layers have
-    write: Callable[[ModelArgs], Fields]  # and back
+    write: Callable[[ModelArgs], Fields] | None = None  # and back. Without it, the config is handed on
     name_parts: dict[str, str] = field(default_factory=NAME_PARTS.copy)
     other_spellings: dict[str, str] = field(default_factory=dict)  # tried when a tensor is not found
+    network: type[Transformer] = Transformer
+    own_keys: tuple[str, ...] = ()  # of a config: `read` answers for these, which are otherwise refused
+    splits: tuple[str, ...] = ("tp_degree", "cp_degree", "pp_degree")  # the rest are refused by name
+
+
+def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:
+    """`given` are the rotary settings of one kind of layer, if the config has several."""
+    given = given or config.get("rope_scaling") or config.get("rope_parameters") or {}
+    given = {key: value for key, value in given.items() if value is not None}
+    kind = given.pop("rope_type", given.pop("type", "default"))
+    theta = float(given.pop("rope_theta", config["rope_theta"]))
+    if kind == "default" and not given:
+        return RopeArgs(theta)
+    from model.rope_scaling import read_hf_scaling
+
+    return read_hf_scaling(kind, theta, given, config)
 
 
 def windows_by_layer(config: Fields, window: int | None, slides: Callable[[int], bool]) -> Windows:

@@ -2,7 +2,9 @@
 
 from importlib import import_module
 
+from model.args import ModelArgs
 from model.families.family import Family
+from model.transformer import Transformer
 
 # By Hugging Face's `model_type`.
 FAMILIES = ("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
@@ -11,6 +13,10 @@ FAMILIES = ("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3
 def family_named(name: str) -> Family:
     """`name` must be one of FAMILIES."""
     return import_module(f"model.families.{name}").FAMILY
+
+
+def new_network(args: ModelArgs) -> Transformer:
+    return family_named(args.family).network(args)
 
 
 def native_family(has_experts: bool, windows_differ: bool) -> str:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from model.args import ModelArgs, ModelError
-from model.formats.names import stored_names
+from model.formats.names import stored_names, stored_shape
 
 # What a damaged file, or a field of the wrong kind, raises.
 UNREADABLE = (OSError, SafetensorError, LookupError, TypeError, ValueError, ArithmeticError)
@@ -42,11 +42,12 @@ class AdapterTensors:
         unused = dict(stored)
         for name, shape in shapes.items():
             keys = [rename(key) for key in stored_names(name, model)]
+            wanted = stored_shape(shape, model)
             for key in keys:
                 if key not in stored:
                     raise Misfit(f"lacks {key}", key)
-                if stored[key].shape != shape[-2:]:
-                    raise Misfit(f"has {key} as {list(stored[key].shape)}, not {list(shape[-2:])}", key)
+                if stored[key].shape != wanted:
+                    raise Misfit(f"has {key} as {list(stored[key].shape)}, not {list(wanted)}", key)
             self._parts[name] = [unused.pop(key) for key in keys]
         if unused:
             raise Misfit(f"also holds {min(unused)}", min(unused))

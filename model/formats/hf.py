@@ -1,8 +1,10 @@
 """Reads Hugging Face's config.json: here what all families share, and in model/families/ the rest."""
 
+import json
 from typing import Any
 
-from model.args import MAX_LAYERS, ModelArgs, ModelError, RopeArgs, refuse_fields, require_count
+from model.args import MAX_LAYERS, ModelArgs, ModelError, refuse_fields, require_count
+from model.families.family import read_rope
 from model.families.known import FAMILIES, family_named
 
 NEUTRAL_VALUES = {
@@ -18,6 +20,7 @@ NEUTRAL_VALUES = {
     "per_layer_config": {},
     "quantization_config": None,
 }
+ABOUT_THE_FILES = ("transformers_version", "_name_or_path", "dtype", "torch_dtype")
 
 
 def args_from_config(config: dict[str, Any]) -> ModelArgs:
@@ -29,8 +32,9 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
         if architecture != family.architecture:
             raise ModelError(f"`architectures` names {architecture}; only {family.architecture} is known")
 
+    handed_on = {key: value for key, value in config.items() if key not in ABOUT_THE_FILES}
     config = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | family.defaults | config
-    refuse_fields(config, NEUTRAL_VALUES)
+    refuse_fields(config, {key: value for key, value in NEUTRAL_VALUES.items() if key not in family.own_keys})
     n_layers = require_count("num_hidden_layers", config["num_hidden_layers"], MAX_LAYERS)
     n_heads = require_count("num_attention_heads", config["num_attention_heads"])
     shared = {
@@ -40,23 +44,14 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
         "n_heads": n_heads,
         "n_kv_heads": config.get("num_key_value_heads") or n_heads,
         "head_dim": config.get("head_dim") or config["hidden_size"] // n_heads,
-        "hidden_dim": config["intermediate_size"],
+        "hidden_dim": config.get("intermediate_size"),
         "vocab_size": config["vocab_size"],
         "norm_eps": float(config["rms_norm_eps"]),
-        "rope": _rope(config),
         "max_positions": config.get("max_position_embeddings"),
         "tied_embeddings": bool(config.get("tie_word_embeddings")),
+        "config_json": "" if family.write else json.dumps(handed_on, sort_keys=True),
     }
-    return ModelArgs(**(shared | family.read(config)))
-
-
-def _rope(config: dict[str, Any]) -> RopeArgs:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    given = {key: value for key, value in given.items() if value is not None}
-    kind = given.pop("rope_type", given.pop("type", "default"))
-    theta = float(given.pop("rope_theta", config["rope_theta"]))
-    if kind == "default" and not given:
-        return RopeArgs(theta)
-    from model.formats.rope_scaling import read_hf_scaling
-
-    return read_hf_scaling(kind, theta, given, config)
+    own = family.read(config)
+    if "rope" not in own:
+        shared["rope"] = read_rope(config)
+    return ModelArgs(**(shared | own))

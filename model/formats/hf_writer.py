@@ -1,5 +1,6 @@
 """Writes a model in Hugging Face's format: config.json, and the weights in shards."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
@@ -14,13 +15,15 @@ from model.families.known import family_named
 from model.formats.hf import args_from_config
 from model.formats.names import hf_name, stored_names
 from model.formats.reader import WeightReader
-from model.formats.rope_scaling import write_hf_scaling
 from model.formats.tensor_file import write_json, write_stored
+from model.rope_scaling import write_hf_scaling
 
 
 def config_from_args(args: ModelArgs) -> dict[str, Any]:
     """In the spelling of transformers 4, which version 5 and the servers read too."""
     family = family_named(args.family)
+    if args.config_json or not family.write:
+        return json.loads(args.config_json)
     config: dict[str, Any] = {
         "architectures": [family.architecture],
         "model_type": args.family,

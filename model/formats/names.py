@@ -1,14 +1,21 @@
 """What each format calls our tensors. Our own names are Mistral's."""
 
+import torch
+
 from model.args import ModelArgs
 from model.families.known import family_named
 
 
 def stored_names(name: str, args: ModelArgs) -> list[str]:
-    """Every format stores a stack of experts as one tensor for each expert."""
-    if args.moe is None or ".experts." not in name:
+    """Every format stores the plain blocks' stack of experts as one tensor for each expert."""
+    if args.own_blocks or args.moe is None or ".experts." not in name:
         return [name]
     return [name.replace(".experts.", f".experts.{expert}.") for expert in range(args.moe.num_experts)]
+
+
+def stored_shape(shape: torch.Size, args: ModelArgs) -> torch.Size:
+    """Of each of `stored_names`."""
+    return shape if args.own_blocks else shape[-2:]
 
 
 def hf_name(name: str, args: ModelArgs) -> str:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from model.args import MAX_LAYERS, ModelArgs, ModelError, MoeArgs, RopeArgs, refuse_fields, require_count
 from model.families.known import FAMILIES, native_family
+from model.formats.hf import args_from_config
 
 OUR_KEY = "lean_finetune"  # holds what Mistral's own keys cannot say
 OUR_VERSION = 1
+CONFIG_VERSION = 2  # the key holds a whole config.json, for a family that Mistral's keys cannot describe
 NATIVE_SCALING = 2.0  # mistral-inference merges every adapter at this scaling
 SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "norm_eps", "vocab_size")
 KNOWN_KEYS = {*SIZES, "rope_theta", "sliding_window", "_sliding_window", "moe", "yarn", "tied_embeddings"}
@@ -19,6 +21,8 @@ NEUTRAL_VALUES = {"activation": "silu", "model_type": "transformer", "causal": T
 
 
 def args_from_params(params: dict[str, Any]) -> ModelArgs:
+    if params.get(OUR_KEY, {}).get("version") == CONFIG_VERSION:
+        return args_from_config(params[OUR_KEY]["config"])
     refuse_fields(params, dict.fromkeys(params.keys() - KNOWN_KEYS) | NEUTRAL_VALUES)
     n_layers = require_count("n_layers", params["n_layers"], MAX_LAYERS)
     window = params.get("sliding_window") or params.get("_sliding_window")
@@ -45,7 +49,7 @@ def _rope(params: dict[str, Any]) -> RopeArgs:
     theta = float(params.get("rope_theta") or 1e6)  # as mistral-inference will serve it
     if not params.get("yarn"):
         return RopeArgs(theta)
-    from model.formats.rope_scaling import read_native_yarn
+    from model.rope_scaling import read_native_yarn
 
     return read_native_yarn(theta, params["yarn"])
 

@@ -10,12 +10,22 @@ import torch
 from torch import Tensor
 
 from model.args import ModelArgs
-from model.formats.native import NATIVE_SCALING, OUR_KEY, OUR_VERSION, SIZES, args_from_params, to_native_rows
+from model.formats.native import (
+    CONFIG_VERSION,
+    NATIVE_SCALING,
+    OUR_KEY,
+    OUR_VERSION,
+    SIZES,
+    args_from_params,
+    to_native_rows,
+)
 from model.formats.reader import WeightReader
 from model.formats.tensor_file import Tensors, write_stored
 
 
 def params_from_args(args: ModelArgs) -> dict[str, Any]:
+    if args.config_json:
+        return {OUR_KEY: {"version": CONFIG_VERSION, "config": json.loads(args.config_json)}}
     params: dict[str, Any] = {name: getattr(args, name) for name in SIZES} | {"rope_theta": args.rope.theta}
     if any(args.windows):
         params["sliding_window"] = list(args.windows) if len(set(args.windows)) > 1 else args.windows[0]
@@ -25,7 +35,7 @@ def params_from_args(args: ModelArgs) -> dict[str, Any]:
             "num_experts_per_tok": args.moe.num_experts_per_tok,
         }
     if args.rope.kind == "yarn":
-        from model.formats.rope_scaling import write_native_yarn
+        from model.rope_scaling import write_native_yarn
 
         params["yarn"] = write_native_yarn(args.rope)
     if args.tied_embeddings:
@@ -37,6 +47,10 @@ def params_from_args(args: ModelArgs) -> dict[str, Any]:
     return params | {OUR_KEY: {"version": OUR_VERSION, **unsaid}}
 
 
+def _in_native_order(name: str, tensor: Tensor, args: ModelArgs) -> Tensor:
+    return tensor if args.own_blocks else to_native_rows(name, tensor, args.head_dim)
+
+
 def write_native_model(
     path: Path, base: WeightReader, read: Callable[[str], Tensor], dtype: torch.dtype
 ) -> None:
@@ -45,7 +59,7 @@ def write_native_model(
 
     def read_native(name: str) -> Tensor:
         source = name if name in base.shapes else "tok_embeddings.weight"
-        return to_native_rows(name, read(source), base.args.head_dim)
+        return _in_native_order(name, read(source), base.args)
 
     write_stored(path, shapes, read_native, base.args, dtype)
 
@@ -59,7 +73,7 @@ def write_native_adapter(
         tensor = trained.read(name)
         if ".lora_B." in name:
             tensor = tensor * folded
-        return to_native_rows(name, tensor, base.args.head_dim)
+        return _in_native_order(name, tensor, base.args)
 
     header = {"rank": rank, "scaling": scaling, "folded_into_B": folded, "token_ids": token_ids}
     metadata = {key: json.dumps(value) for key, value in header.items()}

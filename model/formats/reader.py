@@ -9,11 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.args import ModelArgs, ModelError
-from model.families.known import family_named
+from model.families.known import family_named, new_network
 from model.formats.hf import args_from_config
-from model.formats.names import hf_name, stored_names
+from model.formats.names import hf_name, stored_names, stored_shape
 from model.formats.native import args_from_params, from_native_rows
-from model.transformer import Transformer
 
 MAX_JSON_BYTES = 64 * 2**20
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -70,7 +69,7 @@ def weight_file_names(folder: Path) -> list[str]:
 
 def parameter_shapes(args: ModelArgs) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        return {name: param.shape for name, param in Transformer(args).named_parameters()}
+        return {name: param.shape for name, param in new_network(args).named_parameters()}
 
 
 class _Stored(NamedTuple):
@@ -103,6 +102,8 @@ class WeightReader:
             gate, up = fused.chunk(2, dim=1)
             return up if ".w3." in name else gate
         tensors = self._load(self._keys(name))
+        if self.args.own_blocks:
+            return tensors[0]
         tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
         return from_native_rows(name, tensor, self.args.head_dim) if self._native else tensor
 
@@ -118,7 +119,7 @@ class WeightReader:
 
     def _fused_key(self, name: str) -> str | None:
         """transformers can also save a layer's experts stacked, with gate and up joined."""
-        if ".experts." not in name:
+        if ".experts." not in name or self.args.own_blocks:
             return None
         layer = name.split(".")[1]
         projection = "down_proj" if ".w2." in name else "gate_up_proj"
@@ -152,7 +153,7 @@ class WeightReader:
                 experts, rows, columns = shape
                 expected[fused_key] = [experts, rows if ".w2." in name else 2 * rows, columns]
             else:
-                expected |= dict.fromkeys(self._keys(name), list(shape[-2:]))
+                expected |= dict.fromkeys(self._keys(name), list(stored_shape(shape, self.args)))
         for key, wanted in expected.items():
             if key not in self._stored:
                 raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")

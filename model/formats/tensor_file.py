@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from model.args import ModelArgs
-from model.formats.names import stored_names
+from model.formats.names import stored_names, stored_shape
 from model.formats.reader import STORED_DTYPES
 
 WEIGHTS_VERSION = 1
@@ -67,10 +67,14 @@ def write_stored(
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name, shape in shapes.items():
-            parts = read(name).unbind() if len(shape) == 3 else [read(name)]
+            parts = read(name).unbind() if stored_shape(shape, model) != shape else [read(name)]
             yield from zip(map(rename, stored_names(name, model)), parts, strict=True)
 
-    stored = {rename(key): shape[-2:] for name, shape in shapes.items() for key in stored_names(name, model)}
+    stored = {
+        rename(key): stored_shape(shape, model)
+        for name, shape in shapes.items()
+        for key in stored_names(name, model)
+    }
     write_tensors(path, stored, dtype, tensors(), {"lean_finetune_version": str(WEIGHTS_VERSION), **metadata})
 
 

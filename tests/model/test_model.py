@@ -121,7 +121,7 @@ def test_other_maths_is_refused_by_name_without_weights(tmp_path, fields, named)
             {"moe": {"num_experts": 4, "num_experts_per_tok": 2, "num_shared_experts": 1}},
             "num_shared_experts",
         ),
-        ({"lean_finetune": {"version": 2}}, "newer release"),
+        ({"lean_finetune": {"version": 3}}, "newer release"),
     ],
 )
 def test_native_fields_are_refused_by_name(tmp_path, fields, named):
