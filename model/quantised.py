@@ -42,6 +42,9 @@ def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """Codes and scales. Both keep the weight's leading axes, so they shard as it would."""
+    if weight.dim() == 3:  # an expert at a time, as the work is done on fp32 copies
+        each = [quantise(matrix, kind) for matrix in weight]
+        return torch.stack([codes for codes, _ in each]), torch.stack([scales for _, scales in each])
     leading = weight.shape[:-1]
     if kind == "float8":
         return to_float8(weight)

@@ -33,13 +33,18 @@ def target_projections(lora: LoraArgs, has_experts: bool, present: Sequence[str]
     spellings = {name: name for name in present}
     for name in present:
         spellings |= {other: name for other, ours in SPELLINGS.items() if ours == SPELLINGS.get(name)}
-    for name in lora.target_modules:
+    named = set(lora.target_modules)
+    halves = {name for name in named if SPELLINGS.get(name) in ("w1", "w3")}
+    if "gate_up_proj" in present and len({SPELLINGS[name] for name in halves}) == 2:
+        # Together, gate and up also name the matrix that joins them.
+        named = (named - (halves - spellings.keys())) | {"gate_up_proj"}
+    for name in sorted(named):
         if name not in spellings:
             hint = did_you_mean(name, spellings)
             raise SettingError(
                 "lora.target_modules", f"names {name}. Choose among {', '.join(spellings)}.{hint}"
             )
-    targets = {spellings[name] for name in lora.target_modules}
+    targets = {spellings[name] for name in named}
     if has_experts and ("w1" in targets) != ("w3" in targets):
         raise SettingError(
             "lora.target_modules",

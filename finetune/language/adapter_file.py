@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from finetune.errors import SettingError
@@ -13,7 +12,7 @@ from model.formats.adapter import UNREADABLE, AdapterTensors, Misfit
 from model.formats.names import peft_name
 from model.formats.native import from_native_rows
 from model.formats.native_adapter import describe_native
-from model.formats.peft import Unsupported, describe_peft
+from model.formats.peft import Unsupported, describe_peft, load_peft
 
 PLACES = [
     "",
@@ -32,7 +31,7 @@ def read_adapter_file(
     if file is None:
         raise SettingError("resume.path", f"is {path}, which holds neither a checkpoint nor an adapter")
     try:
-        stored = load_file(file)
+        stored = load_peft(file, model)
         is_peft = any(key.startswith("base_model.") for key in stored)
         described = describe_peft(file.parent, stored) if is_peft else describe_native(file)
     except Unsupported as error:

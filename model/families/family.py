@@ -41,6 +41,7 @@ class Family:
     network: type[Transformer] = Transformer
     own_keys: tuple[str, ...] = ()  # of a config: `read` answers for these, which are otherwise refused
     splits: tuple[str, ...] = ("tp_degree", "cp_degree", "pp_degree")  # the rest are refused by name
+    transposes_experts: bool = False  # Hugging Face keeps its fused stacks as (experts, in, out)
 
 
 def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:

@@ -15,6 +15,7 @@ from model.families.known import family_named
 from model.formats.hf import args_from_config
 from model.formats.names import hf_name, stored_names
 from model.formats.reader import WeightReader
+from model.formats.stacks import hf_shape, swap_layout
 from model.formats.tensor_file import write_json, write_stored
 from model.rope_scaling import write_hf_scaling
 
@@ -54,15 +55,19 @@ def config_from_args(args: ModelArgs) -> dict[str, Any]:
 def write_hf_model(
     folder: Path, base: WeightReader, read: Callable[[str], Tensor], dtype: torch.dtype, shard_bytes: float
 ) -> None:
+    def read_hf(name: str) -> Tensor:
+        return swap_layout(name, read(name), base.args)
+
     rename = partial(hf_name, args=base.args)
-    shards = _shards(base.shapes, dtype, shard_bytes)
+    hf_shapes = {name: hf_shape(name, shape, base.args) for name, shape in base.shapes.items()}
+    shards = _shards(hf_shapes, dtype, shard_bytes)
     if len(shards) == 1:
-        write_stored(folder / "model.safetensors", base.shapes, read, base.args, dtype, rename)
+        write_stored(folder / "model.safetensors", hf_shapes, read_hf, base.args, dtype, rename)
         return
     weight_map: dict[str, str] = {}
     for number, shapes in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_stored(folder / file, shapes, read, base.args, dtype, rename)
+        write_stored(folder / file, shapes, read_hf, base.args, dtype, rename)
         weight_map |= {rename(key): file for name in shapes for key in stored_names(name, base.args)}
     total = dtype.itemsize * sum(shape.numel() for shape in base.shapes.values())
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}

@@ -5,6 +5,12 @@ import torch
 from model.args import ModelArgs
 from model.families.known import family_named
 
+FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of model/blocks/experts.py
+
+
+def is_fused_stack(name: str) -> bool:
+    return name.removesuffix(".weight").endswith(FUSED_STACKS)
+
 
 def stored_names(name: str, args: ModelArgs) -> list[str]:
     """Every format stores the plain blocks' stack of experts as one tensor for each expert."""
@@ -20,6 +26,8 @@ def stored_shape(shape: torch.Size, args: ModelArgs) -> torch.Size:
 
 def hf_name(name: str, args: ModelArgs) -> str:
     """Only the name differs: our rows are in Hugging Face's order."""
+    if is_fused_stack(name):  # there a bare parameter, not a module
+        name = name.removesuffix(".weight")
     parts = family_named(args.family).name_parts
     renamed = ".".join(parts.get(part, part) for part in name.split("."))
     return renamed if renamed.startswith("lm_head") else f"model.{renamed}"

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from model.args import ModelError
+from model.args import ModelArgs, ModelError
 from model.formats.adapter import UNREADABLE, AdapterTensors, Described, Misfit
 from model.formats.merged import merged_reader
 from model.formats.names import peft_name, stored_names
@@ -34,9 +34,21 @@ class Adapter(NamedTuple):
     token_ids: list[int]
 
 
+def load_peft(file: Path, model: ModelArgs) -> dict[str, Tensor]:
+    """Mapped, not read. Adapters on fused experts come back stacked, as ours are."""
+    stored = load_file(file)
+    if not (model.own_blocks and model.moe):
+        return stored
+    from model.formats.peft_experts import unfolded
+
+    return unfolded(stored, model)
+
+
 def describe_peft(folder: Path, stored: Mapping[str, Tensor]) -> Described:
     """Reads adapter_config.json. Like PEFT, it refuses tensors that contradict it."""
     config = read_json(folder / "adapter_config.json")
+    if any(tensor.dim() == 3 for tensor in stored.values()):  # `load_peft` has found what these name
+        config.pop("target_parameters", None)
     for key, value in config.items():
         if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key):
             raise Unsupported(f"`{key}: {value}`")
@@ -50,7 +62,7 @@ def describe_peft(folder: Path, stored: Mapping[str, Tensor]) -> Described:
 
 
 def _ranks(stored: Mapping[str, Tensor]) -> set[int]:
-    return {len(tensor) for key, tensor in stored.items() if key.endswith(".lora_A.weight")}
+    return {tensor.size(-2) for key, tensor in stored.items() if key.endswith(".lora_A.weight")}
 
 
 def _token_ids(config: dict[str, Any]) -> list[int]:
@@ -66,7 +78,7 @@ def _token_ids(config: dict[str, Any]) -> list[int]:
 
 def read_adapter(folder: Path, base: WeightReader) -> Adapter:
     try:
-        stored = load_file(folder / "adapter_model.safetensors")  # mapped, not read
+        stored = load_peft(folder / "adapter_model.safetensors", base.args)
         described = describe_peft(folder, stored)
     except Unsupported as error:
         raise ModelError(f"{folder} sets {error}, which is not supported. Merge it with PEFT") from error

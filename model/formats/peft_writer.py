@@ -21,9 +21,17 @@ def write_peft(
     token_ids: list[int],
     base_name: str,
 ) -> None:
+    stacks: list[str] = []
+    if model.own_blocks and model.moe:
+        from model.formats.peft_experts import FoldedAdapter
+
+        trained = FoldedAdapter(trained)
+        stacks = trained.target_parameters
+
     def modules_with(part: str) -> list[str]:
         names = (name.partition(part)[0] for name in trained.shapes if part in name)
-        return sorted({hf_name(name, model).rpartition(".")[2] for name in names})
+        modules = (name for name in names if not name.endswith((".experts", ".experts.base_layer")))
+        return sorted({hf_name(name, model).rpartition(".")[2] for name in modules})
 
     alpha = float(scaling * rank)
     config: dict[str, Any] = {
@@ -35,6 +43,8 @@ def write_peft(
         "lora_dropout": 0.0 if model.moe else dropout,  # PEFT refuses dropout on experts
         "target_modules": modules_with(".lora_A"),
     }
+    if stacks:
+        config["target_parameters"] = stacks
     if token_ids:
         config["trainable_token_indices"] = dict.fromkeys(modules_with(".trained_rows"), token_ids)
     write_json(folder / "adapter_config.json", config)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from model.args import ModelArgs, ModelError
 from model.families.known import family_named, new_network
+from model.formats import stacks
 from model.formats.hf import args_from_config
-from model.formats.names import hf_name, stored_names, stored_shape
+from model.formats.names import hf_name, is_fused_stack, stored_names, stored_shape
 from model.formats.native import args_from_params, from_native_rows
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -102,6 +103,8 @@ class WeightReader:
             gate, up = fused.chunk(2, dim=1)
             return up if ".w3." in name else gate
         tensors = self._load(self._keys(name))
+        if is_fused_stack(name) and not self._native:
+            return stacks.joined(tensors, name, self.shapes[name], self.args)
         if self.args.own_blocks:
             return tensors[0]
         tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
@@ -112,6 +115,9 @@ class WeightReader:
         if self._native:
             return keys
         keys = [hf_name(key, self.args) for key in keys]
+        if keys[0] not in self._stored and is_fused_stack(name):
+            apart = stacks.keys_by_expert(keys[0], self.shapes[name][0])
+            return apart if apart[0] in self._stored else keys
         if keys[0] not in self._stored:
             for usual, other in family_named(self.args.family).other_spellings.items():
                 keys = [key.replace(usual, other) for key in keys]
@@ -152,6 +158,9 @@ class WeightReader:
             if fused_key:
                 experts, rows, columns = shape
                 expected[fused_key] = [experts, rows if ".w2." in name else 2 * rows, columns]
+            elif is_fused_stack(name) and not self._native:
+                keys = self._keys(name)
+                expected |= dict.fromkeys(keys, stacks.shape_of_each(keys, name, shape, self.args))
             else:
                 expected |= dict.fromkeys(self._keys(name), list(stored_shape(shape, self.args)))
         for key, wanted in expected.items():
