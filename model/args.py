@@ -66,7 +66,8 @@ class ModelArgs:
     moe: MoeArgs | None = None
 
     # For a family that Mistral's params.json cannot describe. Checkpoints and exports hand its config on.
-    config_json: str = ""
+    config_json: str = field(default="", compare=False)
+    wrapper: str = ""  # the `model_type` of a model for images or sound, if this is its text part
     own_blocks: bool = False  # not model/transformer.py's. They keep Hugging Face's names and layouts
     layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
     details: Any = None  # a frozen dataclass of the family's, which only its own code reads

@@ -1,10 +1,11 @@
 """Tiny random models of every family, made and run by transformers. Each switches on its oddities."""
 
 import functools
+import json
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.test_utils import MODEL_PATH
 from tests.tiny_tokenizer import write_tokenizer
@@ -25,10 +26,17 @@ SHAPE = {
 WINDOW = {"use_sliding_window": True, "sliding_window": 11}
 SHORT = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = SHORT | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# A variant's "wrapper" is the config of the model around it, less `text_config`.
+TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+MISTRAL3 = {
+    "model_type": "mistral3",
+    "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8, "patch_size": 2},
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "smollm2": {"model_type": "llama", "tie_word_embeddings": True},
     "mistral": {"sliding_window": 13, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "mistral_small": {"model_type": "mistral", "sliding_window": None, "wrapper": MISTRAL3},
     "ministral": {
         "sliding_window": 9,
         "layer_types": ["sliding_attention", "full_attention"] + ["sliding_attention"],
@@ -46,7 +54,13 @@ TOKENS = torch.randint(3, 320, (80,), generator=torch.Generator().manual_seed(0)
 def write_model(folder, family, save=None, **config):
     torch.manual_seed(0)
     config = {"model_type": family} | SHAPE | FAMILIES[family] | config
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    wrapper = config.pop("wrapper", None)
+    if wrapper:
+        tied = AutoConfig.for_model(**config).tie_word_embeddings
+        outer = AutoConfig.for_model(**{"tie_word_embeddings": tied} | wrapper, text_config=config)
+        model = AutoModelForImageTextToText.from_config(outer)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     with torch.no_grad():
         for name, param in model.named_parameters():
             param.normal_(mean=float("norm" in name), std=0.15)
@@ -60,7 +74,9 @@ def family_folder(family):
 
 
 def their_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    is_wrapped = "text_config" in json.loads((Path(folder) / "config.json").read_text())
+    auto = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from model.args import ModelArgs, ModelError
 from model.formats.reader import WeightReader, read_args, weight_file_names
 
 DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
+DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision wrapper, for exports to hand on
 
 
 @dataclass

@@ -25,8 +25,10 @@ def export_hf(
     ids = _bos_and_pad_ids(folder, tokenizer)
     generation = ids | read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
     write_json(folder / "generation_config.json", generation)
+    ids["eos_token_id"] = tokenizer.stop_ids[0]
     config |= ids
-    config["eos_token_id"] = tokenizer.stop_ids[0]
+    if args.wrapper:
+        config["text_config"] |= ids
     config["torch_dtype"] = str(weights.dtype).removeprefix("torch.")
     write_json(folder / "config.json", config)
     write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)

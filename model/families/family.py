@@ -42,6 +42,8 @@ class Family:
     own_keys: tuple[str, ...] = ()  # of a config: `read` answers for these, which are otherwise refused
     splits: tuple[str, ...] = ("tp_degree", "cp_degree", "pp_degree")  # the rest are refused by name
     transposes_experts: bool = False  # Hugging Face keeps its fused stacks as (experts, in, out)
+    # Whether transformers skips the stored tensor of this name. Exports carry such tensors through.
+    ignores: Callable[[str, ModelArgs], bool] = lambda key, args: False
 
 
 def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:

@@ -1,6 +1,7 @@
 """Reads Hugging Face's config.json: here what all families share, and in model/families/ the rest."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from model.args import MAX_LAYERS, ModelArgs, ModelError, refuse_fields, require_count
@@ -24,6 +25,8 @@ ABOUT_THE_FILES = ("transformers_version", "_name_or_path", "dtype", "torch_dtyp
 
 
 def args_from_config(config: dict[str, Any]) -> ModelArgs:
+    if config.get("text_config") and config.get("model_type") not in FAMILIES:
+        return _args_from_wrapper(config)
     name = config.get("model_type")
     if name not in FAMILIES:
         raise ModelError(f"`model_type: {name!r}` is not supported. These are: {', '.join(FAMILIES)}")
@@ -32,7 +35,7 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
         if architecture != family.architecture:
             raise ModelError(f"`architectures` names {architecture}; only {family.architecture} is known")
 
-    handed_on = {key: value for key, value in config.items() if key not in ABOUT_THE_FILES}
+    handed_on = _about_the_model(config)
     config = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | family.defaults | config
     refuse_fields(config, {key: value for key, value in NEUTRAL_VALUES.items() if key not in family.own_keys})
     n_layers = require_count("num_hidden_layers", config["num_hidden_layers"], MAX_LAYERS)
@@ -55,3 +58,18 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
     if "rope" not in own:
         shared["rope"] = read_rope(config)
     return ModelArgs(**(shared | own))
+
+
+def _args_from_wrapper(config: dict[str, Any]) -> ModelArgs:
+    from model.formats.wrapper import text_config_of
+
+    refuse_fields(config, {"quantization_config": None})
+    args = args_from_config(text_config_of(config))
+    tied = {"tie_word_embeddings": args.tied_embeddings}  # said twice, so that no tool has to guess
+    handed_on = _about_the_model(config) | tied
+    handed_on["text_config"] = _about_the_model(config["text_config"]) | tied
+    return replace(args, wrapper=config["model_type"], config_json=json.dumps(handed_on, sort_keys=True))
+
+
+def _about_the_model(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in ABOUT_THE_FILES}

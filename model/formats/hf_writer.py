@@ -1,9 +1,9 @@
 """Writes a model in Hugging Face's format: config.json, and the weights in shards."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from model.formats.hf import args_from_config
 from model.formats.names import hf_name, stored_names
 from model.formats.reader import WeightReader
 from model.formats.stacks import hf_shape, swap_layout
-from model.formats.tensor_file import write_json, write_stored
+from model.formats.tensor_file import item_bytes, write_json, write_stored
+from model.formats.wrapper import copy_processor_files, published_name
 from model.rope_scaling import write_hf_scaling
 
 
@@ -55,36 +56,44 @@ def config_from_args(args: ModelArgs) -> dict[str, Any]:
 def write_hf_model(
     folder: Path, base: WeightReader, read: Callable[[str], Tensor], dtype: torch.dtype, shard_bytes: float
 ) -> None:
+    args = base.args
+
+    def rename(name: str) -> str:
+        return _published_name(hf_name(name, args), args)
+
     def read_hf(name: str) -> Tensor:
-        return swap_layout(name, read(name), base.args)
+        return swap_layout(name, read(name), args)
 
-    rename = partial(hf_name, args=base.args)
-    hf_shapes = {name: hf_shape(name, shape, base.args) for name, shape in base.shapes.items()}
-    shards = _shards(hf_shapes, dtype, shard_bytes)
-    if len(shards) == 1:
-        write_stored(folder / "model.safetensors", hf_shapes, read_hf, base.args, dtype, rename)
-        return
+    sizes = {name: shape.numel() * dtype.itemsize for name, shape in base.shapes.items()}
+    sizes |= {key: math.prod(tensor.shape) * item_bytes(tensor.dtype) for key, tensor in base.carried.items()}
+    shards = _shards(sizes, shard_bytes)
     weight_map: dict[str, str] = {}
-    for number, shapes in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_stored(folder / file, shapes, read_hf, base.args, dtype, rename)
-        weight_map |= {rename(key): file for name in shapes for key in stored_names(name, base.args)}
-    total = dtype.itemsize * sum(shape.numel() for shape in base.shapes.values())
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    write_json(folder / "model.safetensors.index.json", index)
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        shapes = {name: hf_shape(name, base.shapes[name], args) for name in names if name in base.shapes}
+        carried = {_published_name(key, args): base.carried[key] for key in names if key in base.carried}
+        write_stored(folder / file, shapes, read_hf, args, dtype, rename, carried)
+        keys = [rename(key) for name in shapes for key in stored_names(name, args)]
+        weight_map |= dict.fromkeys([*keys, *carried], file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+    if args.wrapper:
+        copy_processor_files(base.folder, folder)
 
 
-def _shards(
-    shapes: Mapping[str, torch.Size], dtype: torch.dtype, shard_bytes: float
-) -> list[dict[str, torch.Size]]:
+def _published_name(key: str, args: ModelArgs) -> str:
+    return published_name(key, args.wrapper) if args.wrapper else key
+
+
+def _shards(sizes: Mapping[str, int], shard_bytes: float) -> list[list[str]]:
     """A tensor that is larger than `shard_bytes` gets a shard to itself."""
-    shards: list[dict[str, torch.Size]] = []
+    shards: list[list[str]] = []
     room = 0.0
-    for name, shape in shapes.items():
-        size = shape.numel() * dtype.itemsize
+    for name, size in sizes.items():
         if size > room:
-            shards.append({})
+            shards.append([])
             room = shard_bytes
-        shards[-1][name] = shape
+        shards[-1].append(name)
         room -= size
     return shards

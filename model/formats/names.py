@@ -30,7 +30,11 @@ def hf_name(name: str, args: ModelArgs) -> str:
         name = name.removesuffix(".weight")
     parts = family_named(args.family).name_parts
     renamed = ".".join(parts.get(part, part) for part in name.split("."))
-    return renamed if renamed.startswith("lm_head") else f"model.{renamed}"
+    return renamed if renamed.startswith("lm_head") else text_prefix(args) + renamed
+
+
+def text_prefix(args: ModelArgs) -> str:
+    return "model.language_model." if args.wrapper else "model."
 
 
 def peft_name(name: str, model: ModelArgs) -> str:

@@ -19,7 +19,7 @@ from model.formats.native import (
     args_from_params,
     to_native_rows,
 )
-from model.formats.reader import WeightReader
+from model.formats.reader import CARRIED_PREFIX, WeightReader
 from model.formats.tensor_file import Tensors, write_stored
 
 
@@ -61,7 +61,12 @@ def write_native_model(
         source = name if name in base.shapes else "tok_embeddings.weight"
         return _in_native_order(name, read(source), base.args)
 
-    write_stored(path, shapes, read_native, base.args, dtype)
+    carried = {CARRIED_PREFIX + name: tensor for name, tensor in base.carried.items()}
+    write_stored(path, shapes, read_native, base.args, dtype, str, carried)
+    if base.args.wrapper:
+        from model.formats.wrapper import copy_processor_files
+
+        copy_processor_files(base.folder, path.parent)
 
 
 def write_native_adapter(
@@ -78,4 +83,4 @@ def write_native_adapter(
     header = {"rank": rank, "scaling": scaling, "folded_into_B": folded, "token_ids": token_ids}
     metadata = {key: json.dumps(value) for key, value in header.items()}
     # mistral-inference refuses an adapter whose dtype is not the model's.
-    write_stored(path, trained.shapes, read, base.args, base.dtype, str, **metadata)
+    write_stored(path, trained.shapes, read, base.args, base.dtype, str, None, **metadata)

@@ -45,6 +45,10 @@ def write_peft(
     }
     if stacks:
         config["target_parameters"] = stacks
+    if model.wrapper and config["target_modules"]:
+        from model.formats.wrapper import text_modules
+
+        config["target_modules"] = text_modules(config["target_modules"])
     if token_ids:
         config["trainable_token_indices"] = dict.fromkeys(modules_with(".trained_rows"), token_ids)
     write_json(folder / "adapter_config.json", config)

@@ -1,6 +1,8 @@
 """A model folder in either format: its description, and its tensors one at a time."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +14,12 @@ from model.args import ModelArgs, ModelError
 from model.families.known import family_named, new_network
 from model.formats import stacks
 from model.formats.hf import args_from_config
-from model.formats.names import hf_name, is_fused_stack, stored_names, stored_shape
+from model.formats.names import hf_name, is_fused_stack, stored_names, stored_shape, text_prefix
 from model.formats.native import args_from_params, from_native_rows
 
 MAX_JSON_BYTES = 64 * 2**20
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+CARRIED_PREFIX = "carried."  # in our own checkpoints
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -75,8 +78,17 @@ def parameter_shapes(args: ModelArgs) -> dict[str, torch.Size]:
 
 class _Stored(NamedTuple):
     path: Path
+    key: str  # as the file spells it
     shape: list[int]
     dtype: str
+
+
+class Carried(NamedTuple):
+    """A tensor that we do not run, such as a vision tower's. Whole models that we write hold it unchanged."""
+
+    shape: list[int]
+    dtype: str  # safetensors' code
+    read: Callable[[], Tensor]
 
 
 class WeightReader:
@@ -88,6 +100,7 @@ class WeightReader:
         self.shapes = parameter_shapes(self.args)
         self._native = is_native(folder)
         self._stored: dict[str, _Stored] = {}
+        self.carried: dict[str, Carried] = {}  # by Hugging Face's names
         for file_name in weight_file_names(folder):
             self._read_header(folder / file_name)
         self._check_headers()
@@ -97,7 +110,7 @@ class WeightReader:
     def read(self, name: str) -> Tensor:
         fused_key = self._fused_key(name)
         if fused_key:
-            fused = self._load([fused_key])[0]
+            fused = self._load_one(fused_key)
             if ".w2." in name:
                 return fused
             gate, up = fused.chunk(2, dim=1)
@@ -129,7 +142,7 @@ class WeightReader:
             return None
         layer = name.split(".")[1]
         projection = "down_proj" if ".w2." in name else "gate_up_proj"
-        key = f"model.layers.{layer}.mlp.experts.{projection}"
+        key = f"{text_prefix(self.args)}layers.{layer}.mlp.experts.{projection}"
         return key if key in self._stored else None
 
     def _load(self, keys: list[str]) -> list[Tensor]:
@@ -137,8 +150,12 @@ class WeightReader:
         tensors: dict[str, Tensor] = {}
         for path in {self._stored[key].path for key in keys}:
             with safe_open(path, "pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in keys if self._stored[key].path == path}
+                here = [key for key in keys if self._stored[key].path == path]
+                tensors |= {key: file.get_tensor(self._stored[key].key) for key in here}
         return [tensors[key] for key in keys]
+
+    def _load_one(self, key: str) -> Tensor:
+        return self._load([key])[0]
 
     def _read_header(self, path: Path) -> None:
         if not path.is_file():
@@ -147,9 +164,24 @@ class WeightReader:
             with safe_open(path, "pt") as file:
                 for key in file.offset_keys():
                     header = file.get_slice(key)
-                    self._stored[key] = _Stored(path, header.get_shape(), header.get_dtype())
+                    stored = _Stored(path, key, header.get_shape(), header.get_dtype())
+                    self._stored[self._loaded_name(key)] = stored
         except SafetensorError as error:
             raise ModelError(f"{path} is damaged ({error}). Download it again") from error
+
+    def _loaded_name(self, key: str) -> str:
+        if not self.args.wrapper:
+            return key
+        from model.formats.wrapper import loaded_name
+
+        return loaded_name(key)
+
+    def _is_carried(self, key: str) -> bool:
+        if self._native:
+            return key.startswith(CARRIED_PREFIX)
+        if self.args.wrapper and not key.startswith((text_prefix(self.args), "lm_head.")):
+            return True
+        return family_named(self.args.family).ignores(key, self.args)
 
     def _check_headers(self) -> None:
         expected: dict[str, list[int]] = {}
@@ -166,16 +198,21 @@ class WeightReader:
         for key, wanted in expected.items():
             if key not in self._stored:
                 raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
-            path, found, dtype = self._stored[key]
+            path, _, found, dtype = self._stored[key]
             if found != wanted or dtype not in STORED_DTYPES:
                 raise ModelError(f"{path}: {key} is {dtype} {found}; expected {wanted} in 16 or 32 bits")
 
         head = self._keys("output.weight")[0]
         embeddings = self._keys("tok_embeddings.weight")[0]
         for key in sorted(self._stored.keys() - expected.keys()):
-            if key == head and not torch.equal(*self._load([head, embeddings])):
-                raise ModelError(f"{self.folder} says that the embeddings are tied, but {head} differs")
-            if key != head and not key.endswith("rotary_emb.inv_freq"):  # old files store this constant
+            stored = self._stored[key]
+            if key == head:
+                if not torch.equal(*self._load([head, embeddings])):
+                    raise ModelError(f"{self.folder} says that the embeddings are tied, but {head} differs")
+            elif self._is_carried(key):
+                name = key.removeprefix(CARRIED_PREFIX)
+                self.carried[name] = Carried(stored.shape, stored.dtype, partial(self._load_one, key))
+            elif not key.endswith("rotary_emb.inv_freq"):  # old files store this constant
                 raise ModelError(
-                    f"{self.folder} holds the tensor {key}, which this architecture has no use for"
+                    f"{self.folder} holds the tensor {stored.key}, which this architecture has no use for"
                 )

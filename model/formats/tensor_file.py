@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from model.args import ModelArgs
 from model.formats.names import stored_names, stored_shape
-from model.formats.reader import STORED_DTYPES
+from model.formats.reader import STORED_DTYPES, Carried
 
 WEIGHTS_VERSION = 1
 
@@ -26,32 +27,54 @@ class Tensors(Protocol):
     def read(self, name: str, /) -> Tensor: ...
 
 
+def item_bytes(code: str) -> int:
+    """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
+    bits = re.search(r"\d+", code)
+    return int(bits.group()) // 8 if bits else 1
+
+
 def write_tensors(
     path: Path,
     shapes: Mapping[str, Sequence[int]],
     dtype: torch.dtype,
     tensors: Iterable[tuple[str, Tensor]],
     metadata: Mapping[str, str],
+    carried: Mapping[str, Carried] | None = None,
 ) -> None:
-    """`tensors` must come in the order of `shapes`."""
+    """`tensors` must come in the order of `shapes`. Those that are `carried` keep their own dtypes."""
+    carried = carried or {}
     code = next(code for code, stored in STORED_DTYPES.items() if stored == dtype)
+    listed = {name: (code, list(shape)) for name, shape in shapes.items()}
+    listed |= {name: (tensor.dtype, tensor.shape) for name, tensor in carried.items()}
+    # With the widest numbers first, every tensor is aligned for readers that map the file.
+    order = sorted(listed, key=lambda name: -item_bytes(listed[name][0]))
+
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
-    for name, shape in shapes.items():
+    for name in order:
+        own_code, shape = listed[name]
         start = end
-        end += math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
+        end += math.prod(shape) * item_bytes(own_code)
+        header[name] = {"dtype": own_code, "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)  # aligns the data, for readers that map the file
+    encoded += b" " * (-len(encoded) % 8)
 
+    checked = _checked(shapes, tensors)
     with path.open("xb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for (name, shape), (given_name, tensor) in zip(shapes.items(), tensors, strict=True):
-            if (name, list(shape)) != (given_name, list(tensor.shape)):
-                raise ValueError(f"Expected {name} {list(shape)}, got {given_name} {list(tensor.shape)}")
-            file.write(tensor.detach().to("cpu", dtype).contiguous().view(torch.uint8).numpy().data)
+        for name in order:
+            tensor = carried[name].read() if name in carried else next(checked).detach().to("cpu", dtype)
+            file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        next(checked, None)  # raises if more were given
         file.flush()
         os.fsync(file.fileno())
+
+
+def _checked(shapes: Mapping[str, Sequence[int]], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Tensor]:
+    for (name, shape), (given_name, tensor) in zip(shapes.items(), tensors, strict=True):
+        if (name, list(shape)) != (given_name, list(tensor.shape)):
+            raise ValueError(f"Expected {name} {list(shape)}, got {given_name} {list(tensor.shape)}")
+        yield tensor
 
 
 def write_stored(
@@ -61,6 +84,7 @@ def write_stored(
     model: ModelArgs,
     dtype: torch.dtype,
     rename: Callable[[str], str] = str,
+    carried: Mapping[str, Carried] | None = None,
     **metadata: str,
 ) -> None:
     """Writes tensors as every format stores them, with each stack of experts taken apart."""
@@ -75,7 +99,8 @@ def write_stored(
         for name, shape in shapes.items()
         for key in stored_names(name, model)
     }
-    write_tensors(path, stored, dtype, tensors(), {"lean_finetune_version": str(WEIGHTS_VERSION), **metadata})
+    metadata = {"lean_finetune_version": str(WEIGHTS_VERSION), **metadata}
+    write_tensors(path, stored, dtype, tensors(), metadata, carried)
 
 
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:

@@ -93,7 +93,7 @@ def test_mistral_without_a_window_field_has_one(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gemma3"}, "gemma3"),
+        ({"model_type": "gemma3n"}, "gemma3n"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
