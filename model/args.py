@@ -69,6 +69,7 @@ class ModelArgs:
     config_json: str = field(default="", compare=False)
     wrapper: str = ""  # the `model_type` of a model for images or sound, if this is its text part
     own_blocks: bool = False  # not model/transformer.py's. They keep Hugging Face's names and layouts
+    sinks: bool = False  # whether attention has them: see model/blocks/sinks.py
     layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
     details: Any = None  # a frozen dataclass of the family's, which only its own code reads
 

@@ -69,7 +69,7 @@ def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield stop - start, path
 
 
-def _for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The one GPU kernel that takes a mask, or any dtype, with no square of scores lacks grouped queries."""
     copies = q.size(1) // k.size(1)
     if not q.is_cuda or copies == 1:
@@ -79,7 +79,7 @@ def _for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def one_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.dtype != torch.bfloat16:
-        k, v = _for_every_head(q, k, v)
+        k, v = for_every_head(q, k, v)
     with sdpa_kernel(SAFE_KERNELS):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
@@ -119,7 +119,7 @@ class PlainKernel:
     def _with_mask(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Newest token first, so that every run of queries has the same mask: a corner of `band`."""
         q, k, v = (_heads_first(x.flip(0)) for x in (q, k, v))
-        k, v = _for_every_head(q, k, v)
+        k, v = for_every_head(q, k, v)
         outputs, first = [], 0
         for queries in q.split(MASKED_QUERIES, 2):
             count = queries.size(2)

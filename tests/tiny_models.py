@@ -47,6 +47,13 @@ FAMILIES = {
     "qwen3_moe": WINDOW
     | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
     "smollm3": WINDOW | {"no_rope_layer_interval": 2},
+    "gpt_oss": {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 11,
+        "swiglu_limit": 1.0,
+        "rope_parameters": SHORT | {"rope_type": "yarn", "truncate": False},
+    },
 }
 TOKENS = torch.randint(3, 320, (80,), generator=torch.Generator().manual_seed(0))
 

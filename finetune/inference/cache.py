@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.data.tree import grow_tree
 from model.attention import Attend, Layout, lay_out, to_device
+from model.blocks.sinks import attend_to_cache, attend_with_sinks
 
 GROWTH = 128  # positions added to a full cache
 # cuDNN would plan again for each new length.
@@ -46,9 +47,18 @@ class KeyValueCache:
         layout.attend = [partial(self._fill, i, kernel, on_device) for i, kernel in enumerate(layout.attend)]
         return to_device(tokens, self.device), layout, to_device(rows, self.device)
 
-    def _fill(self, layer: int, kernel: Attend, places: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _fill(
+        self,
+        layer: int,
+        kernel: Attend,
+        places: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         self.layers[layer] = torch.cat([k, v])[:, :, places].transpose(1, 2)
-        return kernel(q, k, v)
+        return kernel(q, k, v) if sinks is None else attend_with_sinks(kernel, q, k, v, sinks)
 
     def keep(self, sequences: list[int]) -> None:
         if len(sequences) < len(self.lengths):
@@ -70,7 +80,15 @@ class KeyValueCache:
         return to_device(np.array(tokens), self.device), Layout(positions, attend), rows
 
     def _attend(
-        self, layer: int, rows: Tensor, positions: Tensor, seen: Tensor, q: Tensor, k: Tensor, v: Tensor
+        self,
+        layer: int,
+        rows: Tensor,
+        positions: Tensor,
+        seen: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if seen.size(-1) > self.layers[layer].size(3):
             self.layers[layer] = F.pad(self.layers[layer], (0, 0, 0, GROWTH))
@@ -78,6 +96,9 @@ class KeyValueCache:
         keys, values = self.layers[layer][:, :, :, : seen.size(-1)]
         # The heads that share a key head act as its several queries, so no key is repeated.
         queries = q[0].transpose(0, 1).unflatten(1, (keys.size(1), -1))
-        with sdpa_kernel(KERNELS):
-            mixed = F.scaled_dot_product_attention(queries, keys, values, seen)
+        if sinks is None:
+            with sdpa_kernel(KERNELS):
+                mixed = F.scaled_dot_product_attention(queries, keys, values, seen)
+        else:
+            mixed = attend_to_cache(queries, keys, values, seen, sinks)
         return mixed.flatten(1, 2).transpose(0, 1)[None]

@@ -25,7 +25,8 @@ class CompiledPasses(Passes):
 
     def __post_init__(self) -> None:
         self.has_flex = has_flex_attention(self.device)
-        self.has_cudnn = has_cudnn_kernel(self.device, self.dtype, self.model.args.head_dim)
+        args = self.model.args
+        self.has_cudnn = has_cudnn_kernel(self.device, self.dtype, args.head_dim) and not args.sinks
 
     def padded_length(self, tokens: int) -> int:
         multiple = math.lcm(self.parallel.degrees.cp, FLEX_BLOCK)

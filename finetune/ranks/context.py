@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from finetune.records import Batch
 from model.attention import Attend, Layout
+from model.blocks.sinks import attend_with_sinks
 
 
 @dataclass
@@ -37,14 +38,17 @@ class _OverAllTokens:
         tokens_by_rank = x[0].unflatten(1, (self.mesh.size(), -1)).transpose(0, 1)
         return self._trade(tokens_by_rank).flatten(0, 1)[None]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         ranks = self.mesh.size()
         copies = ranks // math.gcd(ranks, k.size(1))
         if copies > 1:  # too few key heads to go round
             k = k.repeat_interleave(copies, 1)
             v = v.repeat_interleave(copies, 1)
-        output = self.attend(self._to_own_heads(q), self._to_own_heads(k), self._to_own_heads(v))
-        return self._to_own_tokens(output)
+        q, k, v = self._to_own_heads(q), self._to_own_heads(k), self._to_own_heads(v)
+        if sinks is None:
+            return self._to_own_tokens(self.attend(q, k, v))
+        own_sinks = sinks.chunk(ranks)[self.mesh.get_local_rank()]
+        return self._to_own_tokens(attend_with_sinks(self.attend, q, k, v, own_sinks))
 
 
 def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, Layout]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from model.attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
 from model.kernels.cudnn_attention import LONG_DOCUMENT, long_document
@@ -64,10 +64,14 @@ class FlexKernel:
         lengths = (starts.size(0), starts.size(0))
         return BlockMask(lengths, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees, **self.blocks)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        output = flex_attention(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
-        assert isinstance(output, Tensor)
-        return output
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        options: Any = {"block_mask": self.mask, "enable_gqa": True, "kernel_options": FLEX_OPTIONS}
+        if sinks is None:
+            return flex_attention(q, k, v, **options)
+        output, sums = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
+        assert sums.lse is not None
+        share_of_keys = torch.sigmoid(sums.lse - sinks[:, None])  # the sink takes the rest of the softmax
+        return (output * share_of_keys[..., None]).to(q.dtype)
 
 
 def _block_lists(starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:

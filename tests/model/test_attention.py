@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from model.attention import FLEX_BLOCK, lay_out, one_document
+from model.blocks.sinks import attend_with_sinks
 from model.kernels.flex_attention import lay_out_tuned
 from tests.build.test_speedups import Tensors
 
@@ -29,9 +30,13 @@ def dense_mask(positions, window):
     return mask
 
 
-def written_out(q, k, v, mask):
+def written_out(q, k, v, mask, sinks=None):
     k, v = (x.repeat_interleave(q.size(1) // k.size(1), 1) for x in (k, v))
-    return (q @ k.mT / q.size(-1) ** 0.5).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+    scores = (q @ k.mT / q.size(-1) ** 0.5).masked_fill(~mask, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1) @ v
+    scores = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., :-1] @ v
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -43,15 +48,21 @@ def test_the_plain_kernel_on_random_forests(monkeypatch, seed):
     q, k, v = (torch.randn(1, heads, len(positions), 8, requires_grad=True) for heads in (4, 2, 2))
     (attend,) = lay_out(positions, (window,), CPU, torch.float32).attend
     assert (attend is one_document) == (seed in (0, 2))
-    got, wanted = attend(q, k, v), written_out(q, k, v, dense_mask(positions, window))
+    mask, sinks = dense_mask(positions, window), torch.randn(4, requires_grad=True)
+    assert_same_with_gradients(attend(q, k, v), written_out(q, k, v, mask), (q, k, v))
+    with_sinks = attend_with_sinks(attend, q, k, v, sinks)
+    assert_same_with_gradients(with_sinks, written_out(q, k, v, mask, sinks), (q, k, v, sinks))
+
+
+def assert_same_with_gradients(got, wanted, inputs):
     torch.testing.assert_close(got, wanted)
     upstream = torch.randn_like(got)
-    grads = [torch.autograd.grad(output, (q, k, v), upstream) for output in (got, wanted)]
-    torch.testing.assert_close(*grads)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (got, wanted)))
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize("shape", ["window", "long prefix"])
-def test_the_plain_kernel_takes_memory_in_line_with_the_tokens(shape):
+def test_the_plain_kernel_takes_memory_in_line_with_the_tokens(shape, has_sinks):
     def peak(tokens):
         second_branch = np.arange(tokens // 2, 3 * tokens // 4)
         positions = np.concatenate([np.arange(3 * tokens // 4), second_branch])
@@ -59,7 +70,8 @@ def test_the_plain_kernel_takes_memory_in_line_with_the_tokens(shape):
         q, k, v = (torch.randn(1, heads, tokens, 8, requires_grad=True) for heads in (2, 1, 1))
         with Tensors() as seen:
             (attend,) = lay_out(positions, (window,), CPU, torch.float32).attend
-            attend(q, k, v).sum().backward()
+            output = attend_with_sinks(attend, q, k, v, torch.ones(2)) if has_sinks else attend(q, k, v)
+            output.sum().backward()
         return seen.peak
 
     assert peak(8192) < 4.4 * peak(2048)
