@@ -8,6 +8,10 @@ class ModelError(ValueError):
     """A model that cannot be run as its files describe it."""
 
 
+class QuantisationError(ModelError):
+    """Weights in a form that cannot be trained, whichever code runs the model."""
+
+
 @dataclass(frozen=True)
 class RopeArgs:
     theta: float = 1e4
@@ -103,7 +107,7 @@ MAX_LAYERS = 4096
 
 def require_count(name: str, value: Any, most: int = 2**31) -> int:
     if type(value) is not int or not 1 <= value <= most:
-        raise ModelError(f"`{name}` must be a whole number from 1 to {most}, not {value!r}")
+        raise ModelError(f"`{name}` must be a whole number from 1 to {most}, not {value!r:.80}")
     return value
 
 
@@ -111,4 +115,6 @@ def refuse_fields(fields: dict[str, Any], harmless: dict[str, Any]) -> None:
     """Refuse each field that is neither absent, null nor at the value which leaves the maths alone."""
     for name, neutral in harmless.items():
         if fields.get(name) not in (None, neutral):
-            raise ModelError(f"`{name}: {fields[name]!r}` changes the maths in a way that is not supported")
+            raise ModelError(
+                f"`{name}: {fields[name]!r:.80}` changes the maths in a way that is not supported"
+            )

@@ -15,10 +15,11 @@ from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
 from finetune.data_args import DataArgs
 from finetune.errors import SettingError, UserError
 from model.args import ModelArgs, ModelError
-from model.formats.reader import WeightReader, read_args, weight_file_names
+from model.formats.reader import QUANTISATION_FILES, WeightReader, read_args, weight_file_names
 
 DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
 DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision wrapper, for exports to hand on
+DESCRIPTION_FILES += QUANTISATION_FILES
 
 
 @dataclass

@@ -10,7 +10,8 @@ from torch import Tensor
 from finetune.build.hub import as_user_errors
 from finetune.diffusion.pipeline import Pipeline
 from finetune.errors import UserError
-from model.formats.reader import STORED_DTYPES, read_json
+from model.formats.reader import read_json
+from model.formats.stored import STORED_DTYPES
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

@@ -13,6 +13,7 @@ from finetune.data.dataset import load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
 from model.families.known import new_network
+from model.formats.reader import quantisation_of
 
 
 @dataclass
@@ -52,6 +53,12 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
     datasets = load_datasets(args, tokenizer)
 
     notices = list(tokenizer.notices)
+    quantisation = quantisation_of(source.folder)
+    if quantisation and not args.base_dtype:
+        notices.append(
+            f"The model's {quantisation.name} weights are widened to train on, and exports are unquantised. "
+            "With LoRA, `base_dtype: float8` or `nf4` keeps them small."
+        )
     longest = max(int(data.sizes.max()) for data in datasets.train)
     if source.args.max_positions and longest > source.args.max_positions:
         notices.append(

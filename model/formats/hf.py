@@ -19,9 +19,9 @@ NEUTRAL_VALUES = {
     "output_router_logits": False,  # asks for the load-balancing loss
     "llama_4_scaling_beta": None,
     "per_layer_config": {},
-    "quantization_config": None,
 }
-ABOUT_THE_FILES = ("transformers_version", "_name_or_path", "dtype", "torch_dtype")
+QUANTISATION_KEYS = ("quantization", "quantization_config", "compression_config")  # the reader checks these
+ABOUT_THE_FILES = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", *QUANTISATION_KEYS)
 
 
 def args_from_config(config: dict[str, Any]) -> ModelArgs:
@@ -63,7 +63,6 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
 def _args_from_wrapper(config: dict[str, Any]) -> ModelArgs:
     from model.formats.wrapper import text_config_of
 
-    refuse_fields(config, {"quantization_config": None})
     args = args_from_config(text_config_of(config))
     tied = {"tie_word_embeddings": args.tied_embeddings}  # said twice, so that no tool has to guess
     handed_on = _about_the_model(config) | tied

@@ -23,6 +23,12 @@ NEUTRAL_VALUES = {"activation": "silu", "model_type": "transformer", "causal": T
 def args_from_params(params: dict[str, Any]) -> ModelArgs:
     if params.get(OUR_KEY, {}).get("version") == CONFIG_VERSION:
         return args_from_config(params[OUR_KEY]["config"])
+    for key in ("llama_4_scaling", "vision_encoder", "quantization"):
+        if params.get(key):
+            raise ModelError(
+                f"a model with `{key}` is read only in Hugging Face's format. "
+                "Use its config.json and model*.safetensors, which Mistral publishes beside this file"
+            )
     refuse_fields(params, dict.fromkeys(params.keys() - KNOWN_KEYS) | NEUTRAL_VALUES)
     n_layers = require_count("n_layers", params["n_layers"], MAX_LAYERS)
     window = params.get("sliding_window") or params.get("_sliding_window")

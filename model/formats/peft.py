@@ -51,7 +51,7 @@ def describe_peft(folder: Path, stored: Mapping[str, Tensor]) -> Described:
         config.pop("target_parameters", None)
     for key, value in config.items():
         if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key):
-            raise Unsupported(f"`{key}: {value}`")
+            raise Unsupported(f"`{key}: {value!s:.80}`")
     rank = config["r"]
     if _ranks(stored) - {rank}:
         raise ValueError(f"adapter_config.json gives the rank {rank}, which its tensors do not have")
@@ -72,7 +72,7 @@ def _token_ids(config: dict[str, Any]) -> list[int]:
         return list(given)
     first, *others = given.values()
     if any(ids != first for ids in others):
-        raise Unsupported(f"`trainable_token_indices: {given}`")
+        raise Unsupported(f"`trainable_token_indices: {given!s:.80}`")
     return list(first)
 
 

@@ -1,24 +1,28 @@
 """A model folder in either format: its description, and its tensors one at a time."""
 
 import json
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from model.args import ModelArgs, ModelError
+from model.args import ModelArgs, ModelError, QuantisationError
 from model.families.known import family_named, new_network
 from model.formats import stacks
-from model.formats.hf import args_from_config
+from model.formats.hf import QUANTISATION_KEYS, args_from_config
 from model.formats.names import hf_name, is_fused_stack, stored_names, stored_shape, text_prefix
 from model.formats.native import args_from_params, from_native_rows
+from model.formats.stored import STORED_DTYPES, Stored, load, read_header
+
+if TYPE_CHECKING:
+    from model.formats.quantisation import Quantisation
 
 MAX_JSON_BYTES = 64 * 2**20
-STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+MAX_REFUSAL = 400  # characters
+QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 CARRIED_PREFIX = "carried."  # in our own checkpoints
 
 
@@ -48,15 +52,50 @@ def read_args(folder: Path) -> ModelArgs:
     path = folder / ("params.json" if native else "config.json")
     if not path.is_file():
         raise ModelError(f"{folder} holds no model: it has neither config.json nor params.json")
+    quantisation_of(folder)  # first, as that refusal holds for any family
     fields = read_json(path)
-    try:
+    with _blaming(path):
         return args_from_params(fields) if native else args_from_config(fields)
+
+
+def quantisation_of(folder: Path) -> "Quantisation | None":
+    """How the weights were published, if not in 16 or 32 bits. Refuses a kind that cannot be read."""
+    path = folder / "config.json"
+    if is_native(folder):
+        return None
+    for name in QUANTISATION_FILES:
+        if (folder / name).is_file():
+            from model.formats.quantisation import side_file_refusal
+
+            raise side_file_refusal(folder / name, read_json(folder / name))
+    config = read_json(path)
+    with _blaming(path):
+        for part in (config, config.get("text_config") or {}):
+            for key in filter(part.get, QUANTISATION_KEYS):
+                from model.formats.quantisation import read_quantisation
+
+                return read_quantisation(folder, config, key, part[key])
+    return None
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except QuantisationError:
+        raise
     except KeyError as error:
-        raise ModelError(f"{path} lacks the field {error}") from error
+        raise ModelError(f"{path} lacks the field {_shortened(error)}") from error
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from error
-    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
-        raise ModelError(f"{path} has a field of the wrong kind: {error}") from error
+        raise ModelError(f"{path}: {_shortened(error)}") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+        raise ModelError(f"{path} has a field of the wrong kind: {_shortened(error)}") from error
+
+
+def _shortened(error: Exception) -> str:
+    """A message may quote a value of any size. The field's name comes before it, and the mend after."""
+    text = str(error)
+    return text if len(text) <= MAX_REFUSAL else f"{text[:120]} ... {text[120 - MAX_REFUSAL :]}"
 
 
 def weight_file_names(folder: Path) -> list[str]:
@@ -76,21 +115,6 @@ def parameter_shapes(args: ModelArgs) -> dict[str, torch.Size]:
         return {name: param.shape for name, param in new_network(args).named_parameters()}
 
 
-class _Stored(NamedTuple):
-    path: Path
-    key: str  # as the file spells it
-    shape: list[int]
-    dtype: str
-
-
-class Carried(NamedTuple):
-    """A tensor that we do not run, such as a vision tower's. Whole models that we write hold it unchanged."""
-
-    shape: list[int]
-    dtype: str  # safetensors' code
-    read: Callable[[], Tensor]
-
-
 class WeightReader:
     """Tensors under our names and in our layout. Opening checks every name and shape in the headers."""
 
@@ -99,10 +123,9 @@ class WeightReader:
         self.args = read_args(folder)
         self.shapes = parameter_shapes(self.args)
         self._native = is_native(folder)
-        self._stored: dict[str, _Stored] = {}
-        self.carried: dict[str, Carried] = {}  # by Hugging Face's names
-        for file_name in weight_file_names(folder):
-            self._read_header(folder / file_name)
+        self._stored = self._read_headers()
+        # What we do not run, such as a vision tower, by Hugging Face's names. Whole models hand it on.
+        self.carried: dict[str, Stored] = {}
         self._check_headers()
         embeddings = self._keys("tok_embeddings.weight")[0]
         self.dtype = STORED_DTYPES[self._stored[embeddings].dtype]
@@ -110,7 +133,7 @@ class WeightReader:
     def read(self, name: str) -> Tensor:
         fused_key = self._fused_key(name)
         if fused_key:
-            fused = self._load_one(fused_key)
+            fused = self._load([fused_key])[0]
             if ".w2." in name:
                 return fused
             gate, up = fused.chunk(2, dim=1)
@@ -146,35 +169,22 @@ class WeightReader:
         return key if key in self._stored else None
 
     def _load(self, keys: list[str]) -> list[Tensor]:
-        # Opened anew each time: an open file would keep every page that was read in this process's memory.
-        tensors: dict[str, Tensor] = {}
-        for path in {self._stored[key].path for key in keys}:
-            with safe_open(path, "pt") as file:
-                here = [key for key in keys if self._stored[key].path == path]
-                tensors |= {key: file.get_tensor(self._stored[key].key) for key in here}
-        return [tensors[key] for key in keys]
+        return load([self._stored[key] for key in keys])
 
-    def _load_one(self, key: str) -> Tensor:
-        return self._load([key])[0]
+    def _read_headers(self) -> dict[str, Stored]:
+        """By the names that transformers gives the tensors once it has loaded them."""
+        files = [self.folder / name for name in weight_file_names(self.folder)]
+        stored = {tensor.key: tensor for file in files for tensor in read_header(file)}
+        if self.args.wrapper:
+            from model.formats.wrapper import loaded_name
 
-    def _read_header(self, path: Path) -> None:
-        if not path.is_file():
-            raise ModelError(f"{path} is missing. Only safetensors weights are read, never .bin or .pth")
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.offset_keys():
-                    header = file.get_slice(key)
-                    stored = _Stored(path, key, header.get_shape(), header.get_dtype())
-                    self._stored[self._loaded_name(key)] = stored
-        except SafetensorError as error:
-            raise ModelError(f"{path} is damaged ({error}). Download it again") from error
+            stored = {loaded_name(key): tensor for key, tensor in stored.items()}
+        quantisation = quantisation_of(self.folder)
+        if quantisation:
+            from model.formats.dequantise import dequantised
 
-    def _loaded_name(self, key: str) -> str:
-        if not self.args.wrapper:
-            return key
-        from model.formats.wrapper import loaded_name
-
-        return loaded_name(key)
+            stored = dequantised(stored, quantisation)
+        return stored
 
     def _is_carried(self, key: str) -> bool:
         if self._native:
@@ -198,7 +208,7 @@ class WeightReader:
         for key, wanted in expected.items():
             if key not in self._stored:
                 raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
-            path, _, found, dtype = self._stored[key]
+            path, _, found, dtype, *_ = self._stored[key]
             if found != wanted or dtype not in STORED_DTYPES:
                 raise ModelError(f"{path}: {key} is {dtype} {found}; expected {wanted} in 16 or 32 bits")
 
@@ -210,8 +220,7 @@ class WeightReader:
                 if not torch.equal(*self._load([head, embeddings])):
                     raise ModelError(f"{self.folder} says that the embeddings are tied, but {head} differs")
             elif self._is_carried(key):
-                name = key.removeprefix(CARRIED_PREFIX)
-                self.carried[name] = Carried(stored.shape, stored.dtype, partial(self._load_one, key))
+                self.carried[key.removeprefix(CARRIED_PREFIX)] = stored
             elif not key.endswith("rotary_emb.inv_freq"):  # old files store this constant
                 raise ModelError(
                     f"{self.folder} holds the tensor {stored.key}, which this architecture has no use for"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from model.args import ModelArgs
 from model.formats.names import stored_names, stored_shape
-from model.formats.reader import STORED_DTYPES, Carried
+from model.formats.stored import STORED_DTYPES, Stored, load_as_declared
 
 WEIGHTS_VERSION = 1
 
@@ -39,7 +39,7 @@ def write_tensors(
     dtype: torch.dtype,
     tensors: Iterable[tuple[str, Tensor]],
     metadata: Mapping[str, str],
-    carried: Mapping[str, Carried] | None = None,
+    carried: Mapping[str, Stored] | None = None,
 ) -> None:
     """`tensors` must come in the order of `shapes`. Those that are `carried` keep their own dtypes."""
     carried = carried or {}
@@ -63,7 +63,10 @@ def write_tensors(
     with path.open("xb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name in order:
-            tensor = carried[name].read() if name in carried else next(checked).detach().to("cpu", dtype)
+            if name in carried:
+                tensor = load_as_declared(carried[name])
+            else:
+                tensor = next(checked).detach().to("cpu", dtype)
             file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         next(checked, None)  # raises if more were given
         file.flush()
@@ -84,7 +87,7 @@ def write_stored(
     model: ModelArgs,
     dtype: torch.dtype,
     rename: Callable[[str], str] = str,
-    carried: Mapping[str, Carried] | None = None,
+    carried: Mapping[str, Stored] | None = None,
     **metadata: str,
 ) -> None:
     """Writes tensors as every format stores them, with each stack of experts taken apart."""
