@@ -75,6 +75,7 @@ class ModelArgs:
     own_blocks: bool = False  # not model/transformer.py's. They keep Hugging Face's names and layouts
     sinks: bool = False  # whether attention has them: see model/blocks/sinks.py
     layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
+    length_limit: int | None = None  # beyond it LongRoPE switches factors, so longer samples are refused
     details: Any = None  # a frozen dataclass of the family's, which only its own code reads
 
     def __post_init__(self) -> None:
@@ -89,6 +90,14 @@ class ModelArgs:
             raise ModelError("the key heads must divide the query heads, and `head_dim` must be even")
         if self.moe:
             require_count("num_experts_per_tok", self.moe.num_experts_per_tok, self.moe.num_experts)
+
+    def why_too_long(self, tokens: int) -> str:
+        """Completes "X has N tokens, ...". Empty if a sample of that length can be run."""
+        if self.length_limit is None or tokens <= self.length_limit:
+            return ""
+        return (
+            f"but beyond {self.length_limit} this model switches its LongRoPE factors, which is not supported"
+        )
 
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer not in self.moe.dense_layers

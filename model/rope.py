@@ -34,8 +34,14 @@ def _frequencies(rope: RopeArgs, head_dim: int, device: torch.device) -> Tensor:
 
 def rotation_at(positions: Tensor, rope: RopeArgs, head_dim: int, dtype: torch.dtype) -> Rotation:
     """Computed for each batch, so there is no table to outgrow or to leave empty on the meta device."""
-    angles = positions[:, None, None].float() * _frequencies(rope, head_dim, positions.device)
-    cos, sin = angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    return rotation_of(
+        positions, _frequencies(rope, head_dim, positions.device), rope.attention_factor, dtype
+    )
+
+
+def rotation_of(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.dtype) -> Rotation:
+    angles = positions[:, None, None].float() * frequencies
+    cos, sin = angles.cos() * gain, angles.sin() * gain
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 

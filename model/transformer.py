@@ -133,9 +133,12 @@ class Transformer(nn.Module):
             return x
         return head(self.norm(x), embeddings if self.output is None else self.output())
 
+    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        return rotation_at(positions, self.args.rope, self.args.head_dim, dtype)
+
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
         """All the blocks, or a pipeline stage's. Only the model's last block narrows to `rows`."""
-        rotation = rotation_at(layout.positions, self.args.rope, self.args.head_dim, x.dtype)
+        rotation = self.rotation(layout.positions, x.dtype)
         for layer in layers:
             own_rotation = None if layer in self.args.no_rope_layers else rotation
             own_rows = rows if layer == self.args.n_layers - 1 else None

@@ -41,6 +41,26 @@ FAMILIES = {
         "sliding_window": 9,
         "layer_types": ["sliding_attention", "full_attention"] + ["sliding_attention"],
     },
+    "ministral3": {
+        "tie_word_embeddings": True,
+        "rope_parameters": SHORT
+        | {"rope_type": "yarn", "original_max_position_embeddings": 12, "llama_4_scaling_beta": 0.3},
+        "max_position_embeddings": 48,
+        "wrapper": MISTRAL3,
+    },
+    "phi3": {
+        "hidden_size": 64,  # transformers counts the factors by hidden_size / heads
+        "sliding_window": 13,
+        "original_max_position_embeddings": 256,
+        "max_position_embeddings": 1024,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 500.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+            "long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
+        },
+    },
     "mixtral": {"num_local_experts": 4},
     "qwen2": WINDOW | {"max_window_layers": 1, "rope_parameters": SHORT | {"rope_type": "yarn"}},
     "qwen3": {"tie_word_embeddings": True, "attention_bias": True},

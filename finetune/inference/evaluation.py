@@ -22,6 +22,10 @@ def score_models(
     session: Session, sources: list[Source], questions: list[Question], sampling: Sampling
 ) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
     """Gives each model's scores by its name, and a row for each question with every model's answer."""
+    longest = max(int(source.sizes.max(initial=0)) for source in sources)
+    too_long = session.args.why_too_long(longest)
+    if too_long:
+        raise SharedError(f"A sample has {longest} tokens, {too_long}. Lower --seq_len")
     decode = session.tokenizer.decode
     replies = [decode(question.reply) for question in questions]
     rows: list[dict[str, Any]] = [

@@ -9,7 +9,7 @@ import torch
 
 from finetune.args import require
 from finetune.build.quantise import check_base_dtype
-from finetune.errors import UserError
+from finetune.errors import SharedError, UserError
 from finetune.inference.loading import require_base_dtype
 from finetune.inference.out_of_memory import advise_on_memory, mends_for_weights
 from finetune.inference.runner import Runner
@@ -104,6 +104,12 @@ class Session:
     ) -> list[Answer]:
         """With `stream`, the only prompt's answer is printed as it grows."""
         longest = max(len(prompt) for prompt in prompts)
+        too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last is never fed back
+        if too_long:
+            raise SharedError(
+                f"A prompt has {longest} tokens and may get {sampling.max_tokens} more, {too_long}. "
+                "Shorten it, or lower --max_tokens"
+            )
         if self.args.max_positions and longest > self.args.max_positions:
             logger.warning(f"A prompt has {longest} tokens; the model was made for {self.args.max_positions}")
         printed = GrowingText()

@@ -52,6 +52,11 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
     token_ids = token_ids_to_train(args.lora.train_tokens, tokenizer)
     datasets = load_datasets(args, tokenizer)
 
+    widest = max(int(data.sizes.max(initial=0)) for data in [*datasets.train, *datasets.eval])
+    too_long = source.args.why_too_long(widest)
+    if too_long:
+        raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
+
     notices = list(tokenizer.notices)
     quantisation = quantisation_of(source.folder)
     if quantisation and not args.base_dtype:

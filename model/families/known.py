@@ -7,7 +7,19 @@ from model.families.family import Family
 from model.transformer import Transformer
 
 # By Hugging Face's `model_type`.
-FAMILIES = ("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "gpt_oss")
+FAMILIES = (
+    "llama",
+    "mistral",
+    "ministral",
+    "ministral3",
+    "mixtral",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+    "gpt_oss",
+)
 
 
 def family_named(name: str) -> Family:

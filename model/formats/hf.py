@@ -21,7 +21,14 @@ NEUTRAL_VALUES = {
     "per_layer_config": {},
 }
 QUANTISATION_KEYS = ("quantization", "quantization_config", "compression_config")  # the reader checks these
-ABOUT_THE_FILES = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", *QUANTISATION_KEYS)
+ABOUT_THE_FILES = (
+    "transformers_version",
+    "_name_or_path",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    *QUANTISATION_KEYS,
+)
 
 
 def args_from_config(config: dict[str, Any]) -> ModelArgs:
