@@ -105,7 +105,8 @@ class LanguageTask:
             return peft_bytes + self.base_weights.dtype.itemsize * trained
         shapes = self.base_weights.shapes
         with_head = shapes | {"output.weight": shapes["tok_embeddings.weight"]}
-        return peft_bytes + self.dtype.itemsize * sum(shape.numel() for shape in with_head.values())
+        whole = self.dtype.itemsize * sum(shape.numel() for shape in with_head.values())
+        return peft_bytes + whole + sum(tensor.nbytes for tensor in self.base_weights.carried.values())
 
     def read_adapter(self, path: Path) -> dict[str, Tensor]:
         from finetune.language.adapter_file import read_adapter_file

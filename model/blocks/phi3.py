@@ -1,5 +1,6 @@
 """Phi's blocks: Llama's, but projections that share an input are one matrix, and so take one adapter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,14 @@ class Block(nn.Module):
 class Phi3(Transformer):
     block_class = Block
     _frequencies: Tensor | None = None
+
+    def forward(self, input_ids: Tensor, seqlens: Sequence[int] | None = None, **options: Any) -> Tensor:
+        if options.get("layout") is None:  # whoever makes a layout has checked its samples
+            longest = len(input_ids) if seqlens is None else max(seqlens)
+            too_long = self.args.why_too_long(longest)
+            if too_long:
+                raise ValueError(f"A sample has {longest} tokens, {too_long}")
+        return super().forward(input_ids, seqlens, **options)
 
     def rotation(self, positions: Tensor, dtype: torch.dtype) -> Any:
         # Made once, as a CUDA graph cannot copy from the host; and only now, when the device is known.

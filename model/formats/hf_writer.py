@@ -1,7 +1,6 @@
 """Writes a model in Hugging Face's format: config.json, and the weights in shards."""
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +15,7 @@ from model.formats.hf import args_from_config
 from model.formats.names import hf_name, stored_names
 from model.formats.reader import WeightReader
 from model.formats.stacks import hf_shape, swap_layout
-from model.formats.tensor_file import item_bytes, write_json, write_stored
+from model.formats.tensor_file import write_json, write_stored
 from model.formats.wrapper import copy_processor_files, published_name
 from model.rope_scaling import write_hf_scaling
 
@@ -65,7 +64,7 @@ def write_hf_model(
         return swap_layout(name, read(name), args)
 
     sizes = {name: shape.numel() * dtype.itemsize for name, shape in base.shapes.items()}
-    sizes |= {key: math.prod(tensor.shape) * item_bytes(tensor.dtype) for key, tensor in base.carried.items()}
+    sizes |= {key: tensor.nbytes for key, tensor in base.carried.items()}
     shards = _shards(sizes, shard_bytes)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):

@@ -37,6 +37,10 @@ class Adapter(NamedTuple):
 def load_peft(file: Path, model: ModelArgs) -> dict[str, Tensor]:
     """Mapped, not read. Adapters on fused experts come back stacked, as ours are."""
     stored = load_file(file)
+    if model.wrapper:
+        from model.formats.wrapper import text_adapter
+
+        stored = text_adapter(stored)
     if not (model.own_blocks and model.moe):
         return stored
     from model.formats.peft_experts import unfolded

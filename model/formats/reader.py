@@ -205,14 +205,17 @@ class WeightReader:
                 expected |= dict.fromkeys(keys, stacks.shape_of_each(keys, name, shape, self.args))
             else:
                 expected |= dict.fromkeys(self._keys(name), list(stored_shape(shape, self.args)))
+        head = self._keys("output.weight")[0]
         for key, wanted in expected.items():
             if key not in self._stored:
-                raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
+                mend = ". If it is tied, set every `tie_word_embeddings` to true" if key == head else ""
+                raise ModelError(
+                    f"{self.folder} lacks the tensor {key}, which its description calls for{mend}"
+                )
             path, _, found, dtype, *_ = self._stored[key]
             if found != wanted or dtype not in STORED_DTYPES:
                 raise ModelError(f"{path}: {key} is {dtype} {found}; expected {wanted} in 16 or 32 bits")
 
-        head = self._keys("output.weight")[0]
         embeddings = self._keys("tok_embeddings.weight")[0]
         for key in sorted(self._stored.keys() - expected.keys()):
             stored = self._stored[key]

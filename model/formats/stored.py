@@ -1,5 +1,7 @@
 """The tensors in safetensors files: what the headers say of them, and reading a few at a time."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,12 @@ from model.args import ModelError
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
+def item_bytes(code: str) -> int:
+    """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
+    bits = re.search(r"\d+", code)
+    return int(bits.group()) // 8 if bits else 1
+
+
 class Stored(NamedTuple):
     path: Path
     key: str
@@ -21,6 +29,10 @@ class Stored(NamedTuple):
     # A quantised tensor has the shape that it decodes to, and the dtype in which to write it out.
     scales: "Stored | None" = None
     decode: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_bytes(self.dtype)
 
 
 def read_header(path: Path) -> list[Stored]:

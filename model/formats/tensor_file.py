@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from model.args import ModelArgs
 from model.formats.names import stored_names, stored_shape
-from model.formats.stored import STORED_DTYPES, Stored, load_as_declared
+from model.formats.stored import STORED_DTYPES, Stored, item_bytes, load_as_declared
 
 WEIGHTS_VERSION = 1
 
@@ -25,12 +24,6 @@ class Tensors(Protocol):
     def shapes(self) -> Mapping[str, torch.Size]: ...
 
     def read(self, name: str, /) -> Tensor: ...
-
-
-def item_bytes(code: str) -> int:
-    """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
-    bits = re.search(r"\d+", code)
-    return int(bits.group()) // 8 if bits else 1
 
 
 def write_tensors(

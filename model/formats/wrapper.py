@@ -9,10 +9,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from model.args import ModelError, refuse_fields
 
 TEXT_PREFIX = "model.language_model."  # in transformers' memory, and so in adapters and in `hf_name`
 OLDER_PREFIXES = {"language_model.model.": TEXT_PREFIX, "language_model.lm_head.": "lm_head."}
+PEFT_PREFIX = "base_model.model."
 PROCESSOR_FILES = "*processor_config.json"
 
 
@@ -82,6 +85,27 @@ def published_name(key: str, wrapper: str) -> str:
 def text_modules(last_parts: Iterable[str]) -> str:
     """A pattern for PEFT's `target_modules`. Bare names would match in the other towers too."""
     return rf"{re.escape(TEXT_PREFIX)}layers\..*\.({'|'.join(last_parts)})"
+
+
+def text_adapter(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A PEFT file's tensors, named as they are on the wrapper's class in today's transformers.
+
+    Others train on an older class, or on the text part's own. Their bare `target_modules` also put
+    adapters in the other towers, which text leaves at zero. Those are dropped.
+    """
+    tensors = {}
+    for key, tensor in stored.items():
+        if not key.startswith(PEFT_PREFIX):  # in Mistral's format
+            return stored
+        name = loaded_name(key.removeprefix(PEFT_PREFIX))
+        if name.startswith(("model.layers.", "model.embed_tokens.")):
+            name = TEXT_PREFIX + name.removeprefix("model.")
+        lora_b = stored.get(key.replace(".lora_A.", ".lora_B.")) if ".lora_" in key else None
+        is_in_a_tower = not name.startswith((TEXT_PREFIX, "lm_head."))
+        if is_in_a_tower and lora_b is not None and not lora_b.any():
+            continue
+        tensors[PEFT_PREFIX + name] = tensor
+    return tensors
 
 
 def copy_processor_files(source: Path, folder: Path) -> None:
