@@ -12,7 +12,7 @@ from model.formats.adapter import UNREADABLE, AdapterTensors, Misfit
 from model.formats.names import peft_name
 from model.formats.native import from_native_rows
 from model.formats.native_adapter import describe_native
-from model.formats.peft import Unsupported, describe_peft, load_peft
+from model.formats.peft import Unsupported, describe_peft, load_peft, with_our_stacks
 
 PLACES = [
     "",
@@ -33,7 +33,7 @@ def read_adapter_file(
     try:
         stored = load_peft(file, model)
         is_peft = any(key.startswith("base_model.") for key in stored)
-        described = describe_peft(file.parent, stored) if is_peft else describe_native(file)
+        described = describe_peft(file.parent, stored, model) if is_peft else describe_native(file)
     except Unsupported as error:
         raise SettingError("resume.path", f"is an adapter with {error}, which is not supported") from error
     except UNREADABLE as error:
@@ -42,6 +42,8 @@ def read_adapter_file(
     if described.token_ids != token_ids:
         raise _misfit(file, f"trains the tokens {described.token_ids}")
     try:
+        if is_peft:
+            stored = with_our_stacks(stored, model, described.rank)
         adapter = AdapterTensors(stored, shapes, model, partial(peft_name, model=model) if is_peft else str)
     except Misfit as error:
         raise _misfit(file, str(error)) from error

@@ -17,6 +17,7 @@ UNREADABLE = (OSError, SafetensorError, LookupError, TypeError, ValueError, Arit
 class Described(NamedTuple):
     scaling: float  # at which B, as it is stored, is meant to be used
     token_ids: list[int]
+    rank: int = 0  # if the format states it
 
 
 class Misfit(ModelError):

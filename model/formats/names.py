@@ -6,6 +6,11 @@ from model.args import ModelArgs
 from model.families.known import family_named
 
 FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of model/blocks/experts.py
+PEFT_STACKS = (".experts", ".experts.base_layer")  # what PEFT calls their adapters: see peft_experts.py
+
+
+def has_fused_stacks(args: ModelArgs) -> bool:
+    return args.own_blocks and args.moe is not None
 
 
 def is_fused_stack(name: str) -> bool:

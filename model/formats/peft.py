@@ -12,7 +12,7 @@ from torch import Tensor
 from model.args import ModelArgs, ModelError
 from model.formats.adapter import UNREADABLE, AdapterTensors, Described, Misfit
 from model.formats.merged import merged_reader
-from model.formats.names import peft_name, stored_names
+from model.formats.names import PEFT_STACKS, has_fused_stacks, peft_name, stored_names
 from model.formats.reader import WeightReader, read_json
 
 # Any other key must be switched off, or at the value below.
@@ -35,23 +35,27 @@ class Adapter(NamedTuple):
 
 
 def load_peft(file: Path, model: ModelArgs) -> dict[str, Tensor]:
-    """Mapped, not read. Adapters on fused experts come back stacked, as ours are."""
+    """Mapped, not read."""
     stored = load_file(file)
     if model.wrapper:
         from model.formats.wrapper import text_adapter
 
         stored = text_adapter(stored)
-    if not (model.own_blocks and model.moe):
+    return stored
+
+
+def with_our_stacks(stored: dict[str, Tensor], model: ModelArgs, rank: int) -> dict[str, Tensor]:
+    if not has_fused_stacks(model):
         return stored
     from model.formats.peft_experts import unfolded
 
-    return unfolded(stored, model)
+    return unfolded(stored, model, rank)
 
 
-def describe_peft(folder: Path, stored: Mapping[str, Tensor]) -> Described:
+def describe_peft(folder: Path, stored: Mapping[str, Tensor], model: ModelArgs) -> Described:
     """Reads adapter_config.json. Like PEFT, it refuses tensors that contradict it."""
     config = read_json(folder / "adapter_config.json")
-    if any(tensor.dim() == 3 for tensor in stored.values()):  # `load_peft` has found what these name
+    if has_fused_stacks(model):  # the tensors show what these name
         config.pop("target_parameters", None)
     for key, value in config.items():
         if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key):
@@ -62,11 +66,13 @@ def describe_peft(folder: Path, stored: Mapping[str, Tensor]) -> Described:
     token_ids = _token_ids(config)
     if token_ids and not any(key.endswith(".trainable_tokens_delta") for key in stored):
         raise ValueError("adapter_config.json names trained tokens, but their rows are not stored")
-    return Described(config["lora_alpha"] / rank, token_ids)
+    return Described(config["lora_alpha"] / rank, token_ids, rank)
 
 
 def _ranks(stored: Mapping[str, Tensor]) -> set[int]:
-    return {tensor.size(-2) for key, tensor in stored.items() if key.endswith(".lora_A.weight")}
+    """Of all but the fused experts' adapters, which hold a multiple."""
+    modules = {key: key.removesuffix(".lora_A.weight") for key in stored if key.endswith(".lora_A.weight")}
+    return {len(stored[key]) for key, module in modules.items() if not module.endswith(PEFT_STACKS)}
 
 
 def _token_ids(config: dict[str, Any]) -> list[int]:
@@ -83,24 +89,24 @@ def _token_ids(config: dict[str, Any]) -> list[int]:
 def read_adapter(folder: Path, base: WeightReader) -> Adapter:
     try:
         stored = load_peft(folder / "adapter_model.safetensors", base.args)
-        described = describe_peft(folder, stored)
+        described = describe_peft(folder, stored, base.args)
     except Unsupported as error:
         raise ModelError(f"{folder} sets {error}, which is not supported. Merge it with PEFT") from error
     except UNREADABLE as error:
         raise ModelError(f"Cannot read the adapter in {folder} ({error!r}). Copy it again") from error
 
-    rank = max(_ranks(stored), default=0)
-    shapes = _adapted_shapes(base, stored, rank, len(described.token_ids))
     try:
         if not stored:
             raise Misfit("is empty", "any tensor")
+        stored = with_our_stacks(stored, base.args, described.rank)
+        shapes = _adapted_shapes(base, stored, described.rank, len(described.token_ids))
         weights = AdapterTensors(stored, shapes, base.args, partial(peft_name, model=base.args))
     except Misfit as error:
         raise ModelError(
             f"The adapter in {folder} does not fit {base.folder} (at {error.key}). "
             "Name the model that it was trained on with --base, or merge it with PEFT"
         ) from error
-    return Adapter(weights, rank, described.scaling, described.token_ids)
+    return Adapter(weights, described.rank, described.scaling, described.token_ids)
 
 
 def _adapted_shapes(

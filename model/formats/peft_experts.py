@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from model.args import ModelArgs
-from model.formats.names import FUSED_STACKS
+from model.formats.adapter import Misfit
+from model.formats.names import FUSED_STACKS, PEFT_STACKS
 from model.formats.tensor_file import Tensors
 
 
@@ -49,24 +50,26 @@ def _fold(name: str, tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1) if ".lora_A." in name else tensor.permute(1, 2, 0).flatten(1)
 
 
-def unfolded(stored: Mapping[str, Tensor], model: ModelArgs) -> dict[str, Tensor]:
+def unfolded(stored: Mapping[str, Tensor], model: ModelArgs, rank: int) -> dict[str, Tensor]:
     """A file's tensors, with the experts' named after their stacks and shaped as ours are."""
     assert model.moe
-    count = model.moe.num_experts
+    count, hidden_dim = model.moe.num_experts, model.moe.hidden_dim
+    folded = count * rank
+    stack_by_shapes: dict[object, str] = {
+        ((folded, model.dim), (2 * hidden_dim, folded)): "gate_up_proj",
+        ((folded, hidden_dim), (model.dim, folded)): "down_proj",
+    }
     tensors = dict(stored)
     for key in stored:
-        if not key.endswith((".experts.lora_A.weight", ".experts.base_layer.lora_A.weight")):
-            continue
         wrapper = key.removesuffix(".lora_A.weight")
+        if not wrapper.endswith(PEFT_STACKS):
+            continue
         lora_a = tensors.pop(key)
-        lora_b = tensors.pop(f"{wrapper}.lora_B.weight")
-        if lora_a.dim() != 2 or len(lora_a) % count or lora_b.size(1) % count:
-            raise ValueError(f"{key} is not for {count} experts")
-        # The two stacks cannot agree in both widths.
-        is_down = (lora_a.size(1), len(lora_b)) == (model.moe.hidden_dim, model.dim)
-        module = wrapper.removesuffix(".base_layer") + (".down_proj" if is_down else ".gate_up_proj")
-        if f"{module}.lora_A.weight" in tensors:
-            raise ValueError(f"{key} does not have the widths of this model's experts")
-        tensors[f"{module}.lora_A.weight"] = lora_a.unflatten(0, (count, -1))
-        tensors[f"{module}.lora_B.weight"] = lora_b.unflatten(1, (-1, count)).permute(2, 0, 1)
+        lora_b = tensors.pop(f"{wrapper}.lora_B.weight", torch.empty(0))
+        stack = stack_by_shapes.get((lora_a.shape, lora_b.shape))
+        module = f"{wrapper.removesuffix('.base_layer')}.{stack}"
+        if stack is None or f"{module}.lora_A.weight" in tensors:
+            raise Misfit(f"has {key} for experts of another number or size", key)
+        tensors[f"{module}.lora_A.weight"] = lora_a.unflatten(0, (count, rank))
+        tensors[f"{module}.lora_B.weight"] = lora_b.unflatten(1, (rank, count)).permute(2, 0, 1)
     return tensors

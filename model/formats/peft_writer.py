@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from model.args import ModelArgs
-from model.formats.names import hf_name, peft_name
+from model.formats.names import PEFT_STACKS, has_fused_stacks, hf_name, peft_name
 from model.formats.tensor_file import Tensors, write_json, write_stored
 
 
@@ -22,7 +22,7 @@ def write_peft(
     base_name: str,
 ) -> None:
     stacks: list[str] = []
-    if model.own_blocks and model.moe:
+    if has_fused_stacks(model):
         from model.formats.peft_experts import FoldedAdapter
 
         trained = FoldedAdapter(trained)
@@ -30,7 +30,7 @@ def write_peft(
 
     def modules_with(part: str) -> list[str]:
         names = (name.partition(part)[0] for name in trained.shapes if part in name)
-        modules = (name for name in names if not name.endswith((".experts", ".experts.base_layer")))
+        modules = (name for name in names if not name.endswith(PEFT_STACKS))
         return sorted({hf_name(name, model).rpartition(".")[2] for name in modules})
 
     alpha = float(scaling * rank)
