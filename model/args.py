@@ -45,6 +45,7 @@ class LayerShape:
     hidden_dim: int  # the feed-forward width that one token passes through
     attends: bool = True  # False for a linear layer, whose cost does not grow with the length
     more_kept: int = 0  # numbers for each token that it keeps for the backward pass, beyond a plain block's
+    more_uncompiled: int = 0  # and those that only the compiler would drop
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class _Sizes(NamedTuple):
     weights: float  # bytes
     block: float  # bytes of one block's weights
     trained: float  # parameters on one rank
+    largest: int  # numbers in the largest tensor of any block
 
 
 @dataclass
@@ -79,11 +80,12 @@ class MemoryModel:
                 in_blocks += param.numel() * QUANTISED_BYTES[stored_as(name, base_dtype)]
             else:
                 in_blocks += param.numel() * self.dtype.itemsize
-        return _Sizes(in_blocks + outside, in_blocks / self.model.n_layers, trained)
+        largest = max(param.numel() for param in network.layers.parameters())
+        return _Sizes(in_blocks + outside, in_blocks / self.model.n_layers, trained, largest)
 
     def _resting(self) -> float:
         """Weights, their fp32 masters and Adam's two moments."""
-        weights, block, trained = self._sizes
+        weights, block, trained, _ = self._sizes
         total = weights / self.shards + trained * (8 if self.dtype == torch.float32 else 12)
         if self.shards > 1:  # two blocks are gathered at a time, and all that lies outside the blocks
             total += 2 * block + weights - block * self.model.n_layers
@@ -107,7 +109,7 @@ class MemoryModel:
             attention = everything - 2 * hidden
         if not self.compiled:  # nothing is fused or dropped
             products += 0 if routed else model.dim
-            everything += hidden + queries + (0 if lora.enable else 2 * model.dim)
+            everything += hidden + queries + shape.more_uncompiled + (0 if lora.enable else 2 * model.dim)
             if self.device_type == "cpu" and self.dtype != torch.float32:  # its norms work on fp32 copies
                 everything += (2 * model.dim + head_norms) * (1 if lora.enable else 2)
         if lora.dropout:  # each adapter keeps its own dropped input, and a mask
@@ -144,9 +146,8 @@ class MemoryModel:
         if self.shards > 1 and not self.args.lora.enable:  # the whole gradient, and its copy to scatter
             reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize
             total += self._sizes.block * (1 + reduce_size / self.dtype.itemsize)
-        if self.args.base_dtype:  # one widened matrix
-            experts = self.model.moe.num_experts / self.model.moe.num_experts_per_tok if self.model.moe else 1
-            total += self.model.dim * hidden * experts * self.dtype.itemsize
+        if self.args.base_dtype:  # one matrix, or one stack of experts, is widened at a time
+            total += self._sizes.largest * self.dtype.itemsize
         return total
 
     def _loss(self) -> float:

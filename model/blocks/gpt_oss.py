@@ -53,7 +53,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
         """The rows are sorted by expert."""
-        expert_of_row = (torch.arange(len(x), device=x.device)[:, None] >= group_ends).sum(1)
+        expert_of_row = (torch.arange(x.size(0), device=x.device)[:, None] >= group_ends).sum(1)
         gate_up = self.gate_up_proj(x, group_ends) + _rows_of(self.gate_up_proj_bias, expert_of_row)
         gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)  # their columns alternate
         gate = gate.clamp(max=self.gate.limit)

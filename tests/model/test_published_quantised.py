@@ -91,7 +91,7 @@ def test_other_layouts_of_scales(tmp_path, said, block, ending, more):
     assert_exports_unquantised(tmp_path / "fp8", tmp_path / "out", meant)
 
 
-def test_mxfp4_is_read_as_transformers_dequantises_it(tmp_path):
+def write_mxfp4(tmp_path):
     plain = write_model(tmp_path / "plain", "gpt_oss", hidden_size=64, intermediate_size=96)
     folder = edited_copy(plain, tmp_path / "mxfp4", quantization_config=MXFP4)
     tensors = load_file(plain / "model.safetensors")
@@ -101,7 +101,11 @@ def test_mxfp4_is_read_as_transformers_dequantises_it(tmp_path):
         tensors[f"{key}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
         tensors[f"{key}_scales"] = torch.randint(119, 123, blocks, dtype=torch.uint8)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
+
+def test_mxfp4_is_read_as_transformers_dequantises_it(tmp_path):
+    folder = write_mxfp4(tmp_path)
     theirs = their_model(folder).float()
     torch.testing.assert_close(our_logits(folder), their_logits(theirs), atol=1e-4, rtol=0)
     assert_exports_unquantised(folder, tmp_path / "out", theirs.state_dict())

@@ -81,6 +81,8 @@ def alone(tmp_path_factory, settings):
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
 def test_layouts_match_one_process(tmp_path, settings, alone, ranks):
+    from tests.tiny_models import family_folder  # here, so that no rank imports transformers
+
     runs = [
         (kind, tiny_args(tmp_path / f"{kind}, {name}", settings | KINDS[kind] | layout))
         for name, (layout, kinds) in LAYOUTS[ranks].items()
@@ -92,6 +94,10 @@ def test_layouts_match_one_process(tmp_path, settings, alone, ranks):
             ("full", tiny_args(tmp_path / "first", full | TENSOR, ckpt_freq=1)),
             ("full", tiny_args(tmp_path / "moved", full | REPLICAS | TENSOR | {"resume.path": first})),
         ]
+    else:  # each rank takes the sinks of its own heads
+        sinks = settings | FULL | {"model_id_or_path": family_folder("gpt_oss")}
+        runs += [("sinks", tiny_args(tmp_path / "sinks", sinks | CONTEXT))]
+        alone = alone | {"sinks": run_training(tiny_args(tmp_path / "sinks alone", sinks))}
     train_on_ranks(ranks, [args for _, args in runs])
     for kind, args in runs:
         assert_same_run(args.run_dir, alone[kind], 5e-2 if "bf16" in kind else 1e-4)
