@@ -103,6 +103,10 @@ class ModelArgs:
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer not in self.moe.dense_layers
 
+    @property
+    def linear_layers(self) -> list[int]:
+        return [layer for layer, shape in enumerate(self.layer_shapes) if not shape.attends]
+
     def shape_of(self, layer: int) -> LayerShape:
         if self.layer_shapes:
             return self.layer_shapes[layer]

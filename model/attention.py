@@ -29,6 +29,7 @@ SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPB
 class Layout:
     positions: Tensor
     attend: list[Attend]  # for each layer
+    forest: np.ndarray | None = None  # the positions on the host, if no cache holds earlier tokens
 
 
 def lay_out(
@@ -51,7 +52,7 @@ def layout_of(
     """Layers with one window share a kernel. It is told its reach: the most tokens that any token sees."""
     longest = int(positions.max()) + 1
     kernels = {window: kernel(min(window or longest, longest)) for window in set(windows)}
-    return Layout(to_device(positions, device), [kernels[window] for window in windows])
+    return Layout(to_device(positions, device), [kernels[window] for window in windows], positions)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -32,6 +32,13 @@ MISTRAL3 = {
     "model_type": "mistral3",
     "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8, "patch_size": 2},
 }
+QWEN3_5 = {
+    "model_type": "qwen3_5",
+    "vision_config": TOWER
+    | {"depth": 1, "out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4},
+}
+# A linear head's output can be near zero, where its norm magnifies rounding unless `eps` is large.
+LINEAR = {"rms_norm_eps": 1e-3, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "smollm2": {"model_type": "llama", "tie_word_embeddings": True},
@@ -66,6 +73,21 @@ FAMILIES = {
     "qwen3": {"tie_word_embeddings": True, "attention_bias": True},
     "qwen3_moe": WINDOW
     | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+    "qwen3_5_text": LINEAR
+    | {
+        "wrapper": QWEN3_5,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "full_attention_interval": 2,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "rope_parameters": SHORT
+        | {"rope_type": "yarn", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+    },
+    "qwen3_5_moe_text": LINEAR
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 3}
+    | {"full_attention_interval": 3, "num_experts": 6, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40},
     "smollm3": WINDOW | {"no_rope_layer_interval": 2},
     "gpt_oss": {
         "num_local_experts": 5,
@@ -90,7 +112,10 @@ def write_model(folder, family, save=None, **config):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     with torch.no_grad():
         for name, param in model.named_parameters():
-            param.normal_(mean=float("norm" in name), std=0.15)
+            # A norm that stores its gain less one starts at zero.
+            param.normal_(mean=float("norm" in name and bool(param.any())), std=0.15)
+            if name.endswith("A_log"):  # from a head that remembers a whole sample to one that soon forgets
+                param += torch.linspace(-5, 1, len(param))
     model.save_pretrained(folder, **save or {})
     return write_tokenizer(folder)
 

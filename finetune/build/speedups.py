@@ -26,12 +26,13 @@ from model.transformer import Transformer
 Forward = Callable[..., Any]
 
 
+MIXING_OPS = ("flex_attention", "cudnn_attention", "delta_rule")
 PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
 
 
 def _policy(keep: Keep, lora_rank: int, _: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = op.__name__.partition(".")[0]
-    is_dear = name in ("flex_attention", "cudnn_attention") or name.startswith("_scaled_dot_product")
+    is_dear = name in MIXING_OPS or name.startswith("_scaled_dot_product")
     if keep == Keep.PRODUCTS and name in PRODUCT_OPS:
         # An adapter's B widens a few columns: as large to keep as the base product, and nearly free to redo.
         left = args[1] if name == "addmm" else args[0]

@@ -41,6 +41,7 @@ class KeyValueCache:
         for index, path in zip(order, paths, strict=True):
             places[index, : len(path)] = path
         rows = places[np.arange(len(prompts)), self.lengths - 1]
+        self.places = places
 
         layout = lay_out(positions, self.windows, self.device, self.dtype)
         on_device = to_device(places, self.device)

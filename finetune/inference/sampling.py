@@ -67,6 +67,10 @@ def _jobs(
 ) -> Iterator[tuple[Job, list[Answer]]]:
     """Each pass of one batch, with the answers that it extends. Finished answers leave the batch."""
     cache = KeyValueCache(runner.args.windows, runner.device, runner.dtype)
+    if runner.args.linear_layers:
+        from finetune.inference.recurrent_cache import RecurrentCache
+
+        cache = RecurrentCache(runner.args, runner.device, runner.dtype)
     inputs = cache.start([prompts[answer.number] for answer in answers])
     while True:
         yield Job(*inputs, partial(_head, sampling, answers)), answers

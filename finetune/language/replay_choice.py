@@ -39,6 +39,8 @@ def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device)
         return "this run is not on a GPU"
     if not memory.compiled:
         return "the blocks are not compiled, and plain attention runs other kernels for every batch"
+    if model.linear_layers:
+        return "linear attention launches other kernels for every batch"
     if memory.degrees.weight_shards * memory.degrees.tp > 1:
         return "the ranks exchange tensors in the middle of a pass"
     if Keep.INPUT_ON_HOST in plan.keeps:

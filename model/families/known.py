@@ -17,6 +17,8 @@ FAMILIES = (
     "qwen2",
     "qwen3",
     "qwen3_moe",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
     "smollm3",
     "gpt_oss",
 )

@@ -1,0 +1,162 @@
+"""The gated delta rule in plain PyTorch, a chunk at a time and in fp32.
+
+Each value head has a state S of (key_dim, value_dim). For each token, with unit q and k:
+
+    S = exp(g) S;   write = beta (v - k S);   S = S + k^T write;   output = q S / sqrt(key_dim)
+
+A token's write depends on the earlier writes of its chunk, so a chunk's writes solve one triangular system.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model.attention import to_device
+from model.recurrent.chunks import Branch, cut
+
+CHUNK = 64
+LEAST_LOG_DECAY = -30.0  # forgets as well as any less, whose denormal numbers would slow a CPU down
+# Heads take turns, so that the tokens of the chunks times the heads stay within this, if one key head does.
+HEAD_TOKENS = {"cpu": 2**12, "cuda": 2**17}
+
+
+class Inputs(NamedTuple):
+    q: Tensor  # (tokens, key heads, key_dim)
+    k: Tensor
+    v: Tensor  # (tokens, value heads, value_dim). Neighbouring value heads share a key head
+    g: Tensor  # (tokens, value heads): the logarithm of the decay
+    beta: Tensor  # (tokens, value heads)
+
+
+class _Level(NamedTuple):
+    """The chunks at one depth. The first `handing_on` are those whose final state is needed."""
+
+    chunks: int
+    handing_on: int
+    parents: Tensor | None  # among the level before. None if they are those, in the same order
+
+
+def unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
+
+
+def _decay(logarithm: Tensor) -> Tensor:
+    return logarithm.clamp(min=LEAST_LOG_DECAY).exp()
+
+
+class PlainRule:
+    def __init__(self, branches: Iterable[Branch], device: torch.device, keeps_states: bool = False) -> None:
+        """With `keeps_states`, `with_states` gives the state in which each branch ends."""
+        chunks = cut(branches, CHUNK)
+        hands_on = np.isin(np.arange(len(chunks.parents)), chunks.parents) | keeps_states
+        order = np.lexsort((~hands_on, chunks.depths))
+        rank = np.argsort(order)  # each chunk's place in that order
+
+        self.levels: list[_Level] = []
+        start_before = handed_on = 0
+        for members in np.split(order, np.flatnonzero(np.diff(chunks.depths[order])) + 1):
+            parents = rank[chunks.parents[members]] - start_before
+            is_in_order = not self.levels or np.array_equal(parents, np.arange(handed_on))
+            start_before = rank[members[0]]
+            handed_on = int(hands_on[members].sum())
+            self.levels.append(
+                _Level(len(members), handed_on, None if is_in_order else to_device(parents, device))
+            )
+
+        self.tokens = to_device(chunks.tokens[order].flatten(), device)
+        self.is_token = to_device(chunks.is_token[order][:, None, None, :, None], device)
+        self.places = to_device(rank[chunks.places // CHUNK] * CHUNK + chunks.places % CHUNK, device)
+        self.ends = to_device(rank[chunks.ends], device)
+        self.head_tokens = HEAD_TOKENS[device.type]
+
+    def output(self, inputs: Inputs) -> Tensor:
+        return torch.cat([self._run(part)[0] for part in self._turns(inputs)], 1)
+
+    def with_states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The states are (branches, value heads, key_dim, value_dim)."""
+        outputs, final_states = [], []
+        for part in self._turns(inputs):
+            output, states = self._run(part)
+            outputs.append(output)
+            final_states.append(torch.cat(states)[self.ends].flatten(1, 2))
+        return torch.cat(outputs, 1), torch.cat(final_states, 1)
+
+    def gradients(self, inputs: Inputs, output_grad: Tensor) -> list[Tensor]:
+        """Each turn is run again, so only one turn's tensors are ever held."""
+        parts = list(self._turns(inputs))
+        output_grads = output_grad.split([part.v.size(1) for part in parts], 1)
+        grads = []
+        for part, grad in zip(parts, output_grads, strict=True):
+            grads.append(torch.autograd.grad(self._run(part)[0], part, grad))
+        return [torch.cat(turns, 1) for turns in zip(*grads, strict=True)]
+
+    def _turns(self, inputs: Inputs) -> Iterator[Inputs]:
+        key_heads, value_heads = inputs.k.size(1), inputs.v.size(1)
+        group = value_heads // key_heads
+        at_once = max(self.head_tokens // (len(self.tokens) * group), 1)
+        widths = (at_once, at_once, at_once * group, at_once * group, at_once * group)
+        for part in zip(*(x.split(width, 1) for x, width in zip(inputs, widths, strict=True)), strict=True):
+            yield Inputs(*part)
+
+    def _chunked(self, x: Tensor, key_heads: int) -> Tensor:
+        """(tokens, heads, ...) -> (chunks, key heads, heads of each key head, CHUNK, width)"""
+        group = x.size(1) // key_heads
+        x = x.index_select(0, self.tokens).view(len(self.is_token), CHUNK, key_heads, group, -1)
+        return x.permute(0, 2, 3, 1, 4).contiguous()
+
+    def _run(self, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
+        """The output, and for each level the states that it hands on."""
+        _, key_heads, key_dim = inputs.k.shape
+        q = self._chunked(unit(inputs.q.float()) * key_dim**-0.5, key_heads)
+        k = self._chunked(unit(inputs.k.float()), key_heads)
+        v = self._chunked(inputs.v.float(), key_heads)
+        # A short chunk's filling neither decays the state nor writes to it.
+        g = self._chunked(inputs.g.float(), key_heads) * self.is_token
+        beta = self._chunked(inputs.beta.float(), key_heads) * self.is_token
+
+        # Within each chunk. In a (CHUNK, CHUNK) matrix, a row's token reads from a column's.
+        since_start = g.cumsum(-2)
+        # The diagonal is cut first too: its two large gradients would cancel only roughly.
+        between = _decay((since_start - since_start.mT).tril(-1)).tril()
+        identity = torch.eye(CHUNK, device=q.device)
+        solved = torch.linalg.solve_triangular(beta * (k @ k.mT), identity, upper=False, unitriangular=True)
+        to_writes = solved * between * beta.mT  # the decay commutes with solving
+        to_outputs = (q @ k.mT) * between
+        from_start = _decay(since_start)
+        to_end = _decay(since_start[..., -1:, :] - since_start)
+
+        # From chunk to chunk. All that lie at one depth go together.
+        counts = [level.chunks for level in self.levels]
+        by_level = [x.split(counts) for x in (q, k, v, to_writes, to_outputs, from_start, to_end)]
+        outputs = []
+        states: list[Tensor] = []
+        for level, *tensors in zip(self.levels, *by_level, strict=True):
+            q, k, v, to_writes, to_outputs, from_start, to_end = tensors
+            going = slice(level.handing_on)
+            if states:
+                state = states[-1] if level.parents is None else states[-1].index_select(0, level.parents)
+                writes = to_writes @ torch.addcmul(v, from_start, k @ state, value=-1)
+                outputs.append(torch.addcmul(to_outputs @ writes, from_start, q @ state))
+                written = (k[going] * to_end[going]).mT @ writes[going]
+                states.append(torch.addcmul(written, from_start[going, :, :, -1:], state[going]))
+            else:  # a path starts from a state of zero
+                writes = to_writes @ v
+                outputs.append(to_outputs @ writes)
+                states.append((k[going] * to_end[going]).mT @ writes[going])
+
+        output = torch.cat(outputs).permute(0, 3, 1, 2, 4).reshape(-1, *inputs.v.shape[1:])
+        return output.index_select(0, self.places).to(inputs.v.dtype), states
+
+
+def one_token(inputs: Inputs, state: Tensor) -> Tensor:
+    """The next token of each sequence. It updates `state`: (sequences, value heads, key_dim, value_dim)."""
+    group = inputs.v.size(1) // inputs.k.size(1)
+    q, k = (unit(x.float()).repeat_interleave(group, 1)[:, :, None] for x in (inputs.q, inputs.k))
+    state *= inputs.g.exp()[..., None, None]
+    write = inputs.beta[..., None, None] * (inputs.v[:, :, None] - k @ state)
+    state.addcmul_(k.mT, write)
+    output = q @ state * q.size(-1) ** -0.5
+    return output[:, :, 0].to(inputs.v.dtype)
