@@ -14,7 +14,7 @@ from finetune.errors import UserError
 from model.args import QuantisationError
 from model.formats.reader import WeightReader, read_args
 from tests.model.test_model import assert_logits_match, edited_copy, our_logits
-from tests.test_utils import MODEL_PATH
+from tests.test_utils import MODEL_PATH, run_training, tiny_args
 from tests.tiny_models import family_folder, their_logits, their_model, write_model
 
 # Without `dequantize`, transformers would fetch kernels from the Hub.
@@ -102,6 +102,15 @@ def write_mxfp4(tmp_path):
         tensors[f"{key}_scales"] = torch.randint(119, 123, blocks, dtype=torch.uint8)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def test_a_run_says_that_it_widens_and_its_checkpoint_is_unquantised(tmp_path, caplog):
+    said = FP8 | {"weight_block_size": None}
+    meant = write_fp8(family_folder("ministral3"), tmp_path / "fp8", said, (None, None))
+    settings = {"model_id_or_path": tmp_path / "fp8", "lora.enable": False, "optim.lr": 0, "no_eval": True}
+    run = run_training(tiny_args(tmp_path / "run", settings, max_steps=1))
+    assert "FP8 weights are widened" in caplog.text
+    assert_exports_unquantised(run, tmp_path / "out", meant)
 
 
 def test_mxfp4_is_read_as_transformers_dequantises_it(tmp_path):
