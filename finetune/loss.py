@@ -1,7 +1,7 @@
 """Cross-entropy: the plain form over logits, and the form that the loop uses, which never holds them all."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -45,10 +45,24 @@ def _fusable_score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Ten
     return -chosen * counts, grad.to(logits.dtype)
 
 
+def _capped_score(
+    score: Score, softcap: float, logits: Tensor, targets: Tensor, counts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`score` of `softcap * tanh(logits / softcap)`, whose slope is `1 - tanh^2`."""
+    squashed = (logits.float() / softcap).tanh_()
+    losses, grad = score(squashed * softcap, targets, counts)
+    slope = squashed.square_().neg_().add_(1)
+    return losses, grad.mul_(slope).to(logits.dtype)
+
+
+def _with_softcap(score: Score, softcap: float | None) -> Score:
+    return partial(_capped_score, score, softcap) if softcap else score
+
+
 @cache
-def _compiled_score() -> Score:
+def _compiled_score(softcap: float | None = None) -> Score:
     """One graph for any number of rows. The vocabulary's size is fixed in it, which makes a faster kernel."""
-    compiled = torch.compile(_fusable_score, dynamic=False)
+    compiled = torch.compile(_with_softcap(_fusable_score, softcap), dynamic=False)
 
     def score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         if len(logits) == 1:  # the compiler would give a size of one its own graph
@@ -106,9 +120,14 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def summed_loss(
-    hidden: Tensor, head: Table, targets: Tensor, counts: Tensor, compiled: bool = False
+    hidden: Tensor,
+    head: Table,
+    targets: Tensor,
+    counts: Tensor,
+    compiled: bool = False,
+    softcap: float | None = None,
 ) -> Tensor:
-    """The loss of `targets` under `logits_of(hidden, head)`, each row taken `counts` times."""
+    """The loss of `targets` under `logits_of(hidden, head, softcap)`, each row taken `counts` times."""
     weight = head.rows if isinstance(head, PatchedTable) else head
-    score = _compiled_score() if compiled else _score
+    score = _compiled_score(softcap) if compiled else _with_softcap(_score, softcap)
     return _ChunkedLoss.apply(hidden, weight, head, targets, counts, score)

@@ -27,8 +27,10 @@ def look_up(tokens: Tensor, table: Table) -> Tensor:
     return torch.where(matches.any(-1, keepdim=True), trained, F.embedding(tokens, table.frozen))
 
 
-def logits_of(hidden: Tensor, table: Table) -> Tensor:
+def logits_of(hidden: Tensor, table: Table, softcap: float | None = None) -> Tensor:
+    """With a `softcap`, they are squashed smoothly to lie within it, in fp32."""
     if isinstance(table, Tensor):
-        return F.linear(hidden, table)
-    logits = F.linear(hidden, table.frozen)
-    return logits.index_copy_(1, table.ids, F.linear(hidden, table.rows))
+        logits = F.linear(hidden, table)
+    else:
+        logits = F.linear(hidden, table.frozen).index_copy_(1, table.ids, F.linear(hidden, table.rows))
+    return softcap * (logits.float() / softcap).tanh() if softcap else logits

@@ -56,10 +56,12 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
     return tokens.where(logits.isfinite().all(-1), NOT_FINITE)
 
 
-def _head(sampling: Sampling, answers: list[Answer], states: Tensor, table: Table) -> Tensor:
+def _head(
+    sampling: Sampling, answers: list[Answer], states: Tensor, table: Table, softcap: float | None = None
+) -> Tensor:
     # A draw depends on its place alone, so neither batches nor ranks change an answer.
     draws = [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
-    return choose(logits_of(states, table), sampling, draws)
+    return choose(logits_of(states, table, softcap), sampling, draws)
 
 
 def _jobs(
