@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 FLEX_BLOCK = 128  # the tuned path's kernel takes tokens in blocks of so many
+WIDEST_FLASH_HEAD = 256
 MASKED_QUERIES = 512  # how many go through the plain kernel at a time, where they need a mask
 # All but cuDNN's, whose gradient can be wrong: model/kernels/cudnn_attention.py says when.
 SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -71,7 +72,7 @@ def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The one GPU kernel that takes a mask, or any dtype, with no square of scores lacks grouped queries."""
+    """The one GPU kernel for any mask, dtype or head, with no square of scores, lacks grouped queries."""
     copies = q.size(1) // k.size(1)
     if not q.is_cuda or copies == 1:
         return k, v
@@ -79,7 +80,7 @@ def for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def one_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.dtype != torch.bfloat16:
+    if q.dtype != torch.bfloat16 or q.size(-1) > WIDEST_FLASH_HEAD:
         k, v = for_every_head(q, k, v)
     with sdpa_kernel(SAFE_KERNELS):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

@@ -26,7 +26,9 @@ class CompiledPasses(Passes):
     def __post_init__(self) -> None:
         self.has_flex = has_flex_attention(self.device)
         args = self.model.args
-        self.has_cudnn = has_cudnn_kernel(self.device, self.dtype, args.head_dim) and not args.sinks
+        head_dims = {args.shape_of(layer).head_dim for layer in range(args.n_layers)}
+        fits_cudnn = all(has_cudnn_kernel(self.device, self.dtype, head_dim) for head_dim in head_dims)
+        self.has_cudnn = fits_cudnn and not args.sinks
 
     def padded_length(self, tokens: int) -> int:
         multiple = math.lcm(self.parallel.degrees.cp, FLEX_BLOCK)

@@ -11,6 +11,17 @@ from model.attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_
 from model.kernels.cudnn_attention import LONG_DOCUMENT, long_document
 
 FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
+A100_SHARED_BYTES = 160 * 2**10
+BLOCK_OPTIONS = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
+
+
+def flex_options(head_dim: int, itemsize: int, shared_bytes: int) -> Any:
+    """PyTorch's own blocks outgrow shared memory with heads of 512, and on smaller cards with 256."""
+    if head_dim <= 128 or (head_dim <= 256 and shared_bytes >= A100_SHARED_BYTES):
+        return FLEX_OPTIONS
+    # The backward pass holds a block each of queries, keys, values and gradients.
+    block = 32 if 4 * 32 * head_dim * itemsize < shared_bytes else 16
+    return FLEX_OPTIONS | dict.fromkeys(BLOCK_OPTIONS, block) | {"num_stages": 1, "num_warps": 4}
 
 
 def lay_out_tuned(
@@ -43,6 +54,9 @@ class FlexKernel:
             own = path[-length:]
             starts[own] = path[np.maximum(positions[own] - reach + 1, 0)]
             ends[path] = path[-1] + 1
+        self.shared_bytes = A100_SHARED_BYTES
+        if device.type == "cuda":
+            self.shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
         self.starts = to_device(starts, device)
         self.ends = to_device(ends, device)
         lists = _block_lists(starts, ends)
@@ -65,7 +79,8 @@ class FlexKernel:
         return BlockMask(lengths, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees, **self.blocks)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        options: Any = {"block_mask": self.mask, "enable_gqa": True, "kernel_options": FLEX_OPTIONS}
+        kernel_options = flex_options(q.size(-1), q.dtype.itemsize, self.shared_bytes)
+        options: Any = {"block_mask": self.mask, "enable_gqa": True, "kernel_options": kernel_options}
         if sinks is None:
             return flex_attention(q, k, v, **options)
         output, sums = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
