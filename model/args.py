@@ -46,6 +46,7 @@ class LayerShape:
     attends: bool = True  # False for a linear layer, whose cost does not grow with the length
     more_kept: int = 0  # numbers for each token that it keeps for the backward pass, beyond a plain block's
     more_uncompiled: int = 0  # and those that only the compiler would drop
+    more_inputs: int = 0  # numbers for each token beside the residual stream, which every plan keeps
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ class ModelArgs:
     sinks: bool = False  # whether attention has them: see model/blocks/sinks.py
     layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
     length_limit: int | None = None  # beyond it LongRoPE switches factors, so longer samples are refused
+    logit_softcap: float | None = None  # the network hands it to its `head`
+    n_kv_shared_layers: int = 0  # the last so many take earlier keys and values, and run wanted rows only
+    fits_float16: bool = True  # False if the published weights make activations beyond its range
     details: Any = None  # a frozen dataclass of the family's, which only its own code reads
 
     def __post_init__(self) -> None:

@@ -121,13 +121,7 @@ class Transformer(nn.Module):
         layers = layers or range(self.args.n_layers)
         embeddings = self.tok_embeddings()
         x = look_up(input_ids, embeddings) if states is None else states
-        if layout is None:
-            seqlens = [len(x)] if seqlens is None else seqlens
-            if sum(seqlens) != len(x):
-                raise ValueError(f"seqlens add up to {sum(seqlens)}, but there are {len(x)} tokens")
-            positions = np.concatenate([np.arange(length) for length in seqlens])
-            layout = lay_out(positions, self.args.windows, x.device, x.dtype)
-
+        layout = layout or self.packed_layout(x, seqlens)
         x = self.run_layers(layers, x, layout, rows)
         if layers.stop < self.args.n_layers:
             return x
@@ -135,6 +129,13 @@ class Transformer(nn.Module):
 
     def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         return rotation_at(positions, self.args.rope, self.args.head_dim, dtype)
+
+    def packed_layout(self, x: Tensor, seqlens: Sequence[int] | None) -> Layout:
+        seqlens = [len(x)] if seqlens is None else seqlens
+        if sum(seqlens) != len(x):
+            raise ValueError(f"seqlens add up to {sum(seqlens)}, but there are {len(x)} tokens")
+        positions = np.concatenate([np.arange(length) for length in seqlens])
+        return lay_out(positions, self.args.windows, x.device, x.dtype)
 
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
         """All the blocks, or a pipeline stage's. Only the model's last block narrows to `rows`."""

@@ -39,6 +39,13 @@ QWEN3_5 = {
 }
 # A linear head's output can be near zero, where its norm magnifies rounding unless `eps` is large.
 LINEAR = {"rms_norm_eps": 1e-3, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+GEMMA3 = {
+    "model_type": "gemma3",
+    "vision_config": TOWER | {"image_size": 8, "patch_size": 2},
+    "mm_tokens_per_image": 4,
+}
+GEMMA4 = {"model_type": "gemma4", "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8}}
+GEMMA4_TEXT = {"model_type": "gemma4_text", "sliding_window": 11, "global_head_dim": 24, "pad_token_id": 0}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "smollm2": {"model_type": "llama", "tie_word_embeddings": True},
@@ -89,6 +96,39 @@ FAMILIES = {
     | {"full_attention_interval": 3, "num_experts": 6, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40},
     "smollm3": WINDOW | {"no_rope_layer_interval": 2},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "sliding_window": 11,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 24,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "wrapper": GEMMA3,
+    },
+    "gemma4": GEMMA4_TEXT
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", "full_attention"]
+        + ["sliding_attention"] * 2
+        + ["full_attention"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 320,
+        "final_logit_softcapping": 2.0,
+        "wrapper": GEMMA4,
+    },
+    "gemma4_moe": GEMMA4_TEXT
+    | {
+        "num_hidden_layers": 2,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+    },
     "gpt_oss": {
         "num_local_experts": 5,
         "num_experts_per_tok": 2,
@@ -116,6 +156,9 @@ def write_model(folder, family, save=None, **config):
             param.normal_(mean=float("norm" in name and bool(param.any())), std=0.15)
             if name.endswith("A_log"):  # from a head that remembers a whole sample to one that soon forgets
                 param += torch.linspace(-5, 1, len(param))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder, **save or {})
     return write_tokenizer(folder)
 

@@ -121,7 +121,7 @@ class MemoryModel:
             Keep.INPUT: model.dim,
             Keep.INPUT_ON_HOST: 0,
         }
-        return self.tokens * self.dtype.itemsize * widths[keep]
+        return self.tokens * self.dtype.itemsize * (widths[keep] + shape.more_inputs)
 
     def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
         """What is computed again, and the gradients in flight."""
@@ -154,6 +154,8 @@ class MemoryModel:
         model, size = self.model, self.dtype.itemsize
         logits = min(CHUNK_LOGITS[self.device_type], self.tokens * model.vocab_size)
         total = logits * (3 * size if self.compiled else 12) + self.tokens * model.dim * (3 * size + 4)
+        if model.logit_softcap and not self.compiled:
+            total += logits * 4
         if not self.args.lora.enable:  # the head's gradient
             total += model.vocab_size * model.dim * (8 + size)
         return total
@@ -178,7 +180,7 @@ class MemoryModel:
         return self._resting() + max(one_pass + earlier_sum, update)
 
     def host_bytes(self, plan: MemoryPlan) -> float:
-        return plan.keeps.count(Keep.INPUT_ON_HOST) * self._kept(0, Keep.INPUT)
+        return plan.keeps.count(Keep.INPUT_ON_HOST) * self.tokens * self.dtype.itemsize * self.model.dim
 
     def fits(self, plan: MemoryPlan, available: float) -> bool:
         return self.peak(plan) <= USABLE_SHARE * available

@@ -52,11 +52,12 @@ def _random_state_option(block: nn.Module) -> dict[str, Any]:
     return {"preserve_rng_state": has_dropout}
 
 
-def _in_tiles(feed: Forward, tile: int, options: dict[str, Any], x: Tensor) -> Tensor:
-    def feed_a_copy(part: Tensor) -> Tensor:  # a view would be compiled apart for its place in `x`
-        return feed(part.clone())
+def _in_tiles(feed: Forward, tile: int, options: dict[str, Any], *inputs: Tensor) -> Tensor:
+    def feed_copies(*parts: Tensor) -> Tensor:  # a view would be compiled apart for its place in the whole
+        return feed(*(part.clone() for part in parts))
 
-    return torch.cat([_recomputing(feed_a_copy, options, part) for part in x.split(tile)])
+    tiles = zip(*(tensor.split(tile) for tensor in inputs), strict=True)
+    return torch.cat([_recomputing(feed_copies, options, *parts) for parts in tiles])
 
 
 def _compiled_for_any_length(function: Forward) -> Forward:

@@ -35,6 +35,8 @@ class Runner:
         self.pipeline, stage = divmod(get_rank(), stages)
         group = dist.new_subgroups(stages)[0] if stages > 1 else None  # before anything that can fail
 
+        parts = {name.partition(".")[0] for name in weights.stored.shapes}
+        self.other_inputs = sorted(parts - {"tok_embeddings", "layers", "norm", "output"})
         layers = range(self.args.n_layers * stage // stages, self.args.n_layers * (stage + 1) // stages)
         self.model = load_part(weights, self._modules_for(layers), dtype, base_dtype)
         self.stage = None
@@ -49,6 +51,8 @@ class Runner:
         modules = [f"layers.{layer}" for layer in layers]
         if is_first or (is_last and self.args.tied_embeddings):
             modules.append("tok_embeddings")
+        if is_first:
+            modules += self.other_inputs
         if is_last:
             modules += ["norm"] if self.args.tied_embeddings else ["norm", "output"]
         return modules

@@ -15,17 +15,18 @@ FEED_FORWARDS = {"feed_forward", "mlp", "experts"}
 
 @cache
 def _weights_used(model: ModelArgs) -> tuple[float, float]:
-    """In the blocks: by every token, and by trained tokens only, which is the last feed-forward."""
+    """In the blocks: by every token, and by trained tokens only, which is all after the last keys."""
     with torch.device("meta"):
         projections = projections_of(new_network(model))
     by_all = by_trained = 0.0
+    last_with_keys = model.n_layers - model.n_kv_shared_layers - 1
     for name, module in projections.items():
         weight = module.get_parameter("weight")
         used = weight.size(-2) * weight.size(-1)
         if model.moe and weight.dim() == 3:
             used *= model.moe.num_experts_per_tok
         _, layer, part, *_ = name.split(".")
-        if int(layer) == model.n_layers - 1 and part in FEED_FORWARDS:
+        if int(layer) > last_with_keys or (int(layer) == last_with_keys and part in FEED_FORWARDS):
             by_trained += used
         else:
             by_all += used

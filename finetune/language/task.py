@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
@@ -48,6 +49,11 @@ class LanguageTask:
         logger.info(inputs.datasets.summary())
         for notice in inputs.notices:
             logger.warning(notice)
+        if self.dtype == torch.float16 and not inputs.model_source.args.fits_float16:
+            logger.warning(
+                "This family's activations can overflow float16, which stops the run. "
+                "Set `param_dtype` to bfloat16, or to float32 on a card that lacks it"
+            )
         packs, ranks = self.plan.packs_per_step, self.parallel.data_ranks
         if packs % ranks:
             logger.warning(f"A step's {packs} pack(s) do not divide among {ranks} ranks, so some will wait")

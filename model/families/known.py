@@ -21,6 +21,9 @@ FAMILIES = (
     "qwen3_5_moe_text",
     "smollm3",
     "gpt_oss",
+    "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
 )
 
 

@@ -119,7 +119,7 @@ def _adapted_shapes(
             continue
         module = name.removesuffix(".weight")
         *experts, outputs, inputs = shape
-        if name.startswith("layers."):
+        if module not in ("tok_embeddings", "output"):
             parts = {
                 f"{module}.lora_A.weight": torch.Size([*experts, rank, inputs]),
                 f"{module}.lora_B.weight": torch.Size([*experts, outputs, rank]),
