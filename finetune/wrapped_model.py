@@ -82,8 +82,10 @@ def build_model(
 
         speed_up_transformer(model, plan, lora, compile, device, dtype, parallel.degrees.tp)
 
-    adapters = {param for param in model.parameters() if param.requires_grad} if lora.enable else set()
-    parallel.shard(model, model.layers, adapters)
+    # Frozen tables stay whole, like the adapters: they would be gathered for all of every pass.
+    frozen_in_blocks = {param for param in model.layers.parameters() if not param.requires_grad}
+    kept_whole = set(model.parameters()) - frozen_in_blocks if lora.enable else set()
+    parallel.shard(model, model.layers, kept_whole)
     return model
 
 

@@ -86,10 +86,13 @@ class MemoryModel:
     def _resting(self) -> float:
         """Weights, their fp32 masters and Adam's two moments."""
         weights, block, trained, _ = self._sizes
-        total = weights / self.shards + trained * (8 if self.dtype == torch.float32 else 12)
-        if self.shards > 1:  # two blocks are gathered at a time, and all that lies outside the blocks
-            total += 2 * block + weights - block * self.model.n_layers
-        return total
+        total = trained * (8 if self.dtype == torch.float32 else 12)
+        if self.shards == 1:
+            return total + weights
+        # Two blocks are gathered at a time. All that lies outside them is too, or with LoRA stays whole.
+        outside = weights - block * self.model.n_layers
+        sharded = weights - outside if self.args.lora.enable else weights
+        return total + sharded / self.shards + 2 * block + outside
 
     def _kept(self, layer: int, keep: Keep) -> float:
         model, lora = self.own, self.args.lora

@@ -37,11 +37,11 @@ class Parallel:
         self.is_local_sgd = bool(args.local_sgd_steps)
         self.period = args.local_sgd_steps or 1  # the replicas are alike after every so many steps
 
-    def shard(self, model: nn.Module, blocks: Iterable[nn.Module], adapters: set[nn.Parameter]) -> None:
+    def shard(self, model: nn.Module, blocks: Iterable[nn.Module], kept_whole: set[nn.Parameter]) -> None:
         if "fsdp" in self.axes:
             from finetune.ranks.fsdp import shard_weights
 
-            shard_weights(model, blocks, adapters, self.axes["fsdp"], self.reduce_dtype)
+            shard_weights(model, blocks, kept_whole, self.axes["fsdp"], self.reduce_dtype)
 
     def seed_dropout(self, seed: int, step: int) -> None:
         """Masks depend on nothing that came before, so there is no random state to save."""
