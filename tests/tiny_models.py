@@ -156,6 +156,10 @@ def write_model(folder, family, save=None, **config):
             param.normal_(mean=float("norm" in name and bool(param.any())), std=0.15)
             if name.endswith("A_log"):  # from a head that remembers a whole sample to one that soon forgets
                 param += torch.linspace(-5, 1, len(param))
+            if ".router." in name and name.endswith("scale"):
+                param += 1
+            if config["model_type"].startswith("gemma4") and "k_norm" in name:
+                param /= 4  # nothing else scales its scores, and sharp ones make training chaotic
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)

@@ -109,10 +109,10 @@ class Gemma4(Transformer):
             query_of_token = _query_of_token(rows, layout.positions.size(0))
             rotations = {window: (cos[rows], sin[rows]) for window, (cos, sin) in rotations.items()}
         for layer, lender in enumerate(self.args.details.lenders, first_borrower):
-            attend = layout.attend[lender]  # so that a cache holds the keys and values once
+            kernel = layout.attend[lender]  # so that a cache holds the keys and values once
+            own_attend = kernel if rows is None else _ForRows(kernel, rows, query_of_token)
             own_input = per_layer_inputs[layer]
-            if rows is not None:
-                attend = _ForRows(attend, rows, query_of_token)
-                own_input = None if own_input is None else own_input[rows]
-            x, _ = self.layers[layer](x, rotations[windows[layer]], attend, None, lent[lender], own_input)
+            if rows is not None and own_input is not None:
+                own_input = own_input[rows]
+            x, _ = self.layers[layer](x, rotations[windows[layer]], own_attend, None, lent[lender], own_input)
         return x
