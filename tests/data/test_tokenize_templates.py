@@ -3,24 +3,23 @@
 import json
 import pickle
 import re
-from importlib.metadata import distribution
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from finetune.data.tokenize.call_ids import RENUMBERED
+from finetune.data.tokenize.inline_thoughts import MOVED
 from finetune.data.tokenize.jinja import ChatTemplate
 from finetune.data.tokenize.joining import JOINED
 from finetune.data.tokenize.splitting import LAST_PART_ONLY, SPLIT
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
+from tests.family_tokenizers import TRL
 from tests.tiny_chats import CHATS, SYSTEM, TOOLS, calls, reply, result, trained_turns, user
 from tests.tiny_tokenizer import TEMPLATE, write_tokenizer
 
-TRL = Path(distribution("trl").locate_file("trl/chat_templates"))
 REAL = sorted(path.stem for path in TRL.glob("*.jinja") if "training" not in path.stem)
 # These want each `content` as a list of parts, and drop or refuse a string.
 NEED_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
@@ -63,6 +62,10 @@ def assert_served(tokenizer, oracle, messages, tools, **kwargs):
         assert ends[-1] == len(run)
         turns += [(before + run[:start], run[start:end]) for start, end in pairwise([0, *ends])]
     served = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+    if MOVED in notes:  # a server hands reasoning to its client apart, and gets it back so
+        apart = {"content": "Paris.", "reasoning_content": "Recall."}
+        served = [m | apart if m["content"].startswith("<think>") else m for m in served]
+    served = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in served]
     trained = [i for i, message in enumerate(messages) if message.get("weight")]
     if JOINED in notes:
         trained = [i for i in trained if i - 1 not in trained]
@@ -85,6 +88,8 @@ def assert_served(tokenizer, oracle, messages, tools, **kwargs):
 @pytest.mark.parametrize("name", sorted(set(REAL) - NEED_PARTS))
 def test_real_templates_train_what_is_served(tmp_path, name):
     tokenizer = load_tokenizer(real_folder(tmp_path, name))
+    if name.startswith("phi4_mini"):  # only the checkpoint's template takes `tools`
+        tokenizer.save(tmp_path)
     oracle = AutoTokenizer.from_pretrained(tmp_path)
     accepted = set()
     for kind, (messages, tools) in CHATS.items():

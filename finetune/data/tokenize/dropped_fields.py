@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable
 
-from finetune.data.tokenize.jinja import USE_CHATML
+from finetune.data.tokenize.jinja import USE_CHATML, ChatTemplate, for_template
 from finetune.data.tokenize.replies import ReplyFinder
 from finetune.data.types import Message, RowError, Tools, is_trained
 
@@ -14,6 +14,7 @@ CONTENT = {
     "assistant": "a reply's `content`",
     "tool": "a `tool` result",
 }
+LATER_CALLS = "all but the first of a reply's `tool_calls`"
 
 
 def shape_of(messages: list[Message], tools: Tools) -> Hashable:
@@ -33,6 +34,30 @@ def shape_of(messages: list[Message], tools: Tools) -> Hashable:
 
 
 def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: Tools) -> None:
+    marked, marked_tools, expected = _marked(messages, tools)
+    anywhere: set[str] = set()
+    in_replies: set[str] = set()
+    for text, replies in finder.parts(marked, marked_tools):
+        anywhere.update(MARKS.findall(text))
+        for start, end in replies:
+            in_replies.update(MARKS.findall(text, start, end))
+    for text, (field, trained) in expected.items():
+        found = in_replies if trained else anywhere
+        if text not in found:
+            mend = "Give each call a reply of its own" if field == LATER_CALLS else "Remove that from the row"
+            raise RowError(f"The chat template drops {field}. {mend}, or {USE_CHATML}.")
+
+
+def dropped_from_prompt(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[str]:
+    marked, marked_tools, expected = _marked([message | {"weight": 0} for message in messages], tools)
+    prompt = template.render([for_template(message) for message in marked], marked_tools, prompt=True)
+    return [field for text, (field, _) in expected.items() if text not in prompt]
+
+
+def _marked(
+    messages: list[Message], tools: Tools
+) -> tuple[list[Message], Tools, dict[str, tuple[str, bool]]]:
+    """Copies with a mark in every field, and what each mark stands for."""
     expected: dict[str, tuple[str, bool]] = {}  # mark -> its field, and whether it must be trained
 
     def mark(field: str, trained: bool = False) -> str:
@@ -62,19 +87,10 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
             message["name"] += mark("a message's `name`")
         if calls:
             message["tool_calls"] = []
-        for call in calls:
-            name = call["function"]["name"] + mark("`tool_calls`", trained)
-            arguments = call["function"]["arguments"] | {"mark": mark("a call's `arguments`", trained)}
+        for index, call in enumerate(calls):
+            name = call["function"]["name"] + mark(LATER_CALLS if index else "`tool_calls`", trained)
+            field = LATER_CALLS if index else "a call's `arguments`"
+            arguments = call["function"]["arguments"] | {"mark": mark(field, trained)}
             message["tool_calls"].append(call | {"function": {"name": name, "arguments": arguments}})
         marked.append(message)
-
-    anywhere: set[str] = set()
-    in_replies: set[str] = set()
-    for text, replies in finder.parts(marked, marked_tools):
-        anywhere.update(MARKS.findall(text))
-        for start, end in replies:
-            in_replies.update(MARKS.findall(text, start, end))
-    for text, (field, trained) in expected.items():
-        found = in_replies if trained else anywhere
-        if text not in found:
-            raise RowError(f"The chat template drops {field}. Remove that from the row, or {USE_CHATML}.")
+    return marked, marked_tools, expected

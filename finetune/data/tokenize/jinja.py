@@ -99,6 +99,19 @@ def text_after(template: ChatTemplate, role: str) -> str:
     return ""
 
 
+def text_after_call(template: ChatTemplate) -> str:
+    """What the template writes after the arguments of a last reply's call."""
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": MARK}}}
+    turn: list[Message] = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    try:
+        return template.render(turn, []).partition(MARK)[2]
+    except RowError:
+        return ""
+
+
 def reply_separator(template: ChatTemplate) -> str | None:
     """What the template puts between two replies in a row, if it writes them as one."""
     reply = {"role": "assistant", "content": MARK}

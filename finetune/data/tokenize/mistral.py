@@ -39,6 +39,7 @@ from finetune.errors import UserError
 TEXT_BESIDE_CALLS = (
     "text beside calls trained, but left out of later prompts: this format cannot hold it there"
 )
+TAGS_AS_TEXT = "`<think>` tags trained as text: only `reasoning_content` gets Mistral's [THINK] tokens"
 
 
 class MistralTokenizer:
@@ -70,6 +71,7 @@ class MistralTokenizer:
         controls = [self.text.id_to_piece(index) for index in self.text.special_ids]
         self._control_text = re.compile("|".join(map(re.escape, controls)))
 
+        self.holds_reasoning = getattr(self.instruct, "BEGIN_THINK", None) is not None
         self.stop_ids = [self.text.eos_id]
         self.vocab_size = self.text.n_words
         self.notices = []
@@ -111,6 +113,8 @@ class MistralTokenizer:
         messages = join_replies(renumbered, "\n\n", notes)
         if any(self._cannot_be_history(message) for message in messages):
             notes.add(TEXT_BESIDE_CALLS)
+        if self.holds_reasoning and any(is_trained(m) and "</think>" in m["content"] for m in messages):
+            notes.add(TAGS_AS_TEXT)
         self.validator.validate_messages(self._request(messages, []).messages)
         if tools:
             self._validate_tools(json.dumps(tools))
@@ -130,7 +134,7 @@ class MistralTokenizer:
         for previous, message in zip([{"role": ""}, *messages], messages, strict=False):
             if message.get("name") and message["role"] != "tool":
                 refuse("a message's `name`")
-            if message.get("reasoning_content") and getattr(self.instruct, "BEGIN_THINK", None) is None:
+            if message.get("reasoning_content") and not self.holds_reasoning:
                 refuse("`reasoning_content`")
             if self.version == 2 and previous["role"] == message["role"] == "tool":
                 refuse("the results of parallel calls")

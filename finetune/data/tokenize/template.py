@@ -1,5 +1,6 @@
 """A tokenizer.json and a Jinja chat template."""
 
+import logging
 import re
 from collections.abc import Sequence
 from datetime import date, datetime
@@ -11,7 +12,7 @@ import jinja2
 import numpy as np
 import tokenizers
 
-from finetune.data.tokenize.dropped_fields import check_nothing_dropped, shape_of
+from finetune.data.tokenize.dropped_fields import check_nothing_dropped, dropped_from_prompt, shape_of
 from finetune.data.tokenize.jinja import (
     USE_CHATML,
     ChatTemplate,
@@ -19,21 +20,24 @@ from finetune.data.tokenize.jinja import (
     opens_thought,
     reply_separator,
     text_after,
+    text_after_call,
 )
 from finetune.data.tokenize.replies import ReplyFinder
 from finetune.data.tokenize.samples import samples_of
 from finetune.data.tokenize.shared import CONTROL_TEXT, any_of, fingerprint, holds_text
-from finetune.data.tokenize.template_source import read_source, with_defaults
+from finetune.data.tokenize.template_source import read_source, with_defaults, with_phi_tools
 from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.data.types import Conversation, Message, RowError, Sample, Tools, as_user_error, make_sample
 from finetune.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 def load_template_tokenizer(
     folder: Path, choice: str, kwargs: dict[str, Any], day: str, split_tool_chats: bool
 ) -> "TemplateTokenizer":
     vocabulary = Vocabulary(folder)
-    source = read_source(choice, folder, vocabulary.config)
+    source = with_phi_tools(read_source(choice, folder, vocabulary.config))
     source = with_defaults(source, kwargs, origin=choice or str(folder))
     if choice == "chatml" and vocabulary.begin_ids:
         begin_token = vocabulary.backend.id_to_token(vocabulary.begin_ids[0])
@@ -53,6 +57,7 @@ class TemplateTokenizer:
         self.notices: list[str] = []
         end_token = self._settle_end_token()
         self.stops = list(dict.fromkeys([end_token, *vocabulary.stops]))
+        self.stops += self._unlisted_end_of_calls()
         vocabulary.controls.update(self.stops)
         self.finder = ReplyFinder(self.template, self.stops)
         if opens_thought(self.finder.header):
@@ -61,6 +66,7 @@ class TemplateTokenizer:
             )
         self.reply_separator = reply_separator(self.template)
         self._checked_shapes: set[int] = set()
+        self._warned_of: set[str] = set()
 
         self.stop_ids = [vocabulary.added_ids[text] for text in self.stops]
         self.vocab_size = max(vocabulary.backend.get_vocab().values()) + 1
@@ -97,6 +103,20 @@ class TemplateTokenizer:
             self.notices.append(f"The chat template ends a reply with no token, so {own} is added to each.")
         return own
 
+    def _unlisted_end_of_calls(self) -> list[str]:
+        """gpt-oss and Gemma 4 end calls with a token of their own, which a model's files may not list."""
+        stop = any_of(self.stops)
+        ending = text_after_call(self.template).rstrip()
+        if stop.search(ending) or not stop.search(text_after(self.template, "assistant")):
+            return []
+        return [text for text in sorted(self.vocabulary.controls) if ending.endswith(text)]
+
+    @cached_property
+    def _wants_thoughts_apart(self) -> bool:
+        from finetune.data.tokenize.inline_thoughts import wants_thoughts_apart
+
+        return wants_thoughts_apart(self.template)
+
     @cached_property
     def _needs_mistral_ids(self) -> bool:
         from finetune.data.tokenize.probe_chats import needs_mistral_ids
@@ -113,6 +133,10 @@ class TemplateTokenizer:
             if renumbered is not messages:
                 notes.add(RENUMBERED)
             messages = renumbered
+        if any("</think>" in message["content"] for message in messages) and self._wants_thoughts_apart:
+            from finetune.data.tokenize.inline_thoughts import move_thoughts
+
+            messages = move_thoughts(messages, notes)
         if self.reply_separator is not None:
             from finetune.data.tokenize.joining import join_replies
 
@@ -154,8 +178,12 @@ class TemplateTokenizer:
     def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
         try:
             messages, tools = self._prepare(messages, tools or [], set())
-            messages = [for_template(message) for message in messages]
-            return self.vocabulary.encode(self.template.render(messages, tools, prompt=True)).tolist()
+            prompt = self.template.render([for_template(message) for message in messages], tools, prompt=True)
+            for field in dropped_from_prompt(self.template, messages, tools):
+                if field not in self._warned_of:
+                    self._warned_of.add(field)
+                    logger.warning(f"The chat template drops {field}, so the model does not see that.")
+            return self.vocabulary.encode(prompt).tolist()
         except RowError as error:
             raise as_user_error(error) from None
 

@@ -7,6 +7,7 @@ import jinja2
 import jinja2.meta
 
 from finetune.data.tokenize.jinja import ENVIRONMENT, USE_CHATML
+from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 
 SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
@@ -27,13 +28,29 @@ def read_source(choice: str, folder: Path, config: dict[str, Any]) -> str:
     elif isinstance(own, list):
         named = {entry["name"]: entry["template"] for entry in own}
     else:
-        named = {"default": own}
+        named = {"default": own or _of_processor(folder)}
     if "tool_use" not in named:
         return named.get("default", "")
     # Jinja drops a template's last newline, and the first one after a tag.
     tool_use = named["tool_use"].removesuffix("\n")
     default = named.get("default", "").removesuffix("\n")
     return "{% if tools %}\n" + tool_use + "{{ '' }}{% else %}\n" + default + "{{ '' }}{% endif %}"
+
+
+def _of_processor(folder: Path) -> str:
+    """A model that also takes images may keep its template in its processor's file alone."""
+    path = folder / "chat_template.json"
+    source = read_json(path).get("chat_template", "")
+    if not isinstance(source, str):
+        raise UserError(f"`chat_template` in {path} is not a text. To mend it, {USE_CHATML}.")
+    return source
+
+
+def with_phi_tools(source: str) -> str:
+    """Lets Phi-4-mini's template take `tools` and `tool_calls` as others do, here and when it is served."""
+    if "'<|tool|>' + message['tools']" in source and "tool_calls" not in source:
+        return _read(Path(__file__).with_name("phi_tools.jinja")) + source
+    return source
 
 
 def _read(path: Path) -> str:

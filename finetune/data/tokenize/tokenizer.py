@@ -17,6 +17,7 @@ TOKENIZER_FILES = [
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "params.json",
 ]
