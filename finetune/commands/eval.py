@@ -15,7 +15,12 @@ from finetune.inference.terminal import say, say_labelled
 from finetune.ranks.distributed import together
 
 DATA_SETTINGS = ("seq_len", "cache_dir", "data.columns", "data.on_error", "data.too_long")
-COUNTS = {"exact_answers": "Exact answers", "right_calls": "Right tool calls", "cut_off": "Cut off"}
+COUNTS = {
+    "exact_answers": "Exact answers",
+    "right_calls": "Right tool calls",
+    "exact_calls": "Exact tool calls",
+    "cut_off": "Cut off",
+}
 SHOWN_CHARS = 160
 
 

@@ -1,6 +1,7 @@
 """`finetune generate`: answers to one prompt, or to a file of them."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,10 @@ from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say, say_labelled
 from finetune.inference.tool_calls import parse_calls
+from finetune.inference.unread_formats import UNREAD_CALLS, sign_of_unread_calls
 from finetune.ranks.distributed import together
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -70,6 +74,9 @@ def generate(
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))
     if out:
+        unread_sign = sign_of_unread_calls(session.tokenizer)
+        if unread_sign and any(unread_sign in record["answer"] for record in records):
+            logger.warning(f"{UNREAD_CALLS}, so they are in `answer` and not in `tool_calls`.")
         write_new_file(out, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
     elif prompts:
         for record in records:
@@ -91,9 +98,10 @@ def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: b
             say(f"{name.capitalize() + ':':10}", end="")
         answers = session.answer(runner, [prompt.tokens for prompt in asked], sampling, stream)
         del runner  # one model is in memory at a time
-        for record, answer in zip(records, answers, strict=True):
+        for record, prompt, answer in zip(records, asked, answers, strict=True):
             text = session.tokenizer.decode(answer.tokens)
-            fields = {"answer": text, "tool_calls": parse_calls(text), "finish": answer.finish}
+            calls = parse_calls(text, session.tokenizer.decode(prompt.tokens))
+            fields = {"answer": text, "tool_calls": calls, "finish": answer.finish}
             record.update({"base": fields} if name == "base" else fields)
     return records
 

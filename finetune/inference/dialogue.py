@@ -3,18 +3,22 @@
 import logging
 import sys
 from dataclasses import replace
+from typing import Any
 
 from finetune.data.types import Conversation, Message
 from finetune.inference.prompts import PromptEncoder
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say
-from finetune.inference.tool_calls import call_marker, parse_calls
+from finetune.inference.tool_calls import parse_calls, split_thoughts, text_beside_calls
+from finetune.inference.unread_formats import UNREAD_CALLS, sign_of_unread_calls
 
 logger = logging.getLogger(__name__)
 
 
 def converse(session: Session, encoder: PromptEncoder, sampling: Sampling, takes_calls: bool) -> None:
+    if takes_calls and sign_of_unread_calls(session.tokenizer):
+        logger.warning(f"{UNREAD_CALLS}, so you will not be asked for their results.")
     runners = {name: session.load(name) for name in session.names}
     logger.info("/reset starts again; /exit or Ctrl-D ends.")
 
@@ -45,7 +49,9 @@ def converse(session: Session, encoder: PromptEncoder, sampling: Sampling, takes
             if len(runners) > 1:
                 say(f"{name.capitalize()}: ", end="")
             (answer,) = session.answer(runner, [prompt], turn_sampling, stream=True)
-        reply = _as_message(session.tokenizer.decode(answer.tokens), len(messages), takes_calls)
+        text = session.tokenizer.decode(answer.tokens)
+        functions = parse_calls(text, session.tokenizer.decode(prompt)) if takes_calls else []
+        reply = _as_message(text, functions, len(messages))
         messages.append(reply)
         waiting = list(reply.get("tool_calls", []))
 
@@ -57,14 +63,19 @@ def _read(label: str) -> str:
         return "/exit"
 
 
-def _as_message(text: str, number: int, takes_calls: bool) -> Message:
-    functions = parse_calls(text) if takes_calls else []
-    if not functions:
-        return {"role": "assistant", "content": text}
-    calls = [
-        {"id": f"c{number:05}{index:03}", "type": "function", "function": function}
-        for index, function in enumerate(functions)
-    ]
-    marker = call_marker(text)
-    before = text.partition(marker)[0].strip() if marker else ""
-    return {"role": "assistant", "content": before, "tool_calls": calls}
+def _as_message(text: str, functions: list[dict[str, Any]], number: int) -> Message:
+    """The reply as the history holds it. `functions` are the calls in its text."""
+    reasoning, answer = split_thoughts(text)
+    if "</think>" in text:  # it stays in place, as in training data; the tokenizer moves it if need be
+        reasoning = ""
+        answer = text if "<think>" in text else "<think>\n" + text
+    reply: Message = {"role": "assistant", "content": answer}
+    if reasoning:
+        reply["reasoning_content"] = reasoning
+    if functions:
+        reply["content"] = text_beside_calls(answer)
+        reply["tool_calls"] = [
+            {"id": f"c{number:05}{index:03}", "type": "function", "function": function}
+            for index, function in enumerate(functions)
+        ]
+    return reply

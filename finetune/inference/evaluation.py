@@ -1,21 +1,26 @@
 """Each model's loss on held-out data, and its marked answers. The results are what `eval --out` holds."""
 
+import logging
 import math
 from typing import Any
 
 from finetune.data.order import Packer
 from finetune.data.source import Source
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.tree import build_batch
 from finetune.errors import SharedError
 from finetune.inference.held_out import Question
 from finetune.inference.job import Job
 from finetune.inference.runner import Runner, in_groups
 from finetune.inference.sampling import Sampling
-from finetune.inference.scoring import count_marks, mark
+from finetune.inference.scoring import count_marks, kind_of, mark
 from finetune.inference.session import Session
+from finetune.inference.unread_formats import has_unread_reasoning, sign_of_unread_calls
 from finetune.language.passes import DeviceBatch
 from finetune.records import Batch
 from model.attention import lay_out
+
+logger = logging.getLogger(__name__)
 
 
 def score_models(
@@ -32,6 +37,7 @@ def score_models(
         {"source": question.source, "line": question.line, "expected": reply}
         for question, reply in zip(questions, replies, strict=True)
     ]
+    kinds = _kinds_of(replies, session.tokenizer) if questions else []
     scores: dict[str, dict[str, Any]] = {}
     for name in session.names:
         runner = session.load(name)
@@ -40,11 +46,26 @@ def score_models(
         scores[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
         if questions:
             answers = session.answer(runner, [question.prompt for question in questions], sampling)
-            for row, answer in zip(rows, answers, strict=True):
-                row[name] = mark(decode(answer.tokens), answer.finish, row["expected"])
-            scores[name] |= count_marks([row[name] for row in rows], replies)
+            for row, question, answer in zip(rows, questions, answers, strict=True):
+                prompt = decode(question.prompt)
+                row[name] = mark(decode(answer.tokens), answer.finish, row["expected"], prompt)
+            scores[name] |= count_marks([row[name] for row in rows], kinds)
         del runner  # one model is in memory at a time
     return scores, rows
+
+
+def _kinds_of(replies: list[str], tokenizer: Tokenizer) -> list[str]:
+    """Also warns where an answer could be right and still be marked wrong."""
+    unread_sign = sign_of_unread_calls(tokenizer)
+    kinds = [kind_of(reply, unread_sign) for reply in replies]
+    if "exact_calls" in kinds:
+        logger.warning(
+            f"The tool calls in {kinds.count('exact_calls')} of the replies cannot be read. They are "
+            "compared as text, so calls that differ only in order or spacing count as wrong."
+        )
+    if has_unread_reasoning(tokenizer):
+        logger.warning("This model's reasoning cannot be told from its answer, so it is compared too.")
+    return kinds
 
 
 def _mean_loss(runner: Runner, sources: list[Source], seq_len: int) -> float:

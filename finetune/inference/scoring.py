@@ -3,17 +3,18 @@
 import json
 from typing import Any
 
-from finetune.inference.tool_calls import call_marker, parse_calls, without_thoughts
+from finetune.inference.tool_calls import call_format, call_marker, parse_calls, without_thoughts
 
 
-def is_right(answer: str, reply: str) -> bool:
+def is_right(answer: str, reply: str, prompt: str = "") -> bool:
     """Calls may differ in order, spacing and ids, but must be in the format that a server looks for."""
     answer = without_thoughts(answer)
     reply = without_thoughts(reply)
-    wanted = parse_calls(reply)
+    wanted = parse_calls(reply, prompt)
     if not wanted:
         return answer == reply
-    return call_marker(answer) == call_marker(reply) and _spelt(parse_calls(answer)) == _spelt(wanted)
+    made = parse_calls(answer, prompt)
+    return call_format(answer) == call_format(reply) and _spelt(made) == _spelt(wanted)
 
 
 def _spelt(calls: list[dict[str, Any]]) -> list[str]:
@@ -27,14 +28,23 @@ def _whole_if_possible(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def mark(answer: str, finish: str, reply: str) -> dict[str, Any]:
-    return {"answer": answer, "finish": finish, "right": finish == "stop" and is_right(answer, reply)}
+def mark(answer: str, finish: str, reply: str, prompt: str = "") -> dict[str, Any]:
+    right = finish == "stop" and is_right(answer, reply, prompt)
+    return {"answer": answer, "finish": finish, "right": right}
 
 
-def count_marks(marks: list[dict[str, Any]], replies: list[str]) -> dict[str, dict[str, int]]:
-    flags: dict[str, list[bool]] = {"exact_answers": [], "right_calls": [], "cut_off": []}
-    for marked, reply in zip(marks, replies, strict=True):
-        kind = "right_calls" if parse_calls(reply) else "exact_answers"
+def kind_of(reply: str, unread_sign: str) -> str:
+    """The count that a reply belongs to. `unread_sign` stands in calls whose format cannot be read."""
+    if parse_calls(reply):
+        return "right_calls"
+    answer = without_thoughts(reply)
+    is_call = call_marker(answer) or (unread_sign and unread_sign in answer)
+    return "exact_calls" if is_call else "exact_answers"
+
+
+def count_marks(marks: list[dict[str, Any]], kinds: list[str]) -> dict[str, dict[str, int]]:
+    flags: dict[str, list[bool]] = {"exact_answers": [], "right_calls": [], "exact_calls": [], "cut_off": []}
+    for marked, kind in zip(marks, kinds, strict=True):
         flags[kind].append(marked["right"])
         flags["cut_off"].append(marked["finish"] != "stop")
     return {kind: {"count": sum(each), "of": len(each)} for kind, each in flags.items() if each}
