@@ -40,6 +40,7 @@ def read(config: Fields) -> Fields:
         "layer_shapes": (_layer_shape(config, moe),) * config["num_hidden_layers"],
         "own_blocks": True,
         "sinks": True,
+        "fits_float16": False,
         "details": Gate(float(config["swiglu_alpha"]), float(config["swiglu_limit"])),
     }
 

@@ -1,8 +1,9 @@
-"""Adapters on fused experts pass between PEFT and us in both directions, for any choice of stacks."""
+"""Fused experts are read from either kind of file, and their adapters pass to and from PEFT."""
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 
 from finetune.args import LoraArgs
 from finetune.build.adapters import target_projections
@@ -17,6 +18,7 @@ from tests.model.test_model import edited_copy
 from tests.tiny_models import family_folder, their_logits, their_model, write_model
 
 GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
+UNTRANSPOSED = "qwen3_5_moe_text"
 
 
 def save_adapter(folder, base, stacks):
@@ -29,9 +31,19 @@ def save_adapter(folder, base, stacks):
     return model
 
 
+def test_experts_saved_apart_and_stacked_are_read_alike(tmp_path):
+    apart = WeightReader(family_folder(UNTRANSPOSED))
+    stacked = WeightReader(write_model(tmp_path, UNTRANSPOSED, save={"save_original_format": False}))
+    assert "model.layers.0.mlp.experts.5.up_proj.weight" in load_file(apart.folder / "model.safetensors")
+    assert f"model.layers.0.mlp.{GATE_UP}" in load_file(stacked.folder / "model.safetensors")
+    for name in apart.shapes:
+        assert torch.equal(apart.read(name), stacked.read(name)), name
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", UNTRANSPOSED])
 @pytest.mark.parametrize("stacks", [[GATE_UP], [DOWN], [DOWN, GATE_UP]])
-def test_an_adapter_from_peft_merges_and_goes_back(tmp_path, stacks):
-    base = WeightReader(family_folder("gpt_oss"))
+def test_an_adapter_from_peft_merges_and_goes_back(tmp_path, family, stacks):
+    base = WeightReader(family_folder(family))
     wanted = their_logits(save_adapter(tmp_path / "theirs", base.folder, stacks))
 
     merged = edited_copy(base.folder, tmp_path / "merged")
