@@ -194,6 +194,8 @@ class TrainArgs(Serializable):
 
     # New settings go last, so that a call by position keeps its meaning.
     cuda_graphs: bool | Literal["auto"] = "auto"
+    backend: Literal["auto", "own", "transformers"] = "auto"
+    model_revision: str = ""  # on the Hub: a branch, a tag or a commit
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from finetune.args import ProfileArgs, TrainArgs
-from finetune.build.hub import trains_diffusion
+from finetune.build.hub import revision_to_use, trains_diffusion
 from finetune.language.inputs import open_inputs
 from finetune.language.task import LanguageTask
 from finetune.mixed_precision import prepare_mixed_precision
@@ -26,17 +26,18 @@ if TYPE_CHECKING:
     from finetune.run.resume import Earlier
 
 
-def open_task(args: TrainArgs, hub_commit: str | None, date: str) -> Task:
+def open_task(args: TrainArgs, hub_commit: str | None, date: str, fingerprint: str = "") -> Task:
     """Whatever can be refused is refused before any weights are fetched."""
     parallel = Parallel(args.parallel)
     with together():
+        hub_commit = revision_to_use(args, hub_commit)
         is_diffusion = trains_diffusion(args.model_id_or_path, args.data, hub_commit)
     if is_diffusion:
         from finetune.diffusion.task import DiffusionTask
 
         return DiffusionTask(args, hub_commit, parallel)
     with together():
-        inputs = open_inputs(args, hub_commit, date)
+        inputs = open_inputs(args, hub_commit, date, fingerprint)
     return LanguageTask(args, inputs, parallel)
 
 

@@ -19,6 +19,7 @@ class Task(Protocol):
     has_eval: bool
     has_perplexity: bool  # whether the loss is a cross-entropy
     hub_commit: str | None
+    backend: str  # what `backend: auto` came to
 
     @property
     def recordings(self) -> int:

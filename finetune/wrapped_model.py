@@ -8,7 +8,7 @@ import torch
 
 from finetune.args import LoraArgs
 from finetune.build.adapters import add_adapters
-from finetune.build.hub import find_model
+from finetune.build.hub import ModelSource, find_model
 from finetune.build.plan import Keep, MemoryPlan
 from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.tokenize.tokenizer import load_tokenizer
@@ -23,7 +23,7 @@ from model.transformer import Transformer
 
 
 def load_model(
-    folder: Path | str,
+    folder: Path | str | ModelSource,
     lora: LoraArgs,
     checkpoint: bool | MemoryPlan,
     param_dtype: torch.dtype,
@@ -37,7 +37,7 @@ def load_model(
     """Call it on every rank. `token_ids` are those of `lora.train_tokens`, if they are known already."""
     parallel = parallel or Parallel()
     with together():
-        source = find_model(folder)
+        source = folder if isinstance(folder, ModelSource) else find_model(folder)
         if lora.train_tokens and not token_ids:
             token_ids = token_ids_to_train(lora.train_tokens, load_tokenizer(source.folder))
         weights = source.open_weights()

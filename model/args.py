@@ -3,9 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+FALLBACK = "transformers"  # the family of every model that model/fallback/ runs
+
 
 class ModelError(ValueError):
     """A model that cannot be run as its files describe it."""
+
+
+class Declined(ModelError):
+    """A sound description of a model that our own network does not compute."""
 
 
 class QuantisationError(ModelError):
@@ -103,6 +109,10 @@ class ModelArgs:
         return (
             f"but beyond {self.length_limit} this model switches its LongRoPE factors, which is not supported"
         )
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.family == FALLBACK
 
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer not in self.moe.dense_layers

@@ -10,12 +10,12 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from finetune.args import require
+from finetune.args import TrainArgs, require
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
 from finetune.data_args import DataArgs
 from finetune.errors import SettingError, UserError
-from model.args import ModelArgs, ModelError
-from model.formats.reader import QUANTISATION_FILES, WeightReader, read_args, weight_file_names
+from model.args import Declined, ModelArgs, ModelError
+from model.formats.reader import QUANTISATION_FILES, WeightReader, is_native, read_args, weight_file_names
 
 DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
 DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision wrapper, for exports to hand on
@@ -28,17 +28,36 @@ class ModelSource:
     folder: Path
     commit: str | None  # on the Hub
     args: ModelArgs
+    native: bool | None = None  # whether it is read in Mistral's format. None: as the folder suggests
+
+    @property
+    def backend(self) -> str:
+        return "transformers" if self.args.is_fallback else "own"
 
     def open_weights(self) -> WeightReader:
         with as_user_errors():
-            missing = [name for name in weight_file_names(self.folder) if not (self.folder / name).exists()]
+            files = weight_file_names(self.folder, self.native)
+            missing = [name for name in files if not (self.folder / name).exists()]
             if self.commit and missing:
                 download(self.name, self.commit, missing)
-            return WeightReader(self.folder)
+            if self.args.is_fallback:
+                from model.fallback.reader import FallbackReader
+
+                return FallbackReader(self.folder, self.args)
+            return WeightReader(self.folder, self.native)
 
 
 def _is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
+
+
+def revision_to_use(args: TrainArgs, hub_commit: str | None = None) -> str | None:
+    """`hub_commit` is what the revision came to at a run's first start."""
+    is_folder = Path(args.model_id_or_path).expanduser().is_dir()
+    require(
+        not (args.model_revision and is_folder), "model_revision", "is for a Hub id, not a folder. Remove it"
+    )
+    return hub_commit or args.model_revision or None
 
 
 def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
@@ -49,7 +68,10 @@ def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
     return (folder / "model_index.json").is_file()
 
 
-def find_model(model_id_or_path: str | Path, commit: str | None = None) -> ModelSource:
+def find_model(
+    model_id_or_path: str | Path, commit: str | None = None, backend: str = "own", fingerprint: str = ""
+) -> ModelSource:
+    """`commit` may be any revision. `fingerprint` is that of the base weights of a stored run."""
     name, folder = str(model_id_or_path), Path(model_id_or_path).expanduser()
     if not name:
         raise SettingError("model_id_or_path", "is missing. Give a model folder or a Hub id")
@@ -60,8 +82,34 @@ def find_model(model_id_or_path: str | Path, commit: str | None = None) -> Model
         commit = folder.name
     else:
         raise SettingError("model_id_or_path", f"is {name}, which is neither a folder nor a Hub id")
-    with as_user_errors():
-        return ModelSource(name, folder, commit, read_args(folder))
+
+    def source(native: bool) -> ModelSource:
+        with as_user_errors():
+            return ModelSource(name, folder, commit, _describe(folder, native, backend), native)
+
+    native = is_native(folder)
+    if (folder / "config.json").is_file() and (folder / "params.json").is_file():
+        from finetune.build.two_formats import is_native_on_hub, stored_format
+
+        if commit:
+            native = is_native_on_hub(name, commit, folder)
+        if fingerprint:
+            native = stored_format(fingerprint, folder, native, lambda native: source(native).open_weights())
+    return source(native)
+
+
+def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
+    declined = ""
+    if backend != "transformers":
+        try:
+            return read_args(folder, native)
+        except Declined as error:
+            if backend == "own" or native:
+                raise
+            declined = str(error)
+    from finetune.build.backend import describe_for_transformers
+
+    return describe_for_transformers(folder, native, declined)
 
 
 class _NoBar(tqdm):
@@ -84,9 +132,10 @@ def download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
         )
     except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
         reason = str(error).strip().partition("\n")[0]
+        settings = "`model_id_or_path` and `model_revision`" if commit else "`model_id_or_path`"
         raise UserError(
             f"There is no folder {repo_id}, and the Hub did not give that model ({reason}). "
-            "Check `model_id_or_path`; for a gated model, accept its licence and set HF_TOKEN"
+            f"Check {settings}; for a gated model, accept its licence and set HF_TOKEN"
         ) from error
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from finetune.args import ParallelArgs
-from finetune.build.hub import trains_diffusion
+from finetune.args import ParallelArgs, TrainArgs
+from finetune.build.hub import revision_to_use, trains_diffusion
 from finetune.commands.check_data import duplicates_section, lengths_section, sample_section
 from finetune.commands.check_dump import refuse_to_overwrite, write_dump
 from finetune.commands.forecast import describe_memory, describe_run, describe_sharing
@@ -11,7 +11,8 @@ from finetune.commands.sections import show_sections, titled
 from finetune.config import load_config
 from finetune.data.refusals import DataError, why_unusable
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
+from finetune.language.inputs import Inputs, open_inputs
+from finetune.ranks.degrees import Degrees
 from finetune.ranks.layouts import fit_degrees
 from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
 from finetune.run.changes import require_free_run_dir
@@ -31,7 +32,7 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     warn_of_unusable_gpu()
     args = load_config(config, overrides)
     degrees = fit_degrees(args.parallel, gpus or _fewest_ranks(args.parallel))
-    if trains_diffusion(args.model_id_or_path, args.data):
+    if trains_diffusion(args.model_id_or_path, args.data, revision_to_use(args)):
         from finetune.commands.check_diffusion import check_diffusion
 
         return check_diffusion(args, dump, gpu_gib, degrees.data_ranks)
@@ -54,8 +55,7 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
         titled("Notices", "\n".join(inputs.notices)),
         lengths_section(datasets, args.seq_len),
         titled("Run", describe_run(args, datasets.train, degrees.data_ranks)),
-        titled("Shared prefixes", describe_sharing(args, datasets.train, degrees.data_ranks)),
-        titled("Memory", describe_memory(args, inputs.model_source.args, gpu_gib, degrees)),
+        *_speed_sections(args, inputs, gpu_gib, degrees),
         duplicates_section(datasets),
         sample_section(datasets.train[0], inputs.tokenizer),
     )
@@ -64,6 +64,20 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
         print(f"Wrote every training sample to {dump}.")
     require_free_run_dir(args)
     print("Ready to train.")
+
+
+def _speed_sections(args: TrainArgs, inputs: Inputs, gpu_gib: float, degrees: Degrees) -> list[str]:
+    model = inputs.model_source.args
+    if model.is_fallback:
+        from finetune.fallback.settings import LACKS
+
+        return [
+            titled("Backend", f"transformers will run this model, without {LACKS}. Memory is not estimated.")
+        ]
+    return [
+        titled("Shared prefixes", describe_sharing(args, inputs.datasets.train, degrees.data_ranks)),
+        titled("Memory", describe_memory(args, model, gpu_gib, degrees)),
+    ]
 
 
 def _fewest_ranks(parallel: ParallelArgs) -> int:

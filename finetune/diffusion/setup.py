@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from finetune.args import TrainArgs, require
+from finetune.build.hub import revision_to_use
 from finetune.data.findings import count_of, printable
 from finetune.data.hold_out import fold_of
 from finetune.diffusion.dataset import Dataset, digests_to_hold_out, read_samples
@@ -17,7 +18,7 @@ from finetune.run.record import dotted_settings
 
 # Every other setting is refused unless it has its default, a new one included.
 APPLIES = (
-    *("model_id_or_path", "run_dir", "seed", "cache_dir"),
+    *("model_id_or_path", "model_revision", "backend", "run_dir", "seed", "cache_dir"),
     *("data.dataset_config", "data.precompute", "data.eval_fraction", "eval_fold"),
     *("batch_size", "num_microbatches", "packs_per_step", "max_steps", "epochs", "optim.*", "max_norm"),
     *("lora.enable", "lora.rank", "lora.scaling", "lora.dropout", "lora.target_modules"),
@@ -34,7 +35,7 @@ def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tu
     """Call it on every rank."""
     with together():
         _require_settings_apply(args)
-        pipeline = Pipeline(args.model_id_or_path, hub_commit)
+        pipeline = Pipeline(args.model_id_or_path, revision_to_use(args, hub_commit))
         lora_targets(pipeline.family.pipe.transformer, args.lora)
         if args.parallel.cp_degree > 1:
             _require_context_splits(args.parallel.cp_degree, pipeline.family)
@@ -72,6 +73,7 @@ def _require_settings_apply(args: TrainArgs) -> None:
     for key, value in dotted_settings(args).items():
         applies = any(fnmatchcase(key, pattern) for pattern in APPLIES)
         require(applies or value == defaults.get(key, ...), key, "does not apply to diffusion. Remove it")
+    require(args.backend != "transformers", "backend", "is for language models. Remove it")
     require(args.checkpoint != "offload", "checkpoint", "cannot be `offload` for diffusion. Use true")
     require(args.base_dtype != "nf4", "base_dtype", "cannot be nf4 for diffusion. Use float8")
 

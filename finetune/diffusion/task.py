@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 class DiffusionTask:
     has_perplexity = False
     recordings = 0
+    backend = "own"
 
     def __init__(self, args: TrainArgs, hub_commit: str | None, parallel: Parallel) -> None:
         self.args = args

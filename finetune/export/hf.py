@@ -19,6 +19,10 @@ def export_hf(
     """`folder` already holds the tokenizer."""
     # The description comes first, so that a refusal comes before any download.
     args = (saved.whole or saved.base).args
+    if args.is_fallback:
+        from finetune.export.fallback import export_fallback
+
+        return export_fallback(folder, saved, tokenizer, dtype_name, shard_bytes)
     config = config_from_args(replace(args, max_positions=args.max_positions or UNSTATED_LENGTH))
     weights = RoundedWeights(saved.tuned_weights(), dtype_name)
 

@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> None:
     """`folder` already holds the tokenizer."""
     # The description comes first, so that a refusal comes before any download.
-    params = params_from_args((saved.whole or saved.base).args)
+    args = (saved.whole or saved.base).args
+    if args.is_fallback:
+        raise ModelError("Mistral's params.json cannot describe a model that transformers runs")
+    params = params_from_args(args)
     ours = params.pop(OUR_KEY)
     unsaid = sorted(ours.keys() - {"version", "family"})
     if unsaid:

@@ -19,5 +19,9 @@ def export_peft(folder: Path, saved: SavedModel, rename_base: bool) -> None:
         with as_user_errors():
             read_adapter(saved.adapter, saved.base.open_weights())  # refuses a base that does not fit
         config["base_model_name_or_path"] = saved.base.name
+    commit = saved.base.commit if rename_base else saved.base_commit
+    config.pop("revision", None)
+    if commit:
+        config["revision"] = commit
     write_json(folder / "adapter_config.json", config)
     shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")

@@ -14,7 +14,10 @@ class RoundedWeights:
         self.dtype = weights.stored.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
 
     def read(self, name: str) -> Tensor:
-        tensor = self._read(name).to(self.dtype)
+        return self.checked(name, self._read(name))
+
+    def checked(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.dtype)
         if not torch.stack(tensor.aminmax()).isfinite().all():
             mend = "Try --dtype float32, or another checkpoint"
             raise UserError(f"{name} is not finite in {self.dtype}. {mend}")

@@ -10,15 +10,12 @@ from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.tree import build_batch
 from finetune.errors import SharedError
 from finetune.inference.held_out import Question
-from finetune.inference.job import Job
 from finetune.inference.runner import Runner, in_groups
 from finetune.inference.sampling import Sampling
 from finetune.inference.scoring import count_marks, kind_of, mark
 from finetune.inference.session import Session
 from finetune.inference.unread_formats import has_unread_reasoning, sign_of_unread_calls
-from finetune.language.passes import DeviceBatch
-from finetune.records import Batch
-from model.attention import lay_out
+from finetune.ranks.distributed import together
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +28,11 @@ def score_models(
     too_long = session.args.why_too_long(longest)
     if too_long:
         raise SharedError(f"A sample has {longest} tokens, {too_long}. Lower --seq_len")
+    if session.args.is_fallback:
+        from finetune.fallback.settings import require_positions
+
+        with together():
+            require_positions(session.args, sources)
     decode = session.tokenizer.decode
     replies = [decode(question.reply) for question in questions]
     rows: list[dict[str, Any]] = [
@@ -72,19 +74,9 @@ def _mean_loss(runner: Runner, sources: list[Source], seq_len: int) -> float:
     packs = runner.own_share(Packer(sources, seq_len, seed=None, epochs=1))
     own_losses = []
     for group in in_groups(packs, runner.stages):
-        jobs = []
-        for pack in group:
-            samples = [sources[source].sample(index) for source, index in pack]
-            jobs.append(_loss_job(runner, build_batch(samples, share_prefixes=True)))
-        own_losses += runner.run(jobs)
+        samples = [[sources[source].sample(index) for source, index in pack] for pack in group]
+        own_losses += runner.losses([build_batch(each, share_prefixes=True) for each in samples])
     losses = runner.gather(own_losses)
     if not all(math.isfinite(loss) for loss in losses):
         raise SharedError("The loss is not finite. Try --param_dtype float32, or another checkpoint")
     return sum(losses) / sum(int(source.targets.sum()) for source in sources)
-
-
-def _loss_job(runner: Runner, batch: Batch) -> Job:
-    """Training's own loss, on training's own batch."""
-    layout = lay_out(batch.positions, runner.args.windows, runner.device, runner.dtype)
-    on_device = DeviceBatch.of(batch, layout, runner.device)
-    return Job(on_device.x, layout, on_device.rows, on_device.loss_head())

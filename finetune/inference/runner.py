@@ -13,7 +13,10 @@ import torch.distributed as dist
 from finetune.inference.job import Job
 from finetune.inference.loading import load_part
 from finetune.inference.saved import Weights
+from finetune.language.passes import DeviceBatch
 from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, get_world_size
+from finetune.records import Batch
+from model.attention import lay_out
 
 Item = TypeVar("Item")
 
@@ -65,6 +68,15 @@ class Runner:
         shares = from_all_ranks(results)[:: self.stages]
         total = sum(len(share) for share in shares)
         return [shares[index % self.pipelines][index // self.pipelines] for index in range(total)]
+
+    def losses(self, batches: list[Batch]) -> list[float]:
+        """Training's own summed loss, for at most one batch for each stage."""
+        jobs = []
+        for batch in batches:
+            layout = lay_out(batch.positions, self.args.windows, self.device, self.dtype)
+            on_device = DeviceBatch.of(batch, layout, self.device)
+            jobs.append(Job(on_device.x, layout, on_device.rows, on_device.loss_head()))
+        return self.run(jobs)
 
     @torch.no_grad()
     def run(self, jobs: list[Job]) -> list[Any]:

@@ -17,6 +17,7 @@ from finetune.ranks.distributed import get_rank
 from model.table import Table, logits_of
 
 NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity
+NO_ROOM = -2  # and where the model has no further position
 
 
 @dataclass
@@ -40,6 +41,9 @@ class Answer:
     finish: str = ""  # "stop", or "length" if it was cut off
 
 
+Decode = Callable[[Runner, list[list[int]], list[Answer], Sampling, Callable[[Answer, int], None]], None]
+
+
 def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
     """A token for each row of logits, given a uniform draw from [0, 1) for each."""
     logits = logits.float()
@@ -56,12 +60,15 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
     return tokens.where(logits.isfinite().all(-1), NOT_FINITE)
 
 
+def draws_for(answers: list[Answer], sampling: Sampling) -> list[float]:
+    """A draw depends on its place alone, so neither batches nor ranks change an answer."""
+    return [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
+
+
 def _head(
     sampling: Sampling, answers: list[Answer], states: Tensor, table: Table, softcap: float | None = None
 ) -> Tensor:
-    # A draw depends on its place alone, so neither batches nor ranks change an answer.
-    draws = [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
-    return choose(logits_of(states, table, softcap), sampling, draws)
+    return choose(logits_of(states, table, softcap), sampling, draws_for(answers, sampling))
 
 
 def _jobs(
@@ -84,10 +91,14 @@ def _jobs(
         inputs = cache.extend([answer.tokens[-1] for answer in answers])
 
 
-def _next_tokens(
-    runner: Runner, prompts: list[list[int]], batch: list[Answer], sampling: Sampling
-) -> Iterator[tuple[Answer, int]]:
-    """Each token as it is chosen. The caller adds it to its answer before asking for the next."""
+def decode(
+    runner: Runner,
+    prompts: list[list[int]],
+    batch: list[Answer],
+    sampling: Sampling,
+    add: Callable[[Answer, int], None],
+) -> None:
+    """Gives each token to `add` as it is chosen, until that has finished all the answers."""
     # A lane for each stage of the pipeline keeps them all busy.
     lane_count = min(runner.stages, len(batch))
     lanes = [_jobs(runner, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
@@ -98,12 +109,15 @@ def _next_tokens(
             return
         results = runner.run([job for job, _ in unfinished])
         for (_, answers), tokens in zip(unfinished, results, strict=True):
-            yield from zip(answers, tokens, strict=True)
+            for answer, token in zip(answers, tokens, strict=True):
+                add(answer, token)
 
 
 def _extend(answer: Answer, token: int, stop_ids: Collection[int], max_tokens: int) -> None:
     if token == NOT_FINITE:
         answer.finish = "failed"
+    elif token == NO_ROOM:
+        answer.finish = "length"
     elif token in stop_ids:
         answer.finish = "stop"
     else:
@@ -118,18 +132,22 @@ def answer_all(
     stop_ids: Collection[int],
     sampling: Sampling,
     on_token: Callable[[Answer], None] | None = None,
+    decode: Decode = decode,
 ) -> list[Answer]:
     """Call it on every rank. Each gets all the answers, in the prompts' order."""
     own = [Answer(number) for number in runner.own_share(range(len(prompts)))]
     hidden = True if get_rank() or on_token else None  # None shows it on a terminal only
     with tqdm(total=len(own), unit="answer", leave=False, disable=hidden) as bar:
+
+        def add(answer: Answer, token: int) -> None:
+            _extend(answer, token, stop_ids, sampling.max_tokens)
+            if answer.finish:
+                bar.update()
+            if on_token:
+                on_token(answer)
+
         for batch in in_groups(own, sampling.batch_size):
-            for answer, token in _next_tokens(runner, prompts, batch, sampling):
-                _extend(answer, token, stop_ids, sampling.max_tokens)
-                if answer.finish:
-                    bar.update()
-                if on_token:
-                    on_token(answer)
+            decode(runner, prompts, batch, sampling, add)
     answers = runner.gather(own)
     if any(answer.finish == "failed" for answer in answers):
         raise SharedError(

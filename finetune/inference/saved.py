@@ -39,13 +39,14 @@ class SavedModel:
     base_commit: str | None
     settings: TrainArgs  # the run's, with what the command line changed
     date: str  # the one that the run gave its template
+    base_fingerprint: str = ""
 
     @cached_property
     def base(self) -> ModelSource:
         if not self.base_name:
             raise UserError("PATH does not say which model it was tuned from. Name that with --base")
         try:
-            return find_model(self.base_name, self.base_commit)
+            return find_model(self.base_name, self.base_commit, self.settings.backend, self.base_fingerprint)
         except UserError as error:
             raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
 
@@ -84,19 +85,31 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     if only_native_adapter and not has_adapter:
         raise UserError(f"{folder} holds only lora.safetensors. Give the whole checkpoint, or its peft/")
     needs_base = has_adapter and (adapter == folder or only_native_adapter)
-    whole = None if needs_base else find_model(folder if folder.is_dir() else path)
 
     settings_file = _settings_file(folder)
     record = read_json(settings_file.with_name("run.json")) if settings_file else {}
     settings = _settings(settings_file, overrides or {})
     record = read_json(folder.parent / "state/run.json") or record  # there even if the checkpoint was moved
+    if settings.backend == "auto":
+        settings.backend = record.get("settings", {}).get("backend", "auto")
+    revision = settings.model_revision if "model_revision" in (overrides or {}) else None
+    whole = None
+    if not needs_base:
+        whole = find_model(folder if folder.is_dir() else path, revision, settings.backend)
+    has_hub_base = base and not Path(base).expanduser().is_dir()
+    if revision and folder.is_dir() and not has_hub_base:
+        raise UserError("--model_revision is for a Hub id, given as PATH or as --base. Remove it")
+
     config = read_json(adapter / "adapter_config.json")
     trained_from = settings.model_id_or_path or record.get("settings", {}).get("model_id_or_path", "")
     base_name = base or config.get("base_model_name_or_path") or trained_from
-    commit = None if base else record.get("hub_commit") or config.get("revision")
-    return SavedModel(
-        whole, adapter if has_adapter else None, base_name, commit, settings, record.get("date", "")
-    )
+    commit = record.get("hub_commit") or config.get("revision")
+    fingerprint = record.get("fingerprints", {}).get("base weights", "")
+    if base:
+        commit = revision if folder.is_dir() else None
+        fingerprint = ""
+    date = record.get("date", "")
+    return SavedModel(whole, adapter if has_adapter else None, base_name, commit, settings, date, fingerprint)
 
 
 def _weights_folder(path: str) -> Path:

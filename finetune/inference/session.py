@@ -13,7 +13,7 @@ from finetune.errors import SharedError, UserError
 from finetune.inference.loading import require_base_dtype
 from finetune.inference.out_of_memory import advise_on_memory, mends_for_weights
 from finetune.inference.runner import Runner
-from finetune.inference.sampling import Answer, Sampling, answer_all
+from finetune.inference.sampling import Answer, Decode, Sampling, answer_all, decode
 from finetune.inference.saved import open_saved
 from finetune.inference.terminal import GrowingText, log_to_stderr
 from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
@@ -57,6 +57,11 @@ class Session:
             require(compare or not (base and saved.whole), "--base", "has no use here without --compare")
 
             self.args = (saved.whole or saved.base).args
+            if self.args.is_fallback:
+                from finetune.fallback.settings import CANNOT
+
+                require(not self.base_dtype, "--base_dtype", f"{CANNOT}. Remove it")
+                require(pp_degree == 1, "--pp_degree", f"{CANNOT}. Remove it")
             check_base_dtype(self.base_dtype, self.args)
             layers = self.args.n_layers
             require(pp_degree <= layers, "--pp_degree", f"must be at most the model's {layers} layers")
@@ -86,6 +91,10 @@ class Session:
             weights = self.saved.base_weights() if name == "base" else self.saved.tuned_weights()
         # The runner waits for other ranks only to form its group, before anything in it can fail.
         with together(), self.explain_out_of_memory():
+            if weights.stored.args.is_fallback:
+                from finetune.inference.fallback import FallbackRunner
+
+                return FallbackRunner(weights, self.dtype)
             return Runner(weights, self.dtype, self.pp_degree, self.base_dtype)
 
     def explain_out_of_memory(self, *mends: str) -> AbstractContextManager[None]:
@@ -97,6 +106,10 @@ class Session:
             compares=len(self.names) > 1,
             has_layers_to_spread=self.pp_degree < self.args.n_layers,
         )
+        if self.args.is_fallback:
+            for_weights = [
+                mend for mend in for_weights if "--base_dtype" not in mend and "--pp_degree" not in mend
+            ]
         return advise_on_memory([*mends, *for_weights])
 
     def answer(
@@ -121,9 +134,14 @@ class Session:
         if min(len(prompts), sampling.batch_size) > 1:
             mends.insert(0, "lower --batch_size")
         on_token = show_more if stream else None
+        decoder: Decode = decode
+        if runner.args.is_fallback:
+            from finetune.inference import fallback
+
+            decoder = fallback.decode
         with self.explain_out_of_memory(*mends):
-            answers = answer_all(runner, prompts, self.tokenizer.stop_ids, sampling, on_token)
-        if stream and answers[0].finish == "length":
+            answers = answer_all(runner, prompts, self.tokenizer.stop_ids, sampling, on_token, decoder)
+        if stream and len(answers[0].tokens) == sampling.max_tokens:
             logger.warning(f"(cut off at --max_tokens {sampling.max_tokens})")
         return answers
 

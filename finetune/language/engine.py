@@ -37,7 +37,7 @@ class Engine:
         plan = self._choose_plan()
         tune_allocator(self.device)
         self.model = load_model(
-            source.folder,
+            source,
             args.lora,
             plan,
             dtype,

@@ -1,15 +1,9 @@
 """What a language run's inputs hold, by which other machines and later starts know them again."""
 
-import hashlib
-import json
-import zlib
-
-import torch
-
+from finetune.build.fingerprint import base_digest, tensor_sums
 from finetune.data.order import ORDER_VERSION
 from finetune.language.inputs import Inputs
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, require_same_inputs, together
-from model.formats.native_writer import params_from_args
 from model.formats.reader import WeightReader
 
 
@@ -19,14 +13,11 @@ def require_same_on_all_ranks(inputs: Inputs) -> None:
 
 
 def fingerprints_of(base: WeightReader, data_fingerprint: str) -> dict[str, str]:
-    own_sums = {}
-    with together():
-        for name in sorted(base.shapes)[get_rank() :: get_world_size()]:  # the ranks share the reading
-            own_sums[name] = zlib.crc32(base.read(name).contiguous().view(torch.uint8).numpy().data)
+    with together():  # the ranks share the reading
+        own_sums = tensor_sums(base, sorted(base.shapes)[get_rank() :: get_world_size()])
     sums = {name: value for part in from_all_ranks(own_sums) for name, value in part.items()}
-    described = json.dumps([params_from_args(base.args), sums], sort_keys=True)
     return {
-        "base weights": hashlib.sha256(described.encode()).hexdigest(),
+        "base weights": base_digest(base.args, sums),
         "training data (its rows, weights or tokens)": data_fingerprint,
         "order in which this release draws samples": str(ORDER_VERSION),
     }

@@ -1,5 +1,6 @@
 """The work that a batch needs. The log shows it as a share of the most that a card can do."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -35,6 +36,8 @@ def _weights_used(model: ModelArgs) -> tuple[float, float]:
 
 def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
     """Two for each weight used, forward; the same for the input's gradient, and for the weight's own."""
+    if model.is_fallback:
+        return math.nan  # not known
     per_weight = 4 if frozen else 6
     keys_seen = {
         window: int(np.minimum(batch.positions + 1, window or len(batch.x)).sum())

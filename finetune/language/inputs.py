@@ -6,12 +6,13 @@ import torch
 
 from finetune.args import TrainArgs
 from finetune.build.adapters import targets_in
-from finetune.build.hub import ModelSource, find_model
+from finetune.build.hub import ModelSource, find_model, revision_to_use
 from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.accounts import Datasets
 from finetune.data.dataset import load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
+from model.args import ModelArgs
 from model.families.known import new_network
 from model.formats.reader import quantisation_of
 
@@ -25,18 +26,29 @@ class Inputs:
     notices: list[str]
 
 
-def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") -> Inputs:
-    source = find_model(args.model_id_or_path, hub_commit)
+def _require_settings_fit(args: TrainArgs, model: ModelArgs) -> None:
+    if model.is_fallback:
+        from finetune.fallback.settings import require_honoured
+
+        return require_honoured(args, model)
     with torch.device("meta"):
-        targets_in(new_network(source.args), args.lora)
+        targets_in(new_network(model), args.lora)
     if args.base_dtype:
         from finetune.build.quantise import check_base_dtype
 
-        check_base_dtype(args.base_dtype, source.args)
+        check_base_dtype(args.base_dtype, model)
     if args.parallel.tp_degree > 1 or args.parallel.cp_degree > 1:
         from finetune.ranks.layouts import require_model_splits
 
-        require_model_splits(args.parallel, source.args, args.base_dtype)
+        require_model_splits(args.parallel, model, args.base_dtype)
+
+
+def open_inputs(
+    args: TrainArgs, hub_commit: str | None = None, date: str = "", fingerprint: str = ""
+) -> Inputs:
+    """The last three are a stored run's. `fingerprint` is that of its base weights."""
+    source = find_model(args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, fingerprint)
+    _require_settings_fit(args, source.args)
     tokenizer = load_tokenizer(
         source.folder,
         args.chat_template,
@@ -51,6 +63,10 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
         )
     token_ids = token_ids_to_train(args.lora.train_tokens, tokenizer)
     datasets = load_datasets(args, tokenizer)
+    if source.args.is_fallback:
+        from finetune.fallback.settings import require_positions
+
+        require_positions(source.args, [*datasets.train, *datasets.eval])
 
     widest = max(int(data.sizes.max(initial=0)) for data in [*datasets.train, *datasets.eval])
     too_long = source.args.why_too_long(widest)
@@ -58,7 +74,7 @@ def open_inputs(args: TrainArgs, hub_commit: str | None = None, date: str = "") 
         raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
 
     notices = list(tokenizer.notices)
-    quantisation = quantisation_of(source.folder)
+    quantisation = quantisation_of(source.folder, source.native)
     if quantisation and not args.base_dtype:
         notices.append(
             f"The model's {quantisation.name} weights are widened to train on, and exports are unquantised. "

@@ -1,7 +1,7 @@
 """A language run's steps as this rank takes them, and the place in the data to go on from."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from finetune.args import TrainArgs
@@ -12,7 +12,7 @@ from finetune.data.tree import idle_batch
 from finetune.language.flops import batch_flops
 from finetune.ranks.distributed import from_all_ranks
 from finetune.ranks.mesh import Parallel
-from finetune.records import Position, Step
+from finetune.records import Batch, Position, Step
 from model.args import ModelArgs
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ class Steps:
         self.shape = shape
         self.parallel = parallel
         self.plan = plan_run(args, datasets.train, parallel.data_ranks)
+        self.cut: Callable[[list[Batch]], list[Batch]] = list  # an engine may need other micro-batches
 
     def for_training(self, start: Position | None) -> Iterator[Step]:
         return self._of(self._training_packer(start))
@@ -39,6 +40,7 @@ class Steps:
         parallel = self.parallel
         steps = steps_of(packer, self.args, self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
         for step in one_ahead(steps):
+            step.batches = self.cut(step.batches)
             sizes = from_all_ranks([len(batch.x) for batch in step.batches])
             ranks_per_batch = len(sizes) // parallel.data_ranks
             step.computed_tokens = sum(map(sum, sizes)) // ranks_per_batch

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch, Position, Step, TrainedWeights
 
+if TYPE_CHECKING:
+    from finetune.fallback.engine import FallbackEngine
+
 logger = logging.getLogger(__name__)
 
 
@@ -33,16 +36,26 @@ class LanguageTask:
         self.device = get_device()
         self.has_eval = bool(inputs.datasets.eval)
         self.hub_commit = inputs.model_source.commit
+        self.backend = inputs.model_source.backend
         require_same_on_all_ranks(inputs)
         with together():
             self.steps = Steps(args, inputs.datasets, inputs.model_source.args, parallel)
             self.plan = self.steps.plan
             self.dtype = resolve_dtype(args.param_dtype, self.device)
-            can_compile = resolve_compile(args.compile, self.device, self.dtype)
+            can_compile = self.backend == "own" and resolve_compile(args.compile, self.device, self.dtype)
             self.base_weights = inputs.model_source.open_weights()
             self._describe()
-        self.engine = Engine(args, inputs, parallel, self.dtype, can_compile)
+        self.engine = self._open_engine(can_compile)
         self.model = self.engine.model
+
+    def _open_engine(self, can_compile: bool) -> "Engine | FallbackEngine":
+        if self.backend == "own":
+            return Engine(self.args, self.inputs, self.parallel, self.dtype, can_compile)
+        from finetune.fallback.engine import FallbackEngine
+
+        engine = FallbackEngine(self.args, self.base_weights, self.parallel, self.dtype)
+        self.steps.cut = engine.cut
+        return engine
 
     def _describe(self) -> None:
         inputs = self.inputs
@@ -110,8 +123,9 @@ class LanguageTask:
         if self.args.saves_adapter_only:
             return peft_bytes + self.base_weights.dtype.itemsize * trained
         shapes = self.base_weights.shapes
-        with_head = shapes | {"output.weight": shapes["tok_embeddings.weight"]}
-        whole = self.dtype.itemsize * sum(shape.numel() for shape in with_head.values())
+        if "tok_embeddings.weight" in shapes:  # a tied head is written out
+            shapes = shapes | {"output.weight": shapes["tok_embeddings.weight"]}
+        whole = self.dtype.itemsize * sum(shape.numel() for shape in shapes.values())
         return peft_bytes + whole + sum(tensor.nbytes for tensor in self.base_weights.carried.values())
 
     def read_adapter(self, path: Path) -> dict[str, Tensor]:

@@ -25,7 +25,8 @@ def write_weights(
     token_ids = inputs.trained_token_ids
     native = folder / "consolidated"
     native.mkdir()
-    write_json(native / "params.json", params_from_args(base.args))
+    if adapter_only or not base.args.is_fallback:
+        write_json(native / "params.json", params_from_args(base.args))
     inputs.tokenizer.save(native)
     if adapter_only:
         write_native_adapter(native / "lora.safetensors", trained, base, lora.rank, lora.scaling, token_ids)
@@ -33,10 +34,22 @@ def write_weights(
         from model.formats.merged import merged_reader
 
         read = merged_reader(trained, base, lora.scaling, token_ids)
-        write_native_model(native / "consolidated.safetensors", base, read, dtype)
+        if base.args.is_fallback:
+            from model.fallback.writer import write_model
+
+            write_model(native, base, read, dtype)
+        else:
+            write_native_model(native / "consolidated.safetensors", base, read, dtype)
     if lora.enable:
         peft = folder / "peft"
         peft.mkdir()
-        base_name = inputs.model_source.name
-        write_peft(peft, trained, base.args, lora.rank, lora.scaling, lora.dropout, token_ids, base_name)
+        source = inputs.model_source
+        more = {"revision": source.commit} if source.commit else {}
+        if base.args.is_fallback:
+            from model.fallback.writer import peft_targets
+
+            more |= peft_targets(trained.shapes, base)
+        write_peft(
+            peft, trained, base.args, lora.rank, lora.scaling, lora.dropout, token_ids, source.name, **more
+        )
         inputs.tokenizer.save(peft)

@@ -19,6 +19,7 @@ MAY_CHANGE = (
     *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
     # These say where things lie. What they hold is compared by fingerprint.
     *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
+    "model_revision",
     *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
     *("checkpoint", "compile", "cuda_graphs"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
@@ -31,9 +32,11 @@ ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
 
 
 def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
-    """What the settings leave to the hardware stays as the first start chose it."""
+    """What the settings leave to `auto` or the hardware stays as the first start chose it."""
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
+    if args.backend == "auto":
+        args = replace(args, backend=record.settings.get("backend", "own"))
     stored = record.settings["packs_per_step"]
     if args.packs_per_step in (None, stored):
         args = replace(args, packs_per_step=stored, num_microbatches=1)
@@ -42,7 +45,7 @@ def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
 
 def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
     """Key: a description. A setting that is newer than the record had its default."""
-    before = dotted_settings(TrainArgs()) | record.settings
+    before = dotted_settings(TrainArgs(backend="own")) | record.settings
     now = dotted_settings(with_stored_choices(args, record))
     return {
         key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"

@@ -119,9 +119,17 @@ class Earlier:
         record = self.continued.record if self.continued else self.unsaved
         if not record:
             return self.args, None, today
-        is_same_model = record.settings["model_id_or_path"] == self.args.model_id_or_path
+        before = (record.settings["model_id_or_path"], record.settings.get("model_revision", ""))
+        is_same_model = before == (self.args.model_id_or_path, self.args.model_revision)
         hub_commit = record.hub_commit if is_same_model else None
         return with_stored_choices(self.args, record), hub_commit, record.date
+
+    @property
+    def base_fingerprint(self) -> str:
+        """It tells which of a model's two formats was read."""
+        found = self.own or self.other
+        record = found.record if found else self.unsaved
+        return record.fingerprints.get("base weights", "") if record else ""
 
     def vet_inputs(self, fingerprints: dict[str, str]) -> None:
         if self.unsaved:

@@ -46,7 +46,8 @@ def begin(
     mirror: "Mirror | None",
 ) -> Start:
     dtype: Any = str(task.dtype).removeprefix("torch.")
-    args = replace(args, packs_per_step=task.plan.packs_per_step, param_dtype=dtype)
+    backend: Any = task.backend
+    args = replace(args, packs_per_step=task.plan.packs_per_step, param_dtype=dtype, backend=backend)
     run_id = from_all_ranks(uuid.uuid4().hex)[0]
     record = Record(run_id, dotted_settings(args), first_date, task.hub_commit, task.fingerprints(), 0)
     with together():

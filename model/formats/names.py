@@ -31,6 +31,8 @@ def stored_shape(shape: torch.Size, args: ModelArgs) -> torch.Size:
 
 def hf_name(name: str, args: ModelArgs) -> str:
     """Only the name differs: our rows are in Hugging Face's order."""
+    if args.is_fallback:
+        return name.removeprefix("model.")
     if is_fused_stack(name):  # there a bare parameter, not a module
         name = name.removesuffix(".weight")
     parts = family_named(args.family).name_parts

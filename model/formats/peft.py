@@ -19,7 +19,7 @@ from model.formats.reader import WeightReader, read_json
 UNDERSTOOD = {"r", "lora_alpha", "trainable_token_indices", "base_model_name_or_path", "revision"}
 UNDERSTOOD |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout"}
 UNDERSTOOD |= {"task_type", "inference_mode", "peft_version", "auto_mapping", "megatron_core"}
-UNDERSTOOD |= {"qalora_group_size"}
+UNDERSTOOD |= {"qalora_group_size", "fan_in_fan_out"}
 NEUTRAL_VALUES = {"peft_type": "LORA", "bias": "none", "init_lora_weights": True}
 
 
@@ -115,7 +115,7 @@ def _adapted_shapes(
     """All that an adapter must hold for each of the base's matrices that `stored` touches."""
     shapes: dict[str, torch.Size] = {}
     for name, shape in base.shapes.items():
-        if len(shape) == 1:
+        if len(shape) < 2:
             continue
         module = name.removesuffix(".weight")
         *experts, outputs, inputs = shape

@@ -20,6 +20,7 @@ def write_peft(
     dropout: float,
     token_ids: list[int],
     base_name: str,
+    **more_config: Any,
 ) -> None:
     stacks: list[str] = []
     if has_fused_stacks(model):
@@ -51,6 +52,6 @@ def write_peft(
         config["target_modules"] = text_modules(config["target_modules"])
     if token_ids:
         config["trainable_token_indices"] = dict.fromkeys(modules_with(".trained_rows"), token_ids)
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / "adapter_config.json", config | more_config)
     path = folder / "adapter_model.safetensors"
     write_stored(path, trained.shapes, trained.read, model, torch.float32, partial(peft_name, model=model))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from model.args import ModelArgs, ModelError, QuantisationError
+from model.args import Declined, ModelArgs, ModelError, QuantisationError
 from model.families.known import family_named, new_network
 from model.formats import stacks
 from model.formats.hf import QUANTISATION_KEYS, args_from_config
@@ -38,8 +38,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
-def is_native(folder: Path) -> bool:
+def is_native(folder: Path, chosen: bool | None = None) -> bool:
     """Mistral publishes both formats in one folder; then Hugging Face's is read, if its weights are there."""
+    if chosen is not None:
+        return chosen
     if not (folder / "params.json").is_file():
         return False
     if not (folder / "config.json").is_file():
@@ -47,21 +49,21 @@ def is_native(folder: Path) -> bool:
     return any(folder.glob("consolidated*.safetensors")) and not any(folder.glob("model*.safetensors"))
 
 
-def read_args(folder: Path) -> ModelArgs:
-    native = is_native(folder)
+def read_args(folder: Path, native: bool | None = None) -> ModelArgs:
+    native = is_native(folder, native)
     path = folder / ("params.json" if native else "config.json")
     if not path.is_file():
         raise ModelError(f"{folder} holds no model: it has neither config.json nor params.json")
-    quantisation_of(folder)  # first, as that refusal holds for any family
+    quantisation_of(folder, native)  # first, as that refusal holds for any family
     fields = read_json(path)
     with _blaming(path):
         return args_from_params(fields) if native else args_from_config(fields)
 
 
-def quantisation_of(folder: Path) -> "Quantisation | None":
+def quantisation_of(folder: Path, native: bool | None = None) -> "Quantisation | None":
     """How the weights were published, if not in 16 or 32 bits. Refuses a kind that cannot be read."""
     path = folder / "config.json"
-    if is_native(folder):
+    if is_native(folder, native):
         return None
     for name in QUANTISATION_FILES:
         if (folder / name).is_file():
@@ -87,7 +89,7 @@ def _blaming(path: Path) -> Iterator[None]:
     except KeyError as error:
         raise ModelError(f"{path} lacks the field {_shortened(error)}") from error
     except ModelError as error:
-        raise ModelError(f"{path}: {_shortened(error)}") from error
+        raise Declined(f"{path}: {_shortened(error)}") from error
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
         raise ModelError(f"{path} has a field of the wrong kind: {_shortened(error)}") from error
 
@@ -98,9 +100,9 @@ def _shortened(error: Exception) -> str:
     return text if len(text) <= MAX_REFUSAL else f"{text[:120]} ... {text[120 - MAX_REFUSAL :]}"
 
 
-def weight_file_names(folder: Path) -> list[str]:
+def weight_file_names(folder: Path, native: bool | None = None) -> list[str]:
     """Known from the index alone, before any weights are there."""
-    stem = "consolidated" if is_native(folder) else "model"
+    stem = "consolidated" if is_native(folder, native) else "model"
     index = folder / f"{stem}.safetensors.index.json"
     if (folder / f"{stem}.safetensors").is_file() or not index.is_file():
         return [f"{stem}.safetensors"]
@@ -118,11 +120,11 @@ def parameter_shapes(args: ModelArgs) -> dict[str, torch.Size]:
 class WeightReader:
     """Tensors under our names and in our layout. Opening checks every name and shape in the headers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, native: bool | None = None) -> None:
         self.folder = folder
-        self.args = read_args(folder)
+        self.args = read_args(folder, native)
         self.shapes = parameter_shapes(self.args)
-        self._native = is_native(folder)
+        self._native = is_native(folder, native)
         self._stored = self._read_headers()
         # What we do not run, such as a vision tower, by Hugging Face's names. Whole models hand it on.
         self.carried: dict[str, Stored] = {}
@@ -173,13 +175,13 @@ class WeightReader:
 
     def _read_headers(self) -> dict[str, Stored]:
         """By the names that transformers gives the tensors once it has loaded them."""
-        files = [self.folder / name for name in weight_file_names(self.folder)]
+        files = [self.folder / name for name in weight_file_names(self.folder, self._native)]
         stored = {tensor.key: tensor for file in files for tensor in read_header(file)}
         if self.args.wrapper:
             from model.formats.wrapper import loaded_name
 
             stored = {loaded_name(key): tensor for key, tensor in stored.items()}
-        quantisation = quantisation_of(self.folder)
+        quantisation = quantisation_of(self.folder, self._native)
         if quantisation:
             from model.formats.dequantise import dequantised
 

@@ -1,0 +1,113 @@
+"""What a loaded model does with a few tokens. Nothing is assumed from its name or its config.
+
+If the model is sharded, every rank must run the same probes.
+"""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from model.fallback.network import Network
+
+SHORT = 13  # tokens
+
+
+class LogitRule(NamedTuple):
+    """From the head's product x to logits: `scale * x`, then `softcap * tanh(that / softcap)`."""
+
+    scale: float
+    softcap: float | None
+
+
+def probe_tokens(network: Network, count: int = SHORT) -> Tensor:
+    """(1, count). They avoid both ends of the vocabulary, where control tokens lie."""
+    device = next(network.parameters()).device
+    vocabulary = network.args.vocab_size
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary // 8, vocabulary // 2 + 1, (1, count), generator=generator).to(device)
+
+
+def are_close(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+    """Whether rows of logits are the same, but for the rounding of a model in `dtype`."""
+    got, wanted = (logits.float().log_softmax(-1).clamp(min=-100) for logits in (got, wanted))
+    errors = (got - wanted).norm(dim=-1) / (wanted - wanted.mean(-1, keepdim=True)).norm(dim=-1)
+    if dtype == torch.float32:
+        return errors.max().item() < 1e-3
+    return errors.median().item() < 0.05  # in 16 bits, rounding sends the odd token to another expert
+
+
+def _places(tokens: Tensor, chosen: slice) -> Tensor:
+    return torch.arange(tokens.size(1), device=tokens.device)[chosen]
+
+
+def _sees(network: Network, tokens: Tensor, positions: Tensor | None, seeing: slice, seen: slice) -> bool:
+    """By the gradient, which is exactly zero where nothing is seen, in any dtype."""
+    nudges = []
+
+    def nudge(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
+        nudges.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + nudges[-1]
+
+    with network.model.get_input_embeddings().register_forward_hook(nudge), torch.enable_grad():
+        logits = network(tokens, positions, _places(tokens, seeing))
+        logits.float().logsumexp(-1).sum().backward()
+    gradient = nudges[0].grad
+    assert gradient is not None
+    return bool(gradient.reshape(tokens.size(1), -1)[seen].nan_to_num().any())
+
+
+def is_causal(network: Network) -> bool:
+    """It leaves gradients on the parameters that were used."""
+    middle = SHORT // 2
+    return not _sees(network, probe_tokens(network), None, seeing=slice(middle), seen=slice(middle, None))
+
+
+@torch.no_grad()
+def keeps_samples_apart(network: Network, dtype: torch.dtype, width: int) -> bool:
+    """Whether the second sample in a row is computed as it is alone, once its positions start again.
+
+    The row is as wide as any that will be packed, since some layers mix tokens only in large blocks.
+    """
+    if "position_ids" not in inspect.signature(network.model.forward).parameters:
+        return False
+    tokens = probe_tokens(network, width)
+    start = width // 3 | 1  # odd, and so inside any such block
+    second = slice(start, None)
+    positions = torch.cat([torch.arange(start), torch.arange(width - start)]).to(tokens.device)[None]
+    if _sees(network, tokens, positions, seeing=second, seen=slice(start)):
+        return False
+    network.eval()  # no dropout
+    packed = network(tokens, positions, _places(tokens, second))
+    alone = network(tokens[:, second], None, _places(tokens, slice(width - start)))
+    return are_close(packed, alone, dtype)
+
+
+@torch.no_grad()
+def logit_rule(network: Network) -> LogitRule | None:
+    """Puts known numbers in the place of the head's product. None if no rule gives the model's logits."""
+    head = network.model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None:
+        return None
+    tokens = probe_tokens(network)
+    tiny, huge = 2.0**-12, 2.0**24
+    products = 20 * torch.randn(tokens.size(1), head.out_features, generator=torch.Generator().manual_seed(0))
+    products[0] = tiny
+    products[1] = huge
+    products = products.to(tokens.device)
+    shapes = []
+
+    def replace_product(_: nn.Module, __: object, product: Tensor) -> Tensor:
+        shapes.append(product.shape)
+        return products[None].clone() if product.shape[1:] == products.shape else product
+
+    with head.register_forward_hook(replace_product):
+        logits = network(tokens, None, _places(tokens, slice(None))).float()
+    if shapes != [products[None].shape] or logits.shape != products.shape:
+        return None
+    scale = logits[0, 0].item() / tiny
+    highest = logits[1, 0].item()
+    softcap = highest if highest < 0.5 * scale * huge else None
+    wanted = softcap * (scale * products / softcap).tanh() if softcap else scale * products
+    return LogitRule(scale, softcap) if torch.allclose(logits, wanted, rtol=1e-5, atol=1e-5) else None

@@ -1,0 +1,128 @@
+"""A folder's tensors as transformers holds them in memory, one at a time.
+
+Its classes often differ from the published files: in names, or by stacking experts. Its own rules for
+that are applied here to a few tensors at a time, where its loader would hold the whole model on each rank.
+"""
+
+import re
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from model.args import ModelArgs, ModelError
+from model.fallback.network import PREFIX, Network
+from model.formats.reader import WeightReader
+from model.formats.stored import STORED_DTYPES
+
+# Constants that older files store, and that the classes now compute.
+OLD_CONSTANTS = r"\.inv_freq$|position_ids$|\.masked_bias$|\.(attn|attention)\.bias$|\.causal_mask$"
+
+
+class FallbackReader(WeightReader):
+    """`shapes` also holds the buffers that are stored."""
+
+    def __init__(self, folder: Path, args: ModelArgs) -> None:
+        self.folder = folder
+        self.args = args
+        self.network = Network(args)
+        self._native = False
+        self._stored = self._read_headers()
+        self.carried = {}
+
+        self._origins: dict[str, str] = {}  # name: the first of the names that are made together with it
+        self._recipes: dict[str, tuple[Any, list[tuple[str, str]]]] = {}  # a converter, and what it takes
+        self._match_keys()
+        self.shapes = self._checked_shapes()
+        largest = max(self._stored.values(), key=lambda stored: torch.Size(stored.shape).numel())
+        self.dtype = STORED_DTYPES.get(largest.dtype, torch.float32)
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._make(self._origins[name], self._load_one)[self._stored_as[name]]
+        return tensor.T if name in self.network.transposed else tensor
+
+    def _load_one(self, key: str) -> Tensor:
+        return self._load([key])[0]
+
+    def _match_keys(self) -> None:
+        model = self.network.model
+        wanted = model.state_dict()
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        for key in sorted(self._stored, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            if name in wanted:
+                _, parts = self._recipes.setdefault(name, (by_pattern[pattern] if pattern else None, []))
+                parts.append((key, pattern or key))
+            else:
+                self._set_aside(key, name)
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]  # the writer undoes these
+
+    def _set_aside(self, key: str, name: str) -> None:
+        ignored = self.network.model._keys_to_ignore_on_load_unexpected or []
+        if re.search(OLD_CONSTANTS, name):
+            return
+        if not any(re.search(pattern, name) for pattern in ignored):
+            raise ModelError(f"{self.folder} holds the tensor {key}, which this architecture has no use for")
+        self.carried[key] = self._stored[key]
+
+    def _make(self, origin: str, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """By transformers' names."""
+        converter, parts = self._recipes[origin]
+        if converter is None:
+            return {origin: load(parts[0][0])}
+        converter = deepcopy(converter)
+        for key, pattern in parts:
+            converter.add_tensor(origin, key, pattern, load(key))
+        made = converter.convert(origin, model=self.network.model, config=self.network.model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def _outline(self, key: str) -> Tensor:
+        path, _, shape, dtype, *_ = self._stored[key]
+        if dtype not in STORED_DTYPES and dtype not in ("I64", "I32", "BOOL"):
+            raise ModelError(f"{path}: {key} is {dtype}; expected 16 or 32 bits")
+        return torch.empty(shape, device="meta")
+
+    def _checked_shapes(self) -> dict[str, torch.Size]:
+        tied = self.network.tied_names()
+        shapes = {name: each.shape for name, each in self.network.state_dict().items() if name not in tied}
+        self._stored_as: dict[str, str] = {}  # a tied tensor may be stored under any of its names
+        for origin in self._recipes:
+            try:
+                outlines = self._make(origin, self._outline)
+            except (RuntimeError, LookupError) as error:
+                raise ModelError(f"{self.folder}: the parts of {origin} do not fit together") from error
+            for made, outline in outlines.items():
+                name = tied.get(PREFIX + made, PREFIX + made)
+                found = outline.T.shape if name in self.network.transposed else outline.shape
+                if found != shapes.get(name):
+                    expected = list(shapes.get(name, []))
+                    raise ModelError(f"{self.folder}: {made} is {list(found)}; expected {expected}")
+                if name not in self._origins:
+                    self._origins[name] = origin
+                    self._stored_as[name] = made
+                elif not torch.equal(self.read(name), self._make(origin, self._load_one)[made]):
+                    raise ModelError(f"{self.folder} says that {made} is tied, but it differs")
+
+        computed = dict(self.network.named_buffers())
+        may_lack = [OLD_CONSTANTS, *(self.network.model._keys_to_ignore_on_load_missing or [])]
+        for name in sorted(shapes.keys() - self._origins.keys()):
+            key = name.removeprefix(PREFIX)
+            if name not in computed or not any(re.search(pattern, key) for pattern in may_lack):
+                raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
+            del shapes[name]
+        return shapes
