@@ -47,7 +47,8 @@ class Case:
             return self
         seq_len = min(self.seq_len // 32, 256)
         steps = min(self.steps, self.warm_up + 3)
-        return replace(self, model=self.model | workloads.TINY, seq_len=seq_len, steps=steps, gib=0)
+        model = workloads.with_fewest_layers(self.model) | workloads.TINY
+        return replace(self, model=model, seq_len=seq_len, steps=steps, gib=0)
 
     def model_folder(self, folder: Path) -> Path:
         assert self.model is not None
@@ -110,6 +111,22 @@ GPU_CASES = [
         peers=RECOMPUTE,
         targets={"ours": Target(1.05)},
     ),
+    Case(
+        "Qwen3.5-4B, 8 x 1,024",
+        workloads.QWEN3_5_4B,
+        seq_len=1024,
+        batch_size=8,
+        peers=NO_RECOMPUTE,
+        targets={"ours": Target(1.1)},
+    ),
+    Case(
+        "Gemma 4 E2B, 8 x 1,024",
+        workloads.GEMMA4_E2B,
+        seq_len=1024,
+        batch_size=8,
+        peers=NO_RECOMPUTE,
+        targets={"ours": Target(1.1)},
+    ),
     Case("8 x 1,024 in 22 GiB", workloads.MISTRAL_7B, seq_len=1024, batch_size=8, gib=22, peers=RECOMPUTE),
     Case("32,768 in 78 GiB", workloads.MISTRAL_7B, 32768, steps=4, warm_up=1, gib=78, peers=RECOMPUTE),
     Case("2,048 in 8 GiB", workloads.MISTRAL_7B, 2048, gib=8, ours={"ours, nf4": {"base_dtype": "nf4"}}),
@@ -125,5 +142,7 @@ CPU_CASES = [
         warm_up=1,
         ours={"ours": {}, "ours, recomputing": RECOMPUTE},
         peers=NO_RECOMPUTE,
-    )
+    ),
+    Case("Small Qwen3.5, 1,024", workloads.SMALL_QWEN3_5, 1024, steps=6, warm_up=1, peers=NO_RECOMPUTE),
+    Case("Small Gemma 4, 1,024", workloads.SMALL_GEMMA4, 1024, steps=6, warm_up=1, peers=NO_RECOMPUTE),
 ]

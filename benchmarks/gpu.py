@@ -22,14 +22,14 @@ from benchmarks.cases import GPU_CASES, Case, Settings, Target
 from benchmarks.contenders import PEERS, installed_peers
 from benchmarks.jobs import ROOT, Job
 from benchmarks.measuring import COLUMNS, Contender, Measured, hardware, result_cells, table_head, table_line
-from benchmarks.workloads import weights_gib
+from benchmarks.workloads import weights_gib, with_fewest_layers
 from finetune.args import ProfileArgs
 
 
-def two_layers_of(case: Case) -> Case:
+def few_layers_of(case: Case) -> Case:
     """It compiles the same kernels, if it is left the same room beside its weights."""
     assert case.model is not None
-    model = case.model | {"num_hidden_layers": 2}
+    model = with_fewest_layers(case.model)
     gib = case.gib - weights_gib(case.model) + weights_gib(model) if case.gib else 0
     return replace(case, model=model, gib=gib, steps=3)
 
@@ -103,7 +103,7 @@ class Benchmark:
                 key = (name, case.model_folder(self.folder) if name in PEERS else case.name)
                 if key not in fillers:
                     fillers[key] = self.start_contender(case, name)
-                    fillers[key].name += ", on two layers"
+                    fillers[key].name += ", on a few layers"
         return list(fillers.values())
 
     def time_to_prepare(self) -> float:
@@ -117,7 +117,7 @@ class Benchmark:
 
     def prepare(self, cases: list[Case]) -> list[dict[str, Contender]]:
         """Returns each case's contenders, idle, once nothing else is running."""
-        small_cases = [two_layers_of(case) for case in cases]
+        small_cases = [few_layers_of(case) for case in cases]
         tests = None if self.options.no_tests else self.start_tests()
         models = self.start_models(small_cases + cases)
         fillers = self.start_cache_fillers(small_cases)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
+from finetune.build.adapters import projections_of
 from finetune.data.order import Packer
 from finetune.data.types import Sample
 from finetune.language.inputs import open_inputs
@@ -22,10 +23,20 @@ from finetune.optim.schedule import learning_rate
 from finetune.ranks.device_memory import memory_in_use
 from finetune.ranks.distributed import get_device
 from finetune.ranks.hardware import resolve_dtype
+from model.families.known import new_network
+from model.formats.names import hf_name
+from model.formats.reader import read_args
 
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 IGNORED = -100
 Batch = dict[str, Tensor]
+
+
+def projections_in(folder: Path) -> list[str]:
+    """Hugging Face's names for all that we adapt."""
+    model = read_args(folder)
+    with torch.device("meta"):
+        names = projections_of(new_network(model))
+    return sorted({hf_name(name, model).rpartition(".")[2] for name in names})
 
 
 def load_peer(name: str, args: TrainArgs, folder: Path, dtype: torch.dtype) -> Any:
@@ -33,7 +44,7 @@ def load_peer(name: str, args: TrainArgs, folder: Path, dtype: torch.dtype) -> A
     lora = {
         "r": args.lora.rank,
         "lora_alpha": int(args.lora.rank * args.lora.scaling),
-        "target_modules": PROJECTIONS,
+        "target_modules": projections_in(folder),
     }
     if name == "Unsloth":
         from unsloth import FastLanguageModel

@@ -13,7 +13,7 @@ import torch
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from model.formats.hf import args_from_config
-from model.formats.names import hf_name, stored_names
+from model.formats.names import hf_name, stored_names, stored_shape
 from model.formats.reader import parameter_shapes
 from model.formats.tensor_file import write_tensors
 
@@ -57,15 +57,65 @@ QWEN3_30B_A3B = MISTRAL_7B | {  # with 8 of its 48 layers
     "norm_topk_prob": True,
     "vocab_size": 151936,
 }
-TINY = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 64, "num_hidden_layers": 2}
+QWEN3_5_4B = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4_E2B = {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "layer_types": [SLIDING, SLIDING, SLIDING, SLIDING, FULL] * 7,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "vocab_size": 262144,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": True,
+}
+# The fewest layers among which is each kind that the family has. For the others, it is two.
+FEWEST_LAYERS = {
+    "qwen3_5_text": {"num_hidden_layers": 4},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2},
+}
+SMALL = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 4, "vocab_size": 32768}
+SMALL_QWEN3_5 = QWEN3_5_4B | SMALL | {"num_hidden_layers": 8, "num_key_value_heads": 1}
+SMALL_QWEN3_5 |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+SMALL_GEMMA4 = GEMMA4_E2B | SMALL | {"num_hidden_layers": 10, "layer_types": GEMMA4_E2B["layer_types"][:10]}
+SMALL_GEMMA4 |= {"num_kv_shared_layers": 5, "vocab_size_per_layer_input": 32768}
+TINY = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 64}
 TINY |= {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
     "num_experts": 8,
     "vocab_size": 320,
+    "vocab_size_per_layer_input": 320,
 }
 WORDS = ["the", "a", "one", "two", "of", "and", "to", "in", "is", "was", "cat", "dog", "bird", "fish", "red"]
+
+
+def with_fewest_layers(config: dict[str, Any]) -> dict[str, Any]:
+    return config | FEWEST_LAYERS.get(config["model_type"], {"num_hidden_layers": 2})
 
 
 def weights_gib(config: dict[str, Any]) -> float:
@@ -88,7 +138,7 @@ def write_random_model(folder: Path, config: dict[str, Any], tokenizer_folder: P
     (folder / "config.json").write_text(json.dumps(config))
     args = args_from_config(config)
     shapes = {
-        hf_name(key, args): shape[-2:]
+        hf_name(key, args): stored_shape(shape, args)
         for name, shape in parameter_shapes(args).items()
         for key in stored_names(name, args)
     }
@@ -98,7 +148,8 @@ def write_random_model(folder: Path, config: dict[str, Any], tokenizer_folder: P
         device = "cuda" if torch.cuda.is_available() else "cpu"
         for name, shape in shapes.items():
             tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
-            yield name, tensor.fill_(1) if "norm" in name else tensor.normal_(std=0.02)
+            is_gain = "norm" in name or name.endswith("layer_scalar")
+            yield name, tensor.fill_(1) if is_gain else tensor.normal_(std=0.02)
 
     write_tensors(folder / "model.safetensors", shapes, torch.bfloat16, tensors(), {})
     return folder
