@@ -52,6 +52,8 @@ class LayerShape:
     attends: bool = True  # False for a linear layer, whose cost does not grow with the length
     more_kept: int = 0  # numbers for each token that it keeps for the backward pass, beyond a plain block's
     more_uncompiled: int = 0  # and those that only the compiler would drop
+    more_products: int = 0  # beside those, outputs of projections, which a leaner plan keeps too
+    more_in_full: int = 0  # beside those, what it keeps only for the gradients of its own weights
     more_inputs: int = 0  # numbers for each token beside the residual stream, which every plan keeps
 
 

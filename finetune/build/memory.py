@@ -105,8 +105,9 @@ class MemoryModel:
         routed = model.moe.num_experts_per_tok * model.dim if model.moe and model.has_experts(layer) else 0
 
         attention: float = model.dim + queries
-        products: float = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed
+        products: float = 2 * model.dim + 2 * queries + 2 * keys + 2 * hidden + routed + shape.more_products
         everything = products + 2 * model.dim + hidden + routed + head_norms + shape.more_kept
+        everything += 0 if lora.enable else shape.more_in_full
         if self.fused:
             everything = products = products + head_norms + 9 * lora.rank
             attention = everything - 2 * hidden
@@ -146,12 +147,22 @@ class MemoryModel:
             total += narrow
         if plan.tile:
             total += 3 * narrow - (wide_kept + wide_in_flight) * wide * max(1 - plan.tile / self.tokens, 0)
+        if not self.own.shape_of(layer).attends:  # its turn comes when the feed-forward's tensors are gone
+            feed_forward = (
+                (wide_kept + wide_in_flight) * wide * min((plan.tile or self.tokens) / self.tokens, 1)
+            )
+            total += max(self._linear_layer_in_flight() - feed_forward, 0)
         if self.shards > 1 and not self.args.lora.enable:  # the whole gradient, and its copy to scatter
             reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize
             total += self._sizes.block * (1 + reduce_size / self.dtype.itemsize)
         if self.args.base_dtype:  # one matrix, or one stack of experts, is widened at a time
             total += self._sizes.largest * self.dtype.itemsize
         return total
+
+    def _linear_layer_in_flight(self) -> float:
+        from model.recurrent.sizes import backward_bytes
+
+        return backward_bytes(self.model.details.delta_net, self.tokens, self.dtype, self.device_type)
 
     def _loss(self) -> float:
         model, size = self.model, self.dtype.itemsize

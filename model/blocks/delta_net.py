@@ -1,7 +1,5 @@
 """Gated DeltaNet: a linear layer, which keeps a state of fixed size where attention keeps every key."""
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,15 +7,7 @@ from torch import Tensor, nn
 from model.blocks.norms import FloatNorm
 from model.recurrent.forest import Recurrence
 from model.recurrent.plain import Inputs
-
-
-@dataclass(frozen=True)
-class DeltaNetArgs:
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    conv_width: int
+from model.recurrent.sizes import DeltaNetArgs
 
 
 class Taps(nn.Module):
@@ -38,11 +28,11 @@ class GatedDeltaNet(nn.Module):
         keys = args.key_heads * args.key_dim
         values = args.value_heads * args.value_dim
         self.widths = [keys, keys, values]
-        self.in_proj_qkv = nn.Linear(dim, sum(self.widths), bias=False)
+        self.in_proj_qkv = nn.Linear(dim, args.channels, bias=False)
         self.in_proj_z = nn.Linear(dim, values, bias=False)
         self.in_proj_b = nn.Linear(dim, args.value_heads, bias=False)
         self.in_proj_a = nn.Linear(dim, args.value_heads, bias=False)
-        self.conv1d = Taps(sum(self.widths), args.conv_width)
+        self.conv1d = Taps(args.channels, args.conv_width)
         self.A_log = nn.Parameter(torch.empty(args.value_heads))
         self.dt_bias = nn.Parameter(torch.empty(args.value_heads))
         self.norm = FloatNorm(args.value_dim, norm_eps)

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from model.args import ModelArgs, MoeArgs
 from model.attention import Attend, Layout
-from model.blocks.delta_net import DeltaNetArgs, GatedDeltaNet
+from model.blocks.delta_net import GatedDeltaNet
 from model.blocks.experts import FusedExperts
 from model.blocks.norms import OffsetNorm
 from model.recurrent.forest import Forest
+from model.recurrent.sizes import DeltaNetArgs
 from model.rope import Rotation, rotate, rotation_at
 from model.transformer import Transformer
 

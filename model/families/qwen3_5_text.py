@@ -1,9 +1,9 @@
 """Qwen3.5, 3.6 and 3.8: linear layers among gated attention, whose heads rotate only in part."""
 
 from model.args import LayerShape, ModelError, refuse_fields, require_count
-from model.blocks.delta_net import DeltaNetArgs
 from model.blocks.qwen3_5 import Details, Qwen35
 from model.families.family import Family, Fields, read_rope
+from model.recurrent.sizes import DeltaNetArgs
 
 DEFAULTS = {
     "num_key_value_heads": 4,
@@ -21,7 +21,7 @@ FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
 def read(config: Fields) -> Fields:
-    return read_with(config, config["intermediate_size"])
+    return read_with(config, require_count("intermediate_size", config["intermediate_size"]))
 
 
 def read_with(config: Fields, hidden_dim: int) -> Fields:
@@ -31,6 +31,8 @@ def read_with(config: Fields, hidden_dim: int) -> Fields:
     if config.get("output_gate_type") != "swish":
         refuse_fields(config, {"output_gate_type": "silu"})
 
+    require_count("head_dim", config["head_dim"])
+    require_count("num_key_value_heads", config["num_key_value_heads"])
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {"rope_theta": config["rope_theta"]} | {key: given[key] for key in given if key not in FOR_IMAGES}
     share = rope.pop("partial_rotary_factor", config["partial_rotary_factor"])
@@ -81,12 +83,34 @@ def _read_delta_net(config: Fields) -> DeltaNetArgs:
 
 
 def _full_shape(config: Fields, hidden_dim: int) -> LayerShape:
-    heads = config["num_attention_heads"]
-    return LayerShape(heads, config["num_key_value_heads"], config["head_dim"], hidden_dim)
+    heads, key_heads, head_dim = (
+        config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
+    )
+    queries = heads * head_dim
+    return LayerShape(
+        heads,
+        key_heads,
+        head_dim,
+        hidden_dim,
+        more_products=queries,  # the gate
+        more_kept=3 * queries + 2 * key_heads * head_dim,  # the gate's steps, and the heads' norms
+        more_in_full=queries,
+    )
 
 
 def _linear_shape(args: DeltaNetArgs, hidden_dim: int) -> LayerShape:
-    return LayerShape(args.value_heads, args.key_heads, args.value_dim, hidden_dim, attends=False)
+    values = args.value_heads * args.value_dim
+    return LayerShape(
+        args.value_heads,
+        args.key_heads,
+        args.value_dim,
+        hidden_dim,
+        attends=False,
+        more_products=values,  # the gate
+        more_kept=2 * args.channels - values,  # the convolution's output, and its activation
+        more_uncompiled=values,
+        more_in_full=args.channels + values,
+    )
 
 
 FAMILY = Family(

@@ -16,7 +16,9 @@ from model.recurrent.plain import Inputs, PlainRule
 logger = logging.getLogger("finetune.kernels")  # so that it reaches a run's log
 
 CHUNK = 64  # the kernels' own
-TOLERANCE = 0.05  # 16-bit products stay within a fifth of this
+# Two samples and a fork, by their positions. The kernels tune themselves on the first size that they see.
+TRIAL_BRANCHES = [(0, 900), (150, 700), (0, 598)]
+TOLERANCE = 0.05  # far above the rounding of 16-bit products
 
 
 class _Call(NamedTuple):
@@ -125,7 +127,7 @@ def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
     except Exception as error:  # fla refuses some cards and Tritons, and Triton raises its own kinds
         brief = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:240]
         problem = f"fla's kernels failed ({brief})"
-        if isinstance(error, ModuleNotFoundError) and error.name == "fla":
+        if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == "fla":
             problem = 'For fla\'s kernels, run in your clone of lean-finetune: pip install ".[fla]"'
     _is_usable[kind] = False
     logger.warning(f"Linear attention runs in plain PyTorch, which is slower. {problem}")
@@ -136,8 +138,7 @@ def _first_problem(like: Inputs) -> str:
     """Some pairs of card and Triton have miscomputed these kernels, so they must first match the twin."""
     if like.v.dtype == torch.float32:
         return "fla's kernels would round float32"
-    # Two samples, and a fork. The kernels are tuned for the first size that they see, so it is not tiny.
-    positions = np.concatenate([np.arange(900), np.arange(150, 700), np.arange(598)])
+    positions = np.concatenate([np.arange(start, stop) for start, stop in TRIAL_BRANCHES])
     device = like.v.device
     generator = torch.Generator(device).manual_seed(0)
 

@@ -48,9 +48,9 @@ class Forest:
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
         """As if the tokens were one document; then the heads of the branches are put right."""
-        output = x * taps[-1]
-        for age in range(1, len(taps)):
-            output = torch.addcmul(output, x.roll(age, 0), taps[-1 - age])
+        output = x * taps[0]
+        for tap in taps[1:].unbind():  # it is the sum that moves on, so that only `x` need be kept
+            output = torch.addcmul(output.roll(1, 0), x, tap)
 
         # In fp32, as the gradients of many branches add up in a fork's last tokens.
         sources = F.pad(x.index_select(0, self.sources).float(), (0, 0, 0, 1))
