@@ -148,9 +148,8 @@ class MemoryModel:
         if plan.tile:
             total += 3 * narrow - (wide_kept + wide_in_flight) * wide * max(1 - plan.tile / self.tokens, 0)
         if not self.own.shape_of(layer).attends:  # its turn comes when the feed-forward's tensors are gone
-            feed_forward = (
-                (wide_kept + wide_in_flight) * wide * min((plan.tile or self.tokens) / self.tokens, 1)
-            )
+            share_at_once = min(plan.tile / self.tokens, 1) if plan.tile else 1
+            feed_forward = (wide_kept + wide_in_flight) * wide * share_at_once
             total += max(self._linear_layer_in_flight() - feed_forward, 0)
         if self.shards > 1 and not self.args.lora.enable:  # the whole gradient, and its copy to scatter
             reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize

@@ -32,7 +32,6 @@ def read_with(config: Fields, hidden_dim: int) -> Fields:
         refuse_fields(config, {"output_gate_type": "silu"})
 
     require_count("head_dim", config["head_dim"])
-    require_count("num_key_value_heads", config["num_key_value_heads"])
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {"rope_theta": config["rope_theta"]} | {key: given[key] for key in given if key not in FOR_IMAGES}
     share = rope.pop("partial_rotary_factor", config["partial_rotary_factor"])
@@ -83,9 +82,9 @@ def _read_delta_net(config: Fields) -> DeltaNetArgs:
 
 
 def _full_shape(config: Fields, hidden_dim: int) -> LayerShape:
-    heads, key_heads, head_dim = (
-        config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
-    )
+    heads = config["num_attention_heads"]
+    key_heads = require_count("num_key_value_heads", config["num_key_value_heads"])
+    head_dim = config["head_dim"]
     queries = heads * head_dim
     return LayerShape(
         heads,
@@ -120,5 +119,5 @@ FAMILY = Family(
     network=Qwen35,
     own_keys=("partial_rotary_factor",),
     splits=("pp_degree",),
-    ignores=lambda key, args: key.startswith("mtp."),  # the layers that draft several tokens for a server
+    ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),  # mtp drafts tokens for a server
 )

@@ -181,6 +181,8 @@ class WeightReader:
             from model.formats.wrapper import loaded_name
 
             stored = {loaded_name(key): tensor for key, tensor in stored.items()}
+        elif not self._native:  # a text part that transformers took from its wrapper keeps that prefix
+            stored = {key.replace("model.language_model.", "model."): stored[key] for key in stored}
         quantisation = quantisation_of(self.folder, self._native)
         if quantisation:
             from model.formats.dequantise import dequantised

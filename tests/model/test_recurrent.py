@@ -128,7 +128,7 @@ def test_the_backward_pass_takes_the_memory_that_is_estimated(monkeypatch, token
     with Tensors() as seen:
         rule.gradients(inputs, torch.ones_like(inputs.v))
     estimate = backward_bytes(DeltaNetArgs(2, 64, 4, 64, 4), tokens, torch.float32, "cpu")
-    assert seen.peak <= estimate <= 1.3 * seen.peak
+    assert seen.peak <= estimate <= 1.4 * seen.peak  # it also counts the gradients that the block joins
 
 
 def kernel_stand_in(q, k, v, *, g, beta, initial_state, output_final_state, cu_seqlens, **options):
