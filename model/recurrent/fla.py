@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from model.attention import branches, to_device
 from model.recurrent.chunks import Branch, Chunks, cut
@@ -134,10 +135,20 @@ def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
     return None
 
 
+def _may_corrupt_memory(device: torch.device) -> bool:
+    """fla only warns of this on Blackwell, and no process recovers from it. On Hopper it raises."""
+    import triton
+
+    is_blackwell = torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 10
+    return is_blackwell and TorchVersion(triton.__version__) < "3.7.1"
+
+
 def _first_problem(like: Inputs) -> str:
     """Some pairs of card and Triton have miscomputed these kernels, so they must first match the twin."""
     if like.v.dtype == torch.float32:
         return "fla's kernels would round float32"
+    if like.v.is_cuda and _may_corrupt_memory(like.v.device):
+        return "On this card, fla's kernels need Triton 3.7.1 or newer"
     positions = np.concatenate([np.arange(start, stop) for start, stop in TRIAL_BRANCHES])
     device = like.v.device
     generator = torch.Generator(device).manual_seed(0)

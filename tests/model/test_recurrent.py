@@ -212,6 +212,16 @@ def test_without_working_kernels_the_twin_runs_and_says_so_once(
     assert "plain PyTorch" in line and reason in line
 
 
+@pytest.mark.parametrize(
+    ("major", "triton", "is_unsafe"), [(12, "3.6.0", True), (10, "3.10.0", False), (8, "3.6.0", False)]
+)
+def test_an_old_triton_is_kept_off_blackwell(monkeypatch, major, triton, is_unsafe):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    assert fla._may_corrupt_memory(torch.device("cuda")) == is_unsafe
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORESTS)
 def test_flas_kernels_match_the_twin(caplog, name):

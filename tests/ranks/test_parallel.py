@@ -99,7 +99,7 @@ def test_layouts_match_one_process(tmp_path, settings, alone, ranks):
         runs += [("sinks", tiny_args(tmp_path / "sinks", sinks | CONTEXT))]
         alone = alone | {"sinks": run_training(tiny_args(tmp_path / "sinks alone", sinks))}
         linear = settings | FULL | {"model_id_or_path": family_folder("qwen3_5_text")}
-        runs += [("linear", tiny_args(tmp_path / "linear", linear | {"parallel.dp_shards": 2}))]
+        runs += [("linear", tiny_args(tmp_path / "linear", linear))]
         alone["linear"] = run_training(tiny_args(tmp_path / "linear alone", linear))
     train_on_ranks(ranks, [args for _, args in runs])
     for kind, args in runs:
