@@ -1,10 +1,20 @@
 """The `data` settings."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from finetune.errors import UserError, did_you_mean
+from finetune.errors import SettingError, UserError, did_you_mean
 from finetune.field_names import MAPPABLE
+
+
+def require_encoding(name: str) -> None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise SettingError(
+            "data.encoding", f"is `{name}`, which Python does not know. Write one like cp1250 or shift_jis"
+        ) from None
 
 
 @dataclass
@@ -29,6 +39,10 @@ class DataArgs:
     # For diffusion models only.
     dataset_config: str = ""
     precompute: bool = True
+    # How files are read.
+    encoding: str = ""  # of those that are not Unicode
+    sheet: str = ""
+    hub_commits: list[str] = field(default_factory=list)  # `OWNER/NAME=COMMIT`; a run fills it in
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:
@@ -36,6 +50,12 @@ class DataArgs:
                 f"`data.eval_fraction` is {self.eval_fraction}. It must be at least 0 and below 1: "
                 "0.05 holds out 5% of the rows."
             )
+        require_encoding(self.encoding)
+        for pin in self.hub_commits:
+            if not re.fullmatch(r"[^=]+/.+=[0-9a-f]{40}", pin):
+                raise UserError(
+                    f"`data.hub_commits` has `{pin}`. Write OWNER/NAME=COMMIT, with all 40 digits."
+                )
         for ours, theirs in self.columns.items():
             if ours not in MAPPABLE:
                 is_swapped = theirs in MAPPABLE

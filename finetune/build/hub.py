@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from tqdm.auto import tqdm
 
 from finetune.args import TrainArgs, require
+from finetune.data.no_bar import NoBar
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
 from finetune.data_args import DataArgs
 from finetune.errors import SettingError, UserError
@@ -112,20 +110,12 @@ def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
     return describe_for_transformers(folder, native, declined)
 
 
-class _NoBar(tqdm):
-    """For the small files, which are looked up at every start."""
-
-    def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
-        kwargs["disable"] = True
-        super().__init__(*args, **kwargs)
-
-
 def download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
     # The client locks each file, so of the ranks that share a cache, one downloads it and the rest wait.
-    bar = None if any(pattern.endswith(".safetensors") for pattern in patterns) else _NoBar
+    bar = None if any(pattern.endswith(".safetensors") for pattern in patterns) else NoBar
     try:
         return Path(
             str(snapshot_download(repo_id, revision=commit, allow_patterns=list(patterns), tqdm_class=bar))

@@ -9,6 +9,7 @@ from finetune.commands.check_dump import refuse_to_overwrite, write_dump
 from finetune.commands.forecast import describe_memory, describe_run, describe_sharing
 from finetune.commands.sections import show_sections, titled
 from finetune.config import load_config
+from finetune.data.dataset import with_hub_commits
 from finetune.data.refusals import DataError, why_unusable
 from finetune.errors import UserError
 from finetune.language.inputs import Inputs, open_inputs
@@ -36,6 +37,7 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
         from finetune.commands.check_diffusion import check_diffusion
 
         return check_diffusion(args, dump, gpu_gib, degrees.data_ranks)
+    args = with_hub_commits(args)
     if dump:
         refuse_to_overwrite(Path(dump).expanduser(), args.data, args.no_eval)
     try:

@@ -18,7 +18,7 @@ def refuse_to_overwrite(path: Path, data: DataArgs, no_eval: bool) -> None:
     if not no_eval:
         keys.append("eval_instruct_data")
     for key in keys:
-        for spec in parse_sources(getattr(data, key), key):
+        for spec in parse_sources(getattr(data, key), key, data.hub_commits):
             if _is_part_of(path, spec):
                 raise UserError(
                     f"`--dump {path}` would write into the input {spec.name}. Choose another path."

@@ -7,14 +7,14 @@ from typing import Any
 from finetune.args import require
 from finetune.inference.evaluation import score_models
 from finetune.inference.held_out import last_user_turn, load_held_out, questions_of
-from finetune.inference.options import MODEL_SETTINGS, require_known
+from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.inference.out_file import require_new_file, write_new_file
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say, say_labelled
 from finetune.ranks.distributed import together
 
-DATA_SETTINGS = ("seq_len", "cache_dir", "data.columns", "data.on_error", "data.too_long")
+DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long")
 COUNTS = {
     "exact_answers": "Exact answers",
     "right_calls": "Right tool calls",

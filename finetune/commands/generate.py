@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.args import require
 from finetune.build.hub import is_pipeline
-from finetune.inference.options import MODEL_SETTINGS, require_known
+from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.inference.out_file import require_new_file, write_new_file
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
 from finetune.inference.sampling import Sampling
@@ -56,7 +56,7 @@ def generate(
         given = {key: arguments[key] for key in defaults if arguments[key] != defaults[key]}
         return generate_media(path, given | settings)
 
-    allowed = (*MODEL_SETTINGS, "data.columns") if prompts else MODEL_SETTINGS
+    allowed = (*MODEL_SETTINGS, *READING_SETTINGS) if prompts else MODEL_SETTINGS
     require_known(settings, allowed, generate.__annotations__)
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
@@ -66,7 +66,7 @@ def generate(
             require_new_file(out)
         encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw)
         if prompts:
-            asked = encoder.of_file(Path(prompts).expanduser(), session.saved.settings.data.columns)
+            asked = encoder.of_source(prompts, session.saved.settings.data)
         else:
             if not raw:
                 remind_of_context(session.saved.settings.data, system, tools)

@@ -17,7 +17,9 @@ def describe_account(
 ) -> list[str]:
     """The lines that stand under a source in the summary."""
     outcomes = OUTCOMES | {"bad": "skipped" if skips_bad_rows else "refused"}
-    ordered = sorted(findings, key=lambda finding: (finding.kind == "note", -finding.count))
+    ordered = sorted(
+        findings, key=lambda finding: (finding.kind == "note", not _detail(finding), -finding.count)
+    )
     shown = ordered if complete else ordered[:SUMMARY_FINDINGS]
     lines = []
     for finding in shown:
@@ -28,7 +30,7 @@ def describe_account(
             where = f"{spec.files[file]}, {where}"
         if finding.count > 1:
             where = f"first: {where}"
-        lines.append(f"{rows} ({where}): {finding.cause}")
+        lines.append(f"{rows} ({where}): {finding.cause}{_detail(finding)}")
     if len(shown) < len(ordered):
         lines.append(f"and {len(ordered) - len(shown):,} more causes, which `finetune check` lists")
     if spec.left_out:
@@ -37,6 +39,11 @@ def describe_account(
             names += ", ..."
         lines.append(f"{count_of(len(spec.left_out), 'other file')} in the folder not read: {names}")
     return [f"  {line}" for line in lines]
+
+
+def _detail(finding: Finding) -> str:
+    """What a note quotes, such as a line that may be garbled. Other kinds are quoted with their places."""
+    return f' "{finding.details[0]}"' if finding.kind == "note" and finding.details[0] else ""
 
 
 def describe_problems(problems: Iterable[tuple[Finding, list[str]]], complete: bool) -> str:

@@ -70,13 +70,15 @@ def _inspect(path: Path, cache: Path) -> tuple[str, Size] | str:
     return digest, size
 
 
-def read_samples(dataset_config: str, cache_folder: Path, family: Family) -> tuple[list[Sample], list[str]]:
+def read_samples(
+    dataset_config: str, cache_folder: Path, family: Family, encoding: str = ""
+) -> tuple[list[Sample], list[str]]:
     """And notices. Call it on every rank."""
     problems: list[str] = []
     notices: list[str] = []
     with together():
-        entries = read_entries(dataset_config)
-        listed = [item for entry in entries for item in list_media(entry, problems, notices)]
+        entries = read_entries(dataset_config, encoding, notices)
+        listed = [item for entry in entries for item in list_media(entry, problems, notices, encoding)]
     paths = [item.path for item in listed]
     found = shared_among_ranks(lambda path: _inspect(path, cache_folder / CACHE), paths)
 

@@ -56,7 +56,7 @@ class Entry:
         return [Size(*sides) for sides in self.video_resolution_buckets]
 
 
-def read_entries(dataset_config: str) -> list[Entry]:
+def read_entries(dataset_config: str, encoding: str = "", notices: list[str] | None = None) -> list[Entry]:
     path = Path(dataset_config).expanduser()
     if not dataset_config or not os.path.exists(path):
         raise SettingError(
@@ -65,7 +65,7 @@ def read_entries(dataset_config: str) -> list[Entry]:
     if path.is_dir():
         return [Entry(str(path))]
     try:
-        config = json.loads(read_text(path), object_pairs_hook=object_from_pairs)
+        config = json.loads(read_text(path, encoding, notices), object_pairs_hook=object_from_pairs)
     except (json.JSONDecodeError, RecursionError, RowError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
     listed = config.get("datasets") if isinstance(config, dict) and len(config) == 1 else None

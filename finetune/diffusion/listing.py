@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.data.read.encoding import ADVICE
 from finetune.data.read.files import read_records
 from finetune.data.read.folders import walk_folder
 from finetune.data.read.json_values import parse_json
@@ -43,15 +45,16 @@ class _Row(NamedTuple):
     place: str
 
 
-def list_media(entry: Entry, problems: list[str], notices: list[str]) -> list[Listed]:
+def list_media(entry: Entry, problems: list[str], notices: list[str], encoding: str = "") -> list[Listed]:
     root = Path(entry.data_root).expanduser()
     files = walk_folder(root, set())
     table = _only_one(root, files, TABLES)
     if table:
-        rows = list(_table_rows(table, problems, notices))
+        rows = list(_table_rows(table, problems, notices, encoding))
         used = {table}
     else:
-        rows, used = _text_rows(root, files, entry.kinds, problems)
+        read = partial(read_text, given_encoding=encoding, notices=notices)
+        rows, used = _text_rows(root, files, entry.kinds, problems, read)
 
     listed = []
     for row in rows:
@@ -98,19 +101,21 @@ def _fault_of(item: Listed, name: str) -> str:
     if kind_of(item.path) not in item.entry.kinds:
         suffixes = [suffix for kind in item.entry.kinds for suffix in KINDS[kind]]
         return f"{name} must end in {', '.join(suffixes)}"
-    if not 0 < len(item.caption) <= MAX_CAPTION_CHARS or re.search("[\ud800-\udfff]", item.caption):
-        return f"the caption must be 1 to {MAX_CAPTION_CHARS:,} characters of UTF-8"
+    if not 0 < len(item.caption) <= MAX_CAPTION_CHARS:
+        return f"the caption must be 1 to {MAX_CAPTION_CHARS:,} characters"
+    if re.search("[\ud800-\udfff]", item.caption):
+        return f"the caption has bytes that cannot be decoded. {ADVICE}"
     return ""
 
 
 def _text_rows(
-    root: Path, files: Sequence[Path], kinds: Sequence[str], problems: list[str]
+    root: Path, files: Sequence[Path], kinds: Sequence[str], problems: list[str], read: Callable[[Path], str]
 ) -> tuple[list[_Row], set[Path]]:
     """From two lists, or else from a text file beside each media file. Also the text files that were read."""
     captions = _only_one(root, files, CAPTION_LISTS)
     names = _only_one(root, files, MEDIA_LISTS) if captions else None
     if captions and names:
-        return _aligned_rows(names, captions), {captions, names}
+        return _aligned_rows(names, captions, read), {captions, names}
 
     texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
     rows = []
@@ -121,14 +126,14 @@ def _text_rows(
         text = texts.get(path.with_suffix(""))
         if text:
             used.add(text)
-            rows.append(_Row(str(path.relative_to(root)), read_text(text), str(text)))
+            rows.append(_Row(str(path.relative_to(root)), read(text), str(text)))
         else:
             problems.append(f"{path} has no caption. Write one in {path.with_suffix('.txt').name}")
     return rows, used
 
 
-def _aligned_rows(names: Path, captions: Path) -> list[_Row]:
-    left, right = (read_text(path).rstrip().split("\n") for path in (names, captions))
+def _aligned_rows(names: Path, captions: Path, read: Callable[[Path], str]) -> list[_Row]:
+    left, right = (read(path).rstrip().split("\n") for path in (names, captions))
     if len(left) != len(right):
         raise UserError(f"{names} has {len(left)} lines, but {captions} has {len(right)}. Make them match")
     return [
@@ -138,12 +143,12 @@ def _aligned_rows(names: Path, captions: Path) -> list[_Row]:
     ]
 
 
-def _table_rows(path: Path, problems: list[str], notices: list[str]) -> Iterator[_Row]:
+def _table_rows(path: Path, problems: list[str], notices: list[str], encoding: str) -> Iterator[_Row]:
     wanted = "A row needs `file_name` and `caption`, both as text; a CSV file names them in its header."
     with path.open("rb") as file:
         # The reader finds a table's header by the columns that it is told of.
         for line, value, _ in read_records(
-            file, path.suffix.lower(), {"input": "file_name"}, "instruct_data"
+            file, path.suffix.lower(), {"input": "file_name"}, "instruct_data", encoding
         ):
             place = f"{path}, line {line}"
             try:
@@ -156,7 +161,7 @@ def _table_rows(path: Path, problems: list[str], notices: list[str]) -> Iterator
             if name and isinstance(name, str) and isinstance(caption, str):
                 yield _Row(name, caption, place)
             elif isinstance(row, Note):
-                notices.append(f"{place} {row.text}")
+                notices.append(row.at(path, line))
             else:
                 is_about_file = isinstance(row, RowError) and "data.columns" not in row.cause
                 problems.append(f"{place}: {row.cause if is_about_file else wanted}")

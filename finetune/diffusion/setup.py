@@ -19,7 +19,7 @@ from finetune.run.record import dotted_settings
 # Every other setting is refused unless it has its default, a new one included.
 APPLIES = (
     *("model_id_or_path", "model_revision", "backend", "run_dir", "seed", "cache_dir"),
-    *("data.dataset_config", "data.precompute", "data.eval_fraction", "eval_fold"),
+    *("data.dataset_config", "data.precompute", "data.encoding", "data.eval_fraction", "eval_fold"),
     *("batch_size", "num_microbatches", "packs_per_step", "max_steps", "epochs", "optim.*", "max_norm"),
     *("lora.enable", "lora.rank", "lora.scaling", "lora.dropout", "lora.target_modules"),
     *("param_dtype", "base_dtype", "checkpoint", "compile", "cuda_graphs"),
@@ -51,7 +51,7 @@ def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tu
 
 def load_dataset(args: TrainArgs, family: Family) -> Dataset:
     """Call it on every rank."""
-    samples, notices = read_samples(args.data.dataset_config, args.cache_folder, family)
+    samples, notices = read_samples(args.data.dataset_config, args.cache_folder, family, args.data.encoding)
     digests = [sample.digest for sample in samples]
     with together():
         if args.eval_fold:

@@ -27,7 +27,7 @@ def load_held_out(args: TrainArgs, tokenizer: Tokenizer, data: str, columns_give
     listed: str | list[str] = data
     if not data and not args.data.eval_fraction:
         listed = args.data.eval_instruct_data
-    specs = parse_sources(listed, "eval_instruct_data")
+    specs = parse_sources(listed, "eval_instruct_data", args.data.hub_commits)
     if specs:
         accounts = [load_source(spec, args, tokenizer) for spec in specs]
         datasets = Datasets(eval=[account.source for account in accounts], accounts=accounts)

@@ -11,7 +11,10 @@ import torch
 
 from finetune.args import require, require_at_least
 from finetune.config import convert
+from finetune.data.findings import printable
+from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
 from finetune.data.tokenize.vocabulary import read_json
+from finetune.data_args import require_encoding
 from finetune.diffusion.entries import LARGEST
 from finetune.diffusion.families import Size
 from finetune.diffusion.media import write_video
@@ -62,10 +65,13 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
     log_to_stderr()
     with together():
         names = [field.name for field in fields(Options)]
-        require_known(given, names, ())
-        options: Options = convert(dict(given), Options, "")
+        require_known(given, [*names, "data.encoding"] if given.get("prompts") else names, ())
+        given = dict(given)
+        encoding = given.pop("data.encoding", "")
+        require_encoding(encoding)
+        options: Options = convert(given, Options, "")
         require_new_file(options.out)
-        prompts = _numbered_prompts(options)
+        prompts = _numbered_prompts(options, encoding)
         pipeline, tuned = _find(path, options.base)
         arguments = _sampling_arguments(options, pipeline)
     out = Path(options.out).expanduser()
@@ -88,11 +94,14 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
     logger.info(f"Wrote {len(rows)} file(s) to {out}")
 
 
-def _numbered_prompts(options: Options) -> list[tuple[int, str]]:
+def _numbered_prompts(options: Options, encoding: str) -> list[tuple[int, str]]:
     file = Path(options.prompts).expanduser()
-    is_table = file.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+    is_table = file.suffix.lower() in ROW_SUFFIXES + SOURCE_SUFFIXES
     require(not is_table, "--prompts", "must be a text file with one prompt on each line")
-    lines = read_text(file).split("\n") if options.prompts else [options.prompt]
+    notices: list[str] = []
+    lines = read_text(file, encoding, notices).split("\n") if options.prompts else [options.prompt]
+    for notice in notices:
+        logger.warning(printable(notice))
     prompts = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     require(bool(prompts), "--prompts" if options.prompts else "--prompt", "holds no prompt")
     return prompts

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from finetune.errors import UserError, did_you_mean
 
 MODEL_SETTINGS = ("param_dtype", "chat_template", "chat_template_kwargs", "backend", "model_revision")
+READING_SETTINGS = ("data.columns", "data.encoding", "data.sheet")
 
 
 def require_known(settings: Mapping[str, str], allowed: Iterable[str], options: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """Prompts from a file: lines of text, or rows in any form that training reads, with or without answers."""
 
 import logging
+import re
 import shlex
 from collections.abc import Generator
 from contextlib import closing, suppress
@@ -11,10 +12,11 @@ from finetune.data.findings import printable
 from finetune.data.forms.rows import normalise
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.forms.values import is_blank
+from finetune.data.read.encoding import ADVICE, find_encoding
 from finetune.data.read.files import read_records
-from finetune.data.read.folders import ROW_SUFFIXES
+from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
 from finetune.data.read.json_values import parse_json
-from finetune.data.read.paths import parse_sources
+from finetune.data.read.paths import HUB, hub_names, parse_sources
 from finetune.data.read.records import Note, suffix_of
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
@@ -61,11 +63,26 @@ class PromptEncoder(NamedTuple):
         tokens = self.tokenizer.encode_prompt(messages, row.tools or self.tools)
         return Prompt(line, messages[-1]["content"], tokens)
 
-    def of_file(self, path: Path, columns: dict[str, str]) -> list[Prompt]:
+    def of_source(self, name: str, data: DataArgs) -> list[Prompt]:
+        """A file, a folder or a data set on the Hub."""
+        files = [Path(name).expanduser()]
+        if name.startswith(HUB) or files[0].is_dir():
+            files = parse_sources([name], SETTING, data.hub_commits)[0].files
+        return [
+            each for file in files for each in self.of_file(file, data.columns, data.encoding, data.sheet)
+        ]
+
+    def of_file(
+        self, path: Path, columns: dict[str, str], encoding: str = "", sheet: str = ""
+    ) -> list[Prompt]:
         prompts = []
-        for line, value in _rows(path, columns):
+        for line, value in _rows(path, columns, encoding, sheet):
             try:
-                if isinstance(value, _Line):
+                if isinstance(value, Note):
+                    logger.warning(printable(value.at(path, line)))
+                elif re.search("[\ud800-\udfff]", value if isinstance(value, str) else _cells_of(value)):
+                    raise UserError(f"It has bytes that cannot be decoded. {ADVICE}")
+                elif isinstance(value, _Line):
                     prompts.append(self.of_text(value, line))
                 else:
                     prompts.append(self.encode(_ask(value, columns), line))
@@ -81,15 +98,20 @@ class _Line(str):
     """Of a text file. Any other string from the reader is JSON."""
 
 
-def _rows(path: Path, columns: dict[str, str]) -> Generator[tuple[int, Any]]:
+def _cells_of(value: Any) -> str:
+    return "".join(map(str, value.values())) if isinstance(value, dict) else ""
+
+
+def _rows(path: Path, columns: dict[str, str], encoding: str, sheet: str) -> Generator[tuple[int, Any]]:
+    is_table = suffix_of(path) in ROW_SUFFIXES + SOURCE_SUFFIXES
     if not path.is_file():
         raise UserError(f"There is no file {path}. Correct --prompts")
     with path.open("rb") as file:
-        for line, value, _ in read_records(file, suffix_of(path), columns, SETTING):
-            if suffix_of(path) not in ROW_SUFFIXES and isinstance(value, dict) and list(value) == ["text"]:
+        for line, value, _ in read_records(file, suffix_of(path), columns, SETTING, encoding, sheet):
+            if not is_table and isinstance(value, dict) and list(value) == ["text"]:
                 lines = enumerate(value["text"].split("\n"), line)
                 yield from ((number, _Line(text)) for number, text in lines if text.strip())
-            elif not isinstance(value, Note):
+            else:
                 yield line, value
 
 
@@ -119,9 +141,13 @@ def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
     return asked
 
 
-def _first_conversation(path: Path, columns: dict[str, str]) -> Conversation | None:
-    with suppress(OSError, RowError, UserError), closing(_rows(path, columns)) as rows:
+def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:
+    columns = data.columns
+    rows = _rows(path, columns, data.encoding, data.sheet)
+    with suppress(OSError, RowError, UserError), closing(rows):
         for _, value in rows:
+            if isinstance(value, Note):
+                continue
             asked = None if isinstance(value, _Line) else _ask(value, columns)
             return asked if isinstance(asked, Conversation) else None
     return None
@@ -132,23 +158,27 @@ def read_tools(path: str) -> list[dict[str, Any]]:
     if not path:
         return []
     file = Path(path).expanduser()
-    row = _first_conversation(file, {})
+    row = _first_conversation(file, DataArgs())
     if row and row.tools:
         return row.tools
     try:
-        return normalise_tools(file.read_text(encoding="utf-8-sig"))
+        with file.open("rb") as opened:
+            encoding = find_encoding(opened)
+        return normalise_tools(file.read_text(encoding))
     except (OSError, ValueError, RowError) as error:
         raise UserError(f"--tools must name a JSON list of tools, or data that has tools: {error}") from None
 
 
 def remind_of_context(data: DataArgs, system: str, tools: str) -> None:
     """Without the system prompt and tools that it always had, a model answers as if it were not tuned."""
+    if hub_names(data.instruct_data):
+        return  # a hint is not worth a download
     with suppress(UserError):  # the run's data may be gone
         specs = parse_sources(data.instruct_data, "instruct_data")
         if not specs:
             return
         file = specs[0].files[0]
-        row = _first_conversation(file, data.columns)
+        row = _first_conversation(file, data)
         if not row:
             return
         flags = []

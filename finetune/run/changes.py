@@ -20,6 +20,7 @@ MAY_CHANGE = (
     # These say where things lie. What they hold is compared by fingerprint.
     *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
     "model_revision",
+    *("data.encoding", "data.sheet", "data.hub_commits"),  # the rows that they give are compared too
     *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
     *("checkpoint", "compile", "cuda_graphs"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
@@ -32,11 +33,14 @@ ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
 
 
 def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
-    """What the settings leave to `auto` or the hardware stays as the first start chose it."""
+    """What the settings leave to `auto`, the hardware or the Hub stays as the first start chose it."""
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
     if args.backend == "auto":
         args = replace(args, backend=record.settings.get("backend", "own"))
+    commits = record.settings.get("data.hub_commits")
+    if commits:
+        args = replace(args, data=replace(args.data, hub_commits=[*commits, *args.data.hub_commits]))
     stored = record.settings["packs_per_step"]
     if args.packs_per_step in (None, stored):
         args = replace(args, packs_per_step=stored, num_microbatches=1)

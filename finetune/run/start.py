@@ -6,6 +6,7 @@ from datetime import date
 from typing import TYPE_CHECKING, Any
 
 from finetune.args import EarlyStoppingArgs, TrainArgs, require
+from finetune.data.dataset import with_hub_commits
 from finetune.optim.optimizer import Optimizer
 from finetune.ranks.distributed import from_all_ranks, get_rank, together
 from finetune.run.best import KEY, mark_best
@@ -31,9 +32,12 @@ class Start:
 
 
 def hidden_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs, str | None, str]:
-    """The settings, the Hub commit and the template's date. A resumed run has those of its first start."""
+    """The settings, the Hub commits and the template's date. A resumed run has those of its first start."""
     today = from_all_ranks(date.today().isoformat())[0]
-    return earlier.hidden_inputs(today) if earlier else (args, None, today)
+    args, hub_commit, first_date = earlier.hidden_inputs(today) if earlier else (args, None, today)
+    with together():
+        args = with_hub_commits(args)
+    return args, hub_commit, first_date
 
 
 def begin(

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import TrainArgs, require
+from finetune.data.dataset import with_hub_commits
 from finetune.inference.terminal import say
 from finetune.ranks.distributed import get_rank, together
 from finetune.run.best import MARKER
 from finetune.run.folder import read_metrics
 from finetune.run.manifest import write_atomically
+from finetune.run.read_back import read_record
 
 MAX_FOLDS = 1000
 
@@ -31,6 +33,8 @@ def cross_validate(args: TrainArgs, folds: int, train: Train) -> None:
     if args.data.eval_instruct_data or args.data.eval_fraction:
         say("The folds take the place of `data.eval_instruct_data` and `data.eval_fraction`")
 
+    with together():
+        args = _with_one_commit(args)
     runs = [_fold_args(args, fold, folds) for fold in range(1, folds + 1)]
     for run in runs:
         say(f"Fold {run.eval_fold} of {folds}")
@@ -42,12 +46,22 @@ def cross_validate(args: TrainArgs, folds: int, train: Train) -> None:
             _summarise(Path(args.run_dir).expanduser(), [Path(run.run_dir).expanduser() for run in runs])
 
 
+def _with_one_commit(args: TrainArgs) -> TrainArgs:
+    """All folds must divide the same rows, even if a data set on the Hub changes between two of them."""
+    args = deepcopy(args)
+    args.data.eval_instruct_data = ""
+    first = Path(args.run_dir, "fold_1", "run.json").expanduser()
+    if first.is_file():
+        stored = read_record(first).settings.get("data.hub_commits", [])
+        args.data.hub_commits = [*stored, *args.data.hub_commits]
+    return with_hub_commits(args)
+
+
 def _fold_args(args: TrainArgs, fold: int, folds: int) -> TrainArgs:
     name = f"fold_{fold}"
     args = deepcopy(args)
     args.eval_fold = fold
     args.data.eval_fraction = 1 / folds
-    args.data.eval_instruct_data = ""
     args.run_dir = str(Path(args.run_dir, name))
     if args.ckpt_store:
         args.ckpt_store = f"{args.ckpt_store.rstrip('/')}/{name}"

@@ -160,15 +160,6 @@ def test_a_fault_that_hides_rows_is_never_skipped(tmp_path, name, content, cause
         load_file(tmp_path, content, name, on_error="skip")
 
 
-@pytest.mark.parametrize(
-    "text, encoding",
-    [("Привет мир", "cp1251"), ("こんにちは", "shift_jis"), ("mały kot", "cp1250"), ("café", "mac_roman")],
-)
-def test_other_code_pages_are_not_guessed(tmp_path, text, encoding):
-    with pytest.raises(UserError, match=r"(?s)UTF-8.*line 3"):
-        load_file(tmp_path, f"prompt,completion\na,b\nc,{text}\n".encode(encoding), "a.csv")
-
-
 def test_rows_past_a_limit_are_refused_and_their_neighbours_kept(tmp_path):
     nested = ['{"a": ' + "[" * depth + "]" * depth + "}\n" for depth in (70, 100_000)]
     huge = jsonl([chat("x" * MAX_ROW_CHARS, "y"), chat(*["x"] * 2002)])

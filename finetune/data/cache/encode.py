@@ -12,6 +12,7 @@ import numpy as np
 from finetune.data.cache.entry import ARRAYS, ROW, SAMPLE
 from finetune.data.findings import Kind
 from finetune.data.forms.rows import normalise
+from finetune.data.read.encoding import ADVICE
 from finetune.data.read.json_values import check_depth, parse_json
 from finetune.data.read.records import FileError, Note, Record, Rejected
 from finetune.data.tokenize.tokenizer import Tokenizer
@@ -38,7 +39,7 @@ class Encoder:
         events: list[Event] = []
         for file, (line, value, _) in chunk:
             if isinstance(value, Note):
-                events.append(("note", value.text, file, line, ""))
+                events.append(("note", value.text, file, line, value.detail))
                 continue
             notes: set[str] = set()
             try:
@@ -119,6 +120,6 @@ def _content_of(row: Conversation | str) -> str:
         ) from None
     except UnicodeEncodeError as error:
         raise RowError(
-            "The row has bytes that are not UTF-8, or half of an escaped character. Save the file as UTF-8.",
+            f"The row has bytes that cannot be decoded, or half of an escaped character. {ADVICE}",
             f"near {error.object[max(0, error.start - 20) : error.start + 10]!r}",
         ) from None

@@ -101,7 +101,8 @@ def _chunks(spec: SourceSpec, columns: dict[str, str], bar: tqdm) -> Generator[C
     bytes_before = 0
     for index, path in enumerate(spec.files):
         with open_input(path) as file:
-            for record in read_records(file, suffix_of(path), columns, spec.setting):
+            records = read_records(file, suffix_of(path), columns, spec.setting, spec.encoding, spec.sheet)
+            for record in records:
                 chunk.append((index, record))
                 chunk_chars += record.size + 100  # so that tiny and bad rows fill a chunk too
                 if chunk_chars >= CHUNK_CHARS:

@@ -7,22 +7,37 @@ from finetune.errors import UserError
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TEXT_SUFFIXES = (".txt", ".md")
-NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
+# Read only where there is none of the above, which are often exported from these and kept beside them.
+SOURCE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".arrow", ".feather")
+NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
 
 
 def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
     """The data files, and the others."""
-    suffixes = ROW_SUFFIXES if setting == "instruct_data" else ROW_SUFFIXES + TEXT_SUFFIXES
-    files = []
-    left_out = []
-    for file in walk_folder(folder, set()):
-        if suffix_of(file) in suffixes and file.stem.lower() not in NOT_DATA:
-            files.append(file)
-        else:
-            left_out.append(file)
+    found = walk_folder(folder, set())
+    files = data_files_among(found, setting)
     if not files:
-        raise UserError(f"`data.{setting}`: the folder {folder} has no file ending in {', '.join(suffixes)}.")
-    return files, left_out
+        suffixes = ", ".join(_usual_suffixes(setting) + SOURCE_SUFFIXES)
+        raise UserError(f"`data.{setting}`: the folder {folder} has no file ending in {suffixes}.")
+    if any(file.suffix == ".arrow" for file in found):
+        from finetune.data.read.saved_dataset import with_saved_datasets
+
+        files, found = with_saved_datasets(folder, files, found, setting)
+    chosen = set(files)
+    return files, [file for file in found if file not in chosen]
+
+
+def _usual_suffixes(setting: str) -> tuple[str, ...]:
+    return ROW_SUFFIXES if setting == "instruct_data" else ROW_SUFFIXES + TEXT_SUFFIXES
+
+
+def data_files_among(files: list[Path], setting: str) -> list[Path]:
+    # Excel keeps a `~$` file beside an open workbook.
+    files = [file for file in files if file.stem.lower() not in NOT_DATA and not file.name.startswith("~$")]
+    saved = {file.parent for file in files if file.suffix == ".arrow"}
+    files = [file for file in files if file.name != "state.json" or file.parent not in saved]
+    usual = [file for file in files if suffix_of(file) in _usual_suffixes(setting)]
+    return usual or [file for file in files if suffix_of(file) in SOURCE_SUFFIXES]
 
 
 def walk_folder(folder: Path, seen: set[Path]) -> list[Path]:

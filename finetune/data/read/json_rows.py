@@ -3,21 +3,25 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from finetune.data.read.json_values import INVALID, gap_end
 from finetune.data.read.records import BLOCK, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, FileError, Record
 from finetune.data.types import RowError
+from finetune.field_names import fold, meaning_of
 
+AS_RECORDS = 'Save it with `to_json(path, orient="records", lines=True)`.'
+PANDAS_START = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{|"columns"\s*:\s*\[)')
+_SPEAKERS = {"system", "developer", "user", "human", "prompter", "assistant", "gpt", "model", "bot"}
 _PLAIN = json.JSONDecoder()
 
 
-def read_json(stream: TextIO) -> Iterator[Record]:
+def read_json(stream: TextIO, columns: dict[str, str] | None = None) -> Iterator[Record]:
     cursor = _Cursor(stream)
     in_array = False
     last_was_bad = False
     while first := cursor.skip_gap():
-        if first == "[" and not in_array and _opens_array(cursor.peek(200), cursor.line):
+        if first == "[" and not in_array and _opens_array(cursor, columns or {}):
             in_array = True
             cursor.advance(1)
         elif first == "]" and in_array:
@@ -28,6 +32,9 @@ def read_json(stream: TextIO) -> Iterator[Record]:
             try:
                 text = cursor.take_value()
             except RowError as error:
+                if error.cause == TOO_LARGE and PANDAS_START.match(cursor.peek(200)):
+                    yield Record(line, FileError(f"The table is too large for one JSON object. {AS_RECORDS}"))
+                    return
                 if not cursor.at_line_start and (in_array or first == "{"):
                     cause = "The rows after a bad one on the same line cannot be found. Mend that row."
                     yield Record(line, FileError(cause, f"{error.cause} {error.detail}"))
@@ -42,13 +49,49 @@ def read_json(stream: TextIO) -> Iterator[Record]:
         yield Record(cursor.line, RowError("The file ends before its closing `]`. Check that it is whole."))
 
 
-def _opens_array(text: str, line: int) -> bool:
+def _opens_array(cursor: "_Cursor", columns: dict[str, str]) -> bool:
     """Whether a list holds rows. A bare list of messages is one row, and a stray `[1, 2]` is one bad row."""
-    if re.match(r'\[\s*\{\s*"(role|from)"\s*:', text):
-        return False
-    if re.match(r"\[ *(\n|[{\[]|$)", text):
+    text = cursor.peek(200)
+    if re.match(r"\[\s*\{", text):
+        return not is_message(_first_item(cursor), columns)
+    if re.match(r"\[ *(\n|\[|$)", text):
         return True
-    return line == 1 and bool(re.match(r'\[\s*["\]]', text))
+    if cursor.line > 1 or not re.match(r'\[\s*["\]]', text):
+        return False
+    return not re.match(r'\[.*"\s*\]\s*\n\[', cursor.peek(BLOCK))  # a list of texts on each line
+
+
+def _first_item(cursor: "_Cursor") -> dict[str, Any]:
+    """Of the list of objects that starts here. If it is broken, its first key and text have to do."""
+    for size in (1024, 65_536, MAX_ROW_CHARS):
+        text = cursor.peek(size)
+        try:
+            return _PLAIN.raw_decode(text, text.index("{"))[0]
+        except (ValueError, RecursionError) as error:
+            if len(text) < size or not _ran_out(error, size):
+                break
+    return dict(re.findall(r'^\[\s*\{\s*"(\w+)"\s*:\s*"(\w*)', text[:200]))
+
+
+def _ran_out(error: Exception, size: int) -> bool:
+    """Whether a window of that size ended before the value did."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.pos > size - 16 or error.msg.startswith("Unterminated")
+
+
+def is_message(item: dict[str, Any], columns: dict[str, str]) -> bool:
+    """In whatever order its keys are. A row, too, may have a `role` or a `from`, such as its source."""
+    role_keys = ("role", "from", fold(columns.get("role") or "role"))
+    keys = [key for key in item if fold(key) in role_keys]
+    own_fields = [key for key in item if fold(key) != fold(columns.get("content", ""))]
+    if not keys or any(
+        meaning_of(key, columns) in ("messages", "prompt", "completion") for key in own_fields
+    ):
+        return False
+    speakers = _SPEAKERS | {fold(columns[ours]) for ours in ("user", "assistant") if ours in columns}
+    is_speaker = fold(str(item[keys[0]])) in speakers
+    return is_speaker or keys[0] == next(iter(item)) or (fold(keys[0]) != "from" and "content" in item)
 
 
 class _Cursor:
@@ -103,8 +146,7 @@ class _Cursor:
             except RecursionError:
                 raise RowError(TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                ran_out = error.pos > size - 16 or error.msg.startswith("Unterminated")
-                if len(text) < size or not ran_out:
+                if len(text) < size or not _ran_out(error, size):
                     seen = text[max(0, error.pos - 30) : error.pos]
                     raise RowError(INVALID, f"{error.msg.removesuffix(' at')} after {seen!r}") from None
             except ValueError:

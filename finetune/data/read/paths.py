@@ -2,12 +2,15 @@
 
 import math
 import os
+import re
+from collections.abc import Sequence
 from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
 from finetune.errors import UserError, did_you_mean
 
+HUB = "hf://"
 Stamps = list[tuple[int, int]]  # each file's size and time of change
 
 
@@ -17,29 +20,46 @@ class SourceSpec(NamedTuple):
     weight: float | None
     files: list[Path]
     left_out: list[Path]  # a folder's other files
+    encoding: str = ""  # `data.encoding`
+    sheet: str = ""  # `data.sheet`
 
     @property
     def is_eval(self) -> bool:
         return self.setting == "eval_instruct_data"
 
 
-def parse_sources(value: str | list[str], setting: str) -> list[SourceSpec]:
-    specs: dict[Path, SourceSpec] = {}
-    items = _split_at_commas(value) if isinstance(value, str) else value
-    for item in items:
-        if not item.strip():
-            continue
+def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[str] = ()) -> list[SourceSpec]:
+    specs: dict[Path | str, SourceSpec] = {}
+    for item in _items(value):
         name, weight = _split_weight(item)
         if weight is not None and not 0 < weight < math.inf:
             raise UserError(f"`data.{setting}`: the weight in `{item}` must be a number above 0.")
         path = Path(os.path.expanduser(name))
-        if not name or not _exists(name):
+        place: Path | str = name
+        if name.startswith(HUB):
+            from finetune.data.read.hub import fetch_files
+
+            files, left_out = fetch_files(name, setting, hub_commits)
+        elif name and _exists(name):
+            place = path.resolve()
+            files, left_out = _list_files(path, setting)
+        else:
             raise UserError(f"`data.{setting}`: {_why_missing(name, path)}")
-        if path.resolve() in specs:
+        if place in specs:
             raise UserError(f"`data.{setting}` lists {name} twice. To draw it more often, write `path:2`.")
-        files, left_out = _list_files(path, setting)
-        specs[path.resolve()] = SourceSpec(name, setting, weight, files, left_out)
+        specs[place] = SourceSpec(name, setting, weight, files, left_out)
     return list(specs.values())
+
+
+def hub_names(value: str | list[str]) -> list[str]:
+    """The sources that are on the Hub."""
+    names = [_split_weight(item)[0] for item in _items(value)]
+    return [name for name in names if name.startswith(HUB)]
+
+
+def _items(value: str | list[str]) -> list[str]:
+    items = _split_at_commas(value) if isinstance(value, str) else value
+    return [item for item in items if item.strip()]
 
 
 def _exists(name: str) -> bool:
@@ -76,14 +96,22 @@ def _split_weight(item: str) -> tuple[str, float | None]:
 
 
 def _why_missing(name: str, path: Path) -> str:
+    page = re.match(r"https://(?:huggingface|hf)\.co/datasets/([^/]+/[^/?#]+)", name)
+    if page:
+        return f"a data set on the Hub is written `{HUB}datasets/{page[1]}`, and not as a URL."
     if "://" in name:
-        return "a source must be a local file or folder, not a URL. Download it first."
+        return (
+            f"a source must be a local file or folder, or `{HUB}datasets/...`, not a URL. Download it first."
+        )
     before, _, tail = name.rpartition(":")
     if _exists(before):
         return f"the weight `{tail}` after {before} is not a number. Write it like `{before}:0.5`."
     neighbours = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
     where = "" if path.is_absolute() else f" (looked in {Path.cwd()})"
-    return f"there is no file or folder `{name}`{where}.{did_you_mean(path.name, neighbours)}"
+    hint = did_you_mean(path.name, neighbours)
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not re.search(r"\.[a-z]{2,7}$", name):
+        hint += f" For the data set on the Hub, write `{HUB}datasets/{name}`."
+    return f"there is no file or folder `{name}`{where}.{hint}"
 
 
 def _list_files(path: Path, setting: str) -> tuple[list[Path], list[Path]]:

@@ -29,6 +29,11 @@ class Note(NamedTuple):
     """Something about the file that the user should know."""
 
     text: str
+    detail: str = ""  # shown with the first such note
+
+    def at(self, path: Path, line: int) -> str:
+        quote = f' "{self.detail}"' if self.detail else ""
+        return f"{path}, line {line} {self.text}{quote}"
 
 
 class Record(NamedTuple):

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
 
@@ -13,6 +13,13 @@ from finetune.field_names import CHOSEN_NAMES, fold, meaning_of
 HEADER_SEARCH_ROWS = 20
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+NO_HEADER = (
+    "The file has no header with known column names. Add one, such as `prompt,completion`, or name "
+    "yours in `data.columns`, as in `{prompt: NAME, completion: NAME}`. "
+    "Plain text goes in a .txt file under `data.data`."
+)
+ABOVE_HEADER = Note("stands above the table's header, and is left out")
+REPEATS_HEADER = Note("repeats the table's header, and is left out")
 
 
 class Header(NamedTuple):
@@ -29,8 +36,8 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         for index, cells in enumerate(islice(reader, HEADER_SEARCH_ROWS)):
-            known = [cell for cell in cells if meaning_of(cell, columns) or fold(cell) in CHOSEN_NAMES]
-            score = (len(known), -index, len(cells))
+            known = count_known(cells, columns)
+            score = (known, -index, len(cells))
             if known and score > best_score:
                 header_line = head.split("\n")[reader.line_num - 1]
                 padded = len(cells) > 1 and header_line.count(delimiter + " ") >= len(cells) - 1
@@ -40,22 +47,30 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
     return best
 
 
-def read_delimited(stream: TextIO, header: Header) -> Iterator[Record]:
-    names = header.names
+def count_known(names: Iterable[str], columns: dict[str, str]) -> int:
+    return sum(bool(meaning_of(name, columns)) or fold(name) in CHOSEN_NAMES for name in names)
+
+
+def require_distinct(names: list[str]) -> None:
     repeated = [name for name in names if name and names.count(name) > 1]
     if repeated:
         raise FileError("Two columns have the same name. Rename one.", f"`{repeated[0]}`")
+
+
+def read_delimited(stream: TextIO, header: Header) -> Iterator[Record]:
+    names = header.names
+    require_distinct(names)
     width = max(index for index, name in enumerate(names) if name) + 1
     for index, (line, cells) in enumerate(_split_cells(stream, header)):
         is_empty = isinstance(cells, list) and not "".join(cells).strip(" \t\n\x1a")
         if index == header.rows_above or is_empty:
             continue
         if index < header.rows_above:
-            yield Record(line, Note("stands above the table's header, and is left out"))
+            yield Record(line, ABOVE_HEADER)
         elif isinstance(cells, RowError):
             yield Record(line, cells)
         elif [cell.strip('\ufeff "') for cell in cells] == names:
-            yield Record(line, Note("repeats the table's header, and is left out"))
+            yield Record(line, REPEATS_HEADER)
         elif "".join(cells[width:]).strip():
             cause = (
                 "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
