@@ -58,7 +58,7 @@ def read(config: Fields) -> Fields:
         config["num_key_value_heads"],
         config["head_dim"],
         config["intermediate_size"],
-        more_kept=2 * config["hidden_size"],  # the inputs of the norms after the branches
+        more_products=2 * config["hidden_size"],  # the inputs of the norms after the branches
     )
     return {
         "windows": windows_by_layer(config, window, slides=lambda layer: (layer + 1) % pattern != 0),

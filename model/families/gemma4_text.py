@@ -149,7 +149,7 @@ def _layer_shapes(
     dim = config["hidden_size"]
     heads = _heads_by_kind(config, windows)
     routed_width = moe.hidden_dim * moe.num_experts_per_tok if moe else 0
-    more_kept = 2 * dim  # the inputs of the norms after the branches
+    more_kept = 0
     if details.per_layer_dim:
         more_kept += 2 * dim + 2 * details.per_layer_dim
     if moe:
@@ -164,6 +164,7 @@ def _layer_shapes(
             head_dim,
             details.dense_widths[layer] + routed_width,
             more_kept=more_kept,
+            more_products=2 * dim,  # the inputs of the norms after the branches
             more_inputs=details.per_layer_dim + lent,
         )
         shapes.append(shape)
