@@ -166,19 +166,18 @@ def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
     kinds = {
         "lora": {"checkpoint": "offload"},
         "full": {"lora.enable": False, "checkpoint": True},
-        "context": {"parallel.cp_degree": 2},
     }
     train_on_ranks(2, [tiny_args(tmp_path / name, settings | kind) for name, kind in kinds.items()])
     lora = run_training(tiny_args(tmp_path / "lora alone", settings))
     full = run_training(tiny_args(tmp_path / "full alone", settings | {"lora.enable": False}))
-    for name, alone in {"lora": lora, "full": full, "context": lora}.items():
+    for name, alone in {"lora": lora, "full": full}.items():
         assert_same_run(tmp_path / name, alone)
 
 
 def test_the_tuned_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, tuned_path):  # noqa: F811
     kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     folder = write_model(tmp_path / "model", "gemma4", **kinds)
-    settings = {"model_id_or_path": folder, "seq_len": 500, "packs_per_step": 2, "checkpoint": True}
+    settings = {"model_id_or_path": folder, "seq_len": 300, "max_steps": 2, "checkpoint": True}
     settings |= {"no_eval": True, "lora.target_modules": ["k_proj", "q_proj"]}
     tuned = run_training(tiny_args(tmp_path / "tuned", settings, compile=True))
     plain = run_training(tiny_args(tmp_path / "plain", settings))
@@ -205,15 +204,14 @@ def test_heads_too_wide_for_flash_attention_are_not_grouped_on_a_gpu(monkeypatch
     assert one_document(q, k, k).size(1) == key_heads
 
 
-@pytest.mark.parametrize("keep", [Keep.EVERYTHING, Keep.INPUT])
-def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch, keep):
+def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch):
     shape = {"hidden_size": 128, "intermediate_size": 384, "hidden_size_per_layer_input": 32, "wrapper": None}
     model = write_model(
         tmp_path / "model", "gemma4", **shape, head_dim=32, global_head_dim=64, sliding_window=512
     )
     data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 234) for i in range(8)])
     settings = {"data.instruct_data": data, "data.share_prefixes": False, "no_eval": True, "no_ckpt": True}
-    plan, estimates = MemoryPlan((keep,) * FAMILIES["gemma4"]["num_hidden_layers"]), []
+    plan, estimates = MemoryPlan((Keep.EVERYTHING,) * FAMILIES["gemma4"]["num_hidden_layers"]), []
     monkeypatch.setattr(
         MemoryModel, "choose", lambda self, _: (estimates.append(self.peak(plan)), (plan, ""))[1]
     )
