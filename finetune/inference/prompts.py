@@ -76,10 +76,11 @@ class PromptEncoder(NamedTuple):
         self, path: Path, columns: dict[str, str], encoding: str = "", sheet: str = ""
     ) -> list[Prompt]:
         prompts = []
+        notes: dict[str, str] = {}  # the first of each kind
         for line, value in _rows(path, columns, encoding, sheet):
             try:
                 if isinstance(value, Note):
-                    logger.warning(printable(value.at(path, line)))
+                    notes.setdefault(value.text, value.at(path, line))
                 elif re.search("[\ud800-\udfff]", value if isinstance(value, str) else _cells_of(value)):
                     raise UserError(f"It has bytes that cannot be decoded. {ADVICE}")
                 elif isinstance(value, _Line):
@@ -89,6 +90,8 @@ class PromptEncoder(NamedTuple):
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None
+        for note in notes.values():
+            logger.warning(printable(note))
         if not prompts:
             raise UserError(f"{path} holds no prompts")
         return prompts

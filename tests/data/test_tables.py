@@ -22,6 +22,7 @@ def lists(reshape):
 
 LAYOUTS = {
     "columns": json.dumps(by_column(RECORDS, ["7", "2", "10"]), indent=2),
+    "edited": json.dumps({"version": 2, "input": {"1": ""}, **by_column(RECORDS, "123")}),
     "joined": jsonl([by_column(RECORDS[:1], "0"), by_column(RECORDS[1:], "01")]),
     "index": json.dumps(dict(enumerate(RECORDS))),
     "named index": json.dumps(dict(zip("abc", RECORDS, strict=True))),
@@ -43,6 +44,12 @@ def test_a_layout_gives_the_clean_files_tokens(tmp_path, layout):
 def test_what_only_resembles_a_table_or_a_message(tmp_path):
     row = {"prompt": "Rank them.", "completion": {"0": "tea", "1": "coffee"}}
     assert trained_texts(load_file(tmp_path, [row])) == [json.dumps(row["completion"]) + "<|im_end|>"]
+    subtitles = {
+        "instruction": "Translate.",
+        "input": {"1": "Ja", "2": "Nein"},
+        "output": {"1": "Yes", "2": "No"},
+    }
+    assert len(records(jsonl([subtitles]))) == 1
     assert len(records(json.dumps([{"text": "A tale.", "from": "a book"}] * 2))) == 2
     assert len(records(jsonl([["Hi", "Hello"]] * 3))) == 3
 

@@ -44,18 +44,20 @@ def _pandas_rows(table: dict[str, Any], columns: dict[str, str], is_alone: bool)
             return [dict(zip(map(str, table["columns"]), row, strict=True)) for row in table["data"]]
         except (TypeError, ValueError):
             return None
+    numbered = [name for name, value in table.items() if _is_numbered(value)]
+    others = {name: value for name, value in table.items() if name not in numbered}
+    if numbered and (not others or (is_alone and not _has_known_name(others, columns))):
+        labels = dict.fromkeys(label for name in numbered for label in table[name])  # orient="columns"
+        return [others | {name: table[name].get(label) for name in numbered} for label in labels]
     parts = list(table.values())
     if not all(part and isinstance(part, dict) for part in parts):
         return None
-    labels = parts[0].keys()
-    has_named_rows = is_alone and len(parts) > 1 and all(_has_known_name(part, columns) for part in parts)
-    if all(map(_is_number, table)) or (has_named_rows and not _has_known_name(table, columns)):
+    may_have_named_rows = is_alone and len(parts) > 1
+    are_rows = not _has_known_name(table, columns) and all(_has_known_name(part, columns) for part in parts)
+    if _is_numbered(table) or (may_have_named_rows and are_rows):
         return parts  # orient="index"
-    if any(part.keys() != labels for part in parts) or is_message(parts[0], columns):
-        return None
-    if all(map(_is_number, labels)):  # orient="columns", the default
-        return [{name: column[label] for name, column in table.items()} for label in labels]
-    if is_alone and len(parts) > 1:
+    is_regular = all(part.keys() == parts[0].keys() for part in parts)
+    if may_have_named_rows and is_regular and not is_message(parts[0], columns):
         raise FileError(f"The file looks like a pandas table with named rows. {AS_RECORDS}")
     return None
 
@@ -86,5 +88,8 @@ def _has_known_name(row: dict[str, Any], columns: dict[str, str]) -> bool:
     return any(meaning_of(name, columns) for name in row)
 
 
-def _is_number(label: str) -> bool:
-    return label.removeprefix("-").isdigit()
+def _is_numbered(value: Any) -> bool:
+    """Most keys are enough: a row may have been added by name."""
+    if not isinstance(value, dict):
+        return False
+    return sum(key.removeprefix("-").isdigit() for key in value) > len(value) / 2
