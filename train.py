@@ -1,8 +1,11 @@
 """Fine-tunes a model: `torchrun train.py config.yaml [--key value ...]`, or with plain `python`."""
 
-import sys
+import signal
 from contextlib import ExitStack
 from functools import partial
+
+if __name__ == "__main__" and signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports gives no traceback
 
 import torch
 
@@ -10,6 +13,7 @@ from finetune import parts
 from finetune.args import TrainArgs
 from finetune.build.out_of_memory import explain_out_of_memory
 from finetune.config import checked_copy, load_config
+from finetune.lost_output import surviving_lost_output
 from finetune.mixed_precision import downcast_mixed_precision, set_gradients_aside, upcast_mixed_precision
 from finetune.monitoring.console import console_logging, recorded_log
 from finetune.monitoring.monitor import Monitor
@@ -20,7 +24,7 @@ from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, joi
 from finetune.run.bad_steps import stop_if_bad
 from finetune.run.checkpointer import Checkpointer
 from finetune.run.evaluate import evaluate
-from finetune.run.signals import Stopped, StopRequests, stop_run
+from finetune.run.signals import StopRequests, exiting_when_stopped, stop_run
 from finetune.run.start import Start, begin, hidden_inputs
 from finetune.task import Task
 
@@ -30,11 +34,8 @@ def train(config: str, **overrides: object) -> None:
     join_ranks()
     with together():
         args = load_config(config, overrides)
-    try:
-        with ExitStack() as exit_stack:
-            _train(args, exit_stack)
-    except Stopped as stop:
-        sys.exit(128 + stop.signal)
+    with exiting_when_stopped(), ExitStack() as exit_stack:
+        _train(args, exit_stack)
 
 
 def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
@@ -45,7 +46,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     exit_stack.enter_context(explain_out_of_memory(args))
 
     # The folder's lock and the trackers end with this call, whenever `exit_stack` does.
-    with ExitStack() as own_stack:
+    with surviving_lost_output(is_log=True), ExitStack() as own_stack:
         with together():
             args = checked_copy(args)
             tracker_names = parts.import_extras(args)
@@ -104,6 +105,7 @@ def _loop(
                 set_gradients_aside(params)  # the last micro-batch's, into a sum in fp32
                 loss += task.backward(batch, optimizer.loss_scale / step.count) / step.count
 
+            requests.listen()
             lr = learning_rate(args.optim, number, total_steps)
             upcast_mixed_precision(params, torch.float32)
             parallel.reduce_gradients(params)

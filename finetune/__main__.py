@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from finetune.errors import did_you_mean
+from finetune.interrupts import ending_at_once
 
 COMMANDS = {
     "train": "fine-tune a model as a YAML file says",
@@ -27,9 +28,11 @@ def main() -> None:
     if name not in COMMANDS:
         sys.exit(f"Error: `{name}` is not a command.{did_you_mean(name, COMMANDS)} See `finetune --help`.")
 
-    from finetune.commands.cli import run_command
+    with ending_at_once():  # the imports take seconds
+        from finetune.commands.cli import run_command
 
-    run_command(_import_command(name), f"finetune {name}", argv)
+        command = _import_command(name)
+    run_command(command, f"finetune {name}", argv)
 
 
 def _import_command(name: str) -> Callable[..., None]:

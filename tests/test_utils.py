@@ -8,7 +8,7 @@ import random
 import shutil
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,13 +16,14 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
+import finetune.ranks.heartbeat
 from finetune.args import TrainArgs
 from finetune.config import load_config
 from finetune.data.args import DataArgs
 from finetune.data.loader import steps_of
 from finetune.data.order import Packer
 from finetune.language.inputs import open_inputs
-from finetune.ranks.distributed import get_rank, get_world_size
+from finetune.ranks.distributed import end_ranks, from_all_ranks, get_rank, get_world_size
 from model.formats.native import args_from_params
 from model.formats.reader import parameter_shapes
 from tests.tiny_tokenizer import write_tokenizer
@@ -154,6 +155,20 @@ def setup_mp_test_dist(rank, world_size, filename, model_parallel=1, seed=0):
         timeout=timedelta(minutes=3),
     )
     torch.manual_seed(seed)
+
+
+@contextmanager
+def as_launched(rank, world_size, filename):
+    """Joins, watches and leaves the other ranks as under torchrun, with a quicker heartbeat."""
+    if world_size > 1:
+        setup_mp_test_dist(rank, world_size, filename)
+        finetune.ranks.heartbeat.BEAT_SECONDS = finetune.ranks.heartbeat.GRACE_SECONDS = 0.2
+        finetune.ranks.heartbeat.Heartbeat().start()
+        from_all_ranks(None)
+    try:
+        yield
+    finally:
+        end_ranks("")
 
 
 def _run_rank(rank, function, deterministic, *args):

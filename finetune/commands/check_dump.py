@@ -7,6 +7,7 @@ from pathlib import Path
 from finetune.data.read.paths import SourceSpec, parse_sources
 from finetune.data.source import Source
 from finetune.data_args import DataArgs
+from finetune.drafts import whole_text_file
 from finetune.errors import UserError
 
 DUMP_START = b'{"source": '
@@ -42,7 +43,7 @@ def _is_part_of(path: Path, spec: SourceSpec) -> bool:
 
 def write_dump(path: Path, sources: list[Source]) -> None:
     try:
-        with path.open("w", encoding="utf-8") as output:
+        with whole_text_file(path, may_replace=True) as output:
             for source in sources:
                 for index in range(len(source.sizes)):
                     file, line = source.place(index)

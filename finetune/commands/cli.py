@@ -1,15 +1,20 @@
 """Runs a function as a command. A user's mistake ends in a message, not a traceback."""
 
+import errno
 import inspect
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from finetune.config import BOOLEANS, Unquoted, convert
 from finetune.errors import UserError, did_you_mean
+from finetune.interrupts import INTERRUPTED, Stopped, ending_at_once
+from finetune.lost_output import surviving_lost_output
 
 FLAG = re.compile(r"--[A-Za-z]")
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | None = None) -> None:
@@ -21,16 +26,36 @@ def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | No
         show_help(command, name)
         sys.exit(0)
     try:
-        arguments = _parse(inspect.signature(command), argv)
-        command(*arguments.args, **arguments.kwargs)
+        with ending_at_once(), surviving_lost_output(is_log=False):
+            arguments = _parse(inspect.signature(command), argv)
+            command(*arguments.args, **arguments.kwargs)
+    except KeyboardInterrupt as interrupt:
+        _end_ranks(INTERRUPTED)
+        with surviving_lost_output(is_log=True):
+            print(INTERRUPTED, file=sys.stderr)
+        sys.exit(128 + (interrupt.signal if isinstance(interrupt, Stopped) else signal.SIGINT))
     except Exception as error:
-        is_mistake = isinstance(error, UserError)
-        distributed = sys.modules.get("finetune.ranks.distributed")  # not imported here: it loads PyTorch
-        if distributed:
-            distributed.end_ranks(f"Error: {error if is_mistake else distributed.describe_failure()}")
-        if not is_mistake:
+        message = _without_traceback(error)
+        _end_ranks(message)
+        if not message:
             raise
-        sys.exit(f"Error: {error}")
+        sys.exit(message)
+
+
+def _without_traceback(error: Exception) -> str | None:
+    """None for what the user cannot mend."""
+    if isinstance(error, UserError):
+        return f"Error: {error}"
+    if isinstance(error, OSError) and error.errno in DISK_IS_FULL:
+        return f"Error: {error}. Free some space, and run the same command"
+    return None
+
+
+def _end_ranks(message: str | None) -> None:
+    """With no message, they show the traceback."""
+    distributed = sys.modules.get("finetune.ranks.distributed")  # not imported here: it loads PyTorch
+    if distributed:
+        distributed.end_ranks(message or f"Error: {distributed.describe_failure()}")
 
 
 def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArguments:

@@ -1,11 +1,10 @@
 """`finetune cv`: an ordinary run for each fold, and their scores."""
 
-import sys
 from collections.abc import Callable
 
 from finetune.config import load_config
 from finetune.ranks.distributed import join_ranks, together
-from finetune.run.signals import Stopped
+from finetune.run.signals import exiting_when_stopped
 from finetune.tuning.cross_validation import Train, cross_validate
 
 
@@ -15,9 +14,7 @@ def command(train: Train) -> Callable[..., None]:
         join_ranks()
         with together():
             args = load_config(config, overrides)
-        try:
+        with exiting_when_stopped():
             cross_validate(args, folds, train)
-        except Stopped as stop:
-            sys.exit(128 + stop.signal)
 
     return cv

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from finetune.args import require
+from finetune.drafts import whole_text_file
 from finetune.errors import UserError
 from finetune.monitoring.report import HEAD, page
 
@@ -19,7 +20,8 @@ def report(*run_dirs: str, out: str = "") -> None:
             with path.open("rb") as file:
                 is_report = file.read(len(HEAD)) == HEAD.encode()
             require(is_report, str(path), "exists and is not a report. Name another file with --out")
-        path.write_text(page(runs), encoding="utf-8", errors="backslashreplace")
+        with whole_text_file(path, may_replace=True) as output:
+            output.write(page(runs))
     except OSError as error:
         raise UserError(f"Cannot make {path}: {error}. Mend that, or name another file with --out") from error
     print(f"Wrote {path}")

@@ -1,9 +1,10 @@
 """An export's folder appears whole or not at all, and overwrites nothing."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from finetune.drafts import scratch_beside
 
 
 def is_free(final: Path) -> bool:
@@ -16,8 +17,8 @@ def is_free(final: Path) -> bool:
 def appearing_whole(final: Path) -> Iterator[Path]:
     """Gives a hidden folder to fill, which becomes `final` if all goes well."""
     final.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{final.name}.partial-", dir=final.parent) as scratch:
-        folder = Path(scratch) / "export"
+    with scratch_beside(final) as scratch:
+        folder = scratch / "export"
         folder.mkdir()
         yield folder
         folder.rename(final)  # fails if anything has appeared there

@@ -1,6 +1,7 @@
 """The loop of `finetune chat`: read a line, answer it, and ask for the results of any tool calls."""
 
 import logging
+import signal
 import sys
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from finetune.inference.session import Session
 from finetune.inference.terminal import say
 from finetune.inference.tool_calls import parse_calls, split_thoughts, text_beside_calls
 from finetune.inference.unread_formats import UNREAD_CALLS, sign_of_unread_calls
+from finetune.interrupts import handling, raise_stopped
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +60,8 @@ def converse(session: Session, encoder: PromptEncoder, sampling: Sampling, takes
 
 def _read(label: str) -> str:
     try:
-        return input(f"{label}: " if sys.stdin.isatty() else "")
+        with handling([signal.SIGINT], raise_stopped):  # so that the terminal is left in order
+            return input(f"{label}: " if sys.stdin.isatty() else "")
     except (EOFError, KeyboardInterrupt):
         return "/exit"
 

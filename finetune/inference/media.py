@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -21,12 +23,20 @@ from finetune.diffusion.media import write_video
 from finetune.diffusion.pipeline import Pipeline, require_extra
 from finetune.diffusion.text_file import read_text
 from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
+from finetune.drafts import scratch_beside
 from finetune.errors import UserError
 from finetune.inference.options import require_known
-from finetune.inference.out_file import require_new_file
+from finetune.inference.out_file import explaining_write_errors, require_new_file
 from finetune.inference.saved import chosen_checkpoint
 from finetune.inference.terminal import log_to_stderr
-from finetune.ranks.distributed import get_device, get_rank, get_world_size, join_ranks, together
+from finetune.ranks.distributed import (
+    from_all_ranks,
+    get_device,
+    get_rank,
+    get_world_size,
+    join_ranks,
+    together,
+)
 from finetune.ranks.hardware import resolve_dtype
 from finetune.run.manifest import MANIFEST
 from finetune.run.read_back import read_manifest
@@ -80,18 +90,33 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
     rows = [{"file_name": f"{line:04d}.{suffix}", "caption": text} for line, text in prompts]
     with together():
         pipe = _load(pipeline, tuned, resolve_dtype(options.param_dtype, get_device()))
-    with together():
-        out.mkdir(exist_ok=True)
+    with _whole_folder(out) as draft:
         for index in range(get_rank(), len(rows), get_world_size()):
             generator = torch.Generator().manual_seed(options.seed + index)
             result = pipe(prompt=rows[index]["caption"], generator=generator, output_type="pil", **arguments)
             if is_video:
-                write_video(out / rows[index]["file_name"], result.frames[0], options.fps or 16)
+                write_video(draft / rows[index]["file_name"], result.frames[0], options.fps or 16)
             else:
-                result.images[0].save(out / rows[index]["file_name"])
+                result.images[0].save(draft / rows[index]["file_name"])
         if get_rank() == 0:
-            (out / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            (draft / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     logger.info(f"Wrote {len(rows)} file(s) to {out}")
+
+
+@contextmanager
+def _whole_folder(out: Path) -> Iterator[Path]:
+    """Gives a folder that becomes `out` once every rank has written its files."""
+    token = from_all_ranks(uuid.uuid4().hex)[0]
+    with ExitStack() as stack:
+        with together(), explaining_write_errors(str(out)):
+            draft = stack.enter_context(scratch_beside(out, token))
+            yield draft
+        with together(), explaining_write_errors(str(out)):
+            try:
+                draft.rename(out)
+            except FileNotFoundError:
+                if not out.is_dir():  # or else another rank on this disk came first
+                    raise
 
 
 def _numbered_prompts(options: Options, encoding: str) -> list[tuple[int, str]]:

@@ -2,9 +2,13 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from finetune.args import require
+from finetune.drafts import whole_text_file
+from finetune.errors import UserError
 from finetune.ranks.distributed import get_rank, together
 
 logger = logging.getLogger(__name__)
@@ -19,9 +23,18 @@ def require_new_file(out: str) -> None:
     require(writable, "--out", f"is {out}, whose folder is missing or read-only. Name another")
 
 
+@contextmanager
+def explaining_write_errors(out: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise UserError(f"Cannot write {out}: {cause}. Mend that, and run the same command") from error
+
+
 def write_new_file(out: str, text: str) -> None:
-    with together():
+    with together(), explaining_write_errors(out):
         if get_rank() == 0:
-            with Path(out).expanduser().open("x", encoding="utf-8", errors="backslashreplace") as file:
+            with whole_text_file(Path(out).expanduser(), may_replace=False) as file:
                 file.write(text)
     logger.info(f"Wrote {out}")

@@ -5,12 +5,15 @@ thread on each rank trades news with the others. A failed rank stays alive until
 """
 
 import os
+import signal
 import sys
 import threading
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+
+from finetune.interrupts import INTERRUPTED
 
 BEAT_SECONDS = 1.0
 GRACE_SECONDS = 2.0  # for ranks that met the same error and are still closing their files
@@ -52,7 +55,7 @@ class Heartbeat(threading.Thread):
             self.has_news.wait(GRACE_SECONDS)
             self._trade()  # a launcher ends all ranks when the first exits
         finally:
-            _exit("")
+            _exit("", 128 + signal.SIGINT if error == INTERRUPTED else 1)
 
     def _wait_for_news(self) -> list[Any]:
         while True:
@@ -74,11 +77,11 @@ def end_heartbeat(error: str) -> None:
             thread.end(error)
 
 
-def _exit(message: str) -> NoReturn:
+def _exit(message: str, status: int = 1) -> NoReturn:
     """Without Python's clean-up, which would wait for collectives that can never finish."""
     try:
         sys.stdout.flush()
         if message:
             print(message, file=sys.stderr, flush=True)
     finally:
-        os._exit(1)
+        os._exit(status)

@@ -94,10 +94,13 @@ class RunDir:
             old = self.checkpoints / checkpoint_name(step)
             shutil.rmtree(old.rename(unfinished(old)), ignore_errors=True)
 
-    def tidy(self, step: int) -> None:
-        """Clears unfinished saves away. A checkpoint later than `step` is damaged, and is set aside."""
-        for partial in self.checkpoints.glob(".*.partial"):
+    def clear_unfinished_saves(self) -> None:
+        for partial in self.checkpoints.glob(".checkpoint_*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
+
+    def tidy(self, step: int) -> None:
+        """Clears the scratch folder away. A checkpoint later than `step` is damaged, and is set aside."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
         for later in steps_on_disk(self.checkpoints):
             if later > step:
                 aside = self.checkpoints / f"damaged_{later:06d}"

@@ -80,6 +80,8 @@ def begin(
     # Nothing that the folder or the store held is changed before this point, but for repairs.
     saved_step = record.step if earlier and earlier.own else 0
     with together():
+        if run_dir.is_keeper:
+            run_dir.clear_unfinished_saves()  # first, as one may have filled the disk
         if get_rank() == 0:
             if not (start.is_finished and (run_dir.path / "run.json").exists()):
                 run_dir.write_record(args, record)

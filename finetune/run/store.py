@@ -1,6 +1,7 @@
 """A run's checkpoints in object storage. Nothing is renamed there: one counts once its manifest exists."""
 
 import logging
+import os
 import re
 import time
 import uuid
@@ -24,6 +25,8 @@ from finetune.run.read_back import MAX_JSON_BYTES, Damaged, decode_manifest
 
 logger = logging.getLogger(__name__)
 
+# The client repeats a failed request, such as one part of a file. Only then is the whole action tried again.
+REQUEST_ATTEMPTS = 5
 RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60, 60)
 
 
@@ -39,14 +42,15 @@ class Store:
         options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
         if self.is_s3:
             import_extra("s3fs", "s3", f"`{setting}` on S3")
-            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}  # retried here, aloud
+            if "AWS_MAX_ATTEMPTS" not in os.environ:
+                options["config_kwargs"] = {"retries": {"total_max_attempts": REQUEST_ATTEMPTS}}
         try:
             self.fs, self.root = url_to_fs(self.url, **options)
         except (ValueError, ImportError) as error:
             raise SettingError(setting, f"is {url}, which cannot be opened: {error}") from error
 
     def check_access(self) -> None:
-        """Without retries: a wrong address or key should be heard of at once."""
+        """With only the client's retries: a wrong address or key should be heard of in seconds."""
         probe = f".probe-{self.token}"
         self.waits = ()
         try:

@@ -25,6 +25,7 @@ from finetune.diffusion.setup import load_dataset
 from finetune.diffusion.task import DiffusionTask
 from finetune.errors import UserError
 from finetune.ranks.mesh import Parallel
+from tests.commands.test_full_disk import room_for
 from tests.test_utils import REPO, last_checkpoint, read_metrics, run_training, tiny_args
 from tests.tiny_pipelines import ROOT, blotches, diffusion_args, load_pipeline, mixed_dataset, pipeline_folder
 
@@ -299,7 +300,7 @@ def test_a_hub_pipeline_is_fetched_part_by_part_at_one_commit(tmp_path, monkeypa
     assert set(revisions) == {"c0ffee"} and (tmp_path / "out/0001.png").is_file()
 
 
-def test_an_adapter_is_merged_taken_up_and_sampled(tmp_path):
+def test_an_adapter_is_merged_taken_up_and_sampled(tmp_path, capsys):
     run = run_training(diffusion_args("wan", tmp_path / "run", ckpt_only_lora=False, max_steps=2))
     folder, pipe = last_checkpoint(run) / "diffusers", load_pipeline("wan")
     pipe.load_lora_weights(folder)
@@ -316,6 +317,9 @@ def test_an_adapter_is_merged_taken_up_and_sampled(tmp_path):
         run_training(diffusion_args("wan", tmp_path / "other", start | {"lora.rank": 2}))
 
     options = {"prompt": "a cat", "height": "30", "width": "48", "frames": "4", "steps": "2", "fps": "8"}
+    with room_for(100), pytest.raises(UserError, match="Cannot write .*out.*File too large"):
+        generate(str(run), out=str(tmp_path / "out"), **options)
+    assert not any(tmp_path.glob("*out*"))
     generate(str(run), out=str(tmp_path / "out"), **options)
     assert measure(tmp_path / "out/0001.mp4") == Size(5, 32, 48)
     with av.open(tmp_path / "out/0001.mp4") as video:

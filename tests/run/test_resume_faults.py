@@ -198,11 +198,11 @@ def test_a_full_disk_and_a_slow_tokeniser_on_one_rank(tmp_path):
 
 
 def _kill_some(rank, world_size, filename, _, tmp_path):
-    counts = kill_and_resume(tmp_path, kills=4, seed=0, cases=CASES[:1])
-    assert counts["kills"] == 4 and counts["runs that differ from the unbroken one"] == 0
+    counts = kill_and_resume(tmp_path, faults=4, seed=0, cases=CASES[:1])
+    assert counts["faults"] == 4 and counts["runs that differ from the unbroken one"] == 0
 
 
-def test_kills_at_random_moments(tmp_path):
+def test_faults_at_random_moments(tmp_path):
     spawn_for_all_world_sizes(_kill_some, [1], [tmp_path])
 
 

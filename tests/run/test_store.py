@@ -1,11 +1,10 @@
 """`ckpt_store`, against a real S3 server on loopback."""
 
+import itertools
 import os
+import random
 import shutil
-import socket
-import subprocess
-import time
-from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,8 +12,8 @@ import pytest
 from finetune.errors import UserError
 from finetune.run.store import Store
 from tests.run.test_resume import after_step, assert_identical, steps_saved, stop_at
+from tests.s3_server import FlakyProxy, Server, find_weed
 from tests.test_utils import (
-    REPO,
     assert_same_run,
     run_training,
     setup_mp_test_dist,
@@ -22,52 +21,10 @@ from tests.test_utils import (
     tiny_args,
 )
 
-PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-
-
-class Server:
-    """SeaweedFS on free ports."""
-
-    def __init__(self, weed, folder):
-        with ExitStack() as stack:
-            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in PORTS]
-            ports = {name: held.getsockname()[1] for name, held in zip(PORTS, sockets, strict=True)}
-        self.environment = {
-            "AWS_ACCESS_KEY_ID": "test-key",
-            "AWS_SECRET_ACCESS_KEY": "test-secret",
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-            "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{ports['s3.port']}",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
-        flags += " -volume.max=64 -s3 -s3.port.iceberg=0"
-        self.command = [weed, "server", f"-dir={folder}", *flags.split()]
-        self.command += [f"-{name}={port}" for name, port in ports.items()]
-        self.folder, self.port = folder, ports["s3.port"]
-
-    def start(self):
-        with (self.folder / "log").open("a") as log:
-            environment = os.environ | self.environment
-            self.process = subprocess.Popen(self.command, cwd=self.folder, env=environment, stderr=log)
-        deadline = time.monotonic() + 90
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return
-            time.sleep(0.1)
-        self.stop()
-        pytest.fail(f"SeaweedFS did not start: {(self.folder / 'log').read_text()[-2000:]}")
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    weed = shutil.which("weed", path=REPO / ".venv/seaweedfs/bin") or shutil.which("weed")
+    weed = find_weed()
     if not weed:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("No S3 server: run .ci/install-seaweedfs")
     server = Server(weed, tmp_path_factory.mktemp("seaweedfs"))
@@ -140,7 +97,23 @@ def test_machines_need_no_shared_disk(server, tmp_path):
     assert_same_run(tmp_path / "new-0", alone, tolerance=1e-3)
 
 
-def test_the_server_stops_in_mid_upload(server, tmp_path, unbroken, caplog):
+def test_a_failed_request_is_repeated_and_not_its_whole_file(server, tmp_path):
+    content = random.Random(0).randbytes(11 * 5 * 2**20)
+    (tmp_path / "shard").write_bytes(content)
+    faults = itertools.cycle([None, 500, *[None] * 9, 500, *[None] * 8])  # one in ten
+    with FlakyProxy(server, faults.__next__) as proxy, patch.dict(os.environ, proxy.environment):
+        store = Store("s3://runs/flaky")
+        store.check_access()
+        store.waits = ()  # no second try of the file
+        store.fs.put_file = partial(store.fs.put_file, chunksize=5 * 2**20)  # S3's smallest parts
+        store.upload(1, tmp_path, ["shard"])
+        assert store.fs.cat_file(f"{store.place(1)}/shard") == content
+    parts = [fault for _, path, fault in proxy.requests if "partNumber" in path]
+    assert parts.count(None) == 11 and 500 in parts
+
+
+def test_the_server_stops_in_mid_upload(server, tmp_path, unbroken, caplog, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     url, plain = "s3://runs/outage", Store.upload
     args = tiny_args(tmp_path / "run", ckpt_store=url, num_ckpt_keep=1)
     stop_at(1, args)

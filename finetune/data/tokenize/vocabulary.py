@@ -131,7 +131,8 @@ class Vocabulary:
         config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0]}
         generation = self.generation_config | {"eos_token_id": [self.added_ids[text] for text in stops]}
         generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end token
-        self.backend.save(str(folder / "tokenizer.json"), pretty=False)
+        # Not `backend.save`, which reports a full disk as a bare Exception.
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
