@@ -33,8 +33,6 @@ class FallbackEngine:
             self.model = Network(base.args, dtype).train()
             prepare_to_train(self.model, args.lora, dtype, parallel)
             load_weights(self.model, base, args.seed)
-        self.passes = FallbackPasses(self.model, dtype)
-        self.passes.packed_width = min(from_all_ranks(self.passes.packed_width))
 
         # With no estimate to go by, `auto` saves memory where it is scarce.
         is_wanted = get_device().type == "cuda" if args.checkpoint == "auto" else args.checkpoint
@@ -46,6 +44,9 @@ class FallbackEngine:
                 "context_fn": lambda: (nullcontext(), sdpa_kernel(SAFE_KERNELS)),
             }
             self.model.model.activation_checkpointing_enable(options)
+
+        self.passes = FallbackPasses(self.model, dtype)
+        self.passes.packed_width = min(from_all_ranks(self.passes.packed_width))
         self._describe(recomputes)
 
     def _describe(self, recomputes: bool) -> None:

@@ -14,7 +14,7 @@ from model.fallback.config import position_limit
 from model.fallback.network import Network
 
 CANNOT = "is not possible for a model that transformers runs"
-LACKS = "compiled blocks, fused kernels, CUDA graphs, shared prefixes, the memory plan"
+LACKS = "compiled blocks, fused kernels, CUDA graphs, shared prefixes or the memory plan"
 
 
 def require_honoured(args: TrainArgs, model: ModelArgs) -> None:

@@ -15,6 +15,7 @@ from finetune.commands.export import export
 from finetune.data.order import Packer
 from finetune.data.tree import build_batch
 from finetune.fallback.engine import FallbackEngine
+from finetune.fallback.rows import cut, in_rows
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.language.inputs import open_inputs
@@ -111,6 +112,14 @@ def test_ten_steps_answers_scores_and_both_exports_match_peft(tmp_path, family):
     scores = json.loads((tmp_path / "scores.json").read_text())
     during_the_run = read_metrics(run, "eval_loss", "eval")
     assert [scores["base"]["loss"], scores["tuned"]["loss"]] == pytest.approx(during_the_run, abs=1e-4)
+
+
+def test_long_samples_get_a_row_each_and_padding_stays_within_the_capacity():
+    batch = build_batch(related_samples(), share_prefixes=True)
+    parts = cut([batch], capacity=100, packed_width=30)
+    assert [part.sizes for part in parts] == [[79], [78], [39, 24], [19, 6]]
+    assert [in_rows(part, 30).tokens.shape for part in parts] == [(1, 79), (1, 78), (2, 39), (1, 25)]
+    assert sum(part.counts.sum() for part in parts) == batch.counts.sum()
 
 
 def test_an_adapter_that_peft_made_for_conv1d_layers_is_merged(tmp_path):
