@@ -5,7 +5,7 @@ from functools import lru_cache
 
 FIELDS = {
     "messages": ("messages", "conversations", "conversation", "interactions", "chat", "dialogue", "dialog"),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "instructions"),
     "history": ("history",),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
     "input": ("input", "context"),
@@ -16,8 +16,18 @@ FIELDS = {
     "label": ("label", "kto_tag", "accepted", "is_correct"),
     "only_last": ("only_last",),
 }
-# `data.columns` also renames the two keys of a message, and the two speakers.
-MAPPABLE = (*FIELDS, "role", "content", "user", "assistant")
+# `data.columns` also renames the two keys of a message and the two speakers, and `mask: ""` ignores masks.
+MAPPABLE = (*FIELDS, "role", "content", "user", "assistant", "mask")
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
+}
+# Fields that say where a row came from, and so are never its answer.
+BOOKKEEPING = {"id", "idx", "index", "uid", "uuid", "url", "meta", "metadata", "timestamp", "split"}
 CHOSEN_NAMES = {"chosen", "chosen_response", "preferred_output"}
 REJECTED_NAMES = {"rejected", "rejected_response", "non_preferred_output"}
 MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}

@@ -1,8 +1,10 @@
 """Whether lost rows, an empty source or an unused entry of `data.columns` stop the run."""
 
+import re
+
 from finetune.data.accounts import Account, Datasets
 from finetune.data_args import DataArgs
-from finetune.errors import UserError
+from finetune.errors import UserError, did_you_mean
 from finetune.field_names import mapping_note
 
 FEW_ROWS = 3  # in a file of a handful of rows, losing this many is not "most of the data"
@@ -39,7 +41,9 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     every_file_was_read = bool(datasets.eval) or not data.eval_instruct_data
     for ours, theirs in data.columns.items():
         if theirs and every_file_was_read and mapping_note(ours, theirs) not in noted:
-            return f"`data.columns` has `{ours}: {theirs}`, which no row uses. Mend the name, or remove it."
+            unused = re.findall(r"field `(.*)` is not used", "\n".join(sorted(noted)))
+            problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
+            return f"{problem}{did_you_mean(theirs, unused)} Mend the name, or remove it."
     return ""
 
 

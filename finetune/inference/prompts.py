@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.data.findings import printable
+from finetune.data.forms.requests import with_our_fields
 from finetune.data.forms.rows import normalise
 from finetune.data.forms.tools import normalise_tools
+from finetune.data.forms.turns import from_bare_items
 from finetune.data.forms.values import is_blank
 from finetune.data.read.encoding import ADVICE, find_encoding
 from finetune.data.read.files import read_records
@@ -22,7 +24,7 @@ from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.data_args import DataArgs
 from finetune.errors import UserError
-from finetune.field_names import meaning_of
+from finetune.field_names import fold, meaning_of
 
 logger = logging.getLogger(__name__)
 
@@ -127,13 +129,11 @@ def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
         row = {"messages": row}
     elif not isinstance(row, dict):
         row = {"prompt": row}
+    row = with_our_fields(row, columns, set())
     names = {meaning_of(name, columns): name for name in row if not is_blank(row[name])}
-    if "messages" in names:
-        listed = row[names["messages"]]
-        if isinstance(listed, str) and listed.startswith("["):
-            listed = parse_json(listed)
-        if isinstance(listed, list):
-            row = row | {names["messages"]: [*listed, {"role": "assistant", "content": STAND_IN}]}
+    answer_is_named = fold(names.get("completion", "?")) == fold(columns.get("completion", ""))
+    if "messages" in names and not answer_is_named:
+        row = row | {names["messages"]: _with_stand_in(row[names["messages"]])}
     elif "completion" not in names and names.keys() & {"prompt", "input"}:
         row = row | {columns.get("completion") or "completion": STAND_IN}
     asked = normalise(row, columns | {"label": ""}, SETTING, set())
@@ -142,6 +142,18 @@ def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
         if not asked.messages:
             raise RowError("The conversation has only replies. Add a user message.")
     return asked
+
+
+def _with_stand_in(listed: Any) -> Any:
+    if isinstance(listed, str) and listed.startswith("["):
+        listed = parse_json(listed)
+    if not isinstance(listed, list):
+        return listed
+    if len(listed) % 2 and all(isinstance(item, str) for item in listed):
+        with suppress(RowError):  # they may name their speakers
+            return [*from_bare_items(listed), {"role": "assistant", "content": STAND_IN}]
+        return [*listed, STAND_IN]
+    return [*from_bare_items(listed), {"role": "assistant", "content": STAND_IN}]
 
 
 def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:

@@ -115,10 +115,13 @@ def test_every_spelling_of_a_call_gives_the_same_tokens(tmp_path, row):
 
 def test_parallel_calls_and_their_text_are_trained_or_refused(tmp_path):
     reply = {"content": "Looking.", "tool_calls": [call(id="same"), call("ferry", id="same")]}
-    row = with_tools(reply, {"tool_call_id": "same", "name": "ferry"}, {"tool_call_id": "same"})
+    row = with_tools(
+        reply, {"tool_call_id": "same", "name": "ferry", "content": "ten"}, {"tool_call_id": "same"}
+    )
     _, calling, first, second, _ = conversation(row).messages
     ids = [each["id"] for each in calling["tool_calls"]]
-    assert [second["tool_call_id"], first["tool_call_id"]] == ids and ids[0] != ids[1]
+    assert [first["tool_call_id"], second["tool_call_id"]] == ids and ids[0] != ids[1]
+    assert [first["content"], second["content"]] == ["nine", "ten"]
     assert re.search("(?s)Looking.*train.*ferry", trained_texts(load_file(tmp_path, [row]))[0])
     with pytest.raises(UserError, match="tools.*chat_template"):
         load_file(tmp_path, [row], using=tokenizer(""))

@@ -11,10 +11,10 @@ import numpy as np
 
 from finetune.data.cache.entry import ARRAYS, ROW, SAMPLE
 from finetune.data.findings import Kind
-from finetune.data.forms.rows import normalise
+from finetune.data.forms.rows import normalise, with_header_advice
 from finetune.data.read.encoding import ADVICE
 from finetune.data.read.json_values import check_depth, parse_json
-from finetune.data.read.records import FileError, Note, Record, Rejected
+from finetune.data.read.records import FileError, NoHeader, Note, Record, Rejected
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, Sample
 
@@ -65,6 +65,8 @@ class Encoder:
         return Encoded(arrays, events)
 
     def _normalise(self, value: str | dict | RowError, notes: set[str]) -> Conversation | str:
+        if isinstance(value, NoHeader) and value.row:
+            raise with_header_advice(value, self.columns, self.setting)
         if isinstance(value, RowError):
             raise value
         if isinstance(value, str):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from finetune.data.forms.unclear import Unclear
 from finetune.data.forms.values import is_blank
-from finetune.data.types import RowError
 from finetune.field_names import fold, mapping_note, meaning_of
 
 NOT_JSON = "The messages are text, but not JSON. Write them as a JSON list (in pandas, with json.dumps)."
@@ -38,10 +38,11 @@ class Fields:
             self.notes.add(mapping_note(meaning, self.columns[meaning]))
         names = [name for name in self.names.get(meaning, ()) if not is_blank(self.row[name])]
         if any(self.row[name] != self.row[names[0]] for name in names[1:]):
-            raise RowError(
-                f"Both `{names[0]}` and `{names[-1]}` could be the {meaning}. "
-                f"Choose with `data.columns: {{{meaning}: {names[0]}}}`."
-            )
+            settings = [{meaning: name} for name in names]
+            if meaning == "prompt" and not self.has("input"):  # so that neither is lost
+                settings.insert(0, {"prompt": names[0], "input": names[-1]})
+            problem = f"Both `{names[0]}` and `{names[-1]}` could be the {meaning}."
+            raise Unclear(problem, "Remove one.", "Choose, as with", settings)
         self.unused.difference_update(names)
         return self.row[names[0]] if names else None
 

@@ -2,31 +2,49 @@
 
 from typing import Any
 
+from finetune.data.forms.masks import MASKED_KEYS, WEIGHT_KEYS, refuse_mask
 from finetune.data.forms.values import NO_MEDIA, as_flag, as_text, is_blank
 from finetune.data.read.records import MAX_MESSAGES
 from finetune.data.types import Message, RowError
-from finetune.errors import did_you_mean
-from finetune.field_names import MEDIA, fold, mapping_note
+from finetune.field_names import MEDIA, ROLES, fold, mapping_note
 
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
-    **dict.fromkeys(("function_call", "tool_call"), "call"),
-}
-WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask", "label")
+TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 
 
 def normalise_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
-    if len(raw) > MAX_MESSAGES:
-        raise RowError(f"The conversation has more than {MAX_MESSAGES:,} messages. Split it.")
+    return as_conversation(read_messages(raw, columns, notes), notes)
+
+
+def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
+    """Each item on its own. One may give several messages."""
+    _check_length(raw)
+    if raw and not isinstance(raw[0], dict):
+        from finetune.data.forms.turns import from_bare_items
+
+        raw = from_bare_items(raw)
+    is_renamed = not columns.keys().isdisjoint(("role", "content", "user", "assistant"))
     messages = []
     for number, item in enumerate(raw, 1):
+        if not is_renamed and _is_ours(item):  # as most are
+            messages.append(item | {"weight": 1} if item["role"] == "assistant" else dict(item))
+            continue
         try:
-            messages.append(_message(item, columns, notes))
+            for written in _in_openai_form(item, columns, notes):
+                messages.append(_message(written, columns, notes))
         except RowError as error:
-            raise RowError(error.cause, f"message {number}: {error.detail}".removesuffix(": ")) from None
+            error.detail = f"message {number}: {error.detail}".removesuffix(": ")
+            raise
+    return messages
+
+
+def as_conversation(messages: list[Message], notes: set[str]) -> list[Message]:
+    """Joins the pieces of a reply, ends at the last trained one, and links results to their calls."""
+    _check_length(messages)
+    uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+    if uses_tools or any("reasoning_content" in message for message in messages):
+        from finetune.data.forms.replies import join_pieces
+
+        messages = join_pieces(messages, notes)
     trained = [index for index, message in enumerate(messages) if message.get("weight")]
     if not trained:
         if any(message["role"] == "assistant" for message in messages):
@@ -35,11 +53,48 @@ def normalise_messages(raw: list[Any], columns: dict[str, str], notes: set[str])
     if trained[-1] < len(messages) - 1:
         notes.add("the turns after the last trained reply are left off")
         del messages[trained[-1] + 1 :]
-    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-        from finetune.data.forms.tools import link_results
+    for index in trained:
+        reply = messages[index]
+        if ">" in reply["content"][-3:]:
+            from finetune.data.forms.end_markers import trim_reply
+
+            trim_reply(reply, messages, notes)
+        if is_blank(reply["content"]) and "tool_calls" not in reply:
+            raise RowError("A reply is empty. Fill it, or give it weight 0.", f"message {index + 1}")
+    if uses_tools:
+        from finetune.data.forms.tools import link_results, order_results
 
         link_results(messages)
+        order_results(messages, notes)
     return messages
+
+
+def _check_length(messages: list[Any]) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise RowError(f"The conversation has more than {MAX_MESSAGES:,} messages. Split it.")
+
+
+def _is_ours(item: Any) -> bool:
+    """Whether it is one of our roles and a text, with nothing to interpret or to note."""
+    if (
+        not isinstance(item, dict)
+        or len(item) != 2
+        or item.get("role") not in ("system", "user", "assistant")
+    ):
+        return False
+    return isinstance(item.get("content"), str) and not is_blank(item["content"])
+
+
+def _in_openai_form(item: Any, columns: dict[str, str], notes: set[str]) -> list[Any]:
+    if not isinstance(item, dict):
+        raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
+    if item.get("role") and item.get("content") and isinstance(item["content"], str):
+        return [item]
+    if item.get("from") and isinstance(item.get("value"), str):
+        return [item]
+    from finetune.data.forms.dialects import as_messages
+
+    return as_messages(item, columns, notes)
 
 
 class _MessageFields:
@@ -63,81 +118,120 @@ class _MessageFields:
         return self.rest.pop(present[0]) if present else None
 
 
-def _message(item: Any, columns: dict[str, str], notes: set[str]) -> Message:
-    if not isinstance(item, dict):
-        raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
+def _message(item: dict[str, Any], columns: dict[str, str], notes: set[str]) -> Message:
     fields = _MessageFields(item, columns, notes)
-    role = _role(fields.take("role", "from"), columns, notes)
-    content = fields.take("content", "value", "text", "refusal")
-    if role == "call":  # ShareGPT's spelling of a reply that holds only calls
-        role = "assistant"
-        fields.rest["tool_calls"] = content
-        content = None
-    text, thoughts = _content(content, role, notes)
+    role = _role(fields)
+    content = fields.take("content", *TEXT_KEYS)
+    if role in ("assistant", "call"):
+        message = _reply(role, content, fields)
+    else:
+        message = _other_message(role, content, fields)
+    if fields.rest:
+        _take_the_rest(message, fields)
+    return message
+
+
+def _other_message(role: str, content: Any, fields: _MessageFields) -> Message:
+    if content is None:
+        from finetune.data.forms.guesses import no_content
+
+        raise no_content(fields.rest)
+    text, _, _ = _content(content, role, fields)
+    if role == "user" and is_blank(text):
+        fields.notes.add("a user message is empty")
     message: Message = {"role": role, "content": text}
+    if role == "tool":
+        call_id = fields.take("tool_call_id", "call_id", "tool_use_id")
+        if not is_blank(call_id):
+            message["tool_call_id"] = as_text(call_id, "call id")
+    return message
+
+
+def _reply(role: str, content: Any, fields: _MessageFields) -> Message:
+    if role == "assistant":
+        text, thoughts, calls = _content(content, role, fields)
+    elif isinstance(content, str):  # ShareGPT's spelling of a reply that calls
+        from finetune.data.forms.tools import split_call_text
+
+        thoughts, text, written = split_call_text(content)
+        calls = [written]
+    else:
+        thoughts, text, calls = "", "", [content]
+    reply: Message = {"role": "assistant", "content": text, "weight": 1}
+    if fields.rest or thoughts or calls:
+        _add_reasoning(reply, thoughts, fields)
+        _add_calls(reply, calls, fields)
+    return reply
+
+
+def _add_reasoning(reply: Message, thoughts: str, fields: _MessageFields) -> None:
+    written = [fields.rest.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    texts = [as_text(value, "reasoning") for value in (*written, thoughts) if value and not is_blank(value)]
+    if len({text.strip() for text in texts}) > 1:
+        raise RowError("A reply has its reasoning in two places, which differ. Remove one.")
+    if texts:
+        reply["reasoning_content"] = texts[0]
+
+
+def _add_calls(reply: Message, in_content: list[Any], fields: _MessageFields) -> None:
+    in_field = fields.take("tool_calls", "function_call")
+    if not in_field and not in_content:
+        return
+    from finetune.data.forms.tools import normalise_calls
+
+    calls = [call for item in in_content for call in normalise_calls(item, fields.notes, fields.columns)]
+    listed = normalise_calls(in_field, fields.notes, fields.columns)
+    if calls and listed and [call["function"] for call in calls] != [call["function"] for call in listed]:
+        raise RowError("A reply has calls in both its content and `tool_calls`, which differ. Remove one.")
+    if calls or listed:
+        reply["tool_calls"] = listed or calls
+        reply["is_piece"] = not listed  # replies.py takes this out again
+
+
+def _take_the_rest(message: Message, fields: _MessageFields) -> None:
+    """A name and a weight. What is left then is refused or noted."""
     name = fields.take("name")
     if not is_blank(name):
         message["name"] = as_text(name, "name")
     weights = [fields.rest.pop(key) for key in WEIGHT_KEYS if key in fields.rest]
-    if role == "assistant":
-        _complete_reply(message, fields, thoughts, weights, notes)
-    elif role == "tool":
-        call_id = fields.take("tool_call_id")
-        if not is_blank(call_id):
-            message["tool_call_id"] = as_text(call_id, "call id")
-    elif role == "user" and is_blank(text):
-        notes.add("a user message is empty")
-    if role != "assistant" and any(map(as_flag, weights)):
-        notes.add("a weight on a message that is not a reply has no effect")
-    _check_unused(fields.rest, notes)
-    return message
-
-
-def _complete_reply(
-    reply: Message, fields: _MessageFields, thoughts: str, weights: list[Any], notes: set[str]
-) -> None:
-    """Adds its reasoning, its calls and its weight."""
-    reasoning = fields.take("reasoning_content", "reasoning", "thinking") or thoughts
-    if not is_blank(reasoning):
-        reply["reasoning_content"] = as_text(reasoning, "reasoning")
-    written_calls = fields.take("tool_calls", "function_call")
-    if written_calls:
-        from finetune.data.forms.tools import normalise_calls
-
-        calls = normalise_calls(written_calls, notes)
-        if calls:
-            reply["tool_calls"] = calls
-    reply["weight"] = 0 if as_flag(fields.take("rejected")) else _weight(weights)
-    if not reply["weight"]:
-        notes.add("has a reply that is marked as not to be trained")
-    elif is_blank(reply["content"]) and "tool_calls" not in reply:
-        raise RowError("A reply is empty. Fill it, or give it weight 0.")
-
-
-def _check_unused(rest: dict[str, Any], notes: set[str]) -> None:
-    for key, value in rest.items():
+    is_reply = message["role"] == "assistant"
+    if is_reply:
+        masked = [fields.rest.pop(key) for key in MASKED_KEYS if as_flag(fields.rest.get(key)) is not None]
+        message["weight"] = 0 if any(map(as_flag, masked)) else _weight(weights)
+        if not message["weight"]:
+            fields.notes.add("has a reply that is marked as not to be trained")
+    elif any(map(as_flag, weights)):
+        fields.notes.add("a weight on a message that is not a reply has no effect")
+    for key, value in fields.rest.items():
         if is_blank(value):
             continue
         if key in MEDIA:
             raise RowError(NO_MEDIA, f"`{key}`")
         if key in ("tool_calls", "function_call"):
             raise RowError("A message has calls that cannot be used. Put them in a reply's `tool_calls`.")
-        notes.add(f"the message field `{key[:40]}` is not used")
+        is_text = key in TEXT_KEYS and isinstance(value, str) and "content" not in fields.columns
+        if is_text and value.strip() not in message["content"]:
+            raise RowError(f"A message has a second text in `{key}`, which would be lost. Join the two.")
+        if is_reply:
+            refuse_mask(key, value, "A reply", fields.columns)
+        fields.notes.add(f"the message field `{key[:40]}` is not used")
 
 
-def _role(role: Any, columns: dict[str, str], notes: set[str]) -> str:
+def _role(fields: _MessageFields) -> str:
+    role = fields.take("role", "from")
     if not isinstance(role, str):
-        raise RowError("A message has no `role`. Add it, or name yours with `data.columns: {role: NAME}`.")
+        from finetune.data.forms.guesses import no_role
+
+        raise no_role(fields.rest)
+    columns = fields.columns
     for ours in ("user", "assistant"):
         if columns.get(ours) and fold(columns[ours]) == fold(role):
-            notes.add(mapping_note(ours, columns[ours]))
+            fields.notes.add(mapping_note(ours, columns[ours]))
             return ours
     if fold(role) not in ROLES:
-        raise RowError(
-            "A message has an unknown role. Use system, user, assistant or tool, "
-            "or name yours with `data.columns: {user: NAME, assistant: NAME}`.",
-            f"`{role[:40]}`.{did_you_mean(fold(role[:40]), ROLES)}",
-        )
+        from finetune.data.forms.guesses import unknown_role
+
+        raise unknown_role(role, columns)
     return ROLES[fold(role)]
 
 
@@ -148,14 +242,10 @@ def _weight(values: list[Any]) -> int:
     return int(all(flags))
 
 
-def _content(content: Any, role: str, notes: set[str]) -> tuple[str, str]:
-    """The text and the reasoning."""
+def _content(content: Any, role: str, fields: _MessageFields) -> tuple[str, str, list[Any]]:
+    """The text, the reasoning, and the calls as they are written."""
     if isinstance(content, list | dict):
         from finetune.data.forms.parts import join_parts
 
-        return join_parts(content, role, notes)
-    if content is not None:
-        return as_text(content, "content"), ""
-    if role == "assistant":
-        return "", ""
-    raise RowError("A message has no `content`. Add it, or name yours with `data.columns: {content: NAME}`.")
+        return join_parts(content, role, fields.columns, fields.notes)
+    return "" if content is None else as_text(content, "content"), "", []

@@ -1,45 +1,91 @@
 """A message's content that is a list of typed parts, or an object."""
 
+from itertools import groupby
 from typing import Any
 
-from finetune.data.forms.values import NO_MEDIA, as_text
+from finetune.data.forms.masks import refuse_mask
+from finetune.data.forms.shapes import filled, is_call
+from finetune.data.forms.unclear import Columns
+from finetune.data.forms.values import NO_MEDIA, as_text, is_blank
 from finetune.data.types import RowError
 from finetune.field_names import MEDIA
 
+KINDS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("thinking", "reasoning", "reasoning_text", "summary_text"), "thought"),
+    **dict.fromkeys(("tool_call", "tool_calls", "function_call"), "call"),
+}
+HIDDEN_REASONING = "reasoning that the service has encrypted is left out"
 
-def join_parts(content: list[Any] | dict[str, Any], role: str, notes: set[str]) -> tuple[str, str]:
-    """The text and the reasoning."""
+
+def join_parts(content: Any, role: str, columns: Columns, notes: set[str]) -> tuple[str, str, list[Any]]:
+    """The text, the reasoning, and the calls as they are written."""
     parts = content if isinstance(content, list) else [content]
-    kinds = [_part_kind(part) for part in parts]
-    media = MEDIA.intersection(kinds)
+    media = MEDIA.intersection(str(filled(part).get("type")) for part in parts)
     if media:
         raise RowError(NO_MEDIA, f"a part of type `{min(media)}`")
-    if (role == "tool" or isinstance(content, dict)) and set(kinds) != {"text"}:
-        return as_text(content, "tool result" if role == "tool" else "content"), ""
-    texts = []
-    thoughts = []
-    for kind, part in zip(kinds, parts, strict=True):
-        if kind == "text":
-            texts.append(as_text(part["text"], "content"))
-        elif kind in ("thinking", "reasoning") and role == "assistant":
-            thoughts.append(_thought(part.get(kind) or part.get("text"), notes))
-        else:
-            cause = 'A content part is not text. Write it as {"type": "text", "text": ...}.'
+    opened = [_open(part) for part in parts]
+    kinds = {kind for kind, _, _ in opened}
+    if role == "tool" and kinds != {"text"}:
+        return as_text(content, "tool result"), "", []
+    if isinstance(content, dict) and kinds == {""}:
+        return as_text(content, "content"), "", []
+    found: dict[str, list[Any]] = {"text": [], "thought": [], "call": []}
+    for part, (kind, value, rest) in zip(parts, opened, strict=True):
+        if not kind:
+            cause = "A content part is not text, reasoning or a call, so it cannot be trained. Remove it."
             raise RowError(cause, repr(part)[:60])
-    if len(texts) > 1:
+        if kind != "text" and role != "assistant":
+            raise RowError("Reasoning or a call stands outside a reply. Move it into one.", repr(part)[:60])
+        found[kind].append(value)
+        for key, unused in rest.items():
+            if role == "assistant":
+                refuse_mask(key, unused, "A part of a reply", columns)
+            if not is_blank(unused):
+                notes.add(f"the part field `{key[:40]}` is not used")
+    if len(found["text"]) > 1:
         notes.add("a message's text parts are joined by line breaks")
-    return "\n".join(texts), "\n".join(thoughts)
+    text = "\n".join(as_text(value, "content") for value in found["text"])
+    thoughts = "\n".join(only_text(value, columns, notes) for value in found["thought"])
+    return text, thoughts, found["call"]
 
 
-def _thought(value: Any, notes: set[str]) -> str:
-    if isinstance(value, list | dict):
-        text, _ = join_parts(value, "user", notes)  # as a user's, since it can hold only text
-        return text
-    return "" if value is None else as_text(value, "content")
+def only_text(value: Any, columns: Columns, notes: set[str]) -> str:
+    """For reasoning and system prompts. Bedrock and Gemini give their text parts no `type`."""
+    if isinstance(filled(value).get("parts"), list | dict):
+        value = filled(value)["parts"]
+        value = value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        value = [part for part in value if filled(part).keys() != {"cache_point"}]
+        value = [{"type": "text", **filled(part)} if "text" in filled(part) else part for part in value]
+    if not isinstance(value, list | dict):
+        return as_text(value, "content")
+    text, _, _ = join_parts(value, "user", columns, notes)  # as a user's, since it can hold only text
+    return text
 
 
-def _part_kind(part: Any) -> str:
-    kind = str(part.get("type")) if isinstance(part, dict) else ""
-    if kind in ("text", "input_text", "output_text"):
-        return "" if part.get("text") is None else "text"
-    return kind
+def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
+    """A part's kind ("" if it is unknown), what it holds, and its other fields."""
+    rest = filled(part)
+    written_kind = str(rest.pop("type", ""))
+    kind = KINDS.get(written_kind, "")
+    keys = [key for key in (written_kind, "text", "value", "content") if key in rest]
+    if kind and keys:
+        key = next((key for key in keys if not is_blank(rest[key])), keys[0])
+        return kind, rest.pop(key), rest
+    if kind == "thought":
+        return kind, "", rest
+    if is_call(part):
+        return "call", part, {}
+    return "", None, {}
+
+
+def split_off_results(message: dict[str, Any], parts: list[Any]) -> list[dict[str, Any]]:
+    """The services put tool results among a message's parts. In `parts`, each is already a `tool` message."""
+    messages: list[dict[str, Any]] = []
+    for are_results, run in groupby(parts, lambda part: filled(part).get("role") == "tool"):
+        if are_results:
+            messages += run
+        else:
+            messages.append(message | {"content": list(run)})
+    return messages or [message | {"content": ""}]

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+from finetune.data.forms.unclear import Unclear
 from finetune.data.forms.values import as_flag
 from finetune.data.read.records import Rejected
 from finetune.data.types import RowError
-from finetune.field_names import CHOSEN_NAMES, REJECTED_NAMES
+from finetune.field_names import CHOSEN_NAMES, REJECTED_NAMES, fold
 
 REJECTED = "The answer is marked as rejected, so it is never trained on."
 
 
-def refuse_preferences(filled: dict[str, Any], mapped: set[str]) -> None:
-    """`filled` is a row's values that are not blank, and `mapped` the names in `data.columns`; all folded."""
+def refuse_preferences(filled: dict[str, Any], mapped: set[str], names: list[str]) -> None:
+    """`filled` is a row's values that are not blank, and `mapped` the names in `data.columns`; both folded.
+
+    `names` are the row's fields as it spells them.
+    """
     refused = REJECTED_NAMES.intersection(filled, mapped)
     if refused:
         raise RowError(f"`data.columns` names `{min(refused)}`, and rejected answers are never trained on.")
@@ -20,9 +24,11 @@ def refuse_preferences(filled: dict[str, Any], mapped: set[str]) -> None:
     for name in sorted((CHOSEN_NAMES | REJECTED_NAMES).intersection(filled)):
         flag = as_flag(filled[name])
         if flag is None or filled.keys() >= {"chosen", "rejected"}:
-            raise RowError(
-                "The row is preference data (chosen and rejected answers), which is not supported. "
-                "To train on the chosen answers alone, set `data.columns: {completion: chosen}`.",
+            raise Unclear(
+                "The row is preference data (chosen and rejected answers), which is not supported.",
+                "Write its prompt and its chosen answer as `messages`.",
+                "To train on the chosen answers alone, set",
+                [{"completion": chosen} for chosen in names if fold(chosen) in CHOSEN_NAMES],
                 f"`{name}`",
             )
         is_rejected = flag if name in REJECTED_NAMES else not flag
@@ -33,9 +39,11 @@ def refuse_preferences(filled: dict[str, Any], mapped: set[str]) -> None:
 def refuse_bad_label(label: Any) -> None:
     good = as_flag(label)
     if good is None:
-        raise RowError(
-            "The label is neither true nor false, so the answer may be a rejected one. "
-            'If labels do not rate the answers, set `data.columns: {label: ""}`.',
+        raise Unclear(
+            "The label is neither true nor false, so the answer may be a rejected one.",
+            "Make it one of those.",
+            "If labels do not rate the answers, set",
+            [{"label": ""}],
             repr(label)[:60],
         )
     if not good:

@@ -3,23 +3,56 @@
 A list of messages is the usual form. Each other one has a file, which is imported when a row needs it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from finetune.data.forms.fields import NOT_JSON, Fields
-from finetune.data.forms.messages import ROLES, normalise_messages
-from finetune.data.forms.values import NO_MEDIA, as_flag, as_text, is_blank
+from finetune.data.forms.messages import as_conversation, read_messages
+from finetune.data.forms.unclear import Unclear
+from finetune.data.forms.values import NO_MEDIA, as_flag, is_blank, may_be_marked_up
 from finetune.data.read.json_values import parse_json
+from finetune.data.read.records import FileError, NoHeader
 from finetune.data.types import Conversation, Message, RowError, Tools
 from finetune.field_names import CHOSEN_NAMES, MEDIA, REJECTED_NAMES, fold
 
 
 def normalise(row: Any, columns: dict[str, str], setting: str, notes: set[str]) -> Conversation | str:
-    if isinstance(row, list):
+    try:
+        return _read_row(row, setting, columns, notes)
+    except Unclear as error:
+        from finetune.data.forms.advice import with_advice
+
+        raise with_advice(error, row, columns, partial(_read_row, row, setting)) from None
+
+
+def with_header_advice(error: NoHeader, columns: dict[str, str], setting: str) -> FileError:
+    """Adds the `data.columns` that reads a table, if its first row is a header."""
+    try:
+        _read_row(error.row, setting, columns, set())
+    except Unclear as unclear:
+        from finetune.data.forms.advice import with_advice
+
+        unclear.problem, unclear.offer = "If its first row is a header,", "set"
+        advised = with_advice(unclear, error.row, columns, partial(_read_row, error.row, setting))
+        if advised.cause != unclear.cause:
+            return FileError(f"{error.cause} {advised.cause}", error.detail)
+    except RowError:
+        pass
+    return error
+
+
+def _read_row(row: Any, setting: str, columns: dict[str, str], notes: set[str]) -> Conversation | str:
+    if isinstance(row, list) and all(isinstance(item, dict) for item in row):
         row = {"messages": row}
     elif isinstance(row, str) and setting == "data":
         row = {"text": row}
     elif not isinstance(row, dict):
         raise RowError('The row is not an object. Write it like {"messages": [...]}.', repr(row)[:60])
+    if any(isinstance(value, dict) or fold(name) == "contents" for name, value in row.items()):
+        from finetune.data.forms.requests import with_our_fields
+
+        row = with_our_fields(row, columns, notes)
     _refuse_other_kinds(row, columns)
     fields = Fields(row, columns, notes)
     result: Conversation | str
@@ -29,7 +62,10 @@ def normalise(row: Any, columns: dict[str, str], setting: str, notes: set[str]) 
         result = document_text(fields, setting)
     else:
         result = _conversation(fields)
-    notes.update(f"the field `{name[:40]}` is not used" for name in fields.unused)
+    if fields.unused:
+        from finetune.data.forms.unused import account_for_unused
+
+        account_for_unused(fields, result)
     return result
 
 
@@ -42,29 +78,40 @@ def _refuse_other_kinds(row: dict[str, Any], columns: dict[str, str]) -> None:
     if filled.keys() & (CHOSEN_NAMES | REJECTED_NAMES):
         from finetune.data.forms.ratings import refuse_preferences
 
-        refuse_preferences(filled, mapped)
+        refuse_preferences(filled, mapped, list(row))
 
 
 def _is_document(fields: Fields, setting: str) -> bool:
     if "text" not in fields.names or fields.mapped & {"messages", "completion"}:
+        return False
+    if _has_formatted_text(fields):
         return False
     if "text" in fields.mapped or (setting == "data" and fields.has("text")):
         return True
     return not fields.has("messages") and not fields.is_pair
 
 
+def _has_formatted_text(fields: Fields) -> bool:
+    text = fields.row[fields.names["text"][0]] if "text" in fields.names else None
+    if not isinstance(text, str) or not may_be_marked_up(text):
+        return False
+    from finetune.data.forms.transcripts import is_formatted
+
+    return is_formatted(text)
+
+
 def _conversation(fields: Fields) -> Conversation:
-    written = _written_messages(fields)
+    read = _reader(fields)
     label = fields.take("label")
     if label is not None:
         from finetune.data.forms.ratings import refuse_bad_label
 
         refuse_bad_label(label)
     tools = _tools(fields.take("tools"))
-    messages = normalise_messages(written, fields.columns, fields.notes)
+    messages = as_conversation(read(fields), fields.notes)
     system = fields.take("system")
     if system is not None:
-        _add_system(messages, as_text(system, "system prompt"))
+        _add_system(messages, system, fields)
     first = messages[0]
     if first["role"] == "system" and first["content"].startswith("SYSTEM: "):
         from finetune.data.forms.glaive import split_glaive_system
@@ -80,47 +127,63 @@ def _conversation(fields: Fields) -> Conversation:
     called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
     if called - offered:
         fields.notes.add("a reply calls a function that is not in the row's `tools`")
+    if tools and first["role"] == "system" and "<tools>" in first["content"]:
+        from finetune.data.forms.hermes import lists_tools
+
+        if lists_tools(first["content"], tools):
+            fields.notes.add("the system prompt lists the tools, so they are not written a second time")
+            tools = []
     return Conversation(messages, tools)
 
 
-def _written_messages(fields: Fields) -> list[Any]:
-    if "messages" in fields.mapped or (fields.has("messages") and "completion" not in fields.mapped):
-        return _listed_messages(fields)
-    if fields.is_pair:
+def _reader(fields: Fields) -> Callable[[Fields], list[Message]]:
+    answer_is_named = "completion" in fields.mapped
+    if not answer_is_named and ("messages" in fields.mapped or fields.has("messages")):
+        return _listed_messages
+    if fields.is_pair or answer_is_named:
         from finetune.data.forms.pairs import paired_messages
 
-        return paired_messages(fields)
+        return paired_messages
+    if _has_formatted_text(fields):
+        return _formatted_messages
     if "messages" in fields.names:
         raise RowError("The conversation is empty. Fill or remove the row.")
-    raise RowError(
-        "The row has no `messages`, no `prompt` with a `completion`, and no `text`. "
-        "Name your fields in `data.columns`, as in `{prompt: NAME, completion: NAME}`.",
-        fields.seen(),
-    )
+    from finetune.data.forms.guesses import unknown_fields
+
+    raise unknown_fields(fields)
 
 
-def _listed_messages(fields: Fields) -> list[Any]:
-    messages = fields.take("messages")
-    if isinstance(messages, str):
-        from finetune.data.forms.glaive import is_glaive_chat, split_glaive_chat
+def _formatted_messages(fields: Fields) -> list[Message]:
+    return read_messages(_split_text(fields.take("text"), fields.notes), fields.columns, fields.notes)
 
-        if is_glaive_chat(messages):
-            return split_glaive_chat(messages)
-        messages = parse_json(messages, NOT_JSON)
-    if not isinstance(messages, list):
+
+def _listed_messages(fields: Fields) -> list[Message]:
+    written = fields.take("messages")
+    if isinstance(written, str):
+        written = _split_text(written, fields.notes)
+    if isinstance(written, dict):
+        from finetune.data.forms.turns import from_lists
+
+        written = from_lists(written)
+    if not isinstance(written, list):
         raise RowError("The messages are not a list. Write a list of {role, content} objects.")
-    if fields.has("completion") and messages and _awaits_reply(messages[-1]):
-        raise RowError(
-            "The messages end before the answer, which seems to be in another field. "
-            "Set `data.columns: {prompt: NAME OF THE MESSAGES, completion: NAME}`.",
-            fields.seen(),
-        )
+    messages = read_messages(written, fields.columns, fields.notes)
+    if fields.unused and messages and messages[-1]["role"] != "assistant":
+        from finetune.data.forms.guesses import refuse_answer_elsewhere
+
+        refuse_answer_elsewhere(fields, messages)
     return messages
 
 
-def _awaits_reply(last: Any) -> bool:
-    role = last.get("role", last.get("from")) if isinstance(last, dict) else None
-    return ROLES.get(fold(str(role))) in ("user", "tool")
+def _split_text(text: str, notes: set[str]) -> Any:
+    from finetune.data.forms.glaive import is_glaive_chat, split_glaive_chat
+    from finetune.data.forms.transcripts import is_dialogue, is_formatted, split_transcript
+
+    if is_glaive_chat(text):
+        return split_glaive_chat(text)
+    if is_dialogue(text) or is_formatted(text):
+        return split_transcript(text, notes)
+    return parse_json(text, NOT_JSON)
 
 
 def _tools(written: Any) -> Tools:
@@ -131,11 +194,13 @@ def _tools(written: Any) -> Tools:
     return normalise_tools(written)
 
 
-def _add_system(messages: list[Message], system: str) -> None:
+def _add_system(messages: list[Message], system: Any, fields: Fields) -> None:
+    if not isinstance(system, str):
+        from finetune.data.forms.parts import only_text
+
+        system = only_text(system, fields.columns, fields.notes)
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     elif messages[0]["content"] != system:
-        raise RowError(
-            "The row has a system message and a different system field. "
-            'Remove one, or ignore the field with `data.columns: {system: ""}`.'
-        )
+        problem = "The row has a system message and a different system field."
+        raise Unclear(problem, "Remove one.", "Remove one, or ignore the field with", [{"system": ""}])

@@ -1,35 +1,91 @@
 """Tool lists, calls and results, in their current, legacy and stringified spellings."""
 
+import re
 from typing import Any
 
 from finetune.data.forms.glaive import unquote_glaive_call
+from finetune.data.forms.masks import refuse_mask
+from finetune.data.forms.shapes import ARGUMENT_KEYS, filled
 from finetune.data.read.json_values import parse_json, parse_values
 from finetune.data.types import Message, RowError, Tools
+from finetune.field_names import fold
+
+SCHEMA_KEYS = ("input_schema", "parameters_json_schema", "args_schema", "schema")
 
 
 def normalise_tools(value: Any) -> Tools:
     tools = []
-    for item in _as_list(value, "The tools are not valid JSON. Mend them."):
+    for item in _declared(_as_list(value, "The tools are not valid JSON. Mend them.")):
         function = _function(item, "A tool has no name. Write it as {type: function, function: {name, ...}}.")
+        if function.get("parameters") is None:
+            function = _with_parameters(function)
         if isinstance(function.get("parameters"), str):
             cause = "A tool's parameters are not valid JSON. Mend them."
             function = {**function, "parameters": parse_json(function["parameters"] or "{}", cause)}
-        function = {key: value for key, value in function.items() if key != "type"}
+        function = {key: value for key, value in function.items() if key not in ("type", "cache_control")}
         tools.append({"type": "function", "function": _without_nulls(function)})
     return tools
 
 
-def normalise_calls(value: Any, notes: set[str]) -> list[dict[str, Any]]:
+def _declared(items: list[Any]) -> list[Any]:
+    """Without the wrappers of Gemini and Bedrock."""
+    functions = []
+    for item in items:
+        wrapper = filled(item)
+        if "function_declarations" in wrapper:
+            from finetune.data.forms.gemini import declared_functions
+
+            functions += declared_functions(wrapper.pop("function_declarations"))
+            functions += [wrapper] if wrapper else []
+        elif wrapper.keys() != {"cache_point"}:
+            functions.append(wrapper.get("tool_spec", item))
+    return functions
+
+
+def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates look for the schema under `parameters` alone."""
+    renamed = {}
+    for key, value in function.items():
+        if fold(key) in SCHEMA_KEYS and value is not None and "parameters" not in renamed:
+            renamed["parameters"] = (
+                value["json"] if filled(value).keys() == {"json"} and "json" in value else value
+            )
+        elif key != "parameters":
+            renamed[key] = value
+    return renamed
+
+
+def split_call_text(text: str) -> tuple[str, str, str]:
+    """The reasoning, the words and the calls in the text of a `function_call` message."""
+    thoughts = ""
+    if text.lstrip().startswith("<think>") and "</think>" in text:
+        thoughts, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
+    start = re.search(r"<tool_call>|^[ \t]*[\[{]", text, re.MULTILINE)
+    position = start.start() if start else 0
+    words, calls = text[:position], text[position:].strip()
+    if calls.startswith("<tool_call>"):
+        calls = calls.removeprefix("<tool_call>").removesuffix("</tool_call>")
+        calls = re.sub(r"</tool_call>\s*<tool_call>", "\n", calls)
+    return thoughts.strip(), words.strip(), calls
+
+
+def normalise_calls(
+    value: Any, notes: set[str], columns: dict[str, str] | None = None
+) -> list[dict[str, Any]]:
     calls = []
     if isinstance(value, str):
         value = unquote_glaive_call(value)
     for item in _as_list(value, "A tool call is not valid JSON. Mend it."):
         function = _function(item, "A tool call has no name. Write it as {function: {name, arguments}}.")
-        keys = [key for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None]
+        keys = [key for key in ARGUMENT_KEYS if function.get(key) is not None]
         if not keys and function.keys() - {"name", "id", "type", "index", "arguments"}:
             raise RowError("A tool call has no `arguments`. Put them under that key.", repr(function)[:60])
+        for key, mark in (item | function).items():
+            if key not in ("id", "type", "function", "name", "arguments"):
+                refuse_mask(key, mark, "A call", columns or {})
         arguments = _arguments(function[keys[0]], notes) if keys else {}
-        call_id = "" if item.get("id") in (None, "null") else str(item["id"])
+        written_id = item.get("id") if item.get("call_id") is None else item["call_id"]
+        call_id = "" if written_id in (None, "null") else str(written_id)
         function = {"name": function["name"], "arguments": arguments}
         calls.append({"id": call_id, "type": "function", "function": function})
     return calls
@@ -66,6 +122,25 @@ def link_results(messages: list[Message]) -> None:
         else:
             cause = "A tool result answers no call. Give it the `tool_call_id` of a call just before it."
             raise RowError(cause, f"message {number}")
+
+
+def order_results(messages: list[Message], notes: set[str]) -> None:
+    """Most templates write no ids, so only its place says which call a result answers."""
+    places: dict[str, int] = {}  # a call's id: how many calls came before it
+    count = 0
+    start = 0  # of the results that stand together
+    for index, message in enumerate(messages):
+        if message["role"] == "tool":
+            continue
+        results = messages[start:index]
+        ordered = sorted(results, key=lambda result: places.get(result["tool_call_id"], count))
+        if ordered != results:
+            notes.add("tool results are put in the order of their calls")
+            messages[start:index] = ordered
+        start = index + 1
+        for call in message.get("tool_calls", ()):
+            places[call["id"]] = count
+            count += 1
 
 
 def _as_list(value: Any, cause: str) -> list[Any]:

@@ -25,6 +25,11 @@ def as_flag(value: Any) -> bool | None:
     return FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
+def may_be_marked_up(text: str) -> bool:
+    """A quick look, which spares ordinary text the import of transcripts.py."""
+    return text[:40].lstrip().startswith(("<", "[", "Human:"))
+
+
 def as_text(value: Any, what: str) -> str:
     """A number is taken as it was written, and an object as its JSON."""
     if isinstance(value, str):
@@ -35,6 +40,10 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     if isinstance(value, list) and what != "tool result":
         raise RowError(f"The {what} is a list, and it is unclear which item is meant. Make it a string.")
+    if isinstance(value, dict) and what != "tool result":
+        from finetune.data.forms.shapes import refuse_structure
+
+        refuse_structure(value, what)
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:

@@ -92,7 +92,7 @@ def _read_text(
     if len(re.findall(r"[\x00-\x08]", head)) > 2 + len(head) / 100:
         raise FileError(NOT_DATA, "it is binary")
     from finetune.data.read.documents import read_documents
-    from finetune.data.read.table_rows import NO_HEADER, find_header, is_surely_a_table, read_delimited
+    from finetune.data.read.table_rows import find_header, is_surely_a_table, no_header, read_delimited
 
     header = find_header(head, columns)
     if header and (suffix in (".csv", ".tsv") or is_surely_a_table(header, columns, setting)):
@@ -100,7 +100,7 @@ def _read_text(
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _read_json(stream, columns)
     if suffix in (".csv", ".tsv") or setting == "instruct_data":
-        raise FileError(NO_HEADER, f"it starts with {head.strip()[:80]!r}")
+        raise no_header(head)
     return read_documents(stream)
 
 

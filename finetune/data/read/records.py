@@ -21,6 +21,12 @@ class FileError(RowError):
     """A fault after which rows cannot be told apart, so `on_error: skip` does not pass over it."""
 
 
+class NoHeader(FileError):
+    """A table with no known column name. `row` is its second row, named by its first, to try advice on."""
+
+    row: dict[str, Any] | None = None
+
+
 class Rejected(RowError):
     """A row that its author marked as a bad answer. Leaving it out is no error."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
+from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, NoHeader, Note, Record
 from finetune.data.types import RowError
 from finetune.field_names import CHOSEN_NAMES, fold, meaning_of
 
@@ -14,8 +14,7 @@ HEADER_SEARCH_ROWS = 20
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 NO_HEADER = (
-    "The file has no header with known column names. Add one, such as `prompt,completion`, or name "
-    "yours in `data.columns`, as in `{prompt: NAME, completion: NAME}`. "
+    "The file has no header with known column names. Add one, such as `prompt,completion`. "
     "Plain text goes in a .txt file under `data.data`."
 )
 ABOVE_HEADER = Note("stands above the table's header, and is left out")
@@ -45,6 +44,20 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
                 best = Header(index, names, delimiter if len(cells) > 1 else NO_DELIMITER, padded)
                 best_score = score
     return best
+
+
+def no_header(head: str) -> NoHeader:
+    delimiter = max(",;\t|", key=head.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+    return unknown_header(list(islice(reader, HEADER_SEARCH_ROWS)), f"it starts with {head.strip()[:80]!r}")
+
+
+def unknown_header(first_rows: list[list[str]], detail: str) -> NoHeader:
+    error = NoHeader(NO_HEADER, detail)
+    rows = [cells for cells in first_rows if sum(bool(cell.strip()) for cell in cells) > 1]
+    if len(rows) > 1 and all(len(name) <= 40 for name in rows[0]):
+        error.row = {name.strip(): cell for name, cell in zip(rows[0], rows[1], strict=False) if name.strip()}
+    return error
 
 
 def count_known(names: Iterable[str], columns: dict[str, str]) -> int:

@@ -137,6 +137,13 @@ class TemplateTokenizer:
             from finetune.data.tokenize.inline_thoughts import move_thoughts
 
             messages = move_thoughts(messages, notes)
+        if (
+            any(message["role"] == "tool" for message in messages)
+            and "<tool_response>" in self.template.source
+        ):
+            from finetune.data.forms.hermes import without_result_tags
+
+            messages = [without_result_tags(message, notes) for message in messages]
         if self.reply_separator is not None:
             from finetune.data.tokenize.joining import join_replies
 

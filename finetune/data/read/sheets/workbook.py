@@ -14,10 +14,10 @@ from finetune.data.read.sheets.xlsx import open_xlsx
 from finetune.data.read.table_rows import (
     ABOVE_HEADER,
     HEADER_SEARCH_ROWS,
-    NO_HEADER,
     REPEATS_HEADER,
     count_known,
     require_distinct,
+    unknown_header,
 )
 from finetune.data.types import RowError
 from finetune.errors import UserError, did_you_mean, in_brief
@@ -105,7 +105,8 @@ def _records(rows: Iterator[Row], sheet: str, columns: dict[str, str]) -> Iterat
     names = _names(header)
     if not count_known(names.values(), columns):
         widest = max(map(_names, top), key=len)
-        raise FileError(NO_HEADER, f"the sheet `{sheet}` starts with {list(widest.values())}")
+        texts = [[cells.get(column, "") for column in widest] for cells in map(_names, top)]
+        raise unknown_header(texts, f"the sheet `{sheet}` starts with {list(widest.values())}")
     require_distinct(list(names.values()))
     yield Record(header.number, Note("is the header of the sheet", sheet))
     for row in chain(top, rows):
