@@ -9,14 +9,19 @@ import torch
 
 from model.args import ModelArgs
 from model.formats.native_writer import params_from_args
-from model.formats.reader import WeightReader
+from model.formats.tensor_file import Tensors
+
+# Names among a run's fingerprints.
+BASE = "base weights"
+TOWERS = "weights of the base's other towers"
 
 
-def tensor_sums(base: WeightReader, names: Iterable[str]) -> dict[str, int]:
-    def sum_of(name: str) -> int:
-        return zlib.crc32(base.read(name).contiguous().flatten().view(torch.uint8).numpy().data)
+def sum_of(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
 
-    return {name: sum_of(name) for name in names}
+
+def tensor_sums(base: Tensors, names: Iterable[str]) -> dict[str, int]:
+    return {name: sum_of(base.read(name)) for name in names}
 
 
 def base_digest(args: ModelArgs, sums: dict[str, int]) -> str:

@@ -9,6 +9,7 @@ from finetune.inference.evaluation import score_models
 from finetune.inference.held_out import last_user_turn, load_held_out, questions_of
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.inference.out_file import require_new_file, write_new_file
+from finetune.inference.own_rows import PLACES
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say, say_labelled
@@ -44,7 +45,7 @@ def eval(
 
     PATH is a run folder, a checkpoint, a model folder or a Hub id.
     """
-    require_known(settings, MODEL_SETTINGS + DATA_SETTINGS, eval.__annotations__)
+    require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
     require(show >= 0, "--show", "must be at least 0")
     require(limit is None or limit > 0, "--limit", "must be at least 1")
     sampling = Sampling(Sampling.max_tokens if max_tokens is None else max_tokens, batch_size=batch_size)
@@ -57,8 +58,7 @@ def eval(
     with together():
         if out:
             require_new_file(out)
-        columns_given = any(key.startswith("data.columns") for key in settings)
-        sources = load_held_out(session.saved.settings, tokenizer, data, columns_given)
+        sources = load_held_out(session.saved, tokenizer, data, settings)
         if generate:
             questions = list(islice(questions_of(sources, tokenizer.stop_ids), limit))
             require(bool(questions), "--generate", "needs conversations; the data is plain text")

@@ -42,6 +42,8 @@ def export(
         if saved.adapter and (base or format == "peft"):
             saved = replace(saved, whole=None)
         require(not (base and saved.whole), "--base", "has no use here: PATH is a whole model")
+        if format != "peft" and not saved.whole:
+            saved.check_base()
         with appearing_whole(final) as folder:
             tokenizer = saved.tokenizer()
             tokenizer.save(folder)

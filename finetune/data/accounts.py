@@ -31,6 +31,7 @@ class Datasets:
     accounts: list[Account] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     skips_bad_rows: bool = False
+    held_out: list[np.ndarray] = field(default_factory=list)  # the rows taken from each training source
 
     @property
     def fingerprint(self) -> str:

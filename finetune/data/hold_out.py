@@ -33,17 +33,18 @@ def hold_out(datasets: Datasets, fraction: float, eval_fold: int, folds: int, no
             raise UserError(
                 f"`data.eval_fraction` holds out every row of {source.name}. Lower it, or add rows."
             )
-        datasets.train[index] = _select(source, ~held)
+        datasets.train[index] = select_rows(source, ~held)
+        datasets.held_out.append(source.rows[held])
         if no_eval:
             rows = count_of(int(held.sum()), "row")
             remark = f"`data.eval_fraction` holds out {rows} of {source.name}, despite `no_eval`."
             datasets.remarks.append(remark)
         elif held.any():
-            part = _select(source, held)
+            part = select_rows(source, held)
             datasets.eval.append(replace(part, name=f"{source.name} (held out)", weight=None, shuffle=False))
 
 
-def _select(source: Source, keep: np.ndarray) -> Source:
+def select_rows(source: Source, keep: np.ndarray) -> Source:
     """The rows for which `keep` is true."""
     counts = np.diff(source.row_starts)
     samples = np.repeat(keep, counts)

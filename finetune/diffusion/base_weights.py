@@ -1,6 +1,7 @@
 """The transformer's weights as the pipeline stores them."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ class TransformerWeights:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.folder = pipeline.folder / "transformer"
+        self.config = (self.folder / "config.json").read_bytes()
         model = pipeline.family.pipe.transformer
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self.paths: dict[str, Path] = {}
@@ -49,6 +51,9 @@ class TransformerWeights:
             elif not any(re.search(pattern, key) for pattern in unused):
                 found = f"{key} as {part.get_dtype()} {part.get_shape()}"
                 raise UserError(f"{path} holds {found}, which does not fit config.json in 16 or 32 bits")
+
+    def leave_folder(self, hold: Callable[[Path], Path]) -> None:
+        self.paths = {name: hold(path) for name, path in self.paths.items()}
 
     def read(self, name: str) -> Tensor:
         with safe_open(self.paths[name], "pt") as file:

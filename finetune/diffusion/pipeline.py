@@ -73,6 +73,11 @@ class Pipeline:
         files = {part: sorted(filter(Path.is_file, self.folder.glob(f"{part}/[!.]*"))) for part in self.parts}
         return {part: digest_of(shared_among_ranks(checksum, paths)) for part, paths in files.items()}
 
+    @property
+    def fingerprint(self) -> str:
+        """Every rank must ask."""
+        return digest_of(sorted(self.digests.items()))
+
     def load(self, dtype: torch.dtype, **given: Any) -> Any:
         """The pipeline, with the parts that are `given` in place of its own. None leaves one out."""
         try:

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from finetune.args import TrainArgs
+from finetune.build.held_base import HeldBase
 from finetune.data.loader import plan_run, steps_left
 from finetune.data.order import ORDER_VERSION, Packer
 from finetune.diffusion.attention import attention_layers, without_cudnn_attention
 from finetune.diffusion.base_weights import TransformerWeights
 from finetune.diffusion.dataset import fingerprint
-from finetune.diffusion.digests import digest_of
 from finetune.diffusion.encoders import Encode, latent_encoder, text_encoder
 from finetune.diffusion.flops import FlopCounter
 from finetune.diffusion.network import load_network
@@ -22,7 +22,7 @@ from finetune.diffusion.setup import open_pipeline_and_data
 from finetune.diffusion.steps import Batch, Draw, as_sources, batches_of, eval_draws, training_draws
 from finetune.diffusion.weights import read_adapter, write_diffusers
 from finetune.ranks.device_memory import tune_allocator
-from finetune.ranks.distributed import from_all_ranks, get_device, together
+from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, together
 from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from finetune.ranks.mesh import Parallel
 from finetune.records import Position, Step, TrainedWeights
@@ -66,6 +66,10 @@ class DiffusionTask:
             compile=self.compiled,
             seed=args.seed,
         )
+        self.held_base: HeldBase | None = None
+        with together():
+            if get_rank() == 0 and not (args.saves_adapter_only or args.no_ckpt):
+                self.held_base = HeldBase(self.base_weights, self.model, args.lora.enable)
         self.attention_layers = attention_layers(self.model)
         self.flop_counter = FlopCounter(self.pipeline, args.lora)
 
@@ -141,7 +145,7 @@ class DiffusionTask:
             self.pipeline,
             self.args.lora,
             self.dtype,
-            adapter_only=self.args.saves_adapter_only,
+            self.held_base,
         )
 
     def weights_bytes(self) -> int:
@@ -153,7 +157,7 @@ class DiffusionTask:
 
     def fingerprints(self) -> dict[str, str]:
         return {
-            "base weights": digest_of(sorted(self.pipeline.digests.items())),
+            "base weights": self.pipeline.fingerprint,
             "training data (its files, captions or sizes)": fingerprint(self.dataset.train),
             "order in which this release draws samples": str(ORDER_VERSION),
         }

@@ -1,8 +1,8 @@
 """A checkpoint's `diffusers/` folder, which diffusers loads as it is."""
 
 import json
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from finetune.args import LoraArgs, require
+from finetune.build.held_base import HeldBase
 from finetune.diffusion.base_weights import WEIGHTS, TransformerWeights
 from finetune.diffusion.pipeline import Pipeline
 from finetune.errors import SettingError
 from finetune.records import TrainedWeights
-from model.formats.merged import merged_reader
 from model.formats.tensor_file import write_json, write_tensors
 
 ADAPTER = "pytorch_lora_weights.safetensors"
@@ -33,15 +33,16 @@ def write_diffusers(
     pipeline: Pipeline,
     lora: LoraArgs,
     dtype: torch.dtype,
-    adapter_only: bool,
+    held: HeldBase | None,
 ) -> None:
     folder.mkdir()
     described = {"version": BASE_VERSION, "model_id_or_path": pipeline.name, "commit": pipeline.commit}
     write_json(folder / BASE, described)
     if lora.enable:
         _write_adapter(folder / ADAPTER, trained, lora)
-    if not adapter_only:
-        _write_transformer(folder / "transformer", trained, base, lora.scaling, dtype)
+    if held:
+        whole = folder / "transformer"
+        held.write_whole(whole, partial(_write_transformer, whole, base, dtype), trained, lora.scaling, [])
 
 
 def _write_adapter(path: Path, trained: TrainedWeights, lora: LoraArgs) -> None:
@@ -57,11 +58,9 @@ def _write_adapter(path: Path, trained: TrainedWeights, lora: LoraArgs) -> None:
 
 
 def _write_transformer(
-    folder: Path, trained: TrainedWeights, base: TransformerWeights, scaling: float, dtype: torch.dtype
+    folder: Path, base: TransformerWeights, dtype: torch.dtype, read: Callable[[str], Tensor]
 ) -> None:
-    folder.mkdir()
-    shutil.copyfile(base.folder / "config.json", folder / "config.json")
-    read = merged_reader(trained, base, scaling, [])
+    (folder / "config.json").write_bytes(base.config)
     tensors = zip(base.shapes, map(read, base.shapes), strict=True)
     write_tensors(folder / WEIGHTS, base.shapes, dtype, tensors, {})
 

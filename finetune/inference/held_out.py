@@ -2,44 +2,44 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from finetune.args import TrainArgs
+from finetune.args import require
 from finetune.data.accounts import Datasets
-from finetune.data.dataset import load_datasets, load_source
-from finetune.data.read.paths import parse_sources
 from finetune.data.refusals import why_unusable
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
+from finetune.inference.own_rows import PLACES, OwnRows, read_accounts
+from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
 
-def load_held_out(args: TrainArgs, tokenizer: Tokenizer, data: str, columns_given: bool) -> list[Source]:
-    """The files that `data` names, or else what the run evaluated on."""
-    args = replace(args, no_eval=False)
-    listed: str | list[str] = data
-    if not data and not args.data.eval_fraction:
-        listed = args.data.eval_instruct_data
-    specs = parse_sources(listed, "eval_instruct_data", args.data.hub_commits)
-    if specs:
-        accounts = [load_source(spec, args, tokenizer) for spec in specs]
-        datasets = Datasets(eval=[account.source for account in accounts], accounts=accounts)
-        # The run's `data.columns` may be for other files, so they need not be used.
-        columns = args.data.columns if columns_given else {}
-        problem = why_unusable(datasets, replace(args.data, columns=columns), complete=False)
-        if problem:
-            raise UserError(problem)
-    elif args.data.eval_fraction:
-        datasets = load_datasets(args, tokenizer)
+def load_held_out(saved: SavedModel, tokenizer: Tokenizer, data: str, given: Collection[str]) -> list[Source]:
+    """The files that `data` names, or else what the run evaluated on. `given` are the options' keys."""
+    args = saved.settings
+    for key in PLACES:
+        has_use = saved.origin.run_dir and not data and (key == PLACES[-1] or args.data.eval_fraction)
+        require(bool(has_use) or key not in given, f"--{key}", "is for a run's moved eval rows. Use --data")
+    if data:
+        accounts = read_accounts(args, tokenizer, data, "eval_instruct_data")
     else:
+        accounts = OwnRows(saved, tokenizer, given).find() if saved.origin.run_dir else []
+    if not accounts:
         raise UserError("PATH comes with no eval data. Name a file with --data")
+    datasets = Datasets(eval=[account.source for account in accounts], accounts=accounts)
+    # The run's `data.columns` may be for other files, so they need not be used.
+    columns_given = any(key.startswith("data.columns") for key in given)
+    columns = args.data.columns if columns_given and (data or not args.data.eval_fraction) else {}
+    problem = why_unusable(datasets, replace(args.data, columns=columns), complete=False)
+    if problem:
+        raise UserError(problem)
     logger.info(datasets.summary())
     return datasets.eval
 

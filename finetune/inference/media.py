@@ -26,6 +26,7 @@ from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
 from finetune.drafts import scratch_beside
 from finetune.errors import UserError
 from finetune.inference.options import require_known
+from finetune.inference.origin import Origin, report_other_base
 from finetune.inference.out_file import explaining_write_errors, require_new_file
 from finetune.inference.saved import chosen_checkpoint
 from finetune.inference.terminal import log_to_stderr
@@ -40,6 +41,7 @@ from finetune.ranks.distributed import (
 from finetune.ranks.hardware import resolve_dtype
 from finetune.run.manifest import MANIFEST
 from finetune.run.read_back import read_manifest
+from finetune.run.record import RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +90,10 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
     is_video = pipeline.family.is_video
     suffix = "mp4" if is_video else "png"
     rows = [{"file_name": f"{line:04d}.{suffix}", "caption": text} for line, text in prompts]
+    with together():
+        pipeline.fetch()
+    if tuned:
+        _check_base(pipeline, tuned.parent, is_given=bool(options.base))
     with together():
         pipe = _load(pipeline, tuned, resolve_dtype(options.param_dtype, get_device()))
     with _whole_folder(out) as draft:
@@ -156,6 +162,17 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
         raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
 
 
+def _check_base(pipeline: Pipeline, checkpoint: Path, is_given: bool) -> None:
+    """Call it on every rank: they share the reading."""
+    with together():
+        origin = Origin(read_json(checkpoint / RECORD))
+    stored = origin.fingerprints.get("base weights")
+    is_same_commit = pipeline.commit and pipeline.commit == origin.record.get("hub_commit")
+    if stored and not is_same_commit and pipeline.fingerprint != stored:
+        with together():
+            report_other_base(pipeline.name, is_given)
+
+
 def _require_undamaged(checkpoint: Path) -> None:
     manifest = read_manifest(checkpoint)
     for name in manifest.files:
@@ -179,7 +196,6 @@ def _sampling_arguments(options: Options, pipeline: Pipeline) -> dict[str, Any]:
 
 
 def _load(pipeline: Pipeline, tuned: Path | None, dtype: torch.dtype) -> Any:
-    pipeline.fetch()
     if tuned and (tuned / "transformer").is_dir():
         kind = type(pipeline.family.pipe.transformer)
         transformer = kind.from_pretrained(tuned / "transformer", dtype=dtype, use_safetensors=True)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +11,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from finetune.args import TrainArgs
+from finetune.build.fingerprint import BASE
 from finetune.build.hub import ModelSource, as_user_errors, find_model
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
-from finetune.ranks.distributed import get_rank
+from finetune.inference.origin import Origin, report_other_base
+from finetune.language.fingerprints import base_fingerprints
+from finetune.ranks.distributed import get_rank, together
 from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk
 from finetune.run.read_back import read_manifest
+from finetune.run.record import RECORD
 from model.formats.peft import adapted_reader
 from model.formats.reader import WeightReader
 
@@ -39,16 +43,45 @@ class SavedModel:
     base_commit: str | None
     settings: TrainArgs  # the run's, with what the command line changed
     date: str  # the one that the run gave its template
-    base_fingerprint: str = ""
+    origin: Origin = field(default_factory=Origin)
+    is_base_given: bool = False  # by --base
 
     @cached_property
     def base(self) -> ModelSource:
+        return self._find_base(self.settings.backend)
+
+    def _find_base(self, backend: str) -> ModelSource:
         if not self.base_name:
             raise UserError("PATH does not say which model it was tuned from. Name that with --base")
+        # It picks one of two formats. For another model on the Hub, that would download both.
+        may_be_same = not self.is_base_given or Path(self.base_name).expanduser().is_dir()
+        fingerprint = self.origin.fingerprints.get(BASE, "") if may_be_same else ""
         try:
-            return find_model(self.base_name, self.base_commit, self.settings.backend, self.base_fingerprint)
+            return find_model(self.base_name, self.base_commit, backend, fingerprint)
         except UserError as error:
             raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
+
+    def check_base(self) -> None:
+        """Refuses another base than the run's. Call it on every rank: they share the reading."""
+        stored = self.origin.fingerprints
+        if BASE not in stored:
+            return
+        with together():
+            backend = self.origin.settings.get("backend", "own")  # which names the tensors
+            base = self.base if self.base.backend == backend else self._find_base_as(backend)
+            is_same_commit = base.commit and base.commit == self.origin.record.get("hub_commit")
+            weights = None if is_same_commit else base.open_weights()
+        found = base_fingerprints(weights) if weights else {}
+        with together():
+            if any(stored.get(name, value) != value for name, value in found.items()):
+                report_other_base(base.name, self.is_base_given)
+
+    def _find_base_as(self, backend: str) -> ModelSource:
+        """Or as it is used, if `backend` cannot open it: it is then another model."""
+        try:
+            return self._find_base(backend)
+        except UserError:
+            return self.base
 
     def tokenizer(self) -> Tokenizer:
         if self.whole:
@@ -86,9 +119,9 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
         raise UserError(f"{folder} holds only lora.safetensors. Give the whole checkpoint, or its peft/")
     needs_base = has_adapter and (adapter == folder or only_native_adapter)
 
-    settings_file = _settings_file(folder)
-    record = read_json(settings_file.with_name("run.json")) if settings_file else {}
-    settings = _settings(settings_file, overrides or {})
+    run_dir = _run_dir_of(folder)
+    record = read_json(run_dir / "run.json") if run_dir else {}
+    settings = run_settings(run_dir, overrides or {})
     record = read_json(folder.parent / "state/run.json") or record  # there even if the checkpoint was moved
     if settings.backend == "auto":
         settings.backend = record.get("settings", {}).get("backend", "auto")
@@ -101,15 +134,19 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
         raise UserError("--model_revision is for a Hub id, given as PATH or as --base. Remove it")
 
     config = read_json(adapter / "adapter_config.json")
-    trained_from = settings.model_id_or_path or record.get("settings", {}).get("model_id_or_path", "")
-    base_name = base or config.get("base_model_name_or_path") or trained_from
+    origin = Origin(record, run_dir, folder.parent)
+    named = config.get("base_model_name_or_path") or ""
     commit = record.get("hub_commit") or config.get("revision")
-    fingerprint = record.get("fingerprints", {}).get("base weights", "")
     if base:
+        base_name = base
         commit = revision if folder.is_dir() else None
-        fingerprint = ""
+    elif origin.settings and not commit:
+        base_name = origin.base_folder(named)
+    else:
+        base_name = named or origin.settings.get("model_id_or_path") or settings.model_id_or_path
     date = record.get("date", "")
-    return SavedModel(whole, adapter if has_adapter else None, base_name, commit, settings, date, fingerprint)
+    adapter_folder = adapter if has_adapter else None
+    return SavedModel(whole, adapter_folder, base_name, commit, settings, date, origin, bool(base))
 
 
 def _weights_folder(path: str) -> Path:
@@ -128,15 +165,16 @@ def _weights_folder(path: str) -> Path:
     return folder
 
 
-def _settings_file(folder: Path) -> Path | None:
-    """That of the run in which the weights lie, if they lie in one."""
+def _run_dir_of(folder: Path) -> Path | None:
+    """The run in which the weights lie, if they lie in one."""
     if not folder.match("checkpoints/checkpoint_*/*"):
         return None
-    file = folder.parents[2] / "args.yaml"
-    return file if file.is_file() else None
+    run_dir = folder.parents[2]
+    return run_dir if (run_dir / "args.yaml").is_file() else None
 
 
-def _settings(file: Path | None, given: Mapping[str, str]) -> TrainArgs:
+def run_settings(run_dir: Path | None, given: Mapping[str, str]) -> TrainArgs:
+    file = run_dir / "args.yaml" if run_dir else None
     # The saved template already holds the run's choices, and this machine may prefer another dtype.
     overrides = {"chat_template": "", "param_dtype": "auto", **given}
     if file is None:
@@ -161,6 +199,6 @@ def chosen_checkpoint(checkpoints: Path) -> Path:
 def _require_intact_weights(checkpoint: Path) -> None:
     manifest = read_manifest(checkpoint)
     for name in manifest.files:
-        is_weights = re.fullmatch(r"(consolidated|peft)/.*\.safetensors", name)
-        if is_weights and (checkpoint / name).exists() and not manifest.holds(checkpoint, name):
+        is_used = name.endswith(".safetensors") or name == RECORD
+        if is_used and (checkpoint / name).exists() and not manifest.holds(checkpoint, name):
             raise UserError(f"{checkpoint / name} is damaged. Copy it again, or give an earlier checkpoint")

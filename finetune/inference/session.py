@@ -75,6 +75,7 @@ class Session:
                     f"The tokenizer of {path} has more tokens than the model. Use the model's own"
                 )
         self.names = ["base", "tuned"] if compare else ["tuned"]
+        self._must_check_base = compare or not saved.whole
 
         for notice in self.tokenizer.notices:
             logger.warning(notice)
@@ -87,6 +88,9 @@ class Session:
     def load(self, name: str) -> Runner:
         if self.pp_degree > 1:
             gc.collect()  # schedules refer back to their stage, which keeps the earlier model alive
+        if self._must_check_base:
+            self.saved.check_base()
+            self._must_check_base = False
         with together():
             weights = self.saved.base_weights() if name == "base" else self.saved.tuned_weights()
         # The runner waits for other ranks only to form its group, before anything in it can fail.

@@ -1,10 +1,13 @@
 """What a language run's inputs hold, by which other machines and later starts know them again."""
 
-from finetune.build.fingerprint import base_digest, tensor_sums
+from finetune.build.fingerprint import BASE, TOWERS, base_digest, sum_of, tensor_sums
 from finetune.data.order import ORDER_VERSION
 from finetune.language.inputs import Inputs
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, require_same_inputs, together
 from model.formats.reader import WeightReader
+from model.formats.stored import load_as_declared
+
+TRAINING_DATA = "training data (its rows, weights or tokens)"
 
 
 def require_same_on_all_ranks(inputs: Inputs) -> None:
@@ -12,12 +15,22 @@ def require_same_on_all_ranks(inputs: Inputs) -> None:
     require_same_inputs((inputs.model_source.commit, inputs.datasets.fingerprint, eval_rows))
 
 
+def base_fingerprints(base: WeightReader) -> dict[str, str]:
+    """Call it on every rank: they share the reading."""
+    own = slice(get_rank(), None, get_world_size())
+    with together():
+        own_sums = tensor_sums(base, sorted(base.shapes)[own])
+        own_carried = {key: sum_of(load_as_declared(base.carried[key])) for key in sorted(base.carried)[own]}
+
+    def gathered(part: dict[str, int]) -> dict[str, int]:
+        return {name: value for each in from_all_ranks(part) for name, value in each.items()}
+
+    towers = sum(gathered(own_carried).values())  # whatever their names, which differ between layouts
+    return {BASE: base_digest(base.args, gathered(own_sums)), TOWERS: str(towers)}
+
+
 def fingerprints_of(base: WeightReader, data_fingerprint: str) -> dict[str, str]:
-    with together():  # the ranks share the reading
-        own_sums = tensor_sums(base, sorted(base.shapes)[get_rank() :: get_world_size()])
-    sums = {name: value for part in from_all_ranks(own_sums) for name, value in part.items()}
-    return {
-        "base weights": base_digest(base.args, sums),
-        "training data (its rows, weights or tokens)": data_fingerprint,
+    return base_fingerprints(base) | {
+        TRAINING_DATA: data_fingerprint,
         "order in which this release draws samples": str(ORDER_VERSION),
     }

@@ -21,6 +21,7 @@ from finetune.ranks.mesh import Parallel
 from finetune.records import Batch, Position, Step, TrainedWeights
 
 if TYPE_CHECKING:
+    from finetune.build.held_base import HeldBase
     from finetune.fallback.engine import FallbackEngine
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,12 @@ class LanguageTask:
             self._describe()
         self.engine = self._open_engine(can_compile)
         self.model = self.engine.model
+        self.held_base: HeldBase | None = None
+        with together():
+            if get_rank() == 0 and not (args.saves_adapter_only or args.no_ckpt):
+                from finetune.build import held_base
+
+                self.held_base = held_base.HeldBase(self.base_weights, self.model, args.lora.enable)
 
     def _open_engine(self, can_compile: bool) -> "Engine | FallbackEngine":
         if self.backend == "own":
@@ -107,15 +114,12 @@ class LanguageTask:
         return fingerprints_of(self.base_weights, self.inputs.datasets.fingerprint)
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
-        write_weights(
-            folder,
-            trained,
-            self.base_weights,
-            self.inputs,
-            self.args.lora,
-            self.args.saves_adapter_only,
-            self.dtype,
-        )
+        args = self.args
+        write_weights(folder, trained, self.base_weights, self.inputs, args.lora, self.held_base, self.dtype)
+        if self.has_eval or args.data.eval_fraction:
+            from finetune.language.eval_rows import write_eval_rows
+
+            write_eval_rows(folder, self.inputs.datasets)
 
     def weights_bytes(self) -> int:
         trained = sum(param.numel() for param in self.model.parameters() if param.requires_grad)

@@ -1,6 +1,9 @@
 """Chooses what a checkpoint holds for other tools to load, in `consolidated/` and `peft/`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,6 +15,20 @@ from model.formats.peft_writer import write_peft
 from model.formats.reader import WeightReader
 from model.formats.tensor_file import write_json
 
+if TYPE_CHECKING:
+    from finetune.build.held_base import HeldBase
+
+
+def _write_model(
+    folder: Path, base: WeightReader, dtype: torch.dtype, read: Callable[[str], torch.Tensor]
+) -> None:
+    if base.args.is_fallback:
+        from model.fallback.writer import write_model
+
+        write_model(folder, base, read, dtype)
+    else:
+        write_native_model(folder / "consolidated.safetensors", base, read, dtype)
+
 
 def write_weights(
     folder: Path,
@@ -19,27 +36,20 @@ def write_weights(
     base: WeightReader,
     inputs: Inputs,
     lora: LoraArgs,
-    adapter_only: bool,
+    held: "HeldBase | None",
     dtype: torch.dtype,
 ) -> None:
+    """Without a `held` base, `consolidated/` gets only the adapter."""
     token_ids = inputs.trained_token_ids
     native = folder / "consolidated"
-    native.mkdir()
-    if adapter_only or not base.args.is_fallback:
+    write = partial(_write_model, native, base, dtype)
+    is_whole = held and held.write_whole(native, write, trained, lora.scaling, token_ids)
+    native.mkdir(exist_ok=True)
+    if not (is_whole and base.args.is_fallback):
         write_json(native / "params.json", params_from_args(base.args))
     inputs.tokenizer.save(native)
-    if adapter_only:
+    if not is_whole:
         write_native_adapter(native / "lora.safetensors", trained, base, lora.rank, lora.scaling, token_ids)
-    else:
-        from model.formats.merged import merged_reader
-
-        read = merged_reader(trained, base, lora.scaling, token_ids)
-        if base.args.is_fallback:
-            from model.fallback.writer import write_model
-
-            write_model(native, base, read, dtype)
-        else:
-            write_native_model(native / "consolidated.safetensors", base, read, dtype)
     if lora.enable:
         peft = folder / "peft"
         peft.mkdir()

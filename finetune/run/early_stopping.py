@@ -3,23 +3,38 @@
 import logging
 import math
 
-from finetune.args import EarlyStoppingArgs, require
+from finetune.args import EarlyStoppingArgs, TrainArgs, require
 from finetune.ranks.distributed import from_all_ranks, together
-from finetune.run.best import KEY
+from finetune.run.best import KEY, best_step
 from finetune.run.record import Record
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
 
-class EarlyStopping:
-    def __init__(self, args: EarlyStoppingArgs, record: Record, task: Task) -> None:
-        """Made on every rank. It keeps the search that the record holds, if that still means the same."""
-        self.args = args
+def search_for_best(args: TrainArgs, record: Record, task: Task) -> "EarlyStopping | None":
+    """Without `patience`, an earlier start's best is kept until a step beats it on the same eval data."""
+    eval_size = _eval_size(task) if task.has_eval else None
+    if args.early_stopping.patience or (eval_size == record.extra[KEY]["eval_size"] and not args.no_ckpt):
         with together():
             require(task.has_eval, "early_stopping.patience", "needs eval data. Set `data.eval_fraction`")
-        sizes = [(step.count, step.tokens) for step in task.eval_steps()]
-        eval_size = [sum(column) for column in zip(*sizes, strict=True)]
+        return EarlyStopping(args.early_stopping, record, eval_size)
+    logger.warning(
+        f"No new checkpoint can be compared with the best, so the run's folder still means step "
+        f"{best_step(record)} to `eval`, `generate` and `export`. Give them a checkpoint to use a later one"
+    )
+    return None
+
+
+def _eval_size(task: Task) -> list[int]:
+    sizes = [(step.count, step.tokens) for step in task.eval_steps()]
+    return [sum(column) for column in zip(*sizes, strict=True)]
+
+
+class EarlyStopping:
+    def __init__(self, args: EarlyStoppingArgs, record: Record, eval_size: list[int] | None) -> None:
+        """Made on every rank. It keeps the search that the record holds, if that still means the same."""
+        self.args = args
         if KEY in record.extra and record.extra[KEY]["eval_size"] != eval_size:
             logger.warning("The eval data changed, so early stopping forgets its best loss")
             del record.extra[KEY]
@@ -28,7 +43,7 @@ class EarlyStopping:
 
     @property
     def has_stopped(self) -> bool:
-        return self.search["misses"] >= self.args.patience
+        return 0 < self.args.patience <= self.search["misses"]
 
     def note_eval(self, number: int, loss: float) -> bool:
         """Whether this step must be saved: it is the best so far, or the last."""

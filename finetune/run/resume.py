@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune.args import TrainArgs, require
+from finetune.build.fingerprint import BASE, TOWERS
 from finetune.errors import SettingError
 from finetune.optim.optimizer import Optimizer
 from finetune.optim.schedule import learning_rate
@@ -129,7 +130,7 @@ class Earlier:
         """It tells which of a model's two formats was read."""
         found = self.own or self.other
         record = found.record if found else self.unsaved
-        return record.fingerprints.get("base weights", "") if record else ""
+        return record.fingerprints.get(BASE, "") if record else ""
 
     def vet_inputs(self, fingerprints: dict[str, str]) -> None:
         if self.unsaved:
@@ -154,7 +155,7 @@ class Earlier:
         same_data = True
         if found:
             self._load(found, record, optimizer)
-            same_data = changed_inputs(record.fingerprints, found.record).keys() <= {"base weights"}
+            same_data = changed_inputs(record.fingerprints, found.record).keys() <= {BASE, TOWERS}
         elif path:
             load_adapter(task.read_adapter(Path(path).expanduser()), optimizer.trained)
             logger.info(f"Starting from the adapter in {path}")

@@ -1,17 +1,18 @@
 """Begins a run once its model is built: makes its record, and takes its folder over."""
 
+import os
 import uuid
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
-from finetune.args import EarlyStoppingArgs, TrainArgs, require
+from finetune.args import TrainArgs, require
 from finetune.data.dataset import with_hub_commits
 from finetune.optim.optimizer import Optimizer
 from finetune.ranks.distributed import from_all_ranks, get_rank, together
-from finetune.run.best import KEY, mark_best
+from finetune.run.best import KEY, best_step, mark_best
 from finetune.run.folder import RunDir
-from finetune.run.record import Record, dotted_settings
+from finetune.run.record import STARTED_IN, Record, dotted_settings
 from finetune.task import Task
 
 if TYPE_CHECKING:
@@ -64,13 +65,14 @@ def begin(
             position = earlier.restore(record, task, optimizer)
         else:
             position = task.seek(0, None, True)
+        record.extra[STARTED_IN] = os.getcwd()
         record.total_steps = task.plan.total_steps  # with `epochs`, `seek` has only now counted them
         is_in_reach = max(args.profile.steps, default=0) <= record.total_steps
         require(is_in_reach, "profile.steps", f"go past step {record.total_steps}, the last")
 
     start = Start(record, is_finished=record.step >= record.total_steps, position=position)
     if not start.is_finished:
-        start.stopping = _early_stopping(args.early_stopping, record, task)
+        start.stopping = _early_stopping(args, record, task)
     if start.stopping:
         start.is_finished = start.stopping.has_stopped
     if earlier:
@@ -94,10 +96,10 @@ def begin(
     return start
 
 
-def _early_stopping(args: EarlyStoppingArgs, record: Record, task: Task) -> "EarlyStopping | None":
-    if args.patience:
-        from finetune.run.early_stopping import EarlyStopping
+def _early_stopping(args: TrainArgs, record: Record, task: Task) -> "EarlyStopping | None":
+    if args.early_stopping.patience or best_step(record):
+        from finetune.run.early_stopping import search_for_best
 
-        return EarlyStopping(args, record, task)
-    record.extra.pop(KEY, None)  # an earlier start's search
+        return search_for_best(args, record, task)
+    record.extra.pop(KEY, None)  # an earlier start's search, which found nothing
     return None

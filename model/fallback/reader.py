@@ -39,6 +39,7 @@ class FallbackReader(WeightReader):
         self._native = False
         self._stored = self._read_headers()
         self.carried = {}
+        self.processor_files = {}
 
         self._origins: dict[str, str] = {}  # name: the first of the names that are made together with it
         self._recipes: dict[str, tuple[Any, list[tuple[str, str]]]] = {}  # a converter, and what it takes

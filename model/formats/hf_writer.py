@@ -16,7 +16,7 @@ from model.formats.names import hf_name, stored_names
 from model.formats.reader import WeightReader
 from model.formats.stacks import hf_shape, swap_layout
 from model.formats.tensor_file import write_json, write_stored
-from model.formats.wrapper import copy_processor_files, published_name
+from model.formats.wrapper import published_name
 from model.rope_scaling import write_hf_scaling
 
 
@@ -77,8 +77,7 @@ def write_hf_model(
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)
-    if args.wrapper:
-        copy_processor_files(base.folder, folder)
+    base.write_processor_files(folder)
 
 
 def _published_name(key: str, args: ModelArgs) -> str:

@@ -63,10 +63,7 @@ def write_native_model(
 
     carried = {CARRIED_PREFIX + name: tensor for name, tensor in base.carried.items()}
     write_stored(path, shapes, read_native, base.args, dtype, str, carried)
-    if base.args.wrapper:
-        from model.formats.wrapper import copy_processor_files
-
-        copy_processor_files(base.folder, path.parent)
+    base.write_processor_files(path.parent)
 
 
 def write_native_adapter(

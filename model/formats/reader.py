@@ -1,7 +1,7 @@
 """A model folder in either format: its description, and its tensors one at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from model.formats import stacks
 from model.formats.hf import QUANTISATION_KEYS, args_from_config
 from model.formats.names import hf_name, is_fused_stack, stored_names, stored_shape, text_prefix
 from model.formats.native import args_from_params, from_native_rows
-from model.formats.stored import STORED_DTYPES, Stored, load, read_header
+from model.formats.stored import STORED_DTYPES, Stored, load, load_as_declared, read_header
 
 if TYPE_CHECKING:
     from model.formats.quantisation import Quantisation
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 MAX_JSON_BYTES = 64 * 2**20
 MAX_REFUSAL = 400  # characters
 QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+PROCESSOR_FILES = "*processor_config.json"
 CARRIED_PREFIX = "carried."  # in our own checkpoints
 
 
@@ -129,6 +130,8 @@ class WeightReader:
         # What we do not run, such as a vision tower, by Hugging Face's names. Whole models hand it on.
         self.carried: dict[str, Stored] = {}
         self._check_headers()
+        processor_files = folder.glob(PROCESSOR_FILES) if self.args.wrapper else ()
+        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # handed on too
         embeddings = self._keys("tok_embeddings.weight")[0]
         self.dtype = STORED_DTYPES[self._stored[embeddings].dtype]
 
@@ -147,6 +150,20 @@ class WeightReader:
             return tensors[0]
         tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
         return from_native_rows(name, tensor, self.args.head_dim) if self._native else tensor
+
+    def leave_folder(self, hold: Callable[[Path], Path]) -> None:
+        """Copies what is carried into memory, and reads each file by the path that `hold` gives for it."""
+
+        def held(stored: Stored) -> Stored:
+            return stored._replace(path=hold(stored.path), scales=stored.scales and held(stored.scales))
+
+        for key, stored in self.carried.items():
+            self.carried[key] = stored._replace(in_memory=load_as_declared(stored).clone())
+        self._stored = {key: held(stored) for key, stored in self._stored.items()}
+
+    def write_processor_files(self, folder: Path) -> None:
+        for name, content in self.processor_files.items():
+            (folder / name).write_bytes(content)
 
     def _keys(self, name: str) -> list[str]:
         keys = stored_names(name, self.args)

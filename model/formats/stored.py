@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     # A quantised tensor has the shape that it decodes to, and the dtype in which to write it out.
     scales: "Stored | None" = None
     decode: Callable[[Tensor, Tensor], Tensor] | None = None
+    in_memory: Tensor | None = None  # a copy of what `load_as_declared` gives
 
     @property
     def nbytes(self) -> int:
@@ -61,5 +62,7 @@ def load(wanted: Sequence[Stored]) -> list[Tensor]:
 
 def load_as_declared(stored: Stored) -> Tensor:
     """In `stored.dtype`, and so bit for bit unless it is quantised."""
+    if stored.in_memory is not None:
+        return stored.in_memory
     (tensor,) = load([stored])
     return tensor.to(STORED_DTYPES[stored.dtype]) if stored.decode else tensor

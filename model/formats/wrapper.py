@@ -4,9 +4,7 @@ The text part is trained. The reader hands on the other tensors, for exports to 
 """
 
 import re
-import shutil
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,7 +14,6 @@ from model.args import ModelError, refuse_fields
 TEXT_PREFIX = "model.language_model."  # in transformers' memory, and so in adapters and in `hf_name`
 OLDER_PREFIXES = {"language_model.model.": TEXT_PREFIX, "language_model.lm_head.": "lm_head."}
 PEFT_PREFIX = "base_model.model."
-PROCESSOR_FILES = "*processor_config.json"
 
 
 class Wrapper(NamedTuple):
@@ -106,8 +103,3 @@ def text_adapter(stored: dict[str, Tensor]) -> dict[str, Tensor]:
             continue
         tensors[PEFT_PREFIX + name] = tensor
     return tensors
-
-
-def copy_processor_files(source: Path, folder: Path) -> None:
-    for file in source.glob(PROCESSOR_FILES):
-        shutil.copyfile(file, folder / file.name)

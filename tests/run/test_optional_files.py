@@ -17,6 +17,7 @@ OPTIONAL = {
     "the profiler": ["monitoring/profiler.py"],
     "the report": ["monitoring/report.py", "monitoring/chart.py"],
     "early stopping": ["run/early_stopping.py"],
+    "whole checkpoints": ["build/held_base.py"],
     "schedule-free": ["optim/schedule_free.py"],
     "the other commands": ["commands", "export", "tuning"],
 }

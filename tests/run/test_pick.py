@@ -76,6 +76,23 @@ def test_the_best_outlives_pruning_and_the_machine(tmp_path, caplog):
     assert steps_saved(run) == steps_saved(store) == [6]
 
 
+def test_the_best_outlives_a_start_without_patience(tmp_path, caplog):
+    run, store = tmp_path / "run", tmp_path / "store"
+    settings = STOPPING | {"early_stopping.patience": 1, "ckpt_store": f"file://{store}"}
+    with eval_losses(5, 3, 4):
+        run_training(tiny_args(run, settings))
+
+    settings["early_stopping.patience"] = 0
+    run_training(tiny_args(run, settings, max_steps=3, no_eval=True))
+    assert steps_saved(run) == steps_saved(store) == [1, 3] and "still means step 1" in caplog.text
+    with eval_losses(6, 7):
+        run_training(tiny_args(run, settings, max_steps=5))
+    assert steps_saved(run) == steps_saved(store) == [1, 5]
+    with eval_losses(2, 8):
+        run_training(tiny_args(run, settings, max_steps=7))
+    assert steps_saved(run) == [6, 7] and open_saved(str(run)).adapter.parent.name == "checkpoint_000006"
+
+
 def test_a_start_that_is_never_beaten_and_new_eval_data(tmp_path, caplog):
     run, settings = tmp_path / "run", STOPPING | {"early_stopping.patience": 1}
     with eval_losses(1, 2, 3):

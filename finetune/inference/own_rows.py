@@ -1,0 +1,164 @@
+"""Finds the rows that a run evaluated on, by their hashes, in files that may have changed or moved since."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from finetune.args import TrainArgs
+from finetune.data.accounts import Account, Datasets
+from finetune.data.dataset import load_datasets, load_source
+from finetune.data.findings import count_of
+from finetune.data.hold_out import select_rows
+from finetune.data.read.paths import parse_sources
+from finetune.data.source import whole_source
+from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.too_long import fit_source
+from finetune.errors import UserError
+from finetune.inference.saved import SavedModel, run_settings
+from finetune.language.eval_rows import EVAL_ROWS, EVAL_ROWS_VERSION, eval_rows_of, hashes_of
+from finetune.language.fingerprints import TRAINING_DATA
+
+logger = logging.getLogger(__name__)
+
+PLACES = ("data.data", "data.instruct_data", "data.eval_instruct_data")
+Hashes = dict[str, np.ndarray]  # as `eval_rows_of` gives them
+
+
+def read_accounts(
+    args: TrainArgs, tokenizer: Tokenizer, listed: str | list[str], setting: str
+) -> list[Account]:
+    specs = parse_sources(listed, setting, args.data.hub_commits)
+    return [load_source(spec, args, tokenizer) for spec in specs]
+
+
+class OwnRows:
+    """`given` are the keys of the settings that the command line changed."""
+
+    def __init__(self, saved: SavedModel, tokenizer: Tokenizer, given: Collection[str]) -> None:
+        self.saved = saved
+        self.tokenizer = tokenizer
+        self.given = given
+        # args.yaml is the newest start's, which may have had other files than this checkpoint.
+        stored = saved.origin.settings
+        places = {key.removeprefix("data."): stored[key] for key in PLACES if key in stored.keys() - given}
+        cache_dir = str(saved.settings.cache_folder.absolute())
+        self.args = replace(saved.settings, data=replace(saved.settings.data, **places), cache_dir=cache_dir)
+
+    def find(self) -> list[Account]:
+        """The content decides which of the folders that a relative path may start from is the right one."""
+        folders = [*self.saved.origin.folders, Path.cwd()]
+        if any(key in self.given for key in PLACES):
+            folders.insert(0, Path.cwd())
+        stored = self._stored_hashes()
+        problems = []
+        for folder in dict.fromkeys(folders):
+            try:
+                with chdir(folder):
+                    return self._find_here(stored)
+            except UserError as error:
+                problems.append(str(error).removesuffix("."))
+        moved = ", ".join(f"--{key}" for key in PLACES if self._place(key))
+        raise UserError(
+            f"Cannot find the run's eval data. {problems[0]}. Name a file to score with --data, "
+            f"or say where the run's files are now ({moved})"
+        )
+
+    def _place(self, key: str) -> Any:
+        return getattr(self.args.data, key.removeprefix("data."))
+
+    def _stored_hashes(self) -> Hashes | None:
+        checkpoint = self.saved.origin.checkpoint
+        if not (checkpoint and (checkpoint / EVAL_ROWS).is_file()):
+            return None
+        path = checkpoint / EVAL_ROWS
+        try:
+            with safe_open(path, "np") as file:
+                if file.metadata() != {"version": str(EVAL_ROWS_VERSION)}:
+                    raise UserError(f"{path} is from a newer release. Upgrade lean-finetune, or give --data")
+                return {name: file.get_tensor(name) for name in ("listed", "held_out")}
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged. Copy it again, or give --data") from error
+
+    def _find_here(self, stored: Hashes | None) -> list[Account]:
+        accounts = self._read("eval_instruct_data")
+        if stored and len(stored["listed"]):
+            accounts = self._select(accounts, stored["listed"])
+        elif accounts:
+            self._vouch_for(accounts)
+        if self.args.data.eval_fraction or (stored and len(stored["held_out"])):
+            hashes = stored or eval_rows_of(self._rebuilt())
+            accounts += self._select(self._read("data") + self._read("instruct_data"), hashes["held_out"])
+        return accounts
+
+    def _read(self, setting: str) -> list[Account]:
+        return read_accounts(self.args, self.tokenizer, getattr(self.args.data, setting), setting)
+
+    def _vouch_for(self, accounts: list[Account]) -> None:
+        """For eval files of which the run has no hashes: it is older than those, or had `no_eval`."""
+        if "data.eval_instruct_data" in self.given:
+            return
+        files = [path for account in accounts for path in account.spec.files]
+        if Path.cwd() not in self.saved.origin.folders and not all(path.is_absolute() for path in files):
+            self._rebuilt()  # only the training data can show that this is the run's folder
+        names = ", ".join(str(path.absolute()) for path in files)
+        logger.warning(f"The run did not store what its eval data held, so {names} cannot be checked")
+
+    def _rebuilt(self) -> Datasets:
+        """The run's split, made again with its own settings and tokenizer."""
+        own = run_settings(self.saved.origin.run_dir, {})
+        places = {key.removeprefix("data."): self._place(key) for key in PLACES}
+        own = replace(own, data=replace(own.data, **places), cache_dir=self.args.cache_dir)
+        datasets = load_datasets(own, replace(self.saved, settings=own).tokenizer())
+        if datasets.fingerprint != self.saved.origin.fingerprints.get(TRAINING_DATA):
+            raise UserError(f"The training data, as seen from {Path.cwd()}, has changed since the run")
+        return datasets
+
+    def _select(self, accounts: list[Account], hashes: np.ndarray) -> list[Account]:
+        """Each row as often as the run had it. `seq_len` is applied afterwards, so it moves no row."""
+        wanted = Counter(hashes[:, 0].tolist())
+        masks = [_take(account.source.cached.rows["content"], wanted) for account in accounts]
+        names = ", ".join(account.spec.name for account in accounts)
+        if wanted.total():
+            raise UserError(
+                f"As seen from {Path.cwd()}, {names} has lost or changed {wanted.total():,} of the "
+                f"{count_of(len(hashes), 'row')} that the run evaluated on"
+            )
+        pairs = list(zip(accounts, masks, strict=True))
+        added = sum(int((~mask).sum()) for account, mask in pairs if account.spec.is_eval)
+        if added:
+            logger.warning(f"Leaving out {count_of(added, 'row')} added to {names}. --data scores them too")
+        found = hashes_of([account.source.cached.rows[mask] for account, mask in pairs])
+        has_own_template = not any(key.startswith("chat_template") for key in self.given)
+        if has_own_template and not np.array_equal(np.sort(found[:, 1]), np.sort(hashes[:, 1])):
+            logger.warning(f"Rows of {names} give other tokens or weights than they did in the run")
+        return [self._narrowed(account, mask) for account, mask in pairs if mask.any()]
+
+    def _narrowed(self, account: Account, keep: np.ndarray) -> Account:
+        spec, source, _ = account
+        if spec.is_eval and keep.all():
+            return account
+        name = spec.name if spec.is_eval else f"{spec.name} (held out)"
+        chosen = select_rows(whole_source(name, False, source.files, source.cached), keep)
+        fitted, long_rows = fit_source(chosen, self.args.seq_len, self.args.data.too_long)
+        notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
+        spec = spec._replace(name=name, setting="eval_instruct_data", left_out=[])
+        return Account(spec, fitted, notes + long_rows)
+
+
+def _take(contents: np.ndarray, wanted: Counter[int]) -> np.ndarray:
+    """Whether each row is wanted. Those that are taken are counted off."""
+    keep = np.isin(contents, np.fromiter(wanted, np.uint64))
+    for index in np.flatnonzero(keep):
+        content = int(contents[index])
+        if wanted[content]:
+            wanted[content] -= 1
+        else:
+            keep[index] = False
+    return keep
