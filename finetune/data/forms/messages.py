@@ -26,7 +26,10 @@ def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> l
     messages = []
     for number, item in enumerate(raw, 1):
         if not is_renamed and _is_ours(item):  # as most are
-            messages.append(item | {"weight": 1} if item["role"] == "assistant" else dict(item))
+            message = {"role": item["role"], "content": item["content"]}
+            if item["role"] == "assistant":
+                message["weight"] = 1
+            messages.append(message)
             continue
         try:
             for written in _in_openai_form(item, columns, notes):
