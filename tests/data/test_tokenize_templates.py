@@ -171,7 +171,11 @@ def test_splitting_is_counted_limited_and_can_be_switched_off(tmp_path):
         ("smollm2", CHATS["reasoning"], "`reasoning_content`"),
         ("smollm2", ([user("Hi?") | {"name": "Ann"}, reply("Yes.")], []), "a message's `name`"),
         ("llama3_1", ([user("Hi?"), calls("a", text="Wait.")], TOOLS), "the text beside `tool_calls`"),
-        ("deepseek_r1_distill", CHATS["inline"], "the reasoning before `</think>`"),
+        (
+            "deepseek_r1_distill",
+            ([user("Hi?"), reply("Say </think>.")], []),
+            "the reasoning before `</think>`",
+        ),
         ("phi3", ([user("Hi?"), reply("Oh."), result("a", "4"), reply("4")], []), "a `tool` result"),
         ("smolvlm", CHATS["single"], "a `user` message"),
     ],

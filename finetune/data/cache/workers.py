@@ -16,6 +16,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from finetune.errors import UserError
+
 MAX_WORKERS = 8  # each holds a tokenizer
 
 Task = TypeVar("Task")
@@ -77,12 +79,15 @@ def _ask(worker: subprocess.Popen, message: Any) -> Any:
     try:
         pickle.dump(message, worker.stdin)
         worker.stdin.flush()
-        return pickle.load(worker.stdout)
+        answer = pickle.load(worker.stdout)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):
         raise RuntimeError(
             f"A tokenising process ended with code {worker.wait()}. "
             "Its error is above; if there is none, the system killed it, probably for lack of memory."
         ) from None
+    if isinstance(answer, UserError):
+        raise answer
+    return answer
 
 
 def _serve() -> None:
@@ -95,7 +100,10 @@ def _serve() -> None:
         while True:
             pickle.dump(answer, answers)
             answers.flush()
-            answer = function(pickle.load(sys.stdin.buffer))
+            try:
+                answer = function(pickle.load(sys.stdin.buffer))
+            except UserError as error:  # the parent reports it
+                answer = error
 
 
 if __name__ == "__main__":

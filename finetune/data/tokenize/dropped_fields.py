@@ -37,14 +37,18 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
     marked, marked_tools, expected = _marked(messages, tools)
     anywhere: set[str] = set()
     in_replies: set[str] = set()
-    for text, replies in finder.parts(marked, marked_tools):
+    for text, replies, _ in finder.parts(marked, marked_tools):
         anywhere.update(MARKS.findall(text))
         for start, end in replies:
             in_replies.update(MARKS.findall(text, start, end))
     for text, (field, trained) in expected.items():
         found = in_replies if trained else anywhere
         if text not in found:
-            mend = "Give each call a reply of its own" if field == LATER_CALLS else "Remove that from the row"
+            mend = "Remove that from the row"
+            if field == LATER_CALLS:
+                mend = "Give each call a reply of its own"
+            elif "reasoning" in field and finder.header.rstrip().endswith("</think>"):
+                mend = "Switch reasoning on in `chat_template_kwargs`, remove it from the row"
             raise RowError(f"The chat template drops {field}. {mend}, or {USE_CHATML}.")
 
 

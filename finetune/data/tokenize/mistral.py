@@ -106,12 +106,15 @@ class MistralTokenizer:
 
     def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> list[Message]:
         self._refuse_what_is_dropped(messages, tools)
+        if self.version in (2, 3) and any(message.get("tool_calls") for message in messages):
+            self._check_early_calls(messages, notes)
         self._note_control_text([messages, tools], notes)
         renumbered = with_mistral_call_ids(messages)
         if renumbered is not messages and 3 <= self.version < 13:  # other versions write no ids
             notes.add(RENUMBERED)
         messages = join_replies(renumbered, "\n\n", notes)
         if any(self._cannot_be_history(message) for message in messages):
+            self._refuse_what_is_dropped(messages, tools)  # joining may have put text beside calls
             notes.add(TEXT_BESIDE_CALLS)
         if self.holds_reasoning and any(is_trained(m) and "</think>" in m["content"] for m in messages):
             notes.add(TAGS_AS_TEXT)
@@ -140,6 +143,15 @@ class MistralTokenizer:
                 refuse("the results of parallel calls")
             if self._cannot_be_history(message) and not is_trained(message):
                 refuse("text beside `tool_calls` in a reply that is not trained")
+
+    def _check_early_calls(self, messages: list[Message], notes: set[str]) -> None:
+        from finetune.data.tokenize.mistral_calls import EARLIER_CALLS, has_unseen_calls, refuse_repeated_keys
+
+        if self.version == 2 and has_unseen_calls(messages):
+            notes.add(EARLIER_CALLS)
+        for message in messages:
+            if message["role"] == "tool":
+                refuse_repeated_keys(message["content"])
 
     def _note_control_text(self, value: Any, notes: set[str]) -> None:
         if holds_text(value, self._control_text):

@@ -1,15 +1,10 @@
 """Conversations that show how a template treats tools, and a history that grows."""
 
-from finetune.data.tokenize.jinja import ChatTemplate
+from finetune.data.tokenize.jinja import PROBE_TOOL, ChatTemplate
 from finetune.data.types import Message, RowError, Tools
 
 
 def tool_probe(call_id: str) -> tuple[list[Message], Tools]:
-    schema = {
-        "type": "object",
-        "properties": {"x": {"type": "string", "description": "X"}},
-        "required": ["x"],
-    }
     call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"x": "1"}}}
     messages: list[Message] = [
         {"role": "user", "content": "Ask"},
@@ -17,8 +12,7 @@ def tool_probe(call_id: str) -> tuple[list[Message], Tools]:
         {"role": "tool", "content": "Result", "tool_call_id": call_id},
         {"role": "assistant", "content": "Answer"},
     ]
-    tool = {"type": "function", "function": {"name": "f", "description": "F", "parameters": schema}}
-    return messages, [tool]
+    return messages, [PROBE_TOOL]
 
 
 def needs_mistral_ids(template: ChatTemplate) -> bool:

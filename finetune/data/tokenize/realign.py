@@ -2,17 +2,23 @@
 
 import re
 from os.path import commonprefix
-from typing import Any
 
 from finetune.data.tokenize.jinja import MARK, USE_CHATML, ChatTemplate, opens_thought
+from finetune.data.tokenize.shared import any_of
 from finetune.data.types import Message, RowError, Tools
 
 GEMMA_OPENS = "<|channel>thought\n"
 GEMMA_CLOSES = "<channel|>"
+COHERE_EMPTY = "<|START_THINKING|><|END_THINKING|>"
+THOUGHT_TAGS = any_of(["<think>", "</think>", GEMMA_OPENS, GEMMA_CLOSES, COHERE_EMPTY])
+WORD = re.compile(r"<[^<>\s]+>|\w+|\S")  # whole tags, since `<think>` and `</think>` share nothing
 
 
-def realigned_reply(template: ChatTemplate, messages: list[Message], tools: Tools) -> str:
-    """For a reply that changes the text before it: compare only what follows the previous message."""
+def realigned_reply(template: ChatTemplate, messages: list[Message], tools: Tools, unwanted: str) -> str:
+    """For a reply that changes the text before it: compare only what follows the previous message.
+
+    `unwanted` is a header that may stand before the reply, though its prompt has none.
+    """
     *history, reply = messages
     previous = history[-1]
     history = _with_marked_end(history)
@@ -23,11 +29,12 @@ def realigned_reply(template: ChatTemplate, messages: list[Message], tools: Tool
             f"The chat template drops the message before a reply. To keep it, {USE_CHATML}.",
             f"a {previous['role']} message",
         )
-    # Compare whole tags and words: `<think>` and `</think>` share nothing.
-    words: list[Any] = [re.findall(r"<[^<>\s]+>|\w+|.", text, re.DOTALL) for text in (header, rest)]
-    shared = len("".join(commonprefix(words)))
-    only_in_prompt = header[shared:]
-    rest = rest[shared:]
+    only_in_prompt, rest = _after_shared_words(header, rest)
+    if THOUGHT_TAGS.sub("", only_in_prompt).strip():
+        plain = {"role": "assistant", "content": MARK}
+        plain_header = template.render([*history, plain], tools).rpartition(MARK)[0].rpartition(MARK)[2]
+        rest = _without_own_header(rest, header, plain_header)
+    rest = rest.removeprefix(unwanted)
     if opens_thought(header):
         closing = "\n</think>\n\n" if header.endswith("\n") else "</think>"
         return rest if "</think>" in rest else closing + rest
@@ -41,6 +48,40 @@ def realigned_reply(template: ChatTemplate, messages: list[Message], tools: Tool
             f"the prompt ends with {header[-60:]!r}",
         )
     return rest
+
+
+def _after_shared_words(header: str, text: str) -> tuple[str, str]:
+    """What is left of each after their common start. The white space between its words may differ."""
+    ends = 0, 0
+    for ours, theirs in zip(WORD.finditer(header), WORD.finditer(text), strict=False):
+        if ours[0] != theirs[0]:
+            break
+        ends = ours.end(), theirs.end()
+    header = header[ends[0] :]
+    text = text[ends[1] :]
+    shared = len(commonprefix([_leading_space(header), _leading_space(text)]))
+    return header[shared:], text[shared:]
+
+
+def _leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
+
+
+def _without_own_header(rest: str, header: str, plain_header: str) -> str:
+    """The prompt has words that the reply's header lacks. That header must still end as the prompt does."""
+    _, own = _after_shared_words(header, plain_header)
+    own = THOUGHT_TAGS.split(own)[0]
+    words = WORD.findall(own)
+    if not words:
+        return rest
+    ends_alike = WORD.findall(THOUGHT_TAGS.sub("", header))[-1] == words[-1]
+    if not (ends_alike and rest.startswith(own.rstrip())):
+        raise RowError(
+            "The chat template writes one header in its prompt and another before a reply, so the reply's "
+            f"start is unclear. Make them the same, or {USE_CHATML}.",
+            f"{header[-60:]!r} and {plain_header[-60:]!r}",
+        )
+    return _after_shared_words(own, rest)[1]
 
 
 def _with_marked_end(history: list[Message]) -> list[Message]:

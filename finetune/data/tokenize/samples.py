@@ -15,11 +15,12 @@ class Part(NamedTuple):
 
     text: str
     replies: list[tuple[int, int]]
+    indices: list[int]  # of those replies among the messages
 
 
 def samples_of(part: Part, vocabulary: Vocabulary) -> list[Sample]:
     """Trains each `start:end` span of the text after the tokens that `text[:start]` has on its own."""
-    text, replies = part
+    text, replies, _ = part
     cuts = sorted({0, *(found.start() for found in vocabulary.boundary.finditer(text))})
     pieces = [vocabulary.encode(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
     offsets = [0, *accumulate(map(len, pieces))]

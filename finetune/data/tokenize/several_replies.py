@@ -37,9 +37,10 @@ class SeveralReplies:
             text = prompt + reply
             home = next((part for part in parts if part.text.startswith(text)), None)
             if home is None:
-                home = Part(text, [])
+                home = Part(text, [], [])
                 parts.append(home)
             home.replies.insert(0, (len(prompt), len(text)))
+            home.indices.insert(0, index)
         return parts[::-1]
 
     def _in_one_render(self, messages: list[Message], tools: Tools, trained: list[int]) -> Part | None:
@@ -58,7 +59,7 @@ class SeveralReplies:
             if not stop:
                 return None
             replies.append((start, stop.end()))
-        return Part(text[: replies[-1][1]], replies)
+        return Part(text[: replies[-1][1]], replies, trained)
 
     @cached_property
     def _only_appends(self) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -44,15 +44,16 @@ def holds_text(value: Any, pattern: re.Pattern[str]) -> bool:
     return bool(pattern.search("\0".join(strings_in(value))))
 
 
-def strings_in(value: Any) -> Iterator[str]:
+def strings_in(value: Any) -> list[str]:
     """Every string in nested lists and dicts, keys included."""
-    pending = [value]
-    while pending:
-        item = pending.pop()
+    strings = []
+    items = [value]
+    for item in items:  # grows as we go
         if isinstance(item, str):
-            yield item
+            strings.append(item)
         elif isinstance(item, dict):
-            pending += item
-            pending += item.values()
+            items += item
+            items += item.values()
         elif isinstance(item, list):
-            pending += item
+            items += item
+    return strings

@@ -22,6 +22,7 @@ from finetune.data.tokenize.jinja import (
     text_after,
     text_after_call,
 )
+from finetune.data.tokenize.lost_text import check_no_text_lost
 from finetune.data.tokenize.replies import ReplyFinder
 from finetune.data.tokenize.samples import samples_of
 from finetune.data.tokenize.shared import CONTROL_TEXT, any_of, fingerprint, holds_text
@@ -113,9 +114,12 @@ class TemplateTokenizer:
 
     @cached_property
     def _wants_thoughts_apart(self) -> bool:
-        from finetune.data.tokenize.inline_thoughts import wants_thoughts_apart
-
-        return wants_thoughts_apart(self.template)
+        habits = self.finder.thought_habits
+        if (
+            "</think>" in self.vocabulary.controls
+        ):  # escaped in a row's text, so the template would not see it
+            return habits.doubles or habits.keeps_apart or not habits.keeps_inline
+        return habits.doubles
 
     @cached_property
     def _needs_mistral_ids(self) -> bool:
@@ -133,10 +137,10 @@ class TemplateTokenizer:
             if renumbered is not messages:
                 notes.add(RENUMBERED)
             messages = renumbered
-        if any("</think>" in message["content"] for message in messages) and self._wants_thoughts_apart:
+        if any("</think>" in message["content"] for message in messages):
             from finetune.data.tokenize.inline_thoughts import move_thoughts
 
-            messages = move_thoughts(messages, notes)
+            messages = move_thoughts(messages, self._wants_thoughts_apart, notes)
         if (
             any(message["role"] == "tool" for message in messages)
             and "<tool_response>" in self.template.source
@@ -166,6 +170,7 @@ class TemplateTokenizer:
             check_nothing_dropped(self.finder, messages, tools)
             if len(self._checked_shapes) < 100_000:
                 self._checked_shapes.add(shape)
+        check_no_text_lost(parts, messages, tools, notes)
         samples = [sample for part in parts for sample in samples_of(part, self.vocabulary)]
         if len(samples) > 1:
             from finetune.data.tokenize.splitting import keep_parts

@@ -8,12 +8,24 @@ import numpy as np
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-WORD_START = re.compile(r"(?<=[!-~])(?= )")  # before a space that follows a visible ASCII character
+# A space after a visible ASCII character. A pattern that begins with a literal is found several times faster.
+WORD_START = re.compile(r" (?<=[!-~] )")
 MAX_WORDS = 300_000
 MAX_WORD_LENGTH = 40
 
 
-class WordCache(dict[str, bytes]):
+class WordCache:
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.first_words = Words(encode)
+        self.later_words = Words(lambda word: encode(" " + word))
+
+    def encode(self, text: str) -> np.ndarray:
+        first, *later = WORD_START.split(text)
+        ids = self.first_words[first] + b"".join(map(self.later_words.__getitem__, later))
+        return np.frombuffer(ids, np.int32)
+
+
+class Words(dict[str, bytes]):
     """Word -> its ids, as the bytes of int32s."""
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
@@ -26,9 +38,6 @@ class WordCache(dict[str, bytes]):
                 self.clear()
             self[word] = ids
         return ids
-
-    def encode(self, text: str) -> np.ndarray:
-        return np.frombuffer(b"".join(map(self.__getitem__, WORD_START.split(text))), np.int32)
 
 
 def words_are_independent(backend: tokenizers.Tokenizer) -> bool:

@@ -1,0 +1,237 @@
+"""Jinja's sandbox, with limits on time and size. A template is a program that comes with a download.
+
+The template checks the limits itself, through a filter that we put into its syntax tree. A timer's signal
+would not do: only the main thread gets it, and not in the middle of one huge allocation.
+"""
+
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+# For one render. Real ones take milliseconds, and build a few times their conversation's size.
+MAX_SECONDS = 5
+MAX_LENGTH = 100_000_000  # characters of one text
+MAX_BYTES = 1_000_000_000  # of all its values together
+MAX_DIGITS = 10_000
+
+WIDENING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}  # to the size of an argument
+INDENTING = {"indent", "expandtabs", "wordwrap", "tojson"}  # each character may get an argument's width
+GROWING = WIDENING | INDENTING | {"replace", "join", "format"}
+DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class LimitError(Exception):
+    """Its text completes "The chat template ..."."""
+
+
+class Meter(threading.local):
+    """What this thread's render has spent."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.bytes = 0
+        self.slow_from = time.monotonic() + 0.05  # CPU time costs a system call, so only slow renders ask
+        self.cpu_limit: float | None = None
+
+    def check_time(self) -> None:
+        """Counts CPU time, so that a busy or suspended machine changes nothing."""
+        self.slow_from = time.monotonic() + 0.05
+        if self.cpu_limit is None:
+            self.cpu_limit = time.thread_time() + MAX_SECONDS
+        elif time.thread_time() > self.cpu_limit:
+            raise LimitError(f"runs for more than the limit of {MAX_SECONDS} seconds")
+
+
+METER = Meter()
+
+
+@jinja2.pass_context  # or Jinja would run it on constants once, while it compiles
+def _timed(context: Context, value: Any) -> Any:
+    if time.monotonic() > METER.slow_from:
+        METER.check_time()
+    return value
+
+
+@jinja2.pass_context
+def _metered(context: Context | None, value: Any) -> Any:
+    size = sys.getsizeof(value)
+    METER.bytes += size
+    if size > MAX_LENGTH and isinstance(value, str):
+        _check_length(len(value))
+    if METER.bytes > MAX_BYTES:
+        raise LimitError(f"builds more than the limit of {MAX_BYTES:,} bytes")
+    if time.monotonic() > METER.slow_from:
+        METER.check_time()
+    return value
+
+
+@jinja2.pass_context
+def _measured(context: Context, value: Any) -> Any:
+    """`[x, x]` is small, but prints as twice `x`."""
+    _check_length(_printed_length(value))
+    return value
+
+
+def _printed_length(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return len(value) + sum(map(_printed_length, _metered(None, value)))
+    return 1
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_LENGTH:
+        raise LimitError(f"builds a text or list longer than the limit of {MAX_LENGTH:,} characters")
+
+
+def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Refuses a filter or a string's method before it allocates."""
+    widths = [len(value) if isinstance(value, str) else value for value in arguments]
+    width = max((value for value in widths if isinstance(value, int)), default=0)
+    if name in WIDENING:
+        _check_length(width * 100)  # no real width is near a million, and a list's item takes many bytes
+    elif name in INDENTING and width:
+        _check_length(_printed_length(subject) * width)
+    elif name == "replace" and len(arguments) > 1:
+        _check_length(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
+    elif name == "join":
+        _check_length(_printed_length(subject) + len(subject) * width)
+    elif name == "format":
+        widths = re.findall(r"[%:][^%{}\s\d]{0,4}(\d+)", str(subject))
+        _check_length(sum(map(int, widths)) + str(subject).count("*") * width)
+
+
+def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = 1 if hasattr(function, "jinja_pass_arg") else 0  # some get a context before their subject
+
+    @wraps(function)
+    def limited(*args: Any, **kwargs: Any) -> Any:
+        subject, *arguments = args[first:]
+        if name == "join":
+            subject = list(subject)
+        _check_growth(name, subject, [*arguments, *kwargs.values()])
+        return function(*args[:first], subject, *arguments, **kwargs)
+
+    return limited
+
+
+class AddMeters(NodeTransformer):
+    """Meters each turn of a loop, and each value that the template builds."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.body.insert(0, nodes.ExprStmt(_through("timed", nodes.Const(None))))
+            node.test = node.test and _through("timed", node.test)
+        elif isinstance(node, nodes.Concat):  # `~` joins all its operands at once
+            node.nodes = [_through("metered", operand) for operand in node.nodes]
+        elif isinstance(node, nodes.Filter | nodes.Call) or _is_slice(node):
+            return _through("metered", node)
+        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and _may_repeat(node):
+            return _through("measured", node)
+        return node
+
+    def visit_Add(self, node: nodes.Add) -> nodes.Node:
+        """Meters are a large part of a render's cost. In `a + 'b' + c`, the first sum needs none."""
+        inner = node.left
+        self.generic_visit(node)
+        if isinstance(inner, nodes.Add) and nodes.Const in (type(inner.left), type(inner.right)):
+            node.left = inner
+        return _through("metered", node)
+
+    def visit_CallBlock(self, node: nodes.CallBlock) -> nodes.Node:
+        self.generic_visit(node)
+        node.call = node.call.node  # type: ignore[assignment]  # Jinja needs the bare call here
+        return node
+
+
+def _is_slice(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+
+
+def _may_repeat(literal: nodes.Node) -> bool:
+    return sum(name.ctx == "load" for name in literal.find_all(nodes.Name)) > 1
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None)
+
+
+class LimitedEnvironment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["*", "**", "%"])
+
+    def __init__(self, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
+        super().__init__(**options)
+        del self.globals["lipsum"]  # writes any amount of filler in one call
+        self.filters |= filters | {"timed": _timed, "metered": _metered, "measured": _measured}
+        for name in GROWING & self.filters.keys():
+            self.filters[name] = _limited_filter(name, self.filters[name])
+
+    def limited_template(self, source: str) -> jinja2.Template:
+        """Call `METER.reset()` before each render."""
+        tree = AddMeters().visit(self.parse(source))
+        template = self.from_string(tree.set_environment(self).set_lineno(1))
+        template.globals = dict(template.globals)  # each render copies them, which is slow from a ChainMap
+        return template
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        """Joins the output of a template, a macro or a block."""
+        kept = []
+        length = 0
+        for piece in pieces:
+            kept.append(piece)
+            length += len(piece)
+            if length > MAX_LENGTH:
+                break
+        _check_length(length)
+        return "".join(kept)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            if isinstance(left, str):
+                _check_growth("format", left, list(right) if isinstance(right, tuple) else [right])
+        elif isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits * 3 > MAX_DIGITS * 10:  # ten bits make three digits
+                raise LimitError(f"computes a number longer than the limit of {MAX_DIGITS:,} digits")
+        elif isinstance(right, int):
+            _check_length(_printed_length(left) * right)
+        elif isinstance(left, int):
+            _check_length(_printed_length(right) * left)
+        return _metered(context, super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        text = getattr(function, "__self__", None)
+        if isinstance(text, str) and function.__name__ == "join" and args:
+            args = (list(args[0]), *args[1:])
+            _check_growth("join", args[0], [text])
+        elif isinstance(text, str) and function.__name__ in GROWING:
+            _check_growth(function.__name__, text, [*args, *kwargs.values()])
+        return super().call(context, function, *args, **kwargs)
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        wrapper = super().wrap_str_format(value)
+        if wrapper:
+            _check_growth("format", value.__self__, [])
+        return wrapper
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role` is most of what a template does. Jinja gets there by way of an exception."""
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
