@@ -120,6 +120,11 @@ def test_reasoning_fills_the_empty_thought_that_a_template_gives_every_reply(tmp
         assert trained(tokenizer, user("Capital?"), answer) == ["<think>Recall.</think>Paris.<|im_end|>"]
 
 
+def test_tags_that_a_template_only_mentions_are_no_thought_of_its_own(tmp_path):
+    tokenizer = own(tmp_path, "Reason in <think> and </think>." + TEMPLATE)
+    assert trained(tokenizer, user("Capital?"), INLINE) == [INLINE["content"] + "<|im_end|>"]
+
+
 def test_a_second_thought_is_never_trained_unseen(tmp_path):
     folder = real_folder(tmp_path, "qwen3_8")
     notes = set()

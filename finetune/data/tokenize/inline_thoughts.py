@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from finetune.data.tokenize.jinja import HELLO, MARK, ChatTemplate, for_template, opens_thought, render_probe
+from finetune.data.tokenize.jinja import MARK, ChatTemplate, for_template, opens_thought, render_probe
 from finetune.data.types import Message
 
 MOVED = "reasoning in `<think>` tags moved to where the chat template wants it"
@@ -36,8 +36,10 @@ class Habits(NamedTuple):
 def habits_of(template: ChatTemplate) -> Habits:
     apart = for_template({"role": "assistant", "content": "Yes", "reasoning_content": MARK})
     inline = {"role": "assistant", "content": f"<think>\n{MARK}\n</think>\n\nYes"}
-    written_apart = render_probe(template, [HELLO, apart])
-    written_inline = render_probe(template, [HELLO, inline])
+    # Only what follows the question counts: SmolLM3's system prompt mentions the tags.
+    question = {"role": "user", "content": "Question" + MARK}
+    written_apart = render_probe(template, [question, apart]).partition(MARK)[2]
+    written_inline = render_probe(template, [question, inline]).partition(MARK)[2]
     writes_thoughts = MARK in written_apart or "</think>" in written_apart
     return Habits(
         keeps_apart=MARK in written_apart,
@@ -71,6 +73,6 @@ def with_thought(prompt: str, reply: str, thought: str, habits: Habits) -> str:
     if empty and opens_thought(prompt):
         return thought + reply
     cuts_thoughts = not (habits.keeps_apart or habits.keeps_inline)  # so its model writes them in tags
-    if cuts_thoughts and not prompt.rstrip().endswith("</think>"):
+    if cuts_thoughts and not prompt.rstrip().endswith(("</think>", "</think")):  # RWKV's omits the `>`
         return f"<think>\n{thought}\n</think>\n\n{reply}"
     return reply
