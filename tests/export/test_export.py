@@ -36,8 +36,11 @@ def test_every_family_comes_back_the_same_in_shards(tmp_path, family):
     index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     shards = {path.name: load_file(path) for path in out.glob("*.safetensors")}
     assert index == {key: name for name, tensors in shards.items() for key in tensors}
-    assert index.keys() == load_file(source / "model.safetensors").keys()  # so a tied head is left out
-    assert all(sum(tensor.nbytes for tensor in tensors.values()) <= 1e5 for tensors in shards.values())
+    # So a tied head is left out. Fused experts are written stacked, however they were stored.
+    differing = index.keys() ^ load_file(source / "model.safetensors").keys()
+    assert all(".experts." in key and read_args(source).own_blocks for key in differing)
+    for tensors in shards.values():
+        assert len(tensors) == 1 or sum(tensor.nbytes for tensor in tensors.values()) <= 1e5
 
 
 def test_a_config_that_would_describe_another_model_is_refused():
