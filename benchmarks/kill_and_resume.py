@@ -49,6 +49,7 @@ CASES: list[tuple[int, bool, dict[str, Any]]] = [  # ranks, whether there is a s
 LOCAL_FAULTS = ["SIGKILL", "SIGTERM", "SIGHUP", "full disk"]
 STORE_FAULTS = ["store errors", "store outage"]
 HANG_SECONDS = 120
+IMPORTED = "imported.txt"
 DIFFER = "runs that differ from the unbroken one"
 
 
@@ -79,6 +80,9 @@ def _rank(rank: int, ranks: int, meeting: Path, words: list[str], pipe: int) -> 
         if rank == 0:
             print("Joined")
         run_command(train.train, "train.py", words)
+    if rank == 0:
+        with suppress(OSError):  # the disk may be "full"
+            meeting.with_name(IMPORTED).write_text(" ".join(sys.modules))
 
 
 class Start:
@@ -220,15 +224,20 @@ def break_one_run(
     return counts
 
 
+def _import_what_the_forks_did(folder: Path) -> None:
+    """Or imports would take most of each start's time."""
+    for name in [*(folder / IMPORTED).read_text().split(), "finetune.run.resume", "finetune.run.mirror"]:
+        with suppress(ImportError):  # some modules are made at run time
+            importlib.import_module(name)
+    gc.freeze()
+
+
 def kill_and_resume(
     folder: Path, faults: int, seed: int, cases: list = CASES, store: StoreFaults | None = None
 ) -> Counter[str]:
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")  # CUDA does not survive a fork
     torch.set_num_threads(1)
-    run_training(tiny_args(folder / "warm", max_steps=1))  # so that a fork has little left to import
-    for module in ("run.resume", "run.mirror", "ranks.fsdp", "ranks.layouts"):
-        importlib.import_module(f"finetune.{module}")
-    gc.freeze()
+    run_training(tiny_args(folder / "warm", max_steps=1))
 
     draw, counts, unbroken = random.Random(seed), Counter[str](), {}
     while counts["faults"] < faults:
@@ -237,12 +246,13 @@ def kill_and_resume(
         settings = COMMON | settings | {"run_dir": folder / "run"}
         if index not in unbroken:
             unbroken[index] = finish(ranks, settings)
+            _import_what_the_forks_did(folder)
         if has_store:
             settings["ckpt_store"] = f"s3://runs/{counts['runs']}"
         counts.update(break_one_run(ranks, settings, faults - counts["faults"], draw, store or StoreFaults()))
         counts["runs"] += 1
         counts[DIFFER] += finish(ranks, settings) != unbroken[index]
-        print(f"{counts['faults']} faults over {counts['runs']} runs; {counts[DIFFER]} differ", flush=True)
+        print(", ".join(f"{what}: {count}" for what, count in sorted(counts.items())), flush=True)
     return counts
 
 
@@ -269,5 +279,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         result = with_a_store(Path(scratch), options.faults, options.seed)
-    print("\n".join(f"{count:4} {what}" for what, count in sorted(result.items())))
     raise SystemExit(bool(result[DIFFER]))

@@ -21,6 +21,7 @@ from finetune.commands.cv import command as cv_command
 from finetune.language.task import LanguageTask
 from finetune.ranks.distributed import get_world_size
 from finetune.run.checkpointer import Checkpointer
+from finetune.run.folder import read_metrics
 from tests.run.test_resume import after_step, assert_identical, steps_saved
 from tests.test_utils import REPO, TINY_CONFIG, as_launched, run_training, tiny_args
 
@@ -105,6 +106,26 @@ def _pipe_closes(rank):
 def test_two_ranks_outlive_their_pipe_and_save_when_one_is_hung_up_on(tmp_path):
     codes, _ = run_with(_pipe_closes, tmp_path, ranks=2)
     assert codes == [128 + signal.SIGHUP] * 2 and steps_saved(tmp_path / "run") == [2]
+
+
+def _torchrun(words):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    meeting = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    with _pipe_closes(rank=0):
+        import_module("torch.distributed.run").main([*meeting.split(), *map(str, words)])
+
+
+def test_torchrun_with_a_closed_pipe_passes_a_hang_up_on(tmp_path):
+    words = [REPO / "train.py", TINY_CONFIG, "--run_dir", tmp_path, "--max_steps", 1000, "--no_eval"]
+    launcher = multiprocessing.get_context("forkserver").Process(target=_torchrun, args=(words,))
+    launcher.start()
+    while launcher.is_alive() and not read_metrics(tmp_path, "train"):
+        launcher.join(0.05)
+    assert launcher.is_alive()
+    os.kill(launcher.pid, signal.SIGHUP)
+    launcher.join()
+    last_step = read_metrics(tmp_path, "train")[-1]["step"]
+    assert last_step < 1000 and steps_saved(tmp_path) == [last_step]
 
 
 def test_a_closed_pipe_does_not_cost_eval_its_file(tmp_path, unbroken):
