@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A new folder each time, so the demo can be run again.
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+LOWEST := .venv-lowest/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu test-lowest lint
 
 demo: .venv/.installed
 	$(BIN)/python example/orders.py runs/demo-data
@@ -16,6 +17,13 @@ test: .venv/.installed-dev
 # Side by side, as most of their time is spent compiling.
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m gpu -n 4
+
+# A training, a resume and an export, with the oldest versions that pyproject.toml allows.
+test-lowest: .venv-lowest/.installed
+	$(LOWEST)/python example/orders.py runs/demo-data
+	$(LOWEST)/python train.py example/demo.yaml --run_dir $(DEMO_RUN) --no_eval --max_steps 1
+	$(LOWEST)/python train.py example/demo.yaml --run_dir $(DEMO_RUN) --no_eval --max_steps 2
+	$(LOWEST)/python -m finetune export $(DEMO_RUN) $(DEMO_RUN)/merged
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -31,4 +39,10 @@ lint: .venv/.installed-dev
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps trl==1.20.0  # the tests read only its chat templates
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	$(LOWEST)/python tests/lowest.py > .venv-lowest/requirements.txt
+	$(LOWEST)/pip install --quiet --no-compile -r .venv-lowest/requirements.txt
 	touch $@

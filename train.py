@@ -50,9 +50,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         with together():
             args = checked_copy(args)
             tracker_names = parts.import_extras(args)
-        mirror = parts.open_mirror(args)
-        run_dir = parts.lock_run_dir(args, own_stack)
-        earlier = parts.find_earlier(args, run_dir, mirror)
+        run_dir, mirror, earlier = parts.open_run(args, own_stack)
         args, hub_commit, date = hidden_inputs(args, earlier)
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`

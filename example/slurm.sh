@@ -18,8 +18,11 @@
 set -euo pipefail
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
+# Time to save after a signal. PyTorch 2.11 ignores it, and allows 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=570
+
 # One torchrun on each machine starts a rank for each GPU.
 srun --cpus-per-task "$SLURM_CPUS_ON_NODE" \
-    torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --shutdown-timeout 570 \
+    torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu \
     --rdzv-backend c10d --rdzv-endpoint "$first_node:29400" --rdzv-id "$SLURM_JOB_ID" \
     train.py "$@"

@@ -11,16 +11,33 @@ from simple_parsing.helpers import Serializable
 from finetune.data_args import DataArgs
 from finetune.errors import SettingError
 
+# Far above real use. Past them, planning a run would not end, or a number would overflow.
+MAX_SEQ_LEN = 2**24
+MAX_PACKS = 2**16
+MAX_STEP_TOKENS = 2**28
+MAX_EPOCHS = 100_000
+MAX_COUNT = 10**15
+MAX_RANKS = 2**16
+MAX_LORA_RANK = 2**14
+MAX_SEED = 2**64 - 1
+SMALLEST, LARGEST = 1e-30, 1e30  # for what is computed in fp32
+
 
 def require(holds: bool, key: str, problem: str) -> None:
     if not holds:
         raise SettingError(key, problem)
 
 
-def require_at_least(group: object, least: int, *keys: str, prefix: str = "") -> None:
+def require_at_least(group: object, least: float, *keys: str, prefix: str = "") -> None:
     for key in keys:
         value = getattr(group, key)
         require(value is None or value >= least, prefix + key, f"must be at least {least}, not {value}")
+
+
+def require_at_most(group: object, most: float, *keys: str, prefix: str = "") -> None:
+    for key in keys:
+        value = getattr(group, key)
+        require(value is None or value <= most, prefix + key, f"must be at most {most:,}")
 
 
 @dataclass
@@ -35,6 +52,9 @@ class LoraArgs:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "rank", prefix="lora.")
         require(self.scaling > 0, "lora.scaling", "must be above 0")
+        require_at_most(self, MAX_LORA_RANK, "rank", prefix="lora.")
+        require_at_least(self, SMALLEST, "scaling", prefix="lora.")
+        require_at_most(self, LARGEST, "scaling", prefix="lora.")
         require(0 <= self.dropout < 1, "lora.dropout", "must be at least 0 and below 1")
         for key in ("dropout", "target_modules", "train_tokens"):
             require(
@@ -57,6 +77,9 @@ class OptimArgs:
     def __post_init__(self) -> None:
         require_at_least(self, 0, "lr", "weight_decay", prefix="optim.")
         require(self.eps > 0, "optim.eps", "must be above 0")
+        require_at_least(self, SMALLEST, "eps", prefix="optim.")
+        require_at_most(self, LARGEST, "lr", "eps", prefix="optim.")
+        require_at_most(self, 10**6, "weight_decay", prefix="optim.")  # its product with `lr` must fit too
         require(0 <= self.pct_start <= 1, "optim.pct_start", "is a share of the steps, from 0 to 1")
         two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_betas, "optim.betas", "must be two numbers, each at least 0 and below 1")
@@ -74,6 +97,7 @@ class EarlyStoppingArgs:
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "patience", "min_delta", prefix="early_stopping.")
+        require_at_most(self, MAX_COUNT, "patience", prefix="early_stopping.")
         require(self.patience > 0 or not self.min_delta, "early_stopping.min_delta", "needs a `patience`")
 
 
@@ -100,6 +124,9 @@ class ParallelArgs:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "dp_degree", "dp_shards", "tp_degree", "cp_degree", prefix="parallel.")
         require_at_least(self, 0, "local_sgd_steps", prefix="parallel.")
+        degrees = ("dp_degree", "dp_shards", "tp_degree", "cp_degree")
+        require_at_most(self, MAX_RANKS, *degrees, prefix="parallel.")
+        require_at_most(self, MAX_COUNT, "local_sgd_steps", prefix="parallel.")
         require(
             self.pp_degree == 1,
             "parallel.pp_degree",
@@ -201,6 +228,11 @@ class TrainArgs(Serializable):
         require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
         require_at_least(self, 1, "num_ckpt_keep", "log_freq")
         require_at_least(self, 0, "seed", "eval_freq", "eval_fold", "ckpt_minutes")
+        require_at_most(self, MAX_SEQ_LEN, "seq_len")
+        require_at_most(self, MAX_PACKS, "batch_size", "num_microbatches", "packs_per_step")
+        require_at_most(self, MAX_COUNT, "max_steps")
+        require_at_most(self, MAX_EPOCHS, "epochs")
+        require_at_most(self, MAX_SEED, "seed")
         if self.eval_fold:
             fits = self.eval_fold <= self.folds and abs(self.folds * self.data.eval_fraction - 1) < 0.02
             require(fits, "eval_fold", "must be from 1 to K, with a `data.eval_fraction` of 1/K")
@@ -211,6 +243,7 @@ class TrainArgs(Serializable):
         require(self.ckpt_freq == "epoch" or self.ckpt_freq >= 0, "ckpt_freq", "must be at least 0")
         require(not (self.no_ckpt and self.ckpt_store), "ckpt_store", "cannot be used with `no_ckpt`")
         require(self.max_norm > 0, "max_norm", "must be above 0. Use a large value to turn clipping off")
+        require_at_least(self, SMALLEST, "max_norm")
         require(
             self.lora.enable or not self.base_dtype, "base_dtype", "is for frozen weights, so it needs LoRA"
         )

@@ -17,7 +17,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from finetune.args import TrainArgs
-from finetune.errors import SettingError, UserError
+from finetune.errors import SettingError, UserError, key_alone
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
@@ -124,7 +124,7 @@ def _put(tree: dict[str, Any], key: str, value: Any, replace: bool) -> None:
         for inner_key, inner_value in value.items():
             _put(tree[name], inner_key, inner_value, replace)
     elif name in tree and not replace:
-        raise SettingError(name, "is given twice. Keep one")
+        raise SettingError(key_alone(name), "is given twice. Keep one")
     else:
         tree[name] = value
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from finetune.args import TrainArgs
-from finetune.errors import SettingError, UserError, did_you_mean
+from finetune.errors import SettingError, UserError, did_you_mean, key_alone
 
 WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
@@ -26,7 +26,7 @@ def unknown_key(key: str, name: str, siblings: Sequence[str]) -> SettingError:
     """`name` is the end of the dotted `key`. It may be right, and only in the wrong group."""
     elsewhere = [known for known in dotted_keys() if known.rpartition(".")[2] == name]
     hint = did_you_mean(elsewhere[0] if elsewhere else key, [*dotted_keys(), *siblings])
-    return SettingError(key, f"is not a setting.{hint or ' See docs/settings.md.'}")
+    return SettingError(key_alone(key), f"is not a setting.{hint or ' See docs/settings.md.'}")
 
 
 def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
@@ -40,7 +40,15 @@ def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
             wanted += get_args(choice)
         elif choice is not NoneType:
             wanted.append(WANTED.get(origin, "a group of keys"))
-    return SettingError(key, f"must be {' or '.join(wanted)}, not {value!r:.80}")
+    return SettingError(key, f"must be {' or '.join(wanted)}, not {_shown(key, value)}")
+
+
+def _shown(key: str, value: Any) -> str:
+    """A secret that has slipped under another key must not reach a log. Only a short word is repeated."""
+    if isinstance(value, list | tuple | dict):
+        return "a group of keys" if isinstance(value, dict) else "a list"
+    is_short_word = re.fullmatch(r"[^:=\n]{0,16}", str(value))
+    return repr(value) if is_short_word and not key.startswith(("wandb.", "mlflow.")) else "this text"
 
 
 def badly_pasted(origin: str, found: re.Match[str]) -> UserError:
@@ -57,8 +65,9 @@ def unreadable(origin: str, error: OSError | UnicodeDecodeError | yaml.YAMLError
         return UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8")
     if isinstance(error, yaml.MarkedYAMLError):
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", str(error.problem))  # the rest is the value
         return UserError(
-            f"{origin}, line {line}: not valid YAML ({error.problem}). Indent with spaces, and put "
+            f"{origin}, line {line}: not valid YAML ({problem}). Indent with spaces, and put "
             "single quotes around a value that holds a backslash or a colon followed by a space"
         )
     return UserError(f"{origin} is not YAML text: {error}")

@@ -2,12 +2,29 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
+
+# `name:password@` or `token@` in a URL. A password may hold a slash, and `Path` makes `//` one.
+URL_LOGIN = re.compile(r"(?<=:/)(/?)(?:[^\s/]+|[^\s/:]+:(?!\d+/)\S*)@")
+URL_QUERY = re.compile(r"(:/[^\s?]{1,2000}\?)[\w-]+=\S*")
+
+
+def hide_secrets(text: str) -> str:
+    return URL_QUERY.sub(r"\1***", URL_LOGIN.sub(r"\1***@", text))
+
+
+def key_alone(key: str) -> str:
+    """A slip such as `key:VALUE` makes the value, which may be a secret, a part of the key."""
+    return re.sub(r"(?s)([\s:=]).+", r"\1***", key)
 
 
 class UserError(ValueError):
     """The message names the cause and the mend."""
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class SharedError(UserError):
@@ -23,7 +40,7 @@ class SettingError(UserError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"`{self.key}` {self.problem}"
+        return hide_secrets(f"`{self.key}` {self.problem}")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

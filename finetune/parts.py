@@ -17,6 +17,7 @@ from finetune.ranks.distributed import together
 from finetune.ranks.mesh import Parallel
 from finetune.run.checkpointer import SaveRules
 from finetune.run.folder import RunDir
+from finetune.run.places import require_sound_places
 from finetune.run.record import Record
 from finetune.task import Task
 
@@ -48,9 +49,16 @@ def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Opt
     return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype)
 
 
-def lock_run_dir(args: TrainArgs, exit_stack: ExitStack) -> RunDir:
+def open_run(
+    args: TrainArgs, exit_stack: ExitStack, is_dry: bool = False
+) -> "tuple[RunDir, Mirror | None, Earlier | None]":
+    """The locked folder, the store, and what they hold. `finetune check` makes the same call, dry."""
+    with together():
+        require_sound_places(args)
+    mirror = open_mirror(args)
     saves_only_to_disk = not (args.ckpt_store or args.no_ckpt)
-    return RunDir(args.run_dir, exit_stack, must_be_shared=saves_only_to_disk)
+    run_dir = RunDir(args.run_dir, exit_stack, saves_only_to_disk, is_dry)
+    return run_dir, mirror, find_earlier(args, run_dir, mirror)
 
 
 def save_rules(args: TrainArgs) -> SaveRules:
@@ -69,12 +77,6 @@ def import_extras(args: TrainArgs) -> list[str]:
 
 
 def open_mirror(args: TrainArgs) -> "Mirror | None":
-    """It also refuses a bad URL in `resume.path`, before anything is written."""
-    if args.ckpt_store or args.resume.path:
-        from finetune.run.places import check_places
-
-        with together():
-            check_places(args.run_dir, args.ckpt_store, args.resume.path)
     if args.ckpt_store:
         from finetune.run.mirror import Mirror
 

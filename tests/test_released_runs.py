@@ -180,3 +180,9 @@ def test_the_diffusion_run_draws_the_release_s_image(project, tmp_path):
     drawn = np.asarray(Image.open(tmp_path / "images/0001.png"), dtype=int)
     expected = np.asarray(Image.open(EXPECTED / "diffusion/generated.png"), dtype=int)
     assert np.abs(drawn - expected).max() <= 1  # of 255
+
+
+@pytest.mark.parametrize("name", ALL_RUNS)
+def test_check_finds_it_ready_to_resume(project, name, capsys):
+    finetune_in(project, "check", f"{name}.yaml")
+    assert capsys.readouterr().out.endswith("Ready to train.\n")

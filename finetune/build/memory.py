@@ -208,7 +208,11 @@ class MemoryModel:
         line = f"Tensors will peak near {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
         on_host = self.host_bytes(plan)
         if on_host:
-            line += f" ({on_host / GIB:.2f} GiB there)" if on_gpu else " (no saving on a CPU)"
+            line += (
+                f" ({on_host / GIB:.2f} GiB there)"
+                if on_gpu
+                else " (no saving on a CPU, whatever `checkpoint` says)"
+            )
         if not fitting:
             return plan, f"{line}. This may not fit. {advice(self.args, offloads=on_host > 0)}"
         unsharded = replace(self, degrees=replace(self.degrees, shards=1))

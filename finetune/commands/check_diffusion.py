@@ -1,20 +1,28 @@
 """`finetune check` for a diffusion run."""
 
+from functools import partial
+
+from torch import nn
+
 from finetune.args import TrainArgs
+from finetune.commands.rehearsal import Rehearsal
 from finetune.commands.sections import show_sections, titled
 from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run
-from finetune.diffusion.network import lora_targets
-from finetune.diffusion.setup import open_pipeline_and_data
+from finetune.diffusion.network import add_adapters, lora_targets
+from finetune.diffusion.setup import fingerprints_of, open_pipeline_and_data
 from finetune.diffusion.steps import as_sources
+from finetune.diffusion.weights import read_adapter
 from finetune.errors import UserError
-from finetune.run.changes import require_free_run_dir
 
 
-def check_diffusion(args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int) -> None:
+def check_diffusion(
+    args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int, rehearsal: Rehearsal | None = None
+) -> None:
+    rehearsal = rehearsal or Rehearsal(args, data_ranks)
     if dump or gpu_gib:
         raise UserError("`--dump` and `--gpu_gib` are for language models. Leave them out.")
-    pipeline, dataset = open_pipeline_and_data(args)
+    pipeline, dataset = open_pipeline_and_data(args, rehearsal.hub_commit)
     plan = plan_run(args, as_sources(dataset.train, args.seq_len), data_ranks)
     epochs = args.epochs or plan.total_steps * plan.packs_per_step / len(dataset.train)
     steps = f"{count_of(plan.total_steps, 'step')} of {count_of(plan.packs_per_step, 'sample')}"
@@ -27,5 +35,23 @@ def check_diffusion(args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int)
         titled("Run", f"{pipeline.kind.__name__}: {trained}\n{steps}, {epochs:.2f} epochs"),
         titled("The first sample", printable(f"{first.path} at {first.size}\n{first.caption}")),
     )
-    require_free_run_dir(args)
-    print("Ready to train.")
+
+    def fingerprints() -> dict[str, str]:
+        found = fingerprints_of(pipeline, dataset)
+        if pipeline.commit:  # its weights may not have been fetched
+            del found["base weights"]
+        return found
+
+    def empty_model() -> nn.Module:
+        model = pipeline.family.pipe.transformer
+        if args.lora.enable:
+            add_adapters(model, args.lora)
+        return model
+
+    rehearsal.finish(
+        plan.total_steps,
+        bool(dataset.eval),
+        fingerprints,
+        empty_model,
+        partial(read_adapter, scaling=args.lora.scaling),
+    )

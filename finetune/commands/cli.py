@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from finetune.config import BOOLEANS, Unquoted, convert
-from finetune.errors import UserError, did_you_mean
+from finetune.errors import UserError, did_you_mean, key_alone
 from finetune.interrupts import INTERRUPTED, Stopped, ending_at_once
 from finetune.lost_output import surviving_lost_output
 
@@ -74,6 +74,9 @@ def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundAr
     for name in bound.arguments.keys() & kinds:
         if not isinstance(bound.arguments[name], tuple):  # `*words` stay text
             bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
+    for name in bound.arguments.keys() & {"out", "dump"}:
+        if "://" in bound.arguments[name]:
+            raise UserError(f"`{name}` is a URL. Write to a local path, and then copy that")
     return bound
 
 
@@ -90,7 +93,7 @@ def _split(
             words.append(word)
             continue
         name, equals, value = word[2:].partition("=")
-        name = name.replace("-", "_")
+        name = key_alone(name).replace("-", "_")
         if name in flags:
             raise UserError(f"--{name} is given twice. Keep one")
         flags[name] = value if equals else _take_value(name, kinds.get(name), rest)

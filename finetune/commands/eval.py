@@ -4,7 +4,7 @@ import json
 from itertools import islice
 from typing import Any
 
-from finetune.args import require
+from finetune.args import MAX_COUNT, require
 from finetune.inference.evaluation import score_models
 from finetune.inference.held_out import last_user_turn, load_held_out, questions_of
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
@@ -47,7 +47,9 @@ def eval(
     """
     require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
     require(show >= 0, "--show", "must be at least 0")
-    require(limit is None or limit > 0, "--limit", "must be at least 1")
+    require(
+        limit is None or 0 < limit <= MAX_COUNT, "--limit", f"must be at least 1 and at most {MAX_COUNT:,}"
+    )
     sampling = Sampling(Sampling.max_tokens if max_tokens is None else max_tokens, batch_size=batch_size)
     generate = generate or show > 0
     require(generate or not (limit or max_tokens), "--generate", "is needed for --limit and --max_tokens")

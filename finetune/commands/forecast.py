@@ -13,6 +13,7 @@ from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run, steps_of
 from finetune.data.order import Packer
 from finetune.data.source import Source
+from finetune.language.replay_choice import replays
 from finetune.ranks.degrees import Degrees
 from finetune.ranks.device_memory import memory_available
 from finetune.ranks.distributed import get_device
@@ -21,6 +22,7 @@ from model.args import ModelArgs
 
 FEW_STEPS = 10
 SIMULATED_PACKS = 20_000
+SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
 SIMULATED_TOKENS = 2**21
 LARGER_STEP = 4
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
@@ -31,11 +33,12 @@ def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
     planned = plan.total_steps * plan.packs_per_step
     drawn = np.zeros(len(sources))  # samples of each source
     fills = []  # tokens of each pack
-    for pack in islice(Packer(sources, args.seq_len, args.seed, args.epochs), min(planned, SIMULATED_PACKS)):
+    simulated = min(planned, SIMULATED_PACKS, SIMULATED_PACK_TOKENS // args.seq_len)
+    for pack in islice(Packer(sources, args.seq_len, args.seed, args.epochs), simulated):
         fills.append(sum(int(sources[source].sizes[index]) for source, index in pack))
         drawn += np.bincount([source for source, _ in pack], minlength=len(sources))
     epochs = drawn / [len(source.sizes) for source in sources]
-    estimated = planned > SIMULATED_PACKS and len(fills) == SIMULATED_PACKS
+    estimated = planned > simulated and len(fills) == simulated
     if estimated:
         pace = np.array([(source.weight or len(source.rows)) / len(source.rows) for source in sources])
         epochs = pace * planned * np.mean(fills) / (pace @ [source.sizes.sum() for source in sources])
@@ -48,7 +51,7 @@ def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
     if plan.total_steps < FEW_STEPS:
         lines.append("So few updates teach little. Raise `epochs` or `max_steps`, or lower `seq_len`.")
     if estimated:
-        lines.append(f"(estimated from the first {SIMULATED_PACKS:,} packs)")
+        lines.append(f"(estimated from the first {simulated:,} packs)")
     if args.packs_per_step is None and gpus == 1:
         effect = "fewer steps" if args.epochs else "more epochs"
         lines.append(f"This is for one GPU (see `--gpus`). More GPUs make larger steps, and so {effect}.")
@@ -69,7 +72,10 @@ def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: 
         kind = device.type
         available = memory_available(device)
         where = f"On this machine's {'GPU' if kind == 'cuda' else 'CPU'} (`--gpu_gib 24` asks about a card)"
-    _, explanation = MemoryModel(args, model, dtype, kind, compiled, degrees).choose(available)
+    memory = MemoryModel(args, model, dtype, kind, compiled, degrees)
+    if args.cuda_graphs is True and not gpu_gib:
+        memory.replayed = replays(memory, available, device)
+    _, explanation = memory.choose(available)
     return f"{where}, in {str(dtype).removeprefix('torch.')}:\n{explanation}"
 
 

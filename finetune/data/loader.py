@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from finetune.args import TrainArgs
+from finetune.args import MAX_STEP_TOKENS, TrainArgs
 from finetune.data.order import Packer
 from finetune.data.source import Source
 from finetune.data.tree import micro_batches
@@ -21,6 +21,12 @@ def plan_run(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) ->
     if args.num_microbatches > 1 and args.packs_per_step not in (None, by_microbatches):
         raise SettingError("num_microbatches", "and `packs_per_step` give different step sizes. Keep one")
     packs_per_step = args.packs_per_step or by_microbatches
+    if packs_per_step * args.seq_len > MAX_STEP_TOKENS:
+        raise SettingError(
+            "seq_len",
+            f"x {packs_per_step:,} packs is over the limit of {MAX_STEP_TOKENS:,} tokens in a step. "
+            "Lower it, `batch_size`, `num_microbatches` or `packs_per_step`",
+        )
     total_steps = args.max_steps or steps_left(args, sources, packs_per_step, Position())
     return RunPlan(packs_per_step, total_steps)
 

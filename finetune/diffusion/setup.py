@@ -8,7 +8,8 @@ from finetune.args import TrainArgs, require
 from finetune.build.hub import revision_to_use
 from finetune.data.findings import count_of, printable
 from finetune.data.hold_out import fold_of
-from finetune.diffusion.dataset import Dataset, digests_to_hold_out, read_samples
+from finetune.data.order import ORDER_VERSION
+from finetune.diffusion.dataset import Dataset, digests_to_hold_out, fingerprint, read_samples
 from finetune.diffusion.families import Family
 from finetune.diffusion.network import feed_forwards, lora_targets
 from finetune.diffusion.pipeline import Pipeline
@@ -66,6 +67,14 @@ def load_dataset(args: TrainArgs, family: Family) -> Dataset:
         )
         held_out = []
     return Dataset(train, held_out, [printable(notice) for notice in notices])
+
+
+def fingerprints_of(pipeline: Pipeline, dataset: Dataset) -> dict[str, str]:
+    return {
+        "base weights": pipeline.fingerprint,
+        "training data (its files, captions or sizes)": fingerprint(dataset.train),
+        "order in which this release draws samples": str(ORDER_VERSION),
+    }
 
 
 def _require_settings_apply(args: TrainArgs) -> None:

@@ -10,15 +10,14 @@ from torch import Tensor
 from finetune.args import TrainArgs
 from finetune.build.held_base import HeldBase
 from finetune.data.loader import plan_run, steps_left
-from finetune.data.order import ORDER_VERSION, Packer
+from finetune.data.order import Packer
 from finetune.diffusion.attention import attention_layers, without_cudnn_attention
 from finetune.diffusion.base_weights import TransformerWeights
-from finetune.diffusion.dataset import fingerprint
 from finetune.diffusion.encoders import Encode, latent_encoder, text_encoder
 from finetune.diffusion.flops import FlopCounter
 from finetune.diffusion.network import load_network
 from finetune.diffusion.precompute import cached_encoders
-from finetune.diffusion.setup import open_pipeline_and_data
+from finetune.diffusion.setup import fingerprints_of, open_pipeline_and_data
 from finetune.diffusion.steps import Batch, Draw, as_sources, batches_of, eval_draws, training_draws
 from finetune.diffusion.weights import read_adapter, write_diffusers
 from finetune.ranks.device_memory import tune_allocator
@@ -156,11 +155,7 @@ class DiffusionTask:
         return size
 
     def fingerprints(self) -> dict[str, str]:
-        return {
-            "base weights": self.pipeline.fingerprint,
-            "training data (its files, captions or sizes)": fingerprint(self.dataset.train),
-            "order in which this release draws samples": str(ORDER_VERSION),
-        }
+        return fingerprints_of(self.pipeline, self.dataset)
 
     def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
         self.steps_done = steps_done

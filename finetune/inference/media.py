@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from finetune.args import require, require_at_least
+from finetune.args import MAX_SEED, require, require_at_least, require_at_most
 from finetune.config import convert
 from finetune.data.findings import printable
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
@@ -68,6 +68,8 @@ class Options:
         require(bool(self.out), "--out", "is needed: a new folder for the images or videos")
         require_at_least(self, 1, "height", "width", "frames", "steps", "fps", prefix="--")
         require_at_least(self, 0, "seed", "guidance", prefix="--")
+        require_at_most(self, 1000, "steps", "guidance", "fps", prefix="--")
+        require_at_most(self, MAX_SEED, "seed", prefix="--")
         for key, most in LARGEST._asdict().items():
             require((getattr(self, key) or 0) <= most, f"--{key}", f"must be at most {most}")
 
@@ -98,7 +100,7 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
         pipe = _load(pipeline, tuned, resolve_dtype(options.param_dtype, get_device()))
     with _whole_folder(out) as draft:
         for index in range(get_rank(), len(rows), get_world_size()):
-            generator = torch.Generator().manual_seed(options.seed + index)
+            generator = torch.Generator().manual_seed((options.seed + index) % (MAX_SEED + 1))
             result = pipe(prompt=rows[index]["caption"], generator=generator, output_type="pil", **arguments)
             if is_video:
                 write_video(draft / rows[index]["file_name"], result.frames[0], options.fps or 16)

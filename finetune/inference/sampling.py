@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from finetune.args import require, require_at_least
+from finetune.args import MAX_COUNT, require, require_at_least, require_at_most
 from finetune.errors import SharedError
 from finetune.inference.cache import KeyValueCache
 from finetune.inference.job import Job
@@ -31,6 +31,7 @@ class Sampling:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "max_tokens", "batch_size", prefix="--")
         require_at_least(self, 0, "temperature", "seed", prefix="--")
+        require_at_most(self, MAX_COUNT, "max_tokens", "batch_size", prefix="--")
         require(0 < self.top_p <= 1, "--top_p", "must be above 0 and at most 1")
 
 

@@ -12,6 +12,7 @@ from finetune.data.accounts import Datasets
 from finetune.data.dataset import load_datasets
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
+from finetune.run.unused import unused_by_plain_text
 from model.args import ModelArgs
 from model.families.known import new_network
 from model.formats.reader import quantisation_of
@@ -74,6 +75,8 @@ def open_inputs(
         raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
 
     notices = list(tokenizer.notices)
+    if all(account.source.cached.rows["is_text"].all() for account in datasets.accounts):
+        notices += unused_by_plain_text(args)
     quantisation = quantisation_of(source.folder, source.native)
     if quantisation and not args.base_dtype:
         notices.append(

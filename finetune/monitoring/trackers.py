@@ -53,7 +53,30 @@ def import_trackers(tensorboard: bool, wandb: WandbArgs, mlflow: MlflowArgs) -> 
     for name in names:
         os.environ.update(NO_TELEMETRY)
         import_extra(name, name, f"Logging to {name}")
+    if "wandb" in names and not wandb.offline:
+        _warn_if_wandb_cannot_send()
     return names
+
+
+def _warn_if_wandb_cannot_send() -> None:
+    """The client would go on without sending, or only fail once the model is loaded."""
+    import wandb
+    from requests.utils import get_netrc_auth
+
+    settings = wandb.Settings()
+    try:
+        settings.update_from_system_settings()
+        settings.update_from_env_vars(dict(os.environ))
+    except Exception:  # the tracker meets the same fault, and reports it
+        return
+    has_key = settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
+    if settings.mode == "disabled":
+        logger.warning("`wandb.project` has no effect, as WANDB_MODE or `wandb disabled` turned W&B off")
+    elif not has_key and settings.mode not in ("offline", "dryrun"):
+        logger.warning(
+            "`wandb.project` has no effect without a key. Set WANDB_API_KEY, run `wandb login`, "
+            "or set `wandb.offline: true`"
+        )
 
 
 class Trackers:

@@ -7,9 +7,6 @@ from fnmatch import fnmatchcase
 
 from finetune.args import ResumeArgs, TrainArgs
 from finetune.errors import SettingError
-from finetune.run.folder import read_metrics, require_our_folder
-from finetune.run.manifest import steps_on_disk
-from finetune.run.read_back import read_record
 from finetune.run.record import Record, dotted_settings
 
 logger = logging.getLogger(__name__)
@@ -88,14 +85,3 @@ def _refuse(changes: dict[str, str], is_strict: bool, setting: str, verb: str, m
             f"{verb} a run that differs from this one: {listed}. {mends}, or set `resume.strict: false`",
         )
     logger.warning(f"Carrying on although {listed}")
-
-
-def require_free_run_dir(args: TrainArgs) -> None:
-    """For a dry run: no run is there, or one that these settings would carry on. It changes nothing."""
-    folder = require_our_folder(args.run_dir)
-    has_begun = steps_on_disk(folder / "checkpoints") or read_metrics(folder, "train")
-    if has_begun and args.resume.strict and (folder / "run.json").exists():
-        changes = changed_settings(args, read_record(folder / "run.json"))
-        if changes:
-            listed = "; ".join(changes.values())
-            raise SettingError("run_dir", f"holds a run that differs: {listed}. Choose another folder")

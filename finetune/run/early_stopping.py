@@ -3,8 +3,8 @@
 import logging
 import math
 
-from finetune.args import EarlyStoppingArgs, TrainArgs, require
-from finetune.ranks.distributed import from_all_ranks, together
+from finetune.args import EarlyStoppingArgs, TrainArgs
+from finetune.ranks.distributed import from_all_ranks
 from finetune.run.best import KEY, best_step
 from finetune.run.record import Record
 from finetune.task import Task
@@ -16,8 +16,6 @@ def search_for_best(args: TrainArgs, record: Record, task: Task) -> "EarlyStoppi
     """Without `patience`, an earlier start's best is kept until a step beats it on the same eval data."""
     eval_size = _eval_size(task) if task.has_eval else None
     if args.early_stopping.patience or (eval_size == record.extra[KEY]["eval_size"] and not args.no_ckpt):
-        with together():
-            require(task.has_eval, "early_stopping.patience", "needs eval data. Set `data.eval_fraction`")
         return EarlyStopping(args.early_stopping, record, eval_size)
     logger.warning(
         f"No new checkpoint can be compared with the best, so the run's folder still means step "

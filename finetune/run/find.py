@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 class Found:
     folder: Path
     record: Record
+    is_on_disk: bool = True
 
 
 def newest_whole(
@@ -33,8 +34,9 @@ def newest_whole(
     vet: Callable[[Record], None],
     setting: str,
     only: int | None = None,
+    is_dry: bool = False,
 ) -> Found | None:
-    """One that is only in the store is fetched into `checkpoints`, unless `vet` raises for its record."""
+    """One that is only in the store is fetched into `checkpoints`, unless `is_dry` or `vet` raises."""
     on_disk = steps_on_disk(checkpoints)
     in_store = store.steps() if store else []
     if store and on_disk and in_store:
@@ -52,7 +54,7 @@ def newest_whole(
                 logger.warning(f"{error}. {'Fetching it again' if step in in_store else 'Skipping it'}")
         if store and step in in_store:
             try:
-                return _fetched(store, step, folder, vet)
+                return _fetched(store, step, folder, vet, is_dry)
             except Damaged as error:
                 logger.warning(f"{error}. Skipping it")
     if steps:
@@ -72,24 +74,26 @@ def _whole(folder: Path, vet: Callable[[Record], None]) -> Found:
     return Found(folder, record)
 
 
-def _fetched(store: "Store", step: int, folder: Path, vet: Callable[[Record], None]) -> Found:
+def _fetched(store: "Store", step: int, folder: Path, vet: Callable[[Record], None], is_dry: bool) -> Found:
     content = store.read(step, RECORD)
     if hashlib.sha256(content).hexdigest() != store.manifest(step).files.get(RECORD):
         raise Damaged(f"{store.place(step)} is damaged: {RECORD} does not match its checksum")
     record = decode_record(content, store.place(step))
     vet(record)
-    store.download(step, folder)
-    return Found(folder, record)
+    if not is_dry:
+        store.download(step, folder)
+    return Found(folder, record, is_on_disk=not is_dry)
 
 
-def find_other(path: str, scratch: Path, vet: Callable[[Record], None]) -> Found | None:
+def find_other(path: str, scratch: Path, vet: Callable[[Record], None], is_dry: bool = False) -> Found | None:
     """The checkpoint that `resume.path` names. Nothing, if it is a folder or file of another kind."""
     if "://" in path:
         from finetune.run.store import split_url
 
-        shutil.rmtree(scratch, ignore_errors=True)  # a refused start may have left another URL's there
+        if not is_dry:
+            shutil.rmtree(scratch, ignore_errors=True)  # a refused start may have left another URL's there
         store, step = split_url(path)
-        found = newest_whole(scratch, store, vet, "resume.path", step)
+        found = newest_whole(scratch, store, vet, "resume.path", step, is_dry)
         if found:
             return found
         raise SettingError("resume.path", f"is {path}, which holds no whole checkpoint")

@@ -3,7 +3,9 @@
 import fcntl
 import json
 import logging
+import os
 import shutil
+import tempfile
 import uuid
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -27,10 +29,15 @@ SUMMARY_FILE = "summary.txt"
 class RunDir:
     """Machines may each have a disk of their own. On each disk, the lowest rank is the folder's keeper."""
 
-    def __init__(self, run_dir: str, exit_stack: ExitStack, must_be_shared: bool) -> None:
+    def __init__(
+        self, run_dir: str, exit_stack: ExitStack, must_be_shared: bool, is_dry: bool = False
+    ) -> None:
+        """With `is_dry` it refuses the same folders, and writes nothing."""
+        self.is_dry = is_dry
         with together():
             self.path = require_our_folder(run_dir)
-            self.path.mkdir(parents=True, exist_ok=True)
+            if not is_dry:
+                self.path.mkdir(parents=True, exist_ok=True)
         self.checkpoints = self.path / "checkpoints"
         self.scratch = self.checkpoints / ".scratch.partial"
         self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())  # for each rank
@@ -55,7 +62,10 @@ class RunDir:
 
     def _lock(self, exit_stack: ExitStack) -> None:
         """The system drops the lock when its process ends, however it ends."""
-        file = exit_stack.enter_context((self.path / ".lock").open("a"))
+        lock = self.path / ".lock"
+        if self.is_dry and not lock.exists():
+            return
+        file = exit_stack.enter_context(lock.open("r+" if self.is_dry else "a"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -112,13 +122,28 @@ def require_our_folder(run_dir: str) -> Path:
     folder = Path(run_dir).expanduser()
     if not run_dir:
         raise SettingError("run_dir", "is missing. Name a folder for the run's checkpoints and metrics")
-    if folder.exists() and not folder.is_dir():
+    if os.path.exists(folder) and not folder.is_dir():
         raise SettingError("run_dir", f"is {folder}, which is a file. Name a folder")
+    obstacle = _why_unwritable(folder)
+    if obstacle:
+        raise SettingError("run_dir", f"is {folder}, which cannot be written ({obstacle}). Choose another")
     if not (folder / "run.json").exists() and not any(folder.glob(f"checkpoints/*/{MANIFEST}")):
         for name in ("args.yaml", *METRICS_FILES):
             if (folder / name).exists():
                 raise SettingError("run_dir", f"holds another run's {name}. Choose another folder")
     return folder
+
+
+def _why_unwritable(folder: Path) -> str:
+    """It leaves nothing behind, and writes nothing in a folder that exists."""
+    try:
+        if folder.exists():
+            return "" if os.access(folder, os.W_OK | os.X_OK) else "no permission, or a read-only disk"
+        nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        return str(error.strerror)
+    return ""
 
 
 def read_metrics(run_dir: str | Path, kind: str) -> list[dict[str, Any]]:

@@ -55,9 +55,10 @@ class Earlier:
         self, run_dir: RunDir, mirror: "Mirror | None"
     ) -> tuple[Found | None, Found | None, Record | None]:
         resume = self.args.resume
-        own = newest_whole(run_dir.checkpoints, mirror.store if mirror else None, self._vet_own, "run_dir")
+        store = mirror.store if mirror else None
+        own = newest_whole(run_dir.checkpoints, store, self._vet_own, "run_dir", is_dry=run_dir.is_dry)
         if own:
-            if mirror:
+            if mirror and not run_dir.is_dry:
                 mirror.repair(own.folder, own.record)
             return own, None, None
         unsaved = find_unsaved(run_dir.path)
@@ -65,7 +66,7 @@ class Earlier:
             self._refuse_own(changed_settings(self.args, unsaved))
         if not resume.path:
             return None, None, unsaved
-        other = find_other(resume.path, run_dir.scratch, self._vet_other)
+        other = find_other(resume.path, run_dir.scratch, self._vet_other, run_dir.is_dry)
         if not other and resume.load != "weights":
             raise SettingError(
                 "resume.path",
@@ -100,6 +101,7 @@ class Earlier:
                 "Remove `resume.path` to carry that run on, or choose another `run_dir`",
             )
         self._refuse_own(changed_settings(self.args, record))
+        self._require_same_optimizer(record)
 
     def _path_names_this_run(self, step: int) -> bool:
         roots = [root for root in (self.args.run_dir, self.args.ckpt_store) if root]
@@ -108,6 +110,12 @@ class Earlier:
 
     def _vet_other(self, record: Record) -> None:
         self._refuse_other(changed_settings(self.args, record))
+        if self.args.resume.load == "all":
+            self._require_same_optimizer(record)
+
+    def _require_same_optimizer(self, record: Record) -> None:
+        is_same = record.settings["optim.name"] == self.args.optim.name
+        require(is_same, "optim.name", "changed. Start a new `run_dir` with `resume.load: weights`")
 
     def _refuse_own(self, changes: dict[str, str]) -> None:
         refuse_own(changes, self.args.resume.strict, has_store=bool(self.args.ckpt_store))
@@ -160,11 +168,15 @@ class Earlier:
             load_adapter(task.read_adapter(Path(path).expanduser()), optimizer.trained)
             logger.info(f"Starting from the adapter in {path}")
         position = task.seek(record.step, record.position, same_data)
-        if self.other and record.step >= task.plan.total_steps:
-            raise SettingError(
-                "resume.path", f"is at step {record.step}, so no step is left. Raise `max_steps` or `epochs`"
-            )
+        self.require_steps_left(task.plan.total_steps)
         return position
+
+    def require_steps_left(self, total_steps: int) -> None:
+        if self.other and self.args.resume.load != "weights" and self.other.record.step >= total_steps:
+            step = self.other.record.step
+            raise SettingError(
+                "resume.path", f"is at step {step}, so no step is left. Raise `max_steps` or `epochs`"
+            )
 
     def _load(self, found: Found, record: Record, optimizer: Optimizer) -> None:
         saved = found.record
@@ -174,8 +186,6 @@ class Earlier:
             if self.args.resume.load == "weights_and_schedule":
                 record.step = saved.step
             return
-        is_same = saved.settings["optim.name"] == self.args.optim.name
-        require(is_same, "optim.name", "changed. Start a new `run_dir` with `resume.load: weights`")
         load_all(reader, saved, optimizer)
         record.step = saved.step
         record.epochs_done = saved.epochs_done

@@ -1,5 +1,6 @@
 """Begins a run once its model is built: makes its record, and takes its folder over."""
 
+import logging
 import os
 import uuid
 from dataclasses import dataclass, replace
@@ -9,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 from finetune.args import TrainArgs, require
 from finetune.data.dataset import with_hub_commits
 from finetune.optim.optimizer import Optimizer
-from finetune.ranks.distributed import from_all_ranks, get_rank, together
+from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
 from finetune.run.best import KEY, best_step, mark_best
 from finetune.run.folder import RunDir
 from finetune.run.record import STARTED_IN, Record, dotted_settings
+from finetune.run.unused import unused_settings
 from finetune.task import Task
 
 if TYPE_CHECKING:
     from finetune.run.early_stopping import EarlyStopping
     from finetune.run.mirror import Mirror
     from finetune.run.resume import Earlier
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,6 +43,16 @@ def hidden_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs
     with together():
         args = with_hub_commits(args)
     return args, hub_commit, first_date
+
+
+def vet_run(args: TrainArgs, total_steps: int, has_eval: bool, ranks: int) -> None:
+    """Refuses or warns of the settings that a run of this shape cannot honour."""
+    is_in_reach = max(args.profile.steps, default=0) <= total_steps
+    require(is_in_reach, "profile.steps", f"go past step {total_steps}, the last")
+    if args.early_stopping.patience:
+        require(has_eval, "early_stopping.patience", "needs eval data. Set `data.eval_fraction`")
+    for warning in unused_settings(args, has_eval, ranks):
+        logger.warning(warning)
 
 
 def begin(
@@ -67,8 +81,7 @@ def begin(
             position = task.seek(0, None, True)
         record.extra[STARTED_IN] = os.getcwd()
         record.total_steps = task.plan.total_steps  # with `epochs`, `seek` has only now counted them
-        is_in_reach = max(args.profile.steps, default=0) <= record.total_steps
-        require(is_in_reach, "profile.steps", f"go past step {record.total_steps}, the last")
+        vet_run(args, record.total_steps, task.has_eval, get_world_size())
 
     start = Start(record, is_finished=record.step >= record.total_steps, position=position)
     if not start.is_finished:

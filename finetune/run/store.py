@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.errors import SettingError, UserError, import_extra
+from finetune.errors import SettingError, UserError, hide_secrets, import_extra
 from finetune.run.manifest import (
     MANIFEST,
     Manifest,
@@ -175,7 +175,7 @@ class Store:
                         f"Cannot use `{self.setting}` {self.url}: {error or type(error).__name__}. Check the "
                         "URL, the server and the credentials in the environment, then run the same command"
                     ) from error
-                logger.warning(f"{self.url} failed ({error}). Trying again in {wait} s")
+                logger.warning(hide_secrets(f"{self.url} failed ({error}). Trying again in {wait} s"))
                 time.sleep(wait)
 
 

@@ -1,6 +1,5 @@
 """From `path[:weight],...` to files, and to their bytes."""
 
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
+from finetune.args import LARGEST
 from finetune.errors import UserError, did_you_mean
 
 HUB = "hf://"
@@ -32,8 +32,10 @@ def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[st
     specs: dict[Path | str, SourceSpec] = {}
     for item in _items(value):
         name, weight = _split_weight(item)
-        if weight is not None and not 0 < weight < math.inf:
-            raise UserError(f"`data.{setting}`: the weight in `{item}` must be a number above 0.")
+        if weight is not None and not 0 < weight <= LARGEST:
+            raise UserError(
+                f"`data.{setting}`: the weight in `{item}` must be a number above 0, up to {LARGEST}."
+            )
         path = Path(os.path.expanduser(name))
         place: Path | str = name
         if name.startswith(HUB):
@@ -51,10 +53,13 @@ def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[st
     return list(specs.values())
 
 
+def source_names(value: str | list[str]) -> list[str]:
+    return [_split_weight(item)[0] for item in _items(value)]
+
+
 def hub_names(value: str | list[str]) -> list[str]:
     """The sources that are on the Hub."""
-    names = [_split_weight(item)[0] for item in _items(value)]
-    return [name for name in names if name.startswith(HUB)]
+    return [name for name in source_names(value) if name.startswith(HUB)]
 
 
 def _items(value: str | list[str]) -> list[str]:
