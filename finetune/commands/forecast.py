@@ -21,6 +21,7 @@ from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from model.args import ModelArgs
 
 FEW_STEPS = 10
+ENOUGH_EPOCHS = 3
 SIMULATED_PACKS = 20_000
 SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
 SIMULATED_TOKENS = 2**21
@@ -49,7 +50,8 @@ def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
         *(f"{count:.2f} epochs of {source.name}" for source, count in zip(sources, epochs, strict=True)),
     ]
     if plan.total_steps < FEW_STEPS:
-        lines.append("So few updates teach little. Raise `epochs` or `max_steps`, or lower `seq_len`.")
+        longer = ", or raise `epochs` or `max_steps`" if epochs.max() < ENOUGH_EPOCHS else ""
+        lines.append(f"So few updates teach little. Lower `seq_len`{longer}.")
     if estimated:
         lines.append(f"(estimated from the first {simulated:,} packs)")
     if args.packs_per_step is None and gpus == 1:
@@ -94,7 +96,7 @@ def describe_sharing(args: TrainArgs, sources: list[Source], data_ranks: int) ->
     sharing = replace(args, data=replace(args.data, share_prefixes=True))
     now = _saving(sharing, sources, packs)
     larger = _saving(sharing, sources, LARGER_STEP * packs)
-    line = f"{now:.2f} times fewer tokens are computed"
+    line = f"{now:.2f} times fewer tokens are computed, within one epoch"
     if not args.data.share_prefixes:
         line = f"Off. With `data.share_prefixes: true`, {line}"
     if larger > 1.25 * now:

@@ -29,7 +29,7 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     if kinds:
         can_skip = kinds == {"bad"} and all(len(account.source.rows) for account in datasets.accounts)
         hint = ", or leave them out with `data.on_error: skip`" if can_skip else ""
-        return f"The data has bad rows. Mend them{hint}.\n{datasets.problems(stopping, complete)}"
+        return f"The data has bad rows. Mend each as it says{hint}.\n{datasets.problems(stopping, complete)}"
 
     for account in datasets.accounts:
         headline = _why_too_few_rows(account)

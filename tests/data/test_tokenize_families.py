@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from finetune.data.tokenize.inline_thoughts import MOVED
 from finetune.data.tokenize.mistral import TAGS_AS_TEXT
+from finetune.data.tokenize.template import NO_THOUGHT
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, load_tokenizer
 from finetune.data.types import RowError
 from finetune.errors import UserError
@@ -116,7 +117,7 @@ def test_reasoning_in_think_tags_goes_where_the_template_wants_it(tmp_path, name
     tokenizer = family(tmp_path, name)
     notes = set()
     assert replies_of(tokenizer, encode(tokenizer, CHATS["inline"][0][:2], [], notes)) == [wanted]
-    assert notes == {MOVED}
+    assert MOVED in notes
     mentions = reply("Close it with </think>.")
     assert mentions["content"] in replies_of(tokenizer, encode(tokenizer, [user("How?"), mentions]))[0]
 
@@ -132,6 +133,26 @@ def test_think_tags_stay_where_the_format_reads_them_or_has_no_other_place(tmp_p
         notes = set()
         (answer,) = replies_of(tokenizer, encode(tokenizer, messages, [], notes))
         assert "Recall.\n</think>\n\nParis." in answer and notes == wanted_notes
+
+
+@pytest.mark.parametrize(
+    "name, switch",
+    [("gemma4_v5", {"enable_thinking": True}), ("mistral_medium_3_5", {"reasoning_effort": "high"})],
+)
+def test_reasoning_after_a_prompt_that_asks_for_none_is_counted_with_its_mend(tmp_path, name, switch):
+    ((key, value),) = switch.items()
+    mend = f"`chat_template_kwargs: {{{key}: {json.dumps(value)}}}`"
+    for kwargs, fields, is_counted in (({}, THOUGHT, True), ({}, {}, False), (switch, THOUGHT, False)):
+        notes = set()
+        encode(family(tmp_path, name, **kwargs), [user("Hi"), reply("Hello", **fields)], notes=notes)
+        assert any(mend in note for note in notes) == is_counted
+
+
+def test_only_a_reply_without_reasoning_is_said_to_close_its_thought(tmp_path):
+    for fields, wanted in ((THOUGHT, set()), ({}, {NO_THOUGHT})):
+        notes = set()
+        encode(family(tmp_path, "qwen3_8"), [user("Hi"), reply("Hello", **fields)], notes=notes)
+        assert notes == wanted
 
 
 def test_gpt_oss_refuses_parallel_calls_with_the_mend(tmp_path):

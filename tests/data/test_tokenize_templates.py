@@ -197,7 +197,7 @@ def test_replies_that_the_template_joins_are_trained_as_one(tmp_path):
 def test_a_thought_that_the_prompt_opens_is_closed(tmp_path):
     tokenizer = load_tokenizer(real_folder(tmp_path, "deepseek_r1_distill"))
     (answer,) = replies_of(tokenizer, encode(tokenizer, *CHATS["single"]))
-    assert answer.startswith("\n</think>\n\nParis.") and "<think>" in tokenizer.notices[0]
+    assert answer.startswith("\n</think>\n\nParis.")
 
 
 def test_call_ids_are_renumbered_for_a_template_that_demands_it(tmp_path):

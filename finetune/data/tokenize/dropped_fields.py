@@ -48,7 +48,9 @@ def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: T
             if field == LATER_CALLS:
                 mend = "Give each call a reply of its own"
             elif "reasoning" in field and finder.header.rstrip().endswith("</think>"):
-                mend = "Switch reasoning on in `chat_template_kwargs`, remove it from the row"
+                from finetune.data.tokenize.reasoning_switch import advice_on_reasoning
+
+                mend = f"{advice_on_reasoning(finder.template)}, remove it from the row"
             raise RowError(f"The chat template drops {field}. {mend}, or {USE_CHATML}.")
 
 

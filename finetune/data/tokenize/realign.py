@@ -42,9 +42,11 @@ def realigned_reply(template: ChatTemplate, messages: list[Message], tools: Tool
         return rest.removeprefix(GEMMA_OPENS) if GEMMA_CLOSES in rest else GEMMA_CLOSES + rest
     has_reasoning = reply.get("reasoning_content") or "</think>" in reply["content"]
     if only_in_prompt.strip() and has_reasoning:
+        from finetune.data.tokenize.reasoning_switch import advice_on_reasoning
+
         raise RowError(
             "The reply has reasoning, but the chat template's prompt rules it out. "
-            f"Switch reasoning on in `chat_template_kwargs`, remove it from the row, or {USE_CHATML}.",
+            f"{advice_on_reasoning(template)}, remove it from the row, or {USE_CHATML}.",
             f"the prompt ends with {header[-60:]!r}",
         )
     return rest

@@ -28,10 +28,20 @@ from finetune.data.tokenize.samples import samples_of
 from finetune.data.tokenize.shared import CONTROL_TEXT, any_of, fingerprint, holds_text
 from finetune.data.tokenize.template_source import read_source, with_defaults, with_phi_tools
 from finetune.data.tokenize.vocabulary import Vocabulary
-from finetune.data.types import Conversation, Message, RowError, Sample, Tools, as_user_error, make_sample
+from finetune.data.types import (
+    Conversation,
+    Message,
+    RowError,
+    Sample,
+    Tools,
+    as_user_error,
+    is_trained,
+    make_sample,
+)
 from finetune.errors import UserError
 
 logger = logging.getLogger(__name__)
+NO_THOUGHT = "a reply without reasoning learns to close the prompt's <think> at once"
 
 
 def load_template_tokenizer(
@@ -61,10 +71,7 @@ class TemplateTokenizer:
         self.stops += self._unlisted_end_of_calls()
         vocabulary.controls.update(self.stops)
         self.finder = ReplyFinder(self.template, self.stops)
-        if opens_thought(self.finder.header):
-            self.notices.append(
-                "The prompt opens <think>, so a reply without reasoning learns to close it at once."
-            )
+        self._opens_thought = opens_thought(self.finder.header)
         self.reply_separator = reply_separator(self.template)
         self._checked_shapes: set[int] = set()
         self._warned_of: set[str] = set()
@@ -171,6 +178,7 @@ class TemplateTokenizer:
             if len(self._checked_shapes) < 100_000:
                 self._checked_shapes.add(shape)
         check_no_text_lost(parts, messages, tools, notes)
+        self._note_reasoning(messages, notes)
         samples = [sample for part in parts for sample in samples_of(part, self.vocabulary)]
         if len(samples) > 1:
             from finetune.data.tokenize.splitting import keep_parts
@@ -178,6 +186,19 @@ class TemplateTokenizer:
             last_only = bool(tools) and not self.split_tool_chats
             samples = keep_parts(samples, last_only, notes)
         return samples
+
+    def _note_reasoning(self, messages: list[Message], notes: set[str]) -> None:
+        """Where a reply does not do as its prompt asks."""
+        for reply in filter(is_trained, messages):
+            if not reply.get("reasoning_content") and "</think>" not in reply["content"]:
+                if self._opens_thought:
+                    notes.add(NO_THOUGHT)
+                continue
+            from finetune.data.tokenize.reasoning_switch import how_to_switch_on
+
+            mend = how_to_switch_on(self.template)
+            if mend:
+                notes.add(f"reasoning is trained after a prompt which asks for none. {mend}")
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         vocabulary = self.vocabulary
