@@ -55,6 +55,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
             task = parts.open_task(args, hub_commit, date, earlier.base_fingerprint if earlier else "")
+        own_stack.enter_context(explain_out_of_memory(args, task.backend))  # whose mends are known only now
         optimizer = parts.open_optimizer(args, task.model, task.dtype)
         start = begin(args, date, task, optimizer, run_dir, earlier, mirror)
         trackers = parts.open_trackers(tracker_names, args, run_dir.path, start.record, own_stack)

@@ -11,7 +11,7 @@ from finetune.data.read.encoding import ADVICE
 from finetune.data.read.files import read_records
 from finetune.data.read.folders import walk_folder
 from finetune.data.read.json_values import parse_json
-from finetune.data.read.records import Note
+from finetune.data.read.records import NoHeader, Note
 from finetune.data.types import RowError
 from finetune.diffusion.entries import Entry
 from finetune.diffusion.media import KINDS, kind_of
@@ -163,5 +163,5 @@ def _table_rows(path: Path, problems: list[str], notices: list[str], encoding: s
             elif isinstance(row, Note):
                 notices.append(row.at(path, line))
             else:
-                is_about_file = isinstance(row, RowError) and "data.columns" not in row.cause
+                is_about_file = isinstance(row, RowError) and not isinstance(row, NoHeader)
                 problems.append(f"{place}: {row.cause if is_about_file else wanted}")

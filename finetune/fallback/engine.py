@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from finetune.args import TrainArgs
+from finetune.build.out_of_memory import explain_out_of_memory
 from finetune.fallback.loading import load_weights, prepare_to_train
 from finetune.fallback.passes import FallbackPasses
 from finetune.fallback.rows import cut
@@ -29,7 +30,7 @@ class FallbackEngine:
     def __init__(self, args: TrainArgs, base: WeightReader, parallel: Parallel, dtype: torch.dtype) -> None:
         self.capacity = args.batch_size * args.seq_len
         tune_allocator(get_device())
-        with together():
+        with together(), explain_out_of_memory(args, "transformers"):
             self.model = Network(base.args, dtype).train()
             prepare_to_train(self.model, args.lora, dtype, parallel)
             load_weights(self.model, base, args.seed)

@@ -1,6 +1,7 @@
 """What is not handed to transformers, and the settings that it cannot honour."""
 
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -36,6 +37,14 @@ OWN_CODE = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "ow
 def test_a_setting_is_refused_by_name(setting):
     with pytest.raises(UserError, match=f"^`{next(iter(setting))}`"):
         open_inputs(tiny_args("run", setting, model_id_or_path=fallback_folder("gpt2")))
+
+
+@pytest.mark.parametrize("place", ["load_weights", "FallbackEngine.loss"])
+def test_running_out_of_memory_suggests_nothing_that_is_refused(tmp_path, place):
+    failing = patch(f"finetune.fallback.engine.{place}", side_effect=torch.OutOfMemoryError())
+    with failing, pytest.raises(UserError, match="lower `seq_len`") as error:
+        run_training(tiny_args(tmp_path / "run", model_id_or_path=fallback_folder("gpt2"), checkpoint="auto"))
+    assert "base_dtype" not in str(error.value) and "offload" not in str(error.value)
 
 
 def test_commands_name_what_is_not_possible(tmp_path, capsys):

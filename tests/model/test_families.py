@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from model.families.known import FAMILIES
+from model.formats.reader import read_args
 from tests import tiny_models
 from tests.test_utils import REPO
 
@@ -11,7 +12,8 @@ from tests.test_utils import REPO
 def test_every_family_is_listed_and_has_a_tiny_model():
     files = {path.stem for path in (REPO / "model/families").glob("*.py")}
     assert files - {"__init__", "family", "known"} == set(FAMILIES)
-    assert set(FAMILIES) <= tiny_models.FAMILIES.keys()  # so it is compared with transformers
+    compared = {read_args(tiny_models.family_folder(name)).family for name in tiny_models.FAMILIES}
+    assert set(FAMILIES) - compared == {"gemma4_unified_text"}  # which test_gemma.py compares
 
 
 def test_only_the_models_own_family_is_imported():
