@@ -1,5 +1,6 @@
 """`check` refuses what `train` refuses, and neither shows a traceback or a secret."""
 
+import itertools
 import os
 import re
 import shutil
@@ -174,6 +175,7 @@ def test_every_other_number_is_bounded():
         (generate, "done --prompt Hi --batch_size 1e30"),
         (export, "done --out s3://bucket/model"),
     ],
+    ids=itertools.count(),  # the words hold a temporary folder, which differs among workers
 )
 def test_an_extreme_value_is_named(command, words):
     *_, flag, _ = words.split()
