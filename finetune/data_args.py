@@ -58,8 +58,9 @@ class DataArgs:
                 )
         for ours, theirs in self.columns.items():
             if ours not in MAPPABLE:
-                is_swapped = theirs in MAPPABLE
-                hint = f" Did you mean `{theirs}: {ours}`?" if is_swapped else did_you_mean(ours, MAPPABLE)
+                hint = did_you_mean(ours, MAPPABLE)
+                if theirs in MAPPABLE:
+                    hint += f" {'Or' if hint else 'Did you mean'} `{theirs}: {ours}`?"
                 raise UserError(
                     f"`data.columns` has the unknown key `{ours}`. Its keys are {', '.join(MAPPABLE)}; "
                     f"its values are the names in your files.{hint}"

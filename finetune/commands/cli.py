@@ -71,6 +71,8 @@ def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundAr
     except TypeError as error:
         hints = "".join(did_you_mean(name, kinds) for name in flags.keys() - kinds)
         raise UserError(f"{error}.{hints} Options are written `--key value`; see --help") from error
+    if "dump" not in flags and "=" in bound.arguments.get("dump", ""):  # a setting without its dashes
+        raise UserError("There is a word too many. Options are written `--key value`; see --help")
     for name in bound.arguments.keys() & kinds:
         if not isinstance(bound.arguments[name], tuple):  # `*words` stay text
             bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")

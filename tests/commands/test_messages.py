@@ -182,6 +182,11 @@ def test_an_extreme_value_is_named(command, words):
     assert flag.lstrip("-") in error_of(command, *words.split())
 
 
+def test_a_setting_without_its_dashes_is_not_taken_for_a_file_to_write():
+    message = error_of(check, str(CONFIG), "wandb.key=SECRET", "--run_dir", "new")
+    assert "--key value" in message and "SECRET" not in message
+
+
 @pytest.mark.parametrize(
     "lines",
     [

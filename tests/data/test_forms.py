@@ -31,6 +31,10 @@ def read(row, columns=None, setting="instruct_data"):
     return normalise(copy.deepcopy(row), columns or {}, setting, set())
 
 
+def with_reply(**fields):
+    return {"messages": [ASK, ANSWER | fields]}
+
+
 def encoded(row, columns):
     arrays, events = Encoder(tokenizer(), columns, "instruct_data")([(0, Record(1, json.dumps(row)))])
     return arrays["tokens"], arrays["trained"], [event for event in events if event[0] != "note"]
@@ -108,7 +112,23 @@ def test_a_damaged_row_is_read_or_refused_with_advice_that_reads_it():
     assert len(outcomes) == 3 and min(outcomes.values()) > 10
 
 
+THINKING = {"type": "thinking", "thinking": "Hm."}
+REASONED = with_reply(reasoning_content="Hm.")
+BLOCKS = [THINKING, {"type": "tool_use", "id": "a", "name": "fire", "input": FIRE["arguments"]}]
+CITED = [{"type": "text", "text": "Cone "}, {"type": "text", "text": "six.", "citations": [{"page": 3}]}]
 SAME = [
+    (with_reply(content=json.dumps(BLOCKS)), with_reply(content=BLOCKS)),
+    ({"prompt": "How hot?", "completion": json.dumps(BLOCKS)}, with_reply(content=BLOCKS)),
+    (with_reply(content=[{"type": "text", "text": {"value": "Cone six.", "annotations": []}}]), PLAIN),
+    (with_reply(content=CITED), PLAIN),
+    (with_reply(thought="Hm."), REASONED),
+    (with_reply(thinking_blocks=[THINKING]), REASONED),
+    (with_reply(reasoning_details=[{"type": "reasoning.text", "text": "Hm."}, {"data": "x"}]), REASONED),
+    (with_reply(tool_calls=[], additional_kwargs={"tool_calls": [FIRE]}), with_reply(tool_calls=[FIRE])),
+    (
+        {"messages": [ASK, ANSWER | {"skip": True}, ASK, ANSWER | {"exclude": False}]},
+        {"messages": [ASK, ANSWER | {"weight": 0}, ASK, ANSWER]},
+    ),
     ({"prompt": [SYSTEM, ASK], "completion": [ASK, ANSWER]}, {"messages": [SYSTEM, ASK, ANSWER]}),
     ({"prompt": "How hot? ", "completion": [SYSTEM, ASK, ANSWER]}, {"messages": [SYSTEM, ASK, ANSWER]}),
     ({"prompt": SHAREGPT, "completion": SHAREGPT}, {"messages": [ASK, ANSWER | {"weight": 0}, ASK, ANSWER]}),
@@ -162,6 +182,11 @@ def test_other_spellings_are_read_as_the_clean_row(row, clean):
         {"1": "dry", "2": "fire"},
         json.dumps(FIRE),
         json.dumps({"model": "m", "messages": [ASK]}),
+        json.dumps([{"type": "text", "text": "Hot"}]),
+        json.dumps([{"type": "tool_use"}, 3]),
+        json.dumps({"choices": [{"text": "Six"}], "candidates": []}),
+        json.dumps({"candidates": []}),
+        "[{not JSON",
         "Strike <s>this</s>",
         "<|im_start|> opens a turn",
     ],
@@ -182,10 +207,6 @@ def test_a_marker_that_the_row_is_about_stays_text():
         assert read(row).messages[-1]["content"].endswith("</s>")
 
 
-def with_reply(**fields):
-    return {"messages": [ASK, ANSWER | fields]}
-
-
 @pytest.mark.parametrize(
     "row, cause",
     [
@@ -197,6 +218,7 @@ def with_reply(**fields):
         (with_reply(text="Or seven."), "second text in `text`"),
         (with_reply(reasoning="Hm.", content=[{"type": "thinking", "thinking": "Ah."}]), "two places"),
         (with_reply(content={"choices": [{"message": ANSWER}]}), "holds a message"),
+        ({"prompt": "Q", "completion": json.dumps({"choices": [{"message": ANSWER}]})}, "whole response"),
         ({"prompt": "Q", "completion": {"step": {"tool_calls": [FIRE]}}}, "holds a call"),
         ({"prompt": {"0": "Q", "1": "R"}, "completion": {"0": "A", "1": "B"}}, "holds a table"),
         ({"prompt": "Q", "completion": json.dumps([ASK, ANSWER])}, "does not hold the prompt"),
@@ -281,6 +303,7 @@ def test_what_no_setting_reads_is_refused_by_its_cause(row, cause):
         ({"input": [ASK, ANSWER]}, {}, {"messages": "input"}),
         (PLAIN | {"weight": 0}, {}, {"mask": ""}),
         (with_reply(train_detail=[{"begin_offset": 0, "end_offset": 3, "train": False}]), {}, {"mask": ""}),
+        (PLAIN | {"ignore": True}, {}, {"mask": ""}),
         (with_reply(mask=True), {}, {"mask": ""}),
         (with_reply(ignoreLoss=True), {}, {"mask": ""}),
     ],
@@ -290,6 +313,12 @@ def test_a_refusal_advises_the_setting_that_reads_the_row(row, columns, advice):
         read(row, columns)
     assert advised(refusal.value) == advice
     assert read(row, advice) == read(PLAIN)
+
+
+def test_advice_keeps_both_the_subject_and_the_body():
+    with pytest.raises(RowError) as refusal:
+        read({"subject": "Kiln", "body": "How hot?", "answer": "Cone six."})
+    assert advised(refusal.value) == {"prompt": "subject", "input": "body"}
 
 
 def test_a_mistyped_column_of_rows_that_are_read_gets_the_nearest(tmp_path):

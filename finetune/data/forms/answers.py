@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finetune.data.forms.shapes import filled, is_call
+from finetune.data.forms.shapes import filled, is_call, is_message
 from finetune.data.forms.values import as_text
 from finetune.data.read.json_values import parse_values
 from finetune.data.types import RowError
@@ -15,9 +15,21 @@ def structured_reply(answer: Any, has_tools: bool, notes: set[str]) -> dict[str,
         return {"tool_calls": items}
     if items and all({"text", "answer_start"} <= filled(item).keys() for item in items):
         return {"content": _first_span(items, notes)}
+    if len(items) == 1 and _is_a_response(items[0]):
+        raise RowError(
+            "The answer is a service's whole response. Give only the reply in it, "
+            "or to train on this very JSON, write the row as `messages`."
+        )
     if filled(answer).get("tool_calls") or filled(answer).get("function_call"):
         return answer  # a reply that lacks only its role
     return None
+
+
+def _is_a_response(item: Any) -> bool:
+    """OpenAI's `choices`, or Gemini's `candidates`. A quiz's choices have none of their keys."""
+    listed = filled(item).get("choices") or filled(item).get("candidates")
+    first = filled(listed[0]) if isinstance(listed, list) and listed else {}
+    return "finish_reason" in first or any(is_message(first.get(key)) for key in ("message", "content"))
 
 
 def _items(answer: Any) -> list[Any]:

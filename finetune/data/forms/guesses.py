@@ -66,12 +66,19 @@ def pairings(fields: Fields) -> list[Columns]:
     prompts = _likeliest(names, PROMPT_WORDS, fields.row)
     answers = _likeliest_answers(fields)
     if fields.has("completion"):
-        return [{"prompt": name} for name in prompts]
+        return _subject_and_body(names) + [{"prompt": name} for name in prompts]
     if fields.has("prompt") or fields.has("input"):
         return [{"completion": name} for name in answers]
     pairs = [(prompt, answer) for prompt in prompts for answer in answers if prompt != answer]
     pairs.sort(key=lambda pair: _resembles(pair[0], ANSWER_WORDS) + _resembles(pair[1], PROMPT_WORDS))
     return [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
+
+
+def _subject_and_body(names: list[str]) -> list[Columns]:
+    """Of a ticket or a letter, whose prompt is both."""
+    subjects = [name for name in names if fold(name) in ("subject", "title")]
+    bodies = [name for name in names if fold(name) in ("body", "description", "message")]
+    return [{"prompt": subject, "input": body} for subject in subjects[:1] for body in bodies[:1]]
 
 
 def _free_names(fields: Fields) -> list[str]:

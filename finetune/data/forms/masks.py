@@ -12,7 +12,8 @@ WEIGHT_KEYS = (
     *("weight", "train", "training", "trainable", "label"),
     *("loss", "loss_mask", "loss_weight", "loss_scale"),
 )
-MASKED_KEYS = ("masked", "rejected")
+SKIP_KEYS = ("ignore", "ignored", "skip", "skipped", "exclude", "excluded")
+MASKED_KEYS = ("masked", "rejected", *SKIP_KEYS)
 _MASK_NAME = re.compile(
     r"(?!attention_)(\w+_)?(masks?|masked|masking)(_\w+)?"
     r"|((sample|example|turn|message|token|train|training|loss)_)?weights?"
@@ -41,6 +42,8 @@ def _is_mask(name: str, value: Any) -> bool:
     if name == "labels":
         return isinstance(value, list) and -100 in value
     flag = as_flag(value)
+    if name in SKIP_KEYS:
+        return flag is True
     if name == "loss":  # a number that is no flag is some model's score
         return flag is False or isinstance(value, list)
     if not _MASK_NAME.fullmatch(name):

@@ -9,6 +9,8 @@ from finetune.data.types import Message, RowError
 from finetune.field_names import MEDIA, ROLES, fold, mapping_note
 
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's, often beside a copy
 
 
 def normalise_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
@@ -85,12 +87,18 @@ def _is_ours(item: Any) -> bool:
         or item.get("role") not in ("system", "user", "assistant")
     ):
         return False
-    return isinstance(item.get("content"), str) and not is_blank(item["content"])
+    content = item.get("content")
+    return isinstance(content, str) and not is_blank(content) and not content.startswith("[{")
 
 
 def _in_openai_form(item: Any, columns: dict[str, str], notes: set[str]) -> list[Any]:
     if not isinstance(item, dict):
         raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
+    may_spell_blocks = isinstance(item.get("content"), str) and item["content"].startswith("[{")
+    if may_spell_blocks and item.get("role") in ("user", "assistant"):
+        from finetune.data.forms.spelt_blocks import blocks_or_text
+
+        item = item | {"content": blocks_or_text(item["content"], notes)}
     if item.get("role") and item.get("content") and isinstance(item["content"], str):
         return [item]
     if item.get("from") and isinstance(item.get("value"), str):
@@ -105,6 +113,10 @@ class _MessageFields:
 
     def __init__(self, item: dict[str, Any], columns: dict[str, str], notes: set[str]) -> None:
         self.rest = {fold(key): value for key, value in item.items() if value is not None}
+        if isinstance(self.rest.get("additional_kwargs"), dict):  # where LangChain keeps calls and reasoning
+            for key, value in self.rest.pop("additional_kwargs").items():
+                if is_blank(self.rest.get(fold(key))):
+                    self.rest[fold(key)] = value
         self.columns = columns
         self.notes = notes
 
@@ -168,8 +180,12 @@ def _reply(role: str, content: Any, fields: _MessageFields) -> Message:
 
 
 def _add_reasoning(reply: Message, thoughts: str, fields: _MessageFields) -> None:
-    written = [fields.rest.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    written = [fields.rest.pop(key, None) for key in REASONING_KEYS]
     texts = [as_text(value, "reasoning") for value in (*written, thoughts) if value and not is_blank(value)]
+    if not texts and any(key in fields.rest for key in REASONING_LISTS):
+        from finetune.data.forms.parts import listed_reasoning
+
+        texts = listed_reasoning([fields.rest.pop(key, []) for key in REASONING_LISTS], fields.notes)
     if len({text.strip() for text in texts}) > 1:
         raise RowError("A reply has its reasoning in two places, which differ. Remove one.")
     if texts:

@@ -43,9 +43,11 @@ def join_parts(content: Any, role: str, columns: Columns, notes: set[str]) -> tu
                 refuse_mask(key, unused, "A part of a reply", columns)
             if not is_blank(unused):
                 notes.add(f"the part field `{key[:40]}` is not used")
-    if len(found["text"]) > 1:
+    # Anthropic cuts a sentence into parts where a citation starts and ends.
+    separator = "" if any(rest.get("citations") for _, _, rest in opened) else "\n"
+    if len(found["text"]) > 1 and separator:
         notes.add("a message's text parts are joined by line breaks")
-    text = "\n".join(as_text(value, "content") for value in found["text"])
+    text = separator.join(as_text(value, "content") for value in found["text"])
     thoughts = "\n".join(only_text(value, columns, notes) for value in found["thought"])
     return text, thoughts, found["call"]
 
@@ -64,6 +66,24 @@ def only_text(value: Any, columns: Columns, notes: set[str]) -> str:
     return text
 
 
+def listed_reasoning(lists: list[Any], notes: set[str]) -> list[str]:
+    """The text of each list of reasoning blocks that has any."""
+    texts = []
+    for blocks in lists:
+        pieces = []
+        for block in map(filled, blocks if isinstance(blocks, list) else [blocks]):
+            piece = block.get("thinking") or block.get("text") or block.get("summary")
+            if piece:
+                pieces.append(as_text(piece, "reasoning"))
+            elif "data" in block or "signature" in block:
+                notes.add(HIDDEN_REASONING)
+            else:
+                raise RowError("A reply's reasoning is not text. Put its text in `reasoning_content`.")
+        if pieces:
+            texts.append("\n".join(pieces))
+    return texts
+
+
 def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
     """A part's kind ("" if it is unknown), what it holds, and its other fields."""
     rest = filled(part)
@@ -72,7 +92,11 @@ def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
     keys = [key for key in (written_kind, "text", "value", "content") if key in rest]
     if kind and keys:
         key = next((key for key in keys if not is_blank(rest[key])), keys[0])
-        return kind, rest.pop(key), rest
+        value = rest.pop(key)
+        if filled(value).keys() == {"value", "annotations"}:  # OpenAI's Assistants
+            rest["annotations"] = value.get("annotations")
+            value = filled(value)["value"]
+        return kind, value, rest
     if kind == "thought":
         return kind, "", rest
     if is_call(part):
