@@ -101,6 +101,7 @@ PEFT = "done/checkpoints/checkpoint_000003/peft"
         ("--run_dir new --profile.steps 4", "past step 3"),
         ("--run_dir new --early_stopping.patience 1 --eval_freq 1 --data.eval_instruct_data=", "eval data"),
     ],
+    ids=itertools.count(),  # some words hold a temporary folder, which differs among workers
 )
 def test_check_and_train_refuse_in_the_same_words(words, phrase):
     assert_both_refuse(words, phrase)
@@ -175,7 +176,7 @@ def test_every_other_number_is_bounded():
         (generate, "done --prompt Hi --batch_size 1e30"),
         (export, "done --out s3://bucket/model"),
     ],
-    ids=itertools.count(),  # the words hold a temporary folder, which differs among workers
+    ids=itertools.count(),
 )
 def test_an_extreme_value_is_named(command, words):
     *_, flag, _ = words.split()
