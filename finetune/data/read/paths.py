@@ -7,9 +7,9 @@ from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
-from finetune.args import LARGEST
 from finetune.errors import UserError, did_you_mean
 
+MAX_WEIGHT = 1e30  # so that their sum is finite
 HUB = "hf://"
 Stamps = list[tuple[int, int]]  # each file's size and time of change
 
@@ -32,9 +32,9 @@ def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[st
     specs: dict[Path | str, SourceSpec] = {}
     for item in _items(value):
         name, weight = _split_weight(item)
-        if weight is not None and not 0 < weight <= LARGEST:
+        if weight is not None and not 0 < weight <= MAX_WEIGHT:
             raise UserError(
-                f"`data.{setting}`: the weight in `{item}` must be a number above 0, up to {LARGEST}."
+                f"`data.{setting}`: the weight in `{item}` must be a number above 0, up to {MAX_WEIGHT}."
             )
         path = Path(os.path.expanduser(name))
         place: Path | str = name
