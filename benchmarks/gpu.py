@@ -69,7 +69,8 @@ class Benchmark:
         # Collecting the other files would be slow, and would need every extra to be installed.
         paths = sorted(ROOT.glob("tests/**/test_*.py"))
         files = [str(path) for path in paths if "gpu" in path.name or "mark.gpu" in path.read_text()]
-        arguments = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--durations=10", *files]
+        # With -v, the log names what failed even if time runs out.
+        arguments = ["-m", "pytest", "-v", "-m", "gpu", "--tb=short", "--durations=10", *files]
         if find_spec("xdist"):
             arguments += ["-n", str(self.options.test_workers)]
         job = Job("the tests", arguments, self.folder / "tests.log", {"OMP_NUM_THREADS": "2"})

@@ -192,7 +192,9 @@ def test_replayed_graphs_train_as_ordinary_passes_do(tmp_path, caplog, monkeypat
         torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(id(graph)), plain_replay(graph))
     )
     replayed = run_training(varied_run(tmp_path / "replayed", extra, cuda_graphs=True, **settings))
-    assert not logged_warnings(caplog) and len(replays) >= 15 and 2 < len(set(replays)) < len(replays)
+    assert not logged_warnings(caplog)
+    assert len(replays) >= 6 + 3  # each step and each evaluation. Shared prefixes can join micro-batches
+    assert 2 < len(set(replays)) < len(replays)
     assert_same_up_to_rounding(replayed, ordinary)
 
 

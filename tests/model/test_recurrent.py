@@ -226,6 +226,8 @@ def test_an_old_triton_is_kept_off_blackwell(monkeypatch, major, triton, is_unsa
 @pytest.mark.parametrize("name", FORESTS)
 def test_flas_kernels_match_the_twin(caplog, name):
     pytest.importorskip("fla")
+    if torch.cuda.get_device_capability()[0] >= 9:  # where the kernels refuse an older one
+        pytest.importorskip("triton", minversion="3.7.1")
     positions = positions_of(name)
     device = torch.device("cuda")
     inputs = random_inputs(len(positions), 4, 128, 128, torch.bfloat16, device)
