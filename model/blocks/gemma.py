@@ -1,7 +1,7 @@
 """What the blocks of Gemma 3 and Gemma 4 have in common."""
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from model.attention import Attend
 
@@ -20,14 +20,3 @@ def attend_by_token(attend: Attend, q: Tensor, k: Tensor, v: Tensor, scale: floa
     q = q * (scale * q.size(-1) ** 0.5)  # every kernel divides by that root
     q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
     return attend(q, k, v).squeeze(0).transpose(0, 1).flatten(1)
-
-
-class GeluFeedForward(nn.Module):
-    def __init__(self, dim: int, hidden_dim: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(dim, hidden_dim, bias=False)
-        self.up_proj = nn.Linear(dim, hidden_dim, bias=False)
-        self.down_proj = nn.Linear(hidden_dim, dim, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(gelu(self.gate_proj(x)) * self.up_proj(x))

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from model.args import ModelArgs
 from model.attention import Attend, Layout
-from model.blocks.gemma import GeluFeedForward, attend_by_token, scaled
+from model.blocks.feed_forward import GatedFeedForward
+from model.blocks.gemma import attend_by_token, gelu, scaled
 from model.blocks.norms import OffsetNorm
 from model.rope import Rotation, rotate, rotation_at
 from model.transformer import Transformer
@@ -37,7 +38,7 @@ class Block(nn.Module):
         self.self_attn = Attention(args)
         self.post_attention_layernorm = OffsetNorm(args.dim, args.norm_eps)
         self.pre_feedforward_layernorm = OffsetNorm(args.dim, args.norm_eps)
-        self.mlp = GeluFeedForward(args.dim, args.hidden_dim)
+        self.mlp = GatedFeedForward(args.dim, args.hidden_dim, gelu)
         self.post_feedforward_layernorm = OffsetNorm(args.dim, args.norm_eps)
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from model.args import ModelArgs, MoeArgs
 from model.attention import Attend
 from model.blocks.experts import FusedExperts
-from model.blocks.gemma import GeluFeedForward, attend_by_token, gelu
+from model.blocks.feed_forward import GatedFeedForward
+from model.blocks.gemma import attend_by_token, gelu
 from model.rope import Rotation, rotate
 
 KeysAndValues = tuple[Tensor, Tensor]  # normed and rotated, each (tokens, heads, head_dim)
@@ -70,7 +71,7 @@ class Block(nn.Module):
         self.self_attn = Attention(args, layer)
         self.post_attention_layernorm = norm()
         self.pre_feedforward_layernorm = norm()
-        self.mlp = GeluFeedForward(args.dim, args.details.dense_widths[layer])
+        self.mlp = GatedFeedForward(args.dim, args.details.dense_widths[layer], gelu)
         self.post_feedforward_layernorm = norm()
         self.layer_scalar = nn.Parameter(torch.empty(1), requires_grad=False)  # stored, but never trained
 

@@ -11,6 +11,7 @@ from model.args import ModelArgs, MoeArgs
 from model.attention import Attend, Layout
 from model.blocks.delta_net import GatedDeltaNet
 from model.blocks.experts import FusedExperts
+from model.blocks.feed_forward import GatedFeedForward
 from model.blocks.norms import OffsetNorm
 from model.recurrent.forest import Forest
 from model.recurrent.sizes import DeltaNetArgs
@@ -52,24 +53,13 @@ def _rotate_start(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([rotate(start, rotation), rest], -1)
 
 
-class FeedForward(nn.Module):
-    def __init__(self, dim: int, hidden_dim: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(dim, hidden_dim, bias=False)
-        self.up_proj = nn.Linear(dim, hidden_dim, bias=False)
-        self.down_proj = nn.Linear(hidden_dim, dim, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
 class SharedAndRouted(nn.Module):
     def __init__(self, dim: int, shared_dim: int, moe: MoeArgs) -> None:
         super().__init__()
         self.per_token = moe.num_experts_per_tok
         self.gate = nn.Linear(dim, moe.num_experts, bias=False)
         self.experts = FusedExperts(dim, moe, F.silu)
-        self.shared_expert = FeedForward(dim, shared_dim)
+        self.shared_expert = GatedFeedForward(dim, shared_dim, F.silu)
         self.shared_expert_gate = nn.Linear(dim, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -94,7 +84,7 @@ class Block(nn.Module):
         if args.moe:
             self.mlp = SharedAndRouted(args.dim, args.hidden_dim, args.moe)
         else:
-            self.mlp = FeedForward(args.dim, args.hidden_dim)
+            self.mlp = GatedFeedForward(args.dim, args.hidden_dim, F.silu)
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Any, rows: Tensor | None) -> Tensor:
         x = self.mix(x, rotation, attend)
