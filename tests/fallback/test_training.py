@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import islice
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from safetensors.torch import load_file
 from finetune.args import LoraArgs
 from finetune.build.hub import find_model
 from finetune.commands.export import export
-from finetune.data.order import Packer
 from finetune.data.tree import build_batch
 from finetune.fallback.engine import FallbackEngine
 from finetune.fallback.rows import cut, in_rows
@@ -22,7 +20,7 @@ from finetune.language.inputs import open_inputs
 from finetune.ranks.mesh import Parallel
 from tests.fallback.models import CONFIGS, fallback_folder, write_model
 from tests.inference.test_generate import finetune, their_tokens
-from tests.model.test_conformance import related_samples, their_summed_loss
+from tests.model.test_conformance import assert_ten_steps_match, related_samples, their_summed_loss
 from tests.test_utils import (
     assert_same_run,
     last_checkpoint,
@@ -76,20 +74,7 @@ def test_ten_steps_answers_scores_and_both_exports_match_peft(tmp_path, family):
     start = fallback_args(tmp_path / "start", family, {"optim.lr": 0}, max_steps=1, no_eval=True)
     initial = last_checkpoint(run_training(start)) / "peft"
     theirs = PeftModel.from_pretrained(their_model(folder), initial, is_trainable=True)
-    params = [param for param in theirs.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(params, 3e-3, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.1)
-    (source,) = open_inputs(args).datasets.train
-    losses, norms = [], []
-    for pack in islice(Packer([source], args.seq_len, args.seed), 10):
-        samples = [source.sample(index) for _, index in pack]
-        loss = their_summed_loss(theirs, samples) / sum(sample.trained.sum() for sample in samples)
-        loss.backward()
-        losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(params, 1.0).item())
-        optimizer.step()
-        optimizer.zero_grad()
-    assert read_metrics(run, "loss") == pytest.approx(losses, abs=1e-4)
-    assert read_metrics(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert_ten_steps_match(run, args, theirs)
 
     wanted = their_logits(theirs)
     assert (wanted - their_logits(their_model(folder))).abs().max() > 0.01

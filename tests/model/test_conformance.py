@@ -54,6 +54,24 @@ def their_summed_loss(model, samples):
     return total
 
 
+def assert_ten_steps_match(run, args, theirs):
+    """Trains `theirs`, in place, on the run's packs."""
+    params = [param for param in theirs.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(params, 3e-3, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.1)
+    (source,) = open_inputs(args).datasets.train
+    losses, norms = [], []
+    for pack in islice(Packer([source], args.seq_len, args.seed), 10):
+        samples = [source.sample(index) for _, index in pack]
+        loss = their_summed_loss(theirs, samples) / sum(sample.trained.sum() for sample in samples)
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(params, 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert read_metrics(run, "loss") == pytest.approx(losses, abs=1e-4)
+    assert read_metrics(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+
+
 def our_loss_and_gradients(folder, share_prefixes, plan=False, padding=0):
     model = load_model(folder, LoraArgs(enable=False), plan, torch.float32)
     batch = build_batch(related_samples(), share_prefixes)
@@ -107,20 +125,7 @@ def test_ten_steps_and_both_exports_match_peft(tmp_path, family):
     theirs = PeftModel.from_pretrained(
         their_model(folder), last_checkpoint(start) / "peft", is_trainable=True
     )
-    params = [param for param in theirs.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(params, 3e-3, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.1)
-    (source,) = open_inputs(args).datasets.train
-    losses, norms = [], []
-    for pack in islice(Packer([source], args.seq_len, args.seed), 10):
-        samples = [source.sample(index) for _, index in pack]
-        loss = their_summed_loss(theirs, samples) / sum(sample.trained.sum() for sample in samples)
-        loss.backward()
-        losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(params, 1.0).item())
-        optimizer.step()
-        optimizer.zero_grad()
-    assert read_metrics(run, "loss") == pytest.approx(losses, abs=1e-4)
-    assert read_metrics(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert_ten_steps_match(run, args, theirs)
 
     wanted = their_logits(theirs)
     assert (wanted - their_logits(their_model(folder))).abs().max() > 0.01
