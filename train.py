@@ -137,6 +137,8 @@ def _loop(
     monitor.summarise()
     if stopping:
         stopping.describe_best(monitor.eval_losses)
+    else:
+        monitor.warn_if_loss_rose()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from finetune.errors import did_you_mean
 from finetune.interrupts import ending_at_once
 
 COMMANDS = {
+    "init": "choose settings for a file of examples, and write them down",
     "train": "fine-tune a model as a YAML file says",
     "check": "show what would be trained, without weights or a GPU",
     "eval": "score a model on held-out data, beside its base",

@@ -38,17 +38,24 @@ def looks_untrained(table: torch.Tensor, token_id: int) -> bool:
     return bool(row.norm() < 0.1 * torch.cat(norms).median()) or twins >= 2
 
 
+def untrained_stop_token(weights: WeightReader, tokenizer: Tokenizer) -> int | str | None:
+    """As `lora.train_tokens` takes it. An adapter leaves the head alone, so it cannot teach such a token."""
+    stop_id = tokenizer.stop_ids[0]
+    tables = [name for name in ("tok_embeddings.weight", "output.weight") if name in weights.shapes]
+    if not any(looks_untrained(weights.read(name), stop_id) for name in tables):
+        return None
+    token = tokenizer.decode([stop_id])
+    return token if tokenizer.token_id(token) == stop_id else stop_id
+
+
 def untrained_stop_warning(
     weights: WeightReader, tokenizer: Tokenizer, trained_ids: Sequence[int]
 ) -> str | None:
-    """An adapter leaves the head alone, so it cannot teach a token that the head cannot tell from others."""
     stop_id = tokenizer.stop_ids[0]
-    tables = [name for name in ("tok_embeddings.weight", "output.weight") if name in weights.shapes]
-    if stop_id in trained_ids or not any(looks_untrained(weights.read(name), stop_id) for name in tables):
+    spelling = None if stop_id in trained_ids else untrained_stop_token(weights, tokenizer)
+    if spelling is None:
         return None
-    token = tokenizer.decode([stop_id])
-    spelling = token if tokenizer.token_id(token) == stop_id else stop_id
     return (
-        f"The stop token {token} looks untrained in this model, so the tuned model may never stop. "
-        f"To train it, set `lora.train_tokens: {json.dumps([spelling], ensure_ascii=False)}`."
+        f"The stop token {tokenizer.decode([stop_id])} looks untrained in this model, so the tuned model may "
+        f"never stop. To train it, set `lora.train_tokens: {json.dumps([spelling], ensure_ascii=False)}`."
     )

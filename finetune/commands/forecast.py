@@ -5,28 +5,21 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
-import torch
 
 from finetune.args import TrainArgs
-from finetune.build.memory import GIB, MemoryModel
 from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run, steps_of
 from finetune.data.order import Packer
+from finetune.data.run_length import length_warnings
 from finetune.data.source import Source
-from finetune.language.replay_choice import replays
 from finetune.ranks.degrees import Degrees
-from finetune.ranks.device_memory import memory_available
-from finetune.ranks.distributed import get_device
-from finetune.ranks.hardware import resolve_compile, resolve_dtype
+from finetune.tuning.machine import memory_on
 from model.args import ModelArgs
 
-FEW_STEPS = 10
-ENOUGH_EPOCHS = 3
 SIMULATED_PACKS = 20_000
 SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
 SIMULATED_TOKENS = 2**21
 LARGER_STEP = 4
-DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 
 
 def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
@@ -49,36 +42,24 @@ def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
         f"packing efficiency {np.mean(fills) / args.seq_len:.1%}: the share of a pack that holds tokens",
         *(f"{count:.2f} epochs of {source.name}" for source, count in zip(sources, epochs, strict=True)),
     ]
-    if plan.total_steps < FEW_STEPS:
-        longer = ", or raise `epochs` or `max_steps`" if epochs.max() < ENOUGH_EPOCHS else ""
-        lines.append(f"So few updates teach little. Lower `seq_len`{longer}.")
     if estimated:
         lines.append(f"(estimated from the first {simulated:,} packs)")
     if args.packs_per_step is None and gpus == 1:
         effect = "fewer steps" if args.epochs else "more epochs"
         lines.append(f"This is for one GPU (see `--gpus`). More GPUs make larger steps, and so {effect}.")
+    lines += [f"Warning: {warning}" for warning in length_warnings(args, sources, plan)]
     return printable("\n".join(lines))
 
 
 def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: Degrees) -> str:
+    memory, available = memory_on(gpu_gib, args, model, degrees)
     if gpu_gib:
-        dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
-        compiled = args.compile is not False
-        kind = "cuda"
-        available = max(gpu_gib * GIB - DRIVER_BYTES, 0)
         where = f"On a GPU of {gpu_gib:g} GiB"
     else:
-        device = get_device()
-        dtype = resolve_dtype(args.param_dtype, device)
-        compiled = resolve_compile(args.compile, device, dtype)
-        kind = device.type
-        available = memory_available(device)
-        where = f"On this machine's {'GPU' if kind == 'cuda' else 'CPU'} (`--gpu_gib 24` asks about a card)"
-    memory = MemoryModel(args, model, dtype, kind, compiled, degrees)
-    if args.cuda_graphs is True and not gpu_gib:
-        memory.replayed = replays(memory, available, device)
+        device = "GPU" if memory.device_type == "cuda" else "CPU"
+        where = f"On this machine's {device} (`--gpu_gib 24` asks about a card)"
     _, explanation = memory.choose(available)
-    return f"{where}, in {str(dtype).removeprefix('torch.')}:\n{explanation}"
+    return f"{where}, in {str(memory.dtype).removeprefix('torch.')}:\n{explanation}"
 
 
 def _saving(args: TrainArgs, sources: list[Source], packs: int) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.build.train_tokens import untrained_stop_warning
+from finetune.data.run_length import length_warnings
 from finetune.language.engine import Engine
 from finetune.language.fingerprints import fingerprints_of, require_same_on_all_ranks
 from finetune.language.inputs import Inputs
@@ -67,7 +68,7 @@ class LanguageTask:
     def _describe(self) -> None:
         inputs = self.inputs
         logger.info(inputs.datasets.summary())
-        for notice in inputs.notices:
+        for notice in [*inputs.notices, *length_warnings(self.args, inputs.datasets.train, self.plan)]:
             logger.warning(notice)
         if self.dtype == torch.float16 and not inputs.model_source.args.fits_float16:
             logger.warning(

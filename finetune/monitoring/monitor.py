@@ -96,6 +96,22 @@ class Monitor:
         if len(self.eval_losses) > 1:
             logger.info(f"Eval loss: {self.eval_losses[0]:.4f} before, {self.eval_losses[-1]:.4f} after")
 
+    def warn_if_loss_rose(self) -> None:
+        """For a run that does not keep its best checkpoint."""
+        losses = self.eval_losses
+        if len(losses) < 2:
+            return
+        first, lowest, last = losses[0], min(losses), losses[-1]
+        if last > first and lowest == first:
+            logger.warning(
+                "The eval loss rose: the model got worse on held-out rows. Lower `optim.lr` or `epochs`"
+            )
+        elif last > min(first, lowest + max(0.05 * lowest, 0.02)):
+            logger.warning(
+                f"The eval loss rose from its lowest, {lowest:.4f}, as the model learnt its rows by heart. "
+                "Train for fewer `epochs`, or keep the best checkpoint with `early_stopping.patience: 3`"
+            )
+
     def _report(self, number: int, lr: float, step: Step, readback: Readback, is_timed: bool) -> None:
         scalars = readback.wait()
         seconds = readback.moment.seconds_since(self.clock)

@@ -1,0 +1,35 @@
+"""`finetune init`: a short, commented file of settings that fit the data, the model and the machine."""
+
+import shlex
+from pathlib import Path
+
+from finetune.args import require
+from finetune.commands.check import MAX_GPU_GIB
+from finetune.drafts import whole_text_file
+from finetune.inference.out_file import explaining_write_errors, require_new_file
+from finetune.monitoring.console import console_logging
+from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
+from finetune.tuning.choose import choose
+
+
+def init(data: str, *, model: str, out: str = "config.yaml", gpu_gib: float = 0, **overrides: str) -> None:
+    """Choose settings for a file of examples, and write them down. Any key can be overridden.
+
+    Args:
+        data: the examples: a spreadsheet, conversations, or any other form in docs/data.md.
+        model: a Hub id or a folder.
+        out: the new file to write.
+        gpu_gib: plan for a GPU of this size, and not for this machine.
+
+    Example:
+        finetune init tickets.csv --model HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    require(0 <= gpu_gib <= MAX_GPU_GIB, "--gpu_gib", f"must be above 0 and at most {MAX_GPU_GIB:,}")
+    require_new_file(out)
+    warn_of_unusable_gpu()
+    with console_logging():
+        choice = choose(data, model, overrides, gpu_gib)
+    with explaining_write_errors(out), whole_text_file(Path(out).expanduser(), may_replace=False) as file:
+        file.write(choice.yaml)
+    print("\n".join(choice.reasons))
+    print(f"Wrote {out}. Next: finetune train {shlex.quote(out)}")

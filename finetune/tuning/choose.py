@@ -1,0 +1,222 @@
+"""Settings that fit the data, the model and the machine, for `finetune init` and `fit`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from finetune.args import TrainArgs, require
+from finetune.build.hub import ModelSource, find_model, revision_to_use, trains_diffusion
+from finetune.build.quantise import check_base_dtype
+from finetune.build.train_tokens import untrained_stop_token
+from finetune.data.accounts import Datasets
+from finetune.data.findings import count_of
+from finetune.data.loader import plan_run
+from finetune.data.read.paths import parse_sources, source_names
+from finetune.data.refusals import DataError
+from finetune.data.run_length import length_warnings
+from finetune.data.tokenize.jinja import USE_CHATML
+from finetune.errors import SettingError, UserError
+from finetune.language.inputs import Inputs, open_inputs
+from finetune.ranks.degrees import Degrees
+from finetune.run.places import require_sound_places
+from finetune.tuning import rules
+from finetune.tuning.columns import first_rows, kind_of, map_columns
+from finetune.tuning.draft import Draft
+from finetune.tuning.machine import describe_time, memory_on
+
+UNSTATED_CONTEXT = 32_768
+
+
+@dataclass
+class Choice:
+    args: TrainArgs
+    yaml: str  # the commented file
+    reasons: list[str]  # to show: the data, the file with its comments, the memory and the time
+
+
+def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: float = 0) -> Choice:
+    """`overrides` have dotted keys. `gpu_gib` plans for a card of that size, and not for this machine."""
+    for key in ("model_id_or_path", "data.instruct_data"):
+        require(key not in overrides, key, "is given twice: the data and the model come first. Remove it")
+    require(bool(source_names(data)), "data", "is missing. Name a file or a folder of examples")
+    draft = Draft(overrides)
+    draft.set("model_id_or_path", model)
+    draft.set("run_dir", _free_run_dir(data))
+    args = draft.args
+    revision = revision_to_use(args)
+    if trains_diffusion(model, args.data, revision):
+        raise UserError("Settings are chosen only for language models. Start from example/diffusion.yaml")
+    source = find_model(model, revision, args.backend)
+
+    _choose_columns(draft, data)
+    require_sound_places(draft.args)
+    context = min(filter(None, [source.args.max_positions or UNSTATED_CONTEXT, source.args.length_limit]))
+    draft.set("seq_len", context)  # so that each row is seen at its full length
+    inputs = _open_with_a_template(draft)
+    _choose_hold_out(draft, inputs.datasets)
+    _choose_length(draft, open_inputs(draft.args).datasets, context)
+    rate = rules.learning_rate(source.args.dim, draft.args.lora)
+    how = "LoRA" if draft.args.lora.enable else "full tuning"
+    draft.set("optim.lr", rate, f"for {how} of a model {source.args.dim:,} wide")
+
+    inputs = open_inputs(draft.args)
+    _choose_evaluation(draft, inputs.datasets)
+    _choose_stop_token(draft, inputs)
+    _choose_base_dtype(draft, source, gpu_gib)
+    text = draft.as_yaml()
+    return Choice(
+        draft.args, text, [inputs.datasets.summary(), "", text, *_forecast(draft.args, inputs, gpu_gib)]
+    )
+
+
+def _free_run_dir(data: str) -> str:
+    name = re.sub(r"\W+", "-", Path(source_names(data)[0]).name.partition(".")[0]).strip("-") or "run"
+    folders = (f"runs/{name}" + (f"-{number}" if number > 1 else "") for number in count(1))
+    return next(folder for folder in folders if not Path(folder).exists())
+
+
+def _choose_columns(draft: Draft, data: str) -> None:
+    given = draft.args.data
+    spec = parse_sources(data, "instruct_data", given.hub_commits)[0]
+    spec = spec._replace(encoding=given.encoding, sheet=given.sheet)
+    rows = first_rows(spec, given.columns)
+    kind = kind_of(rows, given.columns)
+    is_text = kind == "text" or (not rows and spec.files[0].suffix.lower() in (".txt", ".md"))
+    if is_text and not draft.is_given("data.data"):
+        draft.set("data.data", data, "plain text, so every token is trained")
+        draft.set("data.shuffle", True)
+        return
+    draft.set("data.instruct_data", data)
+    if kind == "unread":
+        columns = map_columns(spec.name, rows, given.columns, "prompt" in given.columns)
+        reasons = {"prompt": "what the model is asked", "completion": "what it learns to answer"}
+        for ours, theirs in columns.items():
+            draft.set(f"data.columns.{ours}", theirs, reasons[ours])
+
+
+def _open_with_a_template(draft: Draft) -> Inputs:
+    try:
+        inputs = open_inputs(draft.args)
+        datasets = inputs.datasets
+    except DataError as error:
+        if draft.args.chat_template or not (error.datasets and _needs_chatml(error.datasets)):
+            raise
+    else:
+        if draft.args.chat_template or not _needs_chatml(datasets):
+            return inputs
+    draft.set("chat_template", "chatml", "the model has no template that can hold these rows")
+    return open_inputs(draft.args)
+
+
+def _needs_chatml(datasets: Datasets) -> bool:
+    return any(USE_CHATML in finding.cause for account in datasets.accounts for finding in account.findings)
+
+
+def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:
+    if datasets.eval or draft.args.no_eval:
+        return
+    sizes = [len(np.unique(source.rows["content"])) for source in datasets.train]
+    share = rules.held_out_share(sum(sizes))
+    if share:
+        draft.set("data.eval_fraction", share, "held out, to score the model on")
+    else:
+        draft.set(
+            "data.eval_fraction", 0.0, f"{count_of(sum(sizes), 'distinct row')}: too few to hold any out"
+        )
+
+
+def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
+    """The epochs, `seq_len` and the step's size."""
+    sizes = np.concatenate([source.sizes for source in datasets.train])
+    trained = sum(int(source.targets.sum()) for source in datasets.train)
+    epochs = draft.args.epochs or rules.epochs_for(trained)
+    updates = draft.args.max_steps if draft.is_given("max_steps") else None
+    step = rules.step_tokens(sizes, epochs, updates or rules.UPDATES)
+
+    sources = [*datasets.train, *datasets.eval]
+    chats = np.concatenate([s.sizes[~np.repeat(s.rows["is_text"], np.diff(s.row_starts))] for s in sources])
+    packs = draft.args.packs_per_step or draft.args.batch_size * draft.args.num_microbatches
+    seq_len = min(rules.seq_len_for(chats, step, packs), context)
+    too_long = int((chats > seq_len).sum())
+    if too_long:
+        reason = f"too short for {count_of(too_long, 'outlier')}; {chats.max()} fits all, in fewer updates"
+    else:
+        reason = "tokens in a pack of rows" + (f"; the longest row has {chats.max():,}" if len(chats) else "")
+    draft.set("seq_len", seq_len, reason)
+    if not draft.is_given("packs_per_step", "batch_size"):
+        packs = max(round(step / draft.args.seq_len), 1)
+        draft.set("num_microbatches", packs, "packs in an update, on each GPU")
+
+    if updates:
+        return
+    draft.set("epochs", epochs)
+    fitting = open_inputs(draft.args).datasets.train
+    while not draft.is_given("epochs") and epochs < rules.MOST_EPOCHS:
+        if plan_run(draft.args, fitting).total_steps >= rules.FEWEST_UPDATES:
+            break
+        epochs += 1
+        draft.set("epochs", epochs)
+    updates = plan_run(draft.args, fitting).total_steps
+    draft.set("epochs", epochs, f"over {trained:,} trained tokens, in {count_of(updates, 'update')}")
+
+
+def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
+    args = draft.args
+    draft.unset("eval_freq")
+    if not datasets.eval:
+        require(not args.early_stopping.patience, "early_stopping.patience", "needs eval data. Remove it")
+        return
+    rows = sum(len(source.rows) for source in datasets.eval)
+    updates = plan_run(args, datasets.train).total_steps
+    draft.set(
+        "eval_freq", rules.eval_freq_for(updates, rows), f"updates between scores of {count_of(rows, 'row')}"
+    )
+    if rows >= rules.FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and not args.no_ckpt:
+        draft.set("early_stopping.patience", 3, "scores without a gain; the best checkpoint is kept")
+
+
+def _choose_stop_token(draft: Draft, inputs: Inputs) -> None:
+    """This fetches the weights, so only where the template is not the one that the model learnt."""
+    args = draft.args
+    if args.chat_template and args.lora.enable and not inputs.model_source.args.is_fallback:
+        token = untrained_stop_token(inputs.model_source.open_weights(), inputs.tokenizer)
+        if token is not None:
+            draft.set("lora.train_tokens", [token], "the model has not learnt this stop token")
+
+
+def _choose_base_dtype(draft: Draft, source: ModelSource, gpu_gib: float) -> None:
+    args = draft.args
+    if source.args.is_fallback or not args.lora.enable:
+        return
+    for base_dtype in ("", "float8", "nf4"):
+        try:
+            check_base_dtype(base_dtype, source.args)
+        except SettingError:
+            continue
+        memory, available = memory_on(gpu_gib, replace(args, base_dtype=base_dtype), source.args, Degrees())
+        if base_dtype:
+            extra = ' (needs the extra: pip install ".[nf4]")' if base_dtype == "nf4" else ""
+            draft.set("base_dtype", base_dtype, f"the unquantised model would not fit{extra}")
+        plan, _ = memory.choose(available)
+        if memory.fits(plan, available):
+            return
+
+
+def _forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
+    datasets, shape = inputs.datasets, inputs.model_source.args
+    plan = plan_run(args, datasets.train)
+    memory, available = memory_on(gpu_gib, args, shape, Degrees())
+    lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
+    passes = 1.0
+    if not shape.is_fallback:
+        memory_plan, explanation = memory.choose(available)
+        lines.append(explanation)
+        passes = 1.4 if memory_plan.recomputes else 1.0
+    scores = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
+    scored_tokens = scores * sum(int(source.sizes.sum()) for source in datasets.eval)
+    passes += scored_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len) / 2  # forward only
+    return [*lines, describe_time(gpu_gib, memory, datasets.train, plan, passes)]

@@ -1,0 +1,88 @@
+"""The device that a run is planned for: the memory that it has, and the time that it will take."""
+
+import math
+import time
+from itertools import islice
+
+import torch
+
+from finetune.args import TrainArgs
+from finetune.build.memory import GIB, MemoryModel
+from finetune.data.loader import steps_of
+from finetune.data.order import Packer
+from finetune.data.source import Source
+from finetune.language.flops import batch_flops
+from finetune.language.replay_choice import replays
+from finetune.ranks.degrees import Degrees
+from finetune.ranks.device_memory import memory_available
+from finetune.ranks.distributed import get_device
+from finetune.ranks.hardware import resolve_compile, resolve_dtype
+from finetune.records import RunPlan
+from model.args import ModelArgs
+
+DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
+ABSENT_CARD_FLOPS = 165e12  # an RTX 4090's, for a card that is not here to be timed
+BUSY_SHARE = {"cpu": 0.7, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
+COMPILING_SECONDS = 60
+SAMPLED_STEPS = 8
+
+
+def memory_on(
+    gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees
+) -> tuple[MemoryModel, float]:
+    """The estimate and the bytes available, on a bf16 card of that size or, with 0, on this machine."""
+    if gpu_gib:
+        dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
+        memory = MemoryModel(args, model, dtype, "cuda", args.compile is not False, degrees)
+        return memory, max(gpu_gib * GIB - DRIVER_BYTES, 0)
+    device = get_device()
+    dtype = resolve_dtype(args.param_dtype, device)
+    memory = MemoryModel(
+        args, model, dtype, device.type, resolve_compile(args.compile, device, dtype), degrees
+    )
+    available = memory_available(device)
+    if args.cuda_graphs is True:
+        memory.replayed = replays(memory, available, device)
+    return memory, available
+
+
+def describe_time(
+    gpu_gib: float, memory: MemoryModel, sources: list[Source], plan: RunPlan, passes: float
+) -> str:
+    """`passes` is the run's arithmetic over that of its training steps alone."""
+    args = memory.args
+    packer = Packer(sources, args.seq_len, args.seed, args.epochs)
+    steps = list(islice(steps_of(packer, args, plan.packs_per_step), SAMPLED_STEPS))
+    batches = [batch for step in steps for batch in step.batches]
+    flops = sum(batch_flops(memory.model, batch, args.lora.enable) for batch in batches)
+    if math.isnan(flops):  # a model of transformers, taken to have plain blocks
+        weights = memory.model.dim * (12 * memory.model.dim * memory.model.n_layers + memory.model.vocab_size)
+        flops = 6 * weights * sum(step.tokens for step in steps)
+    flops *= passes * plan.total_steps / len(steps)
+
+    rate = ABSENT_CARD_FLOPS if gpu_gib else _rate_of_products(get_device(), memory.dtype)
+    seconds = flops / (BUSY_SHARE[memory.device_type] * rate)
+    if memory.compiled:
+        seconds += COMPILING_SECONDS
+    where = "on a card like an RTX 4090" if gpu_gib else "here"
+    return f"Training will take roughly {_in_words(seconds)} {where}."
+
+
+def _rate_of_products(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s, at the best of a few tries."""
+    side = 4096 if device.type == "cuda" else 512
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    seconds = []
+    for _ in range(10):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # waits for the device
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{seconds / 3600:,.0f} hours"
