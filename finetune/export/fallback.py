@@ -4,20 +4,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.export.rounding import RoundedWeights
 from finetune.inference.saved import SavedModel
 from model.fallback.writer import write_model
-from model.formats.tensor_file import write_json
 
 
-def export_fallback(
-    folder: Path, saved: SavedModel, tokenizer: Tokenizer, dtype_name: str, shard_bytes: float
-) -> None:
-    """config.json keeps its own token ids, since some models count positions from the padding's."""
-    generation = read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
-    write_json(folder / "generation_config.json", generation)
+def export_fallback(folder: Path, saved: SavedModel, dtype_name: str, shard_bytes: float) -> None:
     weights = saved.tuned_weights()
     rounded = RoundedWeights(weights, dtype_name)
 

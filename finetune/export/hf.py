@@ -1,5 +1,6 @@
 """`--format hf`: a merged model for transformers, and for the tools that read its folders."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,24 +18,36 @@ def export_hf(
     folder: Path, saved: SavedModel, tokenizer: Tokenizer, dtype_name: str, shard_bytes: float
 ) -> None:
     """`folder` already holds the tokenizer."""
-    # The description comes first, so that a refusal comes before any download.
+    describe_hf(folder, saved, tokenizer)  # first, so that a refusal comes before any download
+    write_hf_weights(folder, saved, dtype_name, shard_bytes)
+
+
+def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
+    """Writes all but the weights."""
     args = (saved.whole or saved.base).args
-    if args.is_fallback:
-        from finetune.export.fallback import export_fallback
-
-        return export_fallback(folder, saved, tokenizer, dtype_name, shard_bytes)
+    generation = read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
+    if args.is_fallback:  # it keeps its own token ids, since some models count positions from the padding's
+        write_json(folder / "generation_config.json", generation)
+        write_json(folder / "config.json", json.loads(args.config_json))
+        return
     config = config_from_args(replace(args, max_positions=args.max_positions or UNSTATED_LENGTH))
-    weights = RoundedWeights(saved.tuned_weights(), dtype_name)
-
     ids = _bos_and_pad_ids(folder, tokenizer)
-    generation = ids | read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
-    write_json(folder / "generation_config.json", generation)
+    write_json(folder / "generation_config.json", ids | generation)
     ids["eos_token_id"] = tokenizer.stop_ids[0]
     config |= ids
     if args.wrapper:
         config["text_config"] |= ids
-    config["torch_dtype"] = str(weights.dtype).removeprefix("torch.")
     write_json(folder / "config.json", config)
+
+
+def write_hf_weights(folder: Path, saved: SavedModel, dtype_name: str, shard_bytes: float) -> None:
+    if (saved.whole or saved.base).args.is_fallback:
+        from finetune.export.fallback import export_fallback
+
+        return export_fallback(folder, saved, dtype_name, shard_bytes)
+    weights = RoundedWeights(saved.tuned_weights(), dtype_name)
+    dtype = {"torch_dtype": str(weights.dtype).removeprefix("torch.")}
+    write_json(folder / "config.json", read_json(folder / "config.json") | dtype)
     write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
 
 
