@@ -1,1 +1,3 @@
-import model.moved  # noqa: F401
+from finetune.clashes import import_model
+
+import_model()  # which also keeps the import paths of earlier releases working

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
+from finetune.clashes import import_train
 from finetune.errors import did_you_mean
 from finetune.interrupts import ending_at_once
 
@@ -38,10 +39,10 @@ def main() -> None:
 
 def _import_command(name: str) -> Callable[..., None]:
     if name == "train":
-        return import_module("train").train
+        return import_train().train
     module = import_module(f"finetune.commands.{name}")
     if name == "cv":
-        return module.command(import_module("train")._train)
+        return module.command(import_train()._train)
     return getattr(module, name)
 
 

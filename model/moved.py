@@ -12,7 +12,8 @@ from typing import Any
 
 
 def _read_table() -> dict[str, list[str]]:
-    lines = Path(__file__).with_suffix(".txt").read_text().splitlines()
+    table = Path(__file__).with_suffix(".txt").read_text()
+    lines = table.replace("model.", f"{__package__}.").splitlines()  # see finetune/clashes.py
     rows = [line.split(":") for line in lines if not line.startswith("#")]
     return {old_path: new_paths.split() for old_path, new_paths in rows}
 

@@ -19,7 +19,8 @@ def describe_for_transformers(folder: Path, native: bool, declined: str = "") ->
         refuse_hopeless(fields)
         purpose = f"{declined}.\nRunning it through transformers" if declined else "`backend: transformers`"
         import_extra("transformers", "transformers", purpose)
-        import_extra("model.fallback.reader", "transformers", purpose)  # too old a release lacks its imports
+        reader = refuse_hopeless.__module__.replace("refusals", "reader")  # `model` may have another name
+        import_extra(reader, "transformers", purpose)  # too old a release lacks its imports
         from model.fallback.config import describe
 
         return describe(fields)

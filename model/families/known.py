@@ -29,7 +29,7 @@ FAMILIES = (
 
 def family_named(name: str) -> Family:
     """`name` must be one of FAMILIES."""
-    return import_module(f"model.families.{name}").FAMILY
+    return import_module(f"{__package__}.{name}").FAMILY
 
 
 def new_network(args: ModelArgs) -> Transformer:

@@ -31,9 +31,11 @@ def test_the_wheel_trains_without_the_checkout_or_the_oracles(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
 
+    (tmp_path / "train.py").write_text("raise SystemExit('the user\\'s train.py was run')")
+    (tmp_path / "model.py").write_text("OWNER = 'user'")
     program = (
-        "import sys; from finetune.__main__ import main; main(); import train, model\n"
-        "assert all('/site/' in module.__file__ for module in (train, model))\n"
+        "import sys; from finetune.__main__ import main; main(); from model import OWNER\n"
+        "assert all('/site/' in sys.modules[f'_finetune_{name}'].__file__ for name in ('train', 'model'))\n"
         "assert not {'transformers', 'peft', 'diffusers'} & set(sys.modules)"
     )
     arguments = ["train", TINY_CONFIG, "--run_dir", "run", "--chat_template", "chatml", "--optim.lr=3e-4"]

@@ -1,0 +1,73 @@
+"""A user's own model.py, model/ or train.py, beside ours. test_commands.py has a whole run."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.test_utils import REPO
+
+# As pip's editable install does, it offers our names only after all of sys.path has been searched.
+EDITABLE = f"""
+import sys
+from importlib.machinery import PathFinder
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name in ("finetune", "model", "train"):
+            return PathFinder.find_spec(name, [{str(REPO)!r}])
+sys.meta_path.insert(sys.meta_path.index(PathFinder) + 1, Finder)
+"""
+WHEEL = f"import sys; sys.path.append({str(REPO)!r})"
+OURS = """
+from finetune.ranks.degrees import ModelArgs  # a file that imports `model`, and not torch
+from finetune.parallel.degrees import __getattr__  # an old path
+"""
+THEIRS = "OWNER = 'user'"
+installs = pytest.mark.parametrize("install", [EDITABLE, WHEEL], ids=["editable", "wheel"])
+
+
+def run(folder, files, *lines):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    command = [sys.executable, "-c", "\n".join(lines)]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@installs
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize(
+    ("files", "module"),
+    [
+        (["model.py"], "model"),
+        (["model/__init__.py", "model/args.py"], "model.args"),  # we have that file too
+        (["model/net.py"], "model.net"),
+    ],
+)
+def test_both_import_in_either_order(tmp_path, install, is_first, files, module):
+    theirs = f"from {module} import OWNER"
+    imports = [theirs, OURS] if is_first else [OURS, theirs]
+    done = run(tmp_path, dict.fromkeys(files, THEIRS), install, *imports)
+    assert done.returncode == 0, done.stderr
+
+
+@installs
+def test_a_folder_of_weights_leaves_us_the_name(tmp_path, install):
+    same = "import model.args; assert model.args.ModelArgs is ModelArgs"
+    done = run(tmp_path, {"model/config.json": "{}"}, install, OURS, same)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_file_that_comes_too_late_is_named(tmp_path):
+    write = f"open('model.py', 'w').write({THEIRS!r}); import importlib; importlib.invalidate_caches()"
+    done = run(tmp_path, {}, WHEEL, OURS, write, "from model import OWNER")
+    assert f"{tmp_path / 'model.py'} came into reach only after `import finetune`" in done.stderr
+
+
+def test_no_module_of_model_is_imported_by_a_string():
+    """The private name would miss it."""
+    for path in [*REPO.glob("finetune/**/*.py"), *REPO.glob("model/**/*.py")]:
+        assert not re.search(r"import_\w+\(f?.model\b", path.read_text()), path
