@@ -17,6 +17,7 @@ COMMANDS = {
     "chat": "talk with a model",
     "export": "write a merged model or an adapter for other tools",
     "cv": "cross-validate: train and score once for each fold",
+    "sweep": "train once for each combination of some settings, and name the best",
     "report": "draw runs' curves, data and settings on one page",
 }
 
@@ -41,7 +42,7 @@ def _import_command(name: str) -> Callable[..., None]:
     if name == "train":
         return import_train().train
     module = import_module(f"finetune.commands.{name}")
-    if name == "cv":
+    if name in ("cv", "sweep"):
         return module.command(import_train()._train)
     return getattr(module, name)
 

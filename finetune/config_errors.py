@@ -14,12 +14,19 @@ from finetune.errors import SettingError, UserError, did_you_mean, key_alone
 WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 
 
-def dotted_keys(group: Any = TrainArgs, prefix: str = "") -> Iterator[str]:
+def setting_types(group: Any = TrainArgs, prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    types: dict[str, Any] = {}
     for field in fields(group):
         if is_dataclass(field.type):
-            yield from dotted_keys(field.type, f"{prefix}{field.name}.")
+            types |= setting_types(field.type, f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name
+            types[prefix + field.name] = field.type
+    return types
+
+
+def dotted_keys(group: Any = TrainArgs, prefix: str = "") -> Iterator[str]:
+    return iter(setting_types(group, prefix))
 
 
 def unknown_key(key: str, name: str, siblings: Sequence[str]) -> SettingError:

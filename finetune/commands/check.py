@@ -88,6 +88,11 @@ def _check_language(rehearsal: Rehearsal, dump: str, gpu_gib: float, degrees: De
     if dump:
         write_dump(Path(dump).expanduser(), datasets.train)
         print(f"Wrote every training sample to {dump}.")
+    finish_language(rehearsal, inputs, degrees)
+
+
+def finish_language(rehearsal: Rehearsal, inputs: Inputs, degrees: Degrees) -> None:
+    args, datasets = rehearsal.args, inputs.datasets
 
     def read_adapter(path: Path, shapes: dict[str, torch.Size]) -> None:
         read_adapter_file(path, shapes, inputs.model_source.args, args.lora.scaling, inputs.trained_token_ids)

@@ -9,6 +9,7 @@ from finetune.commands.rehearsal import Rehearsal
 from finetune.commands.sections import show_sections, titled
 from finetune.data.findings import count_of, printable
 from finetune.data.loader import plan_run
+from finetune.diffusion.dataset import Dataset
 from finetune.diffusion.network import add_adapters, lora_targets
 from finetune.diffusion.setup import fingerprints_of, open_pipeline_and_data
 from finetune.diffusion.steps import as_sources
@@ -18,7 +19,7 @@ from finetune.errors import UserError
 
 def check_diffusion(
     args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int, rehearsal: Rehearsal | None = None
-) -> None:
+) -> Dataset:
     rehearsal = rehearsal or Rehearsal(args, data_ranks)
     if dump or gpu_gib:
         raise UserError("`--dump` and `--gpu_gib` are for language models. Leave them out.")
@@ -55,3 +56,4 @@ def check_diffusion(
         empty_model,
         partial(read_adapter, scaling=args.lora.scaling),
     )
+    return dataset

@@ -28,8 +28,8 @@ def report(*run_dirs: str, out: str = "") -> None:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    if (folder / "run.json").is_file():
-        return [folder]
-    folds = [record.parent for record in folder.glob("fold_*/run.json")]
-    require(bool(folds), str(folder), "holds no run. Name the `run_dir` of `train` or `cv`")
-    return sorted(folds, key=lambda fold: (len(fold.name), fold.name))
+    """With the folds of `cv` and the points of `sweep` that lie in it."""
+    runs = [folder, *folder.glob("fold_*"), *folder.glob("*=*")]
+    runs = [run for run in runs if (run / "run.json").is_file()]
+    require(bool(runs), str(folder), "holds no run. Name the `run_dir` of `train`, `cv` or `sweep`")
+    return sorted(runs, key=lambda run: (len(str(run)), run))

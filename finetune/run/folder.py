@@ -49,7 +49,7 @@ class RunDir:
                 self._lock(exit_stack)
 
     def _lowest_rank_on_this_disk(self) -> int:
-        if get_world_size() == 1:
+        if get_world_size() == 1 or self.is_dry:
             return 0
         marks = [self.path / name for name in from_all_ranks(f".rank-{uuid.uuid4().hex}")]
         try:

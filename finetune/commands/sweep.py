@@ -1,0 +1,66 @@
+"""`finetune sweep`: an ordinary run for each point of a grid, and a table of their scores."""
+
+import hashlib
+import io
+from collections.abc import Callable
+from contextlib import redirect_stdout
+
+from finetune.args import TrainArgs
+from finetune.build.hub import revision_to_use, trains_diffusion
+from finetune.commands.check import finish_language
+from finetune.commands.rehearsal import Rehearsal
+from finetune.language.inputs import open_inputs
+from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
+from finetune.ranks.hardware import resolve_compile, resolve_dtype
+from finetune.ranks.layouts import fit_degrees
+from finetune.run.signals import exiting_when_stopped
+from finetune.tuning.grid import grid_of
+from finetune.tuning.runner import Train
+from finetune.tuning.sweep import Vetted, run_sweep
+
+
+def command(train: Train) -> Callable[..., None]:
+    def sweep(config: str, **overrides: str) -> None:
+        """Train once for each combination of the values given with commas, and name the best run.
+
+        Example:
+            finetune sweep config.yaml --optim.lr 1e-4,3e-4,1e-3 --lora.rank 8,32
+        """
+        join_ranks()
+        with together():
+            points = grid_of(config, overrides)
+        with exiting_when_stopped():
+            run_sweep(points, _vet, train)
+
+    return sweep
+
+
+def _vet(args: TrainArgs) -> Vetted:
+    """Goes through the run's start as `finetune check` does, without its report."""
+    ranks = get_world_size()
+    rehearsal = Rehearsal(args, ranks)
+    with together():
+        degrees = fit_degrees(args.parallel, ranks)
+        resolve_compile(args.compile, get_device(), resolve_dtype(args.param_dtype, get_device()))
+        commit = revision_to_use(args, rehearsal.hub_commit)
+        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, commit)
+    earlier = rehearsal.earlier
+    scored: list[tuple]
+    with redirect_stdout(io.StringIO()):
+        if is_diffusion:
+            from finetune.commands.check_diffusion import check_diffusion
+
+            dataset = check_diffusion(rehearsal.args, "", 0, degrees.data_ranks, rehearsal)
+            scored = [(sample.pixels_key, sample.caption) for sample in dataset.eval]
+        else:
+            with together():
+                base = earlier.base_fingerprint if earlier else ""
+                inputs = open_inputs(rehearsal.args, commit, rehearsal.date, base)
+            finish_language(rehearsal, inputs, degrees)
+            sources = inputs.datasets.eval
+            scored = [(sorted(each.rows["digest"].tolist()), int(each.targets.sum())) for each in sources]
+
+    digest = hashlib.sha256(repr(sorted(scored)).encode()).hexdigest() if scored else ""
+    if earlier and earlier.own:
+        return Vetted(digest, earlier.own.record)
+    return Vetted(digest, earlier.unsaved if earlier else None)

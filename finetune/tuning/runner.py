@@ -1,0 +1,62 @@
+"""What `cv` and `sweep` share: ordinary runs inside one folder, trained in turn, and their scores."""
+
+import gc
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from finetune.args import TrainArgs
+from finetune.data.dataset import with_hub_commits
+from finetune.run.best import MARKER
+from finetune.run.folder import read_metrics
+from finetune.run.manifest import write_atomically
+from finetune.run.read_back import read_record
+from finetune.run.record import Record
+
+Train = Callable[[TrainArgs, ExitStack], None]  # `_train`, handed in as train.py lies a floor above
+
+
+def inner_run(args: TrainArgs, name: str) -> TrainArgs:
+    args = deepcopy(args)
+    args.run_dir = str(Path(args.run_dir, name))
+    if args.ckpt_store:
+        args.ckpt_store = f"{args.ckpt_store.rstrip('/')}/{name}"
+    if args.wandb.run_name:
+        args.wandb.run_name = f"{args.wandb.run_name}/{name}"
+    return args
+
+
+def inner_records(run_dir: str, pattern: str) -> dict[str, Record]:
+    """By the name of each run that has begun."""
+    paths = sorted(Path(run_dir).expanduser().glob(f"{pattern}/run.json"))
+    return {path.parent.name: read_record(path) for path in paths}
+
+
+def common_commits(args: TrainArgs, begun: dict[str, Record]) -> list[str]:
+    """All runs must read the same rows, even if a data set on the Hub changes between two of them."""
+    args = deepcopy(args)
+    if begun:
+        stored = next(iter(begun.values())).settings.get("data.hub_commits", [])
+        args.data.hub_commits = [*stored, *args.data.hub_commits]
+    return with_hub_commits(args).data.hub_commits
+
+
+def train_and_free(args: TrainArgs, train: Train) -> None:
+    gc.collect()  # the last run's sharded model refers to itself, and would still hold its memory
+    with ExitStack() as exit_stack:
+        train(args, exit_stack)
+
+
+def score_of(run: Path) -> dict[str, Any]:
+    """At its best step if it was stopping early, or else at its last. A loss that is not finite is None."""
+    losses = {row["step"]: row["eval_loss"] for row in read_metrics(run, "eval")}
+    marker = run / "checkpoints" / MARKER
+    step = json.loads(marker.read_bytes())["step"] if marker.exists() else max(losses)
+    return {"step": step, "eval_loss": losses[step], "eval_loss_before": losses[min(losses)]}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"version": 1, **content}, indent=2).encode() + b"\n")
