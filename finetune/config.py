@@ -17,6 +17,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from finetune.args import TrainArgs
+from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import SettingError, UserError, key_alone
 
 MAX_BYTES = 2**20
@@ -42,7 +43,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     if "max_steps" in overrides:
         tree.pop("epochs", None)
     for key, value in overrides.items():
-        if isinstance(value, str):
+        if isinstance(value, str) and key not in TEXT_SETTINGS:
             is_collection = value.startswith(("[", "{"))
             value = _parse(value, f"--{key}", f"{key}.", {}) if is_collection else Unquoted(value)
         places[key] = "command line"

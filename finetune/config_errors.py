@@ -47,7 +47,8 @@ def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
             wanted += get_args(choice)
         elif choice is not NoneType:
             wanted.append(WANTED.get(origin, "a group of keys"))
-    return SettingError(key, f"must be {' or '.join(wanted)}, not {_shown(key, value)}")
+    mend = ". Put quotes around it" if str in choices and isinstance(value, dict) else ""
+    return SettingError(key, f"must be {' or '.join(wanted)}, not {_shown(key, value)}{mend}")
 
 
 def _shown(key: str, value: Any) -> str:
@@ -75,6 +76,6 @@ def unreadable(origin: str, error: OSError | UnicodeDecodeError | yaml.YAMLError
         problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", str(error.problem))  # the rest is the value
         return UserError(
             f"{origin}, line {line}: not valid YAML ({problem}). Indent with spaces, and put "
-            "single quotes around a value that holds a backslash or a colon followed by a space"
+            "single quotes around a value that holds a backslash, a brace or a colon followed by a space"
         )
     return UserError(f"{origin} is not YAML text: {error}")

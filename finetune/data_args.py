@@ -1,11 +1,15 @@
 """The `data` settings."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from finetune.errors import SettingError, UserError, did_you_mean
-from finetune.field_names import MAPPABLE
+from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
+
+TEXT_SETTINGS = ("data.system", "data.prompt_template")  # on the command line, never read as YAML
+MAX_NAMED_COLUMNS = 1000
 
 
 def require_encoding(name: str) -> None:
@@ -32,7 +36,7 @@ class DataArgs:
     shuffle: bool = False
     instruct: InstructArgs = field(default_factory=InstructArgs)
     eval_fraction: float = 0.0
-    columns: dict[str, str] = field(default_factory=dict)  # our name: the name in the user's files
+    columns: dict[str, str | list[str]] = field(default_factory=dict)  # our name: the user's
     on_error: Literal["stop", "skip"] = "stop"
     too_long: Literal["drop", "truncate", "stop"] = "drop"
     share_prefixes: bool = True
@@ -43,6 +47,8 @@ class DataArgs:
     encoding: str = ""  # of those that are not Unicode
     sheet: str = ""
     hub_commits: list[str] = field(default_factory=list)  # `OWNER/NAME=COMMIT`; a run fills it in
+    system: str = ""
+    prompt_template: str = ""
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:
@@ -56,7 +62,7 @@ class DataArgs:
                 raise UserError(
                     f"`data.hub_commits` has `{pin}`. Write OWNER/NAME=COMMIT, with all 40 digits."
                 )
-        for ours, theirs in self.columns.items():
+        for ours, theirs in self.column_names.items():
             if ours not in MAPPABLE:
                 hint = did_you_mean(ours, MAPPABLE)
                 if theirs in MAPPABLE:
@@ -65,6 +71,51 @@ class DataArgs:
                     f"`data.columns` has the unknown key `{ours}`. Its keys are {', '.join(MAPPABLE)}; "
                     f"its values are the names in your files.{hint}"
                 )
-        named = [name for name in self.columns.values() if name]
+        named = [name for name in self.column_names.values() if name]
         if len(set(named)) < len(named):
             raise UserError(f"`data.columns` gives one name two meanings: {self.columns}. Remove one.")
+        self._require_sound_answers()
+        self._require_sound_template()
+
+    @property
+    def column_names(self) -> dict[str, str]:
+        """`columns`, in which a list stands for one column, named by its JSON."""
+        return {
+            ours: theirs if isinstance(theirs, str) else json.dumps(theirs, ensure_ascii=False)
+            for ours, theirs in self.columns.items()
+        }
+
+    @property
+    def wording(self) -> Wording:
+        answers = self.columns.get("completion", "")
+        return Wording(self.system, self.prompt_template, () if isinstance(answers, str) else tuple(answers))
+
+    def _require_sound_answers(self) -> None:
+        for ours, theirs in self.columns.items():
+            if isinstance(theirs, str):
+                continue
+            key = f"data.columns.{ours}"
+            if ours != "completion":
+                raise SettingError(key, "is one name. To join columns, use `data.prompt_template`")
+            if not 0 < len(set(theirs) - {""}) == len(theirs) <= MAX_NAMED_COLUMNS:
+                raise SettingError(key, f"must list from 1 to {MAX_NAMED_COLUMNS} columns, each once")
+
+    def _require_sound_template(self) -> None:
+        for key, text in zip(TEXT_SETTINGS, (self.system, self.prompt_template), strict=True):
+            if re.search("[\ud800-\udfff]", text):
+                raise SettingError(key, "has bytes that cannot be decoded. Write it in UTF-8")
+        if not self.prompt_template:
+            return
+        key = "data.prompt_template"
+        if re.search("[{}]", TEMPLATE_PART.sub("", self.prompt_template)):
+            raise SettingError(key, "has a brace that holds no column's name. For a brace, write {{ or }}")
+        if not 0 < len(self.wording.cells) <= MAX_NAMED_COLUMNS:
+            raise SettingError(key, f"must name from 1 to {MAX_NAMED_COLUMNS} columns, as in {{text}}")
+        cells = {fold(name) for name in self.wording.cells}
+        names = self.column_names
+        for ours in ("prompt", "input"):
+            if names.get(ours) and fold(names[ours]) not in cells:
+                mend = f"Add {{{names[ours]}}} to it, or remove `data.columns.{ours}`"
+                raise SettingError(key, f"is the whole prompt, and lacks `{names[ours]}`. {mend}")
+        if cells.issuperset(map(fold, self.wording.answers or [names.get("completion", "")])):
+            raise SettingError(key, "names the answer, which the prompt would so give away. Take it out")

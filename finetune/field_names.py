@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 FIELDS = {
     "messages": ("messages", "conversations", "conversation", "interactions", "chat", "dialogue", "dialog"),
@@ -33,6 +34,26 @@ REJECTED_NAMES = {"rejected", "rejected_response", "non_preferred_output"}
 MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
+TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]+)\}")
+
+
+class Wording(NamedTuple):
+    """The settings that build a conversation from a row's cells; see data/forms/wording.py."""
+
+    system: str = ""
+    template: str = ""
+    answers: tuple[str, ...] = ()  # the columns that are trained as one JSON object
+
+    @property
+    def cells(self) -> list[str]:
+        """The columns that the template names."""
+        return [name for name in TEMPLATE_PART.findall(self.template) if name]
+
+    def known_columns(self, columns: dict[str, str]) -> dict[str, str]:
+        """With keys such as `prompt 0`, for the readers of files: they find a table by known names."""
+        prompts = {f"prompt {index}": name for index, name in enumerate(self.cells)}
+        answers = {f"completion {index}": name for index, name in enumerate(self.answers)}
+        return columns | prompts | answers
 
 
 @lru_cache(maxsize=4096)
@@ -44,8 +65,9 @@ def fold(name: str) -> str:
 def meaning_of(name: str, columns: dict[str, str]) -> str | None:
     """A key of FIELDS, or None. Mapping a meaning to "" in `columns` turns its usual names off."""
     for ours, theirs in columns.items():
-        if ours in FIELDS and theirs and fold(theirs) == fold(name):
-            return ours
+        meaning = ours.partition(" ")[0]
+        if meaning in FIELDS and theirs and fold(theirs) == fold(name):
+            return meaning
     usual = _MEANINGS.get(fold(name))
     if usual and columns.get(usual) == "":
         return None

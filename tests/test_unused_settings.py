@@ -35,6 +35,7 @@ WARNED = [
 ]
 REFUSED = [
     (FULL, {"lora.dropout": 0.1, "lora.target_modules": "wq", "lora.train_tokens": 5, "base_dtype": "nf4"}),
+    (PLAIN_TEXT, {"data.system": "Be brief.", "data.prompt_template": "Sort: {text}"}),
     (NO_CKPT, {"ckpt_store": "store"}),
     ({"eval_freq": 1, "data.eval_instruct_data": ""}, {"early_stopping.patience": 1}),
     ({}, {"early_stopping.min_delta": 1, "eval_fold": 1, "resume.load": "weights", "model_revision": "v1"}),

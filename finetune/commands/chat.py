@@ -2,6 +2,7 @@
 
 import os
 
+from finetune.data.types import Conversation
 from finetune.errors import UserError
 from finetune.inference.dialogue import converse
 from finetune.inference.options import MODEL_SETTINGS, require_known
@@ -33,7 +34,8 @@ def chat(
         raise UserError("`chat` reads the terminal, so it runs in one process. Start it without torchrun")
     sampling = Sampling(max_tokens, temperature, top_p, seed)
     session = Session(path, base, compare, 1, base_dtype, settings, is_chat=True)
-    encoder = PromptEncoder(session.tokenizer, system, read_tools(tools))
+    encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), data=session.saved.settings.data)
     remind_of_context(session.saved.settings.data, system, tools)
-    encoder.of_text("Hello")  # a missing template is refused before the weights load
+    # A missing chat template is refused before the weights load.
+    encoder.encode(Conversation([{"role": "user", "content": "Hello"}]))
     converse(session, encoder, sampling, takes_calls=bool(tools))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from finetune.config import BOOLEANS, Unquoted, convert
+from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError, did_you_mean, key_alone
 from finetune.interrupts import INTERRUPTED, Stopped, ending_at_once
 from finetune.lost_output import surviving_lost_output
@@ -99,6 +100,8 @@ def _split(
         if name in flags:
             raise UserError(f"--{name} is given twice. Keep one")
         flags[name] = value if equals else _take_value(name, kinds.get(name), rest)
+        if name == "data.prompt_template":  # a shell leaves \n as two characters; \\n keeps it so
+            flags[name] = re.sub(r"\\(\\)?n", lambda found: "\\n" if found[1] else "\n", flags[name])
     return words, flags
 
 
@@ -116,6 +119,6 @@ def _take_value(name: str, kind: Any, rest: list[str]) -> str:
         return rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true"
     if rest and not FLAG.match(rest[0]):
         return rest.pop(0)
-    if kind is None:
+    if kind is None and name not in TEXT_SETTINGS:
         return "true"
     raise UserError(f"--{name} needs a value. If that starts with --, write --{name}=VALUE")

@@ -7,6 +7,7 @@ from typing import Any
 
 from finetune.args import require
 from finetune.build.hub import is_pipeline
+from finetune.data_args import TEXT_SETTINGS
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.inference.out_file import require_new_file, write_new_file
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
@@ -59,17 +60,20 @@ def generate(
     allowed = (*MODEL_SETTINGS, *READING_SETTINGS) if prompts else MODEL_SETTINGS
     require_known(settings, allowed, generate.__annotations__)
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
+    for key in TEXT_SETTINGS:
+        require(not (raw and settings.get(key)), f"--{key}", "cannot apply to --raw text. Remove one")
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
     with together():
         if out:
             require_new_file(out)
-        encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw)
+        data = session.saved.settings.data
+        encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw, data)
         if prompts:
-            asked = encoder.of_source(prompts, session.saved.settings.data)
+            asked = encoder.of_source(prompts, data)
         else:
             if not raw:
-                remind_of_context(session.saved.settings.data, system, tools)
+                remind_of_context(data, system, tools)
             asked = [encoder.of_text(prompt)]
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))

@@ -52,7 +52,7 @@ def load_datasets(args: TrainArgs, tokenizer: Tokenizer) -> Datasets:
 
         datasets.remarks += describe_commits(hub_names([spec.name for spec in specs]), data.hub_commits)
 
-    if data.columns or not all(account.is_whole for account in accounts):
+    if data.columns or any(data.wording) or not all(account.is_whole for account in accounts):
         from finetune.data.refusals import DataError, why_unusable
 
         refusal = why_unusable(datasets, data, complete=False)
@@ -67,8 +67,8 @@ def load_datasets(args: TrainArgs, tokenizer: Tokenizer) -> Datasets:
 
 def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Account:
     data = args.data
-    spec = spec._replace(encoding=data.encoding, sheet=data.sheet)
-    cached = load_tokens(spec, tokenizer, data.columns, args.cache_folder)
+    spec = spec._replace(encoding=data.encoding, sheet=data.sheet, wording=data.wording)
+    cached = load_tokens(spec, tokenizer, data.column_names, args.cache_folder)
     shuffles = {"data": data.shuffle, "instruct_data": data.instruct.shuffle, "eval_instruct_data": False}
     files = [str(path) for path in spec.files]
     source = whole_source(spec.name, shuffles[spec.setting], files, cached)

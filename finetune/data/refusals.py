@@ -1,9 +1,9 @@
-"""Whether lost rows, an empty source or an unused entry of `data.columns` stop the run."""
+"""Whether lost rows, an empty source or a setting that no row uses stop the run."""
 
 import re
 
 from finetune.data.accounts import Account, Datasets
-from finetune.data_args import DataArgs
+from finetune.data_args import TEXT_SETTINGS, DataArgs
 from finetune.errors import UserError, did_you_mean
 from finetune.field_names import mapping_note
 
@@ -39,11 +39,15 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
 
     noted = {finding.cause for finding in findings}
     every_file_was_read = bool(datasets.eval) or not data.eval_instruct_data
-    for ours, theirs in data.columns.items():
+    for ours, theirs in data.column_names.items():
         if theirs and every_file_was_read and mapping_note(ours, theirs) not in noted:
             unused = re.findall(r"field `(.*)` is not used", "\n".join(sorted(noted)))
             problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
             return f"{problem}{did_you_mean(theirs, unused)} Mend the name, or remove it."
+    for key, text in zip(TEXT_SETTINGS, (data.system, data.prompt_template), strict=True):
+        if text and every_file_was_read and not any(cause.endswith(f"`{key}`") for cause in noted):
+            takers = "conversations, and not plain text" if key == "data.system" else "rows with its columns"
+            return f"No row uses `{key}`, which is for {takers}. Remove it."
     return ""
 
 

@@ -41,7 +41,7 @@ def converse(session: Session, encoder: PromptEncoder, sampling: Sampling, takes
             call = waiting.pop(0)
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": line})
         else:
-            messages.append({"role": "user", "content": line})
+            messages.append({"role": "user", "content": encoder.user_message(line)})
         if waiting:
             continue
 

@@ -34,10 +34,13 @@ def load_held_out(saved: SavedModel, tokenizer: Tokenizer, data: str, given: Col
     if not accounts:
         raise UserError("PATH comes with no eval data. Name a file with --data")
     datasets = Datasets(eval=[account.source for account in accounts], accounts=accounts)
-    # The run's `data.columns` may be for other files, so they need not be used.
+    # The run's columns and wording may be for other files, so they need not be used.
     columns_given = any(key.startswith("data.columns") for key in given)
     columns = args.data.columns if columns_given and (data or not args.data.eval_fraction) else {}
-    problem = why_unusable(datasets, replace(args.data, columns=columns), complete=False)
+    system = args.data.system if data and "data.system" in given else ""
+    template = args.data.prompt_template if data and "data.prompt_template" in given else ""
+    to_be_used = replace(args.data, columns=columns, system=system, prompt_template=template)
+    problem = why_unusable(datasets, to_be_used, complete=False)
     if problem:
         raise UserError(problem)
     logger.info(datasets.summary())

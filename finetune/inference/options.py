@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
+from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError, did_you_mean
 
-MODEL_SETTINGS = ("param_dtype", "chat_template", "chat_template_kwargs", "backend", "model_revision")
+MODEL_SETTINGS = (
+    *("param_dtype", "chat_template", "chat_template_kwargs", "backend", "model_revision"),
+    *TEXT_SETTINGS,
+)
 READING_SETTINGS = ("data.columns", "data.encoding", "data.sheet")
 
 

@@ -20,6 +20,7 @@ from finetune.data.read.paths import parse_sources
 from finetune.data.source import whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.too_long import fit_source
+from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel, run_settings
 from finetune.language.eval_rows import EVAL_ROWS, EVAL_ROWS_VERSION, eval_rows_of, hashes_of
@@ -112,7 +113,7 @@ class OwnRows:
 
     def _rebuilt(self) -> Datasets:
         """The run's split, made again with its own settings and tokenizer."""
-        own = run_settings(self.saved.origin.run_dir, {})
+        own = run_settings(self.saved.origin.run_dir, {}, self.saved.origin.settings)
         places = {key.removeprefix("data."): self._place(key) for key in PLACES}
         own = replace(own, data=replace(own.data, **places), cache_dir=self.args.cache_dir)
         datasets = load_datasets(own, replace(self.saved, settings=own).tokenizer())
@@ -135,7 +136,7 @@ class OwnRows:
         if added:
             logger.warning(f"Leaving out {count_of(added, 'row')} added to {names}. --data scores them too")
         found = hashes_of([account.source.cached.rows[mask] for account, mask in pairs])
-        has_own_template = not any(key.startswith("chat_template") for key in self.given)
+        has_own_template = not any(key.startswith(("chat_template", *TEXT_SETTINGS)) for key in self.given)
         if has_own_template and not np.array_equal(np.sort(found[:, 1]), np.sort(hashes[:, 1])):
             logger.warning(f"Rows of {names} give other tokens or weights than they did in the run")
         return [self._narrowed(account, mask) for account, mask in pairs if mask.any()]

@@ -1,19 +1,21 @@
 """Prompts from a file: lines of text, or rows in any form that training reads, with or without answers."""
 
+import json
 import logging
 import re
 import shlex
 from collections.abc import Generator
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.data.findings import printable
 from finetune.data.forms.requests import with_our_fields
-from finetune.data.forms.rows import normalise
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.forms.turns import from_bare_items
 from finetune.data.forms.values import is_blank
+from finetune.data.forms.wording import build_prompt, read_worded
 from finetune.data.read.encoding import ADVICE, find_encoding
 from finetune.data.read.files import read_records
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
@@ -24,7 +26,7 @@ from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.data_args import DataArgs
 from finetune.errors import UserError
-from finetune.field_names import fold, meaning_of
+from finetune.field_names import Wording, fold, meaning_of
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +40,49 @@ class Prompt(NamedTuple):
     tokens: list[int]
 
 
-class PromptEncoder(NamedTuple):
-    """`system` and `tools` go to the conversations that have none of their own."""
+@dataclass
+class PromptEncoder:
+    """`system` and `tools` go to the conversations that have none of their own. `data` is the run's."""
 
     tokenizer: Tokenizer
     system: str
     tools: list[dict[str, Any]]
     raw: bool = False
+    data: DataArgs = field(default_factory=DataArgs)
+    has_warned: bool = False
+
+    def of_row(self, row: str | dict[str, Any] | list[Any], line: int = 1) -> Prompt:
+        """A text, or a row in any form that training reads, asked as the run asked its own."""
+        if isinstance(row, str):
+            return self.of_text(row, line)
+        try:
+            return self.encode(_ask(row, self.data.column_names, self.data.wording), line)
+        except RowError as error:
+            raise as_user_error(error) from None
 
     def of_text(self, text: str, line: int = 1) -> Prompt:
-        return self.encode(text if self.raw else Conversation([{"role": "user", "content": text}]), line)
+        if self.raw:
+            return self.encode(text, line)
+        return self.encode(Conversation([{"role": "user", "content": self.user_message(text)}]), line)
+
+    def user_message(self, text: str) -> str:
+        """The text fills a template of one column. For several, it is their JSON, or else the whole."""
+        wording = self.data.wording
+        if not wording.template:
+            return text
+        if len({fold(name) for name in wording.cells}) == 1:
+            with suppress(RowError):  # it is empty
+                return build_prompt({wording.cells[0]: text}, wording).trained
+        with suppress(RowError):
+            row = parse_json(text)
+            if isinstance(row, dict):
+                return build_prompt(row, wording).trained
+        if not self.has_warned:
+            example = json.dumps(dict.fromkeys(wording.cells, "..."), ensure_ascii=False)
+            problem = f"The text is sent as it is. The model was trained on {wording.template!r}"
+            logger.warning(printable(f"{problem}: write it so, or give the cells as {example}"))
+            self.has_warned = True
+        return text
 
     def encode(self, row: Conversation | str, line: int = 1) -> Prompt:
         if isinstance(row, str):
@@ -60,8 +95,9 @@ class PromptEncoder(NamedTuple):
         if self.raw:
             raise UserError('--raw continues plain text. Write the row as {"text": ...}')
         messages = row.messages
-        if self.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system}, *messages]
+        system = self.system or self.data.system
+        if system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         tokens = self.tokenizer.encode_prompt(messages, row.tools or self.tools)
         return Prompt(line, messages[-1]["content"], tokens)
 
@@ -70,16 +106,16 @@ class PromptEncoder(NamedTuple):
         files = [Path(name).expanduser()]
         if name.startswith(HUB) or files[0].is_dir():
             files = parse_sources([name], SETTING, data.hub_commits)[0].files
-        return [
-            each for file in files for each in self.of_file(file, data.columns, data.encoding, data.sheet)
-        ]
+        columns = data.column_names
+        return [each for file in files for each in self.of_file(file, columns, data.encoding, data.sheet)]
 
     def of_file(
         self, path: Path, columns: dict[str, str], encoding: str = "", sheet: str = ""
     ) -> list[Prompt]:
         prompts = []
         notes: dict[str, str] = {}  # the first of each kind
-        for line, value in _rows(path, columns, encoding, sheet):
+        wording = self.data.wording
+        for line, value in _rows(path, wording.known_columns(columns), encoding, sheet):
             try:
                 if isinstance(value, Note):
                     notes.setdefault(value.text, value.at(path, line))
@@ -88,7 +124,11 @@ class PromptEncoder(NamedTuple):
                 elif isinstance(value, _Line):
                     prompts.append(self.of_text(value, line))
                 else:
-                    prompts.append(self.encode(_ask(value, columns), line))
+                    row = _parsed(value)
+                    if isinstance(row, str) and wording.template:
+                        prompts.append(self.of_text(row, line))
+                    else:
+                        prompts.append(self.encode(_ask(row, columns, wording), line))
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None
@@ -120,23 +160,30 @@ def _rows(path: Path, columns: dict[str, str], encoding: str, sheet: str) -> Gen
                 yield line, value
 
 
-def _ask(value: Any, columns: dict[str, str]) -> Conversation | str:
-    """A row without its last answer, if it has one."""
+def _parsed(value: Any) -> Any:
     if isinstance(value, RowError):
         raise value
-    row = parse_json(value) if isinstance(value, str) else value
+    return parse_json(value) if isinstance(value, str) else value
+
+
+def _ask(row: Any, columns: dict[str, str], wording: Wording) -> Conversation | str:
+    """A row without its last answer, if it has one."""
     if isinstance(row, list):
         row = {"messages": row}
     elif not isinstance(row, dict):
         row = {"prompt": row}
+    cells = {fold(name) for name in wording.cells}
+    answers = {fold(name) for name in wording.answers} - cells
+    row = {name: value for name, value in row.items() if fold(name) not in answers}
     row = with_our_fields(row, columns, set())
-    names = {meaning_of(name, columns): name for name in row if not is_blank(row[name])}
+    known = wording.known_columns(columns)
+    names = {meaning_of(name, known): name for name in row if not is_blank(row[name])}
     answer_is_named = fold(names.get("completion", "?")) == fold(columns.get("completion", ""))
     if "messages" in names and not answer_is_named:
         row = row | {names["messages"]: _with_stand_in(row[names["messages"]])}
     elif "completion" not in names and names.keys() & {"prompt", "input"}:
         row = row | {columns.get("completion") or "completion": STAND_IN}
-    asked = normalise(row, columns | {"label": ""}, SETTING, set())
+    asked, _ = read_worded(row, columns | {"label": ""}, SETTING, set(), Wording(template=wording.template))
     while isinstance(asked, Conversation) and asked.messages[-1]["role"] == "assistant":
         asked.messages.pop()
         if not asked.messages:
@@ -157,13 +204,13 @@ def _with_stand_in(listed: Any) -> Any:
 
 
 def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:
-    columns = data.columns
-    rows = _rows(path, columns, data.encoding, data.sheet)
+    columns = data.column_names
+    rows = _rows(path, data.wording.known_columns(columns), data.encoding, data.sheet)
     with suppress(OSError, RowError, UserError), closing(rows):
         for _, value in rows:
             if isinstance(value, Note):
                 continue
-            asked = None if isinstance(value, _Line) else _ask(value, columns)
+            asked = None if isinstance(value, _Line) else _ask(_parsed(value), columns, data.wording)
             return asked if isinstance(asked, Conversation) else None
     return None
 
@@ -199,7 +246,7 @@ def remind_of_context(data: DataArgs, system: str, tools: str) -> None:
         flags = []
         if row.tools and not tools:
             flags.append(f"--tools {shlex.quote(str(file))}")
-        if row.messages[0]["role"] == "system" and not system:
+        if row.messages[0]["role"] == "system" and not (system or data.system):
             text = row.messages[0]["content"]
             flags.append(f"--system {shlex.quote(text) if len(text) < 300 else 'TEXT'}")
         if flags:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from finetune.build.hub import ModelSource, as_user_errors, find_model
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data.tokenize.vocabulary import read_json
+from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError
 from finetune.inference.origin import Origin, report_other_base
 from finetune.language.fingerprints import base_fingerprints
@@ -27,6 +28,8 @@ from model.formats.peft import adapted_reader
 from model.formats.reader import WeightReader
 
 logger = logging.getLogger(__name__)
+
+COLUMNS = "data.columns."
 
 
 class Weights(NamedTuple):
@@ -121,8 +124,8 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
 
     run_dir = _run_dir_of(folder)
     record = read_json(run_dir / "run.json") if run_dir else {}
-    settings = run_settings(run_dir, overrides or {})
     record = read_json(folder.parent / "state/run.json") or record  # there even if the checkpoint was moved
+    settings = run_settings(run_dir, overrides or {}, record.get("settings", {}))
     if settings.backend == "auto":
         settings.backend = record.get("settings", {}).get("backend", "auto")
     revision = settings.model_revision if "model_revision" in (overrides or {}) else None
@@ -173,10 +176,14 @@ def _run_dir_of(folder: Path) -> Path | None:
     return run_dir if (run_dir / "args.yaml").is_file() else None
 
 
-def run_settings(run_dir: Path | None, given: Mapping[str, str]) -> TrainArgs:
+def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[str, Any]) -> TrainArgs:
+    """`stored` are a checkpoint's settings. They say how to ask it, whatever args.yaml has become."""
     file = run_dir / "args.yaml" if run_dir else None
     # The saved template already holds the run's choices, and this machine may prefer another dtype.
-    overrides = {"chat_template": "", "param_dtype": "auto", **given}
+    overrides: dict[str, Any] = {"chat_template": "", "param_dtype": "auto", **given}
+    columns = {key.removeprefix(COLUMNS): stored[key] for key in stored if key.startswith(COLUMNS)}
+    wording = {key: stored.get(key, "") for key in TEXT_SETTINGS if stored}
+    overrides = {"data": {"columns": columns}} | wording | overrides
     if file is None:
         overrides = {"seq_len": "8192", **overrides}
     settings = load_config(file, overrides)

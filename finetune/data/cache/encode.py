@@ -17,8 +17,10 @@ from finetune.data.read.json_values import check_depth, parse_json
 from finetune.data.read.records import FileError, NoHeader, Note, Record, Rejected
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, Sample
+from finetune.field_names import Wording
 
 Chunk = list[tuple[int, Record]]  # each record with the index of its file
+Read = Conversation | str
 Event = tuple[Kind, str, int, int, str]  # kind, cause, file, line, detail
 
 
@@ -32,6 +34,7 @@ class Encoder:
     tokenizer: Tokenizer
     columns: dict[str, str]
     setting: str
+    wording: Wording = Wording()
 
     def __call__(self, chunk: Chunk) -> Encoded:
         rows = []
@@ -43,8 +46,8 @@ class Encoder:
                 continue
             notes: set[str] = set()
             try:
-                row = self._normalise(value, notes)
-                said = _content_of(row)
+                row, unworded = self._normalise(value, notes)
+                said = _content_of(unworded)
                 encoded = self._tokenise(row, notes)
             except RowError as error:
                 events.append((_kind_of(error), error.cause, file, line, error.detail))
@@ -64,7 +67,11 @@ class Encoder:
         }
         return Encoded(arrays, events)
 
-    def _normalise(self, value: str | dict | RowError, notes: set[str]) -> Conversation | str:
+    def _normalise(self, value: str | dict | RowError, notes: set[str]) -> tuple[Read, Read]:
+        """The row as it is trained, and as it is hashed."""
+        if isinstance(value, NoHeader) and (self.wording.template or self.wording.answers):
+            name = [*self.wording.cells, *self.wording.answers][0]
+            raise FileError(f"The file has no column `{name}`. Mend the name, or add a header.", value.detail)
         if isinstance(value, NoHeader) and value.row:
             raise with_header_advice(value, self.columns, self.setting)
         if isinstance(value, RowError):
@@ -74,7 +81,12 @@ class Encoder:
         else:
             row = value
             check_depth([row])
-        return normalise(row, self.columns, self.setting, notes)
+        if any(self.wording):
+            from finetune.data.forms.wording import read_worded
+
+            return read_worded(row, self.columns, self.setting, notes, self.wording)
+        read = normalise(row, self.columns, self.setting, notes)
+        return read, read
 
     def _tokenise(self, row: Conversation | str, notes: set[str]) -> list[Sample]:
         if isinstance(row, str):

@@ -40,7 +40,7 @@ def build_once(
         lock.acquire()
     try:
         if open_entry(entry) is None:
-            _build(spec, Encoder(tokenizer, columns, spec.setting), entry, stamps)
+            _build(spec, Encoder(tokenizer, columns, spec.setting, spec.wording), entry, stamps)
     finally:
         lock.release()
 
@@ -67,7 +67,7 @@ def _write(spec: SourceSpec, encoder: Encoder, folder: Path, total_bytes: int) -
         bar = stack.enter_context(tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, delay=1))
         if not bar.fp.isatty():
             bar.mininterval = 10
-        chunks = stack.enter_context(closing(_chunks(spec, encoder.columns, bar)))
+        chunks = stack.enter_context(closing(_chunks(spec, spec.wording.known_columns(encoder.columns), bar)))
         encoded = stack.enter_context(closing(_encode_all(encoder, chunks)))
         for arrays, events in encoded:
             for name, data in arrays.items():

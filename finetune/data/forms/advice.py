@@ -17,6 +17,9 @@ YAML_WORDS = {"true", "false", "yes", "no", "on", "off", "null", "y", "n"}
 
 
 def with_advice(error: Unclear, row: Any, columns: Columns, read: Reader) -> RowError:
+    listed = [name.strip() for name in columns.get("completion", "").split(",")]
+    if len(listed) > 1 and isinstance(row, dict) and row.keys() >= set(listed):
+        return RowError(f"Write `data.columns.completion` as a list: {listed}.", error.detail)
     respelt = _respelt(row, columns)
     setting = _search([columns | respelt], columns, read) if respelt else None
     if setting is not None:
@@ -87,5 +90,6 @@ def _as_yaml(columns: Columns) -> str:
     entries = []
     for ours, theirs in columns.items():
         is_plain = re.fullmatch(r"[^\W\d]\w*", theirs) and theirs.lower() not in YAML_WORDS
-        entries.append(f"{ours}: {theirs if is_plain else json.dumps(theirs, ensure_ascii=False)}")
+        is_list = theirs.startswith('["')  # as `DataArgs.column_names` spells one
+        entries.append(f"{ours}: {theirs if is_plain or is_list else json.dumps(theirs, ensure_ascii=False)}")
     return "`data.columns: {" + ", ".join(entries) + "}`"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from finetune.errors import UserError, did_you_mean
+from finetune.field_names import Wording
 
 MAX_WEIGHT = 1e30  # so that their sum is finite
 HUB = "hf://"
@@ -22,6 +23,7 @@ class SourceSpec(NamedTuple):
     left_out: list[Path]  # a folder's other files
     encoding: str = ""  # `data.encoding`
     sheet: str = ""  # `data.sheet`
+    wording: Wording = Wording()
 
     @property
     def is_eval(self) -> bool:
