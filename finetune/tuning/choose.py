@@ -83,8 +83,9 @@ def _choose_columns(draft: Draft, data: str) -> None:
     given = draft.args.data
     spec = parse_sources(data, "instruct_data", given.hub_commits)[0]
     spec = spec._replace(encoding=given.encoding, sheet=given.sheet)
-    rows = first_rows(spec, given.columns)
-    kind = kind_of(rows, given.columns)
+    known = given.wording.known_columns(given.column_names)
+    rows = first_rows(spec, known)
+    kind = kind_of(rows, given.column_names, given.wording)
     is_text = kind == "text" or (not rows and spec.files[0].suffix.lower() in (".txt", ".md"))
     if is_text and not draft.is_given("data.data"):
         draft.set("data.data", data, "plain text, so every token is trained")
@@ -92,7 +93,7 @@ def _choose_columns(draft: Draft, data: str) -> None:
         return
     draft.set("data.instruct_data", data)
     if kind == "unread":
-        columns = map_columns(spec.name, rows, given.columns, "prompt" in given.columns)
+        columns = map_columns(spec.name, rows, known, "prompt" in known or bool(given.prompt_template))
         reasons = {"prompt": "what the model is asked", "completion": "what it learns to answer"}
         for ours, theirs in columns.items():
             draft.set(f"data.columns.{ours}", theirs, reasons[ours])

@@ -10,16 +10,16 @@ from typing import Any
 
 from finetune.data.findings import printable
 from finetune.data.forms.guesses import ANSWER_WORDS, PROMPT_WORDS
-from finetune.data.forms.rows import normalise
 from finetune.data.forms.unclear import Columns
 from finetune.data.forms.values import is_blank
+from finetune.data.forms.wording import read_worded
 from finetune.data.read.files import read_records
 from finetune.data.read.json_values import parse_json
 from finetune.data.read.paths import SourceSpec, open_input
 from finetune.data.read.records import NoHeader, Rejected, suffix_of
 from finetune.data.types import RowError
 from finetune.errors import UserError
-from finetune.field_names import BOOKKEEPING, fold
+from finetune.field_names import BOOKKEEPING, Wording, fold
 
 Row = dict[str, Any]
 FIRST_ROWS = 1_000
@@ -43,12 +43,12 @@ def first_rows(spec: SourceSpec, columns: Columns) -> list[Row]:
     return [row for row in rows if isinstance(row, dict)]
 
 
-def kind_of(rows: list[Row], columns: Columns) -> str:
+def kind_of(rows: list[Row], columns: Columns, wording: Wording) -> str:
     """What most of them are read as: `chat`, `text` or `unread`."""
     kinds: Counter[str] = Counter()
     for row in rows:
         try:
-            read = normalise(row, columns, "instruct_data", set())
+            read, _ = read_worded(row, columns, "instruct_data", set(), wording)
             kinds["text" if isinstance(read, str) else "chat"] += 1
         except Rejected:
             kinds["chat"] += 1
