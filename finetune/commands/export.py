@@ -11,6 +11,7 @@ from finetune.export.folder import appearing_whole, is_free
 from finetune.export.hf import export_hf
 from finetune.export.mistral import export_mistral
 from finetune.export.peft import export_peft
+from finetune.export.tokenizer import add_tokenizer_json
 from finetune.inference.saved import open_saved
 from finetune.inference.terminal import log_to_stderr
 from model.args import ModelError
@@ -48,6 +49,7 @@ def export(
             tokenizer = saved.tokenizer()
             tokenizer.save(folder)
             if format == "peft":
+                add_tokenizer_json(folder, tokenizer)
                 export_peft(folder, saved, rename_base=bool(base))
             elif format == "mistral":
                 export_mistral(folder, saved, dtype)

@@ -7,6 +7,7 @@ from pathlib import Path
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.tokenize.vocabulary import read_json
 from finetune.export.rounding import RoundedWeights
+from finetune.export.tokenizer import add_tokenizer_json, prepare_for_llama_cpp
 from finetune.inference.saved import SavedModel
 from model.formats.hf_writer import config_from_args, write_hf_model
 from model.formats.tensor_file import write_json
@@ -25,6 +26,8 @@ def export_hf(
 def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
     """Writes all but the weights."""
     args = (saved.whole or saved.base).args
+    add_tokenizer_json(folder, tokenizer)
+    prepare_for_llama_cpp(folder, saved, tokenizer)
     generation = read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
     if args.is_fallback:  # it keeps its own token ids, since some models count positions from the padding's
         write_json(folder / "generation_config.json", generation)
@@ -53,7 +56,7 @@ def write_hf_weights(folder: Path, saved: SavedModel, dtype_name: str, shard_byt
 
 def _bos_and_pad_ids(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:
     """Left unsaid, transformers would fill in each family's usual ids."""
-    named = read_json(folder / "tokenizer_config.json") or {"bos_token": "<s>"}  # Mistral's has no config
+    named = read_json(folder / "tokenizer_config.json")
     return {
         f"{key}_id": tokenizer.token_id(named[key]) if isinstance(named.get(key), str) else None
         for key in ("bos_token", "pad_token")

@@ -28,6 +28,7 @@ def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> None:
         logger.warning("This model uses YaRN, which vLLM applies and mistral-inference ignores.")
     if (folder / "tokenizer.json").is_file():
         logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
+        (folder / "tokenizer.model").unlink(missing_ok=True)  # it would pass for Mistral's v1
 
     weights = RoundedWeights(saved.tuned_weights(), dtype_name)
     write_json(folder / "params.json", params)

@@ -44,6 +44,7 @@ class Family:
     transposes_experts: bool = False  # Hugging Face keeps its fused stacks as (experts, in, out)
     # Whether transformers skips the stored tensor of this name. Exports carry such tensors through.
     ignores: Callable[[str, ModelArgs], bool] = lambda key, args: False
+    other_architecture: str = ""  # read, but not written
 
 
 def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:

@@ -14,4 +14,5 @@ def write(args: ModelArgs) -> Fields:
     return {"sliding_window": first_window(args), "layer_types": layer_types(args)}
 
 
-FAMILY = Family("MinistralForCausalLM", DEFAULTS, read, write)
+# transformers goes by `model_type`. vLLM and llama.cpp go by the architecture, and know only Mistral's.
+FAMILY = Family("MistralForCausalLM", DEFAULTS, read, write, other_architecture="MinistralForCausalLM")

@@ -39,7 +39,7 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
         raise ModelError(f"`model_type: {name!r}` is not supported. These are: {', '.join(FAMILIES)}")
     family = family_named(name)
     for architecture in config.get("architectures") or []:
-        if architecture != family.architecture:
+        if architecture not in (family.architecture, family.other_architecture):
             raise ModelError(f"`architectures` names {architecture}; only {family.architecture} is known")
 
     handed_on = _about_the_model(config)

@@ -8,9 +8,11 @@ from typing import Any, Protocol
 from finetune.data.types import Conversation, Message, Sample, Tools
 from finetune.errors import UserError
 
+TEKKEN_ASIDE = "mistral/tekken.json"  # where an `hf` export keeps it
 # What to download from the Hub.
 TOKENIZER_FILES = [
     "tekken.json",
+    TEKKEN_ASIDE,
     "tokenizer.model*",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -87,8 +89,9 @@ def load_tokenizer(
 
 
 def _mistral_file(folder: Path) -> Path | None:
-    if (folder / "tekken.json").is_file():
-        return folder / "tekken.json"
+    for name in ("tekken.json", TEKKEN_ASIDE):
+        if (folder / name).is_file():
+            return folder / name
     versions = []
     for path in folder.glob("tokenizer.model.v*"):
         match = re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix)

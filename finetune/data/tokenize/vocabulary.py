@@ -29,6 +29,8 @@ class Vocabulary:
             raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
+        pieces = folder / "tokenizer.model"  # only handed on, for llama.cpp
+        self.sentencepiece = pieces.read_bytes() if pieces.is_file() else b""
 
         self.config = read_json(folder / "tokenizer_config.json")
         if "added_tokens_decoder" not in self.config:  # the older layout
@@ -135,6 +137,8 @@ class Vocabulary:
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        if self.sentencepiece:
+            (folder / "tokenizer.model").write_bytes(self.sentencepiece)
 
 
 def _content(token: Any) -> Any:
