@@ -1,36 +1,34 @@
 """`finetune eval`: loss, perplexity and right answers on held-out data, base beside tuned."""
 
 import json
-from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
-from finetune.args import MAX_COUNT, require
-from finetune.inference.evaluation import score_models
-from finetune.inference.held_out import last_user_turn, load_held_out, questions_of
+from finetune.args import require
+from finetune.data.findings import printable
+from finetune.inference.evaluation import evaluate
+from finetune.inference.exam import Kind
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.inference.out_file import require_new_file, write_new_file
 from finetune.inference.own_rows import PLACES
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say, say_labelled
+from finetune.monitoring.score_tables import Table, detail_tables, remarks, summary_table
 from finetune.ranks.distributed import together
 
 DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long")
-COUNTS = {
-    "exact_answers": "Exact answers",
-    "right_calls": "Right tool calls",
-    "exact_calls": "Exact tool calls",
-    "cut_off": "Cut off",
-}
 SHOWN_CHARS = 160
+CELL_CHARS = 50
+SHOWN_ROWS = 15
 
 
 def eval(
     path: str,
     *,
     data: str = "",
-    generate: bool = False,
-    show: int = 0,
+    generate: bool | None = None,
+    show: int | Literal["wrong"] = 0,
     limit: int | None = None,
     out: str = "",
     compare: bool | None = None,
@@ -39,6 +37,7 @@ def eval(
     max_tokens: int | None = None,
     batch_size: int = Sampling.batch_size,
     pp_degree: int = 1,
+    kind: Kind = "auto",
     **settings: str,
 ) -> None:
     """Score a model on --data FILE, or on its run's eval data. docs/inference.md explains every option.
@@ -46,55 +45,69 @@ def eval(
     PATH is a run folder, a checkpoint, a model folder or a Hub id.
     """
     require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
-    require(show >= 0, "--show", "must be at least 0")
+    require(show == "wrong" or show >= 0, "--show", "must be at least 0, or `wrong`")
+    is_csv = Path(out).suffix.lower() == ".csv"
     require(
-        limit is None or 0 < limit <= MAX_COUNT, "--limit", f"must be at least 1 and at most {MAX_COUNT:,}"
+        generate is not False or not is_csv, "--generate", "is needed for a CSV file, which lists answers"
     )
-    sampling = Sampling(Sampling.max_tokens if max_tokens is None else max_tokens, batch_size=batch_size)
-    generate = generate or show > 0
-    require(generate or not (limit or max_tokens), "--generate", "is needed for --limit and --max_tokens")
 
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
-    tokenizer = session.tokenizer
-    questions = []
-    with together():
-        if out:
-            require_new_file(out)
-        sources = load_held_out(session.saved, tokenizer, data, settings)
-        if generate:
-            questions = list(islice(questions_of(sources, tokenizer.stop_ids), limit))
-            require(bool(questions), "--generate", "needs conversations; the data is plain text")
-    if generate and max_tokens is None:
-        sampling.max_tokens = 2 * max(len(question.reply) for question in questions) + 32
-
-    scores, rows = score_models(session, sources, questions, sampling)
-    for question, row in zip(questions[:show], rows, strict=False):
-        texts = {"prompt": last_user_turn(question.prompt, tokenizer), "expected": row["expected"]}
-        texts |= {name: row[name]["answer"] for name in session.names}
-        say_labelled({label: _one_line(text) for label, text in texts.items()})
-    _show_scores(scores)
     if out:
-        write_new_file(out, json.dumps({"version": 1, **scores, "replies": rows}, ensure_ascii=False) + "\n")
+        with together():
+            require_new_file(out)
+    result = evaluate(
+        session,
+        data,
+        generate=True if show or is_csv else generate,
+        kind=kind,
+        limit=limit,
+        max_tokens=max_tokens,
+        batch_size=batch_size,
+        settings=settings,
+        with_input=is_csv,
+    )
+
+    _show_replies(result["replies"], show, session.names)
+    _show_table(summary_table(result))
+    for remark in remarks(result):
+        say(remark)
+    for table in detail_tables(result):
+        say(f"\n{table.title}")
+        _show_table(table)
+    if is_csv:
+        from finetune.inference.answer_table import as_csv
+
+        write_new_file(out, as_csv(result["replies"]))
+    elif out:
+        write_new_file(out, json.dumps(result, ensure_ascii=False) + "\n")
 
 
-def _one_line(text: str) -> str:
+def _show_replies(rows: list[dict[str, Any]], show: int | Literal["wrong"], names: list[str]) -> None:
+    shown = [row for row in rows if row["tuned"]["mistake"]] if show == "wrong" else rows[:show]
+    for row in shown:
+        texts = {"prompt": row["prompt"], "expected": row["expected"]}
+        texts |= {name: row[name]["answer"] for name in names}
+        if show == "wrong":
+            texts["mistake"] = f"{row['tuned']['mistake']} ({Path(row['source']).name}, line {row['line']})"
+        say_labelled({label: _one_line(text, SHOWN_CHARS) for label, text in texts.items()})
+
+
+def _one_line(text: str, most: int) -> str:
     """`--out` has it whole."""
-    line = " ".join(text.split())
-    return f"{line[:SHOWN_CHARS]} ..." if len(line) > SHOWN_CHARS else line
+    line = printable(" ".join(text.split()))
+    return f"{line[:most]} ..." if len(line) > most else line
 
 
-def _show_scores(scores: dict[str, dict[str, Any]]) -> None:
-    if len(scores) > 1:
-        _show_row("", list(scores))
-    for key in ("loss", "perplexity"):
-        _show_row(key.capitalize(), [f"{score[key]:.4f}" for score in scores.values()])
-    for key, label in COUNTS.items():
-        counts = [(score[key]["count"], score[key]["of"]) for score in scores.values() if key in score]
-        if key == "cut_off" and not any(count for count, _ in counts):
-            continue
-        if counts:
-            _show_row(label, [f"{count}/{total} ({count / total:.0%})" for count, total in counts])
-
-
-def _show_row(label: str, cells: list[str]) -> None:
-    say(f"{label:18}" + "".join(f"{cell:>18}" for cell in cells))
+def _show_table(table: Table) -> None:
+    rows = [[_one_line(cell, CELL_CHARS) for cell in row] for row in table.rows[:SHOWN_ROWS]]
+    if table.header:
+        rows.insert(0, table.header)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [
+            cell.ljust(width) if index < table.text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        say("   ".join(cells))
+    if len(table.rows) > SHOWN_ROWS:
+        say(f"... and {len(table.rows) - SHOWN_ROWS} more, which `finetune report` and --out FILE.json list")

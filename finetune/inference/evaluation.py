@@ -1,29 +1,99 @@
 """Each model's loss on held-out data, and its marked answers. The results are what `eval --out` holds."""
 
-import logging
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from finetune.args import MAX_COUNT, require
 from finetune.data.order import Packer
 from finetune.data.source import Source
-from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.tree import build_batch
 from finetune.errors import SharedError
-from finetune.inference.held_out import Question
+from finetune.inference.exam import Exam, Kind
+from finetune.inference.held_out import load_held_out
+from finetune.inference.own_rows import PLACES
 from finetune.inference.runner import Runner, in_groups
 from finetune.inference.sampling import Sampling
-from finetune.inference.scoring import count_marks, kind_of, mark
 from finetune.inference.session import Session
-from finetune.inference.unread_formats import has_unread_reasoning, sign_of_unread_calls
-from finetune.ranks.distributed import together
-
-logger = logging.getLogger(__name__)
+from finetune.ranks.distributed import get_rank, require_same_inputs, together
+from finetune.run.scores import ties_of, write_scores
 
 
-def score_models(
-    session: Session, sources: list[Source], questions: list[Question], sampling: Sampling
-) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
-    """Gives each model's scores by its name, and a row for each question with every model's answer."""
+def evaluate(
+    session: Session,
+    data: str = "",
+    *,
+    tuned: Runner | None = None,
+    generate: bool | None = None,
+    kind: Kind = "auto",
+    limit: int | None = None,
+    max_tokens: int | None = None,
+    batch_size: int = Sampling.batch_size,
+    settings: Mapping[str, str] | None = None,
+    with_input: bool = False,
+) -> dict[str, Any]:
+    """Scores the session's models on `data`, or on the run's own rows. Call it on every rank.
+
+    `tuned` is that model, if it is loaded already. `settings` are those that the session was given.
+    With `generate` as None, answers are asked for if they are labels or JSON, and few.
+    `with_input` adds its row's cells to each reply. A run's folder keeps the result.
+    """
+    settings = settings or {}
+    require(
+        limit is None or 0 < limit <= MAX_COUNT, "--limit", f"must be at least 1 and at most {MAX_COUNT:,}"
+    )
+    Sampling(Sampling.max_tokens if max_tokens is None else max_tokens, batch_size=batch_size)  # checks both
+    if limit or max_tokens or kind != "auto":
+        require(generate is not False, "--generate", "is needed for --limit, --max_tokens and --kind")
+        generate = True
+
+    origin = session.saved.origin
+    ties = None
+    with together():
+        sources, folder = load_held_out(session.saved, session.tokenizer, data, settings)
+        exam = Exam(session, sources, settings, generate, kind, limit, max_tokens)
+        facts = exam.describe()
+        if with_input and exam.rows:
+            exam.add_input(folder)
+        if origin.run_dir and origin.checkpoint and get_rank() == 0:
+            with suppress(OSError):  # a live run may have pruned the checkpoint
+                ties = ties_of(origin.checkpoint, [folder / file for each in sources for file in each.files])
+    require_same_inputs(len(exam.rows))
+    _require_fit(session, sources)
+
+    result: dict[str, Any] = {"version": 1}
+    for name in session.names:
+        runner = tuned if tuned and name == "tuned" else session.load(name)
+        with session.explain_out_of_memory("lower --seq_len"):
+            loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
+        result[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        if exam.rows:
+            sampling = Sampling(exam.max_tokens, batch_size=batch_size)
+            result[name] |= exam.mark(name, session.answer(runner, exam.prompts, sampling))
+        del runner  # one model is in memory at a time
+
+    options = {key: value for key, value in settings.items() if key not in (*PLACES, "cache_dir")}
+    result |= {
+        "step": origin.record.get("step"),
+        "data": [{"name": source.name, "rows": len(source.rows)} for source in sources],
+        "options": options | _options_given(session, limit=limit, max_tokens=max_tokens),
+        **facts,
+        "replies": exam.rows,
+    }
+    if ties and origin.run_dir:
+        write_scores(origin.run_dir, result, ties)
+    return result
+
+
+def _options_given(session: Session, **options: Any) -> dict[str, str]:
+    """Those that change what the scores mean."""
+    options["base_dtype"] = session.base_dtype
+    options["base"] = session.saved.is_base_given and session.saved.base_name
+    return {key: str(value) for key, value in options.items() if value}
+
+
+def _require_fit(session: Session, sources: list[Source]) -> None:
     longest = max(int(source.sizes.max(initial=0)) for source in sources)
     too_long = session.args.why_too_long(longest)
     if too_long:
@@ -33,41 +103,6 @@ def score_models(
 
         with together():
             require_positions(session.args, sources)
-    decode = session.tokenizer.decode
-    replies = [decode(question.reply) for question in questions]
-    rows: list[dict[str, Any]] = [
-        {"source": question.source, "line": question.line, "expected": reply}
-        for question, reply in zip(questions, replies, strict=True)
-    ]
-    kinds = _kinds_of(replies, session.tokenizer) if questions else []
-    scores: dict[str, dict[str, Any]] = {}
-    for name in session.names:
-        runner = session.load(name)
-        with session.explain_out_of_memory("lower --seq_len"):
-            loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
-        scores[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
-        if questions:
-            answers = session.answer(runner, [question.prompt for question in questions], sampling)
-            for row, question, answer in zip(rows, questions, answers, strict=True):
-                prompt = decode(question.prompt)
-                row[name] = mark(decode(answer.tokens), answer.finish, row["expected"], prompt)
-            scores[name] |= count_marks([row[name] for row in rows], kinds)
-        del runner  # one model is in memory at a time
-    return scores, rows
-
-
-def _kinds_of(replies: list[str], tokenizer: Tokenizer) -> list[str]:
-    """Also warns where an answer could be right and still be marked wrong."""
-    unread_sign = sign_of_unread_calls(tokenizer)
-    kinds = [kind_of(reply, unread_sign) for reply in replies]
-    if "exact_calls" in kinds:
-        logger.warning(
-            f"The tool calls in {kinds.count('exact_calls')} of the replies cannot be read. They are "
-            "compared as text, so calls that differ only in order or spacing count as wrong."
-        )
-    if has_unread_reasoning(tokenizer):
-        logger.warning("This model's reasoning cannot be told from its answer, so it is compared too.")
-    return kinds
 
 
 def _mean_loss(runner: Runner, sources: list[Source], seq_len: int) -> float:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +22,22 @@ from finetune.inference.saved import SavedModel
 logger = logging.getLogger(__name__)
 
 
-def load_held_out(saved: SavedModel, tokenizer: Tokenizer, data: str, given: Collection[str]) -> list[Source]:
-    """The files that `data` names, or else what the run evaluated on. `given` are the options' keys."""
+def load_held_out(
+    saved: SavedModel, tokenizer: Tokenizer, data: str, given: Collection[str]
+) -> tuple[list[Source], Path]:
+    """The files that `data` names, or else what the run evaluated on, and the folder that their paths
+    start from. `given` are the options' keys.
+    """
     args = saved.settings
     for key in PLACES:
         has_use = saved.origin.run_dir and not data and (key == PLACES[-1] or args.data.eval_fraction)
         require(bool(has_use) or key not in given, f"--{key}", "is for a run's moved eval rows. Use --data")
+    accounts = []
+    folder = Path.cwd()
     if data:
         accounts = read_accounts(args, tokenizer, data, "eval_instruct_data")
-    else:
-        accounts = OwnRows(saved, tokenizer, given).find() if saved.origin.run_dir else []
+    elif saved.origin.run_dir:
+        accounts, folder = OwnRows(saved, tokenizer, given).find()
     if not accounts:
         raise UserError("PATH comes with no eval data. Name a file with --data")
     datasets = Datasets(eval=[account.source for account in accounts], accounts=accounts)
@@ -44,7 +51,7 @@ def load_held_out(saved: SavedModel, tokenizer: Tokenizer, data: str, given: Col
     if problem:
         raise UserError(problem)
     logger.info(datasets.summary())
-    return datasets.eval
+    return datasets.eval, folder
 
 
 class Question(NamedTuple):
@@ -54,8 +61,20 @@ class Question(NamedTuple):
     reply: list[int]  # without its stop token
 
 
-def questions_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Question]:
-    """Each trained reply, after exactly the tokens that training would put before it."""
+class Reply(NamedTuple):
+    """Where a trained reply lies, without its stop token."""
+
+    source: Source
+    sample: int
+    start: int
+    tokens: list[int]
+
+    def question(self) -> Question:
+        prompt = self.source.sample(self.sample).tokens[: self.start]
+        return Question(*self.source.place(self.sample), prompt.tolist(), self.tokens)
+
+
+def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
     for source in sources:
         is_text = np.repeat(source.rows["is_text"], np.diff(source.row_starts))
         for index in np.flatnonzero(~is_text).tolist():
@@ -63,8 +82,12 @@ def questions_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator
             edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
             for start, end in edges.reshape(-1, 2):
                 if tokens[end - 1] in stop_ids:  # else `data.too_long` cut it short
-                    reply = tokens[start : end - 1].tolist()
-                    yield Question(*source.place(index), tokens[:start].tolist(), reply)
+                    yield Reply(source, index, start, tokens[start : end - 1].tolist())
+
+
+def questions_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Question]:
+    """Each trained reply, after exactly the tokens that training would put before it."""
+    return (reply.question() for reply in replies_of(sources, stop_ids))
 
 
 def last_user_turn(prompt: list[int], tokenizer: Tokenizer) -> str:

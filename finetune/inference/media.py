@@ -28,7 +28,6 @@ from finetune.errors import UserError
 from finetune.inference.options import require_known
 from finetune.inference.origin import Origin, report_other_base
 from finetune.inference.out_file import explaining_write_errors, require_new_file
-from finetune.inference.saved import chosen_checkpoint
 from finetune.inference.terminal import log_to_stderr
 from finetune.ranks.distributed import (
     from_all_ranks,
@@ -40,7 +39,7 @@ from finetune.ranks.distributed import (
 )
 from finetune.ranks.hardware import resolve_dtype
 from finetune.run.manifest import MANIFEST
-from finetune.run.read_back import read_manifest
+from finetune.run.read_back import chosen_checkpoint, read_manifest
 from finetune.run.record import RECORD
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,17 +52,14 @@ class OwnRows:
         cache_dir = str(saved.settings.cache_folder.absolute())
         self.args = replace(saved.settings, data=replace(saved.settings.data, **places), cache_dir=cache_dir)
 
-    def find(self) -> list[Account]:
-        """The content decides which of the folders that a relative path may start from is the right one."""
-        folders = [*self.saved.origin.folders, Path.cwd()]
-        if any(key in self.given for key in PLACES):
-            folders.insert(0, Path.cwd())
+    def find(self) -> tuple[list[Account], Path]:
+        """Also gives the folder that their relative paths start from. Their content decides which it is."""
         stored = self._stored_hashes()
         problems = []
-        for folder in dict.fromkeys(folders):
+        for folder in self._folders():
             try:
                 with chdir(folder):
-                    return self._find_here(stored)
+                    return self._find_here(stored), folder
             except UserError as error:
                 problems.append(str(error).removesuffix("."))
         moved = ", ".join(f"--{key}" for key in PLACES if self._place(key))
@@ -70,6 +67,19 @@ class OwnRows:
             f"Cannot find the run's eval data. {problems[0]}. Name a file to score with --data, "
             f"or say where the run's files are now ({moved})"
         )
+
+    def find_training(self) -> Datasets | None:
+        """None if the run's files have gone or changed."""
+        for folder in self._folders():
+            with suppress(UserError, OSError), chdir(folder):
+                return self._rebuilt()
+        return None
+
+    def _folders(self) -> list[Path]:
+        folders = [*self.saved.origin.folders, Path.cwd()]
+        if any(key in self.given for key in PLACES):
+            folders.insert(0, Path.cwd())
+        return list(dict.fromkeys(folders))
 
     def _place(self, key: str) -> Any:
         return getattr(self.args.data, key.removeprefix("data."))

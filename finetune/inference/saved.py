@@ -21,8 +21,8 @@ from finetune.errors import UserError
 from finetune.inference.origin import Origin, report_other_base
 from finetune.language.fingerprints import base_fingerprints
 from finetune.ranks.distributed import get_rank, together
-from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk
-from finetune.run.read_back import read_manifest
+from finetune.run.manifest import MANIFEST
+from finetune.run.read_back import chosen_checkpoint, read_manifest
 from finetune.run.record import RECORD
 from model.formats.peft import adapted_reader
 from model.formats.reader import WeightReader
@@ -190,17 +190,6 @@ def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping
     if not any(key.startswith("chat_template_kwargs") for key in given):
         settings.chat_template_kwargs = {}
     return settings
-
-
-def chosen_checkpoint(checkpoints: Path) -> Path:
-    steps = steps_on_disk(checkpoints)
-    if not steps:
-        raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
-    marker = checkpoints / "best.json"
-    best = read_json(marker) if marker.is_file() else {"version": 1, "step": steps[-1]}
-    if best.get("version") != 1 or best.get("step") not in steps:
-        raise UserError(f"{marker} names no checkpoint that is there. Give a checkpoint's folder as PATH")
-    return checkpoints / checkpoint_name(int(best["step"]))
 
 
 def _require_intact_weights(checkpoint: Path) -> None:

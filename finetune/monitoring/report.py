@@ -1,4 +1,4 @@
-"""Runs' curves, data and settings on one page that needs no network."""
+"""Runs' curves, scores, data and settings on one page that needs no network."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from typing import Any
 
 from finetune.errors import UserError
 from finetune.monitoring.chart import Curve, chart
+from finetune.monitoring.score_section import SCORE_STYLE, score_section
 from finetune.run.folder import SUMMARY_FILE, read_metrics
 from finetune.run.read_back import read_record
 from finetune.run.record import Record
@@ -40,12 +41,14 @@ def page(runs: list[Path]) -> str:
     records = [read_record(run / "run.json") for run in runs]
     curves = {title: [_curve(run, *source) for run in runs] for title, source in CHARTS.items()}
 
-    parts = [HEAD, f"<style>{STYLE}{colours}</style><h1>Training report</h1>"]
+    parts = [HEAD, f"<style>{STYLE}{SCORE_STYLE}{colours}</style><h1>Training report</h1>"]
     overview = map(_overview_row, names, records, curves["Loss"], curves["Eval loss"])
     parts.append(_table(("Run", "Steps", "First eval loss", "Lowest", "Last"), overview))
     parts.append("<main>")
     parts += [f"<div><h2>{title}</h2>{chart(of_runs)}</div>" for title, of_runs in curves.items()]
     parts.append("</main>")
+    parts.append("<h2>Scores</h2>")
+    parts += [score_section(run, name, is_open=len(runs) == 1) for name, run in zip(names, runs, strict=True)]
     parts.append("<h2>Data and set-up</h2>")
     for name, run in zip(names, runs, strict=True):
         file = run / SUMMARY_FILE

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
+from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
-from finetune.run.manifest import MANIFEST, STATE_VERSION, Manifest
+from finetune.run.manifest import MANIFEST, STATE_VERSION, Manifest, checkpoint_name, steps_on_disk
 from finetune.run.record import RUN_VERSION, Record
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -46,6 +47,17 @@ def verify(folder: Path) -> Manifest:
         if not manifest.holds(folder, name):
             raise Damaged(f"{folder} is damaged: {name} is missing or does not match its checksum")
     return manifest
+
+
+def chosen_checkpoint(checkpoints: Path) -> Path:
+    steps = steps_on_disk(checkpoints)
+    if not steps:
+        raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
+    marker = checkpoints / "best.json"
+    best = read_json(marker) if marker.is_file() else {"version": 1, "step": steps[-1]}
+    if best.get("version") != 1 or best.get("step") not in steps:
+        raise UserError(f"{marker} names no checkpoint that is there. Give a checkpoint's folder as PATH")
+    return checkpoints / checkpoint_name(int(best["step"]))
 
 
 def decode_record(content: bytes, place: object) -> Record:

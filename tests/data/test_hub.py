@@ -170,7 +170,7 @@ def test_a_run_keeps_its_commit_for_resuming_and_scoring(hub, tmp_path):
     assert (run / "checkpoints/checkpoint_000002").is_dir()
     saved = open_saved(str(run))
     assert saved.settings.data.hub_commits == [f"harbour/ferries={first}"]
-    assert first in load_held_out(saved, saved.tokenizer(), "", ())[0].files[0]
+    assert first in load_held_out(saved, saved.tokenizer(), "", ())[0][0].files[0]
 
 
 def test_all_folds_read_one_commit(hub, tmp_path, monkeypatch):

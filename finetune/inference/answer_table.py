@@ -1,0 +1,125 @@
+"""`eval --out FILE.csv`: each answer beside the columns of the row that it came from."""
+
+import csv
+import io
+import json
+import logging
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from finetune.data.findings import printable
+from finetune.data.read.files import read_records
+from finetune.data.read.json_values import Number, parse_json
+from finetune.data.read.paths import open_input
+from finetune.data.read.records import suffix_of
+from finetune.data.source import Source, starts_of
+from finetune.data.types import RowError
+from finetune.data_args import DataArgs
+from finetune.field_names import meaning_of
+
+logger = logging.getLogger(__name__)
+
+FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")  # also in full width
+NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+MAX_CELL_UNITS = 32_000  # of UTF-16. Excel spills a cell of more than 32,767 into the next row
+
+
+def input_rows(source: Source, samples: list[int], folder: Path, data: DataArgs) -> list[dict[str, str]]:
+    """The cells of the row that each of these samples came from. Its files' paths start from `folder`."""
+    cached = source.cached
+    first_samples = starts_of(cached.rows["samples"])[:-1]
+    first_tokens = starts_of(cached.samples["length"])[first_samples]  # [cached rows]
+    numbers = (np.searchsorted(first_tokens, source.offsets[samples], side="right") - 1).tolist()
+    places = cached.rows[["file", "line"]].tolist()
+
+    # A JSON list may have many rows on one line. They are told apart by their order.
+    good_rows: dict[tuple[int, int], list[int]] = {places[number]: [] for number in numbers}
+    for number, place in enumerate(places):
+        if place in good_rows:
+            good_rows[place].append(number)
+    values = defaultdict(list)
+    columns = data.wording.known_columns(data.column_names)
+    for index in {file for file, _ in good_rows}:
+        path = folder / source.files[index]
+        with open_input(path) as file:
+            options = (columns, "eval_instruct_data", data.encoding, data.sheet)
+            for line, value, _ in read_records(file, suffix_of(path), *options):
+                if (index, line) in good_rows and isinstance(value, str | dict):
+                    values[index, line].append(value)
+    found: dict[int, str | dict[str, Any]] = {}
+    for place, on_line in good_rows.items():
+        if len(on_line) == len(values[place]):
+            found |= dict(zip(on_line, values[place], strict=True))
+    if not found.keys() >= set(numbers):
+        logger.warning(f"Rows of {source.name} share a line with a skipped row, so their columns stay empty")
+    return [_cells(found.get(number, {}), data.column_names) for number in numbers]
+
+
+def _cells(value: str | dict[str, Any], columns: dict[str, str]) -> dict[str, str]:
+    try:
+        row = parse_json(value) if isinstance(value, str) else value
+    except RowError:
+        return {}
+    if not isinstance(row, dict):
+        return {}
+    return {name: _text(cell) for name, cell in row.items() if meaning_of(name, columns) != "messages"}
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, Number):
+        return cell.text
+    if isinstance(cell, dict | list | bool):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return "" if cell is None else str(cell)
+
+
+def as_csv(replies: list[dict[str, Any]]) -> str:
+    """Of replies that have their `input`. Excel needs the byte-order mark to read UTF-8."""
+    ours = [_our_cells(reply) for reply in replies]
+    kept = list(dict.fromkeys(name for reply in replies for name in reply["input"]))
+    kept = [name for name in kept if not _is_repeated(name, replies)]
+    header: list[str] = []
+    for name in kept:
+        while name in ours[0] or name in header:
+            name = f"input {name}"
+        header.append(name)
+
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)  # some programs also split at a bare ; or tab
+    writer.writerow(map(_harmless, [*header, *ours[0]]))
+    for reply, cells in zip(replies, ours, strict=True):
+        theirs = [reply["input"].get(name, "") for name in kept]
+        writer.writerow(map(_harmless, [*theirs, *cells.values()]))
+    return "\ufeff" + text.getvalue()
+
+
+def _our_cells(reply: dict[str, Any]) -> dict[str, str]:
+    cells = {"prompt": reply["prompt"], "expected": reply["expected"]}
+    for model, prefix in (("tuned", ""), ("base", "base_")):
+        if model in reply:
+            cells[f"{prefix}answer"] = reply[model]["answer"]
+            cells[f"{prefix}right"] = "false" if reply[model]["mistake"] else "true"
+            cells[f"{prefix}mistake"] = reply[model]["mistake"]
+    return cells | {"source": reply["source"], "line": str(reply["line"])}
+
+
+def _is_repeated(name: str, replies: list[dict[str, Any]]) -> bool:
+    """Whether the input's column holds just the prompts, or just the expected answers."""
+    return any(
+        all(reply["input"].get(name, "").strip() == reply[ours].strip() for reply in replies)
+        for ours in ("prompt", "expected")
+    )
+
+
+def _harmless(cell: str) -> str:
+    """After an apostrophe, a spreadsheet takes what would be a formula for text."""
+    cell = printable(cell.replace("\r\n", "\n"))
+    units = cell.encode("utf-16-le")
+    if len(units) > 2 * MAX_CELL_UNITS:
+        cell = units[: 2 * MAX_CELL_UNITS].decode("utf-16-le", "ignore") + " ..."
+    is_formula = FORMULA.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell

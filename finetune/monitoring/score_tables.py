@@ -1,0 +1,127 @@
+"""`eval`'s scores as tables of plain text, which the terminal and the report each draw in their way."""
+
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from finetune.data.findings import count_of
+from finetune.monitoring.shares import share
+
+COUNTS = {
+    "accuracy": "Accuracy",
+    "no_label": "No label",
+    "parses": "Valid JSON",
+    "exact_answers": "Exact answers",
+    "right_calls": "Right tool calls",
+    "exact_calls": "Exact tool calls",
+    "cut_off": "Cut off",
+}
+WITH_INTERVAL = ("accuracy", "exact_answers", "right_calls", "exact_calls")
+FAULTS = ("no_label", "cut_off")  # shown only if there are any
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]  # what most needs a look comes first
+    text_columns: int = 1  # the rest hold figures
+
+
+def summary_table(result: dict[str, Any]) -> Table:
+    """The base model beside the tuned one."""
+    names = [name for name in ("base", "tuned") if name in result]
+    models = [result[name] for name in names]
+    rows = [[key.capitalize(), *(f"{model[key]:.4f}" for model in models)] for key in ("loss", "perplexity")]
+    for key, title in COUNTS.items():
+        if key in models[0] and not _says_nothing(key, models):
+            rows.append([title, *(_count(model[key]) for model in models)])
+            if key in WITH_INTERVAL:
+                rows.append(["95% interval", *(_interval(model[key]) for model in models)])
+    return Table("", ["", *names] if len(names) > 1 else [], rows)
+
+
+def _says_nothing(key: str, models: list[dict[str, Any]]) -> bool:
+    is_free_text = "labels" not in models[0] and "fields" not in models[0]
+    if key == "accuracy":
+        return is_free_text  # it is the sum of the counts below
+    if key == "exact_answers" and not is_free_text:
+        return all(model[key]["count"] == model["accuracy"]["count"] for model in models)
+    return key in FAULTS and not any(model[key]["count"] for model in models)
+
+
+def caption(result: dict[str, Any]) -> str:
+    """What was scored, and how. It names no folders."""
+    data = " and ".join(
+        f"{count_of(each['rows'], 'row')} of {PurePath(each['name']).name}" for each in result["data"]
+    )
+    flags = " ".join(f"--{key} {PurePath(value).name}" for key, value in result["options"].items())
+    return f"Step {result['step']}, on {data}" + (f", with {flags}." if flags else ".")
+
+
+def remarks(result: dict[str, Any]) -> list[str]:
+    """What a reader needs, to judge the summary."""
+    lines = []
+    if "majority_baseline" in result:
+        baseline = result["majority_baseline"]
+        lines.append(
+            f"Majority baseline: {_count(baseline)}, by always answering {baseline['label']}, "
+            f"the commonest label in {baseline['commonest_in']}."
+        )
+    if result.get("trained_on"):
+        lines.append(f"The run trained on {result['trained_on']:,} of these rows, which flatters its scores.")
+    return lines
+
+
+def detail_tables(result: dict[str, Any]) -> list[Table]:
+    """Of the tuned model. None is empty."""
+    tuned = result["tuned"]
+    fields = sorted(tuned.get("fields", {}).items(), key=lambda item: item[1]["share"])
+    confusions = [[row["expected"], row["answer"], str(row["count"])] for row in tuned.get("confusions", [])]
+    others = [[row["answer"] or "(nothing)", str(row["count"])] for row in tuned.get("other_answers", [])]
+    tables = [
+        Table(
+            "Labels, worst first",
+            ["Label", "Precision", "95% interval", "Recall", "95% interval"],
+            _label_rows(tuned.get("labels", {})),
+        ),
+        Table(
+            "Fields, worst first",
+            ["Field", "Accuracy", "95% interval"],
+            [[name, _count(field), _interval(field)] for name, field in fields],
+        ),
+        Table("Commonest confusions", ["Expected", "Answered", "Times"], confusions, text_columns=2),
+        Table("Answers that are no label", ["Answer", "Times"], others),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _label_rows(labels: dict[str, Any]) -> list[list[str]]:
+    """Without the labels that were neither wanted nor given."""
+    ranked = []
+    for name, label in labels.items():
+        precision, recall = label["precision"], label["recall"]
+        uses = precision["of"] + recall["of"]
+        if uses:
+            f1 = 2 * recall["count"] / uses
+            row = [name, _count(precision), _interval(precision), _count(recall), _interval(recall)]
+            ranked.append((f1, -uses, row))
+    return [row for _, _, row in sorted(ranked)]
+
+
+def _count(part: dict[str, Any]) -> str:
+    if not part["of"]:
+        return "-"
+    return f"{part['count']}/{part['of']} ({_percent(part['count'] / part['of'])}%)"
+
+
+def _interval(part: dict[str, Any]) -> str:
+    if not part["of"]:
+        return "-"
+    low, high = share(part["count"], part["of"])["interval"]
+    return f"{_percent(low)}-{_percent(high)}%"
+
+
+def _percent(part: float) -> str:
+    """Only all is 100, and only none is 0."""
+    if 0 < part < 0.01 or 0.99 < part < 1:
+        return f"{min(max(100 * part, 0.1), 99.9):.1f}"
+    return f"{100 * part:.0f}"
