@@ -21,6 +21,7 @@ MAX_RANKS = 2**16
 MAX_LORA_RANK = 2**14
 MAX_SEED = 2**64 - 1
 SMALLEST, LARGEST = 1e-30, 1e30  # for what is computed in fp32
+SMALLEST_BETA = 1e-6  # IPO squares its inverse
 
 
 def require(holds: bool, key: str, problem: str) -> None:
@@ -171,6 +172,39 @@ class ProfileArgs:
 
 
 @dataclass
+class PreferenceArgs:
+    loss: Literal["", "dpo", "ipo", "simpo", "orpo"] = ""  # empty: supervised training
+    beta: float = 0.1
+    gamma: float = 0.5
+    sft_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(self.beta > 0, "preference.beta", "must be above 0")
+        require_at_least(self, SMALLEST_BETA, "beta", prefix="preference.")
+        require_at_least(self, 0, "gamma", "sft_weight", prefix="preference.")
+        require_at_most(self, 10**6, "beta", "gamma", "sft_weight", prefix="preference.")
+        for key in ("beta", "gamma", "sft_weight"):
+            is_default = getattr(self, key) == getattr(PreferenceArgs, key)
+            require(bool(self.loss) or is_default, f"preference.{key}", "needs `preference.loss`")
+        has_gamma = self.gamma != PreferenceArgs.gamma
+        require(self.loss == "simpo" or not has_gamma, "preference.gamma", "is the margin of `simpo` alone")
+        require(
+            self.loss != "orpo" or not self.sft_weight,
+            "preference.sft_weight",
+            "is not for `orpo`, which has its own supervised term. Lower `preference.beta` for more of it",
+        )
+
+    def require_fitting(self, data: DataArgs) -> None:
+        if self.loss:
+            require(not data.data, "data.data", "is plain text, and `preference.loss` trains on pairs only")
+            problem = "names the answer of a supervised row. For pairs, name `chosen` and `rejected`"
+            require(not data.columns.get("completion"), "data.columns.completion", problem)
+        else:
+            for side in ("chosen", "rejected"):
+                require(not data.columns.get(side), f"data.columns.{side}", "needs `preference.loss`")
+
+
+@dataclass
 class TrainArgs(Serializable):
     data: DataArgs = field(default_factory=DataArgs)
     model_id_or_path: str = ""
@@ -223,6 +257,7 @@ class TrainArgs(Serializable):
     cuda_graphs: bool | Literal["auto"] = "auto"
     backend: Literal["auto", "own", "transformers"] = "auto"
     model_revision: str = ""  # on the Hub: a branch, a tag or a commit
+    preference: PreferenceArgs = field(default_factory=PreferenceArgs)
 
     def __post_init__(self) -> None:
         require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
@@ -233,6 +268,7 @@ class TrainArgs(Serializable):
         require_at_most(self, MAX_COUNT, "max_steps")
         require_at_most(self, MAX_EPOCHS, "epochs")
         require_at_most(self, MAX_SEED, "seed")
+        self.preference.require_fitting(self.data)
         if self.eval_fold:
             fits = self.eval_fold <= self.folds and abs(self.folds * self.data.eval_fraction - 1) < 0.02
             require(fits, "eval_fold", "must be from 1 to K, with a `data.eval_fraction` of 1/K")

@@ -16,6 +16,8 @@ FIELDS = {
     "text": ("text", "content"),
     "label": ("label", "kto_tag", "accepted", "is_correct"),
     "only_last": ("only_last",),
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
 }
 # `data.columns` also renames the two keys of a message and the two speakers, and `mask: ""` ignores masks.
 MAPPABLE = (*FIELDS, "role", "content", "user", "assistant", "mask")
@@ -29,8 +31,9 @@ ROLES = {
 }
 # Fields that say where a row came from, and so are never its answer.
 BOOKKEEPING = {"id", "idx", "index", "uid", "uuid", "url", "meta", "metadata", "timestamp", "split"}
-CHOSEN_NAMES = {"chosen", "chosen_response", "preferred_output"}
-REJECTED_NAMES = {"rejected", "rejected_response", "non_preferred_output"}
+CHOSEN_NAMES = set(FIELDS["chosen"])
+REJECTED_NAMES = set(FIELDS["rejected"])
+PAIR_SIDE = "(the pair's answer)"  # a field's name, while one side of a pair is read as a supervised row
 MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}

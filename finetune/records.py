@@ -19,6 +19,20 @@ class Position:
 
 
 @dataclass
+class Pairs:
+    """Which of a batch's predictions make up each answer. One in the answers' common start is in both."""
+
+    ids: np.ndarray  # [pairs]: a hash of the pair's tokens, the same wherever it is met
+    entries: np.ndarray  # [answer tokens]: indices into the batch's `rows` and `targets`
+    sides: np.ndarray  # [answer tokens], ascending: 2 * pair if it is the chosen answer's, else one more
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """[pairs, 2]: the tokens of the chosen and of the rejected answer."""
+        return np.bincount(self.sides).reshape(-1, 2)
+
+
+@dataclass
 class Batch:
     x: np.ndarray  # tokens, depth first
     y: np.ndarray  # the token after each, in the first sample that runs through it
@@ -26,7 +40,8 @@ class Batch:
     # One entry for each distinct prediction to train. A row recurs where samples part.
     rows: np.ndarray
     targets: np.ndarray
-    counts: np.ndarray  # how many samples make that prediction
+    counts: np.ndarray  # how many samples make that prediction; of pairs, only the chosen sides count
+    pairs: Pairs | None = None
 
     @property
     def sizes(self) -> list[int]:
@@ -48,12 +63,13 @@ class Batch:
 @dataclass
 class Step:
     batches: list[Any]  # this rank's micro-batches; it may have none
-    count: int  # what the summed loss is divided by: the trained tokens of all ranks
+    count: int  # what the summed loss is divided by: the trained tokens, or the pairs, of all ranks
     tokens: int  # of all ranks, without padding and before any sharing
     epochs_done: float
     position: Position  # where the next step starts
     computed_tokens: int = 0  # of all ranks, after sharing
     flops: float = 0  # of this rank, without recomputing
+    chosen_tokens: int = 0  # of pairs: the sum of the batches' `counts` over all ranks
 
 
 @dataclass

@@ -42,6 +42,11 @@ REFUSED = [
     ({}, {"data.dataset_config": "images", "data.precompute": False, "data.columns": {"prompt": "absent"}}),
     ({}, {"wandb.run_name": "name", "wandb.offline": True, "wandb.key": "key", "profile.steps": 9}),
     ({}, {"chat_template_kwargs": {"absent": 1}, "parallel.local_sgd_steps": 2, "parallel.pp_degree": 2}),
+    ({}, {"preference.loss": "dpo", "preference.beta": 1, "preference.gamma": 1, "preference.sft_weight": 1}),
+    (
+        {"preference.loss": "orpo"},
+        {"preference.gamma": 1, "preference.sft_weight": 1, "data.data": "text.txt"},
+    ),
     ({"max_steps": 1}, {"epochs": 1}),
     ({"packs_per_step": 3}, {"num_microbatches": 2}),
 ]

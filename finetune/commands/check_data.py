@@ -9,8 +9,10 @@ import numpy as np
 from finetune.commands.sections import titled
 from finetune.data.accounts import Datasets
 from finetune.data.findings import printable
+from finetune.data.pair_source import PairSource
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.types import Sample
 
 SHOWN_CHARS = 1_200  # of each trained or untrained stretch of the sample
 SHOWN_STRETCHES = 12
@@ -20,6 +22,10 @@ def lengths_section(datasets: Datasets, seq_len: int) -> str:
     """Before anything is cut, split or dropped."""
     sources = [source for spec, source, _ in datasets.accounts if spec.setting != "eval_instruct_data"]
     sizes = np.concatenate([source.cached.samples["length"].astype(np.int64) - 1 for source in sources])
+    what = "Sample lengths in tokens"
+    if datasets.accounts[0].spec.has_pairs:
+        sizes = np.concatenate([source.cached.rows["pair_size"] for source in sources])
+        what = "Pair lengths in tokens (the prompt once, and both answers)"
     if not len(sizes):
         return ""
     tops = sorted({max(seq_len >> halvings, 1) for halvings in range(6)})
@@ -30,7 +36,7 @@ def lengths_section(datasets: Datasets, seq_len: int) -> str:
         for label, count in zip(labels, counts, strict=True)
     ]
     lines.append(f"shortest {sizes.min():,}, median {int(np.median(sizes)):,}, longest {sizes.max():,}")
-    return titled(f"Sample lengths in tokens, against seq_len {seq_len:,}", "\n".join(lines))
+    return titled(f"{what}, against seq_len {seq_len:,}", "\n".join(lines))
 
 
 def duplicates_section(datasets: Datasets) -> str:
@@ -59,8 +65,21 @@ def _count_rows(what: str, sources: list[Source], masks: list[np.ndarray]) -> li
 def sample_section(source: Source, tokenizer: Tokenizer) -> str:
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     before, after = ("\x1b[30;42m", "\x1b[0m") if coloured else ("[[", "]]")
+    what = "sample"
+    lines = [_marked(source.sample(0), tokenizer, before, after)]
+    if isinstance(source, PairSource):
+        what = "pair"
+        lines = []
+        for side, samples in source.pair(0)._asdict().items():
+            lines += [f"{side.title()}:", *(_marked(sample, tokenizer, before, after) for sample in samples)]
+    file, line = source.place(0)
+    title = f"The first {what} ({printable(file)}, line {line}), with {before}trained tokens{after} marked"
+    return "\n".join([title, *lines])
+
+
+def _marked(sample: Sample, tokenizer: Tokenizer, before: str, after: str) -> str:
     stretches = []
-    for trained, run in groupby(zip(*source.sample(0), strict=True), key=lambda pair: pair[1]):
+    for trained, run in groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
         text = printable(tokenizer.decode([int(token) for token, _ in run]))
         if len(text) > SHOWN_CHARS:
             half = SHOWN_CHARS // 2
@@ -68,6 +87,4 @@ def sample_section(source: Source, tokenizer: Tokenizer) -> str:
         stretches.append(before + text + after if trained else text)
     if len(stretches) > SHOWN_STRETCHES:
         stretches[SHOWN_STRETCHES - 2 : -2] = ["\n(... more turns ...)\n"]
-    file, line = source.place(0)
-    title = f"The first sample ({printable(file)}, line {line}), with {before}trained tokens{after} marked"
-    return f"{title}\n{''.join(stretches)}"
+    return "".join(stretches)

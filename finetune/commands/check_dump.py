@@ -3,9 +3,12 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
+from finetune.data.pair_source import PairSource
 from finetune.data.read.paths import SourceSpec, parse_sources
 from finetune.data.source import Source
+from finetune.data.types import Sample
 from finetune.data_args import DataArgs
 from finetune.drafts import whole_text_file
 from finetune.errors import UserError
@@ -47,8 +50,18 @@ def write_dump(path: Path, sources: list[Source]) -> None:
             for source in sources:
                 for index in range(len(source.sizes)):
                     file, line = source.place(index)
-                    tokens, trained = source.sample(index)
-                    arrays = {"tokens": tokens.tolist(), "trained": trained.astype(int).tolist()}
-                    print(json.dumps({"source": file, "line": line, **arrays}), file=output)
+                    for record in _records_of(source, index):
+                        print(json.dumps({"source": file, "line": line, **record}), file=output)
     except OSError as error:
         raise UserError(f"Cannot write the dump {path}: {error.strerror}.") from error
+
+
+def _records_of(source: Source, index: int) -> list[dict[str, Any]]:
+    if not isinstance(source, PairSource):
+        return [_arrays_of(source.sample(index))]
+    sides = source.pair(index)._asdict()
+    return [{"side": side, **_arrays_of(sample)} for side, samples in sides.items() for sample in samples]
+
+
+def _arrays_of(sample: Sample) -> dict[str, list[int]]:
+    return {"tokens": sample.tokens.tolist(), "trained": sample.trained.astype(int).tolist()}

@@ -9,4 +9,5 @@ order.py    samples -> packs
 tree.py     packs -> micro-batches
 
 dataset.py drives the stages up to source.py, and loader.py drives the rest.
+For preference data, pair_source.py stands in for source.py, and pair_batches.py for tree.py.
 """

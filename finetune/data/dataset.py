@@ -5,8 +5,9 @@ from dataclasses import replace
 from finetune.args import TrainArgs
 from finetune.data.accounts import Account, Datasets
 from finetune.data.cache.load import load_tokens
+from finetune.data.findings import Finding
 from finetune.data.read.paths import SourceSpec, hub_names, parse_sources
-from finetune.data.source import whole_source
+from finetune.data.source import Source, whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
 
@@ -67,15 +68,23 @@ def load_datasets(args: TrainArgs, tokenizer: Tokenizer) -> Datasets:
 
 def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Account:
     data = args.data
-    spec = spec._replace(encoding=data.encoding, sheet=data.sheet, wording=data.wording)
+    has_pairs = bool(args.preference.loss)
+    spec = spec._replace(encoding=data.encoding, sheet=data.sheet, wording=data.wording, has_pairs=has_pairs)
     cached = load_tokens(spec, tokenizer, data.column_names, args.cache_folder)
     shuffles = {"data": data.shuffle, "instruct_data": data.instruct.shuffle, "eval_instruct_data": False}
     files = [str(path) for path in spec.files]
-    source = whole_source(spec.name, shuffles[spec.setting], files, cached)
-    findings = list(cached.findings)
-    if source.sizes.max(initial=0) > args.seq_len:
-        from finetune.data.too_long import fit_source
+    source, long_rows = fitted(whole_source(spec.name, shuffles[spec.setting], files, cached), args)
+    return Account(spec, source, cached.findings + long_rows)
 
-        source, long_rows = fit_source(source, args.seq_len, data.too_long)
-        findings += long_rows
-    return Account(spec, source, findings)
+
+def fitted(whole: Source, args: TrainArgs) -> tuple[Source, list[Finding]]:
+    """With samples that fit `seq_len`, and what befell the rows that did not."""
+    if args.preference.loss:
+        from finetune.data.pair_source import as_pairs
+
+        return as_pairs(whole, args)
+    if whole.longest <= args.seq_len:
+        return whole, []
+    from finetune.data.too_long import fit_source
+
+    return fit_source(whole, args.seq_len, args.data.too_long)

@@ -38,9 +38,19 @@ def steps_left(args: TrainArgs, sources: Sequence[Source], packs_per_step: int, 
 
 
 def steps_of(
-    packer: Packer, args: TrainArgs, packs_per_step: int, data_rank: int = 0, data_ranks: int = 1
+    packer: Packer,
+    args: TrainArgs,
+    packs_per_step: int,
+    data_rank: int = 0,
+    data_ranks: int = 1,
+    can_share: bool = True,
 ) -> Iterator[Step]:
     """Every rank plans the whole step from the samples' sizes, and reads only its own packs."""
+    if args.preference.loss:
+        from finetune.data.pair_batches import pair_steps
+
+        yield from pair_steps(packer, args, packs_per_step, data_rank, data_ranks, can_share)
+        return
     sources = packer.sources
     while packs := list(islice(packer, packs_per_step)):
         own = [[sources[source].sample(i) for source, i in pack] for pack in packs[data_rank::data_ranks]]

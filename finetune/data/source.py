@@ -27,6 +27,11 @@ class Source:
         trained[0] = False  # in a split text, the sample before has this token as its last target
         return Sample(self.cached.tokens[window], trained)
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model reads in one sequence."""
+        return int(self.sizes.max(initial=0))
+
     def place(self, index: int) -> tuple[str, int]:
         """The file and the line that a sample came from."""
         row = self.rows[np.searchsorted(self.row_starts, index, side="right") - 1]

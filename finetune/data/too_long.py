@@ -45,9 +45,9 @@ def fit_source(whole: Source, seq_len: int, too_long: str) -> tuple[Source, list
         targets=targets[kept_windows],
     )
 
-    why_lost = _why_lost(seq_len, too_long, needed=longest[long_chat].max(initial=0))
+    lost_cause = why_lost(seq_len, too_long, needed=longest[long_chat].max(initial=0))
     outcomes: list[tuple[Kind, str, np.ndarray]] = [
-        ("fatal" if too_long == "stop" else "dropped", why_lost, ~kept_rows),
+        ("fatal" if too_long == "stop" else "dropped", lost_cause, ~kept_rows),
         ("note", "cut at `seq_len`, which loses the end of the last reply", long_chat & kept_rows),
         ("note", "text longer than `seq_len` is split into several samples", long_text),
     ]
@@ -61,7 +61,7 @@ def fit_source(whole: Source, seq_len: int, too_long: str) -> tuple[Source, list
     return source, findings
 
 
-def _why_lost(seq_len: int, too_long: str, needed: int) -> str:
+def why_lost(seq_len: int, too_long: str, needed: int) -> str:
     cause = f"The row is longer than `seq_len` ({seq_len:,})"
     mend = f"Raise it to {needed:,} to fit every row"
     if too_long == "truncate":

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from finetune.data.prefixes import place_in_tree, shared_length
 from finetune.data.types import Sample
 from finetune.records import Batch
 
@@ -16,16 +17,6 @@ def idle_batch() -> Batch:
     """For a rank with nothing left to do, which must still join the others' collectives."""
     zeros = np.zeros(2, np.int64)
     return Batch(zeros, zeros, np.arange(2), np.arange(2), zeros, np.zeros(2, np.float32))
-
-
-def _shared_length(first: Sample, second: Sample) -> int:
-    length = min(len(first.tokens), len(second.tokens)) - 1
-    differences = np.flatnonzero(first.tokens[:length] != second.tokens[:length])
-    return int(differences[0]) if differences.size else length
-
-
-def _relatives_together(samples: Sequence[Sample]) -> list[Sample]:
-    return sorted(samples, key=lambda sample: sample.tokens[:-1].astype(np.int32).tobytes())
 
 
 def grow_tree(
@@ -49,10 +40,17 @@ def grow_tree(
 
 
 def build_batch(samples: Sequence[Sample], share_prefixes: bool) -> Batch:
+    if share_prefixes:
+        samples = sorted(samples, key=place_in_tree)
+    batch, _ = batch_with_predictions(samples, share_prefixes)
+    return batch
+
+
+def batch_with_predictions(samples: Sequence[Sample], share_prefixes: bool) -> tuple[Batch, list[np.ndarray]]:
+    """Also gives what each sample predicts. To share, they must be in depth-first order."""
     shared_lengths = [0] * len(samples)
     if share_prefixes:
-        samples = _relatives_together(samples)
-        shared_lengths[1:] = [_shared_length(*pair) for pair in pairwise(samples)]
+        shared_lengths[1:] = [shared_length(*pair) for pair in pairwise(samples)]
     inputs = [sample.tokens[:-1].astype(np.int64) for sample in samples]
     x, positions, paths = grow_tree(inputs, shared_lengths)
 
@@ -65,16 +63,16 @@ def build_batch(samples: Sequence[Sample], share_prefixes: bool) -> Batch:
     distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
     rows = distinct >> 32
     targets = distinct & 0xFFFFFFFF
-    return Batch(x, np.concatenate(y), positions, rows, targets, counts.astype(np.float32))
+    return Batch(x, np.concatenate(y), positions, rows, targets, counts.astype(np.float32)), predictions
 
 
 def _cut(samples: Sequence[Sample], capacity: int) -> list[list[Sample]]:
     """Cuts the depth-first order into runs whose trees fit; the prefix at each cut is run twice."""
     groups: list[list[Sample]] = []
     room = 0
-    for sample in _relatives_together(samples):
+    for sample in sorted(samples, key=place_in_tree):
         size = len(sample.tokens) - 1
-        shared = _shared_length(groups[-1][-1], sample) if groups else 0
+        shared = shared_length(groups[-1][-1], sample) if groups else 0
         fresh = size - shared
         if fresh > room:
             groups.append([])

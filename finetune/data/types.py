@@ -26,6 +26,13 @@ class Conversation:
     tools: Tools = field(default_factory=list)
 
 
+class Preference(NamedTuple):
+    """Two conversations with a common start, in which no reply is trained."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message.get("weight", 1))
 

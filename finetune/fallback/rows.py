@@ -46,6 +46,8 @@ def cut(batches: list[Batch], capacity: int, packed_width: int) -> list[Batch]:
 
     Samples beyond `packed_width` need a row each. Those of like length go together, and their padding counts.
     """
+    if any(batch.pairs for batch in batches):  # those come so already, and must stay whole
+        return batches
     samples = [sample for batch in batches for sample in samples_of(batch)]
     samples.sort(key=lambda sample: -len(sample.x))
     groups: list[list[Batch]] = []

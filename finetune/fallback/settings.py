@@ -48,7 +48,7 @@ def targets_in(network: Network, lora: LoraArgs) -> dict[str, nn.Module]:
 
 def require_positions(model: ModelArgs, sources: Sequence[Source]) -> None:
     limit = position_limit(model)
-    longest = max(int(source.sizes.max(initial=0)) for source in sources)
+    longest = max(source.longest for source in sources)
     if limit and longest - 1 > limit:  # a sample's last token is only a target
         raise SettingError(
             "seq_len",

@@ -13,13 +13,12 @@ from safetensors import SafetensorError, safe_open
 
 from finetune.args import TrainArgs
 from finetune.data.accounts import Account, Datasets
-from finetune.data.dataset import load_datasets, load_source
+from finetune.data.dataset import fitted, load_datasets, load_source
 from finetune.data.findings import count_of
 from finetune.data.hold_out import select_rows
 from finetune.data.read.paths import parse_sources
 from finetune.data.source import whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.too_long import fit_source
 from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel, run_settings
@@ -157,10 +156,10 @@ class OwnRows:
             return account
         name = spec.name if spec.is_eval else f"{spec.name} (held out)"
         chosen = select_rows(whole_source(name, False, source.files, source.cached), keep)
-        fitted, long_rows = fit_source(chosen, self.args.seq_len, self.args.data.too_long)
+        source, long_rows = fitted(chosen, self.args)
         notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
         spec = spec._replace(name=name, setting="eval_instruct_data", left_out=[])
-        return Account(spec, fitted, notes + long_rows)
+        return Account(spec, source, notes + long_rows)
 
 
 def _take(contents: np.ndarray, wanted: Counter[int]) -> np.ndarray:

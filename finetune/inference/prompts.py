@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.data.findings import printable
+from finetune.data.forms.preferences import is_pair, prompt_of
 from finetune.data.forms.requests import with_our_fields
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.forms.turns import from_bare_items
@@ -172,6 +173,21 @@ def _ask(row: Any, columns: dict[str, str], wording: Wording) -> Conversation | 
         row = {"messages": row}
     elif not isinstance(row, dict):
         row = {"prompt": row}
+    asked: Conversation | str
+    unrated = columns | {"label": ""}
+    if is_pair(row, columns) and not columns.get("completion"):
+        asked = prompt_of(row, unrated, Wording(template=wording.template))
+    else:
+        row = _with_answer(row, columns, wording)
+        asked, _ = read_worded(row, unrated, SETTING, set(), Wording(template=wording.template))
+    while isinstance(asked, Conversation) and asked.messages[-1]["role"] == "assistant":
+        asked.messages.pop()
+        if not asked.messages:
+            raise RowError("The conversation has only replies. Add a user message.")
+    return asked
+
+
+def _with_answer(row: dict[str, Any], columns: dict[str, str], wording: Wording) -> dict[str, Any]:
     cells = {fold(name) for name in wording.cells}
     answers = {fold(name) for name in wording.answers} - cells
     row = {name: value for name, value in row.items() if fold(name) not in answers}
@@ -183,12 +199,7 @@ def _ask(row: Any, columns: dict[str, str], wording: Wording) -> Conversation | 
         row = row | {names["messages"]: _with_stand_in(row[names["messages"]])}
     elif "completion" not in names and names.keys() & {"prompt", "input"}:
         row = row | {columns.get("completion") or "completion": STAND_IN}
-    asked, _ = read_worded(row, columns | {"label": ""}, SETTING, set(), Wording(template=wording.template))
-    while isinstance(asked, Conversation) and asked.messages[-1]["role"] == "assistant":
-        asked.messages.pop()
-        if not asked.messages:
-            raise RowError("The conversation has only replies. Add a user message.")
-    return asked
+    return row
 
 
 def _with_stand_in(listed: Any) -> Any:

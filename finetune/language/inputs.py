@@ -69,7 +69,7 @@ def open_inputs(
 
         require_positions(source.args, [*datasets.train, *datasets.eval])
 
-    widest = max(int(data.sizes.max(initial=0)) for data in [*datasets.train, *datasets.eval])
+    widest = max(data.longest for data in [*datasets.train, *datasets.eval])
     too_long = source.args.why_too_long(widest)
     if too_long:
         raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
@@ -83,7 +83,7 @@ def open_inputs(
             f"The model's {quantisation.name} weights are widened to train on, and exports are unquantised. "
             "With LoRA, `base_dtype: float8` or `nf4` keeps them small."
         )
-    longest = max(int(data.sizes.max()) for data in datasets.train)
+    longest = max(data.longest for data in datasets.train)
     if source.args.max_positions and longest > source.args.max_positions:
         notices.append(
             f"The longest sample has {longest} tokens, but the model was made for "

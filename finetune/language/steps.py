@@ -38,7 +38,8 @@ class Steps:
 
     def _of(self, packer: Packer) -> Iterator[Step]:
         parallel = self.parallel
-        steps = steps_of(packer, self.args, self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
+        own_share = (self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
+        steps = steps_of(packer, self.args, *own_share, can_share=not self.shape.is_fallback)
         for step in one_ahead(steps):
             step.batches = self.cut(step.batches)
             sizes = from_all_ranks([len(batch.x) for batch in step.batches])

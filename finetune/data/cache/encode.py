@@ -16,11 +16,11 @@ from finetune.data.read.encoding import ADVICE
 from finetune.data.read.json_values import check_depth, parse_json
 from finetune.data.read.records import FileError, NoHeader, Note, Record, Rejected
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.types import Conversation, RowError, Sample
+from finetune.data.types import Conversation, Preference, RowError, Sample
 from finetune.field_names import Wording
 
 Chunk = list[tuple[int, Record]]  # each record with the index of its file
-Read = Conversation | str
+Read = Conversation | Preference | str
 Event = tuple[Kind, str, int, int, str]  # kind, cause, file, line, detail
 
 
@@ -35,6 +35,7 @@ class Encoder:
     columns: dict[str, str]
     setting: str
     wording: Wording = Wording()
+    has_pairs: bool = False
 
     def __call__(self, chunk: Chunk) -> Encoded:
         rows = []
@@ -48,13 +49,16 @@ class Encoder:
             try:
                 row, unworded = self._normalise(value, notes)
                 said = _content_of(unworded)
-                encoded = self._tokenise(row, notes)
+                if isinstance(row, Preference):
+                    encoded, pair_fields = self._tokenise_pair(row, notes)
+                else:
+                    encoded, pair_fields = self._tokenise(row, notes), (0, 0)
             except RowError as error:
                 events.append((_kind_of(error), error.cause, file, line, error.detail))
                 continue
             content = _hash(said.encode())
             digest = _hash(b"".join(tokens.tobytes() + trained.tobytes() for tokens, trained in encoded))
-            rows.append((file, line, len(encoded), isinstance(row, str), content, digest))
+            rows.append((file, line, len(encoded), isinstance(row, str), content, digest, *pair_fields))
             samples += encoded
             _note_invisible(said, notes)
             events += [("note", note, file, line, "") for note in sorted(notes)]
@@ -72,6 +76,10 @@ class Encoder:
         if isinstance(value, NoHeader) and (self.wording.template or self.wording.answers):
             name = [*self.wording.cells, *self.wording.answers][0]
             raise FileError(f"The file has no column `{name}`. Mend the name, or add a header.", value.detail)
+        if isinstance(value, NoHeader) and self.has_pairs:
+            from finetune.data.forms.preferences import NO_HEADER
+
+            raise FileError(NO_HEADER, value.detail)
         if isinstance(value, NoHeader) and value.row:
             raise with_header_advice(value, self.columns, self.setting)
         if isinstance(value, RowError):
@@ -81,12 +89,26 @@ class Encoder:
         else:
             row = value
             check_depth([row])
+        if self.has_pairs:
+            from finetune.data.forms.preferences import read_pair
+
+            return read_pair(row, self.columns, notes, self.wording)
         if any(self.wording):
             from finetune.data.forms.wording import read_worded
 
             return read_worded(row, self.columns, self.setting, notes, self.wording)
         read = normalise(row, self.columns, self.setting, notes)
         return read, read
+
+    def _tokenise_pair(self, row: Preference, notes: set[str]) -> tuple[list[Sample], tuple[int, int]]:
+        """The samples of both sides, and the last two fields of ROW."""
+        from finetune.data.forms.preferences import IDENTICAL
+        from finetune.data.pair import Pair
+
+        pair = Pair(self._tokenise(row.chosen, notes), self._tokenise(row.rejected, notes))
+        if pair.is_tied:  # they differ only in what the chat format leaves out
+            raise Rejected(IDENTICAL)
+        return pair.samples, (len(pair.chosen), pair.size)
 
     def _tokenise(self, row: Conversation | str, notes: set[str]) -> list[Sample]:
         if isinstance(row, str):
@@ -118,8 +140,10 @@ def _note_invisible(said: str, notes: set[str]) -> None:
         notes.add("has decomposed accents (not Unicode NFC), which are trained as they are")
 
 
-def _content_of(row: Conversation | str) -> str:
+def _content_of(row: Read) -> str:
     """Call ids and weights are left out: rows that differ only in those are duplicates."""
+    if isinstance(row, Preference):
+        return _content_of(row.chosen) + _content_of(row.rejected)
     said: object = row
     if isinstance(row, Conversation):
         keys = ("role", "name", "content", "reasoning_content")

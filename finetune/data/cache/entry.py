@@ -8,7 +8,7 @@ import numpy as np
 
 from finetune.data.findings import Finding
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROW = np.dtype(
     [
         ("file", "<u4"),
@@ -17,6 +17,8 @@ ROW = np.dtype(
         ("is_text", "?"),
         ("content", "<u8"),  # a hash of what the row says, whatever the tokenizer
         ("digest", "<u8"),  # a hash of its tokens and masks
+        ("chosen_samples", "<u4"),  # of a pair: how many of its samples, which come first, are chosen
+        ("pair_size", "<u4"),  # of a pair: its samples' tokens as one tree
     ]
 )
 SAMPLE = np.dtype([("length", "<u4"), ("targets", "<u4")])

@@ -21,7 +21,7 @@ def entry_key(spec: SourceSpec, tokenizer_fingerprint: str, columns: dict[str, s
     """Files count by their bytes, since a size and a time can stay the same through an edit."""
     code = b"".join(path.read_bytes() for path in code_files())
     parts = [FORMAT_VERSION, tokenizer_fingerprint, sorted(columns.items()), spec.setting]
-    parts += [spec.encoding, spec.sheet, spec.wording]
+    parts += [spec.encoding, spec.sheet, spec.wording, spec.has_pairs]
     for path in spec.files:
         with open_input(path) as file:
             parts += [suffix_of(path), hashlib.file_digest(file, "sha256").hexdigest()]

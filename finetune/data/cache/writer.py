@@ -40,7 +40,9 @@ def build_once(
         lock.acquire()
     try:
         if open_entry(entry) is None:
-            _build(spec, Encoder(tokenizer, columns, spec.setting, spec.wording), entry, stamps)
+            _build(
+                spec, Encoder(tokenizer, columns, spec.setting, spec.wording, spec.has_pairs), entry, stamps
+            )
     finally:
         lock.release()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from finetune.data.forms.unclear import Unclear
 from finetune.data.forms.values import is_blank
-from finetune.field_names import fold, mapping_note, meaning_of
+from finetune.field_names import PAIR_SIDE, fold, mapping_note, meaning_of
 
 NOT_JSON = "The messages are text, but not JSON. Write them as a JSON list (in pandas, with json.dumps)."
 
@@ -28,6 +28,11 @@ class Fields:
             if chosen:
                 self.names[meaning] = chosen
                 self.mapped.add(meaning)
+        self.answer_is_named = "completion" in self.mapped or PAIR_SIDE in row
+        if PAIR_SIDE in row:  # any other answer is a third one, and reasoning may be a judge's
+            self.names["completion"] = [PAIR_SIDE]
+            if "reasoning" not in self.mapped:
+                self.names.pop("reasoning", None)
 
     def has(self, meaning: str) -> bool:
         return any(not is_blank(self.row[name]) for name in self.names.get(meaning, ()))

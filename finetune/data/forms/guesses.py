@@ -9,7 +9,7 @@ from finetune.data.forms.unclear import Columns, Unclear
 from finetune.data.forms.values import is_blank
 from finetune.data.types import Message, RowError
 from finetune.errors import did_you_mean
-from finetune.field_names import BOOKKEEPING, FIELDS, ROLES, fold, meaning_of
+from finetune.field_names import BOOKKEEPING, FIELDS, PAIR_SIDE, ROLES, fold, meaning_of
 
 IF_SO = "If these names mean what they seem to, set"
 PROMPT_WORDS = (*FIELDS["prompt"], "input", "text", "source", "src", "sentence", "article", "document", "q")
@@ -26,6 +26,9 @@ def unknown_fields(fields: Fields) -> RowError:
             fields.seen(),
         )
     names = _free_names(fields)
+    if PAIR_SIDE in fields.row:
+        problem = "The row has no prompt, and its answers are not whole conversations."
+        return Unclear(problem, "Add a `prompt`.", IF_SO, pairings(fields))
     settings = [{"messages": name} for name in names if _could_be_chat(fields.row[name])][:_MOST]
     for meaning in ("prompt", "input", "completion"):  # one side may hold the whole conversation
         lists = [name for name in fields.names.get(meaning, ()) if isinstance(fields.row[name], list)]
@@ -85,7 +88,8 @@ def _free_names(fields: Fields) -> list[str]:
     return [
         name
         for name, value in list(fields.row.items())[:100]
-        if meaning_of(name, fields.columns) in (None, "text", "label", "system")
+        if meaning_of(name, fields.columns) in (None, "text", "label", "system", "chosen")
+        and name != PAIR_SIDE
         and not is_blank(value)
         and fold(name) not in BOOKKEEPING
         and not fold(name).endswith("_id")

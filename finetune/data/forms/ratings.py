@@ -25,8 +25,9 @@ def refuse_preferences(filled: dict[str, Any], mapped: set[str], names: list[str
         flag = as_flag(filled[name])
         if flag is None or filled.keys() >= {"chosen", "rejected"}:
             raise Unclear(
-                "The row is preference data (chosen and rejected answers), which is not supported.",
-                "Write its prompt and its chosen answer as `messages`.",
+                "The row is preference data (chosen and rejected answers). "
+                "To learn from both, set `preference.loss`, such as to `dpo`.",
+                "Or write its prompt and its chosen answer as `messages`.",
                 "To train on the chosen answers alone, set",
                 [{"completion": chosen} for chosen in names if fold(chosen) in CHOSEN_NAMES],
                 f"`{name}`",

@@ -82,7 +82,7 @@ def _refuse_other_kinds(row: dict[str, Any], columns: dict[str, str]) -> None:
 
 
 def _is_document(fields: Fields, setting: str) -> bool:
-    if "text" not in fields.names or fields.mapped & {"messages", "completion"}:
+    if "text" not in fields.names or "messages" in fields.mapped or fields.answer_is_named:
         return False
     if _has_formatted_text(fields):
         return False
@@ -137,10 +137,9 @@ def _conversation(fields: Fields) -> Conversation:
 
 
 def _reader(fields: Fields) -> Callable[[Fields], list[Message]]:
-    answer_is_named = "completion" in fields.mapped
-    if not answer_is_named and ("messages" in fields.mapped or fields.has("messages")):
+    if not fields.answer_is_named and ("messages" in fields.mapped or fields.has("messages")):
         return _listed_messages
-    if fields.is_pair or answer_is_named:
+    if fields.is_pair or fields.answer_is_named:
         from finetune.data.forms.pairs import paired_messages
 
         return paired_messages

@@ -13,7 +13,7 @@ class Unclear(RowError):
     def __init__(
         self, problem: str, mend: str, offer: str, settings: Iterable[Columns], detail: str = ""
     ) -> None:
-        super().__init__(f"{problem} {mend}", detail)
+        super().__init__(f"{problem} {mend}".strip(), detail)
         self.problem = problem
         self.offer = offer
         self.settings = settings

@@ -21,6 +21,8 @@ from finetune.data.types import Conversation, RowError
 from finetune.errors import did_you_mean
 from finetune.field_names import TEMPLATE_PART, Wording, fold, mapping_note, meaning_of
 
+NO_TEMPLATE = "is a conversation already, so it does not get the prompt template"
+
 
 class Built(NamedTuple):
     trained: str
@@ -47,7 +49,7 @@ def read_worded(
     if isinstance(read, str):
         return read, read
     if wording.template and "prompt" not in built:
-        notes.add("is a conversation already, so it does not get the prompt template")
+        notes.add(NO_TEMPLATE)
     if "\\n" in wording.system + wording.template:
         notes.add("gets a setting's \\n as two characters. For a line break in YAML, use double quotes")
     worded = _replaced(read, {each.marked: each.trained for each in built.values()})

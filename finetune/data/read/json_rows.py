@@ -86,7 +86,7 @@ def is_message(item: dict[str, Any], columns: dict[str, str]) -> bool:
     keys = [key for key in item if fold(key) in role_keys]
     own_fields = [key for key in item if fold(key) != fold(columns.get("content", ""))]
     if not keys or any(
-        meaning_of(key, columns) in ("messages", "prompt", "completion") for key in own_fields
+        meaning_of(key, columns) in ("messages", "prompt", "completion", "chosen") for key in own_fields
     ):
         return False
     speakers = _SPEAKERS | {fold(columns[ours]) for ours in ("user", "assistant") if ours in columns}

@@ -24,6 +24,7 @@ class SourceSpec(NamedTuple):
     encoding: str = ""  # `data.encoding`
     sheet: str = ""  # `data.sheet`
     wording: Wording = Wording()
+    has_pairs: bool = False  # whether `preference.loss` is set
 
     @property
     def is_eval(self) -> bool:

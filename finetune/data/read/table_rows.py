@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 
 from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, NoHeader, Note, Record
 from finetune.data.types import RowError
-from finetune.field_names import CHOSEN_NAMES, fold, meaning_of
+from finetune.field_names import meaning_of
 
 HEADER_SEARCH_ROWS = 20
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
@@ -61,7 +61,7 @@ def unknown_header(first_rows: list[list[str]], detail: str) -> NoHeader:
 
 
 def count_known(names: Iterable[str], columns: dict[str, str]) -> int:
-    return sum(bool(meaning_of(name, columns)) or fold(name) in CHOSEN_NAMES for name in names)
+    return sum(bool(meaning_of(name, columns)) for name in names)
 
 
 def require_distinct(names: list[str]) -> None:
@@ -137,4 +137,5 @@ def is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> 
     could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
     if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
         return False
-    return any(meaning_of(name, columns) in ("completion", "messages", "text") for name in header.names)
+    meanings = {meaning_of(name, columns) for name in header.names}
+    return not meanings.isdisjoint(("completion", "messages", "text", "chosen"))

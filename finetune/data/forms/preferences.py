@@ -1,0 +1,146 @@
+"""A row with a better and a worse answer. Each side is read as a supervised row, in any of its forms."""
+
+from typing import Any
+
+from finetune.data.forms.advice import with_advice
+from finetune.data.forms.rows import normalise
+from finetune.data.forms.unclear import Columns, Unclear
+from finetune.data.forms.values import as_flag, is_blank
+from finetune.data.forms.wording import NO_TEMPLATE, read_worded
+from finetune.data.read.records import Rejected
+from finetune.data.types import Conversation, Message, Preference, RowError
+from finetune.field_names import PAIR_SIDE, Wording, fold, mapping_note, meaning_of
+
+SIDES = ("chosen", "rejected")
+IDENTICAL = "The chosen and the rejected answer are identical, so there is nothing to prefer."
+NAME_THEM = "If they have other names, set `data.columns: {chosen: NAME, rejected: NAME}`."
+NO_PAIR = (
+    "The row has no `chosen` with a `rejected`, and `preference.loss` trains on such pairs only. "
+    f"{NAME_THEM} For supervised data, remove `preference.loss`."
+)
+NO_HEADER = f"The file has no header with known column names, such as `prompt,chosen,rejected`. {NAME_THEM}"
+SETTING = "instruct_data"  # a side is never plain text
+
+
+def is_pair(row: Any, columns: Columns) -> bool:
+    """Whether it has fields for a chosen and a rejected answer, which are not both empty."""
+    if not isinstance(row, dict):
+        return False
+    names = [_name_of(side, row, columns) for side in SIDES]
+    if None in names or all(is_blank(row[name]) for name in names):
+        return False
+    # Beside an answer of its own, `chosen: true` only rates that answer.
+    are_flags = all(as_flag(row[name]) is not None for name in names)
+    has_answer = any(meaning_of(name, columns) == "completion" for name in row)
+    return not are_flags or not (has_answer or any(isinstance(row[name], bool) for name in names))
+
+
+def read_pair(row: Any, columns: Columns, notes: set[str], wording: Wording) -> tuple[Preference, Preference]:
+    """The pair as it is trained, and as it is hashed."""
+    try:
+        _require_pair(row, columns, notes)
+    except Unclear as error:
+        raise with_advice(error, row, columns, lambda *tried: _require_pair(row, *tried)) from None
+    chosen, hashed_chosen = _read("chosen", row, columns, notes, wording)
+    rejected, hashed_rejected = _read("rejected", row, columns, notes, wording)
+    _leave_out_common_turns(chosen, rejected)
+    return Preference(chosen, rejected), Preference(hashed_chosen, hashed_rejected)
+
+
+def _leave_out_common_turns(chosen: Conversation, rejected: Conversation) -> None:
+    """They stay as the prompt, and their replies get weight 0."""
+    common = _common_turns(chosen.messages, rejected.messages)
+    if common == len(chosen.messages) == len(rejected.messages):
+        raise Rejected(IDENTICAL)
+    if common in (len(chosen.messages), len(rejected.messages)):
+        raise RowError(
+            "One conversation only carries the other on, so it has no rival answer. Remove the row."
+        )
+    for messages in (chosen.messages, rejected.messages):
+        if messages[common]["role"] != "assistant":
+            raise RowError(
+                "The two conversations part before an answer. Give both the same prompt.",
+                f"message {common + 1}",
+            )
+        for message in messages[:common]:
+            if message["role"] == "assistant":
+                message["weight"] = 0
+
+
+def prompt_of(row: dict[str, Any], columns: Columns, wording: Wording) -> Conversation:
+    """The turns before a pair's answers. Those may be identical, and one may be empty."""
+    filled = [side for side in SIDES if not is_blank(row[_name_of(side, row, columns)])]
+    first, _ = _read(filled[0], row, columns, set(), wording)
+    last, _ = _read(filled[-1], row, columns, set(), wording)
+    common = _common_turns(first.messages, last.messages)
+    return Conversation(first.messages[:common] or first.messages, first.tools)
+
+
+def _name_of(side: str, row: dict[str, Any], columns: Columns) -> Any:
+    """The row's field for that side, or None. One that `data.columns` names goes first, then a filled one."""
+    names = [name for name in row if meaning_of(name, columns) == side]
+    mapped = fold(columns.get(side, ""))
+    return min(names, key=lambda name: (fold(name) != mapped, is_blank(row[name])), default=None)
+
+
+def _require_pair(row: Any, columns: Columns, notes: set[str]) -> None:
+    if not is_pair(row, columns):
+        names = [f"`{name[:40]}`" for name in row] if isinstance(row, dict) else []
+        has_fields = bool(names) and all(_name_of(side, row, columns) for side in SIDES)
+        if has_fields:
+            raise RowError("The row's `chosen` and `rejected` hold no answers. Fill or remove it.")
+        raise Unclear(NO_PAIR, "", "", [], f"it has {', '.join(names[:12]) or 'no fields'}")
+    for side in SIDES:
+        if fold(_name_of(side, row, columns)) == fold(columns.get(side, "")):
+            notes.add(mapping_note(side, columns[side]))
+
+
+def _read(
+    side: str, row: dict[str, Any], columns: Columns, notes: set[str], wording: Wording
+) -> tuple[Conversation, Conversation]:
+    answers = {each: row[_name_of(each, row, columns)] for each in SIDES}
+    if is_blank(answers[side]):
+        raise RowError(f"The {side} answer is empty. Fill or remove the row.")
+    taken = {_name_of(each, row, columns) for each in SIDES}
+    rest = {}
+    for name, value in row.items():
+        meaning = meaning_of(name, columns)
+        if meaning in SIDES and name not in taken and not is_blank(value) and not columns.get(meaning):
+            raise RowError(f"Two fields could be the {meaning} answer. Name one in `data.columns`.", name)
+        is_copy = meaning == "messages" and _is_a_side_again(value, answers["chosen"])
+        if meaning not in SIDES and not is_copy:
+            rest[name] = value
+    if wording.template and _holds_its_prompt(answers[side], columns):
+        notes.add(NO_TEMPLATE)
+        wording = wording._replace(template="")
+    trained, hashed = read_worded(rest | {PAIR_SIDE: answers[side]}, columns, SETTING, notes, wording)
+    assert isinstance(trained, Conversation) and isinstance(hashed, Conversation)
+    return trained, hashed
+
+
+def _holds_its_prompt(answer: Any, columns: Columns) -> bool:
+    try:
+        normalise({"prompt": "", PAIR_SIDE: answer}, columns, SETTING, set())
+    except RowError:
+        return False
+    return True
+
+
+def _is_a_side_again(messages: Any, chosen: Any) -> bool:
+    """UltraFeedback keeps a whole conversation in `messages` too, for supervised training."""
+    if isinstance(messages, list) and isinstance(chosen, list) and len(chosen) > 1:
+        return messages[:-1] == chosen[:-1]
+    return messages == chosen
+
+
+def _common_turns(first: list[Message], second: list[Message]) -> int:
+    count = 0
+    while count < min(len(first), len(second)) and _said(first[count]) == _said(second[count]):
+        count += 1
+    return count
+
+
+def _said(message: Message) -> list[Any]:
+    """Call ids are left out, as each side may have its own."""
+    texts = [message.get(key, "").strip() for key in ("role", "name", "content", "reasoning_content")]
+    return [texts, [call["function"] for call in message.get("tool_calls", ())]]
