@@ -89,7 +89,7 @@ def test_the_system_prompt_and_the_template_reach_both_sides_and_move_no_row(tmp
     assert worded.rows["content"][0] == load(tmp_path, [PLAIN]).train[0].rows["content"][0]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5", "phi3"])
+@pytest.mark.parametrize("family", ["qwen2_5", "gemma3"])
 def test_the_tokens_are_those_of_transformers_up_to_the_end_token(tmp_path, family):
     from transformers import AutoTokenizer
 
