@@ -8,12 +8,15 @@ from typing import Literal
 from finetune.args import require
 from finetune.errors import UserError
 from finetune.export.folder import appearing_whole, is_free
+from finetune.export.gguf import GgufExport, quant_for
 from finetune.export.hf import export_hf
+from finetune.export.llama_cpp import LlamaCpp, Quant
 from finetune.export.mistral import export_mistral
 from finetune.export.peft import export_peft
 from finetune.export.tokenizer import add_tokenizer_json
-from finetune.inference.saved import open_saved
-from finetune.inference.terminal import log_to_stderr
+from finetune.export.verify import Verification
+from finetune.inference.saved import SavedModel, open_saved
+from finetune.inference.terminal import log_to_stderr, say
 from model.args import ModelError
 
 logger = logging.getLogger(__name__)
@@ -23,40 +26,78 @@ def export(
     path: str,
     out: str,
     *,
-    format: Literal["hf", "peft", "mistral"] = "hf",
+    format: Literal["hf", "peft", "mistral", "gguf"] = "hf",
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto",
     shard_gb: float | None = None,
     base: str = "",
+    quant: Quant = "auto",
+    llama_cpp: str = "",
+    verify: bool = False,
 ) -> None:
-    """Write a merged Hugging Face model (hf), an adapter (peft) or a merged Mistral-native model (mistral).
+    """Write a merged model (hf, mistral), an adapter (peft), or a file for llama.cpp and Ollama (gguf).
 
     PATH is a run folder, a checkpoint, a model folder or a Hub id. OUT is a new folder. See docs/export.md.
+
+    Args:
+        format: what to write
+        dtype: of the merged weights
+        shard_gb: the largest hf shard
+        base: the base model, if it has moved
+        quant: for gguf; auto is f16
+        llama_cpp: for gguf, llama.cpp's source tree; or set LLAMA_CPP_DIR
+        verify: compare the export, in the programs that will serve it, with the run
+
+    Example:
+        finetune export runs/demo tuned
+        finetune export runs/demo tuned --format gguf --quant q8_0 --llama_cpp llama.cpp --verify
     """
     log_to_stderr()
     require(shard_gb is None or (format == "hf" and shard_gb > 0), "--shard_gb", "is a size above 0, for hf")
     require(dtype == "auto" or format != "peft", "--dtype", "applies to merged models, not to an adapter")
+    require(quant == "auto" or format == "gguf", "--quant", "is for --format gguf")
+    require(not llama_cpp or format == "gguf", "--llama_cpp", "is for --format gguf")
+    converter = LlamaCpp(llama_cpp, quant_for(quant, dtype)) if format == "gguf" else None
     final = Path(out).expanduser().resolve()
     try:
         if not is_free(final):
             raise UserError(f"{out} already exists. Nothing is overwritten: name a new folder")
-        saved = open_saved(path, base)
-        if saved.adapter and (base or format == "peft"):
-            saved = replace(saved, whole=None)
-        require(not (base and saved.whole), "--base", "has no use here: PATH is a whole model")
-        if format != "peft" and not saved.whole:
-            saved.check_base()
+        saved = _open(path, base, format)
+        gguf = GgufExport(saved, converter) if converter else None
+        verification = Verification(path, saved, format, final, gguf) if verify else None
         with appearing_whole(final) as folder:
-            tokenizer = saved.tokenizer()
-            tokenizer.save(folder)
-            if format == "peft":
-                add_tokenizer_json(folder, tokenizer)
-                export_peft(folder, saved, rename_base=bool(base))
-            elif format == "mistral":
-                export_mistral(folder, saved, dtype)
+            if gguf:
+                gguf.write(folder)
             else:
-                export_hf(folder, saved, tokenizer, dtype, shard_bytes=(shard_gb or 5) * 1e9)
+                _write(folder, saved, format, dtype, shard_gb or 5)
     except ModelError as error:
         raise UserError(f"Cannot export as {format}: {error}. Choose another --format") from error
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error}. Nothing is left behind") from error
     logger.info(f"Wrote {out}")
+    if verification:
+        verification.run()
+    if gguf:
+        logger.info("To run it:")
+        say("\n".join(gguf.commands(Path(out).expanduser())))
+
+
+def _open(path: str, base: str, format: str) -> SavedModel:
+    saved = open_saved(path, base)
+    if saved.adapter and (base or format == "peft"):
+        saved = replace(saved, whole=None)
+    require(not (base and saved.whole), "--base", "has no use here: PATH is a whole model")
+    if format != "peft" and not saved.whole:
+        saved.check_base()
+    return saved
+
+
+def _write(folder: Path, saved: SavedModel, format: str, dtype: str, shard_gb: float) -> None:
+    tokenizer = saved.tokenizer()
+    tokenizer.save(folder)
+    if format == "peft":
+        add_tokenizer_json(folder, tokenizer)
+        export_peft(folder, saved, rename_base=saved.is_base_given)
+    elif format == "mistral":
+        export_mistral(folder, saved, dtype)
+    else:
+        export_hf(folder, saved, tokenizer, dtype, shard_bytes=shard_gb * 1e9)

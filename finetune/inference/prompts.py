@@ -214,14 +214,21 @@ def _with_stand_in(listed: Any) -> Any:
     return [*from_bare_items(listed), {"role": "assistant", "content": STAND_IN}]
 
 
-def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:
+def questions_in(path: Path, data: DataArgs) -> Generator[tuple[int, Conversation | str]]:
+    """Each usable row's line, and the row without its last answer. `data.system` is not added."""
     columns = data.column_names
-    rows = _rows(path, data.wording.known_columns(columns), data.encoding, data.sheet)
-    with suppress(OSError, RowError, UserError), closing(rows):
-        for _, value in rows:
-            if isinstance(value, Note):
-                continue
-            asked = None if isinstance(value, _Line) else _ask(_parsed(value), columns, data.wording)
+    with closing(_rows(path, data.wording.known_columns(columns), data.encoding, data.sheet)) as rows:
+        for line, value in rows:
+            with suppress(RowError):
+                if isinstance(value, _Line):
+                    yield line, str(value)
+                elif not isinstance(value, Note):
+                    yield line, _ask(_parsed(value), columns, data.wording)
+
+
+def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:
+    with suppress(OSError, UserError), closing(questions_in(path, data)) as questions:
+        for _, asked in questions:
             return asked if isinstance(asked, Conversation) else None
     return None
 

@@ -1,0 +1,99 @@
+"""What a run's own rows say of how to ask its model: the system prompt, the tools, and some questions."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import chdir, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune.data.read.paths import parse_sources
+from finetune.data.tokenize.template import TemplateTokenizer
+from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.types import Conversation, Tools
+from finetune.errors import UserError
+from finetune.inference.held_out import load_held_out
+from finetune.inference.prompts import questions_in
+from finetune.inference.saved import SavedModel
+
+logger = logging.getLogger(__name__)
+
+ROWS_READ = 2000  # of each training file
+MAX_TOOLS = 64
+Question = Conversation | str  # a chat that ends before a reply, or a text to continue
+MAX_TOKENS = 64  # of an answer
+
+
+class Served(NamedTuple):
+    """What another program makes of a question."""
+
+    prompt: list[int]
+    answer: str  # with control tokens, and without the stop token
+    calls: list[dict[str, Any]] | None = None  # None if it has no parser of calls, or was given no tools
+
+
+def _training_files(saved: SavedModel) -> list[Path]:
+    data = saved.settings.data
+    for folder in [*saved.origin.folders, Path.cwd()]:
+        with suppress(UserError), chdir(folder):
+            specs = parse_sources(data.instruct_data, "instruct_data", data.hub_commits)
+            return [file.absolute() for spec in specs for file in spec.files]
+    raise UserError("Cannot find the run's `data.instruct_data`")
+
+
+def trained_context(saved: SavedModel) -> tuple[str, Tools]:
+    """`data.system`, or else the system prompt that all rows share; and the rows' first tools."""
+    data = saved.settings.data
+    systems = set()
+    tools: dict[str, Any] = {}  # by their JSON
+    try:
+        for file in _training_files(saved):
+            for _, row in islice(questions_in(file, data), ROWS_READ):
+                if isinstance(row, Conversation):
+                    systems.add(row.messages[0]["content"] if row.messages[0]["role"] == "system" else "")
+                    tools |= {json.dumps(tool): tool for tool in row.tools}
+    except UserError as error:
+        logger.warning(f"{error}, so the export knows nothing of its rows' system prompt or tools.")
+    if len(systems) > 1 and not data.system:
+        logger.info("The training rows differ in their system prompt, so the export has none of its own.")
+    shared = systems.pop() if len(systems) == 1 else ""
+    return data.system or shared, list(tools.values())[:MAX_TOOLS]
+
+
+def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int) -> list[Question]:
+    """Held-out rows, without their last reply. If there are none, two made-up ones."""
+    questions = []
+    with suppress(UserError):
+        questions = list(islice(_held_out(saved, tokenizer), count))
+    if not questions:
+        logger.info("Found no held-out rows, so --verify asks two questions of its own.")
+        questions = _made_up(
+            can_chat=not isinstance(tokenizer, TemplateTokenizer) or bool(tokenizer.template.source)
+        )
+    system = saved.settings.data.system
+    for question in questions:
+        if system and isinstance(question, Conversation) and question.messages[0]["role"] != "system":
+            question.messages.insert(0, {"role": "system", "content": system})
+    return questions
+
+
+def _held_out(saved: SavedModel, tokenizer: Tokenizer) -> Iterator[Question]:
+    sources, folder = load_held_out(saved, tokenizer, "", ())
+    for source in sources:
+        places = {source.place(index) for index in range(len(source.sizes))}
+        for name in source.files:
+            for line, row in questions_in(folder / name, saved.settings.data):
+                if (name, line) in places:
+                    yield row[:200] if isinstance(row, str) else row
+
+
+def _made_up(can_chat: bool) -> list[Question]:
+    if not can_chat:
+        return ["Once upon a time", "Here is a list:\n1. apples\n2."]
+    chat = [
+        {"role": "user", "content": "Name a river."},
+        {"role": "assistant", "content": "The Seine."},
+        {"role": "user", "content": "Where does it end?"},
+    ]
+    return [Conversation(chat[:1]), Conversation(chat)]

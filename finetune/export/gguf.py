@@ -1,0 +1,149 @@
+"""`--format gguf`: the `hf` export through llama.cpp's converter, with a Modelfile for Ollama."""
+
+import logging
+import math
+import mmap
+import re
+import shlex
+from pathlib import Path
+
+from finetune.args import require
+from finetune.data.findings import printable
+from finetune.data.tokenize.jinja import HELLO, ChatTemplate, render_probe
+from finetune.data.tokenize.template import TemplateTokenizer, load_template_tokenizer
+from finetune.data.tokenize.vocabulary import Vocabulary, read_json
+from finetune.export.examples import trained_context
+from finetune.export.hf import describe_hf, write_hf_weights
+from finetune.export.llama_cpp import LlamaCpp
+from finetune.export.modelfile import modelfile
+from finetune.inference.saved import SavedModel
+from model.formats.tensor_file import write_json
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+LEAST_CONTEXT = 8192
+ADDS_BEGIN = b"tokenizer.ggml.add_bos_token\x07\0\0\0"  # a key and its type. Its one byte follows
+
+
+def quant_for(quant: str, dtype: str) -> str:
+    require("auto" in (quant, dtype), "--dtype", "and `--quant` both set the file's precision. Keep one")
+    if quant != "auto":
+        return quant
+    return next((kind for kind, name in DTYPES.items() if name == dtype), "f16")
+
+
+class GgufExport:
+    def __init__(self, saved: SavedModel, llama_cpp: LlamaCpp) -> None:
+        self.saved = saved
+        self.llama_cpp = llama_cpp
+        self.args = (saved.whole or saved.base).args
+        self.file_name = f"model-{llama_cpp.quant}.gguf"
+        self.system, self.tools = trained_context(saved)
+        context = max(saved.settings.seq_len, LEAST_CONTEXT)
+        self.context = min(context, self.args.max_positions or context)
+        self.flags: list[str] = []  # with which llama.cpp makes the trained prompts
+        self.added_begin: list[int] = []  # the token that both servers put before a prompt, if any
+        self.can_chat = True
+
+    def write(self, folder: Path) -> None:
+        tokenizer = self.saved.tokenizer()
+        merged = folder.with_name("merged")  # goes with the scratch folder that holds both
+        tokenizer.save(merged)
+        describe_hf(merged, self.saved, tokenizer)
+        served = load_template_tokenizer(merged, "", {}, self.saved.date, split_tool_chats=True)
+        self._study(served)
+        self._try_without_weights(merged)
+        self._warn_of_limits()
+        self._write_modelfile(folder, served)
+        name = _name_for(served.vocabulary)
+
+        logger.info("Merging, then converting")
+        # float16 keeps the small updates that bfloat16 rounds away, and is finer than any quantised kind.
+        write_hf_weights(merged, self.saved, DTYPES.get(self.llama_cpp.quant, "float16"), 5e9)
+        gguf = folder / self.file_name
+        self.llama_cpp.convert(merged, gguf, "llama.cpp's converter failed", "--model-name", name)
+        for shard in merged.glob("*.safetensors"):
+            shard.unlink()  # makes room for the quantiser
+        self._settle_begin_token(gguf)
+        self.llama_cpp.quantise(gguf, "llama-quantize failed")
+
+    def _study(self, served: TemplateTokenizer) -> None:
+        template = served.template
+        self.can_chat = bool(template.source)
+        prompt = render_probe(template, [HELLO], prompt=True)
+        begin = served.vocabulary.begin_ids
+        if not self.can_chat or served.vocabulary.encode(prompt)[:1].tolist() == begin:
+            self.added_begin = begin
+        # Unless told otherwise, llama.cpp switches reasoning on, whatever the template's default.
+        source = "{% set enable_thinking = true %}" + template.source
+        thinking = ChatTemplate(source, template.named_tokens, template.now)
+        if render_probe(thinking, [HELLO], prompt=True) != prompt:
+            self.flags = ["--reasoning", "off"]
+
+    def _try_without_weights(self, merged: Path) -> None:
+        """Takes seconds, and finds an architecture or a tokenizer that llama.cpp does not know."""
+        self._set_defaults(merged)
+        empty = merged.with_name("vocabulary.gguf")
+        model = read_json(merged / "config.json").get("model_type")
+        problem = f"llama.cpp's converter rejects this {model} model or its tokenizer. A newer one may not"
+        self.llama_cpp.convert(merged, empty, problem, "--vocab-only")
+        self.llama_cpp.quantise(empty, f"llama-quantize rejects this {model} model. A newer one may not")
+
+    def _set_defaults(self, merged: Path) -> None:
+        """The converter copies these into the file. A base's own sampling may penalise repeats."""
+        ids = {
+            key: value for key, value in read_json(merged / "generation_config.json").items() if "_id" in key
+        }
+        write_json(merged / "generation_config.json", ids | {"temperature": 0.0})
+        config = read_json(merged / "tokenizer_config.json")
+        write_json(merged / "tokenizer_config.json", {"add_bos_token": bool(self.added_begin)} | config)
+
+    def _settle_begin_token(self, gguf: Path) -> None:
+        """The converter follows the tokenizer, which may add a token that the trained template did not."""
+        with gguf.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+            place = content.find(ADDS_BEGIN)
+            if place >= 0:
+                content[place + len(ADDS_BEGIN)] = 1 if self.added_begin else 0
+
+    def _write_modelfile(self, folder: Path, served: TemplateTokenizer) -> None:
+        begin = served.decode(self.added_begin)
+        text = modelfile(self.file_name, served, begin, self.system, self.tools, self.context)
+        (folder / "Modelfile").write_text(text, encoding="utf-8")
+        if self.system:
+            logger.info(printable(f"The system prompt is {self.system[:200]!r}"))
+            (folder / "system.txt").write_text(self.system + "\n", encoding="utf-8")  # llama.cpp drops one \n
+
+    def _warn_of_limits(self) -> None:
+        window = min(filter(None, self.args.windows), default=None)
+        has_windows = self.args.is_fallback or self.args.family.startswith(("gemma", "gpt_oss"))
+        if window and not has_windows and window < (self.args.max_positions or math.inf):
+            logger.warning(
+                f"llama.cpp ignores this model's sliding window, so differs after {window:,} tokens."
+            )
+        if self.args.family.startswith("gemma4"):
+            logger.warning("Ollama writes Gemma 4's prompts itself, and ignores the trained template.")
+        template = self.saved.settings.data.prompt_template
+        if template:
+            logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
+
+    def commands(self, out: Path) -> list[str]:
+        """To run the export in llama.cpp, and in Ollama."""
+        program = ["llama-cli", *self.flags] if self.can_chat else ["llama-completion", "-p", "TEXT"]
+        system = ["-sysf", str(out / "system.txt")] if self.system else []
+        name = re.sub(r"[^a-z0-9]+", "-", out.resolve().name.lower())[:60].strip("-") or "tuned"
+        create = ["ollama", "create", name, "-f", str(out / "Modelfile")]
+        return [
+            shlex.join([*program, "-m", str(out / self.file_name), *system]),
+            f"{shlex.join(create)} && ollama run {name}",
+        ]
+
+
+def _name_for(vocabulary: Vocabulary) -> str:
+    """llama.cpp drops the spaces after control tokens only for a model with Phi-3's name and tokens."""
+    if not any(token.rstrip for token in vocabulary.backend.get_added_tokens_decoder().values()):
+        return "tuned"
+    if {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= vocabulary.added_ids.keys():
+        return "tuned-phi3"
+    logger.warning("This tokenizer drops white space after control tokens, and llama.cpp will keep it.")
+    return "tuned"

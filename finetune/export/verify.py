@@ -1,0 +1,175 @@
+"""`--verify`: asks the export in the programs that will serve it, and compares with the run's own model."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from os.path import commonprefix
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from finetune.data.findings import printable
+from finetune.data.tree import build_batch
+from finetune.data.types import make_sample
+from finetune.errors import UserError
+from finetune.export.examples import MAX_TOKENS, Question, Served, questions_for
+from finetune.export.gguf import GgufExport
+from finetune.export.in_servers import in_llama_cpp, in_ollama
+from finetune.export.llama_cpp import GET_PROGRAMS
+from finetune.inference.prompts import PromptEncoder
+from finetune.inference.sampling import Answer, Sampling
+from finetune.inference.saved import SavedModel
+from finetune.inference.session import Session
+from finetune.inference.terminal import say
+from finetune.inference.tool_calls import parse_calls
+
+logger = logging.getLogger(__name__)
+
+ROWS = 8
+NEAR_TIE = 0.5  # of log-probability. Rounding to 16 bits moves a logit by less
+
+
+class Consumer(NamedTuple):
+    name: str
+    start: Callable[[], AbstractContextManager[Callable[[Question], Served]]]
+    has_fixed_date: bool = False  # otherwise it gives a template today's
+
+
+class Verification:
+    """Made before the long work, so that it can say at once what is missing."""
+
+    def __init__(
+        self, path: str, saved: SavedModel, format: str, folder: Path, gguf: GgufExport | None
+    ) -> None:
+        base = saved.base_name if saved.is_base_given else ""
+        self.session = Session(path, base, compare=bool(base), pp_degree=1, base_dtype="", settings={})
+        self.session.saved = saved
+        self.consumers = _consumers(format, folder, self.session, gguf)
+        self.questions = questions_for(saved, self.session.tokenizer, ROWS)
+
+    def run(self) -> None:
+        served = {}
+        for consumer in self.consumers:  # first, so that one model is in memory at a time
+            logger.info(f"Asking {consumer.name}")
+            with consumer.start() as ask:
+                served[consumer] = [ask(question) for question in self.questions]
+        run = _Run(self.session)
+        failed = [each.name for each in served if not run.agrees(each, self.questions, served[each])]
+        if failed:
+            raise UserError(f"The export is written, but in {' and '.join(failed)} it is not the run's model")
+
+
+def _consumers(format: str, folder: Path, session: Session, gguf: GgufExport | None) -> list[Consumer]:
+    if gguf:
+        return _servers(folder, session, gguf)
+    if format == "mistral":
+        raise UserError("--verify cannot run mistral-inference or vLLM. Leave it out, or verify --format hf")
+    needed = ["transformers", "peft"] if format == "peft" else ["transformers"]
+    missing = " ".join(name for name in needed if not find_spec(name))
+    if missing:
+        raise UserError(f"--verify has nothing to load the export in. Run: pip install {missing}")
+    from finetune.export.in_transformers import in_transformers
+
+    return [
+        Consumer("PEFT" if format == "peft" else "transformers", partial(in_transformers, folder, session))
+    ]
+
+
+def _servers(folder: Path, session: Session, gguf: GgufExport) -> list[Consumer]:
+    llama_server = gguf.llama_cpp.program("llama-server")
+    ollama = shutil.which("ollama")
+    consumers = []
+    if llama_server:
+        consumers.append(
+            Consumer("llama.cpp", partial(in_llama_cpp, llama_server, folder, gguf, session.tokenizer))
+        )
+    if ollama:
+        consumers.append(Consumer("Ollama", partial(in_ollama, ollama, folder, gguf), has_fixed_date=True))
+    if not consumers:
+        raise UserError(f"--verify finds neither llama-server nor ollama. {GET_PROGRAMS}")
+    if len(consumers) == 1:
+        logger.info(
+            f"{'ollama' if llama_server else 'llama-server'} is not on PATH, so --verify leaves it out."
+        )
+    return consumers
+
+
+class _Run:
+    """The run's own model, as `finetune generate` loads it."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.tokenizer = session.tokenizer
+        self.runner = session.load("tuned")
+        self.answers: dict[str, list[Answer]] = {}  # by their prompts
+
+    def agrees(self, consumer: Consumer, questions: list[Question], served: list[Served]) -> bool:
+        """Says the counts, and shows the first difference of each kind."""
+        dated = (
+            self.tokenizer if consumer.has_fixed_date else replace(self.session.saved, date="").tokenizer()
+        )
+        prompts = [PromptEncoder(dated, "", []).encode(question).tokens for question in questions]
+        if str(prompts) not in self.answers:
+            self.answers[str(prompts)] = self.session.answer(self.runner, prompts, Sampling(MAX_TOKENS))
+
+        differences: dict[str, list[str]] = {"prompts": [], "answers": [], "calls": [], "near ties": []}
+        with_calls = 0
+        for prompt, answer, theirs in zip(prompts, self.answers[str(prompts)], served, strict=True):
+            text = self.tokenizer.decode(answer.tokens)
+            if theirs.prompt != prompt:
+                start = max(len(commonprefix([prompt, theirs.prompt])) - 2, 0)
+                parts = [tokens[start : start + 8] for tokens in (prompt, theirs.prompt)]
+                differences["prompts"].append(_pair(*(f"{part} {dated.decode(part)!r}" for part in parts)))
+            if theirs.answer.strip() != text.strip():
+                is_near = self._lead(prompt, answer.tokens, theirs.answer) < NEAR_TIE
+                differences["near ties" if is_near else "answers"].append(
+                    _pair(repr(text), repr(theirs.answer))
+                )
+            calls = parse_calls(theirs.answer, dated.decode(prompt))
+            if calls and theirs.calls is not None:
+                with_calls += 1
+                if theirs.calls != calls:
+                    differences["calls"].append(_pair(str(calls), str(theirs.calls)))
+
+        total = len(questions)
+        ties = len(differences["near ties"])
+        line = (
+            f"{consumer.name}: the same prompt tokens in {total - len(differences['prompts'])}/{total} rows"
+        )
+        line += f", the same answer in {total - len(differences['answers']) - ties}"
+        line += f", another from a near tie on in {ties}" if ties else ""
+        line += (
+            f", calls parsed in {with_calls - len(differences['calls'])}/{with_calls}" if with_calls else ""
+        )
+        say(line)
+        del differences["near ties"]
+        for kind, found in differences.items():
+            if found:
+                logger.warning(printable(f"The {kind} differ. The first:\n{found[0]}"))
+        return not any(differences.values())
+
+    def _lead(self, prompt: list[int], ours: list[int], theirs: str) -> float:
+        """Where two answers part: by how much the run's model prefers its own token."""
+        decode = self.tokenizer.decode
+        stop = self.tokenizer.stop_ids[0]
+        shared = max(count for count in range(len(ours) + 1) if theirs.startswith(decode(ours[:count])))
+        if shared == MAX_TOKENS:
+            return 0.0
+        rest = theirs.removeprefix(decode(ours[:shared]))
+        spelt = (self.tokenizer.token_id(rest[:size]) for size in range(min(len(rest), 32), 0, -1))
+        other = next((token for token in spelt if token is not None), stop)
+        losses = []
+        for token in (other, [*ours, stop][shared]):
+            tokens = np.array([*prompt, *ours[:shared], token])
+            sample = make_sample(tokens, [(len(tokens) - 1, len(tokens))])
+            losses += self.runner.losses([build_batch([sample], share_prefixes=False)])
+        return losses[0] - losses[1]
+
+
+def _pair(ours: str, theirs: str) -> str:
+    return f"  run:    {ours}\n  export: {theirs}"
