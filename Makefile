@@ -38,7 +38,7 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps trl==1.20.0  # the tests read only its chat templates
+	$(BIN)/pip install --quiet --no-deps trl==1.20.0  # an oracle; requirements-dev.txt has what it needs
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml

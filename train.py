@@ -54,7 +54,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         args, hub_commit, date = hidden_inputs(args, earlier)
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
-            task = parts.open_task(args, hub_commit, date, earlier.base_fingerprint if earlier else "")
+            task = parts.open_task(args, hub_commit, date, earlier)
         own_stack.enter_context(explain_out_of_memory(args, task.backend))  # whose mends are known only now
         optimizer = parts.open_optimizer(args, task.model, task.dtype)
         start = begin(args, date, task, optimizer, run_dir, earlier, mirror)
@@ -88,9 +88,9 @@ def _loop(
 
     def score(number: int) -> float:
         with monitor.paused(), optimizer.averaged_weights(task.model):
-            eval_loss = evaluate(task)
-            monitor.record_eval(number, eval_loss)
-        return eval_loss
+            means = evaluate(task)
+            monitor.record_eval(number, means)
+        return means["loss"]
 
     if task.has_eval and not start.is_continued:
         score(steps_done)
@@ -98,11 +98,11 @@ def _loop(
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         parallel.seed_dropout(args.seed, number)
         with parts.profiler(args.profile, monitor.folder, number):
-            # Each token weighs the same, however the step is cut into micro-batches and ranks.
-            loss = torch.zeros((), device=task.device)
+            # Each token, or pair, weighs the same, however the step is cut into micro-batches and ranks.
+            means = torch.zeros(len(task.metrics), device=task.device)
             for batch in step.batches:
                 set_gradients_aside(params)  # the last micro-batch's, into a sum in fp32
-                loss += task.backward(batch, optimizer.loss_scale / step.count) / step.count
+                means += task.backward(batch, optimizer.loss_scale / step.count) / step.count
 
             requests.listen()
             lr = learning_rate(args.optim, number, total_steps)
@@ -112,8 +112,8 @@ def _loop(
             is_one_model = parallel.align_replicas(optimizer.tensors, number, total_steps)
             downcast_mixed_precision(params, task.dtype)
 
-        loss = parallel.sum_over_ranks(loss)
-        monitor.record(number, lr, step, loss=loss, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
+        metrics = dict(zip(task.metrics, parallel.sum_over_ranks(means), strict=True))
+        monitor.record(number, lr, step, **metrics, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
         if not is_one_model:
             continue
 

@@ -15,6 +15,12 @@ from pathlib import Path
 
 # What each peer imports, from the slowest peer to the fastest.
 PEERS = {"transformers + PEFT": "peft", "Liger": "liger_kernel", "Unsloth": "unsloth"}
+TRL_WAYS = {
+    "TRL": {"precomputes": True, "pair_by_pair": False},
+    "TRL, pair by pair": {"precomputes": True, "pair_by_pair": True},
+    "TRL, reference at each step": {"precomputes": False, "pair_by_pair": False},
+    "TRL, pair by pair, reference at each step": {"precomputes": False, "pair_by_pair": True},
+}
 
 
 def installed_peers() -> list[str]:
@@ -38,6 +44,8 @@ def hold_to(gib: float) -> None:
 def main(name: str, folder: Path, row_tokens: int, gib: float) -> None:
     if name in PEERS:
         import_peer(name, folder)
+    if name in TRL_WAYS:
+        from benchmarks.trl_peer import train_trl
     import_module("torch._dynamo")  # slow, and every contender's optimizer would import it later
     from benchmarks.peers import train_peer
     from finetune.config import load_config
@@ -52,6 +60,8 @@ def main(name: str, folder: Path, row_tokens: int, gib: float) -> None:
     args = load_config(str(folder / "config.yaml"))
     if name in PEERS:
         train_peer(name, args, row_tokens)
+    elif name in TRL_WAYS:
+        train_trl(args, **TRL_WAYS[name])
     else:
         with ExitStack() as exit_stack:
             _train(args, exit_stack)

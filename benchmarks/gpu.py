@@ -18,12 +18,15 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import preference
 from benchmarks.cases import GPU_CASES, Case, Settings, Target
 from benchmarks.contenders import PEERS, installed_peers
 from benchmarks.jobs import ROOT, Job
 from benchmarks.measuring import COLUMNS, Contender, Measured, hardware, result_cells, table_head, table_line
-from benchmarks.workloads import weights_gib, with_fewest_layers
+from benchmarks.workloads import QWEN3_0_6B, weights_gib, with_fewest_layers
 from finetune.args import ProfileArgs
+
+PAIRS_MODEL = Case("", QWEN3_0_6B, seq_len=0)  # for its model
 
 
 def few_layers_of(case: Case) -> Case:
@@ -116,11 +119,11 @@ class Benchmark:
         print(f"{job.name}: {problem or 'done'} after {job.seconds():.0f} s")
         return problem
 
-    def prepare(self, cases: list[Case]) -> list[dict[str, Contender]]:
+    def prepare(self, cases: list[Case], more_models: list[Case]) -> list[dict[str, Contender]]:
         """Returns each case's contenders, idle, once nothing else is running."""
         small_cases = [few_layers_of(case) for case in cases]
         tests = None if self.options.no_tests else self.start_tests()
-        models = self.start_models(small_cases + cases)
+        models = self.start_models(small_cases + cases + more_models)
         fillers = self.start_cache_fillers(small_cases)
         waiting = [
             {name: self.start_contender(case, name, self.options.profile) for name in self.chosen(case)}
@@ -159,14 +162,43 @@ class Benchmark:
             target = verdict(case.targets[name], result, unsloth) if name in case.targets else ""
             print(table_line([case.name, name, *result_cells(result, reference), target, f"{seconds:.0f}"]))
 
-    def run(self, cases: list[Case]) -> None:
+    def start_pair_case(self, case: preference.PairCase, model: Case) -> dict[str, Contender]:
+        device = preference.device_kind()
+        rows = preference.generated_pairs(case, case.pairs[device])
+        names = [preference.FASTEST_WAY[device], "ours"] if find_spec("trl") else ["ours"]
+        path = str(model.model_folder(self.folder))
+        return {
+            name: self.stack.enter_context(preference.start(name, rows, path, self.folder))
+            for name in names
+            if re.search(self.options.contenders, name)
+        }
+
+    def time_pair_case(self, case: preference.PairCase, contenders: dict[str, Contender]) -> None:
+        results = {}
+        for name, contender in contenders.items():
+            results[name] = preference.finish(contender, self.options.timeout)
+            self.keep(contender, case.name, contender.rows())
+            if isinstance(results[name], str):
+                self.failures.append(f"{case.name}: {name}")
+        preference.show(case, results)
+
+    def run(self, cases: list[Case], pair_cases: list[preference.PairCase]) -> None:
         cases = [case for case in cases if self.chosen(case)]
-        waiting = self.prepare(cases)
+        model = PAIRS_MODEL.as_toy() if self.options.rehearse else PAIRS_MODEL
+        with_pairs = [self.start_pair_case(case, model) for case in pair_cases]
+        waiting = self.prepare(cases, [model] if pair_cases else [])
+        for contenders in with_pairs:
+            for contender in contenders.values():
+                contender.wait_for_imports(self.time_to_prepare())
         prepared = time.time()
         print(f"Preparing took {prepared - self.began:.0f} s\n")
         print(table_head(["Case", *COLUMNS, "Target", "Seconds"]))
         for case, contenders in zip(cases, waiting, strict=True):
             self.time_case(case, contenders)
+        if pair_cases:
+            print(f"\n{table_head(preference.COLUMNS)}")
+        for pair_case, contenders in zip(pair_cases, with_pairs, strict=True):
+            self.time_pair_case(pair_case, contenders)
         print(
             f"\nTiming took {time.time() - prepared:.0f} s, and everything {time.time() - self.began:.0f} s"
         )
@@ -194,12 +226,13 @@ def main() -> None:
         cases = [case for case in GPU_CASES if re.search(options.cases, case.name)]
     if options.rehearse:
         cases = [case.as_toy() for case in cases]
+    pair_cases = [case for case in preference.CASES if re.search(options.cases or "", case.name)]
 
     sys.stdout.reconfigure(line_buffering=True)  # each row shows at once, even through a pipe
     print(hardware())
     with ExitStack() as stack:
         benchmark = Benchmark(options, stack)
-        benchmark.run(cases)
+        benchmark.run(cases, pair_cases)
     if benchmark.failures:
         sys.exit(f"Failed: {'; '.join(benchmark.failures)}")
 

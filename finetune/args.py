@@ -269,6 +269,11 @@ class TrainArgs(Serializable):
         require_at_most(self, MAX_EPOCHS, "epochs")
         require_at_most(self, MAX_SEED, "seed")
         self.preference.require_fitting(self.data)
+        if self.preference.loss:
+            problem = "would part a pair's answers, which `preference.loss` needs together. Use `tp_degree`"
+            require(self.parallel.cp_degree == 1, "parallel.cp_degree", problem)
+            problem = "cannot replay a pass with `preference.loss`. Remove it"
+            require(self.cuda_graphs is not True, "cuda_graphs", problem)
         if self.eval_fold:
             fits = self.eval_fold <= self.folds and abs(self.folds * self.data.eval_fraction - 1) < 0.02
             require(fits, "eval_fold", "must be from 1 to K, with a `data.eval_fraction` of 1/K")

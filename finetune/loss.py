@@ -1,6 +1,6 @@
 """Cross-entropy: the plain form over logits, and the form that the loop uses, which never holds them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -75,7 +75,17 @@ def _compiled_score(softcap: float | None = None) -> Score:
     return score
 
 
-def _back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
+def score_function(compiled: bool, softcap: float | None) -> Score:
+    return _compiled_score(softcap) if compiled else _with_softcap(_score, softcap)
+
+
+def chunks_of(hidden: Tensor, head: Table) -> Iterator[slice]:
+    vocabulary = len(head.frozen if isinstance(head, PatchedTable) else head)
+    rows = max(CHUNK_LOGITS[hidden.device.type] // vocabulary, 1)
+    return (slice(start, start + rows) for start in range(0, len(hidden), rows))
+
+
+def back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
     """Writes the hidden states' gradient to `out`. Gives the columns of `logit_grad` whose rows can learn."""
     if isinstance(head, Tensor):
         torch.mm(logit_grad, head, out=out)
@@ -99,14 +109,11 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if hidden.requires_grad else None
         trains_head = hidden.requires_grad and weight.requires_grad
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains_head else None
-        vocabulary = len(head.frozen if isinstance(head, PatchedTable) else head)
-        chunk_rows = max(CHUNK_LOGITS[hidden.device.type] // vocabulary, 1)
-        for start in range(0, len(hidden), chunk_rows):
-            chunk = slice(start, start + chunk_rows)
+        for chunk in chunks_of(hidden, head):
             losses, logit_grad = score(logits_of(hidden[chunk], head), targets[chunk], counts[chunk])
             loss += losses.sum()
             if hidden_grad is not None:
-                logit_grad = _back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
+                logit_grad = back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
             if weight_grad is not None:
                 weight_grad += logit_grad.T @ hidden[chunk]
         ctx.save_for_backward(hidden_grad, weight_grad)
@@ -129,5 +136,4 @@ def summed_loss(
 ) -> Tensor:
     """The loss of `targets` under `logits_of(hidden, head, softcap)`, each row taken `counts` times."""
     weight = head.rows if isinstance(head, PatchedTable) else head
-    score = _compiled_score(softcap) if compiled else _with_softcap(_score, softcap)
-    return _ChunkedLoss.apply(hidden, weight, head, targets, counts, score)
+    return _ChunkedLoss.apply(hidden, weight, head, targets, counts, score_function(compiled, softcap))

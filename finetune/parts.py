@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from finetune.run.resume import Earlier
 
 
-def open_task(args: TrainArgs, hub_commit: str | None, date: str, fingerprint: str = "") -> Task:
+def open_task(args: TrainArgs, hub_commit: str | None, date: str, earlier: "Earlier | None") -> Task:
     """Whatever can be refused is refused before any weights are fetched."""
     parallel = Parallel(args.parallel)
     with together():
@@ -38,7 +38,11 @@ def open_task(args: TrainArgs, hub_commit: str | None, date: str, fingerprint: s
 
         return DiffusionTask(args, hub_commit, parallel)
     with together():
-        inputs = open_inputs(args, hub_commit, date, fingerprint)
+        inputs = open_inputs(args, hub_commit, date, earlier.base_fingerprint if earlier else "")
+    if args.preference.loss:
+        from finetune.preference.task import PreferenceTask
+
+        return PreferenceTask(args, inputs, parallel, earlier.step_from if earlier else None)
     return LanguageTask(args, inputs, parallel)
 
 

@@ -18,6 +18,7 @@ class Task(Protocol):
     plan: RunPlan
     has_eval: bool
     has_perplexity: bool  # whether the loss is a cross-entropy
+    metrics: tuple[str, ...]  # "loss", and the names of any other sums that `loss` gives
     hub_commit: str | None
     backend: str  # what `backend: auto` came to
 
@@ -37,10 +38,10 @@ class Task(Protocol):
     def eval_steps(self) -> Iterator[Step]: ...
 
     def loss(self, batch: Any, /) -> Tensor:
-        """This rank's part of a sum, which the loop divides by the step's count."""
+        """This rank's part of the sum for each of `metrics`, which the loop divides by the step's count."""
 
     def backward(self, batch: Any, factor: Tensor, /) -> Tensor:
-        """Returns `loss`, and adds its gradient times `factor` to the parameters'."""
+        """Returns `loss`, and adds the loss's gradient times `factor` to the parameters'."""
 
     def write_weights(self, folder: Path, trained: TrainedWeights, /) -> None:
         """What other tools load. Called on rank 0, on a background thread."""

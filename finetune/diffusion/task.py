@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 class DiffusionTask:
     has_perplexity = False
+    metrics: tuple[str, ...] = ("loss",)
     recordings = 0
     backend = "own"
 

@@ -57,13 +57,17 @@ class FallbackPasses:
                 self.network.reset_iter_state()  # after a pass that broke off
             return False
 
-    def loss(self, batch: Batch) -> Tensor:
-        """The batch must be one that `cut` gave."""
+    def inputs_of(self, batch: Batch) -> tuple[list[Tensor | None], Tensor]:
+        """The network's arguments, and the targets. The batch must be one that `cut` gave."""
         device = get_device()
         inputs = [
             None if array is None else to_device(array, device) for array in in_rows(batch, self.packed_width)
         ]
-        targets, counts = to_device(batch.targets, device), to_device(batch.counts, device)
+        return inputs, to_device(batch.targets, device)
+
+    def loss(self, batch: Batch) -> Tensor:
+        inputs, targets = self.inputs_of(batch)
+        counts = to_device(batch.counts, targets.device)
         rule = self.logit_rule
         if rule is None:
             losses = F.cross_entropy(self.network(*inputs).float(), targets, reduction="none")

@@ -37,6 +37,8 @@ def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device)
     model, lora = memory.model, memory.args.lora
     if device.type != "cuda":
         return "this run is not on a GPU"
+    if memory.args.preference.loss:
+        return "a preference loss has other shapes for every batch"
     if not memory.compiled:
         return "the blocks are not compiled, and plain attention runs other kernels for every batch"
     if model.linear_layers:

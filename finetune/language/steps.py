@@ -28,15 +28,18 @@ class Steps:
         self.cut: Callable[[list[Batch]], list[Batch]] = list  # an engine may need other micro-batches
 
     def for_training(self, start: Position | None) -> Iterator[Step]:
-        return self._of(self._training_packer(start))
+        return self.of(self.training_packer(start))
 
     def for_evaluation(self) -> Iterator[Step]:
-        return self._of(Packer(self.datasets.eval, self.args.seq_len, seed=None, epochs=1))
+        return self.of(self.eval_packer())
 
-    def _training_packer(self, start: Position | None) -> Packer:
+    def training_packer(self, start: Position | None) -> Packer:
         return Packer(self.datasets.train, self.args.seq_len, self.args.seed, self.args.epochs, start)
 
-    def _of(self, packer: Packer) -> Iterator[Step]:
+    def eval_packer(self) -> Packer:
+        return Packer(self.datasets.eval, self.args.seq_len, seed=None, epochs=1)
+
+    def of(self, packer: Packer) -> Iterator[Step]:
         parallel = self.parallel
         own_share = (self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
         steps = steps_of(packer, self.args, *own_share, can_share=not self.shape.is_fallback)
@@ -54,7 +57,7 @@ class Steps:
     def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
         position = Position(saved["epoch"]) if saved else Position()
         if saved and same_data:
-            length = len(self._training_packer(position).order)  # a lower `epochs` cuts it short
+            length = len(self.training_packer(position).order)  # a lower `epochs` cuts it short
             waiting = tuple(sample for sample in saved["waiting"] if sample < length)
             position = Position(saved["epoch"], min(saved["drawn"], length), waiting)
         elif saved:

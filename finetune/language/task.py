@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 class LanguageTask:
     has_perplexity = True
+    metrics: tuple[str, ...] = ("loss",)
 
     def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel) -> None:
         self.args = args
@@ -37,6 +38,7 @@ class LanguageTask:
         self.parallel = parallel
         self.device = get_device()
         self.has_eval = bool(inputs.datasets.eval)
+        self.longest_sample = max(int(source.sizes.max()) for source in inputs.datasets.train)
         self.hub_commit = inputs.model_source.commit
         self.backend = inputs.model_source.backend
         require_same_on_all_ranks(inputs)
@@ -93,8 +95,7 @@ class LanguageTask:
         return self.steps.seek(steps_done, saved, same_data)
 
     def warm_up(self) -> None:
-        longest_sample = max(int(source.sizes.max()) for source in self.inputs.datasets.train)
-        self.engine.warm_up(longest_sample, self.has_eval)
+        self.engine.warm_up(self.longest_sample, self.has_eval)
 
     @property
     def recordings(self) -> int:

@@ -53,13 +53,19 @@ def write_weights(
     if lora.enable:
         peft = folder / "peft"
         peft.mkdir()
-        source = inputs.model_source
-        more = {"revision": source.commit} if source.commit else {}
-        if base.args.is_fallback:
-            from model.fallback.writer import peft_targets
-
-            more |= peft_targets(trained.shapes, base)
-        write_peft(
-            peft, trained, base.args, lora.rank, lora.scaling, lora.dropout, token_ids, source.name, **more
-        )
+        write_adapter(peft, trained, base, inputs, lora)
         inputs.tokenizer.save(peft)
+
+
+def write_adapter(
+    folder: Path, trained: TrainedWeights, base: WeightReader, inputs: Inputs, lora: LoraArgs
+) -> None:
+    source, token_ids = inputs.model_source, inputs.trained_token_ids
+    more = {"revision": source.commit} if source.commit else {}
+    if base.args.is_fallback:
+        from model.fallback.writer import peft_targets
+
+        more |= peft_targets(trained.shapes, base)
+    write_peft(
+        folder, trained, base.args, lora.rank, lora.scaling, lora.dropout, token_ids, source.name, **more
+    )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import UserError
-from finetune.monitoring.progress import progress_bar, show_step
+from finetune.monitoring.progress import describe_rewards, progress_bar, show_step
 from finetune.monitoring.readback import Moment, Readback
 from finetune.monitoring.speed import Speed
 from finetune.ranks.device_memory import memory_in_use
@@ -78,10 +78,11 @@ class Monitor:
         """Compiled or recorded so far. A step that makes one says nothing of the speed."""
         return torch._dynamo.utils.counters["stats"]["unique_graphs"] + self.task.recordings
 
-    def record_eval(self, number: int, loss: float) -> None:
+    def record_eval(self, number: int, means: dict[str, float]) -> None:
+        loss = means["loss"]
         self.eval_losses.append(loss)
-        row = {"step": number, "eval_loss": loss}
-        line = f"step {number}: eval loss {loss:.4f}"
+        row = {"step": number} | {f"eval_{name}": mean for name, mean in means.items()}
+        line = f"step {number}: eval loss {loss:.4f}{describe_rewards(means)}"
         if self.task.has_perplexity:
             row["perplexity"] = math.inf if loss > 700 else math.exp(loss)
             line += f", perplexity {row['perplexity']:#.4g}"
@@ -124,7 +125,7 @@ class Monitor:
             "epoch": step.epochs_done,
             "tokens": step.tokens,
             "computed_tokens": step.computed_tokens,
-            "trained_tokens": step.count,
+            "pairs" if step.chosen_tokens else "trained_tokens": step.count,
             **self.speed.add(step, seconds, is_timed, steps_left=self.total_steps - number),
             "percent_done": 100 * number / self.total_steps,
             "allocated_mem": allocated / 2**30,

@@ -41,9 +41,18 @@ def progress_bar(steps_done: int, total_steps: int) -> tqdm:
     )
 
 
+def describe_rewards(row: dict[str, float]) -> str:
+    """Empty, unless the run learns from pairs."""
+    if "rewards/margins" not in row:
+        return ""
+    return f", margin {row['rewards/margins']:.3f}, {row['rewards/accuracies']:.0%} ranked rightly"
+
+
 def show_step(bar: tqdm, row: dict[str, float]) -> None:
     speed = "prepared kernels" if math.isnan(row["wps"]) else f"{row['wps']:,.0f} tokens/s"
-    status = f"loss {row['loss']:.4f}, {speed}, peak {row['peak_allocated_mem']:.1f} GiB"
+    status = (
+        f"loss {row['loss']:.4f}{describe_rewards(row)}, {speed}, peak {row['peak_allocated_mem']:.1f} GiB"
+    )
     if row.get("mfu", 0) > 0:
         status += f", {row['mfu']:.0%} of the card's peak"
     if row["tokens"] > 1.05 * row["computed_tokens"]:

@@ -6,14 +6,15 @@ from finetune.task import Task
 
 
 @torch.no_grad()
-def evaluate(task: Task) -> float:
-    """The mean over all trained tokens of the eval data, on every rank."""
-    total = torch.zeros((), dtype=torch.float64, device=task.device)
+def evaluate(task: Task) -> dict[str, float]:
+    """The mean of each metric over all the eval data, on every rank."""
+    sums = torch.zeros(len(task.metrics), dtype=torch.float64, device=task.device)
     count = 0
     task.model.eval()
     for step in task.eval_steps():
         count += step.count
         for batch in step.batches:
-            total += task.loss(batch)
+            sums += task.loss(batch)
     task.model.train()
-    return task.parallel.sum_over_ranks(total).item() / count
+    means = task.parallel.sum_over_ranks(sums) / count
+    return dict(zip(task.metrics, means.tolist(), strict=True))

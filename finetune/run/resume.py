@@ -140,6 +140,13 @@ class Earlier:
         record = found.record if found else self.unsaved
         return record.fingerprints.get(BASE, "") if record else ""
 
+    @property
+    def step_from(self) -> Path | None:
+        """The checkpoint whose step the run goes on from. With `resume.load: weights`, it is a new run."""
+        if self.other and self.args.resume.load != "weights":
+            return self.other.folder
+        return self.own.folder if self.own else None
+
     def vet_inputs(self, fingerprints: dict[str, str]) -> None:
         if self.unsaved:
             self._refuse_own(changed_inputs(fingerprints, self.unsaved))

@@ -10,6 +10,7 @@ OPTIONAL = {
     "stores": ["run/store.py", "run/mirror.py"],
     "trackers": ["monitoring/trackers.py"],
     "diffusion": ["diffusion"],
+    "preference losses": ["preference"],
     "inference": ["inference"],
     "several ranks": ["ranks/joining.py", "ranks/heartbeat.py", "ranks/messages.py", "ranks/layouts.py"],
     "FSDP and replicas": ["ranks/fsdp.py", "ranks/sums.py", "ranks/local_sgd.py"],

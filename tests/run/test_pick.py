@@ -45,7 +45,7 @@ FULL = FREE | {"lora.enable": False, "max_norm": 0.5}
 
 
 def eval_losses(*losses):
-    return patch("train.evaluate", side_effect=losses)
+    return patch("train.evaluate", side_effect=[{"loss": loss} for loss in losses])
 
 
 def finetune(*words):
