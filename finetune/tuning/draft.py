@@ -10,7 +10,7 @@ import yaml
 
 from finetune.args import TrainArgs
 from finetune.config import NULLS, load_config
-from finetune.data.findings import printable
+from finetune.run.record import dotted_settings
 
 COMMENT_COLUMN = 30
 PLAIN = re.compile(r"[A-Za-z/][\w/.-]*")
@@ -42,21 +42,23 @@ class Draft:
     def as_yaml(self) -> str:
         """In the order of the settings tree, after the two that name the model and the run."""
         tree = asdict(self.args)
+        if tree["epochs"]:
+            del tree["max_steps"]
         named = {key: tree.pop(key) for key in ("model_id_or_path", "run_dir")}
-        lines = self._lines(named | tree, "")
+        lines = self._lines(named | tree, "", dotted_settings(TrainArgs()))
         return "\n".join(lines) + "\n"
 
-    def _lines(self, tree: dict[str, Any], prefix: str) -> list[str]:
+    def _lines(self, tree: dict[str, Any], prefix: str, defaults: dict[str, Any]) -> list[str]:
         lines = []
         indent = "  " * prefix.count(".")
         for name, value in tree.items():
             key = prefix + name
-            if isinstance(value, dict) and value and key not in self.given:
-                inner = self._lines(value, f"{key}.")
+            if isinstance(value, dict):
+                inner = self._lines(value, f"{key}.", defaults)
                 lines += [f"{indent}{_spelt(name)}:", *inner] if inner else []
-            elif key in self.chosen or key in self.given:
+            elif key in self.chosen or key in self.given or key not in defaults or value != defaults[key]:
                 line = f"{indent}{_spelt(name)}: {_spelt(value)}"
-                reason = printable(" ".join(self.reasons.get(key, "").split()))
+                reason = self.reasons.get(key) if value == self.chosen.get(key) else ""
                 lines.append(f"{line:{COMMENT_COLUMN}}  # {reason}" if reason else line)
         return lines
 

@@ -1,0 +1,199 @@
+"""`finetune init`, and the warnings about a run's length."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from finetune.args import LoraArgs
+from finetune.commands.check import check
+from finetune.commands.cli import run_command
+from finetune.commands.init import init
+from finetune.config import load_config
+from finetune.data.loader import plan_run
+from finetune.data.run_length import length_warnings
+from finetune.errors import UserError
+from finetune.language.inputs import open_inputs
+from finetune.tuning import rules
+from finetune.tuning.choose import choose
+from tests.test_utils import MODEL_PATH, read_metrics, run_training, tiny_args, write_chats
+from tests.tiny_tokenizer import write_tokenizer
+
+TEXTS = [f"Where has parcel {number} got to?" for number in range(240)]
+LABELS = [("lost", "late", "broken")[number % 3] for number in range(240)]
+NUMBERS = [str(number) for number in range(240)]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def table(columns, name="tickets.csv"):
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    Path(name).write_text("".join(",".join(row) + "\n" for row in rows))
+    return name
+
+
+def command(line):
+    run_command(init, "finetune init", shlex.split(f"{line} --model {MODEL_PATH}"))
+    return load_config("config.yaml")
+
+
+def updates_of(args):
+    return plan_run(args, open_inputs(args).datasets.train).total_steps
+
+
+def test_a_spreadsheet_gets_a_file_that_trains_as_it_says(capsys):
+    args = command(table({"text": TEXTS, "category": LABELS}))
+    shown = capsys.readouterr().out
+    assert args.data.columns == {"prompt": "text", "completion": "category"}
+    assert (args.run_dir, args.data.eval_fraction, args.early_stopping.patience) == ("runs/tickets", 0.1, 3)
+    assert 80 <= updates_of(args) <= 125
+    assert f"in {updates_of(args)} updates" in shown and "will take roughly" in shown
+    written = Path("config.yaml").read_text()
+    assert written in shown and len(written.splitlines()) < 20
+
+    check("config.yaml")
+    assert "Warning" not in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="Nothing is overwritten"):
+        command("tickets.csv --epochs 1")
+    assert Path("config.yaml").read_text() == written
+
+    losses = read_metrics(run_training(load_config("config.yaml", {"max_steps": 5})), "eval_loss", "eval")
+    assert losses[-1] < losses[0]
+    assert choose("tickets.csv", MODEL_PATH, {}).args.run_dir == "runs/tickets-2"
+
+
+@pytest.mark.parametrize(
+    ("columns", "prompt", "completion"),
+    [
+        ({"label": LABELS, "text": TEXTS}, "text", "label"),
+        ({"Abteilung": LABELS, "Anfrage": TEXTS}, "Anfrage", "Abteilung"),
+        ({"source": TEXTS, "target": TEXTS[::-1]}, "source", "target"),
+        ({"question": TEXTS, "team": LABELS}, "question", "team"),
+        ({"id": NUMBERS, "Body": TEXTS, "Created": ["2026-01-05"] * 240, "Team": LABELS}, "Body", "Team"),
+    ],
+)
+def test_an_evident_pair_is_mapped(columns, prompt, completion):
+    assert command(table(columns)).data.columns == {"prompt": prompt, "completion": completion}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"English": TEXTS, "French": TEXTS[::-1]},
+        {"text": TEXTS, "category": LABELS, "priority": LABELS[::-1]},
+        {"Subject": TEXTS[::-1], "Customer's Message": TEXTS, "Category": LABELS},
+    ],
+)
+def test_ambiguous_columns_are_listed_with_flags_that_work(columns):
+    with pytest.raises(SystemExit) as refusal:
+        command(table(columns))
+    message = str(refusal.value)
+    assert not Path("config.yaml").exists()
+    for name, cells in columns.items():
+        assert re.search(rf"{name} .* such as \"{re.escape(cells[0])}", message)
+    for number, flags in enumerate(re.findall(r"(?:as with:|use) (--.*)", message)):
+        run_command(
+            init, "init", shlex.split(f"tickets.csv --model {MODEL_PATH} --out {number}.yaml {flags}")
+        )
+        assert updates_of(load_config(f"{number}.yaml")) > 50
+
+
+def test_a_table_without_a_header_does_not_lose_its_first_row():
+    with pytest.raises(SystemExit, match="Add a header"):
+        command(table({"Where is it?": TEXTS, "lost": LABELS}))
+
+
+def test_overrides_win_and_come_back_from_the_file_as_they_were_typed():
+    system = 'Say "no": #1\n\tcafé\xa0\u2028 {x} \\n'
+    overrides = {"data.system": system, "run_dir": "010", "optim": "{lr: 1e-4}", "max_steps": "40"}
+    overrides |= {"lora.target_modules": "wq,wv", "batch_size": "2", "seed": "0", "lora.rank": 4}
+    choice = choose(table({"text": TEXTS, "label": LABELS}), MODEL_PATH, overrides)
+    Path("config.yaml").write_text(choice.yaml)
+    args = load_config("config.yaml")
+    assert args == choice.args
+    assert (args.optim.lr, args.max_steps, args.epochs, args.eval_freq) == (1e-4, 40, None, 8)
+    by_another_reader = yaml.safe_load(choice.yaml)
+    assert (by_another_reader["data"]["system"], by_another_reader["run_dir"]) == (system, "010")
+    assert "#" not in re.search(".*lr:.*", choice.yaml)[0]  # our reason is not given for their value
+
+
+@pytest.mark.parametrize("flags", ["--no_eval", "--no_ckpt", "--eval_freq 0", "--data.eval_fraction 0"])
+def test_early_stopping_is_left_out_where_it_cannot_work(flags):
+    assert command(f"{table({'text': TEXTS, 'label': LABELS})} {flags}").early_stopping.patience == 0
+
+
+def test_chatml_is_set_only_if_the_template_cannot_hold_the_rows():
+    call = {"type": "function", "function": {"name": "track", "arguments": "{}"}}
+    reply = {"role": "assistant", "tool_calls": [call]}
+    tools = [{"type": "function", "function": {"name": "track", "parameters": {}}}]
+    rows = [{"messages": [{"role": "user", "content": text}, reply], "tools": tools} for text in TEXTS[:30]]
+    Path("calls.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert choose("calls.jsonl", MODEL_PATH, {}).args.chat_template == "chatml"
+    assert (
+        choose(write_chats("chats.jsonl", zip(TEXTS, LABELS, strict=True)), MODEL_PATH, {}).args.chat_template
+        == ""
+    )
+
+
+def test_plain_text_and_a_handful_of_rows():
+    Path("book.txt").write_text(" ".join(TEXTS))
+    args = choose("book.txt", MODEL_PATH, {}).args
+    assert (args.data.data, args.data.instruct_data) == ("book.txt", "") and updates_of(args) >= 50
+    args = choose(table({"text": TEXTS[:8], "label": LABELS[:8]}), MODEL_PATH, {}).args
+    assert (args.epochs, args.data.eval_fraction, args.eval_freq) == (rules.MOST_EPOCHS, 0, 0)
+
+
+def test_the_base_is_quantised_only_as_far_as_the_card_needs():
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32000, "model_type": "llama"}
+    (write_tokenizer("7B") / "config.json").write_text(json.dumps(shape))  # and no weights
+    data = table({"text": TEXTS, "label": LABELS})
+    chosen = [choose(data, "7B", {}, gib).args for gib in (24, 12, 8)]
+    assert [args.base_dtype for args in chosen] == ["", "float8", "nf4"]
+    assert chosen[0].optim.lr == 3e-4
+
+
+def test_one_outlier_does_not_set_the_size_of_every_step():
+    sizes = np.full(200, 50)
+    assert rules.seq_len_for(np.append(sizes, 900), step=384, packs=1) == 1024
+    assert rules.seq_len_for(np.append(sizes, 9000), step=384, packs=1) == 384
+    assert rules.seq_len_for(np.append(sizes, [9000] * 5), step=384, packs=1) == 9088
+    assert rules.learning_rate(576, LoraArgs(enable=False)) == rules.learning_rate(576, LoraArgs()) / 10
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "warning"),
+    [
+        (240, {"epochs": 3}, r"only 1\d updates"),
+        (240, {"max_steps": 5, "num_microbatches": 4}, "only 5 updates"),
+        (20, {}, r"each row 2\d\d times"),
+        (240, {"seq_len": 64, "max_steps": 40}, r"only 16.7% of the data"),
+    ],
+)
+def test_a_warning_about_the_length_gives_settings_that_end_it(rows, settings, warning):
+    data = write_chats("chats.jsonl", zip(TEXTS[:rows], LABELS, strict=False))
+
+    def warnings_with(settings):
+        args = load_config(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data} | settings)
+        sources = open_inputs(args).datasets.train
+        return length_warnings(args, sources, plan_run(args, sources))
+
+    [message] = warnings_with(settings)
+    assert re.search(warning, message)
+    mend = dict(re.findall(r"`(\w+): (\d+)`", message))
+    assert warnings_with(settings | {"max_steps": None} | mend) == []
+
+
+def test_training_warns_of_few_updates_and_of_a_loss_that_rose(tmp_path, capsys):
+    run_training(tiny_args(tmp_path / "fine"))
+    log = "".join(capsys.readouterr())
+    assert "The run " in log and "rose" not in log
+    losses = read_metrics(run_training(tiny_args(tmp_path / "worse", {"optim.lr": 30})), "eval_loss", "eval")
+    assert losses[-1] > losses[0] and "The eval loss rose" in "".join(capsys.readouterr())
