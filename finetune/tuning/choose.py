@@ -14,10 +14,12 @@ from finetune.build.quantise import check_base_dtype
 from finetune.build.train_tokens import untrained_stop_token
 from finetune.data.accounts import Datasets
 from finetune.data.findings import count_of
+from finetune.data.forms.preferences import is_pair
 from finetune.data.loader import plan_run
 from finetune.data.read.paths import parse_sources, source_names
 from finetune.data.refusals import DataError
 from finetune.data.run_length import length_warnings
+from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.errors import SettingError, UserError
 from finetune.language.inputs import Inputs, open_inputs
@@ -46,6 +48,8 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     draft = Draft(overrides)
     draft.set("model_id_or_path", model)
     draft.set("run_dir", _free_run_dir(data))
+    if any(key.startswith(("preference", "data.columns.chosen")) for key in overrides):
+        draft.set("preference.loss", "dpo")  # the others need it
     args = draft.args
     revision = revision_to_use(args)
     if trains_diffusion(model, args.data, revision):
@@ -59,9 +63,7 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     inputs = _open_with_a_template(draft)
     _choose_hold_out(draft, inputs.datasets)
     _choose_length(draft, open_inputs(draft.args).datasets, context)
-    rate = rules.learning_rate(source.args.dim, draft.args.lora)
-    how = "LoRA" if draft.args.lora.enable else "full tuning"
-    draft.set("optim.lr", rate, f"for {how} of a model {source.args.dim:,} wide")
+    _choose_rate(draft, source.args.dim)
 
     inputs = open_inputs(draft.args)
     _choose_evaluation(draft, inputs.datasets)
@@ -85,6 +87,9 @@ def _choose_columns(draft: Draft, data: str) -> None:
     spec = spec._replace(encoding=given.encoding, sheet=given.sheet)
     known = given.wording.known_columns(given.column_names)
     rows = first_rows(spec, known)
+    has_pairs = "completion" not in given.columns and any(is_pair(row, given.column_names) for row in rows)
+    if has_pairs or draft.args.preference.loss:
+        return _choose_preference(draft, data)
     kind = kind_of(rows, given.column_names, given.wording)
     is_text = kind == "text" or (not rows and spec.files[0].suffix.lower() in (".txt", ".md"))
     if is_text and not draft.is_given("data.data"):
@@ -97,6 +102,13 @@ def _choose_columns(draft: Draft, data: str) -> None:
         reasons = {"prompt": "what the model is asked", "completion": "what it learns to answer"}
         for ours, theirs in columns.items():
             draft.set(f"data.columns.{ours}", theirs, reasons[ours])
+
+
+def _choose_preference(draft: Draft, data: str) -> None:
+    draft.set("data.instruct_data", data)
+    draft.set("preference.loss", "dpo", "each row has a better and a worse answer")
+    if draft.args.preference.loss not in ("", "orpo"):  # which has such a term of its own
+        draft.set("preference.sft_weight", 1.0, "also learns the better answers, so that they stay answers")
 
 
 def _open_with_a_template(draft: Draft) -> Inputs:
@@ -132,14 +144,12 @@ def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:
 
 def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
     """The epochs, `seq_len` and the step's size."""
-    sizes = np.concatenate([source.sizes for source in datasets.train])
-    trained = sum(int(source.targets.sum()) for source in datasets.train)
-    epochs = draft.args.epochs or rules.epochs_for(trained)
+    tokens = sum(int(source.sizes.sum()) for source in datasets.train)
+    targets = np.concatenate([source.targets for source in datasets.train])
+    chats = np.concatenate([_chat_sizes(source) for source in [*datasets.train, *datasets.eval]])
+    epochs = draft.args.epochs or rules.epochs_for(targets)
     updates = draft.args.max_steps if draft.is_given("max_steps") else None
-    step = rules.step_tokens(sizes, epochs, updates or rules.UPDATES)
-
-    sources = [*datasets.train, *datasets.eval]
-    chats = np.concatenate([s.sizes[~np.repeat(s.rows["is_text"], np.diff(s.row_starts))] for s in sources])
+    step = rules.step_tokens(chats, tokens * epochs / (updates or rules.UPDATES))
     packs = draft.args.packs_per_step or draft.args.batch_size * draft.args.num_microbatches
     seq_len = min(rules.seq_len_for(chats, step, packs), context)
     too_long = int((chats > seq_len).sum())
@@ -162,7 +172,12 @@ def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
         epochs += 1
         draft.set("epochs", epochs)
     updates = plan_run(draft.args, fitting).total_steps
-    draft.set("epochs", epochs, f"over {trained:,} trained tokens, in {count_of(updates, 'update')}")
+    draft.set("epochs", epochs, f"over {targets.sum():,} trained tokens, in {count_of(updates, 'update')}")
+
+
+def _chat_sizes(source: Source) -> np.ndarray:
+    is_text = np.repeat(source.rows["is_text"], np.diff(source.row_starts))
+    return source.sizes[~is_text]
 
 
 def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
@@ -178,6 +193,14 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
     )
     if rows >= rules.FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and not args.no_ckpt:
         draft.set("early_stopping.patience", 3, "scores without a gain; the best checkpoint is kept")
+
+
+def _choose_rate(draft: Draft, width: int) -> None:
+    args = draft.args
+    how = "LoRA" if args.lora.enable else "full tuning"
+    what = " on pairs" if args.preference.loss else ""
+    rate = rules.learning_rate(width, args.lora, on_pairs=bool(args.preference.loss))
+    draft.set("optim.lr", rate, f"for {how}{what}, in a model {width:,} wide")
 
 
 def _choose_stop_token(draft: Draft, inputs: Inputs) -> None:
@@ -217,6 +240,8 @@ def _forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
         memory_plan, explanation = memory.choose(available)
         lines.append(explanation)
         passes = 1.4 if memory_plan.recomputes else 1.0
+    if args.preference.loss in ("dpo", "ipo"):
+        passes += 0.5 / max(args.epochs or 1, 1)  # the reference's
     scores = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
     scored_tokens = scores * sum(int(source.sizes.sum()) for source in datasets.eval)
     passes += scored_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len) / 2  # forward only

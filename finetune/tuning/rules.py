@@ -9,18 +9,21 @@ from finetune.args import LoraArgs
 UPDATES = 100  # a small file's steps are made small enough for this many
 FEWEST_UPDATES = 50  # if long rows allow fewer, there are more epochs
 MOST_EPOCHS = 10
-EPOCHS_BELOW = {500: MOST_EPOCHS, 10_000: 5, 30_000: 3, 1_000_000: 2}  # by trained tokens; then 1
+ENOUGH_TRAINED_TOKENS = 60_000  # a file with fewer is seen again
+LABEL_TOKENS = 12  # an answer this short says little, and bears more epochs
 PACK_TOKENS = 2048  # keeps a card busy. A larger step is several packs
 LARGEST_STEP = 16_384
-ROWS_IN_A_STEP = 16
+FEWEST_ROWS_IN_A_STEP = 4  # fewer leave gaps in a pack, and have no prefix to share
+MOST_ROWS_IN_A_STEP = 16  # unless they are too short to fill a pack
 MULTIPLE = 128  # of `seq_len`
 FEWEST_ROWS_TO_SPARE = 20
 MOST_HELD_OUT = 500
 FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
 
 
-def learning_rate(width: int, lora: LoraArgs) -> float:
-    rate = min(1e-3 * (576 / width) ** 0.6, 1e-3)
+def learning_rate(width: int, lora: LoraArgs, on_pairs: bool = False) -> float:
+    narrowness = min(576 / width, 1)  # SmolLM2-135M's is 1
+    rate = max(5e-4 * narrowness**2, 1e-5) if on_pairs else 1e-3 * narrowness**0.6
     if lora.enable:
         rate *= math.sqrt(32 / (lora.rank * lora.scaling))
     else:
@@ -34,14 +37,19 @@ def held_out_share(rows: int) -> float:
     return min(0.1, float(f"{MOST_HELD_OUT / rows:.0e}"))
 
 
-def epochs_for(trained_tokens: int) -> int:
-    return next((epochs for limit, epochs in EPOCHS_BELOW.items() if trained_tokens < limit), 1)
+def epochs_for(targets: np.ndarray) -> int:
+    """`targets` has each sample's trained tokens."""
+    most = 5 if targets.mean() <= LABEL_TOKENS else 3
+    return int(np.clip(round(ENOUGH_TRAINED_TOKENS / targets.sum()), 1, most))
 
 
-def step_tokens(sizes: np.ndarray, epochs: float, updates: int) -> int:
-    largest = np.clip(ROWS_IN_A_STEP * sizes.mean(), PACK_TOKENS, LARGEST_STEP)
-    wanted = min(sizes.sum() * epochs / updates, largest)
-    return MULTIPLE * max(round(wanted / MULTIPLE), 1)
+def step_tokens(chat_sizes: np.ndarray, tokens_an_update: float) -> int:
+    """Plain text has no `chat_sizes`, as it can be cut anywhere."""
+    row = chat_sizes.mean() if len(chat_sizes) else 0
+    smallest = min(FEWEST_ROWS_IN_A_STEP * row, PACK_TOKENS)
+    largest = np.clip(MOST_ROWS_IN_A_STEP * row, PACK_TOKENS, LARGEST_STEP)
+    wanted = np.clip(tokens_an_update, smallest, largest)
+    return MULTIPLE * max(round(wanted / MULTIPLE), math.ceil(smallest / MULTIPLE), 1)
 
 
 def seq_len_for(chat_sizes: np.ndarray, step: int, packs: int) -> int:

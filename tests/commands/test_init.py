@@ -16,7 +16,6 @@ from finetune.commands.init import init
 from finetune.config import load_config
 from finetune.data.loader import plan_run
 from finetune.data.run_length import length_warnings
-from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
 from finetune.tuning import rules
 from finetune.tuning.choose import choose
@@ -191,9 +190,20 @@ def test_a_warning_about_the_length_gives_settings_that_end_it(rows, settings, w
     assert warnings_with(settings | {"max_steps": None} | mend) == []
 
 
-def test_training_warns_of_few_updates_and_of_a_loss_that_rose(tmp_path, capsys):
-    run_training(tiny_args(tmp_path / "fine"))
-    log = "".join(capsys.readouterr())
-    assert "The run " in log and "rose" not in log
-    losses = read_metrics(run_training(tiny_args(tmp_path / "worse", {"optim.lr": 30})), "eval_loss", "eval")
-    assert losses[-1] > losses[0] and "The eval loss rose" in "".join(capsys.readouterr())
+def test_training_warns_of_its_length_and_of_a_loss_that_rose(caplog):
+    run_training(tiny_args("fine"))
+    assert "The run sees only" in caplog.text and "rose" not in caplog.text
+    unlike = {
+        "data.eval_instruct_data": write_chats("unlike.jsonl", [("Why?", "QZXJ" * 20)]),
+        "max_steps": 10,
+    }
+    losses = read_metrics(run_training(tiny_args("worse", unlike)), "eval_loss", "eval")
+    assert losses[-1] > losses[0] and "The eval loss rose" in caplog.text
+
+
+def test_pairs_get_a_preference_loss_and_a_lower_rate():
+    data = table({"prompt": TEXTS, "chosen": LABELS, "rejected": NUMBERS})
+    args = choose(data, MODEL_PATH, {"preference.beta": 0.2}).args
+    assert (args.preference.loss, args.preference.sft_weight, args.optim.lr) == ("dpo", 1, 5e-4)
+    assert choose(data, MODEL_PATH, {"preference.loss": "orpo"}).args.preference.sft_weight == 0
+    assert choose(data, MODEL_PATH, {"data.columns.completion": "chosen"}).args.preference.loss == ""
