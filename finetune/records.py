@@ -1,7 +1,7 @@
 """Plain records that cross between folders. They know nothing of where they come from or go."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,7 @@ class Step:
 class RunPlan:
     packs_per_step: int
     total_steps: int
+    data_size: dict[str, int] = field(default_factory=dict)  # for a model card
 
 
 @dataclass

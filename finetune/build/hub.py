@@ -15,9 +15,11 @@ from finetune.errors import SettingError, UserError
 from model.args import Declined, ModelArgs, ModelError
 from model.formats.reader import QUANTISATION_FILES, WeightReader, is_native, read_args, weight_file_names
 
+LABEL = "finetune.json"  # in an export
+LABEL_VERSION = 1
 DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
 DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision wrapper, for exports to hand on
-DESCRIPTION_FILES += QUANTISATION_FILES
+DESCRIPTION_FILES += [*QUANTISATION_FILES, LABEL]
 
 
 @dataclass

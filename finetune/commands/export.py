@@ -7,12 +7,15 @@ from typing import Literal
 
 from finetune.args import require
 from finetune.errors import UserError
+from finetune.export.card import write_card
 from finetune.export.folder import appearing_whole, is_free
 from finetune.export.gguf import GgufExport, quant_for
 from finetune.export.hf import export_hf
+from finetune.export.label import mark_verified, require_same_export, stamp_of, write_label
 from finetune.export.llama_cpp import LlamaCpp, Quant
 from finetune.export.mistral import export_mistral
 from finetune.export.peft import export_peft
+from finetune.export.push import Upload
 from finetune.export.tokenizer import add_tokenizer_json
 from finetune.export.verify import Verification
 from finetune.inference.saved import SavedModel, open_saved
@@ -33,6 +36,8 @@ def export(
     quant: Quant = "auto",
     llama_cpp: str = "",
     verify: bool = False,
+    push: str = "",
+    public: bool = False,
 ) -> None:
     """Write a merged model (hf, mistral), an adapter (peft), or a file for llama.cpp and Ollama (gguf).
 
@@ -46,6 +51,8 @@ def export(
         quant: for gguf; auto is f16
         llama_cpp: for gguf, llama.cpp's source tree; or set LLAMA_CPP_DIR
         verify: compare the export, in the programs that will serve it, with the run
+        push: upload it to OWNER/NAME on the Hub, as a private model
+        public: publish the upload
 
     Example:
         finetune export runs/demo tuned
@@ -57,18 +64,30 @@ def export(
     require(quant == "auto" or format == "gguf", "--quant", "is for --format gguf")
     require(not llama_cpp or format == "gguf", "--llama_cpp", "is for --format gguf")
     converter = LlamaCpp(llama_cpp, quant_for(quant, dtype)) if format == "gguf" else None
+    require(bool(push) or not public, "--public", "is for --push OWNER/NAME")
+    upload = Upload(push, public) if push else None
     final = Path(out).expanduser().resolve()
     try:
-        if not is_free(final):
+        is_new = is_free(final)
+        if not (is_new or upload):
             raise UserError(f"{out} already exists. Nothing is overwritten: name a new folder")
         saved = _open(path, base, format)
+        stamp = stamp_of(saved, [format, dtype, shard_gb, base, quant])
+        if upload and not is_new:
+            require_same_export(final, stamp, verify)
+            upload.prepare()
+            return upload.send(final)
         gguf = GgufExport(saved, converter) if converter else None
         verification = Verification(path, saved, format, final, gguf) if verify else None
+        if upload:
+            upload.prepare()
         with appearing_whole(final) as folder:
             if gguf:
                 gguf.write(folder)
             else:
                 _write(folder, saved, format, dtype, shard_gb or 5)
+            write_card(folder, final.name, saved, format, gguf.commands(Path(), final.name) if gguf else [])
+            write_label(folder, saved, stamp)
     except ModelError as error:
         raise UserError(f"Cannot export as {format}: {error}. Choose another --format") from error
     except OSError as error:
@@ -76,6 +95,9 @@ def export(
     logger.info(f"Wrote {out}")
     if verification:
         verification.run()
+        mark_verified(final)
+    if upload:
+        upload.send(final)
     if gguf:
         logger.info("To run it:")
         say("\n".join(gguf.commands(Path(out).expanduser())))

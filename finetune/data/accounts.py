@@ -43,6 +43,15 @@ class Datasets:
                 digest.update(array.tobytes())
         return digest.hexdigest()
 
+    @property
+    def size(self) -> dict[str, int]:
+        return {
+            "rows": sum(len(source.rows) for source in self.train),
+            "tokens": sum(int(source.sizes.sum()) for source in self.train),
+            "trained_tokens": sum(int(source.targets.sum()) for source in self.train),
+            "eval_rows": sum(len(source.rows) for source in self.eval),
+        }
+
     def shared_rows(self, source: Source) -> np.ndarray:
         """Whether each row of an eval source is also trained on."""
         trained = [other.rows["content"] for other in self.train]

@@ -127,11 +127,11 @@ class GgufExport:
         if template:
             logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
 
-    def commands(self, out: Path) -> list[str]:
+    def commands(self, out: Path, name: str = "") -> list[str]:
         """To run the export in llama.cpp, and in Ollama."""
         program = ["llama-cli", *self.flags] if self.can_chat else ["llama-completion", "-p", "TEXT"]
         system = ["-sysf", str(out / "system.txt")] if self.system else []
-        name = re.sub(r"[^a-z0-9]+", "-", out.resolve().name.lower())[:60].strip("-") or "tuned"
+        name = re.sub(r"[^a-z0-9]+", "-", (name or out.resolve().name).lower())[:60].strip("-") or "tuned"
         create = ["ollama", "create", name, "-f", str(out / "Modelfile")]
         return [
             shlex.join([*program, "-m", str(out / self.file_name), *system]),

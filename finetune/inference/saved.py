@@ -12,7 +12,7 @@ from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.build.fingerprint import BASE
-from finetune.build.hub import ModelSource, as_user_errors, find_model
+from finetune.build.hub import LABEL, LABEL_VERSION, ModelSource, as_user_errors, find_model
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data.tokenize.vocabulary import read_json
@@ -132,6 +132,8 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     whole = None
     if not needs_base:
         whole = find_model(folder if folder.is_dir() else path, revision, settings.backend)
+    if not record:
+        settings = _with_label(whole.folder if whole else folder, settings, overrides or {})
     has_hub_base = base and not Path(base).expanduser().is_dir()
     if revision and folder.is_dir() and not has_hub_base:
         raise UserError("--model_revision is for a Hub id, given as PATH or as --base. Remove it")
@@ -150,6 +152,16 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     date = record.get("date", "")
     adapter_folder = adapter if has_adapter else None
     return SavedModel(whole, adapter_folder, base_name, commit, settings, date, origin, bool(base))
+
+
+def _with_label(folder: Path, settings: TrainArgs, given: Mapping[str, str]) -> TrainArgs:
+    """An export says how its run built prompts."""
+    label = read_json(folder / LABEL)
+    if "stamp" not in label:  # there is none, or it is another program's
+        return settings
+    if label.get("version") != LABEL_VERSION or not isinstance(label.get("settings"), dict):
+        raise UserError(f"{folder / LABEL} is damaged, or from a newer release. Upgrade lean-finetune")
+    return run_settings(None, given, label["settings"])
 
 
 def _weights_folder(path: str) -> Path:
@@ -185,7 +197,7 @@ def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping
     wording = {key: stored.get(key, "") for key in TEXT_SETTINGS if stored}
     overrides = {"data": {"columns": columns}} | wording | overrides
     if file is None:
-        overrides = {"seq_len": "8192", **overrides}
+        overrides = {"seq_len": "8192", "preference.loss": stored.get("preference.loss", ""), **overrides}
     settings = load_config(file, overrides)
     if not any(key.startswith("chat_template_kwargs") for key in given):
         settings.chat_template_kwargs = {}

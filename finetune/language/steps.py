@@ -25,6 +25,7 @@ class Steps:
         self.shape = shape
         self.parallel = parallel
         self.plan = plan_run(args, datasets.train, parallel.data_ranks)
+        self.plan.data_size = datasets.size
         self.cut: Callable[[list[Batch]], list[Batch]] = list  # an engine may need other micro-batches
 
     def for_training(self, start: Position | None) -> Iterator[Step]:

@@ -13,7 +13,7 @@ from finetune.optim.optimizer import Optimizer
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
 from finetune.run.best import KEY, best_step, mark_best
 from finetune.run.folder import RunDir
-from finetune.run.record import STARTED_IN, Record, dotted_settings
+from finetune.run.record import DATA_SIZE, STARTED_IN, Record, dotted_settings
 from finetune.run.unused import unused_settings
 from finetune.task import Task
 
@@ -80,6 +80,7 @@ def begin(
         else:
             position = task.seek(0, None, True)
         record.extra[STARTED_IN] = os.getcwd()
+        record.extra[DATA_SIZE] = task.plan.data_size
         record.total_steps = task.plan.total_steps  # with `epochs`, `seek` has only now counted them
         vet_run(args, record.total_steps, task.has_eval, get_world_size())
 

@@ -1,0 +1,50 @@
+"""An export's finetune.json: how to ask its model, and what shows that a later command means this export."""
+
+import hashlib
+from pathlib import Path
+
+from finetune.build.hub import LABEL, LABEL_VERSION
+from finetune.data.tokenize.vocabulary import read_json
+from finetune.errors import UserError
+from finetune.inference.saved import SavedModel
+from model.formats.tensor_file import write_json
+
+
+def stamp_of(saved: SavedModel, options: list[object]) -> str:
+    """Changes with the weights or the options. It is a hash, so it gives no path away."""
+    parts = list(options)
+    folders = [saved.adapter] if saved.adapter else []
+    if saved.whole and saved.whole.commit:
+        parts.append(saved.whole.commit)
+    elif saved.whole:
+        folders.append(saved.whole.folder)
+    for folder in folders:
+        parts += [
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())
+        ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
+    """Call it last: it lists the other files."""
+    data = saved.settings.data
+    settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
+    settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
+    settings["preference.loss"] = saved.settings.preference.loss  # which some columns need
+    files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
+    write_json(
+        folder / LABEL, {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
+    )
+
+
+def mark_verified(out: Path) -> None:
+    write_json(out / LABEL, read_json(out / LABEL) | {"is_verified": True})
+
+
+def require_same_export(out: Path, stamp: str, verify: bool) -> None:
+    """Before an existing folder is uploaded."""
+    label = read_json(out / LABEL)
+    if label.get("stamp") != stamp:
+        raise UserError(f"{out} already exists, and is not this export. Name a new folder")
+    if verify and not label.get("is_verified"):
+        raise UserError(f"{out} has not passed --verify. Name a new folder, or leave that option out")

@@ -1,0 +1,117 @@
+"""`export --push`: an upload to the Hub. What can refuse it is found out before the export starts."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from finetune.args import require
+from finetune.build.hub import LABEL
+from finetune.data.findings import printable
+from finetune.data.tokenize.vocabulary import read_json
+from finetune.drafts import whole_text_file
+from finetune.errors import UserError
+from finetune.export.card import CARD
+
+logger = logging.getLogger(__name__)
+
+# Left from another model, one of these could be loaded in place of the export's own.
+LOADED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*.jinja", "tokenizer.*", "tekken.json")
+
+
+class Upload:
+    def __init__(self, repo: str, is_public: bool) -> None:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from huggingface_hub import HfApi, get_token
+
+        require(bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo)), "--push", "takes OWNER/NAME")
+        self.repo = repo
+        self.is_public = is_public
+        self.token = get_token() or ""
+        require(
+            bool(self.token), "--push", "needs a token that may write. Set HF_TOKEN, or run `hf auth login`"
+        )
+        self.api = HfApi(token=self.token)
+        with self._explained("The Hub did not accept the token", "Check HF_TOKEN, or run `hf auth login`"):
+            self.user = self.api.whoami()
+        role = self.user.get("auth", {}).get("accessToken", {}).get("role")
+        require(role != "read", "--push", "needs a token that may write, and this one only reads")
+
+    def prepare(self) -> None:
+        """Creating the repository is the one sure test of a token's rights."""
+        with self._explained(f"Cannot write to {self.repo}", "Check the name, and the token's rights"):
+            if self._files_there() is None:
+                self.api.create_repo(self.repo, private=not self.is_public)
+                return
+        owners = {each["name"].lower() for each in [self.user, *self.user.get("orgs", [])]}
+        is_own = self.repo.partition("/")[0].lower() in owners
+        require(is_own, "--push", "names a repository that is neither yours nor your organisations'")
+
+    def send(self, folder: Path) -> None:
+        """Only the export's own files, whatever has been put beside them."""
+        files = [*read_json(folder / LABEL)["files"], LABEL]
+        missing = [name for name in files if not (folder / name).is_file()]
+        if missing:
+            raise UserError(f"{folder} has lost {missing[0]}. Export to a new folder")
+        if Path(read_json(folder / "adapter_config.json").get("base_model_name_or_path", "")).is_absolute():
+            logger.warning("adapter_config.json names its base by a local path, which others cannot load")
+        retry = f"{folder} is whole. To upload it, run the same command again"
+        with self._explained(f"The upload to {self.repo} failed", retry):
+            self._require_no_other_model(self._files_there() or [], files)  # it may have changed meanwhile
+            self._name_in_card(folder / CARD)
+            self.api.upload_folder(
+                repo_id=self.repo,
+                folder_path=folder,
+                allow_patterns=[glob.escape(name) for name in files],
+                commit_message="Upload a lean-finetune export",
+            )
+        logger.info(
+            f"Uploaded to {self.api.endpoint}/{self.repo} ({'public' if self.is_public else 'private'})"
+        )
+
+    def _files_there(self) -> list[str] | None:
+        """None if there is no such repository. One of the other visibility is refused, and never changed."""
+        from huggingface_hub.errors import HfHubHTTPError
+
+        try:
+            info = self.api.model_info(self.repo)
+        except HfHubHTTPError as error:
+            if error.response.status_code in (401, 404):
+                return None
+            raise
+        if info.private and self.is_public:
+            raise UserError(f"{self.repo} is private. Make it public in its settings, or leave out --public")
+        if not info.private and not self.is_public:
+            raise UserError(f"{self.repo} is public. Add --public to publish there, or name a new repository")
+        return [file.rfilename for file in info.siblings or []]
+
+    def _require_no_other_model(self, there: list[str], files: list[str]) -> None:
+        if not any(name.endswith(".safetensors") for name in files):  # a GGUF file stands alone
+            return
+        left = sorted(name for name in set(there) - set(files) if "/" not in name)
+        stale = [name for name in left if any(fnmatchcase(name, pattern) for pattern in LOADED_FILES)]
+        if stale:
+            raise UserError(
+                f"{self.repo} holds another model's {printable(', '.join(stale[:5]))}, which could be loaded "
+                "in place of this one. Delete those files there, or --push the same OUT to a new repository"
+            )
+
+    def _name_in_card(self, card: Path) -> None:
+        text = card.read_text(encoding="utf-8")
+        with whole_text_file(card, may_replace=True) as file:
+            file.write(re.sub(r'(?m)^MODEL = ".*', f'MODEL = "{self.repo}"', text, count=1))
+
+    @contextmanager
+    def _explained(self, problem: str, mend: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+            said = getattr(error, "server_message", None) or str(error)
+            reason = printable(" ".join(said.replace(self.token, "...").split())[:300])
+            raise UserError(f"{problem} ({reason}). {mend}") from None
