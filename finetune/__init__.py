@@ -1,3 +1,26 @@
+"""`fit` trains a model, and `load` opens one. docs/python.md explains both."""
+
+from typing import TYPE_CHECKING
+
 from finetune.clashes import import_model
+from finetune.errors import UserError
+
+if TYPE_CHECKING:
+    from finetune.api import Tuned, fit, load
+
+__all__ = ["Tuned", "UserError", "fit", "load"]
 
 import_model()  # which also keeps the import paths of earlier releases working
+
+
+def __getattr__(name: str) -> object:
+    """PyTorch takes seconds to import, so it waits for the first use."""
+    if name not in __all__:
+        raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    from finetune import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

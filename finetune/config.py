@@ -31,6 +31,10 @@ class Unquoted(str):
     """A scalar whose type the setting decides."""
 
 
+class Verbatim(str):
+    """An override from Python, which is text whatever it looks like."""
+
+
 def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None) -> TrainArgs:
     """Without a `path`, the overrides apply to the defaults."""
     places: dict[str, str] = {}  # where each dotted key was given
@@ -43,7 +47,9 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
     if "max_steps" in overrides:
         tree.pop("epochs", None)
     for key, value in overrides.items():
-        if isinstance(value, str) and key not in TEXT_SETTINGS:
+        if isinstance(value, Verbatim):
+            value = str(value)
+        elif isinstance(value, str) and key not in TEXT_SETTINGS:
             is_collection = value.startswith(("[", "{"))
             value = _parse(value, f"--{key}", f"{key}.", {}) if is_collection else Unquoted(value)
         places[key] = "command line"

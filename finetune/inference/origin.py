@@ -39,6 +39,15 @@ class Origin:
                 folders.append(Path(*self.run_dir.parts[:above]))
         return [folder for folder in folders if folder.is_dir()]
 
+    def moved_along(self, place: Any) -> Any:
+        """A data file that lay in the run's folder, as those of `fit` do, is sought where that is now."""
+        if not (self.run_dir and place and isinstance(place, str)):
+            return place
+        written = Path(place).expanduser()
+        was_inside = written.parent == Path(self.settings["run_dir"]).expanduser()
+        moved = self.run_dir / written.name
+        return str(moved) if was_inside and moved.is_file() else place
+
     def base_folder(self, stored: str) -> str:
         """For a base that was a folder. `stored` is its absolute path, if the checkpoint has that."""
         written = Path(self.settings["model_id_or_path"]).expanduser()

@@ -47,7 +47,8 @@ class OwnRows:
         self.given = given
         # args.yaml is the newest start's, which may have had other files than this checkpoint.
         stored = saved.origin.settings
-        places = {key.removeprefix("data."): stored[key] for key in PLACES if key in stored.keys() - given}
+        own_keys = [key for key in PLACES if key in stored.keys() - given]
+        places = {key.removeprefix("data."): saved.origin.moved_along(stored[key]) for key in own_keys}
         cache_dir = str(saved.settings.cache_folder.absolute())
         self.args = replace(saved.settings, data=replace(saved.settings.data, **places), cache_dir=cache_dir)
 

@@ -10,8 +10,13 @@ from finetune.ranks.distributed import get_rank
 
 def log_to_stderr() -> None:
     """Standard output is for results alone."""
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("finetune").setLevel(logging.ERROR if get_rank() else logging.INFO)
+    logger = logging.getLogger("finetune")
+    if not logger.hasHandlers():  # a caller who set logging up keeps their own handlers
+        logging.basicConfig(format="%(message)s")
+    if get_rank() > 0:
+        logger.setLevel(logging.ERROR)
+    elif logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
 
 
 def say(text: str, end: str = "\n") -> None:

@@ -14,6 +14,8 @@ from finetune.ranks.unusable_gpu import can_use_gpu, warn_of_unusable_gpu
 
 Value = TypeVar("Value")
 
+_is_alone = False
+
 
 def join_ranks() -> None:
     """Uses the process group that exists, or starts the one that the launcher describes."""
@@ -33,11 +35,22 @@ def end_ranks(error: str) -> None:
 
 
 def get_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _is_alone else 0
 
 
 def get_world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """The body runs as in a lone process, so it waits for no other rank."""
+    global _is_alone
+    _is_alone = True
+    try:
+        yield
+    finally:
+        _is_alone = False
 
 
 def get_device() -> torch.device:

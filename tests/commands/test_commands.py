@@ -17,11 +17,29 @@ from finetune.config import load_config
 from finetune.config_errors import dotted_keys
 from finetune.data.args import DataArgs
 from finetune.inference.prompts import read_tools, remind_of_context
-from tests.test_utils import REPO, TINY_CONFIG, last_checkpoint, read_metrics
+from tests.test_utils import MODEL_PATH, REPO, TINY_CONFIG, last_checkpoint, read_metrics
 from train import train
 
+USERS_SCRIPT = """
+import sys
+import finetune
+import model
+from finetune.__main__ import main
+from finetune.data.cache import workers, writer
 
-def test_the_wheel_trains_without_the_checkout_or_the_oracles(tmp_path):
+print("the script starts")  # it has no __main__ guard, so a worker that ran it would print this again
+main()
+workers._count_cores = lambda: 2
+writer.INLINE_TASKS = 0
+rows = [{{"prompt": f"Is {{number}} in the script?", "completion": "yes"}} for number in range(20)]
+tuned = finetune.fit(rows, model={model!r}, max_steps=1, seq_len=64)
+assert len(tuned.generate("Is 1?", max_tokens=1)) == 1 and model.OWNER == "user"
+assert all("/site/" in sys.modules[name].__file__ for name in ("_finetune_train", "_finetune_model"))
+assert not {{"transformers", "peft", "diffusers", "pandas", "datasets"}} & set(sys.modules)
+"""
+
+
+def test_the_wheel_trains_beside_a_user_s_own_files_and_without_the_oracles(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("finetune", "model"):
         shutil.copytree(REPO / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -31,16 +49,14 @@ def test_the_wheel_trains_without_the_checkout_or_the_oracles(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
 
-    (tmp_path / "train.py").write_text("raise SystemExit('the user\\'s train.py was run')")
+    (tmp_path / "train.py").write_text(USERS_SCRIPT.format(model=MODEL_PATH))
     (tmp_path / "model.py").write_text("OWNER = 'user'")
-    program = (
-        "import sys; from finetune.__main__ import main; main(); from model import OWNER\n"
-        "assert all('/site/' in sys.modules[f'_finetune_{name}'].__file__ for name in ('train', 'model'))\n"
-        "assert not {'transformers', 'peft', 'diffusers'} & set(sys.modules)"
-    )
     arguments = ["train", TINY_CONFIG, "--run_dir", "run", "--chat_template", "chatml", "--optim.lr=3e-4"]
     environment = os.environ | {"PYTHONPATH": str(site)}
-    subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, env=environment, check=True)
+    command = [sys.executable, "train.py", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout + done.stderr).count("the script starts") == 1
     assert read_metrics(tmp_path / "run", "lr")[0] == 3e-4
     assert "tool_call" in (last_checkpoint(tmp_path / "run") / "peft/chat_template.jinja").read_text()
 

@@ -53,7 +53,7 @@ def _records(batches: Iterable[Any]) -> Iterator[Record]:
             try:
                 if size > MAX_ROW_CHARS:
                     raise RowError(TOO_LARGE)
-                row = _without_padding(row)
+                row = without_padding(row)
                 for name in json_types.keys() & row.keys():
                     row[name] = _with_json_parsed(row[name], json_types[name])
             except RowError as error:
@@ -61,13 +61,13 @@ def _records(batches: Iterable[Any]) -> Iterator[Record]:
             yield Record(number, row, size)
 
 
-def _without_padding(value: Any) -> Any:
+def without_padding(value: Any) -> Any:
     """Parquet gives every object the keys of all the others, as nulls, and a map as a list of pairs."""
     if isinstance(value, dict):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], tuple):
-        return {str(key): _without_padding(item) for key, item in value}
-    return [_without_padding(item) for item in value] if isinstance(value, list) else value
+        return {str(key): without_padding(item) for key, item in value}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
 def _with_json_parsed(value: Any, kind: Any) -> Any:

@@ -1,0 +1,280 @@
+"""`finetune.fit`, `finetune.load`, and the model that they return. docs/python.md is the manual."""
+
+import gc
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from finetune.args import TrainArgs, require
+from finetune.clashes import import_train
+from finetune.commands.eval import DATA_SETTINGS
+from finetune.commands.export import export
+from finetune.config import convert
+from finetune.data.forms.shapes import is_message
+from finetune.data.forms.tools import normalise_tools
+from finetune.data.in_memory import Rows, plain
+from finetune.data.types import RowError, as_user_error
+from finetune.errors import UserError, did_you_mean
+from finetune.inference.evaluation import evaluate
+from finetune.inference.exam import Kind
+from finetune.inference.options import MODEL_SETTINGS, require_known
+from finetune.inference.own_rows import PLACES
+from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
+from finetune.inference.runner import Runner
+from finetune.inference.sampling import Sampling
+from finetune.inference.session import Session
+from finetune.monitoring.console import console_logging
+from finetune.ranks.distributed import alone, from_all_ranks, get_rank, join_ranks, together
+from finetune.run.folder import read_metrics, require_our_folder
+from finetune.run.places import require_sound_places
+from finetune.tuning.request import EVAL_DATA, as_overrides, settings_for
+
+logger = logging.getLogger(__name__)
+
+PathName = str | os.PathLike[str]
+
+
+def fit(
+    examples: Any = None,
+    /,
+    *,
+    model: PathName,
+    run_dir: PathName = "",
+    eval_data: Any = None,
+    **settings: Any,
+) -> "Tuned":
+    """Trains `model` on the examples, with settings chosen as by `finetune init`.
+
+    The examples and `eval_data` are each a path, a list of dicts, a DataFrame or a Dataset.
+    Any setting can be given, as in `optim={"lr": 3e-4}`. The same call again resumes the run.
+    """
+    with _as_a_library(), ExitStack() as stack:
+        if examples is None:
+            examples = settings.pop("data", None)
+        sources = {"data": _path_or_rows(examples, "data", is_for_training=True)}
+        given = as_overrides(settings)
+        if eval_data is not None:
+            require(EVAL_DATA not in given, EVAL_DATA, "is the same as `eval_data`. Keep one")
+            sources["eval_data"] = _path_or_rows(eval_data, "eval_data")
+        model = os.fspath(model)
+        run_dir = os.fspath(run_dir) or _run_dir_for(sources, model, given)
+        require_sound_places(TrainArgs(run_dir=run_dir))
+
+        with together():
+            folder = require_our_folder(run_dir)
+            paths = {name: stack.enter_context(_kept_in(folder, each)) for name, each in sources.items()}
+        given |= as_overrides({"run_dir": run_dir})
+        if "eval_data" in paths:
+            given |= as_overrides({EVAL_DATA: paths["eval_data"]})
+        with together():  # rank 0 chooses for all, as their machines may differ
+            args = settings_for(paths["data"], model, given) if get_rank() == 0 else None
+        args = from_all_ranks(args)[0]
+        assert args
+        import_train()._train(args, stack)
+    gc.collect()  # the trained model makes room for the one that answers
+    return load(folder, cache_dir=args.cache_dir)
+
+
+def load(path: PathName, *, base: PathName = "", base_dtype: str = "", **settings: Any) -> "Tuned":
+    """Opens a run folder, a checkpoint, a model folder or a Hub id, with the settings of `finetune eval`."""
+    with _as_a_library():
+        overrides = as_overrides(settings)
+        require_known(overrides, MODEL_SETTINGS + DATA_SETTINGS + PLACES, ["base", "base_dtype"])
+        return Tuned(os.fspath(path), os.fspath(base), base_dtype, overrides)
+
+
+class Tuned:
+    """A saved model. Its weights are loaded when they are first needed, and then stay."""
+
+    def __init__(self, path: str, base: str, base_dtype: str, settings: dict[str, Any]) -> None:
+        self._session = Session(path, base, False, 1, base_dtype, settings)
+        self._base = base
+        self._settings = settings
+        self._has_reminded = False
+        origin = self._session.saved.origin
+        self.run_dir = origin.run_dir
+        folder = Path(path).expanduser().resolve()
+        self.path = str(folder) if folder.is_dir() else path
+        if folder == self.run_dir:
+            self.path = str(origin.checkpoint)  # it stays this model, even if the run goes on
+
+    def __repr__(self) -> str:
+        return f"finetune.load({self.path!r})"
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return self._session.load("tuned")
+
+    @property
+    def metrics(self) -> dict[str, list[dict[str, Any]]]:
+        """Under `train` and under `eval`, a dict for each step that the run logged."""
+        return {kind: read_metrics(self.run_dir, kind) if self.run_dir else [] for kind in ("train", "eval")}
+
+    def generate(
+        self, prompts: Any, *, system: str = "", tools: Any = None, raw: bool = False, **sampling: Any
+    ) -> list[str]:
+        """An answer for each prompt: a text, a row, or a conversation. A DataFrame or a Dataset holds rows.
+
+        `sampling` takes `max_tokens`, `temperature`, `top_p`, `seed` and `batch_size`.
+        """
+        session = self._session
+        with _as_a_library():
+            options = Sampling(**_checked(sampling, Sampling))
+            with together():
+                encoder = PromptEncoder(
+                    session.tokenizer, system, _tools(tools), raw, session.saved.settings.data
+                )
+                asked = self._encode(prompts, encoder)
+            if not asked:
+                return []
+            answers = session.answer(self._runner, [prompt.tokens for prompt in asked], options)
+            cut_off = sum(answer.finish != "stop" for answer in answers)
+            if cut_off:
+                logger.warning(
+                    f"{cut_off} of {len(answers)} answers ended at max_tokens={options.max_tokens}"
+                )
+        return [session.tokenizer.decode(answer.tokens) for answer in answers]
+
+    def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
+        if isinstance(prompts, os.PathLike):
+            return encoder.of_source(os.fspath(prompts), encoder.data)
+        rows = Rows([prompts] if _is_one_prompt(prompts) else prompts, "prompts")
+        has_bare_text = not encoder.raw and any(isinstance(row, str) for row in rows.values)
+        if has_bare_text and not self._has_reminded:
+            remind_of_context(encoder.data, encoder.system, "given" if encoder.tools else "")
+            self._has_reminded = True
+        asked = []
+        for line, row in enumerate(rows.values, 1):
+            try:
+                asked.append(encoder.of_row(row, line))
+            except UserError as error:
+                raise UserError(f"{rows.place(line)}: {error}") from None
+        return asked
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        compare: bool = False,
+        generate: bool | None = None,
+        kind: Kind = "auto",
+        limit: int | None = None,
+        max_tokens: int | None = None,
+        batch_size: int = Sampling.batch_size,
+    ) -> dict[str, Any]:
+        """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
+        given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
+        with _as_a_library(), ExitStack() as stack:
+            options = _checked(given | {"batch_size": batch_size}, evaluate)
+            source = "" if data is None else _path_or_rows(data, "held_out")
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            path = stack.enter_context(_kept_in(scratch, source))
+            session = self._session
+            if compare:
+                session = Session(self.path, self._base, True, 1, session.base_dtype, self._settings)
+            result = evaluate(session, path, tuned=self._runner, settings=self._settings, **options)
+        if isinstance(source, Rows):
+            for reply in result["replies"]:
+                reply["row"] = source.label(reply.pop("line"))
+                del reply["source"]
+        return _flattened(result)
+
+    def export(self, out: PathName, **options: Any) -> Path:
+        """Writes the new folder `out`, with the options of `finetune export`, such as `format="peft"`."""
+        with _as_a_library():
+            options = _checked({"base": self._base} | options, export)
+            with together():
+                if get_rank() == 0:
+                    with alone():
+                        export(self.path, os.fspath(out), **options)
+        return Path(out).expanduser()
+
+
+@contextmanager
+def _as_a_library() -> Iterator[None]:
+    """Shows the log for the time of a call. Messages are the commands', and may name their flags."""
+    join_ranks()
+    try:
+        with console_logging(get_rank()):
+            yield
+    except UserError as error:
+        message = str(error).removeprefix("command line: ")
+        if re.search(r"(?<![\w-])--[a-z]", message):
+            message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
+        raise UserError(message) from None
+
+
+def _checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
+    """Each as the command line would check it, by the annotation of its parameter."""
+    kinds = callee.__annotations__
+    for name in options:
+        if name not in kinds:
+            raise UserError(f"`{name}` is not an option of this call.{did_you_mean(name, kinds)}")
+    return {name: convert(value, kinds[name], name) for name, value in options.items()}
+
+
+def _path_or_rows(data: Any, name: str, is_for_training: bool = False) -> str | Rows:
+    if not isinstance(data, str | os.PathLike):
+        return Rows(data, name, is_for_training)
+    require(bool(data), name, "is empty. Give a path, or rows")
+    return os.fspath(data)
+
+
+def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
+    """The same call gets the same folder, and so resumes."""
+    data = [each.values if isinstance(each, Rows) else each for each in sources.values()]
+    call = json.dumps([data, model, given], sort_keys=True)
+    return f"runs/fit-{hashlib.sha256(call.encode()).hexdigest()[:8]}"
+
+
+@contextmanager
+def _kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
+    """A path to the data. Rows get a file in the run's folder, which stays if the run has recorded it."""
+    if isinstance(source, str):
+        yield source
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    files_before = set(folder.iterdir())
+    record = folder / "run.json"
+    with source.in_file(folder) as path:
+        try:
+            yield str(path)
+        finally:
+            if path not in files_before and not (record.is_file() and path.name in record.read_text()):
+                path.unlink(missing_ok=True)
+
+
+def _tools(tools: Any) -> list[dict[str, Any]]:
+    if isinstance(tools, str | os.PathLike):
+        return read_tools(os.fspath(tools))
+    try:
+        return normalise_tools(plain(tools, "tools")) if tools else []
+    except RowError as error:
+        raise as_user_error(error) from None
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    """A text, a row or a conversation, and not a list or a table of them."""
+    if isinstance(prompts, Mapping):
+        return any(isinstance(cell, str) or _is_one_prompt(cell) for cell in prompts.values())
+    if isinstance(prompts, list):
+        return bool(prompts) and all(isinstance(item, dict) and is_message(item) for item in prompts)
+    return isinstance(prompts, str)
+
+
+def _flattened(result: dict[str, Any]) -> dict[str, Any]:
+    """The tuned model's scores come first, and an accuracy is a number."""
+    for scores in (result["tuned"], result.get("base", {})):
+        if "accuracy" in scores:
+            accuracy = scores["accuracy"]
+            scores |= {"accuracy": accuracy["share"], "interval": accuracy["interval"]}
+    kept = {key: value for key, value in result.items() if key not in ("version", "tuned", "data", "options")}
+    return result["tuned"] | kept
