@@ -30,7 +30,11 @@ from finetune.task import Task
 
 
 def train(config: str, **overrides: object) -> None:
-    """Fine-tune as a YAML file says. Any key can be overridden, as in `--optim.lr 3e-4`."""
+    """Fine-tune as a YAML file says. Any key can be overridden, as in `--optim.lr 3e-4`.
+
+    Example:
+        finetune train config.yaml --optim.lr 3e-4 --epochs 2
+    """
     join_ranks()
     with together():
         args = load_config(config, overrides)

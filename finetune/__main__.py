@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from finetune.clashes import import_train
+from finetune.clashes import ROOT, TRAIN, import_train
 from finetune.errors import did_you_mean
 from finetune.interrupts import ending_at_once
 
@@ -25,17 +25,37 @@ COMMANDS = {
 def main() -> None:
     name, *argv = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
-        print("Usage: finetune COMMAND ...   (`finetune COMMAND --help` says more)\n")
+        print("Usage: finetune COMMAND ...   (`finetune COMMAND --help` says more)")
+        print("       finetune --version\n")
         print("\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items()))
+        return
+    if name in ("-V", "--version"):
+        print(f"lean-finetune {_version()}")
         return
     if name not in COMMANDS:
         sys.exit(f"Error: `{name}` is not a command.{did_you_mean(name, COMMANDS)} See `finetune --help`.")
+    if "--help" in argv or argv == ["-h"]:
+        from finetune.commands.help import help_text
+
+        source = TRAIN if name == "train" else ROOT / f"finetune/commands/{name}.py"
+        print(help_text(source, name, f"finetune {name}"))
+        sys.exit(0)
 
     with ending_at_once():  # the imports take seconds
         from finetune.commands.cli import run_command
 
         command = _import_command(name)
     run_command(command, f"finetune {name}", argv)
+
+
+def _version() -> str:
+    """A clone runs without being installed."""
+    import tomllib
+    from importlib.metadata import version
+
+    file = ROOT / "pyproject.toml"
+    project = tomllib.loads(file.read_text()).get("project", {}) if file.exists() else {}
+    return project["version"] if project.get("name") == "lean-finetune" else version("lean-finetune")
 
 
 def _import_command(name: str) -> Callable[..., None]:

@@ -56,8 +56,10 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
         _put(tree, key, value, replace=True)
     try:
         return convert(tree, TrainArgs, "")
-    except SettingError as error:
-        raise UserError(f"{places.get(error.key, path or 'command line')}: {error}") from error
+    except UserError as error:
+        from finetune.config_mistakes import all_mistakes
+
+        raise all_mistakes(error, tree, places, str(path or "command line"), convert) from error
 
 
 def checked_copy(args: TrainArgs) -> TrainArgs:
@@ -176,9 +178,7 @@ def _convert_group(value: dict[str, Any], kind: Any, key: str) -> Any:
     for name, item in value.items():
         dotted = f"{key}.{name}" if key else name
         if name not in kinds:
-            from finetune.config_errors import unknown_key
-
-            raise unknown_key(dotted, name, list(kinds))
+            raise SettingError(key_alone(dotted), "is not a setting")
         # An empty value asks for the default, except where null has a meaning of its own.
         is_empty = _is_null(item) or item == ""
         if not is_empty or NoneType in get_args(kinds[name]):

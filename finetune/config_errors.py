@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from finetune.args import TrainArgs
-from finetune.errors import SettingError, UserError, did_you_mean, key_alone
+from finetune.errors import SettingError, UserError
 
 WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+SEVERAL_NUMBERS = re.compile(r"[\d.e-]+(,(?!0\d)[\d.e-]+)+")
 
 
 def setting_types(group: Any = TrainArgs, prefix: str = "") -> dict[str, Any]:
@@ -29,13 +30,6 @@ def dotted_keys(group: Any = TrainArgs, prefix: str = "") -> Iterator[str]:
     return iter(setting_types(group, prefix))
 
 
-def unknown_key(key: str, name: str, siblings: Sequence[str]) -> SettingError:
-    """`name` is the end of the dotted `key`. It may be right, and only in the wrong group."""
-    elsewhere = [known for known in dotted_keys() if known.rpartition(".")[2] == name]
-    hint = did_you_mean(elsewhere[0] if elsewhere else key, [*dotted_keys(), *siblings])
-    return SettingError(key_alone(key), f"is not a setting.{hint or ' See docs/settings.md.'}")
-
-
 def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
     if is_dataclass(choices[0]):
         example = next(dotted_keys(choices[0], f"{key}."))
@@ -48,6 +42,8 @@ def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
         elif choice is not NoneType:
             wanted.append(WANTED.get(origin, "a group of keys"))
     mend = ". Put quotes around it" if str in choices and isinstance(value, dict) else ""
+    if (int in choices or float in choices) and SEVERAL_NUMBERS.fullmatch(str(value)):
+        mend = ". Only the flags of `finetune sweep` take several values"
     return SettingError(key, f"must be {' or '.join(wanted)}, not {_shown(key, value)}{mend}")
 
 

@@ -28,6 +28,19 @@ def chat(
     """Talk with a model, a line for each message. docs/inference.md explains every option.
 
     PATH is a run folder, a checkpoint, a model folder or a Hub id.
+
+    Args:
+        system: a system prompt, in place of the run's.
+        tools: a JSON list of tools, or data whose first row has some.
+        compare: run the base model too.
+        base: the base model, if it has moved.
+        base_dtype: float8 or nf4, to fit a smaller card.
+        max_tokens: the longest answer.
+        temperature: 0 takes the likeliest token.
+        top_p: sample among the likeliest tokens that add up to this share.
+
+    Example:
+        finetune chat runs/tickets --compare
     """
     require_known(settings, MODEL_SETTINGS, chat.__annotations__)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -42,6 +42,9 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
         dump: a file to write every training sample to.
         gpu_gib: estimate memory for a bf16 GPU of this size, and not for this machine.
         gpus: how many ranks the run will have; by default, the fewest that `parallel` allows.
+
+    Example:
+        finetune check config.yaml --gpu_gib 24
     """
     require(0 <= gpu_gib <= MAX_GPU_GIB, "--gpu_gib", f"must be above 0 and at most {MAX_GPU_GIB:,}")
     require(gpus is None or 0 < gpus <= MAX_RANKS, "--gpus", f"must be above 0 and at most {MAX_RANKS:,}")

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 from finetune.config import BOOLEANS, Unquoted, convert
@@ -22,9 +23,9 @@ def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | No
     """Each value is converted as its parameter's annotation says. `**settings` get the typed text."""
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or argv == ["-h"]:
-        from finetune.commands.help import show_help
+        from finetune.commands.help import help_text
 
-        show_help(command, name)
+        print(help_text(Path(inspect.getfile(command)), command.__name__, name))
         sys.exit(0)
     try:
         with ending_at_once(), surviving_lost_output(is_log=False):
@@ -60,8 +61,8 @@ def _end_ranks(message: str | None) -> None:
 
 
 def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArguments:
-    """Fire only writes the help. As a parser it would read users' text as Python, and complain of
-    leftover words after the command has run: hours later, for training.
+    """Not fire's parser, which reads users' text as Python, and complains of leftover words after the
+    command has run: hours later, for training.
     """
     parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
     kinds = {parameter.name: parameter.annotation for parameter in parameters}
@@ -106,7 +107,7 @@ def _split(
 
 
 def _long_form(word: str, options: list[str]) -> str:
-    """`-x` stands for the only option that starts with x, as the help offers."""
+    """`-x` stands for the only option that starts with x."""
     meant = [name for name in options if word == f"-{name[0]}"]
     # `--base_dtype` does not take `-b` away from `--base`.
     meant = [name for name in meant if name.rpartition("_")[0] not in options]

@@ -10,7 +10,14 @@ from finetune.tuning.cross_validation import Train, cross_validate
 
 def command(train: Train) -> Callable[..., None]:
     def cv(config: str, *, folds: int = 5, **overrides: str) -> None:
-        """Hold each fold of the data out in turn, train, and score on it. Any key can be overridden."""
+        """Hold each fold of the data out in turn, train, and score on it. Any key can be overridden.
+
+        Args:
+            folds: how many parts the data is dealt into.
+
+        Example:
+            finetune cv config.yaml --folds 5
+        """
         join_ranks()
         with together():
             args = load_config(config, overrides)

@@ -43,6 +43,23 @@ def eval(
     """Score a model on --data FILE, or on its run's eval data. docs/inference.md explains every option.
 
     PATH is a run folder, a checkpoint, a model folder or a Hub id.
+
+    Args:
+        data: the rows to score on.
+        generate: also answer each prompt, and mark the answer.
+        show: print so many answers, or the wrong ones.
+        limit: answer only the first so many.
+        out: a new file for the scores and the answers.
+        compare: run the base model too.
+        base: the base model, if it has moved.
+        base_dtype: float8 or nf4, to fit a smaller card.
+        max_tokens: the longest answer.
+        batch_size: prompts answered at once.
+        pp_degree: ranks that the layers are split over.
+        kind: how answers are marked.
+
+    Example:
+        finetune eval runs/tickets --show wrong --out answers.csv
     """
     require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
     require(show == "wrong" or show >= 0, "--show", "must be at least 0, or `wrong`")

@@ -45,6 +45,25 @@ def generate(
 
     PATH is a run folder, a checkpoint, a model folder or a Hub id. A diffusion model writes images or
     videos to the folder --out, and has the options in docs/diffusion.md.
+
+    Args:
+        prompt: one user message.
+        prompts: a file of prompts.
+        out: a new file for the answers.
+        system: a system prompt, in place of the run's.
+        tools: a JSON list of tools, or data whose first row has some.
+        raw: continue the text, with no chat template.
+        compare: run the base model too.
+        base: the base model, if it has moved.
+        base_dtype: float8 or nf4, to fit a smaller card.
+        max_tokens: the longest answer.
+        temperature: 0 takes the likeliest token.
+        top_p: sample among the likeliest tokens that add up to this share.
+        batch_size: prompts answered at once.
+        pp_degree: ranks that the layers are split over.
+
+    Example:
+        finetune generate runs/tickets --prompt "My card has not arrived"
     """
     arguments = dict(locals())
     if _is_diffusion(path):

@@ -11,7 +11,11 @@ MAX_RUNS = 100
 
 
 def report(*run_dirs: str, out: str = "") -> None:
-    """Draw one or more runs on a page: report.html in the first folder, or --out FILE."""
+    """Draw one or more runs on a page: report.html in the first folder, or --out FILE.
+
+    Example:
+        finetune report runs/first runs/second --out both.html
+    """
     runs = [run for given in run_dirs for run in _runs_in(Path(given).expanduser())]
     require(0 < len(runs) <= MAX_RUNS, "finetune report", f"takes from 1 to {MAX_RUNS} runs")
     path = (Path(out) if out else Path(run_dirs[0], "report.html")).expanduser()

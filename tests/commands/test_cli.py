@@ -89,6 +89,6 @@ def test_good_settings_load_no_help_and_no_words_for_mistakes():
         "import sys; from finetune.commands.cli import run_command; from finetune.config import load_config\n"
         "def command(config: str, **overrides: str): load_config(config, overrides)\n"
         "run_command(command, 'command')\n"
-        "assert not {'fire', 'finetune.commands.help', 'finetune.config_errors'} & set(sys.modules)"
+        "assert not {'finetune.commands.help', 'finetune.config_errors'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, TINY_CONFIG, "--optim.lr", "1e-3"], cwd=REPO, check=True)

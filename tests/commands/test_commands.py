@@ -1,18 +1,22 @@
 """The installed package, used from outside the checkout."""
 
+import inspect
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from typing import Literal, get_args, get_origin
 
 import pytest
 
-from finetune.__main__ import main
+from finetune.__main__ import COMMANDS, _import_command, main
 from finetune.args import TrainArgs
-from finetune.commands.cli import run_command
+from finetune.commands.cli import _parse, run_command
 from finetune.config import load_config
 from finetune.config_errors import dotted_keys
 from finetune.data.args import DataArgs
@@ -81,29 +85,45 @@ def help_of(name, monkeypatch, capsys):
     with pytest.raises(SystemExit) as stop:
         main()
     assert stop.value.code == 0
-    return capsys.readouterr().err
+    return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["train", "check", "cv"])
-def test_the_help_lists_every_setting_with_a_default_that_can_be_typed(monkeypatch, capsys, name):
-    own, settings = help_of(name, monkeypatch, capsys).split("SETTINGS")
-    assert f"finetune {name}" in own and "CONFIG" in own
-    listed = re.findall(r"^  --([\w.]+) .*?\(default:\s+(.*?)\)$", settings, re.MULTILINE | re.DOTALL)
-    assert sorted(key for key, _ in listed) == sorted(dotted_keys())
-    assert load_config(None, {key: default.strip('"') for key, default in listed}) == TrainArgs()
+def test_the_help_lists_every_setting_with_a_default_that_can_be_typed(monkeypatch, capsys):
+    text = help_of("train", monkeypatch, capsys)
+    assert "Usage: finetune train CONFIG" in text
+    assert re.findall(r"^  --([\w.]+)", text, re.MULTILINE) == list(dotted_keys())
+    defaults = dict(re.findall(r"^  --([\w.]+) .*\(default: (.*)\)$", text, re.MULTILINE))
+    assert len(defaults) > 40 and load_config(None, defaults) == TrainArgs()
 
 
-def test_other_commands_list_only_their_own_options(monkeypatch, capsys):
-    text = help_of("generate", monkeypatch, capsys)
-    assert "--max_tokens" in text and "--optim.lr" not in text
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_help_has_a_command_s_real_options_and_an_example_that_it_takes(monkeypatch, capsys, name):
+    text = help_of(name, monkeypatch, capsys)
+    signature = inspect.signature(_import_command(name))
+    assert ("--optim.lr X" in text) == ("overrides" in signature.parameters)
+    for option in signature.parameters.values():
+        if option.default is not option.empty:
+            line = re.search(rf"^  --{option.name}\b.*", text, re.MULTILINE)[0]
+            assert not option.default or f"(default: {json.dumps(option.default).strip(chr(34))})" in line
+            if get_origin(option.annotation) is Literal:
+                assert "|".join(get_args(option.annotation)) in line
+    for example in text.split("Example:\n")[1].splitlines():
+        program, command, *words = shlex.split(example)
+        assert (program, command) == ("finetune", name)
+        assert _parse(signature, words).arguments.get("overrides", {}).keys() <= set(dotted_keys())
 
 
-def test_the_list_of_commands_loads_no_library():
+def test_help_and_version_load_no_pytorch():
     program = (
-        "import sys; from finetune.__main__ import main; main()\n"
-        "assert not {'torch', 'fire', 'simple_parsing'} & set(sys.modules)"
+        "import sys, contextlib; from finetune.__main__ import COMMANDS, main\n"
+        "for words in [['--version'], ['--help'], *([name, '--help'] for name in COMMANDS)]:\n"
+        "    sys.argv[1:] = words\n"
+        "    with contextlib.suppress(SystemExit): main()\n"
+        "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", program, "--help"], cwd=REPO, check=True)
+    shown = subprocess.check_output([sys.executable, "-c", program], cwd=REPO, text=True)
+    version = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["version"]
+    assert shown.startswith(f"lean-finetune {version}\n") and shown.count("Example:") == len(COMMANDS)
 
 
 def test_imports_point_one_way():
