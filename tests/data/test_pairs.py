@@ -18,6 +18,7 @@ from finetune.data.loader import steps_of
 from finetune.data.order import Packer
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
+from finetune.fallback.rows import cut, in_rows
 from finetune.inference.prompts import PromptEncoder
 from tests.data.test_support import chat, load_file, tokenizer, write
 from tests.family_tokenizers import write_family_tokenizer
@@ -58,7 +59,7 @@ def test_every_form_gives_the_same_pair_and_the_same_prompt(tmp_path):
     forms = [
         PLAIN,
         {"system": "", "question": "Capital?", "chosen": "Lima", "rejected": "Quito"},
-        PLAIN | {"output": "Cusco", "reasoning": "The first is right."},
+        PLAIN | {"output": "Cusco", "reasoning": "The first is right.", "label": 0},
         {"prompt": "Capital?", "chosen": GOOD, "rejected": BAD, "messages": GOOD, "score_chosen": 8},
         {"chosen": GOOD, "rejected": BAD, "messages": GOOD},
         {"chosen": json.dumps(GOOD), "rejected": json.dumps(BAD)},
@@ -138,6 +139,7 @@ def test_a_call_that_both_sides_make_is_part_of_the_prompt(tmp_path):
         ({"chosen": "Lima", "rejected": "Quito"}, {}, "The row has no prompt"),
         ({"ask": "Capital?", "chosen": "Lima", "rejected": "Quito"}, {}, "`data.columns: {prompt: ask}`"),
         ({"chosen": GOOD, "rejected": chat("River?", "Quito")["messages"]}, {}, "part before an answer"),
+        ({"prompt": "Other?", "chosen": GOOD, "rejected": BAD}, {}, "does not hold the row's prompt"),
         ({"chosen": TURNS, "rejected": TURNS[:2]}, {}, "only carries the other on"),
         ({"prompt": "Q", "good": "A", "rejected": "B"}, {"columns": {"chosen": "god"}}, "{chosen: good}"),
         (PLAIN, {"columns": {"chosen": "better"}}, "which no row uses"),
@@ -172,8 +174,8 @@ def test_long_and_identical_pairs(tmp_path):
 
     datasets = load(tmp_path, rows, seq_len=prompt + 20, too_long="truncate")
     [source] = datasets.train
-    cut = [["x" * 16, "Quito" + END], ["x" * 11, "y" * 11]]
-    assert [answers_of(pair) for pair in pairs_of(source)[1:]] == cut
+    shortened = [["x" * 16, "Quito" + END], ["x" * 11, "y" * 11]]
+    assert [answers_of(pair) for pair in pairs_of(source)[1:]] == shortened
     assert source.targets.tolist() == [11, 22, 22]
     for line in (r"left out \(line 2\).*identical", r"dropped \(line 5\).*identical", r"dropped \(line 6\)"):
         assert re.search(line, datasets.summary())
@@ -246,6 +248,20 @@ def test_steps_hold_the_same_whole_pairs_however_they_are_cut(tmp_path, loss):
     assert all(plan == plans[0] for plan in plans) and sum(map(len, plans[0])) == 44
     assert computed[0] < sources[0].sizes.sum() < computed[-1]
     assert computed[-1] == sum(len(tokens) - 1 for id in sum(plans[0], []) for tokens, _ in by_id[id].samples)
+
+
+def test_a_model_that_cannot_share_gets_whole_pairs_in_plain_rows(tmp_path):
+    args = pair_args(tmp_path, random_pairs(20), seq_len=128)
+    sources = load_datasets(args, tokenizer()).train
+    by_id = {pair.id: pair for pair in pairs_of(sources[0])}
+    [step] = steps_of(Packer(sources, 128, 0, 1), args, 99, can_share=False)
+    batches = cut(step.batches, 128, packed_width=0)
+    assert sum(len(batch.x) for batch in batches) == step.tokens
+    for batch in batches:
+        assert_is_right(batch, [by_id[id] for id in batch.pairs.ids], "dpo")
+        rows = in_rows(batch, packed_width=0)
+        assert rows.tokens.size <= 128 or len(batch.pairs.ids) == 1
+        assert rows.tokens.flat[rows.places].tolist() == batch.x[batch.rows].tolist()
 
 
 def assert_is_right(batch, pairs, loss):

@@ -29,10 +29,10 @@ class Fields:
                 self.names[meaning] = chosen
                 self.mapped.add(meaning)
         self.answer_is_named = "completion" in self.mapped or PAIR_SIDE in row
-        if PAIR_SIDE in row:  # any other answer is a third one, and reasoning may be a judge's
+        if PAIR_SIDE in row:  # any other answer is a third one; reasoning and a label may be a judge's
             self.names["completion"] = [PAIR_SIDE]
-            if "reasoning" not in self.mapped:
-                self.names.pop("reasoning", None)
+            for meaning in {"reasoning", "label"} - self.mapped:
+                self.names.pop(meaning, None)
 
     def has(self, meaning: str) -> bool:
         return any(not is_blank(self.row[name]) for name in self.names.get(meaning, ()))

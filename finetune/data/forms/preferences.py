@@ -1,5 +1,6 @@
 """A row with a better and a worse answer. Each side is read as a supervised row, in any of its forms."""
 
+from itertools import takewhile
 from typing import Any
 
 from finetune.data.forms.advice import with_advice
@@ -88,7 +89,10 @@ def _require_pair(row: Any, columns: Columns, notes: set[str]) -> None:
         names = [f"`{name[:40]}`" for name in row] if isinstance(row, dict) else []
         has_fields = bool(names) and all(_name_of(side, row, columns) for side in SIDES)
         if has_fields:
-            raise RowError("The row's `chosen` and `rejected` hold no answers. Fill or remove it.")
+            raise RowError(
+                "The row's `chosen` and `rejected` hold no answers: they are empty, or say yes or no of "
+                'another field. If they are answers, set `data.columns: {completion: ""}`.'
+            )
         raise Unclear(NO_PAIR, "", "", [], f"it has {', '.join(names[:12]) or 'no fields'}")
     for side in SIDES:
         if fold(_name_of(side, row, columns)) == fold(columns.get(side, "")):
@@ -110,20 +114,34 @@ def _read(
         is_copy = meaning == "messages" and _is_a_side_again(value, answers["chosen"])
         if meaning not in SIDES and not is_copy:
             rest[name] = value
-    if wording.template and _holds_its_prompt(answers[side], columns):
+    if wording.template and _own_opening(answers[side], columns):
         notes.add(NO_TEMPLATE)
         wording = wording._replace(template="")
     trained, hashed = read_worded(rest | {PAIR_SIDE: answers[side]}, columns, SETTING, notes, wording)
     assert isinstance(trained, Conversation) and isinstance(hashed, Conversation)
+    opening = _opening(trained)
+    if len(opening) > 1 and _own_opening(answers[side], columns) not in ([], opening):
+        raise RowError(
+            f"The {side} answer is a whole conversation, which does not hold the row's prompt. "
+            'Make the two agree, or leave the prompt out with `data.columns: {prompt: ""}`.'
+        )
     return trained, hashed
 
 
-def _holds_its_prompt(answer: Any, columns: Columns) -> bool:
+def _opening(conversation: Conversation) -> list[str]:
+    """What the user says before the first reply."""
+    unanswered = takewhile(lambda message: message["role"] != "assistant", conversation.messages)
+    return [message["content"] for message in unanswered if message["role"] == "user"]
+
+
+def _own_opening(answer: Any, columns: Columns) -> list[str]:
+    """Nothing, unless the answer is a whole conversation."""
     try:
-        normalise({"prompt": "", PAIR_SIDE: answer}, columns, SETTING, set())
+        alone = normalise({PAIR_SIDE: answer}, columns, SETTING, set())
     except RowError:
-        return False
-    return True
+        return []
+    assert isinstance(alone, Conversation)
+    return _opening(alone)
 
 
 def _is_a_side_again(messages: Any, chosen: Any) -> bool:
