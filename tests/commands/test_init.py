@@ -193,10 +193,7 @@ def test_a_warning_about_the_length_gives_settings_that_end_it(rows, settings, w
 def test_training_warns_of_its_length_and_of_a_loss_that_rose(caplog):
     run_training(tiny_args("fine"))
     assert "The run sees only" in caplog.text and "rose" not in caplog.text
-    unlike = {
-        "data.eval_instruct_data": write_chats("unlike.jsonl", [("Why?", "QZXJ" * 20)]),
-        "max_steps": 10,
-    }
+    unlike = {"max_steps": 10, "data.instruct_data": write_chats("same.jsonl", [("Why?", "a" * 50)])}
     losses = read_metrics(run_training(tiny_args("worse", unlike)), "eval_loss", "eval")
     assert losses[-1] > losses[0] and "The eval loss rose" in caplog.text
 
