@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from finetune.args import MAX_COUNT, require
@@ -57,8 +57,8 @@ def evaluate(
         if with_input and exam.rows:
             exam.add_input(folder)
         if origin.run_dir and origin.checkpoint and get_rank() == 0:
-            with suppress(OSError):  # a live run may have pruned the checkpoint
-                ties = ties_of(origin.checkpoint, [folder / file for each in sources for file in each.files])
+            files = [folder / file for source in sources for file in source.files]
+            ties = ties_of(origin.checkpoint, origin.record.get("run_id"), files)
     require_same_inputs(len(exam.rows))
     _require_fit(session, sources)
 
@@ -73,11 +73,10 @@ def evaluate(
             result[name] |= exam.mark(name, session.answer(runner, exam.prompts, sampling))
         del runner  # one model is in memory at a time
 
-    options = {key: value for key, value in settings.items() if key not in (*PLACES, "cache_dir")}
     result |= {
         "step": origin.record.get("step"),
         "data": [{"name": source.name, "rows": len(source.rows)} for source in sources],
-        "options": options | _options_given(session, limit=limit, max_tokens=max_tokens),
+        "options": _telling_options(session, {**settings, "limit": limit, "max_tokens": max_tokens}),
         **facts,
         "replies": exam.rows,
     }
@@ -86,11 +85,15 @@ def evaluate(
     return result
 
 
-def _options_given(session: Session, **options: Any) -> dict[str, str]:
-    """Those that change what the scores mean."""
-    options["base_dtype"] = session.base_dtype
-    options["base"] = session.saved.is_base_given and session.saved.base_name
-    return {key: str(value) for key, value in options.items() if value}
+def _telling_options(session: Session, given: dict[str, Any]) -> dict[str, str]:
+    """Those that change what the scores mean. They may go on a model card, so they name no folder."""
+    options = {key: value for key, value in given.items() if key not in (*PLACES, "cache_dir")}
+    options["base_dtype"] = session.base_dtype or None
+    if session.saved.is_base_given:
+        options["base"] = Path(session.saved.base_name).name
+    if "chat_template" in options:
+        options["chat_template"] = Path(options["chat_template"]).name
+    return {key: str(value) for key, value in options.items() if value is not None}
 
 
 def _require_fit(session: Session, sources: list[Source]) -> None:

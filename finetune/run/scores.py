@@ -8,7 +8,7 @@ from typing import Any
 from finetune.drafts import whole_text_file
 from finetune.errors import UserError
 from finetune.run.manifest import MANIFEST, checksum
-from finetune.run.read_back import MALFORMED, MAX_JSON_BYTES
+from finetune.run.read_back import MALFORMED, MAX_JSON_BYTES, Damaged, read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +22,21 @@ class StaleScores(UserError):
     """There are scores, but they must not be shown. The message says why."""
 
 
-def ties_of(checkpoint: Path, files: list[Path]) -> dict[str, Any]:
-    """What the scores hold for. The manifest stands for the weights, since it has their checksums."""
-    return {
-        "checkpoint": checkpoint.name,
-        "manifest": checksum(checkpoint / MANIFEST),
-        "files": {str(file): checksum(file) for file in files},
-    }
+def ties_of(checkpoint: Path, run_id: str | None, files: list[Path]) -> dict[str, Any] | None:
+    """What the scores hold for. The manifest stands for the weights, since it has their checksums.
+
+    None if the checkpoint was pruned, or replaced by another run's, since the model was loaded.
+    """
+    try:
+        if read_manifest(checkpoint).run_id != run_id:
+            return None
+        return {
+            "checkpoint": checkpoint.name,
+            "manifest": checksum(checkpoint / MANIFEST),
+            "files": {str(file): checksum(file) for file in files},
+        }
+    except (OSError, Damaged):
+        return None
 
 
 def write_scores(run_dir: Path, result: dict[str, Any], ties: dict[str, Any]) -> None:

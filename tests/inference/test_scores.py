@@ -1,0 +1,253 @@
+"""`eval` on labels and JSON: figures worked out on paper, the CSV file, and the scores in the report."""
+
+import csv
+import errno
+import json
+import shutil
+from collections import Counter
+from html.parser import HTMLParser
+
+import pytest
+
+from finetune.errors import UserError
+from finetune.inference.evaluation import evaluate
+from finetune.inference.json_fields import JsonFields
+from finetune.inference.labels import Labels
+from finetune.inference.sampling import Answer
+from finetune.inference.session import Session
+from finetune.monitoring.shares import share
+from finetune.run.scores import SCORES_FILE
+from tests.inference.test_generate import finetune
+from tests.test_utils import MODEL_PATH, run_training, tiny_args
+
+TRAINED = ["card"] * 2 + ["fee"] * 5 + ["pin"] * 3 + ["loan"] * 2
+# The prompt, the wanted label and the model's answer. Only training has `loan`, and `fee` leads only there.
+TICKETS = [
+    ("lost it", "card", "card"),
+    ("stolen", "card", " CARD"),
+    ("=1+1", "card", "loan"),
+    ("too dear", "fee", "card"),
+    ("<script>é", "pin", "<img src=x>"),
+]
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def answer_with(monkeypatch, texts):
+    def answer(session, runner, prompts, sampling):
+        encode = session.tokenizer.vocabulary.encode
+        return [Answer(number, list(encode(texts[number])), "stop") for number in range(len(prompts))]
+
+    monkeypatch.setattr(Session, "answer", answer)
+
+
+@pytest.fixture(scope="module")
+def trained_project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tickets")
+    write_csv(folder / "train.csv", [("prompt", "answer"), *enumerate(TRAINED)])
+    rows = [(f"00{number}", text, label, "@me") for number, (text, label, _) in enumerate(TICKETS)]
+    write_csv(folder / "test.csv", [("-id", "prompt", "answer", "line"), *rows])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        files = {"data.instruct_data": "train.csv", "data.eval_instruct_data": "test.csv"}
+        run_training(tiny_args("run", files, max_steps=1))
+    return folder
+
+
+@pytest.fixture
+def run(trained_project, tmp_path, monkeypatch):
+    """In a project that has moved, seen from another folder."""
+    answer_with(monkeypatch, [answer for _, _, answer in TICKETS])
+    copy = shutil.copytree(trained_project, tmp_path / "project") / "run"
+    hidden = trained_project.rename(trained_project.with_name("hidden"))
+    yield copy
+    hidden.rename(trained_project)
+
+
+def counts(part):
+    return part["count"], part["of"]
+
+
+def test_intervals_are_wilsons():
+    """As statsmodels' `proportion_confint` gives them."""
+    assert share(25, 33)["interval"] == pytest.approx([0.589754, 0.871705], abs=1e-6)
+    assert share(0, 10)["interval"] == pytest.approx([0, 0.277533], abs=1e-6)
+    assert share(10, 10)["interval"] == pytest.approx([0.722467, 1], abs=1e-6)
+
+
+def test_labels_are_found_and_scored_unasked(run, tmp_path, capsys):
+    finetune("eval", run, "--out", tmp_path / "scores.json")
+    result = json.loads((tmp_path / "scores.json").read_text())
+    tuned = result["tuned"]
+    assert (counts(tuned["accuracy"]), counts(tuned["no_label"])) == ((2, 5), (1, 5))
+    assert tuned["exact_answers"] == {"count": 1, "of": 5}
+    by_label = {name: (counts(of["precision"]), counts(of["recall"])) for name, of in tuned["labels"].items()}
+    assert by_label == {
+        "card": ((2, 3), (2, 3)),
+        "fee": ((0, 0), (0, 1)),
+        "loan": ((0, 1), (0, 0)),
+        "pin": ((0, 0), (0, 1)),
+    }
+    assert [tuple(each.values()) for each in tuned["confusions"]] == [("card", "loan", 1), ("fee", "card", 1)]
+    assert (result["majority_baseline"]["label"], counts(result["majority_baseline"])) == ("fee", (1, 5))
+    assert [row["prompt"] for row in result["replies"]] == [text for text, _, _ in TICKETS]
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Accuracy 2/5 (40%) 2/5 (40%) 95% interval 12-77% 12-77%" in printed
+
+    finetune("eval", run, "--show", "wrong", "--compare", "false")
+    lines = capsys.readouterr().out.splitlines()
+    assert [line[10:] for line in lines if line.startswith("Prompt:")] == ["=1+1", "too dear", "<script>é"]
+    assert "Mistake:  no label (test.csv, line 6)" in lines
+
+
+def test_answers_are_not_asked_for_if_declined_or_slow(run, monkeypatch, capsys, caplog):
+    finetune("eval", run, "--generate", "false", "--compare", "false")
+    assert "add --generate" not in caplog.text
+    monkeypatch.setattr("finetune.inference.exam.QUICK_REPLIES", 4)
+    finetune("eval", run, "--compare", "false")
+    assert "add --generate" in caplog.text
+    assert "Accuracy" not in capsys.readouterr().out
+    for options in (["--limit", 1], ["--out", "x.csv"]):
+        with pytest.raises(UserError, match="is needed for"):
+            finetune("eval", run, "--generate", "false", *options)
+
+
+def test_a_loaded_model_is_scored_in_silence(run, monkeypatch, capsys):
+    session = Session(str(run), "", False, 1, "", {})
+    tuned = session.load("tuned")
+    monkeypatch.delattr(Session, "load")
+    assert evaluate(session, str(run.parent / "train.csv"), tuned=tuned, limit=5)["trained_on"] == 12
+
+    (run.parent / "train.csv").unlink()  # five rows alone show no small set of labels
+    assert evaluate(session, tuned=tuned, generate=True)["kind"] == "text"
+    baseline = evaluate(session, tuned=tuned, kind="labels")["majority_baseline"]
+    assert (baseline["label"], baseline["commonest_in"]) == ("card", "the scored rows")
+    assert capsys.readouterr().out == ""
+
+
+def test_spellings_of_a_label_are_one_and_a_cut_off_answer_is_none(caplog):
+    labels = Labels(["top  up", "Top up", "fee"], Counter({"Top up": 2, "top up": 1, "fee": 2}))
+    scores, mistakes = labels.score(["TOP UP", "top_up", "fee"], [True, True, False])
+    assert mistakes == ["", "no label", "no label"]
+    assert list(scores["labels"]) == ["Top up", "fee"]
+    assert labels.baseline()["label"] == "Top up"
+    assert "`top up` as `Top up`" in caplog.text
+
+
+ORDER = '{"to": {"city": "Oslo"}, "items": [{"n": 1}, {"n": 2}]}'
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "mistake"),
+    [
+        ('{"items":[{"n":1.0},{"n":2}],"to":{"city":"Oslo"}}', ORDER, ""),
+        (ORDER.replace("1", "true"), ORDER, "wrong items[].n"),
+        ('{"to": {"city": "Oslo"}, "items": [{"n": 2}, {"n": 1}]}', ORDER, "wrong items[].n"),
+        (ORDER.replace('"city"', '"town"'), ORDER, "wrong to.city, to.town"),
+        ('{"a.b": 1}', '{"a": {"b": 1}}', "wrong a.b"),
+        ("{}", '{"a": null}', "wrong a, {}"),
+        ('{"a": {}}', '{"a": []}', "wrong a[], a"),
+        (ORDER.replace("1", "NaN"), ORDER, "not JSON"),
+        (f"```json\n{ORDER}\n```", ORDER, "not JSON"),
+        (f"```\n{ORDER}```", f"```json\n{ORDER}\n```", ""),
+        pytest.param("[" * 10**5, ORDER, "not JSON", id="deep"),
+    ],
+)
+def test_what_is_wrong_in_json(answer, reply, mistake):
+    assert JsonFields([reply]).score([answer], [True])[1] == [mistake]
+
+
+def test_json_fields_and_rows_that_share_a_line(tmp_path, monkeypatch):
+    rows = [{"id": number, "prompt": "Order", "completion": ORDER} for number in range(4)]
+    rows.insert(1, {"id": "too long", "prompt": "Order " * 200, "completion": ORDER})
+    (tmp_path / "orders.json").write_text(json.dumps(rows))
+    answer_with(monkeypatch, [ORDER, ORDER.replace(" ", ""), ORDER.replace("Oslo", "Rome"), ORDER[:-1]])
+    options = [MODEL_PATH, "--data", tmp_path / "orders.json", "--seq_len", 128, "--out"]
+    finetune("eval", *options, tmp_path / "scores.json")
+    tuned = json.loads((tmp_path / "scores.json").read_text())["tuned"]
+    assert (counts(tuned["accuracy"]), counts(tuned["parses"])) == ((2, 4), (3, 4))
+    assert {name: counts(of) for name, of in tuned["fields"].items()} == {
+        "to.city": (2, 4),
+        "items[].n": (3, 4),
+    }
+    finetune("eval", *options, tmp_path / "answers.csv")
+    written = [(row["id"], row["mistake"]) for row in read_csv(tmp_path / "answers.csv")]
+    assert written == [("0", ""), ("1", ""), ("2", "wrong to.city"), ("3", "not JSON")]
+
+
+def test_csv_keeps_other_columns_and_runs_no_formula(run, tmp_path, monkeypatch):
+    answer_with(monkeypatch, ["card", "-1.5", " +cmd|x", '"a",\r\nb', "😀" * 20_000])
+    finetune("eval", run, "--compare", "false", "--out", tmp_path / "answers.CSV")
+    assert (tmp_path / "answers.CSV").read_bytes().startswith(b'\xef\xbb\xbf"\'-id",')
+    rows = read_csv(tmp_path / "answers.CSV")
+    assert rows[2] == {
+        "'-id": "002",
+        "input line": "'@me",
+        "prompt": "'=1+1",
+        "expected": "card",
+        "answer": "' +cmd|x",
+        "right": "false",
+        "mistake": "no label",
+        "source": "test.csv",
+        "line": "4",
+    }
+    assert [rows[index]["answer"] for index in (1, 3, 4)] == ["-1.5", '"a",\nb', "😀" * 16_000 + " ..."]
+
+
+def report_text(run):
+    finetune("report", run)
+    texts = []
+    tags = set()
+    parser = HTMLParser()
+    parser.handle_data = texts.append
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.feed((run / "report.html").read_text())
+    assert not tags & {"script", "img"}
+    return "|".join(texts)
+
+
+def test_the_report_shows_scores_only_while_they_hold(run, monkeypatch):
+    assert "Not scored yet" in report_text(run)
+    finetune("eval", run, "--compare", "false")
+    page = report_text(run)
+    assert "Step 1, on 5 rows of test.csv." in page
+    assert "Accuracy|2/5 (40%)" in page
+    assert "<script>é|pin|<img src=x>|no label|test.csv:6" in page
+
+    manifest = run / "checkpoints/checkpoint_000001/state/manifest.json"
+    for file, change, reason in [
+        (run.parent / "test.csv", ("fee", "pin"), "test.csv before it was changed"),
+        (manifest, ('"run_id": "', '"run_id": "new'), "an earlier checkpoint_000001"),
+        (run / SCORES_FILE, ('"version": 1', '"version": 2'), "a newer release"),
+        (run / SCORES_FILE, ('"recall"', '"other"'), "cannot be read"),
+    ]:
+        before = file.read_bytes()
+        file.write_text(file.read_text().replace(*change))
+        page = report_text(run)
+        assert reason in page
+        assert "Accuracy" not in page
+        file.write_bytes(before)
+
+    monkeypatch.chdir(run.parent)
+    files = {"data.instruct_data": "train.csv", "data.eval_instruct_data": "test.csv"}
+    run_training(tiny_args("run", files, max_steps=2))
+    assert "are of checkpoint_000001, not of checkpoint_000002" in report_text(run)
+
+
+def test_a_read_only_run_is_scored(run, monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("finetune.drafts.scratch_beside", refuse)  # root ignores permissions
+    finetune("eval", run, "--compare", "false")
+    assert "2/5 (40%)" in capsys.readouterr().out
+    assert not (run / SCORES_FILE).exists()
