@@ -78,6 +78,9 @@ def _parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundAr
     for name in bound.arguments.keys() & kinds:
         if not isinstance(bound.arguments[name], tuple):  # `*words` stay text
             bound.arguments[name] = convert(Unquoted(bound.arguments[name]), kinds[name], f"--{name}")
+    for name, kind in kinds.items():
+        if kind == bool | None:  # a switch that was not typed is left to the command to decide
+            bound.arguments.setdefault(name, None)
     for name in bound.arguments.keys() & {"out", "dump"}:
         if "://" in bound.arguments[name]:
             raise UserError(f"`{name}` is a URL. Write to a local path, and then copy that")

@@ -27,7 +27,7 @@ def eval(
     path: str,
     *,
     data: str = "",
-    generate: bool | None = None,
+    generate: bool | None = False,  # None if the command line leaves it out
     show: int | Literal["wrong"] = 0,
     limit: int | None = None,
     out: str = "",
@@ -64,9 +64,6 @@ def eval(
     require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
     require(show == "wrong" or show >= 0, "--show", "must be at least 0, or `wrong`")
     is_csv = Path(out).suffix.lower() == ".csv"
-    require(
-        generate is not False or not is_csv, "--generate", "is needed for a CSV file, which lists answers"
-    )
 
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
     if out:
@@ -85,12 +82,13 @@ def eval(
     )
 
     _show_replies(result["replies"], show, session.names)
-    _show_table(summary_table(result))
+    for table in detail_tables(result):
+        say(table.title)
+        _show_table(table)
+        say("")
+    _show_table(summary_table(result))  # last, so that it stays on the screen
     for remark in remarks(result):
         say(remark)
-    for table in detail_tables(result):
-        say(f"\n{table.title}")
-        _show_table(table)
     if is_csv:
         from finetune.inference.answer_table import as_csv
 

@@ -50,8 +50,12 @@ class Labels:
         """The accuracy of always giving the label that training saw most often."""
         counts = self.trained or Counter(self.wanted)
         label = max(sorted(counts), key=counts.__getitem__)
-        chosen_on = "the training data" if self.trained else "the scored rows"
-        return {"label": label, "commonest_in": chosen_on} | share(self.wanted.count(label), len(self.wanted))
+        wanted = Counter(self.wanted)
+        return share(wanted[label], wanted.total()) | {
+            "label": label,
+            "commonest_in": "the training data" if self.trained else "the scored rows",
+            "best_single_label": share(max(wanted.values()), wanted.total()),  # chosen with hindsight
+        }
 
     def score(self, answers: list[str], are_whole: list[bool]) -> tuple[dict[str, Any], list[str]]:
         """Also gives each answer's mistake, or "". An answer that was cut off is no label."""

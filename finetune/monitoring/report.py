@@ -42,13 +42,19 @@ def page(runs: list[Path]) -> str:
     curves = {title: [_curve(run, *source) for run in runs] for title, source in CHARTS.items()}
 
     parts = [HEAD, f"<style>{STYLE}{SCORE_STYLE}{colours}</style><h1>Training report</h1>"]
-    overview = map(_overview_row, names, records, curves["Loss"], curves["Eval loss"])
-    parts.append(_table(("Run", "Steps", "First eval loss", "Lowest", "Last"), overview))
+    scores = [score_section(run, name, is_open=len(runs) == 1) for name, run in zip(names, runs, strict=True)]
+    header = ["Run", "Steps", "First eval loss", "Lowest", "Last"]
+    overview = list(map(_overview_row, names, records, curves["Loss"], curves["Eval loss"]))
+    if any(accuracy for accuracy, _ in scores):
+        header.append("Right answers")
+        for row, (accuracy, _) in zip(overview, scores, strict=True):
+            row.append(f"<b>{accuracy}</b>")
+    parts.append(_table(header, overview))
     parts.append("<main>")
     parts += [f"<div><h2>{title}</h2>{chart(of_runs)}</div>" for title, of_runs in curves.items()]
     parts.append("</main>")
     parts.append("<h2>Scores</h2>")
-    parts += [score_section(run, name, is_open=len(runs) == 1) for name, run in zip(names, runs, strict=True)]
+    parts += [section for _, section in scores]
     parts.append("<h2>Data and set-up</h2>")
     for name, run in zip(names, runs, strict=True):
         file = run / SUMMARY_FILE

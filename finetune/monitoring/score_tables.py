@@ -15,6 +15,7 @@ COUNTS = {
     "exact_calls": "Exact tool calls",
     "cut_off": "Cut off",
 }
+INTERVAL = "95% interval"
 WITH_INTERVAL = ("accuracy", "exact_answers", "right_calls", "exact_calls")
 FAULTS = ("no_label", "cut_off")  # shown only if there are any
 
@@ -35,7 +36,7 @@ def summary_table(result: dict[str, Any]) -> Table:
         if key in models[0] and not _says_nothing(key, models):
             rows.append([title, *(_count(model[key]) for model in models)])
             if key in WITH_INTERVAL:
-                rows.append(["95% interval", *(_interval(model[key]) for model in models)])
+                rows.append([INTERVAL, *(_interval(model[key]) for model in models)])
     return Table("", ["", *names] if len(names) > 1 else [], rows)
 
 
@@ -46,6 +47,12 @@ def _says_nothing(key: str, models: list[dict[str, Any]]) -> bool:
     if key == "exact_answers" and not is_free_text:
         return all(model[key]["count"] == model["accuracy"]["count"] for model in models)
     return key in FAULTS and not any(model[key]["count"] for model in models)
+
+
+def headline(result: dict[str, Any]) -> str:
+    """The tuned model's accuracy, if it was asked for answers."""
+    accuracy = result["tuned"].get("accuracy")
+    return _count(accuracy) if accuracy else ""
 
 
 def caption(result: dict[str, Any]) -> str:
@@ -66,6 +73,9 @@ def remarks(result: dict[str, Any]) -> list[str]:
             f"Majority baseline: {_count(baseline)}, by always answering {baseline['label']}, "
             f"the commonest label in {baseline['commonest_in']}."
         )
+        best = baseline["best_single_label"]
+        if best["count"] > baseline["count"]:
+            lines.append(f"The commonest label in the scored rows would get {_count(best)}.")
     if result.get("trained_on"):
         lines.append(f"The run trained on {result['trained_on']:,} of these rows, which flatters its scores.")
     return lines
@@ -80,12 +90,12 @@ def detail_tables(result: dict[str, Any]) -> list[Table]:
     tables = [
         Table(
             "Labels, worst first",
-            ["Label", "Precision", "95% interval", "Recall", "95% interval"],
+            ["Label", "Precision", INTERVAL, "Recall", INTERVAL],
             _label_rows(tuned.get("labels", {})),
         ),
         Table(
             "Fields, worst first",
-            ["Field", "Accuracy", "95% interval"],
+            ["Field", "Accuracy", INTERVAL],
             [[name, _count(field), _interval(field)] for name, field in fields],
         ),
         Table("Commonest confusions", ["Expected", "Answered", "Times"], confusions, text_columns=2),

@@ -79,7 +79,7 @@ def counts(part):
 
 def test_intervals_are_wilsons():
     """As statsmodels' `proportion_confint` gives them."""
-    assert share(25, 33)["interval"] == pytest.approx([0.589754, 0.871705], abs=1e-6)
+    assert share(25, 33)["interval"] == pytest.approx([0.589754, 0.871683], abs=1e-6)
     assert share(0, 10)["interval"] == pytest.approx([0, 0.277533], abs=1e-6)
     assert share(10, 10)["interval"] == pytest.approx([0.722467, 1], abs=1e-6)
 
@@ -101,6 +101,7 @@ def test_labels_are_found_and_scored_unasked(run, tmp_path, capsys):
     assert (result["majority_baseline"]["label"], counts(result["majority_baseline"])) == ("fee", (1, 5))
     assert [row["prompt"] for row in result["replies"]] == [text for text, _, _ in TICKETS]
     printed = " ".join(capsys.readouterr().out.split())
+    assert "The commonest label in the scored rows would get 3/5 (60%)." in printed
     assert "Accuracy 2/5 (40%) 2/5 (40%) 95% interval 12-77% 12-77%" in printed
 
     finetune("eval", run, "--show", "wrong", "--compare", "false")
@@ -116,9 +117,8 @@ def test_answers_are_not_asked_for_if_declined_or_slow(run, monkeypatch, capsys,
     finetune("eval", run, "--compare", "false")
     assert "add --generate" in caplog.text
     assert "Accuracy" not in capsys.readouterr().out
-    for options in (["--limit", 1], ["--out", "x.csv"]):
-        with pytest.raises(UserError, match="is needed for"):
-            finetune("eval", run, "--generate", "false", *options)
+    with pytest.raises(UserError, match="is needed for"):
+        finetune("eval", run, "--generate", "false", "--limit", 1)
 
 
 def test_a_loaded_model_is_scored_in_silence(run, monkeypatch, capsys):
