@@ -7,6 +7,9 @@ from functools import partial
 if __name__ == "__main__" and signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports gives no traceback
 
+import finetune  # noqa: F401  (first, as it sets how PyTorch's threads wait)
+
+# isort: split
 import torch
 
 from finetune import parts

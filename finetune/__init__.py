@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING
 
 from finetune.clashes import import_model
 from finetune.errors import UserError
+from finetune.threads import shorten_spinning
 
 if TYPE_CHECKING:
     from finetune.api import Tuned, fit, load
 
 __all__ = ["Tuned", "UserError", "fit", "load"]
 
+shorten_spinning()
 import_model()  # which also keeps the import paths of earlier releases working
 
 
