@@ -51,6 +51,11 @@ def vet_run(args: TrainArgs, total_steps: int, has_eval: bool, ranks: int) -> No
     require(is_in_reach, "profile.steps", f"go past step {total_steps}, the last")
     if args.early_stopping.patience:
         require(has_eval, "early_stopping.patience", "needs eval data. Set `data.eval_fraction`")
+        if args.eval_freq >= total_steps:
+            logger.warning(
+                f"`early_stopping.patience` has no effect, as `eval_freq` is {args.eval_freq} and the run "
+                f"has {total_steps} step(s). Lower `eval_freq`"
+            )
     for warning in unused_settings(args, has_eval, ranks):
         logger.warning(warning)
 

@@ -16,6 +16,8 @@ from finetune.run.manifest import write_atomically
 from finetune.run.read_back import read_record
 from finetune.run.record import Record
 
+ACCURACY = "eval_rewards/accuracies"  # of a run on preference pairs
+
 Train = Callable[[TrainArgs, ExitStack], None]  # `_train`, handed in as train.py lies a floor above
 
 
@@ -52,10 +54,14 @@ def train_and_free(args: TrainArgs, train: Train) -> None:
 
 def score_of(run: Path) -> dict[str, Any]:
     """At its best step if it was stopping early, or else at its last. A loss that is not finite is None."""
-    losses = {row["step"]: row["eval_loss"] for row in read_metrics(run, "eval")}
+    rows = {row["step"]: row for row in read_metrics(run, "eval")}
     marker = run / "checkpoints" / MARKER
-    step = json.loads(marker.read_bytes())["step"] if marker.exists() else max(losses)
-    return {"step": step, "eval_loss": losses[step], "eval_loss_before": losses[min(losses)]}
+    step = json.loads(marker.read_bytes())["step"] if marker.exists() else max(rows)
+    score = {"step": step, "eval_loss": rows[step]["eval_loss"]}
+    score["eval_loss_before"] = rows[min(rows)]["eval_loss"]
+    if ACCURACY in rows[step]:
+        score[ACCURACY] = rows[step][ACCURACY]
+    return score
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

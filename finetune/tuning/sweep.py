@@ -170,19 +170,24 @@ def _summarise(points: list[Point]) -> None:
     results = [_result(point) for point in points]
     failed = [result for result in results if result["eval_loss"] is None]
     scored = [result for result in results if result not in failed]
-    scored.sort(key=lambda result: result["eval_loss"])
+    swept = points[0].values
+    by_accuracy = any(key.startswith("preference.") for key in swept)  # these change what the loss measures
+    scored.sort(key=lambda result: -result[runner.ACCURACY] if by_accuracy else result["eval_loss"])
     best = scored[0] if scored else {}
     runner.write_json(folder / "sweep.json", {"best": best.get("run"), "points": scored + failed})
 
-    rows = [[*points[0].values, "eval loss", "at step"]]
-    for result in scored + failed:
-        cells = ["failed", ""] if result in failed else [f"{result['eval_loss']:.4f}", str(result["step"])]
-        rows.append([*map(spelt, result["settings"].values()), *cells])
+    rows = [[*swept, "pairs ranked rightly" if by_accuracy else "eval loss", "at step"]]
+    for result in scored:
+        score = f"{result[runner.ACCURACY]:.1%}" if by_accuracy else f"{result['eval_loss']:.4f}"
+        rows.append([*map(spelt, result["settings"].values()), score, str(result["step"])])
+    rows += [[*map(spelt, result["settings"].values()), "failed", ""] for result in failed]
     _say_table(rows)
     if not best:
         raise UserError("Every point diverged. Try lower values of `optim.lr`")
+    if "preference.loss" in swept:
+        say("Warning: each loss ranks a pair by its own reward. Compare the runs' answers too")
     before = best["eval_loss_before"]
-    if before is not None and best["eval_loss"] >= before:
+    if not by_accuracy and before is not None and best["eval_loss"] >= before:
         say(f"Warning: no point beats the model that it started from ({before:.4f})")
     say(f"Best: {shlex.quote(str(folder / best['run']))}")
 

@@ -1,6 +1,7 @@
 """A sweep's points against plain runs, and what it refuses before any of them trains."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -13,6 +14,7 @@ from finetune.errors import UserError
 from finetune.run.folder import read_metrics
 from finetune.run.signals import Stopped
 from finetune.tuning.grid import grid_of
+from tests.preference.common import pair_args
 from tests.test_utils import (
     EVAL_DATA_PATH,
     TINY_CONFIG,
@@ -138,6 +140,25 @@ def test_a_sweep_with_no_sound_point_fails(tmp_path):
     with pytest.raises(UserError, match="Every point diverged"):
         sweep(tmp_path, f"--optim.lr {DIVERGES} --seed 0,1 --no_ckpt true")
     assert results(tmp_path)["best"] is None
+
+
+def test_points_whose_losses_differ_in_kind_are_ranked_by_their_pairs(tmp_path, capsys):
+    data = pair_args(tmp_path).data
+    files = f"--data.instruct_data {data.instruct_data} --data.eval_instruct_data {data.eval_instruct_data}"
+    sweep(tmp_path, f"--preference.loss dpo --preference.beta 0.1,1 --seq_len 160 --no_ckpt true {files}")
+    runs = [tmp_path / point["run"] for point in results(tmp_path)["points"]]
+    shares = [read_metrics(run, "eval")[-1]["eval_rewards/accuracies"] for run in runs]
+    table = capsys.readouterr().out.split("pairs ranked rightly")[1]
+    assert re.findall(r"\S+%", table) == [f"{share:.1%}" for share in sorted(shares, reverse=True)]
+
+
+def test_warnings_are_given_once_before_the_first_point(tmp_path, capsys):
+    def stop(args, exit_stack):
+        raise Stopped(signal.SIGINT)
+
+    with pytest.raises(SystemExit):
+        sweep(tmp_path, "--seed 0,1 --early_stopping.patience 1 --eval_freq 50", stop)
+    assert capsys.readouterr().out.count("Warning: `early_stopping.patience` has no effect") == 1
 
 
 def _sweep_on_two_disks(rank, world_size, filename, filename_rpc, root):
