@@ -16,6 +16,7 @@ from finetune.diffusion.base_weights import WEIGHTS, TransformerWeights
 from finetune.diffusion.pipeline import Pipeline
 from finetune.errors import SettingError
 from finetune.records import TrainedWeights
+from model.formats.adapter import stored_rank
 from model.formats.tensor_file import write_json, write_tensors
 
 ADAPTER = "pytorch_lora_weights.safetensors"
@@ -94,8 +95,8 @@ def read_adapter(path: Path, shapes: Mapping[str, torch.Size], scaling: float) -
         raise SettingError("resume.path", f"is {path}, which holds no readable adapter: {error!r}") from error
     for key in OTHER_SCALES:
         require(not config.get(key), "resume.path", f"is an adapter with `{key}`, which is not supported")
+    mend = f"Use its model, `lora.rank: {stored_rank(stored)}`, and its `lora.target_modules`"
     for name in sorted(stored.keys() | shapes.keys()):
         fits = name in stored and stored[name].shape == shapes.get(name)
-        mend = "Use its model, `lora.rank` and `lora.target_modules`"
         require(fits, "resume.path", f"does not fit this run at {name}. {mend}")
     return {name: tensor.float() * (factor if ".lora_B." in name else 1) for name, tensor in stored.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finetune.errors import SettingError
 from model.args import ModelArgs
-from model.formats.adapter import UNREADABLE, AdapterTensors, Misfit
+from model.formats.adapter import UNREADABLE, AdapterTensors, Misfit, stored_rank
 from model.formats.names import peft_name
 from model.formats.native import from_native_rows
 from model.formats.native_adapter import describe_native
@@ -39,14 +39,15 @@ def read_adapter_file(
     except UNREADABLE as error:
         raise SettingError("resume.path", f"is {path}, whose adapter cannot be read: {error!r}") from error
 
+    rank = described.rank or stored_rank(stored)
     if described.token_ids != token_ids:
-        raise _misfit(file, f"trains the tokens {described.token_ids}")
+        raise _misfit(file, rank, f"trains the tokens {described.token_ids}")
     try:
         if is_peft:
             stored = with_our_stacks(stored, model, described.rank)
         adapter = AdapterTensors(stored, shapes, model, partial(peft_name, model=model) if is_peft else str)
     except Misfit as error:
-        raise _misfit(file, str(error)) from error
+        raise _misfit(file, rank, str(error)) from error
 
     tensors = {}
     for name in shapes:
@@ -59,6 +60,6 @@ def read_adapter_file(
     return tensors
 
 
-def _misfit(file: Path, why: str) -> SettingError:
-    keys = "`lora.rank`, `lora.target_modules` and `lora.train_tokens`"
+def _misfit(file: Path, rank: int, why: str) -> SettingError:
+    keys = f"`lora.rank: {rank}`, and its `lora.target_modules` and `lora.train_tokens`"
     return SettingError("resume.path", f"does not fit this run: {file} {why}. Use its model, {keys}")

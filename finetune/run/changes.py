@@ -66,6 +66,19 @@ def refuse_own(changes: dict[str, str], is_strict: bool, has_store: bool) -> Non
     _refuse(changes, is_strict, "run_dir", holds, "Undo the change, choose another folder")
 
 
+def require_same_adapter(args: TrainArgs, record: Record) -> None:
+    """For the run that `resume.path` names. Without `strict` another scaling may pass, but no other rank."""
+    if not (args.lora.enable and record.settings["lora.enable"]):
+        return
+    rank, scaling = record.settings["lora.rank"], record.settings["lora.scaling"]
+    if args.lora.rank != rank or (args.lora.scaling != scaling and args.resume.strict):
+        raise SettingError(
+            "resume.path",
+            f"names an adapter that does not fit this run's rank {args.lora.rank} and scaling "
+            f"{args.lora.scaling}. Set `lora.rank: {rank}` and `lora.scaling: {scaling}`",
+        )
+
+
 def refuse_other(changes: dict[str, str], resume: ResumeArgs, is_lora: bool) -> None:
     """For the run that `resume.path` names. If only its weights are taken, few changes matter."""
     if resume.load == "all":

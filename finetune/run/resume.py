@@ -16,6 +16,7 @@ from finetune.run.changes import (
     changed_settings,
     refuse_other,
     refuse_own,
+    require_same_adapter,
     with_stored_choices,
 )
 from finetune.run.find import Found, find_other, find_unsaved, newest_whole
@@ -109,6 +110,7 @@ class Earlier:
         return any(is_same_place(self.args.resume.path, root + end) for root in roots for end in ends)
 
     def _vet_other(self, record: Record) -> None:
+        require_same_adapter(self.args, record)
         self._refuse_other(changed_settings(self.args, record))
         if self.args.resume.load == "all":
             self._require_same_optimizer(record)
@@ -221,9 +223,16 @@ class Earlier:
         logger.info(f"Resuming after step {record.step} from {found.folder}, with {packs} pack(s) a step")
         before, now = found.record.total_steps, record.total_steps
         if before != now:
-            old = learning_rate(self.args.optim, record.step, before)
-            new = learning_rate(self.args.optim, record.step + 1, now)
+            self._describe_new_schedule(record.step, before, now)
+
+    def _describe_new_schedule(self, step: int, before: int, now: int) -> None:
+        change = f"The run's length changed from {before} to {now} steps"
+        last_rate = f"{learning_rate(self.args.optim, step, before):.3g}"
+        next_rate = f"{learning_rate(self.args.optim, step + 1, now):.3g}"
+        if last_rate == next_rate:
+            logger.info(f"{change}. The learning rate stays at {next_rate}")
+        else:
             logger.warning(
-                f"The run now has {now} steps, not {before}: "
-                f"the learning rate jumps from {old:.3g} to {new:.3g}"
+                f"{change}, so it now follows the schedule of a {now}-step run. "
+                f"The rate was {last_rate} at step {step}, and will be {next_rate} at step {step + 1}"
             )

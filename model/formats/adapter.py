@@ -20,6 +20,11 @@ class Described(NamedTuple):
     rank: int = 0  # if the format states it
 
 
+def stored_rank(stored: Mapping[str, Tensor]) -> int:
+    """A is [rank, inputs]. 0 if the file has none."""
+    return next((len(tensor) for key, tensor in stored.items() if ".lora_A." in key and tensor.ndim == 2), 0)
+
+
 class Misfit(ModelError):
     """The message completes "The file ...". The mend is the caller's to give."""
 

@@ -142,7 +142,7 @@ def test_a_finished_run_says_so_and_can_be_extended(tmp_path, caplog):
         thread.submit(run_training, tiny_args(run, settings)).result()
         assert "finished at step 3" in caplog.text and snapshot(run) == before
         thread.submit(run_training, tiny_args(run, settings, max_steps=5)).result()
-    assert "learning rate jumps" in caplog.text
+    assert "from 3 to 5 steps. The learning rate stays at 0.01" in caplog.text
     whole = run_training(tiny_args(tmp_path / "whole", settings, max_steps=5))
     assert read_metrics(run, "loss") == read_metrics(whole, "loss")
 
@@ -237,9 +237,10 @@ def test_starting_from_another_run(tmp_path):
     for path, load, more, said in (
         (source, "all", {}, "no step is left"),
         (second, "all", {"seed": 5}, "`seed` was 0"),
-        (source, "weights", {"lora.scaling": 1}, "`lora.scaling` was 4"),
-        (source, "weights", {"lora.rank": 2}, "does not fit"),
-        (last / "peft", "weights", {"lora.rank": 2}, "does not fit"),
+        (source, "weights", {"lora.scaling": 1}, "`lora.scaling: 4.0`"),
+        (source, "weights", {"lora.rank": 2}, "Set `lora.rank: 4`"),
+        (last / "peft", "weights", {"lora.rank": 2}, "`lora.rank: 4`"),
+        (plain, "weights", {"lora.rank": 2}, "`lora.rank: 4`"),
         (last / "peft", "weights", {"lora.target_modules": "wq"}, "also holds"),
         (last / "peft", "all", {}, "resume.load: weights"),
         (tmp_path / "absent", "all", {}, "does not exist"),
