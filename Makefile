@@ -11,7 +11,7 @@ demo: .venv/.installed
 	$(BIN)/python train.py example/demo.yaml --run_dir $(DEMO_RUN)
 	$(BIN)/finetune eval $(DEMO_RUN) --show 3
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/older-peft
 	$(BIN)/python -m pytest -q -n 2
 
 # Side by side, as most of their time is spent compiling.
@@ -40,6 +40,10 @@ lint: .venv/.installed-dev
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps trl==1.20.0  # an oracle; requirements-dev.txt has what it needs
 	touch $@
+
+# Beside the pinned one: the tests load our adapters in both.
+.venv/older-peft: | .venv/.installed-dev
+	$(BIN)/pip install --quiet --no-deps --target $@ peft==0.20.0
 
 .venv-lowest/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest

@@ -18,6 +18,7 @@ from finetune.export.peft import export_peft
 from finetune.export.push import Upload
 from finetune.export.tokenizer import add_tokenizer_json
 from finetune.export.verify import Verification
+from finetune.export.vllm import vllm_advice
 from finetune.inference.saved import SavedModel, open_saved
 from finetune.inference.terminal import log_to_stderr, say
 from model.args import ModelError
@@ -101,6 +102,8 @@ def export(
     if gguf:
         logger.info("To run it:")
         say("\n".join(gguf.commands(Path(out).expanduser())))
+    else:
+        logger.info(vllm_advice(Path(out).expanduser(), saved, format))
 
 
 def _open(path: str, base: str, format: str) -> SavedModel:

@@ -48,10 +48,11 @@ def write_hf_weights(folder: Path, saved: SavedModel, dtype_name: str, shard_byt
         from finetune.export.fallback import export_fallback
 
         return export_fallback(folder, saved, dtype_name, shard_bytes)
-    weights = RoundedWeights(saved.tuned_weights(), dtype_name)
+    weights = RoundedWeights(saved, dtype_name)
     dtype = {"torch_dtype": str(weights.dtype).removeprefix("torch.")}
     write_json(folder / "config.json", read_json(folder / "config.json") | dtype)
     write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
+    weights.warn_of_loss()
 
 
 def _bos_and_pad_ids(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:

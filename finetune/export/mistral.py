@@ -30,6 +30,7 @@ def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> None:
         logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
         (folder / "tokenizer.model").unlink(missing_ok=True)  # it would pass for Mistral's v1
 
-    weights = RoundedWeights(saved.tuned_weights(), dtype_name)
+    weights = RoundedWeights(saved, dtype_name)
     write_json(folder / "params.json", params)
     write_native_model(folder / "consolidated.safetensors", weights.stored, weights.read, weights.dtype)
+    weights.warn_of_loss()

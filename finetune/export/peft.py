@@ -1,6 +1,7 @@
 """`--format peft`: the adapter alone."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from finetune.build.hub import as_user_errors
@@ -8,6 +9,7 @@ from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
 from model.formats.peft import read_adapter
+from model.formats.peft_versions import mend_for_every_peft
 from model.formats.tensor_file import write_json
 
 
@@ -31,3 +33,5 @@ def export_peft(folder: Path, saved: SavedModel, rename_base: bool) -> None:
         config["revision"] = commit
     write_json(folder / "adapter_config.json", config)
     shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+    with suppress(UserError):  # an adapter is exported without its base too
+        mend_for_every_peft(folder, saved.base.args)  # earlier releases did not

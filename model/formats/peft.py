@@ -45,8 +45,12 @@ def load_peft(file: Path, model: ModelArgs) -> dict[str, Tensor]:
 
 
 def with_our_stacks(stored: dict[str, Tensor], model: ModelArgs, rank: int) -> dict[str, Tensor]:
-    if not has_fused_stacks(model):
+    if not model.moe:
         return stored
+    if not has_fused_stacks(model):
+        from model.formats.peft_versions import without_idle_down
+
+        return without_idle_down(stored)
     from model.formats.peft_experts import unfolded
 
     return unfolded(stored, model, rank)
@@ -55,7 +59,8 @@ def with_our_stacks(stored: dict[str, Tensor], model: ModelArgs, rank: int) -> d
 def describe_peft(folder: Path, stored: Mapping[str, Tensor], model: ModelArgs) -> Described:
     """Reads adapter_config.json. Like PEFT, it refuses tensors that contradict it."""
     config = read_json(folder / "adapter_config.json")
-    if has_fused_stacks(model):  # the tensors show what these name
+    are_matrices = all(name.endswith(".weight") for name in config.get("target_parameters") or [])
+    if has_fused_stacks(model) or are_matrices:  # the tensors show what these name
         config.pop("target_parameters", None)
     for key, value in config.items():
         if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key):

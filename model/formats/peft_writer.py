@@ -55,3 +55,7 @@ def write_peft(
     write_json(folder / "adapter_config.json", config | more_config)
     path = folder / "adapter_model.safetensors"
     write_stored(path, trained.shapes, trained.read, model, torch.float32, partial(peft_name, model=model))
+    if model.moe or model.is_fallback:
+        from model.formats.peft_versions import mend_for_every_peft
+
+        mend_for_every_peft(folder, model)

@@ -27,11 +27,15 @@ CONFIGS = {
     "gemma2": SHAPE | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.1, "sliding_window": 11},
     "phi": SHAPE,  # its head has a bias
 }
+# Not among those that every test runs.
+OTHERS = {"glm4_moe": SHAPE | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}}
 
 
 def write_model(folder, family, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **CONFIGS[family] | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **(CONFIGS | OTHERS)[family] | changes)
+    )
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             tensor.normal_(mean=float(name.endswith("weight") and tensor.dim() == 1), std=0.15)
