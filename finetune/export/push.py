@@ -20,7 +20,7 @@ from finetune.export.card import CARD
 logger = logging.getLogger(__name__)
 
 # Left from another model, one of these could be loaded in place of the export's own.
-LOADED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*.jinja", "tokenizer.*", "tekken.json")
+LOADED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*.jinja", "tokenizer.*", "*tekken.json")
 
 
 class Upload:
