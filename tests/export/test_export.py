@@ -128,7 +128,7 @@ def test_a_refusal_leaves_nothing_and_overwrites_nothing(tmp_path):
         ([trained("full"), out, "--format", "peft"], "no adapter"),
         ([trained("lora"), out, "--format", "mistral"], "cannot hold this model's .*qk_norm"),
         ([family_folder("llama"), out, "--format", "mistral"], "rope"),
-        ([large, out, "--format", "gguf"], "hf or peft or mistral"),
+        ([large, out, "--format", "onnx"], "hf or peft or mistral"),
         ([large, out, "--dtype", "float16"], "norm.weight is not finite"),
         ([large, large], "already exists"),
         ([large, large / "params.json"], "already exists"),
