@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from model.kernels.flex_attention import lay_out_tuned
 from tests.build.test_speedups import loss_and_gradients
 from tests.model.test_attention import dense_mask, random_forest, written_out
 from tests.model.test_quantised import relative_error
+from tests.preference.common import pair_args
 from tests.test_utils import (
     read_metrics,
     run_training,
@@ -230,6 +232,20 @@ def test_a_quantised_run_is_scored_and_answers_on_quantised_weights(tmp_path, ba
     run_command(eval_command, "eval", [str(run), *options])
     logged = read_metrics(run, "eval_loss", "eval")[-1]
     assert json.loads(out.read_text())["tuned"]["loss"] == pytest.approx(logged, rel=0.005)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora.enable": False}, {"base_dtype": "float8"}])
+def test_pairs_train_on_the_tuned_path_as_on_the_plain_one(tmp_path, caplog, settings):
+    model = write_native_model(tmp_path / "model", std=0.04, **SHAPE)
+    sizes = {"seq_len": 512, "max_steps": 4, "optim.lr": 1e-4, "lora.rank": 16}
+    settings = TUNED | sizes | settings | {"model_id_or_path": model}
+    tuned = run_training(pair_args(tmp_path / "tuned", settings))
+    assert not any("plain path" in warning for warning in logged_warnings(caplog))
+    assert None not in read_metrics(tuned, "wps")  # nothing was compiled after the warm-up
+    assert read_metrics(tuned, "loss")[0] == pytest.approx(math.log(2), abs=0.005)
+    plain = run_training(pair_args(tmp_path / "plain", settings, compile=False))
+    for key in ("loss", "grad_norm", "logps/chosen", "logps/rejected"):
+        assert read_metrics(tuned, key) == pytest.approx(read_metrics(plain, key), rel=0.1, abs=0.01), key
 
 
 def test_diffusion_trains_without_cudnn_and_logs_its_share_of_the_peak(tmp_path):

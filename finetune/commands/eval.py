@@ -17,7 +17,7 @@ from finetune.inference.terminal import say, say_labelled
 from finetune.monitoring.score_tables import Table, detail_tables, remarks, summary_table
 from finetune.ranks.distributed import together
 
-DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long")
+DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long", "preference")
 SHOWN_CHARS = 160
 CELL_CHARS = 50
 SHOWN_ROWS = 15

@@ -63,11 +63,15 @@ def evaluate(
     _require_fit(session, sources)
 
     result: dict[str, Any] = {"version": 1}
+    pairs = None
+    if session.saved.settings.preference.loss:
+        from finetune.inference.pair_scores import PairScores
+
+        pairs = PairScores(session, sources)
+        facts["reference"] = pairs.origin
     for name in session.names:
         runner = tuned if tuned and name == "tuned" else session.load(name)
-        with session.explain_out_of_memory("lower --seq_len"):
-            loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
-        result[name] = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        result[name] = pairs.of(runner) if pairs else _token_scores(session, runner, sources)
         if exam.rows:
             sampling = Sampling(exam.max_tokens, batch_size=batch_size)
             result[name] |= exam.mark(name, session.answer(runner, exam.prompts, sampling))
@@ -97,7 +101,7 @@ def _telling_options(session: Session, given: dict[str, Any]) -> dict[str, str]:
 
 
 def _require_fit(session: Session, sources: list[Source]) -> None:
-    longest = max(int(source.sizes.max(initial=0)) for source in sources)
+    longest = max(source.longest for source in sources)
     too_long = session.args.why_too_long(longest)
     if too_long:
         raise SharedError(f"A sample has {longest} tokens, {too_long}. Lower --seq_len")
@@ -106,6 +110,12 @@ def _require_fit(session: Session, sources: list[Source]) -> None:
 
         with together():
             require_positions(session.args, sources)
+
+
+def _token_scores(session: Session, runner: Runner, sources: list[Source]) -> dict[str, Any]:
+    with session.explain_out_of_memory("lower --seq_len"):
+        loss = _mean_loss(runner, sources, session.saved.settings.seq_len)
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
 
 def _mean_loss(runner: Runner, sources: list[Source], seq_len: int) -> float:

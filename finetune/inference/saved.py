@@ -3,14 +3,14 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from finetune.args import TrainArgs
+from finetune.args import PreferenceArgs, TrainArgs
 from finetune.build.fingerprint import BASE
 from finetune.build.hub import LABEL, LABEL_VERSION, ModelSource, as_user_errors, find_model
 from finetune.config import load_config
@@ -98,17 +98,18 @@ class SavedModel:
         return load_tokenizer(folder, settings.chat_template, settings.chat_template_kwargs, self.date, split)
 
     def tuned_weights(self) -> Weights:
-        stored = (self.whole or self.base).open_weights()
-        if self.adapter and not self.whole:
-            with as_user_errors():
-                return Weights(stored, adapted_reader(self.adapter, stored), self.adapter)
-        return Weights(stored, stored.read)
+        return _with_adapter((self.whole or self.base).open_weights(), None if self.whole else self.adapter)
 
-    def base_weights(self) -> Weights:
+    def base_weights(self, adapter: Path | None = None) -> Weights:
         stored = self.base.open_weights()
         if self.whole and stored.shapes != self.whole.open_weights().shapes:
             raise UserError(f"{self.base_name} differs in shape from the tuned model. Correct --base")
-        return Weights(stored, stored.read)
+        return _with_adapter(stored, adapter)
+
+
+def _with_adapter(stored: WeightReader, adapter: Path | None) -> Weights:
+    with as_user_errors():
+        return Weights(stored, adapted_reader(adapter, stored) if adapter else stored.read, adapter)
 
 
 def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = None) -> SavedModel:
@@ -195,13 +196,21 @@ def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping
     overrides: dict[str, Any] = {"chat_template": "", "param_dtype": "auto", **given}
     columns = {key.removeprefix(COLUMNS): stored[key] for key in stored if key.startswith(COLUMNS)}
     wording = {key: stored.get(key, "") for key in TEXT_SETTINGS if stored}
-    overrides = {"data": {"columns": columns}} | wording | overrides
+    overrides = {"data": {"columns": columns}} | wording | _preference_of(stored, given) | overrides
     if file is None:
         overrides = {"seq_len": "8192", "preference.loss": stored.get("preference.loss", ""), **overrides}
     settings = load_config(file, overrides)
     if not any(key.startswith("chat_template_kwargs") for key in given):
         settings.chat_template_kwargs = {}
     return settings
+
+
+def _preference_of(stored: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+    """The run's loss, with its numbers. They mean nothing to another loss."""
+    loss = stored.get("preference.loss", "")
+    kept = stored if given.get("preference.loss", loss) == loss else {}
+    defaults = {f"preference.{key}": value for key, value in asdict(PreferenceArgs()).items()}
+    return {key: kept.get(key, default) for key, default in defaults.items()}
 
 
 def _require_intact_weights(checkpoint: Path) -> None:

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
 
@@ -85,14 +86,15 @@ class Session:
                 f"Using the original weights. For those that it trained on, add --base_dtype {trained_on}"
             )
 
-    def load(self, name: str) -> Runner:
+    def load(self, name: str, adapter: Path | None = None) -> Runner:
+        """`adapter` goes on the base."""
         if self.pp_degree > 1:
             gc.collect()  # schedules refer back to their stage, which keeps the earlier model alive
         if self._must_check_base:
             self.saved.check_base()
             self._must_check_base = False
         with together():
-            weights = self.saved.base_weights() if name == "base" else self.saved.tuned_weights()
+            weights = self.saved.base_weights(adapter) if name == "base" else self.saved.tuned_weights()
         # The runner waits for other ranks only to form its group, before anything in it can fail.
         with together(), self.explain_out_of_memory():
             if weights.stored.args.is_fallback:

@@ -21,6 +21,14 @@ CHARTS = {
     "Gradient norm": ("train", "grad_norm"),
     "Tokens per second": ("train", "wps"),
 }
+PAIR_CHARTS = {  # drawn if a run has them
+    "Ranked rightly": ("train", "rewards/accuracies"),
+    "Eval: ranked rightly": ("eval", "eval_rewards/accuracies"),
+    "Margin": ("train", "rewards/margins"),
+    "Eval: margin": ("eval", "eval_rewards/margins"),
+    "Chosen reward": ("train", "rewards/chosen"),
+    "Rejected reward": ("train", "rewards/rejected"),
+}
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>lean-finetune report</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width">"""
@@ -39,7 +47,10 @@ def page(runs: list[Path]) -> str:
     names = [f'<b class="run{i}">&#9632; {escape(str(run))}</b>' for i, run in enumerate(runs)]
     colours = "".join(f".run{i} {{ color: hsl({215 + 137.5 * i} 70% 40%) }}" for i in range(len(runs)))
     records = [read_record(run / "run.json") for run in runs]
-    curves = {title: [_curve(run, *source) for run in runs] for title, source in CHARTS.items()}
+    curves = {
+        title: [_curve(run, *source) for run in runs] for title, source in (CHARTS | PAIR_CHARTS).items()
+    }
+    curves = {title: of_runs for title, of_runs in curves.items() if title in CHARTS or any(of_runs)}
 
     parts = [HEAD, f"<style>{STYLE}{SCORE_STYLE}{colours}</style><h1>Training report</h1>"]
     scores = [score_section(run, name, is_open=len(runs) == 1) for name, run in zip(names, runs, strict=True)]

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 from finetune.data.findings import count_of
 from finetune.monitoring.shares import share
 
+MEANS = {
+    "loss": "Loss",
+    "perplexity": "Perplexity",
+    "nll_loss": "Supervised loss",
+    "rewards/chosen": "Chosen reward",
+    "rewards/rejected": "Rejected reward",
+    "rewards/margins": "Margin",
+}
 COUNTS = {
+    "logps/accuracies": "Chosen is likelier",
+    "rewards/accuracies": "Ranked rightly",
     "accuracy": "Accuracy",
     "no_label": "No label",
     "parses": "Valid JSON",
@@ -16,7 +26,7 @@ COUNTS = {
     "cut_off": "Cut off",
 }
 INTERVAL = "95% interval"
-WITH_INTERVAL = ("accuracy", "exact_answers", "right_calls", "exact_calls")
+WITH_INTERVAL = ("rewards/accuracies", "accuracy", "exact_answers", "right_calls", "exact_calls")
 FAULTS = ("no_label", "cut_off")  # shown only if there are any
 
 
@@ -31,7 +41,7 @@ def summary_table(result: dict[str, Any]) -> Table:
     """The base model beside the tuned one."""
     names = [name for name in ("base", "tuned") if name in result]
     models = [result[name] for name in names]
-    rows = [[key.capitalize(), *(f"{model[key]:.4f}" for model in models)] for key in ("loss", "perplexity")]
+    rows = [[MEANS[key], *(f"{model[key]:.4f}" for model in models)] for key in MEANS if key in models[0]]
     for key, title in COUNTS.items():
         if key in models[0] and not _says_nothing(key, models):
             rows.append([title, *(_count(model[key]) for model in models)])
@@ -67,6 +77,10 @@ def caption(result: dict[str, Any]) -> str:
 def remarks(result: dict[str, Any]) -> list[str]:
     """What a reader needs, to judge the summary."""
     lines = []
+    if result.get("reference") == "base":
+        lines.append("Rewards are gains over the base model, so its own are 0 and rank nothing.")
+    elif result.get("reference"):
+        lines.append(f"Rewards are gains over the {result['reference']} that the run started from.")
     if "majority_baseline" in result:
         baseline = result["majority_baseline"]
         lines.append(

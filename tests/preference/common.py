@@ -22,11 +22,11 @@ PLAIN_STEPS = {
 
 
 def counting_pairs(count, seed):
-    """Some answers begin alike, and some pairs have the same prompt."""
+    """Some answers begin alike, and some pairs have the same prompt. Each seed has its own prompts."""
     draw = random.Random(seed).randint
     rows = []
     for _ in range(count):
-        first, length = draw(0, 3), draw(2, 9)
+        first, length = 10 * seed + draw(0, 3), draw(2, 9)
         right = " ".join(map(str, range(first, first + length)))
         wrong = right[: draw(0, 4)] + "no" * draw(1, 6)
         rows.append(

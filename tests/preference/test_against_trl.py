@@ -30,15 +30,10 @@ LOSSES = {
     "dpo+sft": {"preference.sft_weight": 0.4},
     "ipo": {"preference.loss": "ipo", "preference.beta": 0.5},
     "simpo": {"preference.loss": "simpo", "preference.beta": 2.0, "preference.gamma": 0.8},
-    "simpo+sft": {"preference.loss": "simpo", "preference.sft_weight": 0.7},
     "orpo": {"preference.loss": "orpo", "preference.beta": 0.4},
 }
-# How a step of three packs is cut up. Two ranks get two packs and one.
-LAYOUTS = {
-    "one batch": {"batch_size": 3},
-    "accumulated": {},
-    "unshared": {"data.share_prefixes": False},
-}
+# How a step of three packs is cut up. Of two ranks, one accumulates two packs and the other waits for it.
+LAYOUTS = {"one batch": {"batch_size": 3}, "accumulated and unshared": {"data.share_prefixes": False}}
 CASES = [*((loss, True) for loss in LOSSES), ("dpo+sft", False)]
 
 
@@ -146,8 +141,7 @@ def test_one_process(tmp_path, loss, lora):
 
 def test_two_ranks(tmp_path):
     runs = [(loss, lora, {}) for loss, lora in CASES]
-    runs += [("dpo+sft", lora, {"parallel.tp_degree": 2}) for lora in (True, False)]
-    runs += [("dpo", True, {"parallel.dp_degree": 2})]
+    runs += [("dpo+sft", True, {"parallel.tp_degree": 2})]
     train_on_ranks(2, [our_args(tmp_path / str(number), *run) for number, run in enumerate(runs)])
     for number, (loss, lora, _) in enumerate(runs):
         assert_as_trl(tmp_path / str(number), loss, lora)

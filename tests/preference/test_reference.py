@@ -74,7 +74,7 @@ def scored(calls):
 def test_a_killed_run_ends_bit_for_bit_the_same(tmp_path, start, more):
     settings = starting_from(start) | more | {"ckpt_freq": 2, "max_steps": 4}
     whole = run_training(pair_args(tmp_path / "whole", settings))
-    assert read_metrics(whole, "eval_loss", "eval")[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert read_metrics(whole, "eval_loss", "eval")[0] == LN_2
 
     args = pair_args(tmp_path / "killed", settings | {"ckpt_store": f"file://{tmp_path}/store"})
     in_the_reference_pass = patch.object(reference_pass, "sum_answers", side_effect=Killed)
@@ -90,7 +90,7 @@ def test_a_killed_run_ends_bit_for_bit_the_same(tmp_path, start, more):
 @pytest.mark.parametrize("start", STARTS)
 def test_a_longer_run_on_other_eval_data_keeps_its_reference(tmp_path, start):
     whole = unbroken(start)
-    assert read_metrics(whole, "loss")[0] == read_metrics(whole, "eval_loss", "eval")[0] == LN_2
+    assert [read_metrics(whole, "loss")[0], read_metrics(whole, "eval_loss", "eval")[0]] == [LN_2, LN_2]
 
     settings = starting_from(start)
     other_eval = {"data.eval_instruct_data": write_pairs(tmp_path / "other.jsonl", counting_pairs(3, seed=7))}

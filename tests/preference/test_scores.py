@@ -1,0 +1,78 @@
+"""A preference run's figures in `finetune eval`, the report and early stopping."""
+
+import json
+import shutil
+
+import pytest
+
+from finetune.errors import UserError
+from finetune.monitoring.report import page
+from finetune.run.folder import read_metrics
+from tests.fallback.models import fallback_folder
+from tests.inference.test_generate import finetune
+from tests.preference.common import counting_pairs, pair_args, write_pairs
+from tests.preference.test_reference import supervised, unbroken
+from tests.test_utils import EVAL_DATA_PATH, last_checkpoint, run_training
+
+
+def scores(tmp_path, *argv):
+    out = tmp_path / "scores.json"
+    out.unlink(missing_ok=True)
+    finetune("eval", *argv, "--param_dtype", "float32", "--out", out)
+    return json.loads(out.read_text())
+
+
+def assert_as_logged(got, row):
+    means = {
+        f"eval_{name}": value["share"] if isinstance(value, dict) else value for name, value in got.items()
+    }
+    assert means | {"step": row["step"]} == pytest.approx(row, abs=1e-4)
+
+
+@pytest.mark.parametrize("start", ["base", "adapter", "full weights"])
+def test_eval_measures_from_the_runs_own_reference(tmp_path, start):
+    run = unbroken(start)
+    got = scores(tmp_path, run)
+    logged = read_metrics(run, "eval")
+    assert_as_logged(got["tuned"], logged[-1])
+    assert got["reference"] == start and (got["base"]["rewards/margins"] == 0) == (start == "base")
+    if start == "base":
+        assert_as_logged(got["base"], logged[0])
+        assert scores(tmp_path, run, "--compare", "false")["tuned"] == got["tuned"]
+
+
+@pytest.mark.parametrize("loss", ["orpo", "ipo"])
+def test_a_moved_checkpoint_keeps_its_loss(tmp_path, loss):
+    more = {"model_id_or_path": fallback_folder("granite")} if loss == "ipo" else {}
+    args = pair_args(tmp_path / "run", {"preference.loss": loss, "preference.beta": 0.7} | more, max_steps=1)
+    run = run_training(args)
+    moved = shutil.copytree(last_checkpoint(run), tmp_path / "moved")
+    got = scores(tmp_path, moved, "--data", args.data.eval_instruct_data)
+    assert_as_logged(got["tuned"], read_metrics(run, "eval")[-1])
+    as_chats = scores(tmp_path, moved, "--data", EVAL_DATA_PATH, "--preference.loss", "")
+    assert as_chats["tuned"]["perplexity"] > 1
+
+
+def test_new_pairs_need_the_full_weights_that_a_run_started_from(tmp_path):
+    run, pairs = unbroken("full weights"), write_pairs(tmp_path / "new.jsonl", counting_pairs(3, seed=7))
+    with pytest.raises(UserError, match="did not score these pairs.*--base"):
+        scores(tmp_path, run, "--data", pairs)
+    got = scores(tmp_path, run, "--base", last_checkpoint(supervised(False)) / "consolidated")
+    assert_as_logged(got["tuned"], read_metrics(run, "eval")[-1])
+
+
+def test_the_console_and_the_report_show_the_ranking(tmp_path, capsys, caplog):
+    settings = {"early_stopping.patience": 1, "early_stopping.min_delta": 9, "eval_freq": 1, "max_steps": 5}
+    run = run_training(pair_args(tmp_path / "run", settings))
+    *_, best, last = read_metrics(run, "eval")
+    assert last["step"] == 2
+    assert (
+        f"margin {last['eval_rewards/margins']:.3f}, {last['eval_rewards/accuracies']:.0%} ranked"
+        in caplog.text
+    )
+
+    scores(tmp_path, run)
+    counted = f"{round(9 * best['eval_rewards/accuracies'])}/9"
+    for text in (capsys.readouterr().out, page([run])):
+        assert counted in text.partition("Ranked rightly")[2] and "Chosen is likelier" in text
+    assert "Eval: margin" in page([run]) and "Margin" not in page([supervised(True)])
