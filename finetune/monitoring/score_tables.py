@@ -113,7 +113,7 @@ def detail_tables(result: dict[str, Any]) -> list[Table]:
             [[name, _count(field), _interval(field)] for name, field in fields],
         ),
         Table("Commonest confusions", ["Expected", "Answered", "Times"], confusions, text_columns=2),
-        Table("Answers that are no label", ["Answer", "Times"], others),
+        Table("Commonest answers that are no label", ["Answer", "Times"], others),
     ]
     return [table for table in tables if table.rows]
 

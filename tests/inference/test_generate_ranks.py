@@ -33,7 +33,7 @@ def commands(tmp_path, trained, label, stages):
         "--out",
         tmp_path / f"{label}.jsonl",
     ]
-    scoring = ["--generate", "--limit", 3, "--out", tmp_path / f"{label}.json"]
+    scoring = ["--kind", "labels", "--limit", 3, "--out", tmp_path / f"{label}.json"]
     return [
         ["generate", trained("lora"), *prompts, *common],  # a tied head
         ["eval", trained("full"), *scoring, *common],  # windows, and layers without rotation
@@ -70,5 +70,7 @@ def test_ranks_and_stages_change_no_result(tmp_path):
                 json.loads((tmp_path / f"{name}{ending}").read_text()) for name in (label, "alone")
             )
             assert got["replies"] == wanted["replies"]
+            assert got["majority_baseline"] == wanted["majority_baseline"]
             for model in ("base", "tuned"):
+                assert got[model]["labels"] == wanted[model]["labels"]
                 assert got[model]["loss"] == pytest.approx(wanted[model]["loss"], abs=1e-5)
