@@ -14,12 +14,13 @@ tokenizer = AutoTokenizer.from_pretrained(MODEL)"""
 NAMED_BASE = "config.base_model_name_or_path, revision=config.revision"
 LOAD_ADAPTER = """config = PeftConfig.from_pretrained(MODEL)
 base = {auto}.from_pretrained({base})
-base.generation_config = GenerationConfig.from_pretrained(MODEL)  # the trained stop tokens
 model = PeftModel.from_pretrained(base, MODEL, config=config)"""
 ENCODE_CHAT = """inputs = tokenizer.apply_chat_template(
     messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
 )"""
-GENERATE = """output = model.generate(**inputs, max_new_tokens=256, do_sample=False, repetition_penalty=1.0)
+GENERATE = """output = model.generate(
+    **inputs, max_new_tokens=256, do_sample=False, repetition_penalty=1.0, eos_token_id={stops}
+)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 OWN_CONTEXT = "If its training rows had a system prompt or tools, give the same. This card quotes no row."
 
@@ -43,14 +44,14 @@ def usage(
     if format in ("hf", "peft"):
         is_chat = is_chat and (folder / "chat_template.jinja").is_file()
         code = _in_transformers(saved.whole or base, data.wording, format, is_chat)
-        paragraphs.append(_block("python", code))
+        paragraphs.append(_block("python", [*code, GENERATE.format(stops=saved.tokenizer().stop_ids)]))
     else:
         paragraphs += ["In this folder:", _block("bash", commands or _native_commands(folder))]
         if any(data.wording):
             paragraphs += ["Build each request as in training:", _block("python", _messages(data.wording))]
     if data.wording.answers:
         paragraphs.append("The answer is a JSON object, with the keys in `data.columns.completion`.")
-    if is_chat and saved.base_name and not data.system:
+    if is_chat and saved.base_name and not (data.system or (folder / "system.txt").is_file()):
         paragraphs.append(OWN_CONTEXT)
     return paragraphs
 
@@ -64,7 +65,6 @@ def _in_transformers(source: ModelSource | None, wording: Wording, format: str, 
     imports = [f"from transformers import {auto}, AutoTokenizer"]
     load = f"model = {auto}.from_pretrained(MODEL)"
     if format == "peft":
-        imports[0] += ", GenerationConfig"
         base = '"base"' if source and source.native else NAMED_BASE
         if source and "mxfp4" in str(read_json(source.folder / "config.json").get("quantization_config")):
             imports[0] += ", Mxfp4Config"
@@ -74,7 +74,7 @@ def _in_transformers(source: ModelSource | None, wording: Wording, format: str, 
     ask = ['inputs = tokenizer("The start of a text", return_tensors="pt")']
     if is_chat:
         ask = [*_messages(wording), ENCODE_CHAT]
-    return [*imports, "", START, load, "", *ask, GENERATE]
+    return [*imports, "", START, load, "", *ask]
 
 
 def _messages(wording: Wording) -> list[str]:

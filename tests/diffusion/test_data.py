@@ -257,6 +257,7 @@ def test_check_reports_without_weights(tmp_path, capsys):
     [
         ("wan", "seq_len", "99", "does not apply"),
         ("wan", "data.instruct_data", "x.jsonl", "does not apply"),
+        ("wan", "data.prompt_template", "{caption}", "does not apply"),
         ("wan", "chat_template_kwargs.x", "null", "does not apply"),
         ("wan", "checkpoint", "offload", "Use true"),
         ("wan", "lora.target_modules", "wq", "Choose among .*attn1.to_q"),
