@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from finetune.inference.own_rows import PLACES
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Sampling
+from finetune.inference.saved import open_saved
 from finetune.inference.session import Session
 from finetune.monitoring.console import console_logging
 from finetune.ranks.distributed import alone, from_all_ranks, get_rank, join_ranks, together
@@ -64,6 +65,7 @@ def fit(
         if eval_data is not None:
             require(EVAL_DATA not in given, EVAL_DATA, "is the same as `eval_data`. Keep one")
             sources["eval_data"] = _path_or_rows(eval_data, "eval_data")
+        require(isinstance(model, str | os.PathLike), "model", "must be a Hub id or a folder's path")
         model = os.fspath(model)
         run_dir = os.fspath(run_dir) or _run_dir_for(sources, model, given)
         require_sound_places(TrainArgs(run_dir=run_dir))
@@ -80,7 +82,9 @@ def fit(
         assert args
         import_train()._train(args, stack)
     gc.collect()  # the trained model makes room for the one that answers
-    return load(folder, cache_dir=args.cache_dir)
+    saved = open_saved(str(folder))
+    has_moved = Path(model).expanduser().is_dir() and not (saved.whole or Path(saved.base_name).is_dir())
+    return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
 
 
 def load(path: PathName, *, base: PathName = "", base_dtype: str = "", **settings: Any) -> "Tuned":
@@ -241,6 +245,7 @@ def _kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
     if isinstance(source, str):
         yield source
         return
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     files_before = set(folder.iterdir())
     record = folder / "run.json"
@@ -250,6 +255,9 @@ def _kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
         finally:
             if path not in files_before and not (record.is_file() and path.name in record.read_text()):
                 path.unlink(missing_ok=True)
+            if is_new:
+                with suppress(OSError):  # it goes only if it is empty
+                    folder.rmdir()
 
 
 def _tools(tools: Any) -> list[dict[str, Any]]:

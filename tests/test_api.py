@@ -137,7 +137,7 @@ def test_a_finished_run_is_returned_only_for_the_same_call(moved):
         fit(moved)
 
 
-def test_eval_rows_in_memory_and_a_folder_named_by_the_call(tmp_path, monkeypatch):
+def test_eval_rows_in_memory_a_folder_named_by_the_call_and_a_base_that_moved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     numbered = FRAME.set_axis([0, 1], axis=1)
     settings = {
@@ -145,8 +145,11 @@ def test_eval_rows_in_memory_and_a_folder_named_by_the_call(tmp_path, monkeypatc
         "eval_data": numbered[50:],
         "max_steps": 1,
     }
-    tuned = finetune.fit(numbered[:50], model=Path(MODEL_PATH), **settings)
-    assert finetune.fit(numbered[:50], model=MODEL_PATH, **settings).run_dir == tuned.run_dir
+    shutil.copytree(MODEL_PATH, "base")
+    run_dir = finetune.fit(numbered[:50], model=Path("base"), **settings).run_dir
+    assert finetune.fit(numbered[:50], model="base", **settings).run_dir == run_dir
+    shutil.rmtree("base")
+    tuned = finetune.fit(numbered[:50], model=MODEL_PATH, run_dir=run_dir, **settings)
     monkeypatch.chdir("/")
     last_loss = tuned.metrics["eval"][-1]["eval_loss"]
     for rows in (None, numbered[50:]):
@@ -158,7 +161,7 @@ def test_mistakes_raise_in_the_user_s_terms(finished, tmp_path):
     gap.loc["t7", "category"] = pd.NA
     tuned = finetune.load(finished)
     for call, message in [
-        (lambda: fit(tmp_path, gap), r"(?s)answer is empty.*data\.loc\['t7'\]"),
+        (lambda: fit(tmp_path / "run", gap), r"(?s)answer is empty.*data\.loc\['t7'\]"),
         (lambda: fit(tmp_path, eval_data=gap.to_dict("records")), r"eval_data\[7\]"),
         (
             lambda: fit(tmp_path, FRAME.assign(other=FRAME.text)),
