@@ -22,7 +22,9 @@ from finetune.data.forms.shapes import is_message
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.in_memory import Rows, plain
 from finetune.data.types import RowError, as_user_error
+from finetune.data_args import DataArgs
 from finetune.errors import UserError, did_you_mean
+from finetune.field_names import meaning_of
 from finetune.inference.evaluation import evaluate
 from finetune.inference.exam import Kind
 from finetune.inference.options import MODEL_SETTINGS, require_known
@@ -150,6 +152,8 @@ class Tuned:
     def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
         if isinstance(prompts, os.PathLike):
             return encoder.of_source(os.fspath(prompts), encoder.data)
+        if _is_row_of_a_frame(prompts, encoder.data):
+            prompts = prompts.to_dict()
         rows = Rows([prompts] if _is_one_prompt(prompts) else prompts, "prompts")
         has_bare_text = not encoder.raw and any(isinstance(row, str) for row in rows.values)
         if has_bare_text and not self._has_reminded:
@@ -210,7 +214,7 @@ def _as_a_library() -> Iterator[None]:
         with console_logging(get_rank()):
             yield
     except UserError as error:
-        message = str(error).removeprefix("command line: ")
+        message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))
         if re.search(r"(?<![\w-])--[a-z]", message):
             message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
         raise UserError(message) from None
@@ -267,6 +271,14 @@ def _tools(tools: Any) -> list[dict[str, Any]]:
         return normalise_tools(plain(tools, "tools")) if tools else []
     except RowError as error:
         raise as_user_error(error) from None
+
+
+def _is_row_of_a_frame(prompts: Any, data: DataArgs) -> bool:
+    """pandas has one type for a row and for a column. A row's labels name what the run reads."""
+    if not hasattr(prompts, "iloc") or prompts.ndim != 1:
+        return False
+    columns = data.wording.known_columns(data.column_names)
+    return any(isinstance(label, str) and meaning_of(label, columns) for label in prompts.index)
 
 
 def _is_one_prompt(prompts: Any) -> bool:

@@ -71,7 +71,9 @@ def test_answers_and_scores_are_the_commands_from_one_loaded_model(moved, tmp_pa
     asked.to_csv(tmp_path / "asked.csv", index=False)
     generate(str(moved), prompts=str(tmp_path / "asked.csv"), out=str(tmp_path / "said.jsonl"), max_tokens=6)
     wanted = [json.loads(line)["answer"] for line in (tmp_path / "said.jsonl").read_text().splitlines()]
-    eval_command(str(moved), data=str(tmp_path / "asked.csv"), out=str(tmp_path / "scores.json"))
+    eval_command(
+        str(moved), generate=True, data=str(tmp_path / "asked.csv"), out=str(tmp_path / "scores.json")
+    )
     scores = json.loads((tmp_path / "scores.json").read_text())
 
     loads = []
@@ -81,7 +83,13 @@ def test_answers_and_scores_are_the_commands_from_one_loaded_model(moved, tmp_pa
     chats = [[{"role": "user", "content": text}] for text in asked.text]
     for prompts in (list(asked.text), asked, asked.text, asked[["text"]], chats, tmp_path / "asked.csv"):
         assert tuned.generate(prompts, max_tokens=6) == wanted
-    for prompt in (asked.text["t0"], {"text": asked.text["t0"]}, chats[0], {"messages": chats[0]}):
+    for prompt in (
+        asked.text["t0"],
+        {"text": asked.text["t0"]},
+        asked.iloc[0],
+        chats[0],
+        {"messages": chats[0]},
+    ):
         assert tuned.generate(prompt, max_tokens=6) == wanted[:1]
     assert tuned.generate(asked, system="Other.", max_tokens=6) != wanted
     assert tuned.generate([]) == []
