@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from finetune.build.hub import ModelSource
 from finetune.data.tokenize.vocabulary import read_json
+from finetune.export.vllm import Unservable, native_options
 from finetune.field_names import TEMPLATE_PART, Wording
 from finetune.inference.saved import SavedModel
 
@@ -103,7 +105,8 @@ def _literal(text: str) -> str:
 
 def _native_commands(folder: Path) -> list[str]:
     commands = ["finetune chat ."]
-    if not (folder / "tokenizer.json").is_file():  # the others need one of Mistral's tokenizers
+    if not (folder / "tokenizer.json").is_file():  # it needs one of Mistral's tokenizers
         commands.append("mistral-chat . --instruct --max_tokens 256")
-        commands.append("vllm serve . --config-format mistral --load-format mistral --tokenizer-mode mistral")
+    with suppress(Unservable):
+        commands.append(" ".join(["vllm serve .", *native_options(folder)]))
     return commands

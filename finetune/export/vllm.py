@@ -23,7 +23,7 @@ def vllm_advice(out: Path, saved: SavedModel, format: str) -> str:
         if format == "peft":
             arguments = _for_adapter(out, saved)
         elif format == "mistral":
-            arguments = _for_native(out)
+            arguments = [str(out), *native_options(out)]
         else:
             arguments = [str(out)]
     except Unservable as reason:
@@ -31,7 +31,7 @@ def vllm_advice(out: Path, saved: SavedModel, format: str) -> str:
     return "To serve it: " + shlex.join(["vllm", "serve", *arguments])
 
 
-def _for_native(out: Path) -> list[str]:
+def native_options(out: Path) -> list[str]:
     params = read_json(out / "params.json")
     windows = params.get("sliding_window")
     if "moe" in params:
@@ -39,7 +39,7 @@ def _for_native(out: Path) -> list[str]:
     if isinstance(windows, list) and len(set(windows) - {None}) > 1:
         raise Unservable("it takes only one size of window")
     mode = "hf" if (out / "tokenizer.json").is_file() else "mistral"
-    return [str(out), "--config-format", "mistral", "--load-format", "mistral", "--tokenizer-mode", mode]
+    return ["--config-format", "mistral", "--load-format", "mistral", "--tokenizer-mode", mode]
 
 
 def _for_adapter(out: Path, saved: SavedModel) -> list[str]:
