@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from finetune.args import TrainArgs
@@ -32,7 +33,8 @@ def all_mistakes(
     keys = sorted(review.mistakes, key=lambda key: position.get(review.given_as(key), len(places)))
     lines = [f"{review.place_of(key)}: {review.mistakes[key]}" for key in keys[:MAX_SHOWN]]
     if len(keys) > 1:
-        lines.insert(0, f"{len(keys):,} settings need mending. docs/settings.md lists all that there are.")
+        count = len(keys) if len(keys) < MAX_SHOWN else f"{MAX_SHOWN} or more"
+        lines.insert(0, f"{count} settings need mending. docs/settings.md lists all that there are.")
     return UserError("\n  ".join(lines))
 
 
@@ -105,10 +107,10 @@ class _Review:
 
     def _note_unknown(self, key: str, value: Any) -> None:
         """In a group of another tool's, each key gets its own answer."""
-        if len(self.mistakes) >= MAX_SHOWN:
-            self.mistakes[key] = UserError()  # counted, and not shown
+        room = max(MAX_SHOWN - len(self.mistakes), 0)
+        answers = {leaf: self._advice(leaf, item) for leaf, item in islice(_leaves(value, key), room)}
+        if not answers:
             return
-        answers = {leaf: self._advice(leaf, item) for leaf, item in _leaves(value, key)}
         is_one_matter = why_not_needed(_last_part(key)) or not any(answers.values())
         if is_one_matter and isinstance(value, dict) and key in self.places:
             answers = {key: self._advice(key, ...)}
