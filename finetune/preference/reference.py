@@ -22,6 +22,7 @@ Origin = Literal["base", "adapter", "full weights"]
 @dataclass
 class Reference:
     origin: Origin
+    base: str = ""  # tells the base weights and their quantisation. Empty until the run has begun
     ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of the pairs, ascending
     log_probs: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # of their two answers
 
@@ -36,7 +37,7 @@ class Reference:
 
     def write(self, checkpoint: Path) -> None:
         arrays = {"ids": self.ids, "log_probs": self.log_probs}
-        metadata = {"version": str(REFERENCE_VERSION), "origin": self.origin}
+        metadata = {"version": str(REFERENCE_VERSION), "origin": self.origin, "base": self.base}
         (checkpoint / FOLDER).mkdir()
         (checkpoint / LOG_PROBS).write_bytes(safetensors.numpy.save(arrays, metadata))
 
@@ -50,4 +51,5 @@ def read_reference(checkpoint: Path) -> Reference | None:
         metadata = file.metadata()
         if metadata["version"] != str(REFERENCE_VERSION):
             raise UserError(f"{path} was written by a newer release. Upgrade lean-finetune")
-        return Reference(metadata["origin"], file.get_tensor("ids"), file.get_tensor("log_probs"))
+        ids, log_probs = file.get_tensor("ids"), file.get_tensor("log_probs")
+    return Reference(metadata["origin"], metadata.get("base", ""), ids, log_probs)

@@ -59,13 +59,20 @@ class ReferencePass:
             return "base"
         return "adapter" if self.task.args.lora.enable else "full weights"
 
-    def plan(self, position: Position, steps_left: int, is_continued: bool) -> None:
+    def plan(self, position: Position, steps_left: int, is_continued: bool, base_digest: str) -> None:
         """Finds the pairs to score. It refuses a run whose reference cannot be had."""
         task, datasets = self.task, self.task.inputs.datasets
         if steps_left <= 0:
             return
         if is_continued and self.is_at_start:
             raise UserError(f"The checkpoint was trained without a reference, and holds none. {START_ANEW}")
+        base = f"{base_digest} {task.args.base_dtype}"
+        if self.reference.base not in ("", base):
+            raise UserError(
+                "The checkpoint's reference had other base weights, or another `base_dtype`. "
+                f"Undo the change. {START_ANEW}"
+            )
+        self.reference.base = base
 
         is_only_chance = self.reference.origin == "full weights"
         reached: Iterable[Pack]

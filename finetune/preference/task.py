@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
+from finetune.build.fingerprint import BASE
 from finetune.language.inputs import Inputs
 from finetune.language.task import LanguageTask
 from finetune.preference.log_probs import NO_PAIRS, row_log_probs, sum_answers
@@ -32,6 +33,7 @@ class PreferenceTask(LanguageTask):
     def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None) -> None:
         """`checkpoint` is the one whose step the run goes on from."""
         super().__init__(args, inputs, parallel)
+        self.base_digest = ""  # known once `fingerprints` has read the weights, which is before `seek`
         none = torch.empty(0, 2)
         self.metrics = tuple(summed_metrics(args.preference, none, none, none, torch.zeros(())))
         with together():
@@ -39,10 +41,18 @@ class PreferenceTask(LanguageTask):
                 ReferencePass(self, checkpoint) if needs_reference(args.preference) else None
             )
 
+    def fingerprints(self) -> dict[str, str]:
+        fingerprints = super().fingerprints()
+        self.base_digest = fingerprints[BASE]
+        return fingerprints
+
     def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
         position = super().seek(steps_done, saved, same_data)
         if self.reference_pass:
-            self.reference_pass.plan(position, self.plan.total_steps - steps_done, is_continued=bool(saved))
+            steps_left = self.plan.total_steps - steps_done
+            self.reference_pass.plan(
+                position, steps_left, is_continued=bool(saved), base_digest=self.base_digest
+            )
         return position
 
     def warm_up(self) -> None:

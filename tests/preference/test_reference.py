@@ -21,6 +21,7 @@ from tests.test_utils import (
     run_training,
     tiny_args,
     train_on_ranks,
+    write_native_model,
 )
 
 LN_2 = pytest.approx(math.log(2), abs=1e-7)
@@ -152,7 +153,13 @@ def test_going_on_from_another_preference_run(tmp_path):
         run_training(pair_args(first, starting_from("adapter")))
 
 
-def test_a_checkpoint_without_a_reference_is_not_carried_on_with_one(tmp_path):
+def test_a_reference_that_cannot_be_had_is_refused_even_if_not_strict(tmp_path):
     run_training(pair_args(tmp_path / "run", {"preference.loss": "simpo"}, max_steps=1))
     with pytest.raises(UserError, match="holds none.*`resume.load: weights`"):
         run_training(pair_args(tmp_path / "run", {"resume.strict": False}))
+
+    carried_on = starting_from("base") | {"resume.path": unbroken("base"), "resume.strict": False}
+    other_model = write_native_model(tmp_path / "model", std=0.2)
+    for change in ({"base_dtype": "float8"}, {"model_id_or_path": other_model}):
+        with pytest.raises(UserError, match="reference had other base weights"):
+            run_training(pair_args(tmp_path / "changed", carried_on | change, max_steps=4))
