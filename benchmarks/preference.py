@@ -20,7 +20,7 @@ from finetune.args import PreferenceArgs, TrainArgs
 from finetune.data.args import DataArgs
 
 COLUMNS = ["Case", "Contender", "Pairs", "Pairs/s", "Ratio", "Peak GiB", "Ratio", "Target"]
-# Scoring the reference ahead saves TRL a pass, and a CPU gains nothing from a large, padded batch.
+# Scoring the reference ahead saves TRL a pass, and padding costs a CPU most. `--all_ways` checks the choice.
 FASTEST_WAY = {"cpu": "TRL, pair by pair", "cuda": "TRL"}
 
 
@@ -33,8 +33,8 @@ class PairCase(NamedTuple):
 
 
 CASES = [
-    PairCase("DPO, short pairs", (10, 40), (20, 120), {"cpu": 24, "cuda": 1024}, target=2),
-    PairCase("DPO, long prompts", (500, 800), (10, 50), {"cpu": 4, "cuda": 256}, target=3),
+    PairCase("DPO, short pairs", (10, 40), (20, 120), {"cpu": 20, "cuda": 1024}, target=2),
+    PairCase("DPO, long prompts", (500, 800), (10, 50), {"cpu": 3, "cuda": 256}, target=3),
 ]
 SEQ_LEN = {"cpu": 1024, "cuda": 8192}
 

@@ -1,4 +1,4 @@
-"""TRL's DPOTrainer on our very tokens, in as many steps, with our adapter shape and dtype."""
+"""TRL's DPOTrainer on our very tokens, in about as many steps, with our adapter shape and dtype."""
 
 import gc
 import json
