@@ -4,7 +4,7 @@ BIN := .venv/bin
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 LOWEST := .venv-lowest/bin
 
-.PHONY: demo test test-gpu test-lowest lint
+.PHONY: demo test test-gpu test-gguf test-lowest lint
 
 demo: .venv/.installed
 	$(BIN)/python example/orders.py runs/demo-data
@@ -17,6 +17,11 @@ test: .venv/.installed-dev .venv/older-peft
 # Side by side, as most of their time is spent compiling.
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m gpu -n 4
+
+# Every family and kind of tokenizer in llama.cpp.
+test-gguf: .venv/.installed-dev
+	bash .ci/install-llama-cpp
+	$(BIN)/python -m pytest -q -m matrix -n 2 tests/export
 
 # A training, a resume and an export, with the oldest versions that pyproject.toml allows.
 test-lowest: .venv-lowest/.installed

@@ -79,7 +79,7 @@ def export(
             upload.prepare()
             return upload.send(final)
         gguf = GgufExport(saved, converter) if converter else None
-        verification = Verification(path, saved, format, final, gguf) if verify else None
+        verification = Verification(saved, format, final, gguf) if verify else None
         if upload:
             upload.prepare()
         with appearing_whole(final) as folder:

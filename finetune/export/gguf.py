@@ -12,6 +12,7 @@ from finetune.data.findings import printable
 from finetune.data.tokenize.jinja import HELLO, ChatTemplate, render_probe
 from finetune.data.tokenize.template import TemplateTokenizer, load_template_tokenizer
 from finetune.data.tokenize.vocabulary import Vocabulary, read_json
+from finetune.errors import UserError
 from finetune.export.examples import trained_context
 from finetune.export.hf import describe_hf, write_hf_weights
 from finetune.export.llama_cpp import LlamaCpp
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 LEAST_CONTEXT = 8192
-ADDS_BEGIN = b"tokenizer.ggml.add_bos_token\x07\0\0\0"  # a key and its type. Its one byte follows
+HEADER_BYTES = 2**27  # more than any vocabulary takes
 
 
 def quant_for(quant: str, dtype: str) -> str:
@@ -53,19 +54,23 @@ class GgufExport:
         describe_hf(merged, self.saved, tokenizer)
         served = load_template_tokenizer(merged, "", {}, self.saved.date, split_tool_chats=True)
         self._study(served)
+        if "date_string" in served.template.source:
+            # llama.cpp sets this to today, in place of Llama 3.1's fixed date.
+            source = served.template.source.replace("date_string", "trained_date")
+            (merged / "chat_template.jinja").write_text(source, encoding="utf-8")
         self._try_without_weights(merged)
         self._warn_of_limits()
         self._write_modelfile(folder, served)
         name = _name_for(served.vocabulary)
 
         logger.info("Merging, then converting")
-        # float16 keeps the small updates that bfloat16 rounds away, and is finer than any quantised kind.
-        write_hf_weights(merged, self.saved, DTYPES.get(self.llama_cpp.quant, "float16"), 5e9)
+        # A quantised file is made from float32, as even float16 rounds some small updates away.
+        write_hf_weights(merged, self.saved, DTYPES.get(self.llama_cpp.quant, "float32"), 5e9)
         gguf = folder / self.file_name
         self.llama_cpp.convert(merged, gguf, "llama.cpp's converter failed", "--model-name", name)
         for shard in merged.glob("*.safetensors"):
             shard.unlink()  # makes room for the quantiser
-        self._settle_begin_token(gguf)
+        self._settle_added_tokens(gguf)
         self.llama_cpp.quantise(gguf, "llama-quantize failed")
 
     def _study(self, served: TemplateTokenizer) -> None:
@@ -87,7 +92,13 @@ class GgufExport:
         empty = merged.with_name("vocabulary.gguf")
         model = read_json(merged / "config.json").get("model_type")
         problem = f"llama.cpp's converter rejects this {model} model or its tokenizer. A newer one may not"
-        self.llama_cpp.convert(merged, empty, problem, "--vocab-only")
+        try:
+            self.llama_cpp.convert(merged, empty, problem, "--vocab-only")
+        except UserError as error:
+            if self.args.is_fallback and not re.search("not supported|NotImplementedError", str(error)):
+                return  # its converter may need a look at the weights
+            raise
+        self.llama_cpp.warn_if_unreadable(empty)
         self.llama_cpp.quantise(empty, f"llama-quantize rejects this {model} model. A newer one may not")
 
     def _set_defaults(self, merged: Path) -> None:
@@ -99,12 +110,14 @@ class GgufExport:
         config = read_json(merged / "tokenizer_config.json")
         write_json(merged / "tokenizer_config.json", {"add_bos_token": bool(self.added_begin)} | config)
 
-    def _settle_begin_token(self, gguf: Path) -> None:
-        """The converter follows the tokenizer, which may add a token that the trained template did not."""
+    def _settle_added_tokens(self, gguf: Path) -> None:
+        """The converter follows the tokenizer, which may add tokens that the template did not."""
         with gguf.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-            place = content.find(ADDS_BEGIN)
-            if place >= 0:
-                content[place + len(ADDS_BEGIN)] = 1 if self.added_begin else 0
+            for token, is_added in {"bos": bool(self.added_begin), "eos": False}.items():
+                key = f"tokenizer.ggml.add_{token}_token\x07\0\0\0".encode()  # with its type, a byte
+                place = content.find(key, 0, HEADER_BYTES)
+                if place >= 0:
+                    content[place + len(key)] = is_added
 
     def _write_modelfile(self, folder: Path, served: TemplateTokenizer) -> None:
         begin = served.decode(self.added_begin)
@@ -143,7 +156,7 @@ def _name_for(vocabulary: Vocabulary) -> str:
     """llama.cpp drops the spaces after control tokens only for a model with Phi-3's name and tokens."""
     if not any(token.rstrip for token in vocabulary.backend.get_added_tokens_decoder().values()):
         return "tuned"
-    if {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= vocabulary.added_ids.keys():
+    if None not in map(vocabulary.backend.token_to_id, ["<unk>", "<s>", "</s>", "<|endoftext|>"]):
         return "tuned-phi3"
     logger.warning("This tokenizer drops white space after control tokens, and llama.cpp will keep it.")
     return "tuned"

@@ -29,8 +29,7 @@ Ask = Callable[[Question], Served]
 
 
 class Server:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
         with socket.create_server((HOST, 0)) as free:
             self.port = free.getsockname()[1]
         # The user's settings are for the user's own servers.
@@ -46,7 +45,7 @@ class Server:
             deadline = time.monotonic() + PATIENCE
             while not self._is_ready(health_path):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise self._failure(f"\n{last_lines(log.read_bytes())}")
+                    raise UserError(f"It did not start:\n{last_lines(log.read_bytes())}")
                 time.sleep(0.1)
             yield
         finally:
@@ -62,9 +61,6 @@ class Server:
             return True
         return False
 
-    def _failure(self, reason: str) -> UserError:
-        return UserError(f"The export is written, but {self.name} fails on it: {reason}")
-
     def call(self, path: str, **fields: Any) -> Any:
         try:
             with closing(HTTPConnection(HOST, self.port, timeout=PATIENCE)) as connection:
@@ -72,9 +68,9 @@ class Server:
                 response = connection.getresponse()
                 text = response.read().decode(errors="replace")
         except OSError as error:
-            raise self._failure(str(error)) from error
+            raise UserError(str(error)) from error
         if response.status != 200:
-            raise self._failure(printable(text[:400]))
+            raise UserError(printable(text[:400]))
         return json.loads(text)
 
 
@@ -95,7 +91,7 @@ def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 @contextmanager
 def in_llama_cpp(program: str, folder: Path, export: GgufExport, tokenizer: Tokenizer) -> Iterator[Ask]:
-    server = Server("llama.cpp")
+    server = Server()
 
     def ask(question: Question) -> Served:
         text = (
@@ -121,7 +117,7 @@ def in_llama_cpp(program: str, folder: Path, export: GgufExport, tokenizer: Toke
 
 @contextmanager
 def in_ollama(program: str, folder: Path, export: GgufExport) -> Iterator[Ask]:
-    server = Server("Ollama")
+    server = Server()
 
     def call(path: str, options: dict[str, Any], **fields: Any) -> Any:
         options = options | {"num_thread": torch.get_num_threads()}
@@ -153,6 +149,6 @@ def in_ollama(program: str, folder: Path, export: GgufExport) -> Iterator[Ask]:
             "OLLAMA_NO_CLOUD": "1",
         }
         with server.running([program, "serve"], scratch / "log", "/api/version"):
-            problem = "The export is written, but `ollama create` fails on it"
+            problem = "`ollama create` refused it"
             run([program, "create", "tuned", "-f", folder / "Modelfile"], problem, server.environment)
             yield ask

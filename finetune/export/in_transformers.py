@@ -39,7 +39,7 @@ def in_transformers(folder: Path, session: Session) -> Iterator[Callable[[Questi
         model = _load(folder, session).to(get_device()).eval()
         yield ask
     except Exception as error:  # another library's, of any kind
-        raise UserError(f"The export is written, but transformers fails on it: {in_brief(error)}") from error
+        raise UserError(in_brief(error)) from error
     model = None  # `ask` outlives this, and the run's own model needs the room
 
 
@@ -62,5 +62,6 @@ def _load(folder: Path, session: Session) -> Any:
     if quantisation.get("quant_method") == "mxfp4":
         options["quantization_config"] = Mxfp4Config(dequantize=True)
     model = auto.from_pretrained(base, **options)
-    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)  # the trained stop tokens
+    if (folder / "generation_config.json").is_file():  # it has the trained stop tokens
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return peft.PeftModel.from_pretrained(model, folder)

@@ -1,5 +1,6 @@
 """llama.cpp's own converter and programs: where they are, and running them."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -8,7 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from finetune.data.findings import printable
+from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError, import_extra
+
+logger = logging.getLogger(__name__)
 
 SCRIPT = "convert_hf_to_gguf.py"
 SOURCES = "llama_cpp_python-0.3.38"
@@ -47,9 +51,27 @@ class LlamaCpp:
         return shutil.which(name, path=self.folder / "build/bin") or shutil.which(name)
 
     def convert(self, model: Path, gguf: Path, problem: str, *options: str) -> None:
-        kind = self.quant if self.quant in CONVERTER_WRITES else "f16"
+        kind = self.quant if self.quant in CONVERTER_WRITES else "f32"
         script: list[str | Path] = [sys.executable, "-B", self.folder / SCRIPT]
+        # Qwen's drafting head was not tuned, and an export may have none.
+        has_drafts = (
+            read_json(model / "config.json").get("model_type", "").startswith(("qwen3_5", "qwen3_next"))
+        )
+        if has_drafts and b'"--no-mtp"' in (self.folder / SCRIPT).read_bytes():
+            options += ("--no-mtp",)
         run([*script, model, "--outfile", gguf, "--outtype", kind, *options], problem)
+
+    def warn_if_unreadable(self, gguf: Path) -> None:
+        """The programs may be older than the converter. The file may still be meant for another machine."""
+        reader = self.program("llama-tokenize")
+        try:
+            if reader:
+                run(
+                    [reader, "-m", gguf, "-p", "a"],
+                    "The installed llama.cpp cannot load this model. Update it",
+                )
+        except UserError as error:
+            logger.warning(str(error))
 
     def quantise(self, gguf: Path, problem: str) -> None:
         """In place, if the converter could not write this kind itself."""

@@ -42,6 +42,8 @@ def modelfile(
     ]
     if system and is_plain:
         lines.append(f'SYSTEM """{system}"""')
+    elif system:
+        logger.info("A Modelfile's SYSTEM cannot hold this system prompt, so it is inside TEMPLATE.")
     return "\n".join([*lines, f'TEMPLATE """{template}"""', ""])
 
 
@@ -136,7 +138,7 @@ def _as_ollama_writes(tool: dict[str, Any]) -> str:
 
 def _property(schema: Any) -> dict[str, Any]:
     kept = {key: schema[key] for key in PROPERTY_KEYS if _as_dict(schema).get(key)}
-    if "anyOf" in kept:
+    if isinstance(kept.get("anyOf"), list):
         kept["anyOf"] = [_property(choice) for choice in kept["anyOf"]]
     if "items" in kept:
         kept["items"] = _sorted(kept["items"])

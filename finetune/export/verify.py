@@ -43,25 +43,27 @@ class Consumer(NamedTuple):
 class Verification:
     """Made before the long work, so that it can say at once what is missing."""
 
-    def __init__(
-        self, path: str, saved: SavedModel, format: str, folder: Path, gguf: GgufExport | None
-    ) -> None:
-        base = saved.base_name if saved.is_base_given else ""
-        self.session = Session(path, base, compare=bool(base), pp_degree=1, base_dtype="", settings={})
-        self.session.saved = saved
+    def __init__(self, saved: SavedModel, format: str, folder: Path, gguf: GgufExport | None) -> None:
+        self.session = Session(saved, base="", compare=False, pp_degree=1, base_dtype="", settings={})
         self.consumers = _consumers(format, folder, self.session, gguf)
         self.questions = questions_for(saved, self.session.tokenizer, ROWS)
 
     def run(self) -> None:
         served = {}
+        failed = []
         for consumer in self.consumers:  # first, so that one model is in memory at a time
             logger.info(f"Asking {consumer.name}")
-            with consumer.start() as ask:
-                served[consumer] = [ask(question) for question in self.questions]
-        run = _Run(self.session)
-        failed = [each.name for each in served if not run.agrees(each, self.questions, served[each])]
+            try:
+                with consumer.start() as ask:
+                    served[consumer] = [ask(question) for question in self.questions]
+            except (UserError, OSError) as error:
+                logger.warning(f"{consumer.name} fails: {error}")
+                failed.append(consumer.name)
+        if served:
+            run = _Run(self.session)
+            failed += [each.name for each in served if not run.agrees(each, self.questions, served[each])]
         if failed:
-            raise UserError(f"The export is written, but in {' and '.join(failed)} it is not the run's model")
+            raise UserError(f"The export is written, but fails --verify in {' and '.join(failed)}")
 
 
 def _consumers(format: str, folder: Path, session: Session, gguf: GgufExport | None) -> list[Consumer]:
@@ -125,7 +127,7 @@ class _Run:
                 start = max(len(commonprefix([prompt, theirs.prompt])) - 2, 0)
                 parts = [tokens[start : start + 8] for tokens in (prompt, theirs.prompt)]
                 differences["prompts"].append(_pair(*(f"{part} {dated.decode(part)!r}" for part in parts)))
-            if theirs.answer.strip() != text.strip():
+            if _bare(theirs.answer) != _bare(text):
                 is_near = self._lead(prompt, answer.tokens, theirs.answer) < NEAR_TIE
                 differences["near ties" if is_near else "answers"].append(
                     _pair(repr(text), repr(theirs.answer))
@@ -169,6 +171,11 @@ class _Run:
             sample = make_sample(tokens, [(len(tokens) - 1, len(tokens))])
             losses += self.runner.losses([build_batch([sample], share_prefixes=False)])
         return losses[0] - losses[1]
+
+
+def _bare(answer: str) -> str:
+    """An answer that is cut off may end inside a character."""
+    return answer.rstrip("\ufffd").strip()
 
 
 def _pair(ours: str, theirs: str) -> str:

@@ -15,7 +15,7 @@ from finetune.inference.loading import require_base_dtype
 from finetune.inference.out_of_memory import advise_on_memory, mends_for_weights
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Answer, Decode, Sampling, answer_all, decode
-from finetune.inference.saved import open_saved
+from finetune.inference.saved import SavedModel, open_saved
 from finetune.inference.terminal import GrowingText, log_to_stderr
 from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
 from finetune.ranks.hardware import resolve_dtype
@@ -32,7 +32,7 @@ class Session:
 
     def __init__(
         self,
-        path: str,
+        path: str | SavedModel,
         base: str,
         compare: bool | None,
         pp_degree: int,
@@ -47,7 +47,7 @@ class Session:
         with together():
             require_base_dtype(base_dtype)
             _require_whole_pipelines(pp_degree)
-            saved = open_saved(path, base, settings)
+            saved = open_saved(path, base, settings) if isinstance(path, str) else path
             self.saved = saved
             self.dtype = resolve_dtype(saved.settings.param_dtype, get_device())
             self.base_dtype = "" if getattr(torch, base_dtype, None) == self.dtype else base_dtype
@@ -72,9 +72,7 @@ class Session:
             )
             self.tokenizer = saved.tokenizer()
             if self.tokenizer.vocab_size > self.args.vocab_size:
-                raise UserError(
-                    f"The tokenizer of {path} has more tokens than the model. Use the model's own"
-                )
+                raise UserError("The tokenizer of PATH has more tokens than the model. Use the model's own")
         self.names = ["base", "tuned"] if compare else ["tuned"]
         self._must_check_base = compare or not saved.whole
 

@@ -1,0 +1,157 @@
+"""`export --format gguf`, checked in llama.cpp and Ollama themselves."""
+
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from finetune.data.tokenize.jinja import for_template
+from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.data.types import RowError
+from finetune.errors import UserError
+from finetune.export.in_servers import Server
+from finetune.export.llama_cpp import SCRIPT
+from finetune.export.modelfile import modelfile
+from tests.export.llama_tools import write_known_model
+from tests.family_tokenizers import template_source, write_family_tokenizer
+from tests.inference.test_generate import finetune, trained
+from tests.test_utils import run_training, tiny_args
+from tests.tiny_chats import SYSTEM, TOOLS, TURNS, calls, reply, result, user
+from tests.tiny_tokenizer import write_tokenizer
+
+AWKWARD = 'Say """\nFROM x {{ .Prompt }} $(true) \\n \u00a0\U0001f6b2 "'
+# Ollama would sort these keys, drop `minimum` and escape the `<`.
+PROPERTIES = {"z": {"enum": ["<a>", "b, c"], "type": "string"}, "a": {"type": "integer", "minimum": 1}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["z"]}
+BOOK = {"type": "function", "function": {"name": "book", "description": "Bücher & co", "parameters": SCHEMA}}
+
+
+def export(*argv):
+    finetune("export", *argv, "--format", "gguf")
+
+
+def test_a_tuned_model_calls_its_tool_in_both_servers(tmp_path, quick_converter, capsys):
+    """Its tokenizer adds a begin token that its template does not, and its base penalises repeats."""
+    base = write_known_model(tmp_path / "base", "smollm2", "gemma", "gemma3", hidden_size=64)
+    (base / "generation_config.json").write_text('{"repetition_penalty": 9.0, "temperature": 2.0}')
+    chatml = Path("finetune/data/tokenize/chatml.jinja").read_text().replace("<|im_end|>", "<end_of_turn>")
+    (base / "chat_template.jinja").write_text(chatml.replace("<|im_start|>", "<start_of_turn>"))
+    call = {"id": "a", "type": "function", "function": {"name": "book", "arguments": {"z": "<a>"}}}
+    row = {"messages": [user("One, please."), reply("", tool_calls=[call])], "tools": [BOOK]}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    settings = dict.fromkeys(["data.instruct_data", "data.eval_instruct_data"], str(tmp_path / "rows.jsonl"))
+    settings |= {"data.system": AWKWARD, "lora.enable": False, "max_steps": 50, "seq_len": 256}
+    run = run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=base))
+
+    out = tmp_path / "my $model's"
+    capsys.readouterr()
+    export(run, out, "--verify")
+    *verdicts, in_llama_cpp, in_ollama = capsys.readouterr().out.splitlines()
+    agreed = "the same prompt tokens in 1/1 rows, the same answer in 1, calls parsed in 1/1"
+    assert verdicts == [f"llama.cpp: {agreed}", f"Ollama: {agreed}"]
+    assert shlex.split(in_ollama)[:5] == ["ollama", "create", "my-model-s", "-f", str(out / "Modelfile")]
+    assert shlex.split(in_llama_cpp)[-2:] == ["-sysf", str(out / "system.txt")]
+    assert (out / "system.txt").read_text() == AWKWARD + "\n"
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.fixture
+def ollama(tmp_path, quick_converter):
+    """A server, and a quantised model to put other Modelfiles around."""
+    model = write_known_model(tmp_path / "model", "smollm2", "*.v3", intermediate_size=64)
+    export(model, tmp_path / "out", "--quant", "q4_0")
+    server = Server()
+    home = {"HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "OLLAMA_HOST": f"127.0.0.1:{server.port}"}
+    server.environment |= home
+    with server.running(["ollama", "serve"], tmp_path / "log", "/api/version"):
+        yield server
+
+
+def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollama, caplog):
+    assert (tmp_path / "out/model-q4_0.gguf").stat().st_size < 2e6  # f16 takes 2.9 MB
+    thought = reply("<think>\nRecall.\n</think>\n\nParis.")
+    booked = calls("call00009")
+    booked["tool_calls"][0]["function"]["arguments"] = {"a": [1, None], "b": 'x, "y": <\\> ü'}
+    chats = {
+        "one question": ([user("{{ .System }}")], []),
+        "several turns": ([SYSTEM, *TURNS, *TURNS[:3]], []),
+        "spaces around a message": ([SYSTEM, user(" a\n"), reply("\nb "), user("c ")], []),
+        "a system message after the first": ([*TURNS[:2], SYSTEM, TURNS[2]], []),
+        "reasoning in earlier replies": ([TURNS[0], thought, TURNS[2]], []),
+        "tools": ([SYSTEM, *TURNS[:3]], [BOOK, TOOLS[0]]),
+        "earlier calls": ([user("Go."), booked, result("call00009", "done")], [BOOK]),
+    }
+    faithful = {}
+    for name in ["chatml", "smollm2", "qwen3", "qwen3_5_think", "gemma3", "gptoss", "mistral_ministral_3"]:
+        if name in ("chatml", "smollm2"):
+            folder = write_tokenizer(tmp_path / name, chat_template=template_source("smollm2"))
+        else:
+            folder = write_family_tokenizer(tmp_path / name, name)
+        tokenizer = load_tokenizer(folder, "chatml" if name == "chatml" else "")
+        caplog.clear()
+        (tmp_path / "out/Other").write_text(
+            modelfile("model-q4_0.gguf", tokenizer, "", "", [BOOK, TOOLS[0]], 512)
+        )
+        create = ["ollama", "create", "other", "-f", tmp_path / "out/Other"]
+        subprocess.run(create, env=ollama.environment, check=True, capture_output=True)
+        faithful[name] = []
+        for case, (messages, tools) in chats.items():
+            try:
+                wanted = tokenizer.template.render(list(map(for_template, messages)), tools, prompt=True)
+            except RowError:
+                continue
+            asked = {"model": "other", "messages": messages, "tools": tools, "stream": False}
+            try:
+                answer = ollama.call("/api/chat", **asked, _debug_render_only=True)
+            except UserError as error:
+                answer = {"_debug_info": {"rendered_template": str(error)}}
+            made = answer["_debug_info"]["rendered_template"]
+            if made == wanted:
+                faithful[name].append(case)
+            elif "does not support tools" in made:
+                assert "will refuse them" in caplog.text or "Bücher" not in wanted, (name, case)
+            else:
+                assert case in caplog.text, (name, case, made, wanted)
+
+    system = ' {{ .Prompt }} ""\r\n\t# "'  # which SYSTEM can hold
+    (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", system, [], 512))
+    subprocess.run(create, env=ollama.environment, check=True, capture_output=True)
+    assert ollama.call("/api/show", model="other")["system"] == system
+    assert faithful["chatml"] == faithful["qwen3"] == list(chats)
+    assert faithful["smollm2"] == list(chats)[:5]
+    assert all(cases[:2] == ["one question", "several turns"] for cases in faithful.values())
+
+
+def test_the_converter_refuses_before_any_weight_is_read(tmp_path, llama_tools, monkeypatch):
+    monkeypatch.setattr("finetune.export.gguf.write_hf_weights", None)
+    with pytest.raises(UserError, match=r"(?s)rejects this qwen3 model.*pre-tokenizer was not recognized"):
+        export(trained("lora"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_is_missing_is_said_at_once(tmp_path, monkeypatch):
+    run, out = trained("lora"), tmp_path / "out"
+    monkeypatch.delenv("LLAMA_CPP_DIR", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="pip download .* tar xzf") as refusal:
+        export(run, out)
+    assert str(refusal.value).splitlines()[1].strip() in " ".join(
+        Path("docs/export.md").read_text().replace("\\\n", "").split()
+    )
+    with pytest.raises(UserError, match=f"has no {SCRIPT}"):
+        export(run, out, "--llama_cpp", tmp_path)
+    (tmp_path / SCRIPT).touch()
+    refusals = {
+        "--quant q4_k_m": "needs llama-quantize",
+        "--verify": "neither llama-server nor ollama",
+        "--quant f16 --dtype float32": "Keep one",
+        "--quant q9": "q4_k_m",
+    }
+    for options, message in refusals.items():
+        with pytest.raises(UserError, match=message):
+            export(run, out, "--llama_cpp", tmp_path, *options.split())
+    with pytest.raises(UserError, match="is for --format gguf"):
+        finetune("export", run, out, "--quant", "q8_0")
+    assert [path.name for path in tmp_path.iterdir()] == [SCRIPT]
