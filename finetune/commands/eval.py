@@ -9,7 +9,7 @@ from finetune.data.findings import printable
 from finetune.inference.evaluation import evaluate
 from finetune.inference.exam import Kind
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
-from finetune.inference.out_file import require_new_file, write_new_file
+from finetune.inference.out_file import require_new_file, wants_csv, write_new_file
 from finetune.inference.own_rows import PLACES
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
@@ -63,7 +63,7 @@ def eval(
     """
     require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
     require(show == "wrong" or show >= 0, "--show", "must be at least 0, or `wrong`")
-    is_csv = Path(out).suffix.lower() == ".csv"
+    is_csv = wants_csv(out)
 
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
     if out:

@@ -9,7 +9,7 @@ from finetune.args import require
 from finetune.build.hub import is_pipeline
 from finetune.data_args import TEXT_SETTINGS
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
-from finetune.inference.out_file import require_new_file, write_new_file
+from finetune.inference.out_file import require_new_file, wants_csv, write_new_file
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
@@ -49,7 +49,7 @@ def generate(
     Args:
         prompt: one user message.
         prompts: a file of prompts.
-        out: a new file for the answers.
+        out: a new file for the answers: CSV if it is named so, or else JSON lines.
         system: a system prompt, in place of the run's.
         tools: a JSON list of tools, or data whose first row has some.
         raw: continue the text, with no chat template.
@@ -81,6 +81,7 @@ def generate(
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
     for key in TEXT_SETTINGS:
         require(not (raw and settings.get(key)), f"--{key}", "cannot apply to --raw text. Remove one")
+    is_csv = wants_csv(out)
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
     with together():
@@ -96,7 +97,11 @@ def generate(
             asked = [encoder.of_text(prompt)]
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))
-    if out:
+    if is_csv:
+        from finetune.inference.answer_table import generated_as_csv
+
+        write_new_file(out, generated_as_csv(records))
+    elif out:
         unread_sign = sign_of_unread_calls(session.tokenizer)
         if unread_sign and any(unread_sign in record["answer"] for record in records):
             logger.warning(f"{UNREAD_CALLS}, so they are in `answer` and not in `tool_calls`.")

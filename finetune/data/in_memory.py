@@ -98,7 +98,7 @@ def _one_split(splits: Mapping[str, Any], name: str, is_for_training: bool) -> A
 
 def _rows_of(table: Any, name: str) -> Iterable[Any]:
     if hasattr(table, "iloc") and table.ndim == 2:  # pandas. Column by column, each cell keeps its type
-        columns = [table.iloc[:, place].array for place in range(table.shape[1])]
+        columns = [_without_point_zero(table.iloc[:, place].array) for place in range(table.shape[1])]
         return _zipped(list(table.columns), columns, name)
     if _is_dataset(table):
         return (_dataset_row(row, table.features or {}) for row in table)
@@ -112,6 +112,12 @@ def _rows_of(table: Any, name: str) -> Iterable[Any]:
         kind = type(table).__name__
         raise UserError(f"`{name}` must be a path, a list of rows, a DataFrame or a Dataset, not this {kind}")
     return table
+
+
+def _without_point_zero(column: Iterable[Any]) -> list[Any]:
+    """One gap turns a column of whole numbers into floats, and the label 3 is not the label 3.0."""
+    is_whole = (isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 for cell in column)
+    return [int(cell) if whole else cell for cell, whole in zip(column, is_whole, strict=True)]
 
 
 def is_listing(value: Any) -> bool:

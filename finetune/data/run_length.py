@@ -43,7 +43,8 @@ def _epochs_of(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> flo
 def _mend(args: TrainArgs, sources: Sequence[Source], plan: RunPlan, epochs: float) -> str:
     """A usual number of epochs, and smaller steps if those would make too few updates."""
     steps_in_an_epoch = plan.total_steps / epochs
-    epochs = min(math.ceil(ENOUGH_STEPS / steps_in_an_epoch), USUAL_EPOCHS)
+    most = max(round(epochs), USUAL_EPOCHS) if epochs <= MANY_EPOCHS else USUAL_EPOCHS
+    epochs = min(math.ceil(ENOUGH_STEPS / steps_in_an_epoch), most)
     settings: dict[str, float] = {"epochs": epochs} if epochs != args.epochs else {}
     if epochs * steps_in_an_epoch < 2 * FEW_STEPS:
         step_tokens = epochs * sum(int(source.sizes.sum()) for source in sources) / ENOUGH_STEPS

@@ -1,4 +1,4 @@
-"""`eval --out FILE.csv`: each answer beside the columns of the row that it came from."""
+"""`--out FILE.csv`. `eval` puts each answer beside the columns of the row that it came from."""
 
 import csv
 import io
@@ -78,7 +78,7 @@ def _text(cell: Any) -> str:
 
 
 def as_csv(replies: list[dict[str, Any]]) -> str:
-    """Of replies that have their `input`. Excel needs the byte-order mark to read UTF-8."""
+    """Of replies that have their `input`."""
     ours = [_our_cells(reply) for reply in replies]
     kept = list(dict.fromkeys(name for reply in replies for name in reply["input"]))
     kept = [name for name in kept if not _is_repeated(name, replies)]
@@ -88,13 +88,28 @@ def as_csv(replies: list[dict[str, Any]]) -> str:
             name = f"input {name}"
         header.append(name)
 
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_ALL)  # some programs also split at a bare ; or tab
-    writer.writerow(map(_harmless, [*header, *ours[0]]))
+    rows = [[*header, *ours[0]]]
     for reply, cells in zip(replies, ours, strict=True):
         theirs = [reply["input"].get(name, "") for name in kept]
-        writer.writerow(map(_harmless, [*theirs, *cells.values()]))
-    return "\ufeff" + text.getvalue()
+        rows.append([*theirs, *cells.values()])
+    return _table(rows)
+
+
+def generated_as_csv(records: list[dict[str, Any]]) -> str:
+    """Of `generate`'s records. An answer holds its tool calls as the model wrote them."""
+    keys = ["line", "prompt", "answer", "finish"]
+    base_keys = ["answer", "finish"] if records and "base" in records[0] else []
+    rows = [keys + [f"base_{key}" for key in base_keys]]
+    for record in records:
+        rows.append([str(record[key]) for key in keys] + [record["base"][key] for key in base_keys])
+    return _table(rows)
+
+
+def _table(rows: list[list[str]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)  # some programs also split at a bare ; or tab
+    writer.writerows(map(_harmless, row) for row in rows)
+    return "\ufeff" + text.getvalue()  # Excel needs the byte-order mark to read UTF-8
 
 
 def _our_cells(reply: dict[str, Any]) -> dict[str, str]:

@@ -23,6 +23,14 @@ def require_new_file(out: str) -> None:
     require(writable, "--out", f"is {out}, whose folder is missing or read-only. Name another")
 
 
+def wants_csv(out: str) -> bool:
+    """Any other name gets JSON, unless it promises another kind of table."""
+    suffix = Path(out).suffix.lower()
+    is_other_table = suffix in (".xlsx", ".xls", ".ods", ".tsv", ".parquet")
+    require(not is_other_table, "--out", f"cannot write {suffix}. Name a .csv file, or a .json one")
+    return suffix == ".csv"
+
+
 @contextmanager
 def explaining_write_errors(out: str) -> Iterator[None]:
     try:

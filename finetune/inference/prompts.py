@@ -197,7 +197,7 @@ def _with_answer(row: dict[str, Any], columns: dict[str, str], wording: Wording)
     answer_is_named = fold(names.get("completion", "?")) == fold(columns.get("completion", ""))
     if "messages" in names and not answer_is_named:
         row = row | {names["messages"]: _with_stand_in(row[names["messages"]])}
-    elif "completion" not in names and names.keys() & {"prompt", "input"}:
+    elif "completion" not in names and {meaning_of(name, known) for name in row} & {"prompt", "input"}:
         row = row | {columns.get("completion") or "completion": STAND_IN}
     return row
 

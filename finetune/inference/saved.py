@@ -171,6 +171,9 @@ def _weights_folder(path: str) -> Path:
     may_be_hub_id = re.fullmatch(r"\w[^/]*(/[^/]+)?", path)
     if not path or folder.is_file() or not (folder.exists() or may_be_hub_id):
         raise UserError(f"`{path}` is not a run folder, a checkpoint, a model folder or a Hub id")
+    best = read_json(folder / "sweep.json").get("best")
+    if best and not (folder / "args.yaml").is_file():
+        raise UserError(f"{path} holds a sweep. Name one of its runs: the best is {Path(path) / best}")
     if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
         folder = chosen_checkpoint(folder / "checkpoints")
         logger.info(f"Using {folder}")

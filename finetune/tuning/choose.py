@@ -22,11 +22,12 @@ from finetune.data.run_length import length_warnings
 from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.errors import SettingError, UserError
+from finetune.field_names import fold
 from finetune.language.inputs import Inputs, open_inputs
 from finetune.ranks.degrees import Degrees
 from finetune.run.places import require_sound_places
 from finetune.tuning import rules
-from finetune.tuning.columns import first_rows, kind_of, map_columns
+from finetune.tuning.columns import first_rows, kind_of, map_columns, require_likely_prompt
 from finetune.tuning.draft import Draft
 from finetune.tuning.machine import describe_time, memory_on
 
@@ -97,6 +98,11 @@ def _choose_columns(draft: Draft, data: str) -> None:
         draft.set("data.shuffle", True)
         return
     draft.set("data.instruct_data", data)
+    names = {fold(name) for row in rows for name in row}
+    if not names.issuperset(map(fold, given.wording.cells)):
+        return  # reading the rows names the column that the template lacks
+    if kind == "chat" and not given.prompt_template:
+        require_likely_prompt(spec.name, rows, known)
     if kind == "unread":
         columns = map_columns(spec.name, rows, known, "prompt" in known or bool(given.prompt_template))
         reasons = {"prompt": "what the model is asked", "completion": "what it learns to answer"}

@@ -14,14 +14,15 @@ from finetune.data.forms.unclear import Columns
 from finetune.data.forms.values import is_blank
 from finetune.data.forms.wording import read_worded
 from finetune.data.read.files import read_records
-from finetune.data.read.json_values import parse_json
+from finetune.data.read.json_values import Number, parse_json
 from finetune.data.read.paths import SourceSpec, open_input
 from finetune.data.read.records import NoHeader, Rejected, suffix_of
 from finetune.data.types import RowError
 from finetune.errors import UserError
-from finetune.field_names import BOOKKEEPING, Wording, fold
+from finetune.field_names import BOOKKEEPING, Wording, fold, meaning_of
 
 Row = dict[str, Any]
+Cells = dict[str, list[str]]  # each column's filled ones
 FIRST_ROWS = 1_000
 MOST_LISTED = 30
 ASKING = {*PROMPT_WORDS, "message", "body", "description", "review", "comment", "utterance", "request"}
@@ -59,57 +60,99 @@ def kind_of(rows: list[Row], columns: Columns, wording: Wording) -> str:
 
 def map_columns(name: str, rows: list[Row], given: Columns, has_prompt: bool) -> Columns:
     """The entries that `given` lacks. Empty if the rows are no plain table; raises if they are ambiguous."""
-    cells: dict[str, list[Any]] = {}  # each column's filled ones
-    for row in rows:
-        for column, cell in row.items():
-            if not is_blank(cell):
-                cells.setdefault(column, []).append(cell)
-    if len(cells) < 2 or any(isinstance(cell, list | dict) for each in cells.values() for cell in each):
+    cells = _cells_of(rows)
+    missing = [] if has_prompt else ["prompt"]
+    missing += [] if "completion" in given else ["completion"]
+    if len(cells) < 2 or not missing:
         return {}
     if any(each.count(column) > 1 for column, each in cells.items()):
         raise UserError(f"{name} starts with a row of data. Add a header above it, such as `text,label`")
 
     taken = {fold(column) for column in given.values()}
-    free = [each for each in cells if fold(each) not in taken and not _is_bookkeeping(each, cells[each])]
-    missing = [] if has_prompt else ["prompt"]
-    missing += [] if "completion" in given else ["completion"]
-    if not missing or len(free) < len(missing):
-        return {}
-    free.sort(key=lambda column: _likeness_to_answer(column, cells[column]))
+    unnamed = [column for column in cells if fold(column) not in taken and not _is_constant(cells[column])]
+    free = [column for column in unnamed if not _is_bookkeeping(column, cells[column])]
+    if len(free) < len(missing):  # so `category_id` may be the label
+        free += [column for column in unnamed if column not in free and _repeats(cells[column])]
     if len(free) == len(missing):
-        likeness = {_likeness_to_answer(column, cells[column]) for column in free}
-        if len(likeness) == len(free):
-            return dict(zip(missing, free, strict=True))
-    raise UserError(printable(_ask_which(name, cells, free, missing)))
+        likeness = {column: _likeness_to_answer(column, cells[column]) for column in free}
+        if len(set(likeness.values())) == len(free):
+            return dict(zip(missing, sorted(free, key=likeness.__getitem__), strict=True))
+    raise _ask_which(name, cells, free, missing)
 
 
-def _is_bookkeeping(column: str, cells: list[Any]) -> bool:
+def require_likely_prompt(name: str, rows: list[Row], given: Columns) -> None:
+    """In `user,message,response`, `user` has a prompt's name but holds none."""
+    cells = _cells_of(rows)
+    meanings = {column: meaning_of(column, given) for column in cells}
+    prompts = [column for column in cells if meanings[column] in ("prompt", "input", "messages")]
+    if "prompt" in given or not prompts or any(map(_has_sentences, map(cells.__getitem__, prompts))):
+        return
+    rivals = [each for each in cells if meanings[each] in (None, "text") and _has_sentences(cells[each])]
+    if rivals:
+        raise _ask_which(name, cells, rivals, ["prompt"])
+
+
+def _cells_of(rows: list[Row]) -> Cells:
+    """Empty if any holds an object, such as a message."""
+    cells: Cells = {}
+    for row in rows:
+        for column, cell in row.items():
+            if any(isinstance(item, dict) for item in (cell if isinstance(cell, list) else [cell])):
+                return {}
+            if not is_blank(cell):
+                cells.setdefault(column, []).append(cell.text if isinstance(cell, Number) else str(cell))
+    return cells
+
+
+def _is_constant(cells: list[str]) -> bool:
+    return len(cells) >= 4 and len(set(cells)) == 1
+
+
+def _repeats(cells: list[str]) -> bool:
+    return len(cells) >= 4 and len(set(cells)) <= len(cells) / 2
+
+
+def _has_sentences(cells: list[str]) -> bool:
+    return not _repeats(cells) and sum(" " in cell for cell in cells) > len(cells) / 2
+
+
+def _is_bookkeeping(column: str, cells: list[str]) -> bool:
     """An id, a date, or the row's number."""
-    if fold(column) in BOOKKEEPING or re.fullmatch(r".*_id|unnamed:.*|#|no\.?|row", fold(column)):
+    if fold(column) in BOOKKEEPING or re.fullmatch(r".*_id|unnamed:.*|#|(.*_)?n[or]\.?|row", fold(column)):
         return True
     is_named_a_date = re.search(r"created|updated|received|(^|_)(date|time|at)$", fold(column))
-    return bool(is_named_a_date) and all(DATE.fullmatch(str(cell)) for cell in cells)
+    return bool(is_named_a_date) and all(DATE.fullmatch(cell) for cell in cells)
 
 
-def _likeness_to_answer(column: str, cells: list[Any]) -> int:
+def _likeness_to_answer(column: str, cells: list[str]) -> int:
     """Above 0 for an answer and below it for a prompt. Values that repeat are labels, whatever their name."""
     words = set(fold(column).split("_"))
     if len(words) > 1:
         words -= {"text", "a", "q"}  # in `label_text`, the other word tells
-    repeats = len(cells) >= 4 and len(set(cells)) <= len(cells) / 2
-    return bool(words & ANSWERING) - bool(words & ASKING) + repeats
+    return bool(words & ANSWERING) - bool(words & ASKING) + _repeats(cells)
 
 
-def _ask_which(name: str, cells: dict[str, list[Any]], free: list[str], missing: list[str]) -> str:
-    """`free` runs from the likeliest prompt to the likeliest answer."""
+def _ask_which(name: str, cells: Cells, free: list[str], missing: list[str]) -> UserError:
     lines = [f"{name} does not make clear which columns to train on. It has:"]
     for column, each in islice(cells.items(), MOST_LISTED):
-        sample = json.dumps(each[0], ensure_ascii=False, default=str)[:60]
+        sample = json.dumps(each[0], ensure_ascii=False)[:60]
         lines.append(f"  {column[:24]:24}  {len(set(each)):>5,} different, such as {sample}")
-    guess = {"prompt": free[0], "completion": free[-1]}
-    flags = " ".join(f"--data.columns.{ours} {shlex.quote(guess[ours])}" for ours in missing)
-    lines.append(f"Name them, as with: {flags}")
-    if "prompt" in missing and len(free) > 2:
-        template = shlex.quote(" ".join(f"{{{column}}}" for column in cells if column in free[:2]))
-        lines.append(f"For a prompt of several columns, use --data.prompt_template {template}")
-    return "\n".join(lines)
+    if len(free) < len(missing):
+        lines.append("Add --data.columns.prompt NAME --data.columns.completion NAME,")
+        lines.append("or --data.columns.text NAME to train on one column as plain text.")
+        return UserError(printable("\n".join(lines)))
+
+    # An answer is there in every row, and a prompt has the most text.
+    likeliest = sorted(free, key=lambda each: len(cells[each]) * (2 + _likeness_to_answer(each, cells[each])))
+    answers = likeliest[-1:] if "completion" in missing else []
+    others = [column for column in free if column not in answers]
+    others.sort(key=lambda column: -sum(map(len, set(cells[column]))))
+    flags = [f"--data.columns.completion {shlex.quote(column)}" for column in answers]
+    prompt = [f"--data.columns.prompt {shlex.quote(others[0])}"] if "prompt" in missing else []
+    lines.append(f"Name them, as with: {' '.join(prompt + flags)}")
+    texts = [column for column in cells if column in others[:2] and _has_sentences(cells[column])]
+    if prompt and len(texts) > 1:
+        template = shlex.quote(" ".join(f"{{{column}}}" for column in texts))
+        several = " ".join(["--data.prompt_template", template, *flags])
+        lines.append(f"For a prompt of several columns, use {several}")
+    return UserError(printable("\n".join(lines)))

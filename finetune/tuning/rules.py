@@ -46,7 +46,8 @@ def epochs_for(targets: np.ndarray) -> int:
 def step_tokens(chat_sizes: np.ndarray, tokens_an_update: float) -> int:
     """Plain text has no `chat_sizes`, as it can be cut anywhere."""
     row = chat_sizes.mean() if len(chat_sizes) else 0
-    smallest = min(FEWEST_ROWS_IN_A_STEP * row, PACK_TOKENS)
+    fewest_rows = min(FEWEST_ROWS_IN_A_STEP, len(chat_sizes) * MOST_EPOCHS // FEWEST_UPDATES)
+    smallest = min(fewest_rows * row, PACK_TOKENS)
     largest = np.clip(MOST_ROWS_IN_A_STEP * row, PACK_TOKENS, LARGEST_STEP)
     wanted = np.clip(tokens_an_update, smallest, largest)
     return MULTIPLE * max(round(wanted / MULTIPLE), math.ceil(smallest / MULTIPLE), 1)

@@ -74,6 +74,11 @@ def test_a_spreadsheet_gets_a_file_that_trains_as_it_says(capsys):
         ({"label": LABELS, "text": TEXTS}, "text", "label"),
         ({"Abteilung": LABELS, "Anfrage": TEXTS}, "Anfrage", "Abteilung"),
         ({"source": TEXTS, "target": TEXTS[::-1]}, "source", "target"),
+        (
+            {"Nr": NUMBERS, "text": TEXTS, "category_id": NUMBERS[:3] * 80},
+            "text",
+            "category_id",
+        ),
         ({"question": TEXTS, "team": LABELS}, "question", "team"),
         ({"id": NUMBERS, "Body": TEXTS, "Created": ["2026-01-05"] * 240, "Team": LABELS}, "Body", "Team"),
     ],
@@ -83,14 +88,16 @@ def test_an_evident_pair_is_mapped(columns, prompt, completion):
 
 
 @pytest.mark.parametrize(
-    "columns",
+    ("columns", "prompt", "answer"),
     [
-        {"English": TEXTS, "French": TEXTS[::-1]},
-        {"text": TEXTS, "category": LABELS, "priority": LABELS[::-1]},
-        {"Subject": TEXTS[::-1], "Customer's Message": TEXTS, "Category": LABELS},
+        ({"English": TEXTS, "French": TEXTS[::-1]}, "English", "French"),
+        ({"text": TEXTS, "priority": LABELS[::-1], "category": LABELS}, "text", "category"),
+        ({"Subject": TEXTS[::-1], "It's": [f"{text}!" for text in TEXTS], "Team": LABELS}, "It's", "Team"),
+        ({"Body": TEXTS, "Team": LABELS, "Notes": ["a", "b", "", "", "", ""] * 40}, "Body", "Team"),
+        ({"user": NUMBERS, "message": TEXTS, "response": LABELS}, "message", None),
     ],
 )
-def test_ambiguous_columns_are_listed_with_flags_that_work(columns):
+def test_ambiguous_columns_are_listed_with_flags_that_work(columns, prompt, answer):
     with pytest.raises(SystemExit) as refusal:
         command(table(columns))
     message = str(refusal.value)
@@ -102,6 +109,16 @@ def test_ambiguous_columns_are_listed_with_flags_that_work(columns):
             init, "init", shlex.split(f"tickets.csv --model {MODEL_PATH} --out {number}.yaml {flags}")
         )
         assert updates_of(load_config(f"{number}.yaml")) > 50
+    mapped = load_config("0.yaml").data.columns
+    assert (mapped["prompt"], mapped.get("completion")) == (prompt, answer)
+
+
+def test_a_constant_is_no_answer_and_a_template_s_slip_is_named():
+    with pytest.raises(SystemExit, match="--data.columns.text NAME"):
+        command(table({"text": TEXTS, "language": ["en"] * 240}))
+    with pytest.raises(SystemExit, match="Did you mean `text`"):
+        command(table({"text": TEXTS, "label": LABELS}) + " --data.prompt_template 'Sort: {Txt}'")
+    assert command("tickets.csv --data.columns.text text").data.data == "tickets.csv"
 
 
 def test_a_table_without_a_header_does_not_lose_its_first_row():

@@ -11,6 +11,7 @@ import pytest
 from finetune.commands.report import report
 from finetune.commands.sweep import command
 from finetune.errors import UserError
+from finetune.inference.saved import open_saved
 from finetune.run.folder import read_metrics
 from finetune.run.signals import Stopped
 from finetune.tuning.grid import grid_of
@@ -120,6 +121,8 @@ def test_a_stopped_failing_and_widened_sweep_gives_the_plain_runs(tmp_path, caps
     assert found["optim.lr=0.01"] == losses[0]
     assert found["lora.rank=2,optim.lr=0.01"] == plain_loss(tmp_path / "rank", {"lora.rank": 2})
     assert results(folder)["best"] == min(found, key=found.get)
+    with pytest.raises(UserError, match=re.escape(f"the best is {folder / min(found, key=found.get)}")):
+        open_saved(str(folder))
 
     report(str(folder))
     page = (folder / "report.html").read_text()

@@ -46,6 +46,7 @@ def test_every_container_gives_the_same_file(tmp_path):
     [
         (pd.Series([3, None], dtype="Int64"), [3, None]),
         (pd.Series([2**60 + 1, 0]), [2**60 + 1, 0]),  # beside floats, a row of `iterrows` would round it
+        (pd.Series([3, None]), [3, None]),
         (pd.Series([0.1, None], dtype="float32"), [0.1, None]),
         (pd.Series([True, None], dtype="boolean"), [True, None]),
         (pd.Series(["nan", np.nan]), ["nan", None]),

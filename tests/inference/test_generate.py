@@ -214,6 +214,15 @@ def test_chat_streams_keeps_history_and_takes_tool_results(tmp_path, monkeypatch
     assert prompts[2] == prompts[0].replace("Rain?", "Hello") and "Be brief." in prompts[0]
 
 
+def test_answers_go_to_a_csv_file_as_text(tmp_path, monkeypatch):
+    script_answers(monkeypatch, ["=1+1"])
+    finetune("generate", MODEL_PATH, "--prompt", "Sum?", "--out", tmp_path / "a.csv")
+    rows = (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()
+    assert rows == ['"line","prompt","answer","finish"', '"1","Sum?","\'=1+1","stop"']
+    with pytest.raises(UserError, match="The prompt is empty"):
+        PromptEncoder(load_tokenizer(MODEL_PATH), "", []).of_row({"prompt": ""})
+
+
 @pytest.mark.parametrize("text", ["None", "007", "1e3", "{a: b}", "[1,2]", "-x", "'q'"])
 def test_a_prompt_stays_the_text_that_was_typed(monkeypatch, text):
     prompts = script_answers(monkeypatch, [""])
@@ -234,6 +243,7 @@ def test_a_prompt_stays_the_text_that_was_typed(monkeypatch, text):
         ("--prompt a --pp_degree 2", "must divide the number of ranks"),
         ("--prompt a --compare", "Name that with --base"),
         ("--prompt a --base b", "has no use here"),
+        ("--prompt a --out a.xlsx", "Name a .csv file"),
         ("--prompts missing.txt", "There is no file"),
         ("--prompts bad.jsonl", "bad.jsonl, line 2"),
     ],
