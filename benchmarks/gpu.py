@@ -168,7 +168,7 @@ class Benchmark:
         names = [preference.FASTEST_WAY[device], "ours"] if find_spec("trl") else ["ours"]
         path = str(model.model_folder(self.folder))
         return {
-            name: self.stack.enter_context(preference.start(name, rows, path, self.folder))
+            name: self.stack.enter_context(preference.start(name, case, rows, path, self.folder))
             for name in names
             if re.search(self.options.contenders, name)
         }

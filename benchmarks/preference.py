@@ -36,7 +36,8 @@ CASES = [
     PairCase("DPO, short pairs", (10, 40), (20, 120), {"cpu": 20, "cuda": 1024}, target=2),
     PairCase("DPO, long prompts", (500, 800), (10, 50), {"cpu": 3, "cuda": 256}, target=3),
 ]
-SEQ_LEN = {"cpu": 1024, "cuda": 8192}
+STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
+SHORT_PACK = 320  # on a CPU, where TRL too cuts its step into small passes
 
 
 class Result(NamedTuple):
@@ -60,11 +61,14 @@ def generated_pairs(case: PairCase, count: int) -> list[dict[str, Any]]:
     return [{key: text(tokens) for key, tokens in sizes.items()} for _ in range(count)]
 
 
-def start(name: str, rows: list[dict[str, Any]], model: str, folder: Path) -> Contender:
+def start(name: str, case: PairCase, rows: list[dict[str, Any]], model: str, folder: Path) -> Contender:
     own_folder = Path(tempfile.mkdtemp(dir=folder))
     (own_folder / "pairs.json").write_text(json.dumps(rows))
     data = DataArgs(instruct_data=str(own_folder / "pairs.json"))
-    settings = {"seq_len": SEQ_LEN[device_kind()], "epochs": 2, "checkpoint": False, "no_ckpt": True}
+    step = STEP_TOKENS[device_kind()]
+    seq_len = SHORT_PACK if case is CASES[0] and device_kind() == "cpu" else step
+    settings = {"seq_len": seq_len, "num_microbatches": step // seq_len}
+    settings |= {"epochs": 2, "checkpoint": False, "no_ckpt": True}
     args = TrainArgs(
         data, model, str(own_folder), 0, str(folder), preference=PreferenceArgs("dpo"), **settings
     )
@@ -131,7 +135,7 @@ def main() -> None:
                 rows = random.Random(0).sample(json.loads(options.data.read_bytes()), count)
             results = {}
             for name in [*ways, "ours"]:
-                with start(name, rows, model, folder) as contender:
+                with start(name, case, rows, model, folder) as contender:
                     results[name] = finish(contender)
             show(case, results)
 
