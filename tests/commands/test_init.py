@@ -116,7 +116,7 @@ def test_ambiguous_columns_are_listed_with_flags_that_work(columns, prompt, answ
 def test_a_constant_is_no_answer_and_a_template_s_slip_is_named():
     with pytest.raises(SystemExit, match="--data.columns.text NAME"):
         command(table({"text": TEXTS, "language": ["en"] * 240}))
-    with pytest.raises(SystemExit, match="Did you mean `text`"):
+    with pytest.raises(SystemExit, match="names `Txt`, and the row has no such column"):
         command(table({"text": TEXTS, "label": LABELS}) + " --data.prompt_template 'Sort: {Txt}'")
     assert command("tickets.csv --data.columns.text text").data.data == "tickets.csv"
 
