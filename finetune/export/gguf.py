@@ -136,6 +136,8 @@ class GgufExport:
             )
         if self.args.family.startswith("gemma4"):
             logger.warning("Ollama writes Gemma 4's prompts itself, and ignores the trained template.")
+        if self.args.family == "qwen3_5_text":
+            logger.warning("Newer converters fuse Qwen3.5's tensors. Run it in a llama.cpp that is as new.")
         template = self.saved.settings.data.prompt_template
         if template:
             logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
