@@ -100,7 +100,7 @@ def export(
     if upload:
         upload.send(final)
     if gguf:
-        logger.info("To run it:")
+        logger.info("To run it (both keep the chat: type /clear between questions that stand alone):")
         say("\n".join(gguf.commands(Path(out).expanduser())))
     else:
         logger.info(vllm_advice(Path(out).expanduser(), saved, format))

@@ -12,6 +12,7 @@ import yaml
 
 from finetune.build.hub import ModelSource
 from finetune.data.findings import count_of
+from finetune.data.read.paths import source_names
 from finetune.errors import UserError
 from finetune.export.usage import quoted, usage
 from finetune.inference.saved import SavedModel
@@ -125,6 +126,10 @@ def _scores(saved: SavedModel) -> list[str]:
         result = None
     if result:
         lines += _evaluation(result)
+        data = saved.settings.data
+        trained = {Path(name).name for name in source_names(data.instruct_data) + source_names(data.data)}
+        if any(Path(each["name"]).name in trained for each in result["data"]):
+            lines.append("That file has the name of a training file, so these scores may count trained rows.")
     return ["## Scores", *(lines or ["This checkpoint was not scored."])]
 
 

@@ -70,7 +70,9 @@ def caption(result: dict[str, Any]) -> str:
     data = " and ".join(
         f"{count_of(each['rows'], 'row')} of {PurePath(each['name']).name}" for each in result["data"]
     )
-    flags = " ".join(f"--{key} {value}" for key, value in result["options"].items())
+    flags = " ".join(
+        f"--{key} {value if value != '' else repr(value)}" for key, value in result["options"].items()
+    )
     return f"Step {result['step']}, on {data}" + (f", with {flags}." if flags else ".")
 
 

@@ -56,6 +56,11 @@ def vet_run(args: TrainArgs, total_steps: int, has_eval: bool, ranks: int) -> No
                 f"`early_stopping.patience` has no effect, as `eval_freq` is {args.eval_freq} and the run "
                 f"has {total_steps} step(s). Lower `eval_freq`"
             )
+    if args.preference.loss and args.data.eval_fraction and args.resume.load == "weights":
+        logger.warning(
+            "A supervised run holds out other rows than a run on pairs. If `resume.path` was trained on "
+            "this file, it knows most of the held-out pairs: give both runs one `data.eval_instruct_data`"
+        )
     for warning in unused_settings(args, has_eval, ranks):
         logger.warning(warning)
 

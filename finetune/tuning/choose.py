@@ -49,7 +49,8 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     draft = Draft(overrides)
     draft.set("model_id_or_path", model)
     draft.set("run_dir", _free_run_dir(data))
-    if any(key.startswith(("preference", "data.columns.chosen")) for key in overrides):
+    names_pairs = re.search(r"\bchosen['\"]?\s*:", str(overrides.get("data.columns")))
+    if names_pairs or any(key.startswith(("preference", "data.columns.chosen")) for key in overrides):
         draft.set("preference.loss", "dpo")  # the others need it
     args = draft.args
     revision = revision_to_use(args)

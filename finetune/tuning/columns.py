@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from finetune.data.findings import printable
-from finetune.data.forms.guesses import ANSWER_WORDS, PROMPT_WORDS
+from finetune.data.forms.guesses import ANSWER_WORDS, BAD_ANSWER, PROMPT_WORDS
 from finetune.data.forms.unclear import Columns
 from finetune.data.forms.values import is_blank
 from finetune.data.forms.wording import read_worded
@@ -73,11 +73,13 @@ def map_columns(name: str, rows: list[Row], given: Columns, has_prompt: bool) ->
     free = [column for column in unnamed if not _is_bookkeeping(column, cells[column])]
     if len(free) < len(missing):  # so `category_id` may be the label
         free += [column for column in unnamed if column not in free and _repeats(cells[column])]
-    if len(free) == len(missing):
+    worse = [column for column in free if BAD_ANSWER.search(fold(column))]
+    free = [column for column in free if column not in worse]
+    if len(free) == len(missing) and not worse:
         likeness = {column: _likeness_to_answer(column, cells[column]) for column in free}
         if len(set(likeness.values())) == len(free):
             return dict(zip(missing, sorted(free, key=likeness.__getitem__), strict=True))
-    raise _ask_which(name, cells, free, missing)
+    raise _ask_which(name, cells, free, missing, worse)
 
 
 def require_likely_prompt(name: str, rows: list[Row], given: Columns) -> None:
@@ -89,7 +91,7 @@ def require_likely_prompt(name: str, rows: list[Row], given: Columns) -> None:
         return
     rivals = [each for each in cells if meanings[each] in (None, "text") and _has_sentences(cells[each])]
     if rivals:
-        raise _ask_which(name, cells, rivals, ["prompt"])
+        raise _ask_which(name, cells, rivals, ["prompt"], [])
 
 
 def _cells_of(rows: list[Row]) -> Cells:
@@ -132,7 +134,8 @@ def _likeness_to_answer(column: str, cells: list[str]) -> int:
     return bool(words & ANSWERING) - bool(words & ASKING) + _repeats(cells)
 
 
-def _ask_which(name: str, cells: Cells, free: list[str], missing: list[str]) -> UserError:
+def _ask_which(name: str, cells: Cells, free: list[str], missing: list[str], worse: list[str]) -> UserError:
+    """`worse` are the columns whose names say that they hold bad answers."""
     lines = [f"{name} does not make clear which columns to train on. It has:"]
     for column, each in islice(cells.items(), MOST_LISTED):
         sample = json.dumps(each[0], ensure_ascii=False)[:60]
@@ -150,6 +153,11 @@ def _ask_which(name: str, cells: Cells, free: list[str], missing: list[str]) -> 
     flags = [f"--data.columns.completion {shlex.quote(column)}" for column in answers]
     prompt = [f"--data.columns.prompt {shlex.quote(others[0])}"] if "prompt" in missing else []
     lines.append(f"Name them, as with: {' '.join(prompt + flags)}")
+    if worse and answers:
+        pair = (
+            f"--data.columns.chosen {shlex.quote(answers[0])} --data.columns.rejected {shlex.quote(worse[0])}"
+        )
+        lines.append(f"To learn from the worse answers too, use {' '.join([*prompt, pair])}")
     texts = [column for column in cells if column in others[:2] and _has_sentences(cells[column])]
     if prompt and len(texts) > 1:
         template = shlex.quote(" ".join(f"{{{column}}}" for column in texts))

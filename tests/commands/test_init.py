@@ -219,5 +219,13 @@ def test_pairs_get_a_preference_loss_and_a_lower_rate():
     data = table({"prompt": TEXTS, "chosen": LABELS, "rejected": NUMBERS})
     args = choose(data, MODEL_PATH, {"preference.beta": 0.2}).args
     assert (args.preference.loss, args.preference.sft_weight, args.optim.lr) == ("dpo", 1, 5e-4)
+    named = table(
+        {"Question": TEXTS, "Good answer": LABELS, "Bad answer": LABELS[1:] + LABELS[:1]}, "named.csv"
+    )
+    with pytest.raises(SystemExit, match="completion 'Good answer'") as refusal:
+        command(named)
+    mapped = command(f"{named} {re.search('too, use (.*)', str(refusal.value))[1]}")
+    assert (mapped.preference.loss, mapped.data.columns["rejected"]) == ("dpo", "Bad answer")
+    assert choose(named, MODEL_PATH, {"data.columns": json.dumps(mapped.data.columns)}).args == mapped
     assert choose(data, MODEL_PATH, {"preference.loss": "orpo"}).args.preference.sft_weight == 0
     assert choose(data, MODEL_PATH, {"data.columns.completion": "chosen"}).args.preference.loss == ""

@@ -15,7 +15,9 @@ IF_SO = "If these names mean what they seem to, set"
 PROMPT_WORDS = (*FIELDS["prompt"], "input", "text", "source", "src", "sentence", "article", "document", "q")
 ANSWER_WORDS = (*FIELDS["completion"], "chosen", "target", "tgt", "summary", "label", "category", "a")
 REPLIER_WORDS = {"agent", "support", "operator", "tutor", "teacher", "doctor", "advisor", "chatbot", "llm"}
-_BAD_ANSWER = re.compile(r"reject|(non|dis|un)_?preferred|incorrect|wrong|negative|distractor|(^|_)bad(_|$)")
+BAD_ANSWER = re.compile(
+    r"reject|(non|dis|un)_?preferred|incorrect|wrong|worse|negative|distractor|(^|_)bad(_|$)"
+)
 _MOST = 4  # fields that are tried for each meaning
 
 
@@ -93,7 +95,7 @@ def _free_names(fields: Fields) -> list[str]:
         and not is_blank(value)
         and fold(name) not in BOOKKEEPING
         and not fold(name).endswith("_id")
-        and not _BAD_ANSWER.search(fold(name))
+        and not BAD_ANSWER.search(fold(name))
     ]
 
 

@@ -17,7 +17,7 @@ IDENTICAL = "The chosen and the rejected answer are identical, so there is nothi
 NAME_THEM = "If they have other names, set `data.columns: {chosen: NAME, rejected: NAME}`."
 NO_PAIR = (
     "The row has no `chosen` with a `rejected`, and `preference.loss` trains on such pairs only. "
-    f"{NAME_THEM} For supervised data, remove `preference.loss`."
+    f"{NAME_THEM} For supervised data, remove `preference.loss`, or add `--preference.loss ''`."
 )
 NO_HEADER = f"The file has no header with known column names, such as `prompt,chosen,rejected`. {NAME_THEM}"
 SETTING = "instruct_data"  # a side is never plain text
