@@ -153,6 +153,8 @@ class Advice(NamedTuple):
 def advice_for(name: str, value: Any, given: Mapping[str, Any]) -> Advice | None:
     """`given` holds all the user's values, by the last part of their keys."""
     word = str(value).lower()
+    if name == "rl" and word[:1].isdigit():  # a slip for `lr`
+        return None
     for names, lines in SPELT_OTHERWISE.items():
         for words, line in lines.items():
             if name in names.split() and word in words.split():

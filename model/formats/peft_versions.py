@@ -22,10 +22,11 @@ FEED_FORWARD = (".w1", ".w2", ".w3", ".gate_proj", ".up_proj", ".down_proj")
 
 def mend_for_every_peft(folder: Path, model: ModelArgs) -> None:
     """Rewrites an adapter that we wrote. One that is already mended stays as it is."""
-    has_experts = model.moe or 'experts"' in model.config_json  # such as `num_experts`, for the fallback
+    has_experts = model.moe or (model.is_fallback and 'experts"' in model.config_json)  # as `num_experts`
     config = read_json(folder / "adapter_config.json")
     is_written_by_peft = "inference_mode" in config
-    if not has_experts or has_fused_stacks(model) or is_written_by_peft:
+    has_pattern = isinstance(config.get("target_modules"), str)  # a vision wrapper's, which names whole paths
+    if not has_experts or has_fused_stacks(model) or is_written_by_peft or has_pattern:
         return
     file = folder / "adapter_model.safetensors"
     stored = load_file(file)

@@ -55,7 +55,7 @@ def test_every_spelling(command, words, wanted):
     ("command", "words", "message"),
     [
         (export, "run out --fromat hf", "Did you mean `format`"),
-        (export, "run out --format gguf", "must be hf or peft or mistral"),
+        (export, "run out --format onnx", "must be hf or peft or mistral"),
         (export, "run out stray", "too many positional arguments"),
         (export, "run", "missing a required argument"),
         (chat, "run -b old --base older", "--base is given twice"),
