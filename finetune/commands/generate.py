@@ -98,9 +98,10 @@ def generate(
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))
     if is_csv:
-        from finetune.inference.answer_table import generated_as_csv
+        from finetune.inference.answer_table import cells_of, generated_as_csv
 
-        write_new_file(out, generated_as_csv(records))
+        inputs = [cells_of(prompt.row, data.column_names) for prompt in asked]
+        write_new_file(out, generated_as_csv(records, inputs))
     elif out:
         unread_sign = sign_of_unread_calls(session.tokenizer)
         if unread_sign and any(unread_sign in record["answer"] for record in records):

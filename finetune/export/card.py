@@ -156,6 +156,8 @@ def _training(saved: SavedModel) -> list[str]:
         facts += (
             f", {size['trained_tokens']:,} of them trained. Held out: {count_of(size['eval_rows'], 'row')}"
         )
+    if saved.origin.settings.get("resume.path"):
+        facts += ". It started from the weights of an earlier run, whose data and settings are not told here"
     told = {
         key: value
         for key, value in saved.origin.settings.items()

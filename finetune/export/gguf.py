@@ -58,6 +58,9 @@ class GgufExport:
             # llama.cpp sets this to today, in place of Llama 3.1's fixed date.
             source = served.template.source.replace("date_string", "trained_date")
             (merged / "chat_template.jinja").write_text(source, encoding="utf-8")
+        self._set_defaults(merged)
+        if self.args.family == "qwen3_5_text":
+            _keep_tensors_apart(merged)
         self._try_without_weights(merged)
         self._warn_of_limits()
         self._write_modelfile(folder, served)
@@ -88,7 +91,6 @@ class GgufExport:
 
     def _try_without_weights(self, merged: Path) -> None:
         """Takes seconds, and finds an architecture or a tokenizer that llama.cpp does not know."""
-        self._set_defaults(merged)
         empty = merged.with_name("vocabulary.gguf")
         model = read_json(merged / "config.json").get("model_type")
         problem = f"llama.cpp's converter rejects this {model} model or its tokenizer. A newer one may not"
@@ -136,8 +138,6 @@ class GgufExport:
             )
         if self.args.family.startswith("gemma4"):
             logger.warning("Ollama writes Gemma 4's prompts itself, and ignores the trained template.")
-        if self.args.family == "qwen3_5_text":
-            logger.warning("Newer converters fuse Qwen3.5's tensors. Run it in a llama.cpp that is as new.")
         template = self.saved.settings.data.prompt_template
         if template:
             logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
@@ -152,6 +152,16 @@ class GgufExport:
             shlex.join([*program, "-m", str(out / self.file_name), *system]),
             f"{shlex.join(create)} && ollama run {name}",
         ]
+
+
+def _keep_tensors_apart(merged: Path) -> None:
+    """Newer converters fuse a linear layer's projections, which only a llama.cpp as new can load.
+
+    Every version loads them apart. The converter has no flag for that, but fuses nothing of a model that
+    has this key, and dequantises nothing without a method.
+    """
+    config = merged / "config.json"
+    write_json(config, read_json(config) | {"quantization_config": {"quant_method": None}})
 
 
 def _name_for(vocabulary: Vocabulary) -> str:

@@ -1,4 +1,4 @@
-"""`--out FILE.csv`. `eval` puts each answer beside the columns of the row that it came from."""
+"""`--out FILE.csv`. Each answer stands beside the columns of the row that it came from."""
 
 import csv
 import io
@@ -26,9 +26,10 @@ logger = logging.getLogger(__name__)
 FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")  # also in full width
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 MAX_CELL_UNITS = 32_000  # of UTF-16. Excel spills a cell of more than 32,767 into the next row
+Cells = dict[str, str]  # by column
 
 
-def input_rows(source: Source, samples: list[int], folder: Path, data: DataArgs) -> list[dict[str, str]]:
+def input_rows(source: Source, samples: list[int], folder: Path, data: DataArgs) -> list[Cells]:
     """The cells of the row that each of these samples came from. Its files' paths start from `folder`."""
     cached = source.cached
     first_samples = starts_of(cached.rows["samples"])[:-1]
@@ -56,10 +57,11 @@ def input_rows(source: Source, samples: list[int], folder: Path, data: DataArgs)
             found |= dict(zip(on_line, values[place], strict=True))
     if not found.keys() >= set(numbers):
         logger.warning(f"Rows of {source.name} share a line with a skipped row, so their columns stay empty")
-    return [_cells(found.get(number, {}), data.column_names) for number in numbers]
+    return [cells_of(found.get(number, {}), data.column_names) for number in numbers]
 
 
-def _cells(value: str | dict[str, Any], columns: dict[str, str]) -> dict[str, str]:
+def cells_of(value: Any, columns: dict[str, str]) -> Cells:
+    """Of a row, or of its JSON."""
     try:
         row = parse_json(value) if isinstance(value, str) else value
     except RowError:
@@ -78,10 +80,18 @@ def _text(cell: Any) -> str:
 
 
 def as_csv(replies: list[dict[str, Any]]) -> str:
-    """Of replies that have their `input`."""
-    ours = [_our_cells(reply) for reply in replies]
-    kept = list(dict.fromkeys(name for reply in replies for name in reply["input"]))
-    kept = [name for name in kept if not _is_repeated(name, replies)]
+    """Of `eval`'s replies, which have their `input`."""
+    return _beside([reply["input"] for reply in replies], [_marked_cells(reply) for reply in replies])
+
+
+def generated_as_csv(records: list[dict[str, Any]], inputs: list[Cells]) -> str:
+    """Of `generate`'s records. An answer holds its tool calls as the model wrote them."""
+    return _beside(inputs, [_answer_cells(record) for record in records])
+
+
+def _beside(inputs: list[Cells], ours: list[Cells]) -> str:
+    names = dict.fromkeys(name for cells in inputs for name in cells)
+    kept = [name for name in names if not _is_repeated(name, inputs, ours)]
     header: list[str] = []
     for name in kept:
         while name in ours[0] or name in header:
@@ -89,19 +99,8 @@ def as_csv(replies: list[dict[str, Any]]) -> str:
         header.append(name)
 
     rows = [[*header, *ours[0]]]
-    for reply, cells in zip(replies, ours, strict=True):
-        theirs = [reply["input"].get(name, "") for name in kept]
-        rows.append([*theirs, *cells.values()])
-    return _table(rows)
-
-
-def generated_as_csv(records: list[dict[str, Any]]) -> str:
-    """Of `generate`'s records. An answer holds its tool calls as the model wrote them."""
-    keys = ["line", "prompt", "answer", "finish"]
-    base_keys = ["answer", "finish"] if records and "base" in records[0] else []
-    rows = [keys + [f"base_{key}" for key in base_keys]]
-    for record in records:
-        rows.append([str(record[key]) for key in keys] + [record["base"][key] for key in base_keys])
+    for theirs, cells in zip(inputs, ours, strict=True):
+        rows.append([*(theirs.get(name, "") for name in kept), *cells.values()])
     return _table(rows)
 
 
@@ -112,7 +111,14 @@ def _table(rows: list[list[str]]) -> str:
     return "\ufeff" + text.getvalue()  # Excel needs the byte-order mark to read UTF-8
 
 
-def _our_cells(reply: dict[str, Any]) -> dict[str, str]:
+def _answer_cells(record: dict[str, Any]) -> Cells:
+    cells = {key: str(record[key]) for key in ("line", "prompt", "answer", "finish")}
+    if "base" in record:
+        cells |= {f"base_{key}": record["base"][key] for key in ("answer", "finish")}
+    return cells
+
+
+def _marked_cells(reply: dict[str, Any]) -> Cells:
     cells = {"prompt": reply["prompt"], "expected": reply["expected"]}
     for model, prefix in (("tuned", ""), ("base", "base_")):
         if model in reply:
@@ -122,12 +128,11 @@ def _our_cells(reply: dict[str, Any]) -> dict[str, str]:
     return cells | {"source": reply["source"], "line": str(reply["line"])}
 
 
-def _is_repeated(name: str, replies: list[dict[str, Any]]) -> bool:
+def _is_repeated(name: str, inputs: list[Cells], ours: list[Cells]) -> bool:
     """Whether the input's column holds just the prompts, or just the expected answers."""
-    return any(
-        all(reply["input"].get(name, "").strip() == reply[ours].strip() for reply in replies)
-        for ours in ("prompt", "expected")
-    )
+    column = [cells.get(name, "").strip() for cells in inputs]
+    keys = ours[0].keys() & {"prompt", "expected"}
+    return any(column == [cells[key].strip() for cells in ours] for key in keys)
 
 
 def _harmless(cell: str) -> str:

@@ -39,6 +39,7 @@ class Prompt(NamedTuple):
     line: int
     text: str  # the last message, for the output
     tokens: list[int]
+    row: Any = None  # as a file held it
 
 
 @dataclass
@@ -129,7 +130,7 @@ class PromptEncoder:
                     if isinstance(row, str) and wording.template:
                         prompts.append(self.of_text(row, line))
                     else:
-                        prompts.append(self.encode(_ask(row, columns, wording), line))
+                        prompts.append(self.encode(_ask(row, columns, wording), line)._replace(row=row))
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None

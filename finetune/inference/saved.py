@@ -197,7 +197,7 @@ def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping
     file = run_dir / "args.yaml" if run_dir else None
     # The saved template already holds the run's choices, and this machine may prefer another dtype.
     overrides: dict[str, Any] = {"chat_template": "", "param_dtype": "auto", **given}
-    columns = {key.removeprefix(COLUMNS): stored[key] for key in stored if key.startswith(COLUMNS)}
+    columns = _columns_of(stored, given)
     wording = {key: stored.get(key, "") for key in TEXT_SETTINGS if stored}
     overrides = {"data": {"columns": columns}} | wording | _preference_of(stored, given) | overrides
     if file is None:
@@ -206,6 +206,14 @@ def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping
     if not any(key.startswith("chat_template_kwargs") for key in given):
         settings.chat_template_kwargs = {}
     return settings
+
+
+def _columns_of(stored: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+    """The run's. Those of its answers are turned off if the other kind of rows is now scored."""
+    has_pairs = given.get("preference.loss", stored.get("preference.loss"))
+    unfitting = ["completion"] if has_pairs else ["chosen", "rejected"]
+    columns = {key.removeprefix(COLUMNS): stored[key] for key in stored if key.startswith(COLUMNS)}
+    return {ours: "" if ours in unfitting else theirs for ours, theirs in columns.items()}
 
 
 def _preference_of(stored: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from finetune.args import TrainArgs
@@ -44,6 +45,24 @@ def _require_settings_fit(args: TrainArgs, model: ModelArgs) -> None:
         require_model_splits(args.parallel, model, args.base_dtype)
 
 
+def _past_the_context(datasets: Datasets, context: int) -> list[str]:
+    longest = max(data.longest for data in datasets.train)
+    if longest > context:
+        return [
+            f"The longest sample has {longest} tokens, but the model was made for "
+            f"{context}. Lower `seq_len` unless you mean to extend its context."
+        ]
+    for account in datasets.accounts:
+        cached = account.source.cached
+        is_chat = np.repeat(~cached.rows["is_text"], cached.rows["samples"])  # [samples]
+        if not account.is_whole and (cached.samples["length"][is_chat] > context + 1).any():
+            return [
+                f"The model was made for {context:,} tokens, so a larger `seq_len` is no mend for rows past "
+                "that. Shorten or split them, or choose a model with a longer context."
+            ]
+    return []
+
+
 def open_inputs(
     args: TrainArgs, hub_commit: str | None = None, date: str = "", fingerprint: str = ""
 ) -> Inputs:
@@ -83,10 +102,6 @@ def open_inputs(
             f"The model's {quantisation.name} weights are widened to train on, and exports are unquantised. "
             "With LoRA, `base_dtype: float8` or `nf4` keeps them small."
         )
-    longest = max(data.longest for data in datasets.train)
-    if source.args.max_positions and longest > source.args.max_positions:
-        notices.append(
-            f"The longest sample has {longest} tokens, but the model was made for "
-            f"{source.args.max_positions}. Lower `seq_len` unless you mean to extend its context."
-        )
+    if source.args.max_positions:
+        notices += _past_the_context(datasets, source.args.max_positions)
     return Inputs(source, tokenizer, datasets, token_ids, notices)

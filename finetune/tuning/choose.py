@@ -17,7 +17,7 @@ from finetune.data.findings import count_of
 from finetune.data.forms.preferences import is_pair
 from finetune.data.loader import plan_run
 from finetune.data.read.paths import parse_sources, source_names
-from finetune.data.refusals import DataError
+from finetune.data.refusals import DataError, why_unusable
 from finetune.data.run_length import length_warnings
 from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
@@ -47,10 +47,20 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
         require(key not in overrides, key, "is given twice: the data and the model come first. Remove it")
     require(bool(source_names(data)), "data", "is missing. Name a file or a folder of examples")
     draft = Draft(overrides)
+    try:
+        return _fill_in(draft, data, model, gpu_gib)
+    except DataError as error:
+        if not error.datasets:
+            raise
+        # In full, as there is no file yet to give to `finetune check`.
+        raise UserError(why_unusable(error.datasets, draft.args.data, complete=True)) from None
+
+
+def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
     draft.set("model_id_or_path", model)
     draft.set("run_dir", _free_run_dir(data))
-    names_pairs = re.search(r"\bchosen['\"]?\s*:", str(overrides.get("data.columns")))
-    if names_pairs or any(key.startswith(("preference", "data.columns.chosen")) for key in overrides):
+    names_pairs = re.search(r"\bchosen['\"]?\s*:", str(draft.given.get("data.columns")))
+    if names_pairs or any(key.startswith(("preference", "data.columns.chosen")) for key in draft.given):
         draft.set("preference.loss", "dpo")  # the others need it
     args = draft.args
     revision = revision_to_use(args)
@@ -72,9 +82,8 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     _choose_stop_token(draft, inputs)
     _choose_base_dtype(draft, source, gpu_gib)
     text = draft.as_yaml()
-    return Choice(
-        draft.args, text, [inputs.datasets.summary(), "", text, *_forecast(draft.args, inputs, gpu_gib)]
-    )
+    reasons = [inputs.datasets.summary(complete=True), "", text, *_forecast(draft.args, inputs, gpu_gib)]
+    return Choice(draft.args, text, reasons)
 
 
 def _free_run_dir(data: str) -> str:

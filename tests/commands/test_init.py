@@ -20,6 +20,7 @@ from finetune.language.inputs import open_inputs
 from finetune.tuning import rules
 from finetune.tuning.choose import choose
 from tests.test_utils import MODEL_PATH, read_metrics, run_training, tiny_args, write_chats
+from tests.tiny_models import family_folder
 from tests.tiny_tokenizer import write_tokenizer
 
 TEXTS = [f"Where has parcel {number} got to?" for number in range(240)]
@@ -174,6 +175,20 @@ def test_the_base_is_quantised_only_as_far_as_the_card_needs():
     chosen = [choose(data, "7B", {}, gib).args for gib in (24, 12, 8)]
     assert [args.base_dtype for args in chosen] == ["", "float8", "nf4"]
     assert chosen[0].optim.lr == 3e-4
+
+
+def test_every_bad_row_is_listed_as_there_is_no_file_to_check_yet():
+    with pytest.raises(SystemExit, match="also lines 7-10") as refusal:
+        command(table({"prompt": TEXTS, "answer": [""] * 9 + LABELS[9:]}))
+    assert "finetune check" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("words", "is_beyond"), [(30, False), (3000, True)])
+def test_a_row_beyond_the_context_is_not_answered_with_a_longer_seq_len(words, is_beyond):
+    data = table({"prompt": ["long " * words, *TEXTS[1:]], "answer": LABELS})
+    shown = "\n".join(choose(data, str(family_folder("qwen3")), {"seq_len": 64}).reasons)
+    assert "1 row dropped" in shown
+    assert ("made for 256 tokens, so a larger `seq_len` is no mend" in shown) == is_beyond
 
 
 def test_one_outlier_does_not_set_the_size_of_every_step():

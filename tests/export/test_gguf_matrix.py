@@ -17,7 +17,10 @@ NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
 MINISTRAL_ROPE = FAMILIES["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0}
 GEMMA_LAYERS = ["sliding_attention", "full_attention"]
 QWEN_ROPE = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
-EVERY_FOURTH = {"full_attention_interval": 4, "num_hidden_layers": 4}
+QWEN_LINEAR = {
+    **{"linear_value_head_dim": 8, "linear_conv_kernel_dim": 4, "rope_parameters": QWEN_ROPE},
+    **{"full_attention_interval": 4, "num_hidden_layers": 4},
+}
 CASES = {
     "llama": ("llama-bpe", "llama3_1", {}),
     "smollm2": ("gpt-2", "smollm2", {}),
@@ -39,14 +42,8 @@ CASES = {
         "qwen3_instruct_2507",
         NO_WINDOW | {"mlp_only_layers": [], "norm_topk_prob": True},
     ),
-    "qwen3_5_text": ("qwen35", "qwen3_5_nothink", {"attention_bias": False, "linear_value_head_dim": 8}),
-    "qwen3_5_moe_text": (
-        "qwen35",
-        "qwen3_5_think",
-        {"linear_value_head_dim": 8, "linear_conv_kernel_dim": 4}
-        | EVERY_FOURTH
-        | {"rope_parameters": QWEN_ROPE},
-    ),
+    "qwen3_5_text": ("qwen35", "qwen3_5_nothink", QWEN_LINEAR | {"attention_bias": False}),
+    "qwen3_5_moe_text": ("qwen35", "qwen3_5_think", QWEN_LINEAR),
     "smollm3": ("gpt-2", "smollm2", NO_WINDOW | {"no_rope_layer_interval": 4, "num_hidden_layers": 4}),
     "gemma3": (
         "gemma",
@@ -62,8 +59,7 @@ assert {name.split()[0] for name in CASES} == set(FAMILIES)
 
 @pytest.mark.parametrize("name", CASES)
 def test_our_tokens_and_greedy_text_in_llama_cpp(tmp_path, quick_converter, monkeypatch, capsys, name):
-    if name == "qwen3_5_text":
-        pytest.xfail("The pinned converter fuses tensors that the pinned programs do not know")
+    monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: False)  # fp32, as the file is
     vocabulary, template, config = CASES[name]
     model = write_known_model(tmp_path / "model", name.split()[0], vocabulary, template, **config)
     questions = [

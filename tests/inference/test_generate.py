@@ -223,6 +223,18 @@ def test_answers_go_to_a_csv_file_as_text(tmp_path, monkeypatch):
         PromptEncoder(load_tokenizer(MODEL_PATH), "", []).of_row({"prompt": ""})
 
 
+def test_a_table_of_prompts_keeps_its_other_columns(tmp_path, monkeypatch):
+    (tmp_path / "new.csv").write_text("id,question,finish\n007,Sum?,=A1\n8,Why?,\n")
+    script_answers(monkeypatch, ["2", "So"])
+    options = ["--prompts", tmp_path / "new.csv", "--batch_size", 1, "--out", tmp_path / "a.csv"]
+    finetune("generate", MODEL_PATH, *options)
+    assert (tmp_path / "a.csv").read_text("utf-8-sig").replace('"', "").splitlines() == [
+        "id,input finish,line,prompt,answer,finish",
+        "007,'=A1,2,Sum?,2,stop",
+        "8,,3,Why?,So,stop",
+    ]
+
+
 @pytest.mark.parametrize("text", ["None", "007", "1e3", "{a: b}", "[1,2]", "-x", "'q'"])
 def test_a_prompt_stays_the_text_that_was_typed(monkeypatch, text):
     prompts = script_answers(monkeypatch, [""])

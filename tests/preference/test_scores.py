@@ -11,7 +11,7 @@ from finetune.run.folder import read_metrics
 from tests.fallback.models import fallback_folder
 from tests.inference.test_generate import finetune
 from tests.preference.common import counting_pairs, pair_args, write_pairs
-from tests.preference.test_reference import supervised, unbroken
+from tests.preference.test_reference import starting_from, supervised, unbroken
 from tests.test_utils import EVAL_DATA_PATH, last_checkpoint, run_training
 
 
@@ -51,6 +51,31 @@ def test_a_moved_checkpoint_keeps_its_loss(tmp_path, loss):
     assert_as_logged(got["tuned"], read_metrics(run, "eval")[-1])
     as_chats = scores(tmp_path, moved, "--data", EVAL_DATA_PATH, "--preference.loss", "")
     assert as_chats["tuned"]["perplexity"] > 1
+
+
+def test_a_runs_answer_columns_do_not_hinder_scoring_the_other_kind_of_rows(tmp_path):
+    table = write_pairs(tmp_path / "rows.jsonl", [{"q": f"{n}?", "good": "a", "bad": "b"} for n in range(4)])
+    common = {"data.instruct_data": table, "data.eval_instruct_data": "", "data.columns.prompt": "q"}
+    sides = {"data.columns.chosen": "good", "data.columns.rejected": "bad"}
+    on_pairs = pair_args(tmp_path / "pairs", common | sides, max_steps=1)
+    run_training(on_pairs)
+    got = scores(tmp_path, on_pairs.run_dir, "--data", EVAL_DATA_PATH, "--preference.loss", "")
+    assert got["tuned"]["perplexity"] > 1
+
+    answers = {"data.columns.completion": "good", "preference.loss": ""}
+    run = run_training(pair_args(tmp_path / "answers", common | answers, max_steps=1))
+    pairs = write_pairs(tmp_path / "new.jsonl", counting_pairs(3, seed=7))
+    got = scores(tmp_path, run, "--data", pairs, "--preference.loss", "dpo")
+    assert got["tuned"]["rewards/accuracies"]["of"] == 3
+
+
+def test_a_second_stage_is_warned_of_its_held_out_pairs_and_named_in_the_card(tmp_path, caplog):
+    settings = starting_from("adapter") | {"data.eval_fraction": 0.3}
+    run = run_training(pair_args(tmp_path / "run", settings, max_steps=1))
+    assert "holds out other rows than a run on pairs" in caplog.text
+    finetune("export", run, tmp_path / "out", "--format", "peft")
+    card = (tmp_path / "out/README.md").read_text()
+    assert "from the weights of an earlier run" in card and str(settings["resume.path"]) not in card
 
 
 def test_new_pairs_need_the_full_weights_that_a_run_started_from(tmp_path):
