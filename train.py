@@ -75,7 +75,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         checkpointer = Checkpointer(parts.save_rules(args), run_dir, mirror, start.record, task, optimizer)
         # The host reads each step before it scores or saves, so a bad step ends the run first.
         check_step = partial(stop_if_bad, scales_loss=optimizer.scales_loss)
-        monitor = Monitor(run_dir.path, args.log_freq, start.record.step, task, trackers, on_step=check_step)
+        monitor = Monitor(run_dir.path, args.log_freq, start.record, task, trackers, on_step=check_step)
         with StopRequests() as requests, checkpointer, monitor.bar:
             _loop(args, start, task, optimizer, checkpointer, monitor, requests)
 

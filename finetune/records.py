@@ -77,6 +77,7 @@ class RunPlan:
     packs_per_step: int
     total_steps: int
     data_size: dict[str, int] = field(default_factory=dict)  # for a model card
+    eval_fingerprint: str = ""  # of what the run is scored on. Empty if there is nothing
 
 
 @dataclass

@@ -10,6 +10,7 @@ import pytest
 
 
 def pytest_configure(config):
+    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # so that `param_dtype: auto` is fp32 on every CPU
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
     names_gpu_tests = all(Path(path).name.startswith("test_gpu") for path in config.args)

@@ -1,6 +1,5 @@
 """`finetune sweep`: an ordinary run for each point of a grid, and a table of their scores."""
 
-import hashlib
 import io
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -45,22 +44,19 @@ def _vet(args: TrainArgs) -> Vetted:
         commit = revision_to_use(args, rehearsal.hub_commit)
         is_diffusion = trains_diffusion(args.model_id_or_path, args.data, commit)
     earlier = rehearsal.earlier
-    scored: list[tuple]
     with redirect_stdout(io.StringIO()):
         if is_diffusion:
             from finetune.commands.check_diffusion import check_diffusion
 
             dataset = check_diffusion(rehearsal.args, "", 0, degrees.data_ranks, rehearsal)
-            scored = [(sample.pixels_key, sample.caption) for sample in dataset.eval]
+            digest = dataset.eval_fingerprint
         else:
             with together():
                 base = earlier.base_fingerprint if earlier else ""
                 inputs = open_inputs(rehearsal.args, commit, rehearsal.date, base)
             finish_language(rehearsal, inputs, degrees)
-            sources = inputs.datasets.eval
-            scored = [(sorted(each.rows["digest"].tolist()), int(each.targets.sum())) for each in sources]
+            digest = inputs.datasets.eval_fingerprint
 
-    digest = hashlib.sha256(repr(sorted(scored)).encode()).hexdigest() if scored else ""
     if earlier and earlier.own:
         return Vetted(digest, earlier.own.record)
     return Vetted(digest, earlier.unsaved if earlier else None)

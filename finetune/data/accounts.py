@@ -44,6 +44,12 @@ class Datasets:
         return digest.hexdigest()
 
     @property
+    def eval_fingerprint(self) -> str:
+        """Of the rows and tokens that are scored, in whatever order. Empty if there are none."""
+        scored = sorted((sorted(each.rows["digest"].tolist()), int(each.targets.sum())) for each in self.eval)
+        return hashlib.sha256(repr(scored).encode()).hexdigest() if scored else ""
+
+    @property
     def size(self) -> dict[str, int]:
         return {
             "rows": sum(len(source.rows) for source in self.train),

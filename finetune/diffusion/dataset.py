@@ -1,5 +1,6 @@
 """The samples of a run: each file is read once before training, and given the size of a bucket."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -41,6 +42,12 @@ class Dataset(NamedTuple):
     train: list[Sample]
     eval: list[Sample]
     notices: list[str]
+
+    @property
+    def eval_fingerprint(self) -> str:
+        """Empty if there is no eval data."""
+        scored = sorted((sample.pixels_key, sample.caption) for sample in self.eval)
+        return hashlib.sha256(repr(scored).encode()).hexdigest() if scored else ""
 
     def summary(self) -> str:
         lines = []

@@ -49,6 +49,7 @@ class DiffusionTask:
             logger.warning(notice)
         with together():
             self.plan = plan_run(args, self.sources, parallel.data_ranks)
+            self.plan.eval_fingerprint = self.dataset.eval_fingerprint
             self.dtype = resolve_dtype(args.param_dtype, self.device)
             self.compiled = resolve_compile(args.compile, self.device)
             self.pipeline.fetch()

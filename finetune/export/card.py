@@ -17,6 +17,7 @@ from finetune.errors import UserError
 from finetune.export.usage import quoted, usage
 from finetune.inference.saved import SavedModel
 from finetune.monitoring.score_tables import caption, remarks, summary_table
+from finetune.run.eval_history import first_comparable_step
 from finetune.run.folder import read_metrics
 from finetune.run.record import DATA_SIZE
 from finetune.run.scores import StaleScores, read_scores
@@ -117,7 +118,8 @@ def _scores(saved: SavedModel) -> list[str]:
     step = origin.record["step"]
     lines = []
     if step in losses:
-        before = f", from {losses[0]:.4f} before training" if step and 0 in losses else ""
+        has_start = step and 0 in losses and not first_comparable_step(origin.record.get("extra", {}))
+        before = f", from {losses[0]:.4f} before training" if has_start else ""
         lines.append(f"Held-out loss: {losses[step]:.4f}{before}.")
     try:
         result = read_scores(origin.run_dir, origin.checkpoint) if origin.run_dir else None
@@ -167,6 +169,8 @@ def _training(saved: SavedModel) -> list[str]:
         if not told.get(switch):
             group = switch.partition(".")[0]
             told = {key: value for key, value in told.items() if key == switch or not key.startswith(group)}
+    if told.get("preference.loss") != "simpo":
+        told.pop("preference.gamma", None)
     lines = [f"{key}: {_as_yaml(value)}" for key, value in told.items()]
     return ["## Training", f"{facts}.", "\n".join(["```yaml", *lines, "```"])]
 

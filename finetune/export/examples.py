@@ -31,6 +31,7 @@ class Served(NamedTuple):
     prompt: list[int]
     answer: str  # with control tokens, and without the stop token
     calls: list[dict[str, Any]] | None = None  # None if it has no parser of calls, or was given no tools
+    tokens: list[int] | None = None  # of the answer, if it shows them
 
 
 def _training_files(saved: SavedModel) -> list[Path]:

@@ -106,7 +106,7 @@ def in_llama_cpp(program: str, folder: Path, export: GgufExport, tokenizer: Toke
         if isinstance(question, Conversation) and question.tools and done["stop_type"] != "limit":
             reply = server.call("/v1/chat/completions", **_chat(question), max_tokens=2 * MAX_TOKENS)
             calls = _calls(reply["choices"][0]["message"])
-        return Served(prompt, tokenizer.decode(answer), calls)
+        return Served(prompt, tokenizer.decode(answer), calls, answer)
 
     command = [program, "-m", str(folder / export.file_name), *export.flags, "--host", HOST]
     command += ["--port", str(server.port), "--offline", "--parallel", "1", "--ctx-size", str(export.context)]

@@ -32,7 +32,7 @@ def in_transformers(folder: Path, session: Session) -> Iterator[Callable[[Questi
         answer = output[0, len(prompt) :].tolist()
         if answer[-1] in session.tokenizer.stop_ids:
             answer.pop()
-        return Served(prompt, session.tokenizer.decode(answer))
+        return Served(prompt, session.tokenizer.decode(answer), tokens=answer)
 
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
@@ -51,7 +51,8 @@ def _load(folder: Path, session: Session) -> Any:
     )
     adapter = read_json(folder / "adapter_config.json")
     if not adapter:
-        return auto.from_pretrained(folder, dtype=session.dtype)
+        # In another 16-bit dtype than its own, it would be rounded again.
+        return auto.from_pretrained(folder, dtype=torch.float32 if session.dtype == torch.float32 else "auto")
     import peft
 
     base = adapter["base_model_name_or_path"]

@@ -1,6 +1,7 @@
 """An export's finetune.json: how to ask its model, and what shows that a later command means this export."""
 
 import hashlib
+from dataclasses import asdict
 from pathlib import Path
 
 from finetune.build.hub import LABEL, LABEL_VERSION
@@ -30,7 +31,7 @@ def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
     data = saved.settings.data
     settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
     settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
-    settings["preference.loss"] = saved.settings.preference.loss  # which some columns need
+    settings |= {f"preference.{key}": value for key, value in asdict(saved.settings.preference).items()}
     files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
     write_json(
         folder / LABEL, {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}

@@ -128,7 +128,7 @@ class _Run:
                 parts = [tokens[start : start + 8] for tokens in (prompt, theirs.prompt)]
                 differences["prompts"].append(_pair(*(f"{part} {dated.decode(part)!r}" for part in parts)))
             if _bare(theirs.answer) != _bare(text):
-                is_near = self._lead(prompt, answer.tokens, theirs.answer) < NEAR_TIE
+                is_near = self._lead(prompt, answer.tokens, theirs) < NEAR_TIE
                 differences["near ties" if is_near else "answers"].append(
                     _pair(repr(text), repr(theirs.answer))
                 )
@@ -153,18 +153,31 @@ class _Run:
         for kind, found in differences.items():
             if found:
                 logger.warning(printable(f"The {kind} differ. The first:\n{found[0]}"))
+        if differences["answers"] and not differences["prompts"]:
+            logger.warning("Rounding may be the cause. Export again with a wider --dtype or --quant.")
         return not any(differences.values())
 
-    def _lead(self, prompt: list[int], ours: list[int], theirs: str) -> float:
-        """Where two answers part: by how much the run's model prefers its own token."""
+    def _parting(self, ours: list[int], theirs: Served) -> tuple[int, int]:
+        """How many tokens two answers share, and the token that theirs goes on with."""
         decode = self.tokenizer.decode
         stop = self.tokenizer.stop_ids[0]
-        shared = max(count for count in range(len(ours) + 1) if theirs.startswith(decode(ours[:count])))
+        if theirs.tokens is not None:
+            shared = len(commonprefix([ours, theirs.tokens]))
+            return shared, [*theirs.tokens, stop][shared]
+        # Ollama gives only text, so its token is taken to be the longest that fits.
+        shared = max(
+            count for count in range(len(ours) + 1) if theirs.answer.startswith(decode(ours[:count]))
+        )
+        rest = theirs.answer.removeprefix(decode(ours[:shared]))
+        spelt = (self.tokenizer.token_id(rest[:size]) for size in range(min(len(rest), 32), 0, -1))
+        return shared, next((token for token in spelt if token is not None), stop)
+
+    def _lead(self, prompt: list[int], ours: list[int], theirs: Served) -> float:
+        """Where two answers part: by how much the run's model prefers its own token."""
+        shared, other = self._parting(ours, theirs)
         if shared == MAX_TOKENS:
             return 0.0
-        rest = theirs.removeprefix(decode(ours[:shared]))
-        spelt = (self.tokenizer.token_id(rest[:size]) for size in range(min(len(rest), 32), 0, -1))
-        other = next((token for token in spelt if token is not None), stop)
+        stop = self.tokenizer.stop_ids[0]
         losses = []
         for token in (other, [*ours, stop][shared]):
             tokens = np.array([*prompt, *ours[:shared], token])

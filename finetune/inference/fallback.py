@@ -10,15 +10,48 @@ from torch import Tensor
 from finetune.fallback.loading import load_weights
 from finetune.fallback.passes import FallbackPasses
 from finetune.fallback.rows import cut
+from finetune.inference.loading import adapter_to_keep_apart
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import NO_ROOM, Answer, Sampling, choose, draws_for
 from finetune.inference.saved import Weights
 from finetune.ranks.distributed import get_device, get_rank, get_world_size
 from finetune.records import Batch, TrainedWeights
+from finetune.shards import fill
 from model.fallback import generation
-from model.fallback.network import Network
+from model.fallback.network import AdaptedLinear, Network
+from model.formats.peft import Adapter
 
 logger = logging.getLogger(__name__)
+
+
+def _load_network(weights: Weights, dtype: torch.dtype) -> Network:
+    network = Network(weights.stored.args, dtype)
+    adapter = adapter_to_keep_apart(weights, dtype)
+    wrapped = _wrap_adapted_projections(network, adapter, dtype) if adapter else set()
+    network.requires_grad_(False).eval()
+
+    def read(name: str) -> Tensor:
+        is_wrapped = name.rpartition(".")[0] in wrapped
+        return weights.stored.read(name) if is_wrapped else weights.read(name)
+
+    load_weights(network, TrainedWeights(weights.stored.shapes, read))
+    for name, param in network.named_parameters():
+        if adapter and ".lora_" in name:
+            fill(param, adapter.weights.read(name))
+    return network
+
+
+def _wrap_adapted_projections(network: Network, adapter: Adapter, dtype: torch.dtype) -> set[str]:
+    """Returns their names."""
+    projections = network.projections()
+    adapted = {name for name in projections if f"{name}.lora_A.weight" in adapter.weights.shapes}
+    for name in adapted:
+        with torch.device("meta"):
+            wrapper = AdaptedLinear(projections[name], adapter.rank, adapter.scaling, dropout=0)
+        wrapper.lora_A.to(dtype)
+        wrapper.lora_B.to(dtype)
+        network.set_submodule(name, wrapper)
+    return adapted
 
 
 class FallbackRunner(Runner):
@@ -31,8 +64,7 @@ class FallbackRunner(Runner):
         self.stages = 1
         self.pipelines = get_world_size()
         self.pipeline = get_rank()
-        self.network = Network(self.args, dtype).requires_grad_(False).eval()
-        load_weights(self.network, TrainedWeights(weights.stored.shapes, weights.read))
+        self.network = _load_network(weights, dtype)
         self.passes = FallbackPasses(self.network, dtype)
 
     @torch.no_grad()

@@ -37,6 +37,10 @@ def load_held_out(
     if data:
         accounts = read_accounts(args, tokenizer, data, "eval_instruct_data")
     elif saved.origin.run_dir:
+        had_pairs = bool(saved.origin.settings.get("preference.loss"))
+        kind = "are pairs" if had_pairs else "are not pairs"
+        problem = f"does not fit the run's own eval rows, which {kind}. Name others with --data"
+        require(bool(args.preference.loss) == had_pairs, "--preference.loss", problem)
         accounts, folder = OwnRows(saved, tokenizer, given).find()
     if not accounts:
         raise UserError("PATH comes with no eval data. Name a file with --data")

@@ -16,7 +16,6 @@ from finetune.wrapped_model import load_stored
 from model.families.known import new_network
 from model.formats.peft import Adapter, read_adapter
 from model.lora import LoRALinear
-from model.quantised import QuantisedLinear
 from model.transformer import Transformer
 
 BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]) if kind]
@@ -29,12 +28,18 @@ def require_base_dtype(kind: str) -> None:
         import_extra("bitsandbytes", "nf4", "`--base_dtype nf4`")
 
 
+def adapter_to_keep_apart(weights: Weights, dtype: torch.dtype, base_dtype: str = "") -> Adapter | None:
+    """Merged into weights of fewer than 32 bits, most of a small update would round away."""
+    if not weights.adapter or (dtype == torch.float32 and not base_dtype):
+        return None
+    with as_user_errors():
+        return read_adapter(weights.adapter, weights.stored)
+
+
 def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dtype: str) -> Transformer:
     """Loads the modules with these names. The rest stay on the meta device."""
     device = get_device()
-    # Merged before quantising, most of an adapter's small update would round away. It stays apart instead.
-    with as_user_errors():
-        adapter = read_adapter(weights.adapter, weights.stored) if base_dtype and weights.adapter else None
+    adapter = adapter_to_keep_apart(weights, dtype, base_dtype)
     with torch.device("meta"):
         model = new_network(weights.stored.args).requires_grad_(False)
         if adapter:
@@ -49,7 +54,7 @@ def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dty
         for name, param in module.named_parameters(prefix=part):
             if adapter and ".lora_" in name:
                 fill(param, adapter.weights.read(name))
-            elif isinstance(model.get_submodule(name.rpartition(".")[0]), QuantisedLinear):
+            elif ".base." in name:
                 load_stored(model, name, weights.stored.read)  # without the adapter
             else:
                 load_stored(model, name, weights.read)
@@ -57,7 +62,7 @@ def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dty
 
 
 def _wrap_adapted_projections(model: Transformer, adapter: Adapter) -> None:
-    """What else an adapter changes, such as token rows or a router, is not quantised, and so is merged."""
+    """What else an adapter changes, such as token rows or a router, is merged."""
     for name, module in projections_of(model).items():
         if f"{name}.lora_A.weight" in adapter.weights.shapes:
             model.set_submodule(name, LoRALinear(module, adapter.rank, adapter.scaling, dropout=0))

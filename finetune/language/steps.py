@@ -26,6 +26,7 @@ class Steps:
         self.parallel = parallel
         self.plan = plan_run(args, datasets.train, parallel.data_ranks)
         self.plan.data_size = datasets.size
+        self.plan.eval_fingerprint = datasets.eval_fingerprint
         self.cut: Callable[[list[Batch]], list[Batch]] = list  # an engine may need other micro-batches
 
     def for_training(self, start: Position | None) -> Iterator[Step]:

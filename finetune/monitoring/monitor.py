@@ -19,7 +19,9 @@ from finetune.monitoring.speed import Speed
 from finetune.ranks.device_memory import memory_in_use
 from finetune.ranks.distributed import get_rank
 from finetune.records import Step
+from finetune.run.eval_history import first_comparable_step
 from finetune.run.folder import read_metrics
+from finetune.run.record import Record
 from finetune.task import Task
 
 if TYPE_CHECKING:
@@ -28,12 +30,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+def _earlier_eval_losses(folder: Path, record: Record) -> list[float]:
+    """The first is from before training. It is NaN if the eval data has changed since."""
+    first_step = first_comparable_step(record.extra)
+    losses = [row["eval_loss"] for row in read_metrics(folder, "eval") if row["step"] >= first_step]
+    unknown = [math.nan] if first_step else []
+    return unknown + [math.nan if loss is None else loss for loss in losses]
+
+
 class Monitor:
     def __init__(
         self,
         folder: Path,
         log_freq: int,
-        steps_done: int,
+        record: Record,
         task: Task,
         trackers: "Trackers | None",
         on_step: Callable[[dict[str, float]], None],
@@ -46,9 +56,8 @@ class Monitor:
         self.speed = Speed(task.device)
         self.clock = Moment(task.device)
         self.graphs = self._count_graphs()
-        earlier = read_metrics(folder, "eval") if get_rank() == 0 else []
-        self.eval_losses = [math.nan if row["eval_loss"] is None else row["eval_loss"] for row in earlier]
-        self.bar = progress_bar(steps_done, self.total_steps)
+        self.eval_losses = _earlier_eval_losses(folder, record) if get_rank() == 0 else []
+        self.bar = progress_bar(record.step, self.total_steps)
 
     @property
     def lag(self) -> int:
@@ -94,7 +103,7 @@ class Monitor:
         self.bar.close()
         if self.speed.steps:
             logger.info(self.speed.summary())
-        if len(self.eval_losses) > 1:
+        if len(self.eval_losses) > 1 and not math.isnan(self.eval_losses[0]):
             logger.info(f"Eval loss: {self.eval_losses[0]:.4f} before, {self.eval_losses[-1]:.4f} after")
 
     def warn_if_loss_rose(self) -> None:
@@ -102,12 +111,13 @@ class Monitor:
         losses = self.eval_losses
         if len(losses) < 2:
             return
-        first, lowest, last = losses[0], min(losses), losses[-1]
+        first, last = losses[0], losses[-1]
+        lowest = min(filter(math.isfinite, losses), default=last)
         if last > first and lowest == first:
             logger.warning(
                 "The eval loss rose: the model got worse on held-out rows. Lower `optim.lr` or `epochs`"
             )
-        elif last > min(first, lowest + max(0.05 * lowest, 0.02)):
+        elif last > first or last > lowest + max(0.05 * lowest, 0.02):
             logger.warning(
                 f"The eval loss rose from its lowest, {lowest:.4f}, as the model learnt its rows by heart. "
                 "Train for fewer `epochs`, or keep the best checkpoint with `early_stopping.patience: 3`"

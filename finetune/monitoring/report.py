@@ -10,6 +10,7 @@ from typing import Any
 from finetune.errors import UserError
 from finetune.monitoring.chart import Curve, chart
 from finetune.monitoring.score_section import SCORE_STYLE, score_section
+from finetune.run.eval_history import first_comparable_step
 from finetune.run.folder import SUMMARY_FILE, read_metrics
 from finetune.run.read_back import read_record
 from finetune.run.record import Record
@@ -77,9 +78,10 @@ def page(runs: list[Path]) -> str:
 
 def _overview_row(name: str, record: Record, losses: Curve, evals: Curve) -> list[str]:
     cells = ["none"] * 3
-    if evals:
-        lowest = min(evals, key=lambda point: point[1])
-        cells = [f"{value:.4f} at step {step}" for step, value in (evals[0], lowest, evals[-1])]
+    comparable = [point for point in evals if point[0] >= first_comparable_step(record.extra)]
+    if comparable:
+        lowest = min(comparable, key=lambda point: point[1])
+        cells = [f"{value:.4f} at step {step}" for step, value in (comparable[0], lowest, comparable[-1])]
     reached = max((step for step, _ in losses + evals), default=0)
     return [name, f"{reached} of {_text(record.total_steps)}", *cells]
 

@@ -15,7 +15,13 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware: where it is only emulated, bf16 products are many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    # oneDNN computes the products, and ONEDNN_MAX_CPU_ISA can keep it from those instructions.
+    return (
+        has_instructions
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def resolve_dtype(setting: str, device: torch.device) -> torch.dtype:

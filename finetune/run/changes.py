@@ -6,6 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from finetune.args import ResumeArgs, TrainArgs
+from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import SettingError
 from finetune.run.record import Record, dotted_settings
 
@@ -77,6 +78,15 @@ def require_same_adapter(args: TrainArgs, record: Record) -> None:
             f"names an adapter that does not fit this run's rank {args.lora.rank} and scaling "
             f"{args.lora.scaling}. Set `lora.rank: {rank}` and `lora.scaling: {scaling}`",
         )
+
+
+def warn_of_dropped_wording(args: TrainArgs, record: Record) -> None:
+    """For the run whose weights are taken. Its model learnt to answer prompts of that form."""
+    now = dotted_settings(args)
+    for key in TEXT_SETTINGS:
+        if record.settings.get(key) and not now[key]:
+            trained = json.dumps(record.settings[key][:200], ensure_ascii=False)
+            logger.warning(f"`resume.path` was trained with `{key}: {trained}`, and this run has none")
 
 
 def refuse_other(changes: dict[str, str], resume: ResumeArgs, is_lora: bool) -> None:

@@ -17,6 +17,7 @@ from finetune.run.changes import (
     refuse_other,
     refuse_own,
     require_same_adapter,
+    warn_of_dropped_wording,
     with_stored_choices,
 )
 from finetune.run.find import Found, find_other, find_unsaved, newest_whole
@@ -114,6 +115,8 @@ class Earlier:
         self._refuse_other(changed_settings(self.args, record))
         if self.args.resume.load == "all":
             self._require_same_optimizer(record)
+        else:
+            warn_of_dropped_wording(self.args, record)
 
     def _require_same_optimizer(self, record: Record) -> None:
         is_same = record.settings["optim.name"] == self.args.optim.name

@@ -12,6 +12,7 @@ from finetune.data.dataset import with_hub_commits
 from finetune.optim.optimizer import Optimizer
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
 from finetune.run.best import KEY, best_step, mark_best
+from finetune.run.eval_history import note_eval_data
 from finetune.run.folder import RunDir
 from finetune.run.record import DATA_SIZE, STARTED_IN, Record, dotted_settings
 from finetune.run.unused import unused_settings
@@ -96,6 +97,8 @@ def begin(
 
     start = Start(record, is_finished=record.step >= record.total_steps, position=position)
     if not start.is_finished:
+        continued = earlier.continued.record if earlier and earlier.continued else None
+        note_eval_data(record, task.plan.eval_fingerprint, continued)
         start.stopping = _early_stopping(args, record, task)
     if start.stopping:
         start.is_finished = start.stopping.has_stopped

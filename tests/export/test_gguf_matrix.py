@@ -59,7 +59,6 @@ assert {name.split()[0] for name in CASES} == set(FAMILIES)
 
 @pytest.mark.parametrize("name", CASES)
 def test_our_tokens_and_greedy_text_in_llama_cpp(tmp_path, quick_converter, monkeypatch, capsys, name):
-    monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: False)  # fp32, as the file is
     vocabulary, template, config = CASES[name]
     model = write_known_model(tmp_path / "model", name.split()[0], vocabulary, template, **config)
     questions = [

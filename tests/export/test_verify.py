@@ -1,9 +1,11 @@
 """`export --verify` passes a faithful export, and fails one that is another model."""
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from finetune.errors import UserError
+from finetune.export import in_transformers
 from finetune.export.verify import Verification
 from tests.inference.test_generate import finetune, trained
 
@@ -23,6 +25,16 @@ def test_a_faithful_export(tmp_path, capsys, format, consumer):
     assert (
         capsys.readouterr().out == f"{consumer}: the same prompt tokens in 3/3 rows, the same answer in 3\n"
     )
+
+
+def test_an_export_is_loaded_in_its_own_dtype(tmp_path, monkeypatch):
+    monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: True)
+    load, dtypes = in_transformers._load, []
+    monkeypatch.setattr(
+        in_transformers, "_load", lambda *args: dtypes.append(load(*args).dtype) or load(*args)
+    )
+    finetune("export", trained("lora"), tmp_path / "out", "--dtype", "float16", "--verify")
+    assert dtypes == [torch.float16]
 
 
 def other_template(out):
@@ -46,6 +58,7 @@ def test_another_model_fails_and_is_kept(tmp_path, monkeypatch, caplog, damage, 
     with pytest.raises(UserError, match="fails --verify in transformers"):
         finetune("export", trained("lora"), tmp_path / "out", "--verify")
     assert f"The {kind} differ" in caplog.text and (tmp_path / "out/config.json").is_file()
+    assert ("Rounding may be the cause" in caplog.text) == (kind == "answers")
 
 
 def test_no_consumer_is_said_before_the_work(tmp_path, monkeypatch):

@@ -42,13 +42,16 @@ def test_eval_measures_from_the_runs_own_reference(tmp_path, start):
 
 
 @pytest.mark.parametrize("loss", ["orpo", "ipo"])
-def test_a_moved_checkpoint_keeps_its_loss(tmp_path, loss):
+def test_a_moved_checkpoint_and_an_export_keep_their_loss(tmp_path, loss):
     more = {"model_id_or_path": fallback_folder("granite")} if loss == "ipo" else {}
     args = pair_args(tmp_path / "run", {"preference.loss": loss, "preference.beta": 0.7} | more, max_steps=1)
     run = run_training(args)
     moved = shutil.copytree(last_checkpoint(run), tmp_path / "moved")
     got = scores(tmp_path, moved, "--data", args.data.eval_instruct_data)
     assert_as_logged(got["tuned"], read_metrics(run, "eval")[-1])
+    finetune("export", run, tmp_path / "adapter", "--format", "peft")
+    exported = scores(tmp_path, tmp_path / "adapter", "--data", args.data.eval_instruct_data)
+    assert_as_logged(exported["tuned"], read_metrics(run, "eval")[-1])
     as_chats = scores(tmp_path, moved, "--data", EVAL_DATA_PATH, "--preference.loss", "")
     assert as_chats["tuned"]["perplexity"] > 1
 
@@ -61,6 +64,8 @@ def test_a_runs_answer_columns_do_not_hinder_scoring_the_other_kind_of_rows(tmp_
     run_training(on_pairs)
     got = scores(tmp_path, on_pairs.run_dir, "--data", EVAL_DATA_PATH, "--preference.loss", "")
     assert got["tuned"]["perplexity"] > 1
+    with pytest.raises(UserError, match="own eval rows, which are pairs. Name others with --data"):
+        scores(tmp_path, on_pairs.run_dir, "--preference.loss", "")
 
     answers = {"data.columns.completion": "good", "preference.loss": ""}
     run = run_training(pair_args(tmp_path / "answers", common | answers, max_steps=1))

@@ -15,11 +15,13 @@ import torch
 from schedulefree import AdamWScheduleFree
 
 from finetune.__main__ import main
+from finetune.commands.export import export
 from finetune.config import load_config
 from finetune.data.order import Packer
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.language.inputs import open_inputs
+from finetune.monitoring.report import page
 from finetune.parts import open_optimizer
 from finetune.wrapped_model import load_model
 from model.formats.native import to_native_rows
@@ -99,10 +101,34 @@ def test_a_start_that_is_never_beaten_and_new_eval_data(tmp_path, caplog):
         run_training(tiny_args(run, settings))
     assert steps_saved(run) == [1, 2] and "No checkpoint beats" in caplog.text
 
+    caplog.clear()
     settings["data.eval_instruct_data"] = write_chats(tmp_path / "other.jsonl", [("a", "b")])
     with eval_losses(7, 8):
         run_training(tiny_args(run, settings))
     assert steps_saved(run) == [3, 4] and "forgets its best loss" in caplog.text
+    assert "No checkpoint beats" not in caplog.text
+
+
+def test_losses_on_other_eval_data_are_not_compared(tmp_path, caplog):
+    run = tmp_path / "run"
+    with eval_losses(2, 1):
+        run_training(tiny_args(run, max_steps=1))
+    settings = {
+        "eval_freq": 1,
+        "data.eval_instruct_data": write_chats(tmp_path / "other.jsonl", [("a", "b")]),
+    }
+    for steps, losses in {3: (8, 7), 4: (6,)}.items():  # the last start only finds the change in the record
+        caplog.clear()
+        with eval_losses(*losses):
+            run_training(tiny_args(run, settings, max_steps=steps))
+        assert "rose" not in caplog.text and " before, " not in caplog.text
+    assert "<td>8.0000 at step 2</td><td>6.0000 at step 4</td>" in page([run])
+    export(str(run), str(tmp_path / "out"), format="peft")
+    assert "Held-out loss: 6.0000." in (tmp_path / "out/README.md").read_text()
+
+    with eval_losses(9):
+        run_training(tiny_args(run, settings, max_steps=5))
+    assert "rose from its lowest, 6.0000" in caplog.text
 
 
 @pytest.mark.parametrize(
