@@ -10,6 +10,7 @@ from finetune.commands.sections import titled
 from finetune.data.accounts import Datasets
 from finetune.data.findings import printable
 from finetune.data.pair_source import PairSource
+from finetune.data.repeated_prompts import repeated_prompts
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Sample
@@ -46,9 +47,12 @@ def duplicates_section(datasets: Datasets) -> str:
     repeated[first_places] = False
     by_source = np.split(repeated, np.cumsum([len(source.rows) for source in datasets.train])[:-1])
     lines = _count_rows("training rows that duplicate an earlier one", datasets.train, by_source)
+    in_train, in_eval = repeated_prompts(datasets)
+    lines += _count_rows("training rows that answer an earlier prompt otherwise", datasets.train, in_train)
     if datasets.eval:
         shared = [datasets.shared_rows(source) for source in datasets.eval]
         lines += _count_rows("rows in both train and eval", datasets.eval, shared)
+        lines += _count_rows("eval rows whose prompt is trained with another answer", datasets.eval, in_eval)
     return titled("Duplicates", printable("\n".join(lines)))
 
 

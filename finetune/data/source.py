@@ -32,6 +32,11 @@ class Source:
         """The most tokens that the model reads in one sequence."""
         return int(self.sizes.max(initial=0))
 
+    @property
+    def chat_sizes(self) -> np.ndarray:
+        """Of the samples that are not plain text, and so cannot be cut anywhere."""
+        return self.sizes[np.repeat(~self.rows["is_text"], np.diff(self.row_starts))]
+
     def place(self, index: int) -> tuple[str, int]:
         """The file and the line that a sample came from."""
         row = self.rows[np.searchsorted(self.row_starts, index, side="right") - 1]

@@ -22,7 +22,7 @@ from finetune.data.read.files import read_records
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
 from finetune.data.read.json_values import parse_json
 from finetune.data.read.paths import HUB, hub_names, parse_sources
-from finetune.data.read.records import Note, suffix_of
+from finetune.data.read.records import NoHeader, Note, suffix_of
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.data_args import DataArgs
@@ -57,6 +57,8 @@ class PromptEncoder:
         """A text, or a row in any form that training reads, asked as the run asked its own."""
         if isinstance(row, str):
             return self.of_text(row, line)
+        if row is None:
+            raise UserError("The prompt is empty. Fill or remove it")
         try:
             return self.encode(_ask(row, self.data.column_names, self.data.wording), line)
         except RowError as error:
@@ -121,6 +123,8 @@ class PromptEncoder:
             try:
                 if isinstance(value, Note):
                     notes.setdefault(value.text, value.at(path, line))
+                elif isinstance(value, NoHeader):
+                    raise UserError(f"{_lacks_columns(columns, wording)} ({value.detail})")
                 elif re.search("[\ud800-\udfff]", value if isinstance(value, str) else _cells_of(value)):
                     raise UserError(f"It has bytes that cannot be decoded. {ADVICE}")
                 elif isinstance(value, _Line):
@@ -143,6 +147,13 @@ class PromptEncoder:
 
 class _Line(str):
     """Of a text file. Any other string from the reader is JSON."""
+
+
+def _lacks_columns(columns: dict[str, str], wording: Wording) -> str:
+    if wording.template:
+        return f"The file has no column `{wording.cells[0]}`. Add it, or give another --data.prompt_template"
+    name = columns.get("prompt") or "prompt"
+    return f"The file has no column `{name}`. Name its prompts' column with --data.columns.prompt NAME"
 
 
 def _cells_of(value: Any) -> str:

@@ -18,7 +18,8 @@ from finetune.data.forms.preferences import is_pair
 from finetune.data.loader import plan_run
 from finetune.data.read.paths import parse_sources, source_names
 from finetune.data.refusals import DataError, why_unusable
-from finetune.data.run_length import length_warnings
+from finetune.data.repeated_prompts import repeated_prompts
+from finetune.data.run_length import length_warnings, longest_but_outliers
 from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.errors import SettingError, UserError
@@ -160,12 +161,13 @@ def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:
 
 def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
     """The epochs, `seq_len` and the step's size."""
-    tokens = sum(int(source.sizes.sum()) for source in datasets.train)
     targets = np.concatenate([source.targets for source in datasets.train])
-    chats = np.concatenate([_chat_sizes(source) for source in [*datasets.train, *datasets.eval]])
+    chats = np.concatenate([source.chat_sizes for source in [*datasets.train, *datasets.eval]])
     epochs = draft.args.epochs or rules.epochs_for(targets)
     updates = draft.args.max_steps if draft.is_given("max_steps") else None
-    step = rules.step_tokens(chats, tokens * epochs / (updates or rules.UPDATES))
+    usual = longest_but_outliers(chats, step_tokens=0)  # outliers have no say in the step's size
+    tokens = sum(_tokens_of(source, longest_chat=usual) for source in datasets.train)
+    step = rules.step_tokens(chats[chats <= usual], tokens * epochs / (updates or rules.UPDATES))
     packs = draft.args.packs_per_step or draft.args.batch_size * draft.args.num_microbatches
     seq_len = min(rules.seq_len_for(chats, step, packs), context)
     too_long = int((chats > seq_len).sum())
@@ -191,9 +193,9 @@ def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
     draft.set("epochs", epochs, f"over {targets.sum():,} trained tokens, in {count_of(updates, 'update')}")
 
 
-def _chat_sizes(source: Source) -> np.ndarray:
-    is_text = np.repeat(source.rows["is_text"], np.diff(source.row_starts))
-    return source.sizes[~is_text]
+def _tokens_of(source: Source, longest_chat: int) -> int:
+    chats = source.chat_sizes
+    return int(source.sizes.sum() - chats[chats > longest_chat].sum())
 
 
 def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
@@ -246,11 +248,24 @@ def _choose_base_dtype(draft: Draft, source: ModelSource, gpu_gib: float) -> Non
             return
 
 
+def _of_repeated_prompts(datasets: Datasets) -> list[str]:
+    in_train, in_eval = repeated_prompts(datasets)
+    rows = sum(int(mask.sum()) for mask in [*in_train, *in_eval])
+    if not rows:
+        return []
+    return [
+        f"The prompt of {count_of(rows, 'row')} also comes with another answer. If only one can be right, "
+        "mend them: `finetune check` shows where."
+    ]
+
+
 def _forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
     datasets, shape = inputs.datasets, inputs.model_source.args
     plan = plan_run(args, datasets.train)
     memory, available = memory_on(gpu_gib, args, shape, Degrees())
     lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
+    if not args.preference.loss:  # pairs often share a prompt
+        lines += _of_repeated_prompts(datasets)
     passes = 1.0
     if not shape.is_fallback:
         memory_plan, explanation = memory.choose(available)

@@ -27,6 +27,7 @@ FIRST_ROWS = 1_000
 MOST_LISTED = 30
 ASKING = {*PROMPT_WORDS, "message", "body", "description", "review", "comment", "utterance", "request"}
 ANSWERING = {*ANSWER_WORDS, "class", "intent", "sentiment", "topic", "tag", "type", "priority", "translation"}
+PAIR_FLAGS = "--data.columns.chosen NAME --data.columns.rejected NAME"
 DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4})([ T][\d:.+Z-]+)?")
 
 
@@ -36,12 +37,12 @@ def first_rows(spec: SourceSpec, columns: Columns) -> list[Row]:
     path = spec.files[0]
     with open_input(path) as file:
         records = read_records(file, suffix_of(path), columns, "instruct_data", spec.encoding, spec.sheet)
-        for _, value, _ in islice(records, FIRST_ROWS):
+        for _, value, _ in islice(records, 2 * FIRST_ROWS):  # some are notes, or bad
             if isinstance(value, NoHeader) and value.row and not columns:
                 return first_rows(spec, {"prompt": next(iter(value.row))})  # one known name marks the header
             with suppress(RowError):
                 rows.append(parse_json(value) if isinstance(value, str) else value)
-    return [row for row in rows if isinstance(row, dict)]
+    return [row for row in rows if isinstance(row, dict)][:FIRST_ROWS]
 
 
 def kind_of(rows: list[Row], columns: Columns, wording: Wording) -> str:
@@ -63,16 +64,15 @@ def map_columns(name: str, rows: list[Row], given: Columns, has_prompt: bool) ->
     cells = _cells_of(rows)
     missing = [] if has_prompt else ["prompt"]
     missing += [] if "completion" in given else ["completion"]
+    is_whole_file = len(rows) < FIRST_ROWS
     if len(cells) < 2 or not missing:
         return {}
     if any(each.count(column) > 1 for column, each in cells.items()):
         raise UserError(f"{name} starts with a row of data. Add a header above it, such as `text,label`")
 
     taken = {fold(column) for column in given.values()}
-    unnamed = [column for column in cells if fold(column) not in taken and not _is_constant(cells[column])]
-    free = [column for column in unnamed if not _is_bookkeeping(column, cells[column])]
-    if len(free) < len(missing):  # so `category_id` may be the label
-        free += [column for column in unnamed if column not in free and _repeats(cells[column])]
+    untaken = {column: each for column, each in cells.items() if fold(column) not in taken}
+    free = _candidates(untaken, len(missing), is_whole_file)
     worse = [column for column in free if BAD_ANSWER.search(fold(column))]
     free = [column for column in free if column not in worse]
     if len(free) == len(missing) and not worse:
@@ -80,6 +80,21 @@ def map_columns(name: str, rows: list[Row], given: Columns, has_prompt: bool) ->
         if len(set(likeness.values())) == len(free):
             return dict(zip(missing, sorted(free, key=likeness.__getitem__), strict=True))
     raise _ask_which(name, cells, free, missing, worse)
+
+
+def _candidates(cells: Cells, needed: int, is_whole_file: bool) -> list[str]:
+    """The columns that could be the prompt or the answer."""
+    constant = [column for column in cells if _is_constant(cells[column])]
+    ids = [column for column in cells if column not in constant and _is_bookkeeping(column, cells[column])]
+    free = [column for column in cells if column not in constant + ids]
+    has_answer = any(map(_is_named_an_answer, free))
+    is_short = len(free) < needed
+    for column in ids:  # `category_id` may be the label
+        if _repeats(cells[column]) and (is_short or (_is_named_an_answer(column) and not has_answer)):
+            free.append(column)
+    if not is_whole_file:  # it may be sorted by its label
+        free += [column for column in constant if _is_named_an_answer(column) or not has_answer]
+    return free
 
 
 def require_likely_prompt(name: str, rows: list[Row], given: Columns) -> None:
@@ -126,12 +141,18 @@ def _is_bookkeeping(column: str, cells: list[str]) -> bool:
     return bool(is_named_a_date) and all(DATE.fullmatch(cell) for cell in cells)
 
 
+def _words_of(column: str) -> set[str]:
+    words = set(fold(column).split("_"))
+    return words - {"text", "a", "q"} if len(words) > 1 else words  # in `label_text`, the other word tells
+
+
+def _is_named_an_answer(column: str) -> bool:
+    return bool(_words_of(column) & ANSWERING)
+
+
 def _likeness_to_answer(column: str, cells: list[str]) -> int:
     """Above 0 for an answer and below it for a prompt. Values that repeat are labels, whatever their name."""
-    words = set(fold(column).split("_"))
-    if len(words) > 1:
-        words -= {"text", "a", "q"}  # in `label_text`, the other word tells
-    return bool(words & ANSWERING) - bool(words & ASKING) + _repeats(cells)
+    return _is_named_an_answer(column) - bool(_words_of(column) & ASKING) + _repeats(cells)
 
 
 def _ask_which(name: str, cells: Cells, free: list[str], missing: list[str], worse: list[str]) -> UserError:
@@ -143,6 +164,15 @@ def _ask_which(name: str, cells: Cells, free: list[str], missing: list[str], wor
     if len(free) < len(missing):
         lines.append("Add --data.columns.prompt NAME --data.columns.completion NAME,")
         lines.append("or --data.columns.text NAME to train on one column as plain text.")
+        return UserError(printable("\n".join(lines)))
+
+    likenesses = [_likeness_to_answer(column, cells[column]) for column in free]
+    if "completion" in missing and len(free) > len(missing) and max(likenesses) <= 0 and not worse:
+        # Nothing marks an answer, and a guess might name a column of bad ones.
+        prompt_flag = "--data.columns.prompt NAME " if "prompt" in missing else ""
+        lines.append(f"Add {prompt_flag}--data.columns.completion NAME,")
+        lines.append(f"or for a better and a worse answer, {prompt_flag}{PAIR_FLAGS}.")
+        lines.append("A prompt of several columns is written --data.prompt_template '{NAME} {NAME}'.")
         return UserError(printable("\n".join(lines)))
 
     # An answer is there in every row, and a prompt has the most text.

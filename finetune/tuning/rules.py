@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from finetune.args import LoraArgs
+from finetune.data.run_length import longest_but_outliers
 
 UPDATES = 100  # a small file's steps are made small enough for this many
 FEWEST_UPDATES = 50  # if long rows allow fewer, there are more epochs
@@ -54,13 +55,8 @@ def step_tokens(chat_sizes: np.ndarray, tokens_an_update: float) -> int:
 
 
 def seq_len_for(chat_sizes: np.ndarray, step: int, packs: int) -> int:
-    """Every conversation fits, unless one in a hundred would make all steps over four times as large."""
     pack = min(MULTIPLE * math.ceil(step / packs / MULTIPLE), PACK_TOKENS)
-    longest = chat_sizes.max(initial=0)
-    if len(chat_sizes) >= 100:
-        usual = np.sort(chat_sizes)[-1 - len(chat_sizes) // 100]
-        longest = chat_sizes[chat_sizes <= 4 * max(usual, step)].max()
-    return max(pack, MULTIPLE * math.ceil(longest / MULTIPLE))
+    return max(pack, MULTIPLE * math.ceil(longest_but_outliers(chat_sizes, step) / MULTIPLE))
 
 
 def eval_freq_for(updates: int, eval_rows: int) -> int:

@@ -47,6 +47,15 @@ def test_the_report(tmp_path, capsys):
     assert "\x1b" not in report and not (tmp_path / "run").exists()
 
 
+def test_a_prompt_with_several_answers_is_listed(tmp_path, capsys):
+    write(tmp_path / "train.jsonl", [chat("a", "x"), chat("b", "x"), chat("a", "x"), chat("a", "y")])
+    write(tmp_path / "eval.jsonl", [chat("c", "x"), chat("b", "x"), chat("b", "y")])
+    check("config.yaml", **{"data.eval_instruct_data": "eval.jsonl"})
+    report = capsys.readouterr().out
+    assert "an earlier prompt otherwise: 1\n    train.jsonl, line 4" in report
+    assert "trained with another answer: 1\n    eval.jsonl, line 3" in report
+
+
 def test_epochs_of_a_mixture_counted_or_estimated(tmp_path, capsys, monkeypatch):
     write(tmp_path / "few.jsonl", ROWS[:5])
     for limit in (1000, 10):

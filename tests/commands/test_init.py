@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from tests.tiny_tokenizer import write_tokenizer
 TEXTS = [f"Where has parcel {number} got to?" for number in range(240)]
 LABELS = [("lost", "late", "broken")[number % 3] for number in range(240)]
 NUMBERS = [str(number) for number in range(240)]
+SORTED = {"text": TEXTS * 5, "category": ["late"] * 1100 + ["lost"] * 100, "channel": ["mail", "app"] * 600}
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +83,9 @@ def test_a_spreadsheet_gets_a_file_that_trains_as_it_says(capsys):
             "category_id",
         ),
         ({"question": TEXTS, "team": LABELS}, "question", "team"),
+        ({"text": TEXTS, "label": LABELS, "label_id": NUMBERS[:3] * 80}, "text", "label"),
+        ({"text": SORTED["text"], "Team": SORTED["category"]}, "text", "Team"),
+        ({"text": SORTED["text"], "label": LABELS * 5, "lang": ["en"] * 1200}, "text", "label"),
         ({"id": NUMBERS, "Body": TEXTS, "Created": ["2026-01-05"] * 240, "Team": LABELS}, "Body", "Team"),
     ],
 )
@@ -95,6 +100,8 @@ def test_an_evident_pair_is_mapped(columns, prompt, completion):
         ({"text": TEXTS, "priority": LABELS[::-1], "category": LABELS}, "text", "category"),
         ({"Subject": TEXTS[::-1], "It's": [f"{text}!" for text in TEXTS], "Team": LABELS}, "It's", "Team"),
         ({"Body": TEXTS, "Team": LABELS, "Notes": ["a", "b", "", "", "", ""] * 40}, "Body", "Team"),
+        ({"text": TEXTS, "category_id": NUMBERS[:3] * 80, "Lang": ["en", "de"] * 120}, "text", "category_id"),
+        (SORTED, "text", "category"),
         ({"user": NUMBERS, "message": TEXTS, "response": LABELS}, "message", None),
     ],
 )
@@ -112,6 +119,31 @@ def test_ambiguous_columns_are_listed_with_flags_that_work(columns, prompt, answ
         assert updates_of(load_config(f"{number}.yaml")) > 50
     mapped = load_config("0.yaml").data.columns
     assert (mapped["prompt"], mapped.get("completion")) == (prompt, answer)
+
+
+@pytest.mark.parametrize("names", [("Frage", "Gut", "Schlecht"), ("prompt", "polite", "rude")])
+def test_no_answer_is_suggested_where_one_may_be_the_worse(names):
+    columns = {name: [f"{name} {text}" for text in TEXTS] for name in names}
+    with pytest.raises(SystemExit, match="completion NAME,\n.*--data.columns.rejected NAME"):
+        command(table(columns))
+
+
+def test_a_prompt_with_two_labels_is_told_of(capsys):
+    command(table({"text": TEXTS[:200] + TEXTS[:40], "label": LABELS}))
+    assert re.search(r"The prompt of (3\d|40) rows also comes with another answer", capsys.readouterr().out)
+
+
+def test_one_long_row_does_not_spoil_a_small_file():
+    data = table({"prompt": ["long " * 900, *TEXTS[1:60]], "answer": LABELS[:60]})
+    assert updates_of(choose(data, MODEL_PATH, {}).args) >= 50
+
+    args = load_config(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data, "seq_len": 8192})
+    args = replace(args, max_steps=None, epochs=3)
+    sources = open_inputs(args).datasets.train
+    [warning] = length_warnings(args, sources, plan_run(args, sources))
+    assert "which leaves 1 very long row" in warning
+    mend = {key: int(value) for key, value in re.findall(r"`(\w+): (\d+)`", warning)}
+    assert updates_of(replace(args, **mend)) >= 30
 
 
 def test_a_constant_is_no_answer_and_a_template_s_slip_is_named():

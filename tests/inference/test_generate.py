@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarpe
 
 from finetune.commands.cli import run_command
 from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.data_args import DataArgs
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
 from finetune.inference.runner import Runner
@@ -184,6 +185,18 @@ def test_forms_of_prompt_files(tmp_path, name, text, wanted):
     (tmp_path / name).write_bytes(text.encode())
     prompts = PromptEncoder(tokenizer, "", []).of_file(tmp_path / name, {})
     assert [prompt.tokens for prompt in prompts] == [tokenizer.encode_prompt(turns) for turns in wanted]
+
+
+def test_prompts_under_another_name_or_none_at_all(tmp_path):
+    encoder = PromptEncoder(load_tokenizer(MODEL_PATH), "", [])
+    (tmp_path / "a.csv").write_text("Nachricht\nWo?\n")
+    with pytest.raises(
+        UserError, match="line 1: .* no column `text`.* --data.columns.prompt NAME .*Nachricht"
+    ):
+        encoder.of_file(tmp_path / "a.csv", {"prompt": "text"})
+    assert [each.text for each in encoder.of_file(tmp_path / "a.csv", {"prompt": "Nachricht"})] == ["Wo?"]
+    with pytest.raises(UserError, match="The prompt is empty"):
+        PromptEncoder(encoder.tokenizer, "", [], data=DataArgs(prompt_template="{text}")).of_row(None)
 
 
 def script_answers(monkeypatch, texts):

@@ -157,7 +157,8 @@ def _content_of(row: Read) -> str:
             "A tool or a call holds a value that is not JSON. Make it a string.", str(error)
         ) from None
     except UnicodeEncodeError as error:
+        before = error.object[: error.start].rpartition('"')[2][-30:]  # within the same text
         raise RowError(
             f"The row has bytes that cannot be decoded, or half of an escaped character. {ADVICE}",
-            f"near {error.object[max(0, error.start - 20) : error.start + 10]!r}",
+            f"after {before!r}" if before else "at the start of a text",
         ) from None

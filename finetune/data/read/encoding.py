@@ -11,7 +11,8 @@ WESTERN = "cp1252"
 SAMPLE_BYTES = 4096
 MAX_MESS = 2.0  # charset-normalizer's default of 0.2 turns ordinary Finnish and Portuguese away
 ADVICE = (
-    "Save the file as UTF-8, or set `data.encoding`, as in cp1250 (Central European) or cp1254 (Turkish)."
+    "Save the file as UTF-8, or set `data.encoding`, as in cp1250 (Central European), cp1251 (Cyrillic), "
+    "cp1254 (Turkish), cp932 (Japanese) or gbk (Chinese)."
 )
 _MARKS = {
     codecs.BOM_UTF8: UTF8,
