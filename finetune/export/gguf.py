@@ -11,13 +11,14 @@ from finetune.args import require
 from finetune.data.findings import printable
 from finetune.data.tokenize.jinja import HELLO, ChatTemplate, render_probe
 from finetune.data.tokenize.template import TemplateTokenizer, load_template_tokenizer
-from finetune.data.tokenize.vocabulary import Vocabulary, read_json
+from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.errors import UserError
 from finetune.export.examples import trained_context
 from finetune.export.hf import describe_hf, write_hf_weights
 from finetune.export.llama_cpp import LlamaCpp
 from finetune.export.modelfile import modelfile
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 from model.formats.tensor_file import write_json
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.export.rounding import RoundedWeights
 from finetune.export.tokenizer import add_tokenizer_json, prepare_for_llama_cpp
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 from model.formats.hf_writer import config_from_args, write_hf_model
 from model.formats.tensor_file import write_json
 

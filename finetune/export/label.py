@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from finetune.build.hub import LABEL, LABEL_VERSION
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 from model.formats.tensor_file import write_json
 
 

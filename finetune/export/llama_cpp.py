@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from finetune.data.findings import printable
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError, import_extra
+from finetune.json_file import read_json
 
 logger = logging.getLogger(__name__)
 

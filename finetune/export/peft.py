@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune.build.hub import as_user_errors
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 from model.formats.peft import read_adapter
 from model.formats.peft_versions import mend_for_every_peft
 from model.formats.tensor_file import write_json

@@ -12,10 +12,10 @@ from pathlib import Path
 from finetune.args import require
 from finetune.build.hub import LABEL
 from finetune.data.findings import printable
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.drafts import whole_text_file
 from finetune.errors import UserError
 from finetune.export.card import CARD
+from finetune.json_file import read_json
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from finetune.data.tokenize.jinja import render_probe
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import TEKKEN_ASIDE, Tokenizer
-from finetune.data.tokenize.vocabulary import Vocabulary, read_json
+from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 from model.formats.tensor_file import write_json
 
 logger = logging.getLogger(__name__)

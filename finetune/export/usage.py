@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune.build.hub import ModelSource
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.export.vllm import Unservable, native_options
 from finetune.field_names import TEMPLATE_PART, Wording
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 
 START = """MODEL = "."  # this folder
 tokenizer = AutoTokenizer.from_pretrained(MODEL)"""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
+from finetune.json_file import read_json
 from model.formats.names import PEFT_STACKS
 
 MAX_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes

@@ -15,7 +15,6 @@ from finetune.args import MAX_SEED, require, require_at_least, require_at_most
 from finetune.config import convert
 from finetune.data.findings import printable
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.data_args import require_encoding
 from finetune.diffusion.entries import LARGEST
 from finetune.diffusion.families import Size
@@ -29,6 +28,7 @@ from finetune.inference.options import require_known
 from finetune.inference.origin import Origin, report_other_base
 from finetune.inference.out_file import explaining_write_errors, require_new_file
 from finetune.inference.terminal import log_to_stderr
+from finetune.json_file import read_json
 from finetune.ranks.distributed import (
     from_all_ranks,
     get_device,

@@ -15,10 +15,10 @@ from finetune.build.fingerprint import BASE
 from finetune.build.hub import LABEL, LABEL_VERSION, ModelSource, as_user_errors, find_model
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError
 from finetune.inference.origin import Origin, report_other_base
+from finetune.json_file import read_json
 from finetune.language.fingerprints import base_fingerprints
 from finetune.ranks.distributed import get_rank, together
 from finetune.run.manifest import MANIFEST

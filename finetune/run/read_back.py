@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
+from finetune.json_file import read_json
 from finetune.run.manifest import MANIFEST, STATE_VERSION, Manifest, checkpoint_name, steps_on_disk
 from finetune.run.record import RUN_VERSION, Record
 

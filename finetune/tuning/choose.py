@@ -18,8 +18,7 @@ from finetune.data.forms.preferences import is_pair
 from finetune.data.loader import plan_run
 from finetune.data.read.paths import parse_sources, source_names
 from finetune.data.refusals import DataError, why_unusable
-from finetune.data.repeated_prompts import repeated_prompts
-from finetune.data.run_length import length_warnings, longest_but_outliers
+from finetune.data.run_length import longest_but_outliers
 from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.errors import SettingError, UserError
@@ -30,7 +29,8 @@ from finetune.run.places import require_sound_places
 from finetune.tuning import rules
 from finetune.tuning.columns import first_rows, kind_of, map_columns, require_likely_prompt
 from finetune.tuning.draft import Draft
-from finetune.tuning.machine import describe_time, memory_on
+from finetune.tuning.machine import memory_on
+from finetune.tuning.outlook import outlook
 
 UNSTATED_CONTEXT = 32_768
 
@@ -83,7 +83,7 @@ def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
     _choose_stop_token(draft, inputs)
     _choose_base_dtype(draft, source, gpu_gib)
     text = draft.as_yaml()
-    reasons = [inputs.datasets.summary(complete=True), "", text, *_forecast(draft.args, inputs, gpu_gib)]
+    reasons = [inputs.datasets.summary(complete=True), "", text, *outlook(draft.args, inputs, gpu_gib)]
     return Choice(draft.args, text, reasons)
 
 
@@ -246,34 +246,3 @@ def _choose_base_dtype(draft: Draft, source: ModelSource, gpu_gib: float) -> Non
         plan, _ = memory.choose(available)
         if memory.fits(plan, available):
             return
-
-
-def _of_repeated_prompts(datasets: Datasets) -> list[str]:
-    in_train, in_eval = repeated_prompts(datasets)
-    rows = sum(int(mask.sum()) for mask in [*in_train, *in_eval])
-    if not rows:
-        return []
-    return [
-        f"The prompt of {count_of(rows, 'row')} also comes with another answer. If only one can be right, "
-        "mend them: `finetune check` shows where."
-    ]
-
-
-def _forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
-    datasets, shape = inputs.datasets, inputs.model_source.args
-    plan = plan_run(args, datasets.train)
-    memory, available = memory_on(gpu_gib, args, shape, Degrees())
-    lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
-    if not args.preference.loss:  # pairs often share a prompt
-        lines += _of_repeated_prompts(datasets)
-    passes = 1.0
-    if not shape.is_fallback:
-        memory_plan, explanation = memory.choose(available)
-        lines.append(explanation)
-        passes = 1.4 if memory_plan.recomputes else 1.0
-    if args.preference.loss in ("dpo", "ipo"):
-        passes += 0.5 / max(args.epochs or 1, 1)  # the reference's
-    scores = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
-    scored_tokens = scores * sum(int(source.sizes.sum()) for source in datasets.eval)
-    passes += scored_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len) / 2  # forward only
-    return [*lines, describe_time(gpu_gib, memory, datasets.train, plan, passes)]

@@ -11,8 +11,8 @@ from finetune.args import TrainArgs, require
 from finetune.config import Verbatim, load_config
 from finetune.data.in_memory import plain
 from finetune.data.read.paths import source_names
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
+from finetune.json_file import read_json
 from finetune.run.changes import refuse_own
 from finetune.run.manifest import steps_on_disk, write_atomically
 from finetune.run.record import dotted_settings

@@ -7,8 +7,8 @@ import jinja2
 import jinja2.meta
 
 from finetune.data.tokenize.jinja import ENVIRONMENT, USE_CHATML
-from finetune.data.tokenize.vocabulary import read_json
 from finetune.errors import UserError
+from finetune.json_file import read_json
 
 SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 

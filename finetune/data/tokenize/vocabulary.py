@@ -13,6 +13,7 @@ import tokenizers
 from finetune.data.tokenize.shared import any_of, remembering
 from finetune.data.tokenize.word_cache import WordCache, words_are_independent
 from finetune.errors import UserError
+from finetune.json_file import read_json
 
 # Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
 # which runs after that search, takes it out again. Capitals and digits pass through `tojson` unchanged.
@@ -143,14 +144,3 @@ class Vocabulary:
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file counts as empty."""
-    try:
-        content = json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object. Copy or download it again.")
-    return content

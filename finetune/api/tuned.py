@@ -1,29 +1,23 @@
-"""`finetune.fit`, `finetune.load`, and the model that they return. docs/python.md is the manual."""
+"""`finetune.load`, and the model that it and `fit` return. docs/python.md is the manual."""
 
-import gc
-import hashlib
-import json
 import logging
 import os
-import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.args import TrainArgs, require
-from finetune.clashes import import_train
+from finetune.api.calls import PathName, as_a_library, checked, kept_in, path_or_rows
 from finetune.commands.eval import DATA_SETTINGS
 from finetune.commands.export import export
-from finetune.config import convert
 from finetune.data.forms.shapes import is_message
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.in_memory import Rows, plain
 from finetune.data.types import RowError, as_user_error
 from finetune.data_args import DataArgs
-from finetune.errors import UserError, did_you_mean
+from finetune.errors import UserError
 from finetune.field_names import meaning_of
 from finetune.inference.evaluation import evaluate
 from finetune.inference.exam import Kind
@@ -32,66 +26,17 @@ from finetune.inference.own_rows import PLACES
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Sampling
-from finetune.inference.saved import open_saved
 from finetune.inference.session import Session
-from finetune.monitoring.console import console_logging
-from finetune.ranks.distributed import alone, from_all_ranks, get_rank, join_ranks, together
-from finetune.run.folder import read_metrics, require_our_folder
-from finetune.run.places import require_sound_places
-from finetune.tuning.request import EVAL_DATA, as_overrides, settings_for
+from finetune.ranks.distributed import alone, get_rank, together
+from finetune.run.folder import read_metrics
+from finetune.tuning.request import as_overrides
 
 logger = logging.getLogger(__name__)
-
-PathName = str | os.PathLike[str]
-
-
-def fit(
-    examples: Any = None,
-    /,
-    *,
-    model: PathName,
-    run_dir: PathName = "",
-    eval_data: Any = None,
-    **settings: Any,
-) -> "Tuned":
-    """Trains `model` on the examples, with settings chosen as by `finetune init`.
-
-    The examples and `eval_data` are each a path, a list of dicts, a DataFrame or a Dataset.
-    Any setting can be given, as in `optim={"lr": 3e-4}`. The same call again resumes the run.
-    """
-    with _as_a_library(), ExitStack() as stack:
-        if examples is None:
-            examples = settings.pop("data", None)
-        sources = {"data": _path_or_rows(examples, "data", is_for_training=True)}
-        given = as_overrides(settings)
-        if eval_data is not None:
-            require(EVAL_DATA not in given, EVAL_DATA, "is the same as `eval_data`. Keep one")
-            sources["eval_data"] = _path_or_rows(eval_data, "eval_data")
-        require(isinstance(model, str | os.PathLike), "model", "must be a Hub id or a folder's path")
-        model = os.fspath(model)
-        run_dir = os.fspath(run_dir) or _run_dir_for(sources, model, given)
-        require_sound_places(TrainArgs(run_dir=run_dir))
-
-        with together():
-            folder = require_our_folder(run_dir)
-            paths = {name: stack.enter_context(_kept_in(folder, each)) for name, each in sources.items()}
-        given |= as_overrides({"run_dir": run_dir})
-        if "eval_data" in paths:
-            given |= as_overrides({EVAL_DATA: paths["eval_data"]})
-        with together():  # rank 0 chooses for all, as their machines may differ
-            args = settings_for(paths["data"], model, given) if get_rank() == 0 else None
-        args = from_all_ranks(args)[0]
-        assert args
-        import_train()._train(args, stack)
-    gc.collect()  # the trained model makes room for the one that answers
-    saved = open_saved(str(folder))
-    has_moved = Path(model).expanduser().is_dir() and not (saved.whole or Path(saved.base_name).is_dir())
-    return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
 
 
 def load(path: PathName, *, base: PathName = "", base_dtype: str = "", **settings: Any) -> "Tuned":
     """Opens a run folder, a checkpoint, a model folder or a Hub id, with the settings of `finetune eval`."""
-    with _as_a_library():
+    with as_a_library():
         overrides = as_overrides(settings)
         require_known(overrides, MODEL_SETTINGS + DATA_SETTINGS + PLACES, ["base", "base_dtype"])
         return Tuned(os.fspath(path), os.fspath(base), base_dtype, overrides)
@@ -132,8 +77,8 @@ class Tuned:
         `sampling` takes `max_tokens`, `temperature`, `top_p`, `seed` and `batch_size`.
         """
         session = self._session
-        with _as_a_library():
-            options = Sampling(**_checked(sampling, Sampling))
+        with as_a_library():
+            options = Sampling(**checked(sampling, Sampling))
             with together():
                 encoder = PromptEncoder(
                     session.tokenizer, system, _tools(tools), raw, session.saved.settings.data
@@ -180,11 +125,11 @@ class Tuned:
     ) -> dict[str, Any]:
         """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
         given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
-        with _as_a_library(), ExitStack() as stack:
-            options = _checked(given | {"batch_size": batch_size}, evaluate)
-            source = "" if data is None else _path_or_rows(data, "held_out")
+        with as_a_library(), ExitStack() as stack:
+            options = checked(given | {"batch_size": batch_size}, evaluate)
+            source = "" if data is None else path_or_rows(data, "held_out")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            path = stack.enter_context(_kept_in(scratch, source))
+            path = stack.enter_context(kept_in(scratch, source))
             session = self._session
             if compare:
                 session = Session(self.path, self._base, True, 1, session.base_dtype, self._settings)
@@ -197,71 +142,13 @@ class Tuned:
 
     def export(self, out: PathName, **options: Any) -> Path:
         """Writes the new folder `out`, with the options of `finetune export`, such as `format="peft"`."""
-        with _as_a_library():
-            options = _checked({"base": self._base} | options, export)
+        with as_a_library():
+            options = checked({"base": self._base} | options, export)
             with together():
                 if get_rank() == 0:
                     with alone():
                         export(self.path, os.fspath(out), **options)
         return Path(out).expanduser()
-
-
-@contextmanager
-def _as_a_library() -> Iterator[None]:
-    """Shows the log for the time of a call. Messages are the commands', and may name their flags."""
-    join_ranks()
-    try:
-        with console_logging(get_rank()):
-            yield
-    except UserError as error:
-        message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))
-        if re.search(r"(?<![\w-])--[a-z]", message):
-            message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
-        raise UserError(message) from None
-
-
-def _checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
-    """Each as the command line would check it, by the annotation of its parameter."""
-    kinds = callee.__annotations__
-    for name in options:
-        if name not in kinds:
-            raise UserError(f"`{name}` is not an option of this call.{did_you_mean(name, kinds)}")
-    return {name: convert(value, kinds[name], name) for name, value in options.items()}
-
-
-def _path_or_rows(data: Any, name: str, is_for_training: bool = False) -> str | Rows:
-    if not isinstance(data, str | os.PathLike):
-        return Rows(data, name, is_for_training)
-    require(bool(data), name, "is empty. Give a path, or rows")
-    return os.fspath(data)
-
-
-def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
-    """The same call gets the same folder, and so resumes."""
-    data = [each.values if isinstance(each, Rows) else each for each in sources.values()]
-    call = json.dumps([data, model, given], sort_keys=True)
-    return f"runs/fit-{hashlib.sha256(call.encode()).hexdigest()[:8]}"
-
-
-@contextmanager
-def _kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
-    """A path to the data. Rows get a file in the run's folder, which stays if the run has recorded it."""
-    if isinstance(source, str):
-        yield source
-        return
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    files_before = set(folder.iterdir())
-    record = folder / "run.json"
-    with source.in_file(folder) as path:
-        try:
-            yield str(path)
-        finally:
-            if path not in files_before and not (record.is_file() and path.name in record.read_text()):
-                path.unlink(missing_ok=True)
-            if is_new:
-                with suppress(OSError):  # it goes only if it is empty
-                    folder.rmdir()
 
 
 def _tools(tools: Any) -> list[dict[str, Any]]:

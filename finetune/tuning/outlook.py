@@ -1,0 +1,42 @@
+"""What `init` says of the run that it has planned: warnings, its memory and its time."""
+
+from finetune.args import TrainArgs
+from finetune.data.accounts import Datasets
+from finetune.data.findings import count_of
+from finetune.data.loader import plan_run
+from finetune.data.repeated_prompts import repeated_prompts
+from finetune.data.run_length import length_warnings
+from finetune.language.inputs import Inputs
+from finetune.ranks.degrees import Degrees
+from finetune.tuning.machine import describe_time, memory_on
+
+
+def outlook(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
+    datasets, shape = inputs.datasets, inputs.model_source.args
+    plan = plan_run(args, datasets.train)
+    memory, available = memory_on(gpu_gib, args, shape, Degrees())
+    lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
+    if not args.preference.loss:  # pairs often share a prompt
+        lines += _of_repeated_prompts(datasets)
+    passes = 1.0
+    if not shape.is_fallback:
+        memory_plan, explanation = memory.choose(available)
+        lines.append(explanation)
+        passes = 1.4 if memory_plan.recomputes else 1.0
+    if args.preference.loss in ("dpo", "ipo"):
+        passes += 0.5 / max(args.epochs or 1, 1)  # the reference's
+    scores = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
+    scored_tokens = scores * sum(int(source.sizes.sum()) for source in datasets.eval)
+    passes += scored_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len) / 2  # forward only
+    return [*lines, describe_time(gpu_gib, memory, datasets.train, plan, passes)]
+
+
+def _of_repeated_prompts(datasets: Datasets) -> list[str]:
+    in_train, in_eval = repeated_prompts(datasets)
+    rows = sum(int(mask.sum()) for mask in [*in_train, *in_eval])
+    if not rows:
+        return []
+    return [
+        f"The prompt of {count_of(rows, 'row')} also comes with another answer. If only one can be right, "
+        "mend them: `finetune check` shows where."
+    ]
