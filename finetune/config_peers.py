@@ -183,6 +183,12 @@ def why_not_needed(name: str) -> str:
 def _renamed(key: str, value: Any) -> Advice:
     if key == "data.eval_fraction" and (_number(value) or 0) >= 1:
         return Advice({key: ...}, "It is a share of the rows, such as 0.05")
+    if key in ("eval_freq", "ckpt_freq", "log_freq") and 0 < (_number(value) or 0) < 1:
+        return Advice({key: ...}, "It counts steps, and is no share of the run")
+    if key == "max_norm" and _number(value) == 0:
+        return Advice({key: "1e9"}, "A large value turns clipping off")
+    if key == "num_ckpt_keep" and _number(value) == 0:
+        return Advice({key: ...}, "With `null`, all are kept")
     return Advice({key: value}, NOTES.get(key, ""))
 
 

@@ -103,6 +103,8 @@ def test_answers_and_scores_are_the_commands_from_one_loaded_model(moved, tmp_pa
         read_metrics(moved, "eval_loss", "eval")[own_rows["step"]], abs=1e-4
     )
     assert loads == ["tuned", "base"]
+    with pytest.raises(finetune.UserError, match=r"finetune.load\(path, data="):
+        tuned.evaluate(asked.rename(columns={"category": "Team"}))
 
 
 def test_a_stopped_call_resumes_elsewhere_without_choosing_again(finished, tmp_path, monkeypatch):

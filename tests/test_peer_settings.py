@@ -43,6 +43,7 @@ def advised(message):
         ("warmup_steps: 10\nmax_steps: 200", {"optim.pct_start": "0.05"}),
         ("adapter:\nprofiler: {output_dir: x}\nsource: {path: x, name: y}", {"lora.enable": "false"}),
         ("warmup_steps: 0.1", {"optim.pct_start": "0.1"}),
+        ("max_grad_norm: 0", {"max_norm": "1e9"}),
         ("adam_beta2: 0.99", {"optim.betas": "[0.9,0.99]"}),
         ("data: my/rows\noptim: adamw_torch", {"data.instruct_data": "my/rows", "optim.name": "adamw"}),
         ("use_gradient_checkpointing: unsloth", {"checkpoint": "offload"}),
@@ -67,6 +68,8 @@ def test_the_advised_scaling_is_peft_s(tmp_path, use_rslora):
     ("text", "answer"),
     [
         ("packing: true", "always packed"),
+        ("save_total_limit: 0", "all are kept"),
+        ("eval_steps: 0.1", "It counts steps"),
         ("lora_target: all", "by default"),
         ("optim: adamw_8bit", "no match here. There is `optim.name: adamw`"),
         ("save_steps: 0.1", "`ckpt_freq: ...`"),

@@ -18,7 +18,7 @@ PathName = str | os.PathLike[str]
 
 
 @contextmanager
-def as_a_library() -> Iterator[None]:
+def as_a_library(is_loaded: bool = False) -> Iterator[None]:
     """Shows the log for the time of a call. Messages are the commands', and may name their flags."""
     join_ranks()
     try:
@@ -28,6 +28,8 @@ def as_a_library() -> Iterator[None]:
         message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))
         if re.search(r"(?<![\w-])--[a-z]", message):
             message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
+        if is_loaded and "`data." in message:
+            message += "\nA model takes such settings when it is opened: finetune.load(path, data={...})"
         raise UserError(message) from None
 
 

@@ -77,7 +77,7 @@ class Tuned:
         `sampling` takes `max_tokens`, `temperature`, `top_p`, `seed` and `batch_size`.
         """
         session = self._session
-        with as_a_library():
+        with as_a_library(is_loaded=True):
             options = Sampling(**checked(sampling, Sampling))
             with together():
                 encoder = PromptEncoder(
@@ -125,7 +125,7 @@ class Tuned:
     ) -> dict[str, Any]:
         """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
         given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
-        with as_a_library(), ExitStack() as stack:
+        with as_a_library(is_loaded=True), ExitStack() as stack:
             options = checked(given | {"batch_size": batch_size}, evaluate)
             source = "" if data is None else path_or_rows(data, "held_out")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -37,6 +37,9 @@ class PairSource(Source):
         """The prompt with its chosen answer."""
         return self.pair(index).chosen[-1]
 
+    def token_offset(self, index: int) -> int:
+        return self.whole.token_offset(self.whole.row_starts[self.offsets[index]])
+
     @property
     def longest(self) -> int:
         longest_sides = np.maximum.reduceat(self.whole.sizes, self.whole.row_starts[:-1])[self.offsets]

@@ -37,6 +37,10 @@ class Source:
         """Of the samples that are not plain text, and so cannot be cut anywhere."""
         return self.sizes[np.repeat(~self.rows["is_text"], np.diff(self.row_starts))]
 
+    def token_offset(self, index: int) -> int:
+        """A place in the cached tokens that lies within this sample's row."""
+        return int(self.offsets[index])
+
     def place(self, index: int) -> tuple[str, int]:
         """The file and the line that a sample came from."""
         row = self.rows[np.searchsorted(self.row_starts, index, side="right") - 1]

@@ -12,7 +12,6 @@ import yaml
 
 from finetune.build.hub import ModelSource
 from finetune.data.findings import count_of
-from finetune.data.read.paths import source_names
 from finetune.errors import UserError
 from finetune.export.usage import quoted, usage
 from finetune.inference.saved import SavedModel
@@ -128,15 +127,12 @@ def _scores(saved: SavedModel) -> list[str]:
         result = None
     if result:
         lines += _evaluation(result)
-        data = saved.settings.data
-        trained = {Path(name).name for name in source_names(data.instruct_data) + source_names(data.data)}
-        if any(Path(each["name"]).name in trained for each in result["data"]):
-            lines.append("That file has the name of a training file, so these scores may count trained rows.")
     return ["## Scores", *(lines or ["This checkpoint was not scored."])]
 
 
 def _evaluation(result: dict[str, Any]) -> list[str]:
-    """Only figures: labels and mistakes are cells of the user's rows."""
+    """Only figures: labels and mistakes are cells of the user's rows, and a file's name may be private."""
+    result = result | {"data": [each | {"name": "eval data"} for each in result["data"]]}
     table = summary_table(result)
     header = table.header or ["", "tuned"]
     rows = [header, ["---"] * len(header), *table.rows]

@@ -58,7 +58,9 @@ class Upload:
         if missing:
             raise UserError(f"{folder} has lost {missing[0]}. Export to a new folder")
         if Path(read_json(folder / "adapter_config.json").get("base_model_name_or_path", "")).is_absolute():
-            logger.warning("adapter_config.json names its base by a local path, which others cannot load")
+            logger.warning(
+                "adapter_config.json names its base by a local path, which others see but cannot load"
+            )
         retry = f"{folder} is whole. To upload it, run the same command again"
         with self._explained(f"The upload to {self.repo} failed", retry):
             self._require_no_other_model(self._files_there() or [], files)  # it may have changed meanwhile

@@ -34,7 +34,8 @@ def input_rows(source: Source, samples: list[int], folder: Path, data: DataArgs)
     cached = source.cached
     first_samples = starts_of(cached.rows["samples"])[:-1]
     first_tokens = starts_of(cached.samples["length"])[first_samples]  # [cached rows]
-    numbers = (np.searchsorted(first_tokens, source.offsets[samples], side="right") - 1).tolist()
+    offsets = [source.token_offset(sample) for sample in samples]
+    numbers = (np.searchsorted(first_tokens, offsets, side="right") - 1).tolist()
     places = cached.rows[["file", "line"]].tolist()
 
     # A JSON list may have many rows on one line. They are told apart by their order.

@@ -53,7 +53,7 @@ def evaluate(
     with together():
         sources, folder = load_held_out(session.saved, session.tokenizer, data, settings)
         exam = Exam(session, sources, settings, generate, kind, limit, max_tokens)
-        facts = exam.describe()
+        facts = exam.describe(is_own_data=not data)
         if with_input and exam.rows:
             exam.add_input(folder)
         if origin.run_dir and origin.checkpoint and get_rank() == 0:

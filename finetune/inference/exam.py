@@ -160,11 +160,11 @@ class Exam:
             each["mistake"] = mistake if is_whole else "cut off"
         return count_marks(marks, self.counted_as) | scores
 
-    def describe(self) -> dict[str, Any]:
-        """What holds for every model."""
+    def describe(self, is_own_data: bool) -> dict[str, Any]:
+        """What holds for every model. The run has already counted its own eval rows that it trained on."""
         facts: dict[str, Any] = {"kind": self.kind if self.rows else None}
         if isinstance(self.scorer, Labels):
             facts["majority_baseline"] = self.scorer.baseline()
-        if self.scorer and self._training:
+        if (self.scorer or not is_own_data) and self._training:
             facts["trained_on"] = sum(int(self._training.shared_rows(each).sum()) for each in self.sources)
         return facts

@@ -105,6 +105,7 @@ def require_likely_prompt(name: str, rows: list[Row], given: Columns) -> None:
     if "prompt" in given or not prompts or any(map(_has_sentences, map(cells.__getitem__, prompts))):
         return
     rivals = [each for each in cells if meanings[each] in (None, "text") and _has_sentences(cells[each])]
+    rivals = [each for each in rivals if not (_is_named_an_answer(each) or BAD_ANSWER.search(fold(each)))]
     if rivals:
         raise _ask_which(name, cells, rivals, ["prompt"], [])
 

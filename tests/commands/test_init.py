@@ -128,6 +128,20 @@ def test_no_answer_is_suggested_where_one_may_be_the_worse(names):
         command(table(columns))
 
 
+def test_another_answer_is_no_rival_to_a_short_prompt():
+    columns = {"question": NUMBERS, "answer": TEXTS, "wrong_answer": TEXTS[::-1], "response_2": TEXTS}
+    assert not command(table(columns)).data.columns
+
+
+def test_an_earlier_adapter_s_shape_is_followed():
+    shape = {"lora.rank": 2, "lora.scaling": 3.0, "lora.target_modules": "wq", "lora.train_tokens": "2"}
+    first = run_training(tiny_args("first", shape | {"data.system": "Sort."}, max_steps=1))
+    data = table({"text": TEXTS, "label": LABELS})
+    args = command(f"{data} --resume.path {first} --resume.load weights --max_steps 1")
+    assert (args.lora, args.data.system) == (load_config(first / "args.yaml").lora, "Sort.")
+    run_training(args)
+
+
 def test_a_prompt_with_two_labels_is_told_of(capsys):
     command(table({"text": TEXTS[:200] + TEXTS[:40], "label": LABELS}))
     assert re.search(r"The prompt of (3\d|40) rows also comes with another answer", capsys.readouterr().out)

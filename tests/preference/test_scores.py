@@ -10,6 +10,7 @@ from finetune.monitoring.report import page
 from finetune.run.folder import read_metrics
 from tests.fallback.models import fallback_folder
 from tests.inference.test_generate import finetune
+from tests.inference.test_scores import read_csv
 from tests.preference.common import counting_pairs, pair_args, write_pairs
 from tests.preference.test_reference import starting_from, supervised, unbroken
 from tests.test_utils import EVAL_DATA_PATH, last_checkpoint, run_training
@@ -81,6 +82,16 @@ def test_a_second_stage_is_warned_of_its_held_out_pairs_and_named_in_the_card(tm
     finetune("export", run, tmp_path / "out", "--format", "peft")
     card = (tmp_path / "out/README.md").read_text()
     assert "from the weights of an earlier run" in card and str(settings["resume.path"]) not in card
+
+
+def test_a_table_of_answers_has_each_pairs_own_columns_and_trained_pairs_are_counted(tmp_path):
+    rows = [{"id": n, "prompt": f"{n}?", "chosen": "a" * (n + 1), "rejected": "b"} for n in range(12)]
+    files = {"data.instruct_data": write_pairs(tmp_path / "rows.jsonl", rows), "data.eval_instruct_data": ""}
+    run = run_training(pair_args(tmp_path / "run", files | {"data.eval_fraction": 0.4}, max_steps=1))
+    finetune("eval", run, "--max_tokens", 1, "--out", tmp_path / "answers.csv")
+    written = read_csv(tmp_path / "answers.csv")
+    assert len(written) > 1 and all(row["prompt"] == f"{row['id']}?" for row in written)
+    assert scores(tmp_path, run, "--data", files["data.instruct_data"])["trained_on"] == 12 - len(written)
 
 
 def test_new_pairs_need_the_full_weights_that_a_run_started_from(tmp_path):
