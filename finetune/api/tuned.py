@@ -27,6 +27,7 @@ from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
+from finetune.inference.tool_calls import without_empty_thoughts
 from finetune.ranks.distributed import alone, get_rank, together
 from finetune.run.folder import read_metrics
 from finetune.tuning.request import as_overrides
@@ -92,7 +93,7 @@ class Tuned:
                 logger.warning(
                     f"{cut_off} of {len(answers)} answers ended at max_tokens={options.max_tokens}"
                 )
-        return [session.tokenizer.decode(answer.tokens) for answer in answers]
+        return [without_empty_thoughts(session.tokenizer.decode(answer.tokens)) for answer in answers]
 
     def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
         if isinstance(prompts, os.PathLike):

@@ -14,6 +14,7 @@ from finetune.inference.own_rows import PLACES
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say, say_labelled
+from finetune.inference.tool_calls import without_empty_thoughts
 from finetune.monitoring.score_tables import Table, detail_tables, remarks, summary_table
 from finetune.ranks.distributed import together
 
@@ -100,8 +101,8 @@ def eval(
 def _show_replies(rows: list[dict[str, Any]], show: int | Literal["wrong"], names: list[str]) -> None:
     shown = [row for row in rows if row["tuned"]["mistake"]] if show == "wrong" else rows[:show]
     for row in shown:
-        texts = {"prompt": row["prompt"], "expected": row["expected"]}
-        texts |= {name: row[name]["answer"] for name in names}
+        texts = {"prompt": row["prompt"], "expected": without_empty_thoughts(row["expected"])}
+        texts |= {name: without_empty_thoughts(row[name]["answer"]) for name in names}
         if show == "wrong":
             texts["mistake"] = f"{row['tuned']['mistake']} ({Path(row['source']).name}, line {row['line']})"
         say_labelled({label: _one_line(text, SHOWN_CHARS) for label, text in texts.items()})

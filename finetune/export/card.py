@@ -137,7 +137,7 @@ def _evaluation(result: dict[str, Any]) -> list[str]:
     header = table.header or ["", "tuned"]
     rows = [header, ["---"] * len(header), *table.rows]
     if "majority_baseline" in result:
-        result = result | {"majority_baseline": result["majority_baseline"] | {"label": "one label"}}
+        result = result | {"majority_baseline": result["majority_baseline"] | {"label": "the same"}}
     drawn = "\n".join(f"| {' | '.join(map(_plain, row))} |" for row in rows)
     return [_plain(caption(result)), drawn, *map(_plain, remarks(result))]
 

@@ -45,6 +45,8 @@ class GgufExport:
         context = max(saved.settings.seq_len, LEAST_CONTEXT)
         self.context = min(context, self.args.max_positions or context)
         self.flags: list[str] = []  # with which llama.cpp makes the trained prompts
+        self.has_ollama_renderer = self.args.family.startswith("gemma4")  # which ignores any template
+        self.ollama_flags: list[str] = []
         self.added_begin: list[int] = []  # the token that both servers put before a prompt, if any
         self.can_chat = True
 
@@ -82,13 +84,16 @@ class GgufExport:
         self.can_chat = bool(template.source)
         prompt = render_probe(template, [HELLO], prompt=True)
         begin = served.vocabulary.begin_ids
-        if not self.can_chat or served.vocabulary.encode(prompt)[:1].tolist() == begin:
+        starts_with_begin = served.vocabulary.encode(prompt)[:1].tolist() == begin
+        # Ollama's renderer writes the token itself, and it would stand twice.
+        if not self.can_chat or (starts_with_begin and not self.has_ollama_renderer):
             self.added_begin = begin
         # Unless told otherwise, llama.cpp switches reasoning on, whatever the template's default.
         source = "{% set enable_thinking = true %}" + template.source
         thinking = ChatTemplate(source, template.named_tokens, template.now)
         if render_probe(thinking, [HELLO], prompt=True) != prompt:
             self.flags = ["--reasoning", "off"]
+            self.ollama_flags = ["--think=false"] if self.has_ollama_renderer else []
 
     def _try_without_weights(self, merged: Path) -> None:
         """Takes seconds, and finds an architecture or a tokenizer that llama.cpp does not know."""
@@ -124,7 +129,8 @@ class GgufExport:
 
     def _write_modelfile(self, folder: Path, served: TemplateTokenizer) -> None:
         begin = served.decode(self.added_begin)
-        text = modelfile(self.file_name, served, begin, self.system, self.tools, self.context)
+        has_template = not self.has_ollama_renderer
+        text = modelfile(self.file_name, served, begin, self.system, self.tools, self.context, has_template)
         (folder / "Modelfile").write_text(text, encoding="utf-8")
         if self.system:
             logger.info(printable(f"The system prompt is {self.system[:200]!r}"))
@@ -137,8 +143,8 @@ class GgufExport:
             logger.warning(
                 f"llama.cpp ignores this model's sliding window, so differs after {window:,} tokens."
             )
-        if self.args.family.startswith("gemma4"):
-            logger.warning("Ollama writes Gemma 4's prompts itself, and ignores the trained template.")
+        if self.has_ollama_renderer:
+            logger.warning("Ollama writes Gemma 4's prompts itself. --verify shows if they are as trained.")
         template = self.saved.settings.data.prompt_template
         if template:
             logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
@@ -151,7 +157,7 @@ class GgufExport:
         create = ["ollama", "create", name, "-f", str(out / "Modelfile")]
         return [
             shlex.join([*program, "-m", str(out / self.file_name), *system]),
-            f"{shlex.join(create)} && ollama run {name}",
+            f"{shlex.join(create)} && {shlex.join(['ollama', 'run', name, *self.ollama_flags])}",
         ]
 
 

@@ -39,7 +39,9 @@ def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
     ids["eos_token_id"] = tokenizer.stop_ids[0]
     config |= ids
     if args.wrapper:
-        config["text_config"] |= ids
+        # Gemma 4's wrapper needs some padding id, to put in the place of image tokens.
+        needs_padding = args.family.startswith("gemma4") and ids["pad_token_id"] is None
+        config["text_config"] |= ids | ({"pad_token_id": 0} if needs_padding else {})
     write_json(folder / "config.json", config)
 
 

@@ -128,14 +128,15 @@ def in_ollama(program: str, folder: Path, export: GgufExport) -> Iterator[Ask]:
         if isinstance(question, str):
             text = question
         else:
-            chat = _chat(question)
+            chat = _chat(question) | ({"think": False} if export.ollama_flags else {})
             if export.system and chat["messages"][0] == {"role": "system", "content": export.system}:
                 del chat["messages"][0]  # the Modelfile must bring it
             text = call("/api/chat", {}, **chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
             if question.tools:
                 calls = _calls(call("/api/chat", {"num_predict": 2 * MAX_TOKENS}, **chat)["message"])
         # Ollama shows tokens only as the `context` of a prompt and its answer, so this stops at once.
-        read = call("/api/generate", {"num_predict": 1, "stop": [""]}, prompt=text, template="{{ .Prompt }}")
+        # With a limit of one token, its newer engine would give that token before it looks for a stop.
+        read = call("/api/generate", {"num_predict": 8, "stop": [""]}, prompt=text, template="{{ .Prompt }}")
         added = export.added_begin if read["prompt_eval_count"] > len(read["context"]) else []
         unknown = [0] * (read["prompt_eval_count"] - len(read["context"]) - len(added))
         answer = call("/api/generate", {"num_predict": MAX_TOKENS}, prompt=text, raw=True)["response"]

@@ -21,13 +21,19 @@ PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", 
 
 
 def modelfile(
-    gguf_name: str, tokenizer: TemplateTokenizer, added_begin: str, system: str, tools: Tools, context: int
+    gguf_name: str,
+    tokenizer: TemplateTokenizer,
+    added_begin: str,
+    system: str,
+    tools: Tools,
+    context: int,
+    has_template: bool = True,
 ) -> str:
     """`added_begin` is the token that Ollama itself puts before a prompt, if there is one."""
     # A Modelfile has no escapes, and drops what is not printable. A Go string holds any text.
     is_plain = '"""' not in system and re.sub("[\n\r\t]", "", system).isprintable()
     template = "{{ .Prompt }}"
-    if tokenizer.template.source:
+    if tokenizer.template.source and has_template:
         joints = Joints(tokenizer.template)
         _warn_of_differences(joints, tools)
         template = _go_template(joints, added_begin, "" if is_plain else system, tools)
@@ -42,8 +48,10 @@ def modelfile(
     ]
     if system and is_plain:
         lines.append(f'SYSTEM """{system}"""')
-    elif system:
+    elif system and has_template:
         logger.info("A Modelfile's SYSTEM cannot hold this system prompt, so it is inside TEMPLATE.")
+    elif system:
+        logger.warning("A Modelfile cannot hold this system prompt. Send system.txt with each request.")
     return "\n".join([*lines, f'TEMPLATE """{template}"""', ""])
 
 

@@ -6,8 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune.build.hub import ModelSource
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.export.vllm import Unservable, native_options
 from finetune.field_names import TEMPLATE_PART, Wording
+from finetune.inference.harmony import BODY
 from finetune.inference.saved import SavedModel
 from finetune.json_file import read_json
 
@@ -23,7 +25,10 @@ ENCODE_CHAT = """inputs = tokenizer.apply_chat_template(
 GENERATE = """output = model.generate(
     **inputs, max_new_tokens=256, do_sample=False, repetition_penalty=1.0, eos_token_id={stops}
 )
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+answer = output[0, inputs["input_ids"].shape[1] :].tolist()"""
+LAST_MESSAGE = """start = max((place for place, token in enumerate(answer) if token == {body_id}), default=0)
+answer = answer[start:]  # the last message, without its channel's name"""
+PRINT = "print(tokenizer.decode(answer, skip_special_tokens=True))"
 OWN_CONTEXT = "If its training rows had a system prompt or tools, give the same. This card quotes no row."
 
 
@@ -46,7 +51,7 @@ def usage(
     if format in ("hf", "peft"):
         is_chat = is_chat and (folder / "chat_template.jinja").is_file()
         code = _in_transformers(saved.whole or base, data.wording, format, is_chat)
-        paragraphs.append(_block("python", [*code, GENERATE.format(stops=saved.tokenizer().stop_ids)]))
+        paragraphs.append(_block("python", [*code, *_answering(saved.tokenizer())]))
     else:
         paragraphs += ["In this folder:", _block("bash", commands or _native_commands(folder))]
         if any(data.wording):
@@ -77,6 +82,14 @@ def _in_transformers(source: ModelSource | None, wording: Wording, format: str, 
     if is_chat:
         ask = [*_messages(wording), ENCODE_CHAT]
     return [*imports, "", START, load, "", *ask]
+
+
+def _answering(tokenizer: Tokenizer) -> list[str]:
+    lines = [GENERATE.format(stops=tokenizer.stop_ids)]
+    body_id = tokenizer.token_id(BODY)  # gpt-oss's
+    if body_id is not None:
+        lines.append(LAST_MESSAGE.format(body_id=body_id))
+    return [*lines, PRINT]
 
 
 def _messages(wording: Wording) -> list[str]:

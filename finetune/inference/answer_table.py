@@ -20,6 +20,7 @@ from finetune.data.source import Source, starts_of
 from finetune.data.types import RowError
 from finetune.data_args import DataArgs
 from finetune.field_names import meaning_of
+from finetune.inference.tool_calls import without_empty_thoughts
 
 logger = logging.getLogger(__name__)
 
@@ -113,17 +114,19 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def _answer_cells(record: dict[str, Any]) -> Cells:
-    cells = {key: str(record[key]) for key in ("line", "prompt", "answer", "finish")}
-    if "base" in record:
-        cells |= {f"base_{key}": record["base"][key] for key in ("answer", "finish")}
+    cells = {"line": str(record["line"]), "prompt": record["prompt"]}
+    for fields, prefix in ((record, ""), (record.get("base"), "base_")):
+        if fields:
+            cells[f"{prefix}answer"] = without_empty_thoughts(fields["answer"])
+            cells[f"{prefix}finish"] = fields["finish"]
     return cells
 
 
 def _marked_cells(reply: dict[str, Any]) -> Cells:
-    cells = {"prompt": reply["prompt"], "expected": reply["expected"]}
+    cells = {"prompt": reply["prompt"], "expected": without_empty_thoughts(reply["expected"])}
     for model, prefix in (("tuned", ""), ("base", "base_")):
         if model in reply:
-            cells[f"{prefix}answer"] = reply[model]["answer"]
+            cells[f"{prefix}answer"] = without_empty_thoughts(reply[model]["answer"])
             cells[f"{prefix}right"] = "false" if reply[model]["mistake"] else "true"
             cells[f"{prefix}mistake"] = reply[model]["mistake"]
     return cells | {"source": reply["source"], "line": str(reply["line"])}

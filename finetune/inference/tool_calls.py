@@ -35,6 +35,13 @@ def without_thoughts(text: str) -> str:
     return answer
 
 
+def without_empty_thoughts(text: str) -> str:
+    """Some templates put the marks of reasoning around every answer, even a bare label."""
+    reasoning, answer = split_thoughts(text)
+    has_marks = answer != text.strip()
+    return answer if has_marks and not reasoning.strip() else text
+
+
 def call_marker(text: str) -> str:
     """What opens the first call. Empty for Llama's calls, which are bare JSON."""
     if is_harmony(text) and HARMONY in text:

@@ -21,6 +21,8 @@ from finetune.data.refusals import DataError, why_unusable
 from finetune.data.run_length import longest_but_outliers
 from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
+from finetune.data.tokenize.reasoning_switch import ASKS_FOR_NONE, switch_off
+from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.errors import SettingError, UserError
 from finetune.field_names import fold
 from finetune.inference.saved import open_saved
@@ -79,6 +81,7 @@ def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
     context = min(filter(None, [source.args.max_positions or UNSTATED_CONTEXT, source.args.length_limit]))
     draft.set("seq_len", context)  # so that each row is seen at its full length
     inputs = _open_with_a_template(draft)
+    _choose_reasoning(draft, inputs)
     _choose_hold_out(draft, inputs.datasets)
     _choose_length(draft, open_inputs(draft.args).datasets, context)
     _choose_rate(draft, source.args.dim)
@@ -159,17 +162,36 @@ def _open_with_a_template(draft: Draft) -> Inputs:
         inputs = open_inputs(draft.args)
         datasets = inputs.datasets
     except DataError as error:
-        if draft.args.chat_template or not (error.datasets and _needs_chatml(error.datasets)):
+        if draft.args.chat_template or not (error.datasets and _has_finding(error.datasets, USE_CHATML)):
             raise
     else:
-        if draft.args.chat_template or not _needs_chatml(datasets):
+        if draft.args.chat_template or not _has_finding(datasets, USE_CHATML):
             return inputs
     draft.set("chat_template", "chatml", "the model has no template that can hold these rows")
     return open_inputs(draft.args)
 
 
-def _needs_chatml(datasets: Datasets) -> bool:
-    return any(USE_CHATML in finding.cause for account in datasets.accounts for finding in account.findings)
+def _has_finding(datasets: Datasets, words: str) -> bool:
+    return any(words in finding.cause for account in datasets.accounts for finding in account.findings)
+
+
+def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
+    """Off, if no row has any. Every answer would otherwise open with an empty thought."""
+    tokenizer = inputs.tokenizer
+    switch = switch_off(tokenizer.template) if isinstance(tokenizer, TemplateTokenizer) else None
+    if not switch or draft.args.chat_template_kwargs or not draft.args.data.instruct_data:
+        return
+    name, value = switch
+    key = f"chat_template_kwargs.{name}"
+    draft.set(key, value, "no row has reasoning, so the model answers at once")
+    try:
+        datasets = open_inputs(draft.args).datasets
+        loses_rows = datasets.size["rows"] < inputs.datasets.size["rows"]
+        fits = not (loses_rows or _has_finding(datasets, ASKS_FOR_NONE))
+    except DataError:
+        fits = False
+    if not fits:
+        draft.unset(key)
 
 
 def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +21,9 @@ from finetune.data.run_length import length_warnings
 from finetune.language.inputs import open_inputs
 from finetune.tuning import rules
 from finetune.tuning.choose import choose
+from tests.family_tokenizers import write_family_tokenizer
 from tests.test_utils import MODEL_PATH, read_metrics, run_training, tiny_args, write_chats
-from tests.tiny_models import family_folder
+from tests.tiny_models import family_folder, write_model
 from tests.tiny_tokenizer import write_tokenizer
 
 TEXTS = [f"Where has parcel {number} got to?" for number in range(240)]
@@ -203,6 +205,17 @@ def test_chatml_is_set_only_if_the_template_cannot_hold_the_rows():
         choose(write_chats("chats.jsonl", zip(TEXTS, LABELS, strict=True)), MODEL_PATH, {}).args.chat_template
         == ""
     )
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+def test_reasoning_is_switched_off_only_if_no_row_has_any(template):
+    model = write_model(Path("model"), "qwen3", vocab_size=512, max_position_embeddings=4096)
+    shutil.copytree(write_family_tokenizer(Path("tokenizer"), template), model, dirs_exist_ok=True)
+    chats = list(zip(TEXTS[:30], LABELS, strict=False))
+    choice = choose(write_chats("plain.jsonl", chats), str(model), {})
+    assert yaml.safe_load(choice.yaml)["chat_template_kwargs"] == {"enable_thinking": False}
+    chats[20] = ("Why?", "<think>\nHmm\n</think>\n\nlost")
+    assert not choose(write_chats("thoughts.jsonl", chats), str(model), {}).args.chat_template_kwargs
 
 
 def test_plain_text_and_a_handful_of_rows():

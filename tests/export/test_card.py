@@ -15,9 +15,10 @@ from markdown_it import MarkdownIt
 from finetune.config import load_config
 from finetune.export.usage import quoted
 from tests.data.test_support import write
+from tests.family_tokenizers import write_family_tokenizer
 from tests.inference.test_generate import finetune, script_answers
 from tests.test_utils import MODEL_PATH, last_checkpoint, read_metrics, run_training, tiny_args
-from tests.tiny_models import family_folder
+from tests.tiny_models import family_folder, write_model
 
 SYSTEM = 'Say "hi"\n```\n---\n# <b>{x}</b> \\n\u2028MODEL = "😀"'
 TEMPLATE = "{{{a.b}}} ```\n{0}"
@@ -96,6 +97,23 @@ def test_scores_are_told_without_their_labels(tmp_path):
     assert "Majority baseline" in card.text and not re.search(f"finch|wren|new.jsonl|{tmp_path}", card.text)
     assert run_code(card)["messages"][0]["content"] == SYSTEM
     assert "vllm serve" not in card.text  # it cannot read a native Mixtral
+
+
+@pytest.mark.parametrize(("family", "template"), [("gpt_oss", "gptoss"), ("gemma4", "gemma4")])
+def test_the_code_prints_the_bare_answer_of_a_newer_family(tmp_path, monkeypatch, capsys, family, template):
+    """gpt-oss names a channel before it, and Gemma 4 does not run without a padding id."""
+    sizes = {"vocab_size": 512} | ({"vocab_size_per_layer_input": 512} if family == "gemma4" else {})
+    model = write_model(tmp_path / "model", family, max_position_embeddings=1024, **sizes)
+    shutil.copytree(write_family_tokenizer(tmp_path / "tokenizer", template), model, dirs_exist_ok=True)
+    finetune("export", model, tmp_path / "out")
+    monkeypatch.chdir(tmp_path / "out")
+    card = ModelCard.load("README.md")
+    names = run_code(card)
+    said = "<|channel|>final<|message|>lost<|return|>" if family == "gpt_oss" else "lost<turn|>"
+    names["answer"] = names["tokenizer"].encode(said, add_special_tokens=False)
+    capsys.readouterr()
+    exec(blocks(card, "python")[0].partition(".tolist()")[2], names)
+    assert capsys.readouterr().out == "lost\n"
 
 
 def test_a_model_without_a_run(tmp_path, monkeypatch):

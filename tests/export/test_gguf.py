@@ -1,6 +1,7 @@
 """`export --format gguf`, checked in llama.cpp and Ollama themselves."""
 
 import json
+import math
 import shlex
 import subprocess
 from pathlib import Path
@@ -55,6 +56,22 @@ def test_a_tuned_model_calls_its_tool_in_both_servers(tmp_path, quick_converter,
     assert shlex.split(in_llama_cpp)[-2:] == ["-sysf", str(out / "system.txt")]
     assert (out / "system.txt").read_text() == AWKWARD + "\n"
     assert not list(tmp_path.glob(".*"))
+
+
+def test_gemma_4_gets_the_trained_prompt_from_ollamas_own_renderer(
+    tmp_path, quick_converter, monkeypatch, capsys
+):
+    """It runs in Ollama's newer engine, writes the begin token itself, and thinks by default."""
+    layers = {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
+    model = write_known_model(tmp_path / "model", "gemma4", "gemma", "gemma4", **layers)
+    for module in ("verify", "in_servers"):
+        monkeypatch.setattr(f"finetune.export.{module}.MAX_TOKENS", 1)
+    monkeypatch.setattr(
+        "finetune.export.verify.NEAR_TIE", math.inf
+    )  # a random model's answers are not the point
+    export(model, tmp_path / "out", "--verify")
+    shown = capsys.readouterr().out
+    assert shown.count("the same prompt tokens in 2/2 rows") == 2 and shown.endswith(" --think=false\n")
 
 
 @pytest.fixture

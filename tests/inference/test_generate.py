@@ -12,6 +12,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
 
+from finetune import load
 from finetune.commands.cli import run_command
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data_args import DataArgs
@@ -234,6 +235,23 @@ def test_answers_go_to_a_csv_file_as_text(tmp_path, monkeypatch):
     assert rows == ['"line","prompt","answer","finish"', '"1","Sum?","\'=1+1","stop"']
     with pytest.raises(UserError, match="The prompt is empty"):
         PromptEncoder(load_tokenizer(MODEL_PATH), "", []).of_row({"prompt": ""})
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("<think>\n\n</think>\n\nlost", "lost"),
+        ("\n</think>\n\nlost", "lost"),
+        ("<|channel|>final<|message|>lost", "lost"),
+        ("<think>\nHmm\n</think>\n\nlost", "<think>\nHmm\n</think>\n\nlost"),
+        (" lost ", " lost "),
+    ],
+)
+def test_an_empty_thought_is_left_out_of_tables_and_of_pythons_answers(tmp_path, monkeypatch, written, shown):
+    script_answers(monkeypatch, [written] * 2)
+    finetune("generate", MODEL_PATH, "--prompt", "Hi", "--out", tmp_path / "a.csv")
+    assert f'"Hi","{shown}","stop"' in (tmp_path / "a.csv").read_text("utf-8-sig")
+    assert load(MODEL_PATH).generate("Hi") == [shown]
 
 
 def test_a_table_of_prompts_keeps_its_other_columns(tmp_path, monkeypatch):

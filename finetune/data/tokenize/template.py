@@ -194,11 +194,11 @@ class TemplateTokenizer:
                 if self._opens_thought:
                     notes.add(NO_THOUGHT)
                 continue
-            from finetune.data.tokenize.reasoning_switch import how_to_switch_on
+            from finetune.data.tokenize.reasoning_switch import ASKS_FOR_NONE, how_to_switch_on
 
             mend = how_to_switch_on(self.template)
             if mend:
-                notes.add(f"reasoning is trained after a prompt which asks for none. {mend}")
+                notes.add(f"{ASKS_FOR_NONE}. {mend}")
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         vocabulary = self.vocabulary
