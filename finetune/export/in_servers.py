@@ -128,7 +128,9 @@ def in_ollama(program: str, folder: Path, export: GgufExport) -> Iterator[Ask]:
         if isinstance(question, str):
             text = question
         else:
-            chat = _chat(question) | ({"think": False} if export.ollama_flags else {})
+            chat = _chat(question)
+            if export.ollama_flags:
+                chat["think"] = False
             if export.system and chat["messages"][0] == {"role": "system", "content": export.system}:
                 del chat["messages"][0]  # the Modelfile must bring it
             text = call("/api/chat", {}, **chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
