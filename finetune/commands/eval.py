@@ -1,7 +1,6 @@
 """`finetune eval`: loss, perplexity and right answers on held-out data, base beside tuned."""
 
 import json
-from pathlib import Path
 from typing import Any, Literal
 
 from finetune.args import require
@@ -104,7 +103,7 @@ def _show_replies(rows: list[dict[str, Any]], show: int | Literal["wrong"], name
         texts = {"prompt": row["prompt"], "expected": without_empty_thoughts(row["expected"])}
         texts |= {name: without_empty_thoughts(row[name]["answer"]) for name in names}
         if show == "wrong":
-            texts["mistake"] = f"{row['tuned']['mistake']} ({Path(row['source']).name}, line {row['line']})"
+            texts["mistake"] = f"{row['tuned']['mistake']} ({row['source']}, line {row['line']})"
         say_labelled({label: _one_line(text, SHOWN_CHARS) for label, text in texts.items()})
 
 

@@ -121,6 +121,9 @@ def _is_diffusion(path: str) -> bool:
 def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: bool) -> list[dict[str, Any]]:
     """A record for each prompt, as `--out` holds them."""
     records: list[dict[str, Any]] = [{"line": prompt.line, "prompt": prompt.text} for prompt in asked]
+    for record, prompt in zip(records, asked, strict=True):
+        if prompt.source:
+            record["source"] = prompt.source
     for name in session.names:
         runner = session.load(name)
         if stream and len(session.names) > 1:

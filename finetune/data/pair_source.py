@@ -37,6 +37,9 @@ class PairSource(Source):
         """The prompt with its chosen answer."""
         return self.pair(index).chosen[-1]
 
+    def answered(self, index: int) -> list[Sample]:
+        return self.pair(index).chosen
+
     def token_offset(self, index: int) -> int:
         return self.whole.token_offset(self.whole.row_starts[self.offsets[index]])
 

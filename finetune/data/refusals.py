@@ -45,8 +45,9 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
             problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
             return f"{problem}{did_you_mean(theirs, unused)} Mend the name, or remove it."
     for key, text in zip(TEXT_SETTINGS, (data.system, data.prompt_template), strict=True):
-        if text and every_file_was_read and not any(cause.endswith(f"`{key}`") for cause in noted):
-            takers = "conversations, and not plain text" if key == "data.system" else "rows with its columns"
+        if text and every_file_was_read and f"gets `{key}`" not in noted:
+            is_system = key == "data.system"
+            takers = "conversations without a system prompt" if is_system else "rows with its columns"
             return f"No row uses `{key}`, which is for {takers}. Remove it."
     return ""
 

@@ -27,6 +27,10 @@ class Source:
         trained[0] = False  # in a split text, the sample before has this token as its last target
         return Sample(self.cached.tokens[window], trained)
 
+    def answered(self, index: int) -> list[Sample]:
+        """The samples that hold this one's wanted replies."""
+        return [self.sample(index)]
+
     @property
     def longest(self) -> int:
         """The most tokens that the model reads in one sequence."""

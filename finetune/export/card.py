@@ -132,7 +132,7 @@ def _scores(saved: SavedModel) -> list[str]:
 
 def _evaluation(result: dict[str, Any]) -> list[str]:
     """Only figures: labels and mistakes are cells of the user's rows, and a file's name may be private."""
-    result = result | {"data": [each | {"name": "eval data"} for each in result["data"]]}
+    result = result | {"data": [{"name": "eval data", "rows": sum(each["rows"] for each in result["data"])}]}
     table = summary_table(result)
     header = table.header or ["", "tuned"]
     rows = [header, ["---"] * len(header), *table.rows]

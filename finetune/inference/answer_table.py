@@ -114,7 +114,7 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def _answer_cells(record: dict[str, Any]) -> Cells:
-    cells = {"line": str(record["line"]), "prompt": record["prompt"]}
+    cells: Cells = {key: str(record[key]) for key in ("source", "line", "prompt") if key in record}
     for fields, prefix in ((record, ""), (record.get("base"), "base_")):
         if fields:
             cells[f"{prefix}answer"] = without_empty_thoughts(fields["answer"])

@@ -71,7 +71,7 @@ class Exam:
 
     def _is_quick(self) -> bool:
         tokens = sum(len(reply.tokens) for reply in self.replies)
-        longest = max(reply.start for reply in self.replies) + self.max_tokens
+        longest = max(len(reply.prompt) for reply in self.replies) + self.max_tokens
         fits = not self.session.args.why_too_long(longest)
         return fits and len(self.replies) <= QUICK_REPLIES and tokens <= QUICK_TOKENS
 

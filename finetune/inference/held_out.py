@@ -70,23 +70,22 @@ class Reply(NamedTuple):
 
     source: Source
     sample: int
-    start: int
+    prompt: np.ndarray
     tokens: list[int]
 
     def question(self) -> Question:
-        prompt = self.source.sample(self.sample).tokens[: self.start]
-        return Question(*self.source.place(self.sample), prompt.tolist(), self.tokens)
+        return Question(*self.source.place(self.sample), self.prompt.tolist(), self.tokens)
 
 
 def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
     for source in sources:
         is_text = np.repeat(source.rows["is_text"], np.diff(source.row_starts))
         for index in np.flatnonzero(~is_text).tolist():
-            tokens, trained = source.sample(index)
-            edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
-            for start, end in edges.reshape(-1, 2):
-                if tokens[end - 1] in stop_ids:  # else `data.too_long` cut it short
-                    yield Reply(source, index, start, tokens[start : end - 1].tolist())
+            for tokens, trained in source.answered(index):
+                edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
+                for start, end in edges.reshape(-1, 2):
+                    if tokens[end - 1] in stop_ids:  # else `data.too_long` cut it short
+                        yield Reply(source, index, tokens[:start], tokens[start : end - 1].tolist())
 
 
 def questions_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Question]:

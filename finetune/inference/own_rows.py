@@ -62,6 +62,11 @@ class OwnRows:
                     return self._find_here(stored), folder
             except UserError as error:
                 problems.append(str(error).removesuffix("."))
+        if any(key.startswith(("data.prompt_template", "data.columns")) for key in self.given):
+            raise UserError(
+                f"Cannot find the run's eval data. {problems[0]}. A row is known by the cells that the run "
+                "read, so to read other columns, name a file with --data"
+            )
         moved = ", ".join(f"--{key}" for key in PLACES if self._place(key))
         raise UserError(
             f"Cannot find the run's eval data. {problems[0]}. Name a file to score with --data, "

@@ -23,6 +23,8 @@ from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
 from finetune.data.read.json_values import parse_json
 from finetune.data.read.paths import HUB, hub_names, parse_sources
 from finetune.data.read.records import NoHeader, Note, suffix_of
+from finetune.data.tokenize.jinja import USE_CHATML
+from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.data_args import DataArgs
@@ -40,6 +42,7 @@ class Prompt(NamedTuple):
     text: str  # the last message, for the output
     tokens: list[int]
     row: Any = None  # as a file held it
+    source: str = ""  # the file, if it is one of several
 
 
 @dataclass
@@ -67,6 +70,10 @@ class PromptEncoder:
     def of_text(self, text: str, line: int = 1) -> Prompt:
         if self.raw:
             return self.encode(text, line)
+        if isinstance(self.tokenizer, TemplateTokenizer) and not self.tokenizer.template.source:
+            raise UserError(
+                f"The model has no chat template. To continue the text, add --raw. To ask it, {USE_CHATML}."
+            )
         return self.encode(Conversation([{"role": "user", "content": self.user_message(text)}]), line)
 
     def user_message(self, text: str) -> str:
@@ -110,8 +117,11 @@ class PromptEncoder:
         files = [Path(name).expanduser()]
         if name.startswith(HUB) or files[0].is_dir():
             files = parse_sources([name], SETTING, data.hub_commits)[0].files
-        columns = data.column_names
-        return [each for file in files for each in self.of_file(file, columns, data.encoding, data.sheet)]
+        prompts = []
+        for file in files:
+            of_file = self.of_file(file, data.column_names, data.encoding, data.sheet)
+            prompts += [each._replace(source=str(file)) for each in of_file] if len(files) > 1 else of_file
+        return prompts
 
     def of_file(
         self, path: Path, columns: dict[str, str], encoding: str = "", sheet: str = ""

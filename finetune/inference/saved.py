@@ -174,6 +174,8 @@ def _weights_folder(path: str) -> Path:
     best = read_json(folder / "sweep.json").get("best")
     if best and not (folder / "args.yaml").is_file():
         raise UserError(f"{path} holds a sweep. Name one of its runs: the best is {Path(path) / best}")
+    if (folder / "cv.json").is_file() and not (folder / "args.yaml").is_file():
+        raise UserError(f"{path} holds the folds of `cv`. Name one, such as {Path(path) / 'fold_1'}")
     if best:
         logger.warning(f"{path} means its own run, and not the best of the sweep in it, {Path(path) / best}")
     if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):

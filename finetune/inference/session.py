@@ -17,6 +17,7 @@ from finetune.inference.runner import Runner
 from finetune.inference.sampling import Answer, Decode, Sampling, answer_all, decode
 from finetune.inference.saved import SavedModel, open_saved
 from finetune.inference.terminal import GrowingText, log_to_stderr
+from finetune.preference.objective import needs_reference
 from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
 from finetune.ranks.hardware import resolve_dtype
 from model.families.known import family_named
@@ -55,7 +56,8 @@ class Session:
                 saved.whole = None  # training quantised the base, and not the merged copy in the checkpoint
             if compare is None:
                 compare = bool(saved.base_name)
-            require(compare or not (base and saved.whole), "--base", "has no use here without --compare")
+            uses_base = compare or not saved.whole or needs_reference(saved.settings.preference)
+            require(uses_base or not base, "--base", "has no use here without --compare")
 
             self.args = (saved.whole or saved.base).args
             if self.args.is_fallback:

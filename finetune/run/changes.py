@@ -83,7 +83,7 @@ def require_same_adapter(args: TrainArgs, record: Record) -> None:
 def warn_of_dropped_wording(args: TrainArgs, record: Record) -> None:
     """For the run whose weights are taken. Its model learnt to answer prompts of that form."""
     now = dotted_settings(args)
-    for key in TEXT_SETTINGS:
+    for key in (*TEXT_SETTINGS, "chat_template"):
         if record.settings.get(key) and not now[key]:
             trained = json.dumps(record.settings[key][:200], ensure_ascii=False)
             logger.warning(f"`resume.path` was trained with `{key}: {trained}`, and this run has none")

@@ -62,6 +62,8 @@ def vet_run(args: TrainArgs, total_steps: int, has_eval: bool, ranks: int) -> No
             "A supervised run holds out other rows than a run on pairs. If `resume.path` was trained on "
             "this file, it knows most of the held-out pairs: give both runs one `data.eval_instruct_data`"
         )
+    if args.eval_fold and args.resume.path:
+        logger.warning("If `resume.path` was trained on this file, it knows the fold's held-out rows")
     for warning in unused_settings(args, has_eval, ranks):
         logger.warning(warning)
 

@@ -25,20 +25,17 @@ from finetune.data.tokenize.reasoning_switch import ASKS_FOR_NONE, switch_off
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.errors import SettingError, UserError
 from finetune.field_names import fold
-from finetune.inference.saved import open_saved
-from finetune.json_file import read_json
 from finetune.language.inputs import Inputs, open_inputs
 from finetune.ranks.degrees import Degrees
 from finetune.run.places import require_sound_places
-from finetune.run.record import dotted_settings
 from finetune.tuning import rules
 from finetune.tuning.columns import first_rows, kind_of, map_columns, require_likely_prompt
 from finetune.tuning.draft import Draft
+from finetune.tuning.earlier import follow_earlier_run
 from finetune.tuning.machine import memory_on
 from finetune.tuning.outlook import outlook
 
 UNSTATED_CONTEXT = 32_768
-ADAPTER_SHAPE = ("lora.rank", "lora.scaling", "lora.target_modules", "lora.train_tokens")
 
 
 @dataclass
@@ -76,7 +73,7 @@ def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
     source = find_model(model, revision, args.backend)
 
     _choose_columns(draft, data)
-    _follow_earlier_run(draft)
+    follow_earlier_run(draft, source)
     require_sound_places(draft.args)
     context = min(filter(None, [source.args.max_positions or UNSTATED_CONTEXT, source.args.length_limit]))
     draft.set("seq_len", context)  # so that each row is seen at its full length
@@ -99,27 +96,6 @@ def _free_run_dir(data: str) -> str:
     name = re.sub(r"\W+", "-", Path(source_names(data)[0]).name.partition(".")[0]).strip("-") or "run"
     folders = (f"runs/{name}" + (f"-{number}" if number > 1 else "") for number in count(1))
     return next(folder for folder in folders if not Path(folder).exists())
-
-
-def _follow_earlier_run(draft: Draft) -> None:
-    """An adapter goes on only in its own shape, and best with the system prompt that it knows."""
-    path = draft.args.resume.path
-    if not (path and Path(path).expanduser().is_dir()):
-        return
-    try:
-        saved = open_saved(path)
-    except UserError:
-        return  # such as a Mistral-native adapter, whose misfit training names
-    earlier = saved.origin.settings
-    if saved.adapter and not earlier:
-        earlier = {"lora.rank": read_json(saved.adapter / "adapter_config.json").get("r")}
-    keys = [*ADAPTER_SHAPE] if draft.args.lora.enable and saved.adapter else []
-    if draft.args.data.instruct_data:
-        keys.append("data.system")
-    now = dotted_settings(draft.args)
-    for key in keys:
-        if earlier.get(key) and earlier[key] != now[key]:
-            draft.set(key, earlier[key], "as in `resume.path`")
 
 
 def _choose_columns(draft: Draft, data: str) -> None:

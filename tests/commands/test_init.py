@@ -14,6 +14,7 @@ import yaml
 from finetune.args import LoraArgs
 from finetune.commands.check import check
 from finetune.commands.cli import run_command
+from finetune.commands.export import export
 from finetune.commands.init import init
 from finetune.config import load_config
 from finetune.data.loader import plan_run
@@ -137,11 +138,15 @@ def test_another_answer_is_no_rival_to_a_short_prompt():
 
 def test_an_earlier_adapter_s_shape_is_followed():
     shape = {"lora.rank": 2, "lora.scaling": 3.0, "lora.target_modules": "wq", "lora.train_tokens": "2"}
-    first = run_training(tiny_args("first", shape | {"data.system": "Sort."}, max_steps=1))
+    first = run_training(
+        tiny_args("first", shape | {"data.system": "Sort.", "chat_template": "chatml"}, max_steps=1)
+    )
     data = table({"text": TEXTS, "label": LABELS})
-    args = command(f"{data} --resume.path {first} --resume.load weights --max_steps 1")
+    args = command(f"{data} --resume.path {first} --max_steps 1")
     assert (args.lora, args.data.system) == (load_config(first / "args.yaml").lora, "Sort.")
-    run_training(args)
+    assert (args.chat_template, args.resume.load) == ("chatml", "weights")
+    export(str(run_training(args)), "merged")
+    assert choose(data, "merged", {}).args.data.system == "Sort."
 
 
 def test_a_prompt_with_two_labels_is_told_of(capsys):

@@ -132,6 +132,11 @@ def test_conversations_and_plain_text_beside_a_table(tmp_path):
         (table(HEADER, ["a", "b", "", ""]), {}, "The answer is empty"),
         (table([*HEADER[1:], "subject", "SUBJECT"], "abcde"), {}, "fits two columns"),
         ([chat("a", "b")], {"columns": {}}, "No row uses `data.prompt_template`"),
+        (
+            "system,prompt,completion\nOwn.,a,b\n",
+            {"columns": {}, "prompt_template": ""},
+            "No row uses `data.system`",
+        ),
         (None, {"prompt_template": "{Subject} }"}, "has a brace that holds no"),
         (None, {"prompt_template": "{}"}, "has a brace that holds no"),
         (None, {"prompt_template": "{{Subject}}"}, "must name from 1"),
@@ -239,9 +244,11 @@ def test_a_run_keeps_its_wording(tmp_path, monkeypatch, caplog):
 
 
 def test_a_second_stage_is_told_of_the_wording_that_it_leaves_out(tmp_path, caplog):
-    first = run_training(tiny_args(tmp_path / "first", {"data.system": "Be brief."}, max_steps=1))
+    chatml = {"chat_template": "chatml"}
+    first = run_training(tiny_args(tmp_path / "first", {"data.system": "Be brief."} | chatml, max_steps=1))
     start = {"resume.path": str(first), "resume.load": "weights", "max_steps": 1}
-    run_training(tiny_args(tmp_path / "same", start | {"data.system": "Be short."}))
+    run_training(tiny_args(tmp_path / "same", start | chatml | {"data.system": "Be short."}))
     assert "has none" not in caplog.text
     run_training(tiny_args(tmp_path / "without", start))
     assert '`data.system: "Be brief."`, and this run has none' in caplog.text
+    assert '`chat_template: "chatml"`, and this run has none' in caplog.text

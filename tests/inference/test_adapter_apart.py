@@ -3,7 +3,12 @@
 import json
 
 import pytest
+import torch
 
+from finetune.inference.fallback import FallbackRunner
+from finetune.inference.saved import open_saved
+from model.formats.peft import read_adapter
+from model.lora import plain_name
 from tests.fallback.models import fallback_folder
 from tests.inference.test_generate import finetune
 from tests.test_utils import read_metrics, run_training, tiny_args
@@ -12,15 +17,29 @@ from tests.tiny_models import FAMILIES, family_folder
 SHORT_RUN = {"param_dtype": "bfloat16", "optim.lr": 1e-3, "max_steps": 2}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "granite"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_eval_gives_the_logged_loss_and_answers_come(tmp_path, family):
-    model = family_folder(family) if family in FAMILIES else fallback_folder(family)
-    run = run_training(tiny_args(tmp_path / "run", SHORT_RUN | {"model_id_or_path": str(model)}))
+    run = run_training(
+        tiny_args(tmp_path / "run", SHORT_RUN | {"model_id_or_path": str(family_folder(family))})
+    )
     options = ["--param_dtype", "bfloat16", "--compare", "false", "--limit", 2, "--max_tokens", 3]
     finetune("eval", run, *options, "--out", tmp_path / "scores.json")
     got = json.loads((tmp_path / "scores.json").read_text())
     assert got["tuned"]["loss"] == pytest.approx(read_metrics(run, "eval_loss", "eval")[-1], abs=1e-5)
     assert len(got["replies"]) == 2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "granite"])
+def test_a_model_that_transformers_runs(tmp_path, family):
+    """Its batches differ from training's, and so does its rounding. So its weights are compared."""
+    settings = SHORT_RUN | {"model_id_or_path": str(fallback_folder(family)), "optim.lr": 1e-4}
+    weights = open_saved(str(run_training(tiny_args(tmp_path / "run", settings)))).tuned_weights()
+    adapter = read_adapter(weights.adapter, weights.stored).weights
+    params = dict(FallbackRunner(weights, torch.bfloat16).network.named_parameters())
+    assert adapter.shapes.keys() < params.keys()
+    for name, param in params.items():
+        wanted = adapter.read(name) if name in adapter.shapes else weights.stored.read(plain_name(name))
+        assert torch.equal(param, wanted.bfloat16()), name
 
 
 def test_a_checkpoints_rounded_merge_is_warned_of(tmp_path, caplog):

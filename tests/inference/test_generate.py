@@ -254,6 +254,16 @@ def test_an_empty_thought_is_left_out_of_tables_and_of_pythons_answers(tmp_path,
     assert load(MODEL_PATH).generate("Hi") == [shown]
 
 
+def test_the_prompts_of_a_folder_name_their_files(tmp_path):
+    files = [tmp_path / "in" / name for name in ("a.csv", "b.csv")]
+    files[0].parent.mkdir()
+    for file in files:
+        file.write_text("prompt\nHi\n")
+    for out in (tmp_path / "out.jsonl", tmp_path / "out.csv"):
+        finetune("generate", MODEL_PATH, "--prompts", tmp_path / "in", "--max_tokens", 1, "--out", out)
+        assert all(out.read_text().count(str(file)) == 1 for file in files)
+
+
 def test_a_table_of_prompts_keeps_its_other_columns(tmp_path, monkeypatch):
     (tmp_path / "new.csv").write_text("id,question,finish\n007,Sum?,=A1\n8,Why?,\n")
     script_answers(monkeypatch, ["2", "So"])

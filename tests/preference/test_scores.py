@@ -9,11 +9,13 @@ from finetune.errors import UserError
 from finetune.monitoring.report import page
 from finetune.run.folder import read_metrics
 from tests.fallback.models import fallback_folder
+from tests.family_tokenizers import write_family_model
 from tests.inference.test_generate import finetune
 from tests.inference.test_scores import read_csv
 from tests.preference.common import counting_pairs, pair_args, write_pairs
 from tests.preference.test_reference import starting_from, supervised, unbroken
 from tests.test_utils import EVAL_DATA_PATH, last_checkpoint, run_training
+from tests.tiny_chats import TOOLS, calls, reply, result, user
 
 
 def scores(tmp_path, *argv):
@@ -92,6 +94,24 @@ def test_a_table_of_answers_has_each_pairs_own_columns_and_trained_pairs_are_cou
     written = read_csv(tmp_path / "answers.csv")
     assert len(written) > 1 and all(row["prompt"] == f"{row['id']}?" for row in written)
     assert scores(tmp_path, run, "--data", files["data.instruct_data"])["trained_on"] == 12 - len(written)
+
+
+def test_every_chosen_reply_is_asked_for_where_the_template_splits_a_pair(tmp_path):
+    turns = [calls("call00001"), result("call00001", "wet"), reply("Rain.")]
+    row = {"prompt": [user("Rain?")], "chosen": turns, "rejected": [reply("No.")], "tools": TOOLS}
+    model = write_family_model(tmp_path / "model", "qwen3")
+    options = ["--preference.loss", "simpo", "--max_tokens", 1]
+    got = scores(tmp_path, model, "--data", write_pairs(tmp_path / "pair.jsonl", [row]), *options)
+    assert (got["tuned"]["right_calls"]["of"], got["tuned"]["exact_answers"]["of"]) == (1, 1)
+
+
+def test_a_merged_export_takes_its_base_as_the_reference_without_comparing(tmp_path):
+    args = pair_args(tmp_path / "run", max_steps=1)
+    finetune("export", run_training(args), tmp_path / "merged")
+    options = ["--data", args.data.eval_instruct_data, "--base", args.model_id_or_path, "--compare", "false"]
+    assert_as_logged(
+        scores(tmp_path, tmp_path / "merged", *options)["tuned"], read_metrics(args.run_dir, "eval")[-1]
+    )
 
 
 def test_new_pairs_need_the_full_weights_that_a_run_started_from(tmp_path):
