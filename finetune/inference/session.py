@@ -83,7 +83,7 @@ class Session:
         is_exact = self.dtype == torch.float32 and saved.origin.settings.get("param_dtype") == "float32"
         if saved.whole and saved.adapter and not is_exact:
             logger.warning(
-                "The checkpoint's merged weights are used in 16 bits, which can lose much of a short run. "
+                "The checkpoint's merged weights are rounded to 16 bits, which can undo a short run. "
                 f"To keep the adapter apart, give {saved.adapter} as PATH"
             )
         trained_on = saved.settings.base_dtype

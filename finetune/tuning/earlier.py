@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from finetune.build.hub import LABEL, ModelSource
+from finetune.data.refusals import DataError
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.json_file import read_json
+from finetune.language.inputs import open_inputs
 from finetune.run.record import dotted_settings
 from finetune.tuning.draft import Draft
 
@@ -28,6 +30,17 @@ def follow_earlier_run(draft: Draft, source: ModelSource) -> None:
     for key in keys:
         if earlier.get(key) and earlier[key] != now[key]:
             draft.set(key, earlier[key], "as the model was trained before")
+    if "data.system" in draft.chosen and not _takes_system(draft):
+        draft.unset("data.system")
+
+
+def _takes_system(draft: Draft) -> bool:
+    """Not if every row has its own."""
+    try:
+        open_inputs(draft.args)
+    except DataError as error:
+        return "No row uses `data.system`" not in str(error)  # any other fault is told later
+    return True
 
 
 def _settings_of(path: str) -> dict[str, Any]:

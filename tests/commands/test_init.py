@@ -147,6 +147,8 @@ def test_an_earlier_adapter_s_shape_is_followed():
     assert (args.chat_template, args.resume.load) == ("chatml", "weights")
     export(str(run_training(args)), "merged")
     assert choose(data, "merged", {}).args.data.system == "Sort."
+    own = table({"system": LABELS, "prompt": TEXTS, "answer": LABELS}, "own.csv")
+    assert not choose(own, "merged", {}).args.data.system
 
 
 def test_a_prompt_with_two_labels_is_told_of(capsys):

@@ -9,7 +9,11 @@ from finetune.data.read.paths import SourceSpec, open_input
 from finetune.data.read.records import suffix_of
 
 _DATA = Path(__file__).parents[1]
-_OUTSIDE_DATA = ("field_names.py", "errors.py")  # `did_you_mean` words a part of the stored findings
+_OUTSIDE_DATA = (
+    "field_names.py",
+    "json_file.py",
+    "errors.py",
+)  # `did_you_mean` words a part of the stored findings
 
 
 def code_files() -> list[Path]:
