@@ -22,7 +22,8 @@ from model.args import ModelArgs
 
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 ABSENT_CARD_FLOPS = 165e12  # an RTX 4090's, for a card that is not here to be timed
-BUSY_SHARE = {"cpu": 0.7, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
+BUSY_SHARE = {"cpu": 0.35, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
+CPU_GAIN_IN_16_BITS = 1.4  # of a whole step, though the products alone gain far more
 COMPILING_SECONDS = 60
 SAMPLED_STEPS = 8
 
@@ -60,7 +61,13 @@ def describe_time(
         flops = 6 * weights * sum(step.tokens for step in steps)
     flops *= passes * plan.total_steps / len(steps)
 
-    rate = ABSENT_CARD_FLOPS if gpu_gib else _rate_of_products(get_device(), memory.dtype)
+    if gpu_gib:
+        rate = ABSENT_CARD_FLOPS
+    elif memory.device_type == "cpu":
+        gain = 1 if memory.dtype == torch.float32 else CPU_GAIN_IN_16_BITS
+        rate = gain * _rate_of_products(get_device(), torch.float32)
+    else:
+        rate = _rate_of_products(get_device(), memory.dtype)
     seconds = flops / (BUSY_SHARE[memory.device_type] * rate)
     if memory.compiled:
         seconds += COMPILING_SECONDS
