@@ -22,8 +22,9 @@ from model.args import ModelArgs
 
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 ABSENT_CARD_FLOPS = 165e12  # an RTX 4090's, for a card that is not here to be timed
-BUSY_SHARE = {"cpu": 0.35, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
-CPU_GAIN_IN_16_BITS = 1.4  # of a whole step, though the products alone gain far more
+BUSY_SHARE = {"cpu": 0.7, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
+CPU_GAIN_IN_16_BITS = 3
+CPU_PASS_TOKENS = 150  # a pass's fixed cost is that of so many tokens in fp32. It rules small steps
 COMPILING_SECONDS = 60
 SAMPLED_STEPS = 8
 
@@ -59,15 +60,14 @@ def describe_time(
     if math.isnan(flops):  # a model of transformers, taken to have plain blocks
         weights = memory.model.dim * (12 * memory.model.dim * memory.model.n_layers + memory.model.vocab_size)
         flops = 6 * weights * sum(step.tokens for step in steps)
-    flops *= passes * plan.total_steps / len(steps)
-
-    if gpu_gib:
-        rate = ABSENT_CARD_FLOPS
-    elif memory.device_type == "cpu":
+    if memory.device_type == "cpu":
+        fixed = flops * CPU_PASS_TOKENS * len(batches) / sum(len(batch.x) for batch in batches)
         gain = 1 if memory.dtype == torch.float32 else CPU_GAIN_IN_16_BITS
-        rate = gain * _rate_of_products(get_device(), torch.float32)
+        flops = fixed + flops / gain
+        rate = _rate_of_products(get_device(), torch.float32)
     else:
-        rate = _rate_of_products(get_device(), memory.dtype)
+        rate = ABSENT_CARD_FLOPS if gpu_gib else _rate_of_products(get_device(), memory.dtype)
+    flops *= passes * plan.total_steps / len(steps)
     seconds = flops / (BUSY_SHARE[memory.device_type] * rate)
     if memory.compiled:
         seconds += COMPILING_SECONDS
