@@ -1,5 +1,6 @@
 """What is measured: each case's model, step, contenders and targets."""
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class Case:
     steps: int = 14
     warm_up: int = 3
     gib: float = 0  # what every contender is held to
+    room: float = math.inf  # GiB of the card that a contender needs at most, to warm up beside others
     ours: dict[str, Settings] = field(default_factory=lambda: {"ours": {}})
     peers: Settings | None = None  # None: there is nothing to compare with
     targets: dict[str, Target] = field(default_factory=dict)
@@ -71,7 +73,7 @@ class Case:
         return TrainArgs(data, model, cache_dir=str(folder), no_ckpt=True, **step, **settings)
 
 
-GPU_CASES = [
+MAIN_GPU_CASES = [
     Case(
         "0.6B, 8 x 256",
         workloads.QWEN3_0_6B,
@@ -79,6 +81,7 @@ GPU_CASES = [
         rows_per_pack=8,
         steps=60,
         warm_up=5,
+        room=7,
         peers=NO_RECOMPUTE,
         targets={"ours": Target(9)},
     ),
@@ -88,6 +91,7 @@ GPU_CASES = [
         seq_len=1024,
         batch_size=2,
         steps=24,
+        room=26,
         ours=WITH_FLOAT8,
         peers=NO_RECOMPUTE,
         targets={"ours": Target(2.2), "ours, float8": Target(3.0)},
@@ -97,6 +101,7 @@ GPU_CASES = [
         workloads.MISTRAL_7B,
         seq_len=1024,
         batch_size=8,
+        room=50,
         ours=WITH_FLOAT8,
         peers=NO_RECOMPUTE,
         targets={"ours": Target(1.10, gib=42), "ours, float8": Target(1.65, gib=36)},
@@ -108,9 +113,13 @@ GPU_CASES = [
         steps=4,
         warm_up=1,
         gib=24,
+        room=26,
         peers=RECOMPUTE,
         targets={"ours": Target(1.05)},
     ),
+]
+GPU_CASES = [
+    *MAIN_GPU_CASES,
     Case(
         "Qwen3.5-4B, 8 x 1,024",
         workloads.QWEN3_5_4B,

@@ -1,7 +1,7 @@
 """One contender's process: `python -m benchmarks.contenders NAME FOLDER ROW_TOKENS GIB`.
 
-It does its imports, makes FOLDER/ready, and waits for a line on stdin. Then it trains as
-FOLDER/config.yaml says, and leaves a row for each step in FOLDER/metrics.train.jsonl.
+It trains as FOLDER/config.yaml says, and leaves a row for each step in FOLDER/metrics.train.jsonl.
+Twice it makes a file and waits for a line on stdin: FOLDER/imported, and at its first update FOLDER/warm.
 
 PyTorch is imported late, since Unsloth must come first to set up the allocator and patch transformers.
 """
@@ -41,6 +41,27 @@ def hold_to(gib: float) -> None:
     torch.cuda.set_per_process_memory_fraction(min(gib * 2**30 / total, 1.0))
 
 
+def wait_for_turn(sign: Path) -> None:
+    sign.touch()
+    if not sys.stdin.readline():
+        sys.exit("The benchmark has ended without this contender")
+
+
+def wait_at_first_update(sign: Path) -> None:
+    """By then it has loaded and compiled, which takes far longer than the steps that are timed."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def wait(*_: object) -> None:
+        if sign.exists():
+            return
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # so that it leaves the card idle
+        wait_for_turn(sign)
+
+    register_optimizer_step_pre_hook(wait)
+
+
 def main(name: str, folder: Path, row_tokens: int, gib: float) -> None:
     if name in PEERS:
         import_peer(name, folder)
@@ -51,10 +72,8 @@ def main(name: str, folder: Path, row_tokens: int, gib: float) -> None:
     from finetune.config import load_config
     from train import _train
 
-    (folder / "ready").touch()
-    if not sys.stdin.readline():
-        return  # the benchmark has ended without this contender
-
+    wait_for_turn(folder / "imported")
+    wait_at_first_update(folder / "warm")
     if gib:
         hold_to(gib)
     args = load_config(str(folder / "config.yaml"))

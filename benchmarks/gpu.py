@@ -1,7 +1,7 @@
 """Every GPU test, and then our speed against its targets: `python -m benchmarks.gpu`.
 
-All that needs no quiet comes first, side by side: the tests, the random models, the contenders' imports,
-and short runs that fill the compile caches. Then the contenders are timed one at a time.
+Loading and compiling take most of the time, and need no quiet. So as many contenders as the card holds
+do that side by side, while the tests run. Then the tests are paused, and those contenders are timed in turn.
 A missed target is shown. Only a test or a contender that fails makes the command fail.
 """
 
@@ -11,30 +11,40 @@ import re
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import preference
-from benchmarks.cases import GPU_CASES, Case, Settings, Target
+from benchmarks.cases import GPU_CASES, MAIN_GPU_CASES, Case, Settings, Target
 from benchmarks.contenders import PEERS, installed_peers
 from benchmarks.jobs import ROOT, Job
 from benchmarks.measuring import COLUMNS, Contender, Measured, hardware, result_cells, table_head, table_line
-from benchmarks.workloads import QWEN3_0_6B, weights_gib, with_fewest_layers
+from benchmarks.workloads import QWEN3_0_6B
 from finetune.args import ProfileArgs
 
 PAIRS_MODEL = Case("", QWEN3_0_6B, seq_len=0)  # for its model
+TESTS_GIB = 12  # what they may yet take of the card
+REHEARSAL_GIB = 78  # an H100's
 
 
-def few_layers_of(case: Case) -> Case:
-    """It compiles the same kernels, if it is left the same room beside its weights."""
-    assert case.model is not None
-    model = with_fewest_layers(case.model)
-    gib = case.gib - weights_gib(case.model) + weights_gib(model) if case.gib else 0
-    return replace(case, model=model, gib=gib, steps=3)
+class Turn(NamedTuple):
+    case: Case
+    name: str
+    contender: Contender
+
+
+def free_gib() -> float:
+    return torch.cuda.mem_get_info()[0] / 2**30 if torch.cuda.is_available() else REHEARSAL_GIB
+
+
+def how_many_fit(turns: list[Turn], gib: float) -> int:
+    return sum(total <= gib for total in accumulate(turn.case.room for turn in turns))
 
 
 def verdict(target: Target, result: Measured | str, unsloth: Measured | None) -> str:
@@ -53,6 +63,9 @@ class Benchmark:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.began = time.time()
         self.failures: list[str] = []
+        self.tests: Job | None = None  # until their result has been shown
+        self.tests_result = "not run"
+        self.references: dict[str, Measured] = {}  # the peer's result, by the case's name
 
     def chosen(self, case: Case) -> dict[str, Settings]:
         contenders = case.contenders(installed_peers()[-1:])
@@ -79,88 +92,74 @@ class Benchmark:
         job = Job("the tests", arguments, self.folder / "tests.log", {"OMP_NUM_THREADS": "2"})
         return self.stack.enter_context(job)
 
-    def start_models(self, cases: list[Case]) -> dict[Path, Job]:
+    def start_models(self, cases: list[Case]) -> list[Job]:
         """In other processes, which leave nothing on the card."""
         configs = {case.model_folder(self.folder): case.model for case in cases}
-        jobs = {}
+        jobs = []
         for path, config in configs.items():
             arguments = ["-m", "benchmarks.workloads", str(path), json.dumps(config)]
             job = Job(f"writing {path.name}", arguments, self.folder / f"{path.name}.log")
-            jobs[path] = self.stack.enter_context(job)
+            jobs.append(self.stack.enter_context(job))
         return jobs
 
-    def start_contender(self, case: Case, name: str, profile: bool = False) -> Contender:
+    def start_contender(self, case: Case, name: str) -> Turn:
         args = case.train_args(self.folder, self.chosen(case)[name])
         args = replace(args, run_dir=tempfile.mkdtemp(dir=self.folder))
-        if profile and name not in PEERS:
+        if self.options.profile and name not in PEERS:
             extra_step = case.steps + 1
             args = replace(args, max_steps=extra_step, profile=ProfileArgs(steps=[extra_step], top=45))
         contender = Contender(name, args, case.gib, case.row_tokens)
         contender.name = f"{case.name}: {name}"
-        return self.stack.enter_context(contender)
+        return Turn(case, name, self.stack.enter_context(contender))
 
-    def start_cache_fillers(self, small_cases: list[Case]) -> list[Contender]:
-        """A peer gets one for each model only: its kernels serve any batch, and the card is crowded."""
-        fillers = {}
-        for case in small_cases:
-            for name in self.chosen(case):
-                key = (name, case.model_folder(self.folder) if name in PEERS else case.name)
-                if key not in fillers:
-                    fillers[key] = self.start_contender(case, name)
-                    fillers[key].name += ", on a few layers"
-        return list(fillers.values())
+    def await_tests(self) -> None:
+        if not self.tests:
+            return
+        problem = self.tests.finish(self.options.timeout)
+        self.keep(self.tests, "tests")
+        if problem:
+            self.failures.append(self.tests.name)
+        self.tests_result = problem or self.tests.output().splitlines()[-1]
+        self.tests = None
 
-    def time_to_prepare(self) -> float:
-        return self.began + self.options.prepare_timeout - time.time()
+    def next_group(self, turns: list[Turn]) -> list[Turn]:
+        """Those at the head of the queue that the card holds together."""
+        if self.tests and self.tests.process.poll() is None:
+            count = how_many_fit(turns, free_gib() - TESTS_GIB)
+            if count:
+                return turns[:count]
+        self.await_tests()
+        return turns[: how_many_fit(turns, free_gib()) or 1]
 
-    def await_job(self, job: Job, title: str = "preparing") -> str:
-        problem = job.finish(self.time_to_prepare())
-        self.keep(job, title)
-        print(f"{job.name}: {problem or 'done'} after {job.seconds():.0f} s")
-        return problem
-
-    def prepare(self, cases: list[Case], more_models: list[Case]) -> list[dict[str, Contender]]:
-        """Returns each case's contenders, idle, once nothing else is running."""
-        small_cases = [few_layers_of(case) for case in cases]
-        tests = None if self.options.no_tests else self.start_tests()
-        models = self.start_models(small_cases + cases + more_models)
-        fillers = self.start_cache_fillers(small_cases)
-        waiting = [
-            {name: self.start_contender(case, name, self.options.profile) for name in self.chosen(case)}
-            for case in cases
-        ]
-
-        # A model or a filler that fails here is shown. It fails the command only through a contender.
-        for path in dict.fromkeys(case.model_folder(self.folder) for case in small_cases):
-            self.await_job(models.pop(path))
-        for filler in fillers:
-            filler.send_line()
-        for job in [*models.values(), *fillers]:
-            self.await_job(job)
-        if tests:
-            if self.await_job(tests, "tests"):
-                self.failures.append(tests.name)
-            else:
-                print(tests.output().splitlines()[-1])
-        for contenders in waiting:
-            for contender in contenders.values():
-                contender.wait_for_imports(self.time_to_prepare())
-        return waiting
-
-    def time_case(self, case: Case, contenders: dict[str, Contender]) -> None:
-        reference = None
-        for name, contender in contenders.items():
+    def time_in_groups(self, turns: list[Turn], others: list[Contender]) -> None:
+        """`others` come later, but their imports must not disturb the timing."""
+        while turns:
+            group = self.next_group(turns)
             began = time.time()
-            result = contender.measure(case.warm_up, self.options.timeout)
-            seconds = time.time() - began
-            self.keep(contender, case.name, contender.rows())
-            if isinstance(result, str):
-                self.failures.append(contender.name)
-            elif name in PEERS:
-                reference = result
-            unsloth = reference if "Unsloth" in contenders else None  # the targets are ratios to no other
-            target = verdict(case.targets[name], result, unsloth) if name in case.targets else ""
-            print(table_line([case.name, name, *result_cells(result, reference), target, f"{seconds:.0f}"]))
+            for turn in group:
+                turn.contender.begin()
+            for contender in [turn.contender for turn in turns] + others:
+                contender.wait_until_idle(deadline=began + self.options.timeout)
+            warming_seconds = time.time() - began
+            with self.tests.paused() if self.tests else nullcontext():
+                for turn in group:
+                    self.time_turn(turn, warming_seconds if turn is group[0] else 0)
+            turns = turns[len(group) :]
+
+    def time_turn(self, turn: Turn, warming_seconds: float) -> None:
+        case, name, contender = turn
+        began = time.time()
+        result = contender.measure(case.warm_up, self.options.timeout)
+        seconds = (f"{warming_seconds:.0f} + " if warming_seconds else "") + f"{time.time() - began:.0f}"
+        self.keep(contender, case.name, contender.rows())
+        if isinstance(result, str):
+            self.failures.append(contender.name)
+        elif name in PEERS:
+            self.references[case.name] = result
+        reference = self.references.get(case.name)
+        unsloth = reference if "Unsloth" in self.chosen(case) else None  # the targets are ratios to no other
+        target = verdict(case.targets[name], result, unsloth) if name in case.targets else ""
+        print(table_line([case.name, name, *result_cells(result, reference), target, seconds]))
 
     def start_pair_case(self, case: preference.PairCase, model: Case) -> dict[str, Contender]:
         device = preference.device_kind()
@@ -185,48 +184,47 @@ class Benchmark:
     def run(self, cases: list[Case], pair_cases: list[preference.PairCase]) -> None:
         cases = [case for case in cases if self.chosen(case)]
         model = PAIRS_MODEL.as_toy() if self.options.rehearse else PAIRS_MODEL
+        self.tests = None if self.options.no_tests else self.start_tests()
+        writers = self.start_models(cases + ([model] if pair_cases else []))
+        turns = [self.start_contender(case, name) for case in cases for name in self.chosen(case)]
         with_pairs = [self.start_pair_case(case, model) for case in pair_cases]
-        waiting = self.prepare(cases, [model] if pair_cases else [])
-        for contenders in with_pairs:
-            for contender in contenders.values():
-                contender.wait_for_imports(self.time_to_prepare())
-        prepared = time.time()
-        print(f"Preparing took {prepared - self.began:.0f} s\n")
+        pair_contenders = [contender for named in with_pairs for contender in named.values()]
+        for writer in writers:  # a failure is shown here, and fails the command through a contender
+            writer.finish(self.options.timeout)
+            self.keep(writer, "models")
+        print(f"Writing the models took {time.time() - self.began:.0f} s\n")
+
         print(table_head(["Case", *COLUMNS, "Target", "Seconds"]))
-        for case, contenders in zip(cases, waiting, strict=True):
-            self.time_case(case, contenders)
+        self.time_in_groups(turns, pair_contenders)
+        self.await_tests()
         if pair_cases:
             print(f"\n{table_head(preference.COLUMNS)}")
+        for contender in pair_contenders:
+            contender.wait_until_idle(deadline=time.time() + self.options.timeout)
         for pair_case, contenders in zip(pair_cases, with_pairs, strict=True):
             self.time_pair_case(pair_case, contenders)
-        print(
-            f"\nTiming took {time.time() - prepared:.0f} s, and everything {time.time() - self.began:.0f} s"
-        )
+        print(f"\nTests: {self.tests_result}\nEverything took {time.time() - self.began:.0f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", help="a regular expression. By default, the cases that have targets")
+    parser.add_argument("--cases", help="a regular expression. By default, the four main cases")
     parser.add_argument("--contenders", default="", help="a regular expression, such as `ours`")
     parser.add_argument("--no_tests", action="store_true")
     parser.add_argument("--test_workers", type=int, default=6, help="if pytest-xdist is installed")
     parser.add_argument("--logs", type=Path, help="a folder for all output and metrics, a file for each case")
     parser.add_argument("--profile", action="store_true", help="log the profile of an extra, untimed step")
-    parser.add_argument(
-        "--prepare_timeout", type=float, default=270, help="seconds for all before the timing"
-    )
-    parser.add_argument("--timeout", type=float, default=150, help="seconds for each contender's turn")
+    parser.add_argument("--timeout", type=float, default=240, help="seconds for each wait")
     parser.add_argument("--rehearse", action="store_true", help="at a toy size, on any device")
     options = parser.parse_args()
     if not (torch.cuda.is_available() or options.rehearse):
         parser.error("there is no GPU. Add --rehearse to try the command without one")
-    if options.cases is None:
-        cases = [case for case in GPU_CASES if case.targets]
-    else:
+    cases, pair_cases = MAIN_GPU_CASES, []
+    if options.cases is not None:
         cases = [case for case in GPU_CASES if re.search(options.cases, case.name)]
+        pair_cases = [case for case in preference.CASES if re.search(options.cases, case.name)]
     if options.rehearse:
         cases = [case.as_toy() for case in cases]
-    pair_cases = [case for case in preference.CASES if re.search(options.cases or "", case.name)]
 
     sys.stdout.reconfigure(line_buffering=True)  # each row shows at once, even through a pipe
     print(hardware())

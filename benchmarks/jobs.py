@@ -4,8 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -17,7 +17,7 @@ class Job:
     def __init__(self, name: str, arguments: list[str], log: Path, env: dict[str, str] | None = None) -> None:
         self.name = name
         self.log = log
-        self.started = time.time()
+        self.timed_out = False
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", *arguments],
@@ -38,16 +38,24 @@ class Job:
             self.stop()
 
     def stop(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self.process.wait()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        if self.process.returncode is None:  # afterwards, its id may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
-
-    def seconds(self) -> float:
-        """From the start to the last output, which is near the end however late the end is noticed."""
-        return max(self.log.stat().st_mtime - self.started, 0)
 
     def send_line(self) -> None:
         with suppress(BrokenPipeError):  # it has ended, which `finish` will report
@@ -55,10 +63,13 @@ class Job:
 
     def finish(self, timeout: float | None) -> str:
         """Waits for the end. Returns what went wrong, if anything, and then shows the log's tail."""
+        if self.timed_out:
+            return "timed out"
         try:
             self.process.wait(timeout)
         except subprocess.TimeoutExpired:
             self.stop()
+            self.timed_out = True
             return self._failed("timed out")
         if self.process.returncode == 0:
             return ""

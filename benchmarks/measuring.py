@@ -34,7 +34,7 @@ def speed_of(rows: list[Row]) -> float:
 
 
 class Contender(Job):
-    """Does its imports at once, and then waits for `measure`. `args.run_dir` is a folder of its own.
+    """Does its imports at once, and then waits to be told to go on. `args.run_dir` is a folder of its own.
 
     With `row_tokens`, every row must have that length and every pack must be full.
     """
@@ -43,6 +43,7 @@ class Contender(Job):
         self.folder = Path(args.run_dir)
         self.steps = (args.max_steps or 0) - len(args.profile.steps)  # profiled steps come last
         self.full_step = args.seq_len * args.batch_size * args.num_microbatches if row_tokens else None
+        self.has_begun = False
         self.folder.mkdir(parents=True, exist_ok=True)
         settings = asdict(replace(args, run_dir=str(self.folder / "run")))
         (self.folder / "config.yaml").write_text(yaml.safe_dump(settings))
@@ -50,21 +51,32 @@ class Contender(Job):
         env = {"HF_HUB_OFFLINE": "1"} if Path(args.model_id_or_path).is_absolute() else {}
         super().__init__(name, arguments, self.folder / "log", env)
 
-    def wait_for_imports(self, timeout: float) -> None:
+    def begin(self) -> None:
+        """It loads, compiles, and waits again at its first update."""
+        if not self.has_begun:
+            self.send_line()
+        self.has_begun = True
+
+    def wait_until_idle(self, deadline: float) -> None:
         """A process that is late is ended, or it would disturb the others' timing."""
-        deadline = time.monotonic() + timeout
-        while self.process.poll() is None and not (self.folder / "ready").exists():
-            if time.monotonic() > deadline:
+        sign = self.folder / ("warm" if self.has_begun else "imported")
+        while self.process.poll() is None and not sign.exists():
+            if time.time() > deadline:
                 self.finish(timeout=0)
             time.sleep(0.1)
+
+    def train(self, timeout: float | None) -> str:
+        """To the end. Returns what went wrong, if anything."""
+        self.begin()
+        self.send_line()
+        return self.finish(timeout)
 
     def rows(self) -> list[Row]:
         return read_metrics(self.folder / "run", "train")
 
     def measure(self, warm_up: int, timeout: float | None = None) -> Measured | str:
         """The measurement, or why there is none."""
-        self.send_line()
-        problem = self.finish(timeout)
+        problem = self.train(timeout)
         if problem:
             return problem
         rows = self.rows()[: self.steps]

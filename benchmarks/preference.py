@@ -77,8 +77,7 @@ def start(name: str, case: PairCase, rows: list[dict[str, Any]], model: str, fol
 
 def finish(contender: Contender, timeout: float | None = None) -> Result | str:
     """The measurement, or why there is none."""
-    contender.send_line()
-    problem = contender.finish(timeout)
+    problem = contender.train(timeout)
     if problem:
         return problem
     rows = contender.rows()

@@ -1,7 +1,6 @@
 """Models and data to measure on, made on the spot."""
 
 import json
-import math
 import random
 import string
 import sys
@@ -116,12 +115,6 @@ WORDS = ["the", "a", "one", "two", "of", "and", "to", "in", "is", "was", "cat", 
 
 def with_fewest_layers(config: dict[str, Any]) -> dict[str, Any]:
     return config | FEWEST_LAYERS.get(config["model_type"], {"num_hidden_layers": 2})
-
-
-def weights_gib(config: dict[str, Any]) -> float:
-    """In bf16."""
-    shapes = parameter_shapes(args_from_config(config))
-    return 2 * sum(math.prod(shape) for shape in shapes.values()) / 2**30
 
 
 def write_random_model(folder: Path, config: dict[str, Any], tokenizer_folder: Path | None = None) -> Path:
