@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import Any
 
 from finetune.args import EarlyStoppingArgs, TrainArgs
 from finetune.ranks.distributed import from_all_ranks
@@ -14,9 +15,9 @@ logger = logging.getLogger(__name__)
 
 def search_for_best(args: TrainArgs, record: Record, task: Task) -> "EarlyStopping | None":
     """Without `patience`, an earlier start's best is kept until a step beats it on the same eval data."""
-    eval_size = _eval_size(task) if task.has_eval else None
-    if args.early_stopping.patience or (eval_size == record.extra[KEY]["eval_size"] and not args.no_ckpt):
-        return EarlyStopping(args.early_stopping, record, eval_size)
+    eval_data = _describe_eval_data(task)
+    if args.early_stopping.patience or (_is_scored_on(record.extra[KEY], eval_data) and not args.no_ckpt):
+        return EarlyStopping(args.early_stopping, record, eval_data)
     logger.warning(
         f"No new checkpoint can be compared with the best, so the run's folder still means step "
         f"{best_step(record)} to `eval`, `generate` and `export`. Give them a checkpoint to use a later one"
@@ -24,20 +25,27 @@ def search_for_best(args: TrainArgs, record: Record, task: Task) -> "EarlyStoppi
     return None
 
 
-def _eval_size(task: Task) -> list[int]:
-    sizes = [(step.count, step.tokens) for step in task.eval_steps()]
-    return [sum(column) for column in zip(*sizes, strict=True)]
+def _describe_eval_data(task: Task) -> dict[str, Any]:
+    sizes = [(step.count, step.tokens) for step in task.eval_steps()] if task.has_eval else []
+    totals = [sum(column) for column in zip(*sizes, strict=True)]
+    return {"eval_size": totals, "eval_fingerprint": task.plan.eval_fingerprint}
+
+
+def _is_scored_on(search: dict[str, Any], eval_data: dict[str, Any]) -> bool:
+    """A search from an earlier release has only the size."""
+    return all(search[key] == value for key, value in eval_data.items() if key in search)
 
 
 class EarlyStopping:
-    def __init__(self, args: EarlyStoppingArgs, record: Record, eval_size: list[int] | None) -> None:
+    def __init__(self, args: EarlyStoppingArgs, record: Record, eval_data: dict[str, Any]) -> None:
         """Made on every rank. It keeps the search that the record holds, if that still means the same."""
         self.args = args
-        if KEY in record.extra and record.extra[KEY]["eval_size"] != eval_size:
+        if KEY in record.extra and not _is_scored_on(record.extra[KEY], eval_data):
             logger.warning("The eval data changed, so early stopping forgets its best loss")
             del record.extra[KEY]
-        new_search = {"step": None, "loss": None, "misses": 0, "eval_size": eval_size}
+        new_search = {"step": None, "loss": None, "misses": 0}
         self.search = record.extra.setdefault(KEY, new_search)  # changed in place, for the next checkpoint
+        self.search.update(eval_data)
 
     @property
     def has_stopped(self) -> bool:

@@ -23,6 +23,7 @@ from finetune.inference.saved import open_saved
 from finetune.language.inputs import open_inputs
 from finetune.monitoring.report import page
 from finetune.parts import open_optimizer
+from finetune.run import early_stopping
 from finetune.wrapped_model import load_model
 from model.formats.native import to_native_rows
 from tests.run.test_resume import snapshot, steps_saved, stop_at
@@ -81,7 +82,11 @@ def test_the_best_outlives_pruning_and_the_machine(tmp_path, caplog):
 def test_the_best_outlives_a_start_without_patience(tmp_path, caplog):
     run, store = tmp_path / "run", tmp_path / "store"
     settings = STOPPING | {"early_stopping.patience": 1, "ckpt_store": f"file://{store}"}
-    with eval_losses(5, 3, 4):
+
+    def as_first_released(task, describe=early_stopping._describe_eval_data):
+        return {"eval_size": describe(task)["eval_size"]}
+
+    with eval_losses(5, 3, 4), patch.object(early_stopping, "_describe_eval_data", as_first_released):
         run_training(tiny_args(run, settings))
 
     settings["early_stopping.patience"] = 0
@@ -107,6 +112,11 @@ def test_a_start_that_is_never_beaten_and_new_eval_data(tmp_path, caplog):
         run_training(tiny_args(run, settings))
     assert steps_saved(run) == [3, 4] and "forgets its best loss" in caplog.text
     assert "No checkpoint beats" not in caplog.text
+
+    write_chats(tmp_path / "other.jsonl", [("a", "c")])  # a corrected label, with as many tokens
+    with eval_losses(9, 10):
+        run_training(tiny_args(run, settings))
+    assert steps_saved(run) == [5, 6]
 
 
 def test_losses_on_other_eval_data_are_not_compared(tmp_path, caplog):
