@@ -59,7 +59,9 @@ def layout_of(
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """A copy from pageable memory would make the host wait for the GPU."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
