@@ -2,7 +2,9 @@
 
 import gc
 import json
+import logging
 import math
+import re
 
 import numpy as np
 import pytest
@@ -167,8 +169,10 @@ def assert_same_up_to_rounding(run, other):
     assert relative_error(*weights) < 0.02
 
 
-def logged_warnings(caplog):
-    return [log.message for log in caplog.records if log.name.startswith("finetune") and log.levelno > 20]
+def fallbacks(caplog):
+    """The warnings that a faster way was given up. Advice on so short a run is beside the point."""
+    warnings = [log.message for log in caplog.records if log.levelno >= logging.WARNING]
+    return [warning for warning in warnings if re.search("plain path|CUDA graph|cuda_graphs", warning)]
 
 
 @pytest.mark.parametrize(
@@ -194,10 +198,18 @@ def test_replayed_graphs_train_as_ordinary_passes_do(tmp_path, caplog, monkeypat
         torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(id(graph)), plain_replay(graph))
     )
     replayed = run_training(varied_run(tmp_path / "replayed", extra, cuda_graphs=True, **settings))
-    assert not logged_warnings(caplog)
+    assert not fallbacks(caplog)
     assert len(replays) >= 6 + 3  # each step and each evaluation. Shared prefixes can join micro-batches
     assert 2 < len(set(replays)) < len(replays)
     assert_same_up_to_rounding(replayed, ordinary)
+
+
+def test_full_tuning_compiles_once_for_long_and_short_batches(tmp_path, caplog):
+    """The compiler has other kernels for a trained norm from 4,096 rows on."""
+    settings = {"lora.enable": False, "seq_len": 8192, "num_microbatches": 1, "optim.lr": 1e-4}
+    run = run_training(varied_run(tmp_path, {"dim": 1024}, **settings))
+    assert not fallbacks(caplog)
+    assert None not in read_metrics(run, "wps")
 
 
 @pytest.mark.parametrize("fault", ["waits for the device", "computes something else"])
@@ -214,7 +226,7 @@ def test_a_run_goes_on_without_a_bad_recording(tmp_path, caplog, monkeypatch, fa
 
     monkeypatch.setattr(Passes, "loss_on_device", loss)
     assert_same_up_to_rounding(run_training(varied_run(tmp_path / "faulty")), ordinary)
-    (warning,) = logged_warnings(caplog)
+    (warning,) = fallbacks(caplog)
     assert ("recording failed" if fault == "waits for the device" else "a replay differs") in warning
 
 
@@ -240,7 +252,7 @@ def test_pairs_train_on_the_tuned_path_as_on_the_plain_one(tmp_path, caplog, set
     sizes = {"seq_len": 512, "max_steps": 4, "optim.lr": 1e-4, "lora.rank": 16}
     settings = TUNED | sizes | settings | {"model_id_or_path": model}
     tuned = run_training(pair_args(tmp_path / "tuned", settings))
-    assert not any("plain path" in warning for warning in logged_warnings(caplog))
+    assert not fallbacks(caplog)
     assert None not in read_metrics(tuned, "wps")  # nothing was compiled after the warm-up
     assert read_metrics(tuned, "loss")[0] == pytest.approx(math.log(2), abs=0.005)
     plain = run_training(pair_args(tmp_path / "plain", settings, compile=False))
@@ -280,7 +292,7 @@ def test_diffusion_trains_without_cudnn_and_logs_its_share_of_the_peak(tmp_path)
 
 def test_heads_too_small_for_the_kernel_take_the_plain_path(tmp_path, caplog):
     run = run_training(varied_run(tmp_path, {"head_dim": 8}))
-    (warning,) = logged_warnings(caplog)
+    (warning,) = fallbacks(caplog)
     assert "Taking the plain path" in warning and read_metrics(run, "loss")[-1] < read_metrics(run, "loss")[0]
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from finetune.args import LoraArgs
@@ -60,24 +59,6 @@ def _in_tiles(feed: Forward, tile: int, options: dict[str, Any], *inputs: Tensor
     return torch.cat([_recomputing(feed_copies, options, *parts) for parts in tiles])
 
 
-def _compiled_for_any_length(function: Forward) -> Forward:
-    """The first axis of each tensor argument counts tokens. All else is fixed, which is faster."""
-    compiled = torch.compile(function, dynamic=False)
-
-    def call(*args: Any) -> Any:
-        for leaf in tree_leaves(args):
-            if isinstance(leaf, Tensor):
-                torch._dynamo.maybe_mark_dynamic(leaf, 0)
-        return compiled(*args)
-
-    return call
-
-
-def _allow_recompiles() -> None:
-    """All blocks share a few graphs: first or last, training or not, and for diffusion each size."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
-
-
 def _offload(blocks: Sequence[nn.Module], plan: MemoryPlan, device: torch.device) -> None:
     offloader = Offloader(device)
     for block, keep in zip(blocks, plan.keeps, strict=True):
@@ -103,8 +84,11 @@ def speed_up(
     def compiled(function: Forward) -> Forward:
         if not compile:
             return function
-        _allow_recompiles()
-        return _compiled_for_any_length(function) if flat_tokens else torch.compile(function, dynamic=False)
+        from finetune.build import compiling  # imports the compiler
+
+        if flat_tokens:
+            return compiling.compiled_for_any_length(function)
+        return compiling.compiled_for_each_size(function)
 
     selective = {
         keep: {"context_fn": partial(create_selective_checkpoint_contexts, partial(_policy, keep, lora_rank))}
@@ -131,12 +115,12 @@ def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
 
     Recomputing stays outside the compiler, which would silently keep what their kernels make.
     """
+    from finetune.build.compiling import compiled_for_any_length
     from model.kernels import fused_lora  # imports Triton
 
-    _allow_recompiles()
     for block, keep in zip(blocks, plan.keeps, strict=True):
         options = _random_state_option(block)
-        block.mix = partial(fused_lora.mix, block, _compiled_for_any_length(block.attention.mix_heads))
+        block.mix = partial(fused_lora.mix, block, compiled_for_any_length(block.attention.mix_heads))
         block.feed = partial(fused_lora.feed, block)
         if plan.tile:
             block.feed = partial(_in_tiles, block.feed, plan.tile, options)

@@ -202,7 +202,7 @@ def tuned_path(monkeypatch):
     """Takes the GPU's choices on the CPU. Gives the list of the graphs that were compiled."""
     graphs = []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options=None):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
 
@@ -236,7 +236,7 @@ def test_the_tuned_path_trains_as_the_plain_one_and_compiles_only_at_the_start(
 
 
 def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeypatch, caplog, tuned_path):
-    def fails(graph, inputs):
+    def fails(graph, inputs, options=None):
         raise RuntimeError("out of resource: shared memory\nand pages more")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails))

@@ -1,0 +1,54 @@
+"""`torch.compile`, set up so that one compile serves every length."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils._pytree import tree_leaves
+
+Forward = Callable[..., Any]
+
+
+class _KeepInputs(CustomGraphPass):
+    """With dropout, torch 2.11 marks the count of tokens to be recomputed, and then fails to find it."""
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for node in graph.find_nodes(op="placeholder"):
+            node.meta.pop("recompute", None)
+
+    def uuid(self) -> str:
+        return "keep-inputs-1"  # part of the key of the compiler's cache
+
+
+# Made once, as blocks share a graph only if their options are equal.
+ANY_LENGTH_OPTIONS: dict[str, Any] = {
+    "joint_custom_post_pass": _KeepInputs(),
+    # It fuses a trained norm's gradients only from some length on, and so compiles again for the others.
+    "triton.mix_order_reduction": False,
+}
+
+
+def compiled_for_each_size(function: Forward) -> Forward:
+    _allow_recompiles()
+    return torch.compile(function, dynamic=False)
+
+
+def compiled_for_any_length(function: Forward) -> Forward:
+    """The first axis of each tensor argument counts tokens. All else is fixed, which is faster."""
+    _allow_recompiles()
+    compiled = torch.compile(function, dynamic=False, options=ANY_LENGTH_OPTIONS)
+
+    def call(*args: Any) -> Any:
+        for leaf in tree_leaves(args):
+            if isinstance(leaf, Tensor):
+                torch._dynamo.maybe_mark_dynamic(leaf, 0)
+        return compiled(*args)
+
+    return call
+
+
+def _allow_recompiles() -> None:
+    """All blocks share a few graphs: first or last, training or not, and for diffusion each size."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
