@@ -1,6 +1,7 @@
 """Starts a contender's process, lets it train when its turn comes, and turns its metrics into a table row."""
 
 import math
+import os
 import re
 import statistics
 import time
@@ -10,12 +11,15 @@ from pathlib import Path
 import torch
 import yaml
 
+from benchmarks.contenders import PEERS, TRL_WAYS
 from benchmarks.jobs import Job
 from finetune.args import TrainArgs
 from finetune.run.folder import read_metrics
+from finetune.threads import SPINS
 
 COLUMNS = ["Contender", "Tokens/s", "Ratio", "Peak GiB", "Ratio", "Loss", "Gradient norm", "Estimated GiB"]
 Row = dict[str, float]  # of one step: tokens, wps, loss, grad_norm, peak_allocated_mem
+OPENMP_SPINS = 300_000  # its default
 
 
 @dataclass
@@ -49,6 +53,9 @@ class Contender(Job):
         (self.folder / "config.yaml").write_text(yaml.safe_dump(settings))
         arguments = ["-m", "benchmarks.contenders", name, str(self.folder), str(row_tokens), str(gib)]
         env = {"HF_HUB_OFFLINE": "1"} if Path(args.model_id_or_path).is_absolute() else {}
+        is_peer = name in PEERS or name in TRL_WAYS
+        if is_peer and os.environ.get("GOMP_SPINCOUNT") == str(SPINS):
+            env["GOMP_SPINCOUNT"] = str(OPENMP_SPINS)  # ours, inherited from this process, would slow it
         super().__init__(name, arguments, self.folder / "log", env)
 
     def begin(self) -> None:

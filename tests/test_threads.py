@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from benchmarks.measuring import Contender
+from finetune.args import TrainArgs
+from finetune.data.args import DataArgs
 from finetune.threads import SPINS, shorten_spinning
 from tests.test_utils import REPO
 
@@ -31,3 +34,20 @@ def test_a_user_s_choice_stands(monkeypatch, own):
     monkeypatch.setattr(os, "environ", dict(own))
     shorten_spinning()
     assert os.environ == own
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "wanted"),
+    [
+        ("ours", SPINS, SPINS),
+        ("transformers + PEFT", SPINS, 300_000),
+        ("TRL", SPINS, 300_000),
+        ("TRL", 7, 7),
+    ],
+)
+def test_a_benchmark_s_peer_does_not_inherit_our_spinning(tmp_path, monkeypatch, name, own, wanted):
+    environments = []
+    monkeypatch.setenv("GOMP_SPINCOUNT", str(own))
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: environments.append(env))
+    Contender(name, TrainArgs(DataArgs(data="rows.jsonl"), "model", str(tmp_path)))
+    assert environments[0]["GOMP_SPINCOUNT"] == str(wanted)
