@@ -1,5 +1,7 @@
 """Applies `base_dtype` to the frozen linear layers of a model's blocks."""
 
+import logging
+import sys
 from collections.abc import Iterable
 
 import torch
@@ -28,9 +30,27 @@ def check_base_dtype(kind: str, model: ModelArgs) -> None:
         )
 
 
+def import_bitsandbytes(purpose: str) -> None:
+    """On a CPU with bf16, its import asks the Hub for a kernel that is never called here, and on a refusal
+    advises `trust_remote_code`. So the `kernels` package, which does the asking, is hidden meanwhile.
+    """
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    level = logger.level
+    kernels = sys.modules.get("kernels")
+    logger.setLevel(logging.ERROR)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import_extra("bitsandbytes", "nf4", purpose)
+    finally:
+        logger.setLevel(level)
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
 def quantise_frozen(blocks: Iterable[nn.Module], kind: str, device: torch.device) -> None:
     if kind == "nf4":
-        import_extra("bitsandbytes", "nf4", "`base_dtype: nf4`")
+        import_bitsandbytes("`base_dtype: nf4`")
     for block in blocks:
         for name, layer in list(block.named_modules()):
             if is_projection(name, layer) and not layer.get_parameter("weight").requires_grad:

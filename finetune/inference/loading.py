@@ -7,8 +7,7 @@ import torch
 from finetune.args import TrainArgs, require
 from finetune.build.adapters import projections_of
 from finetune.build.hub import as_user_errors
-from finetune.build.quantise import quantise_frozen
-from finetune.errors import import_extra
+from finetune.build.quantise import import_bitsandbytes, quantise_frozen
 from finetune.inference.saved import Weights
 from finetune.ranks.distributed import get_device
 from finetune.shards import fill
@@ -25,7 +24,7 @@ def require_base_dtype(kind: str) -> None:
     choices = ", ".join(BASE_DTYPES)
     require(not kind or kind in BASE_DTYPES, "--base_dtype", f"must be one of {choices}, not {kind!r:.80}")
     if kind == "nf4":
-        import_extra("bitsandbytes", "nf4", "`--base_dtype nf4`")
+        import_bitsandbytes("`--base_dtype nf4`")
 
 
 def adapter_to_keep_apart(weights: Weights, dtype: torch.dtype, base_dtype: str = "") -> Adapter | None:
