@@ -17,13 +17,14 @@ BUSY_BLOCK_SECONDS = 0.01
 UNKNOWN_CARD_FLOPS = 1e14
 
 
-def replays(memory: MemoryModel, available: float, device: torch.device) -> bool:
+def replays(memory: MemoryModel, available: float, device: torch.device, is_absent: bool = False) -> bool:
+    """A card that `is_absent`, and only planned for, is taken to be able: that is the larger estimate."""
     setting = memory.args.cuda_graphs
     if setting is False:
         return False
     # `auto` gives up no speed for the graphs' buffers. `true` makes room for them.
     plan, _ = replace(memory, replayed=setting is True).choose(available)
-    reason = _why_impossible(memory, plan, device)
+    reason = _why_impossible(memory, plan, device, is_absent)
     if setting == "auto":
         reason = reason or _why_unproven(memory) or _why_useless(memory, plan, available, device)
     if reason and setting is True:
@@ -33,7 +34,7 @@ def replays(memory: MemoryModel, available: float, device: torch.device) -> bool
     return not reason
 
 
-def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device) -> str:
+def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device, is_absent: bool) -> str:
     model, lora = memory.model, memory.args.lora
     if device.type != "cuda":
         return "this run is not on a GPU"
@@ -51,7 +52,7 @@ def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device)
         return "the tiles draw their dropout masks again from a random state on the host"
     if model.moe:
         widths = (model.dim, model.moe.hidden_dim, lora.rank if lora.enable else 0)
-        is_hopper_or_newer = torch.cuda.get_device_capability(device)[0] in (9, 10)
+        is_hopper_or_newer = is_absent or torch.cuda.get_device_capability(device)[0] in (9, 10)
         if not (is_hopper_or_newer and has_grouped_kernel(device, memory.dtype, *widths)):
             return "the host reads the experts' routing, unless on Hopper in bf16 with a rank divisible by 8"
     return ""

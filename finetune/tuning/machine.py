@@ -34,17 +34,18 @@ def memory_on(
 ) -> tuple[MemoryModel, float]:
     """The estimate and the bytes available, on a bf16 card of that size or, with 0, on this machine."""
     if gpu_gib:
+        device = torch.device("cuda")
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
-        memory = MemoryModel(args, model, dtype, "cuda", args.compile is not False, degrees)
-        return memory, max(gpu_gib * GIB - DRIVER_BYTES, 0)
-    device = get_device()
-    dtype = resolve_dtype(args.param_dtype, device)
-    memory = MemoryModel(
-        args, model, dtype, device.type, resolve_compile(args.compile, device, dtype), degrees
-    )
-    available = memory_available(device)
+        compiled = args.compile is not False
+        available = max(gpu_gib * GIB - DRIVER_BYTES, 0)
+    else:
+        device = get_device()
+        dtype = resolve_dtype(args.param_dtype, device)
+        compiled = resolve_compile(args.compile, device, dtype)
+        available = memory_available(device)
+    memory = MemoryModel(args, model, dtype, device.type, compiled, degrees)
     if args.cuda_graphs is True:
-        memory.replayed = replays(memory, available, device)
+        memory.replayed = replays(memory, available, device, is_absent=bool(gpu_gib))
     return memory, available
 
 

@@ -10,6 +10,7 @@ from finetune.build.memory import GIB, MemoryModel
 from finetune.language.replay import Recording
 from finetune.language.replay_choice import replays
 from finetune.ranks.degrees import Degrees
+from finetune.tuning.machine import memory_on
 from model.args import MoeArgs
 from model.formats.native import args_from_params
 from tests.build.test_speedups import MISTRAL_7B, tuned_path  # noqa: F401
@@ -112,4 +113,22 @@ def test_the_log_says_why_graphs_are_off(monkeypatch, caplog, settings, changes,
     args = tiny_args("run", {"lora.rank": 16, "seq_len": 2048} | settings)
     memory = replace(MemoryModel(args, shape, torch.bfloat16, "cuda", compiled=True), **changes)
     assert replays(memory, gib * GIB, torch.device("cuda")) == (not reason)
+    assert reason in caplog.text and bool(caplog.text) == bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("settings", "moe", "reason"),
+    [
+        ({}, None, ""),
+        ({}, MoeArgs(4, 2, 1024), ""),
+        ({"compile": False}, None, "not compiled"),
+        ({"checkpoint": "offload"}, None, "on the host"),
+    ],
+)
+def test_a_plan_for_an_absent_card_counts_the_graphs_or_says_why_not(caplog, settings, moe, reason):
+    shape = replace(args_from_params(MISTRAL_7B | {"vocab_size": 32768, "norm_eps": 1e-5}), moe=moe)
+    on_a_card = {"lora.rank": 16, "param_dtype": "auto", "compile": "auto", "cuda_graphs": True}
+    args = tiny_args("run", on_a_card | settings)
+    memory, _ = memory_on(80, args, shape, Degrees())
+    assert memory.replayed == (not reason)
     assert reason in caplog.text and bool(caplog.text) == bool(reason)
