@@ -38,7 +38,7 @@ def wrong_type(key: str, value: Any, choices: Sequence[Any]) -> SettingError:
     for choice in choices:
         origin = get_origin(choice) or choice
         if origin is Literal:
-            wanted += get_args(choice)
+            wanted += filter(None, get_args(choice))  # "" stands for not set
         elif choice is not NoneType:
             wanted.append(WANTED.get(origin, "a group of keys"))
     mend = ". Put quotes around it" if str in choices and isinstance(value, dict) else ""

@@ -155,6 +155,8 @@ class Session:
             answers = answer_all(runner, prompts, self.tokenizer.stop_ids, sampling, on_token, decoder)
         if stream and len(answers[0].tokens) == sampling.max_tokens:
             logger.warning(f"(cut off at --max_tokens {sampling.max_tokens})")
+        elif stream and not self.tokenizer.decode(answers[0].tokens).strip():
+            logger.warning("(the model stopped without an answer)")
         return answers
 
 

@@ -244,3 +244,8 @@ def test_the_floors_and_launch_lines_suit_each_other():
     assert "protobuf" in PROJECT["optional-dependencies"]["diffusion"]
     for page in (REPO / "README.md", *REPO.glob("docs/*.md"), *REPO.glob("example/*.sh")):
         assert not re.search(r"--shutdown.timeout \d", page.read_text()), "torchrun 2.11 refuses it"
+
+
+def test_an_empty_default_is_not_offered_as_a_choice():
+    with pytest.raises(UserError, match="`base_dtype` must be bfloat16 or"):
+        check(str(CONFIG), base_dtype="fp8")

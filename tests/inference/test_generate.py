@@ -228,6 +228,13 @@ def test_chat_streams_keeps_history_and_takes_tool_results(tmp_path, monkeypatch
     assert prompts[2] == prompts[0].replace("Rain?", "Hello") and "Be brief." in prompts[0]
 
 
+@pytest.mark.parametrize(("answer", "is_empty"), [("", True), (" \n", True), ("Hi", False)])
+def test_an_empty_answer_is_said_to_be_the_models(monkeypatch, caplog, answer, is_empty):
+    script_answers(monkeypatch, [answer])
+    finetune("generate", MODEL_PATH, "--prompt", "Hello")
+    assert ("stopped without an answer" in caplog.text) == is_empty
+
+
 def test_answers_go_to_a_csv_file_as_text(tmp_path, monkeypatch):
     script_answers(monkeypatch, ["=1+1"])
     finetune("generate", MODEL_PATH, "--prompt", "Sum?", "--out", tmp_path / "a.csv")
