@@ -145,20 +145,23 @@ def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch, keep, set
     assert estimates[0] == pytest.approx(seen.peak, rel=0.1)
 
 
-MISTRAL_7B = {
-    "dim": 4096,
-    "n_layers": 32,
-    "head_dim": 128,
-    "hidden_dim": 14336,
-    "n_heads": 32,
-    "n_kv_heads": 8,
-}
+MISTRAL_7B = args_from_params(
+    {
+        "dim": 4096,
+        "n_layers": 32,
+        "head_dim": 128,
+        "hidden_dim": 14336,
+        "n_heads": 32,
+        "n_kv_heads": 8,
+        "vocab_size": 32768,
+        "norm_eps": 1e-5,
+    }
+)
 
 
 def plan_for(gib, **settings):
     args = tiny_args("run", {"lora.rank": 16} | settings)
-    shape = args_from_params(MISTRAL_7B | {"vocab_size": 32768, "norm_eps": 1e-5})
-    return MemoryModel(args, shape, torch.bfloat16, "cuda", compiled=True).choose(gib * GIB)
+    return MemoryModel(args, MISTRAL_7B, torch.bfloat16, "cuda", compiled=True).choose(gib * GIB)
 
 
 def test_auto_gives_up_speed_only_as_memory_runs_short():

@@ -12,7 +12,6 @@ from finetune.language.replay_choice import replays
 from finetune.ranks.degrees import Degrees
 from finetune.tuning.machine import memory_on
 from model.args import MoeArgs
-from model.formats.native import args_from_params
 from tests.build.test_speedups import MISTRAL_7B, tuned_path  # noqa: F401
 from tests.test_utils import assert_same_run, read_metrics, run_training, tiny_args
 from tests.tiny_models import family_folder
@@ -107,7 +106,7 @@ def test_the_log_says_why_graphs_are_off(monkeypatch, caplog, settings, changes,
     caplog.set_level(logging.INFO, "finetune")
     monkeypatch.setattr("finetune.language.replay_choice.peak_flops", lambda device: 989e12)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    shape = args_from_params(MISTRAL_7B | {"vocab_size": 32768, "norm_eps": 1e-5})
+    shape = MISTRAL_7B
     if changes.pop("experts", False):
         shape = replace(shape, moe=MoeArgs(4, 2, 1024))
     args = tiny_args("run", {"lora.rank": 16, "seq_len": 2048} | settings)
@@ -126,7 +125,7 @@ def test_the_log_says_why_graphs_are_off(monkeypatch, caplog, settings, changes,
     ],
 )
 def test_a_plan_for_an_absent_card_counts_the_graphs_or_says_why_not(caplog, settings, moe, reason):
-    shape = replace(args_from_params(MISTRAL_7B | {"vocab_size": 32768, "norm_eps": 1e-5}), moe=moe)
+    shape = replace(MISTRAL_7B, moe=moe)
     on_a_card = {"lora.rank": 16, "param_dtype": "auto", "compile": "auto", "cuda_graphs": True}
     args = tiny_args("run", on_a_card | settings)
     memory, _ = memory_on(80, args, shape, Degrees())
