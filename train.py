@@ -23,7 +23,7 @@ from finetune.monitoring.monitor import Monitor
 from finetune.monitoring.progress import announce_training
 from finetune.optim.optimizer import Optimizer
 from finetune.optim.schedule import learning_rate
-from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, join_ranks, together
+from finetune.ranks.distributed import from_all_ranks, get_rank, join_ranks, keeping_random_state, together
 from finetune.run.bad_steps import stop_if_bad
 from finetune.run.checkpointer import Checkpointer
 from finetune.run.evaluate import evaluate
@@ -47,9 +47,8 @@ def train(config: str, **overrides: object) -> None:
 
 def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     join_ranks()
-    device = get_device()
     exit_stack.enter_context(console_logging(get_rank()))
-    exit_stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+    exit_stack.enter_context(keeping_random_state())
     exit_stack.enter_context(explain_out_of_memory(args))
 
     # The folder's lock and the trackers end with this call, whenever `exit_stack` does.
@@ -61,7 +60,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         args, hub_commit, date = hidden_inputs(args, earlier)
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
-            task = parts.open_task(args, hub_commit, date, earlier)
+            task = parts.open_task(args, hub_commit, date, earlier, own_stack)
         own_stack.enter_context(explain_out_of_memory(args, task.backend))  # whose mends are known only now
         optimizer = parts.open_optimizer(args, task.model, task.dtype)
         start = begin(args, date, task, optimizer, run_dir, earlier, mirror)
@@ -69,7 +68,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         if start.is_finished:
             return
 
-        announce_training(optimizer.params, task.dtype, device)
+        announce_training(optimizer.params, task.dtype, task.device)
         run_dir.write_summary(summary.getvalue())
         task.warm_up()
         checkpointer = Checkpointer(parts.save_rules(args), run_dir, mirror, start.record, task, optimizer)

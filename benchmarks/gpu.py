@@ -25,7 +25,7 @@ from benchmarks.cases import GPU_CASES, MAIN_GPU_CASES, Case, Settings, Target
 from benchmarks.contenders import PEERS, installed_peers
 from benchmarks.jobs import ROOT, Job
 from benchmarks.measuring import COLUMNS, Contender, Measured, hardware, result_cells, table_head, table_line
-from benchmarks.workloads import QWEN3_0_6B
+from benchmarks.workloads import QWEN3_0_6B, SMOLLM2
 from finetune.args import ProfileArgs
 
 PAIRS_MODEL = Case("", QWEN3_0_6B, seq_len=0)  # for its model
@@ -38,13 +38,17 @@ class Turn(NamedTuple):
     name: str
     contender: Contender
 
+    @property
+    def room(self) -> float:
+        return (self.name in PEERS and self.case.peer_room) or self.case.room
+
 
 def free_gib() -> float:
     return torch.cuda.mem_get_info()[0] / 2**30 if torch.cuda.is_available() else REHEARSAL_GIB
 
 
 def how_many_fit(turns: list[Turn], gib: float) -> int:
-    return sum(total <= gib for total in accumulate(turn.case.room for turn in turns))
+    return sum(total <= gib for total in accumulate(turn.room for turn in turns))
 
 
 def verdict(target: Target, result: Measured | str, unsloth: Measured | None) -> str:
@@ -94,16 +98,16 @@ class Benchmark:
 
     def start_models(self, cases: list[Case]) -> list[Job]:
         """In other processes, which leave nothing on the card."""
-        configs = {case.model_folder(self.folder): case.model for case in cases}
         jobs = []
-        for path, config in configs.items():
-            arguments = ["-m", "benchmarks.workloads", str(path), json.dumps(config)]
+        for path, case in {case.model_folder(self.folder): case for case in cases}.items():
+            tokenizer = "" if case.rows_per_pack else self.options.tokenizer
+            arguments = ["-m", "benchmarks.workloads", str(path), json.dumps(case.model), tokenizer]
             job = Job(f"writing {path.name}", arguments, self.folder / f"{path.name}.log")
             jobs.append(self.stack.enter_context(job))
         return jobs
 
     def start_contender(self, case: Case, name: str) -> Turn:
-        args = case.train_args(self.folder, self.chosen(case)[name])
+        args = case.train_args(self.folder, self.chosen(case)[name], self.options.tools)
         args = replace(args, run_dir=tempfile.mkdtemp(dir=self.folder))
         if self.options.profile and name not in PEERS:
             extra_step = case.steps + 1
@@ -182,7 +186,7 @@ class Benchmark:
         preference.show(case, results)
 
     def run(self, cases: list[Case], pair_cases: list[preference.PairCase]) -> None:
-        cases = [case for case in cases if self.chosen(case)]
+        cases = [case for case in cases if self.chosen(case) and (case.rows_per_pack or self.options.tools)]
         model = PAIRS_MODEL.as_toy() if self.options.rehearse else PAIRS_MODEL
         self.tests = None if self.options.no_tests else self.start_tests()
         writers = self.start_models(cases + ([model] if pair_cases else []))
@@ -208,7 +212,9 @@ class Benchmark:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", help="a regular expression. By default, the four main cases")
+    parser.add_argument("--cases", help="a regular expression. By default, the main cases")
+    parser.add_argument("--tools", help="conversations with tools. Without them, their case is left out")
+    parser.add_argument("--tokenizer", default=SMOLLM2, help="for them: a model's name or folder")
     parser.add_argument("--contenders", default="", help="a regular expression, such as `ours`")
     parser.add_argument("--no_tests", action="store_true")
     parser.add_argument("--test_workers", type=int, default=6, help="if pytest-xdist is installed")

@@ -1,7 +1,7 @@
 """A peer trains on our samples, in our steps, with our adapter shape, optimizer and schedule.
 
-It gets its best case: batches that are on the device already, no padding, no mask, and a loop that
-never waits for the device.
+It gets its best case: batches that are on the device already, no mask, no padding unless a GPU's rows
+differ in length, and a loop that never waits for the device.
 """
 
 import json
@@ -86,6 +86,19 @@ def plain_batch(samples: list[Sample], row_tokens: int) -> dict[str, np.ndarray]
     }
 
 
+def padded_batch(samples: list[Sample]) -> dict[str, np.ndarray]:
+    """Padded on the right, so that causal attention needs no mask."""
+    length = max(len(sample.tokens) for sample in samples)
+
+    def padded(row: np.ndarray, filler: int) -> np.ndarray:
+        return np.pad(row.astype(np.int64), (0, length - len(row)), constant_values=filler)
+
+    return {
+        "input_ids": np.stack([padded(sample.tokens, 0) for sample in samples]),
+        "labels": np.stack([padded(labels_of(sample), IGNORED) for sample in samples]),
+    }
+
+
 def joined_batch(samples: list[Sample]) -> dict[str, np.ndarray]:
     """One long row, with positions that start again."""
     return {
@@ -103,7 +116,10 @@ def next_step(packer: Packer, args: TrainArgs, row_tokens: int) -> tuple[list[Ba
         samples = [
             sources[source].sample(i) for pack in islice(packer, args.batch_size) for source, i in pack
         ]
-        arrays = plain_batch(samples, row_tokens) if row_tokens else joined_batch(samples)
+        if row_tokens:
+            arrays = plain_batch(samples, row_tokens)
+        else:  # without FlashAttention's package, a GPU would compute a joined row's whole square of scores
+            arrays = padded_batch(samples) if torch.cuda.is_available() else joined_batch(samples)
         batches.append({key: torch.from_numpy(rows).long().to(get_device()) for key, rows in arrays.items()})
         tokens += sum(len(sample.tokens) - 1 for sample in samples)
     targets = sum((batch["labels"][:, 1:] != IGNORED).sum() for batch in batches)

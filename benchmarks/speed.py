@@ -45,6 +45,7 @@ def main() -> None:
     cases = GPU_CASES if torch.cuda.is_available() else CPU_CASES
     if options.rehearse:
         cases = [case.as_toy() for case in GPU_CASES]
+    cases = [case for case in cases if case.rows_per_pack]  # benchmarks.gpu runs the other
 
     print(f"{hardware()}\n")
     print(table_head(["Case", *COLUMNS]))

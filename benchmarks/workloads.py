@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from finetune.build.hub import find_model
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from model.formats.hf import args_from_config
 from model.formats.names import hf_name, stored_names, stored_shape
@@ -42,6 +43,12 @@ QWEN3_0_6B = MISTRAL_7B | {
     "tie_word_embeddings": True,
     "max_position_embeddings": 40960,
 }
+QWEN3_4B = QWEN3_0_6B | {
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+}
 QWEN3_30B_A3B = MISTRAL_7B | {  # with 8 of its 48 layers
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -70,6 +77,7 @@ QWEN3_5_4B = {
     "vocab_size": 248320,
     "tie_word_embeddings": True,
 }
+QWEN3_5_9B = QWEN3_5_4B | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA4_E2B = {
     "model_type": "gemma4_text",
@@ -173,5 +181,6 @@ def write_chats(path: Path, count: int = 200) -> Path:
 
 
 if __name__ == "__main__":
-    written = write_random_model(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    tokenizer_folder = find_model(sys.argv[3]).folder if sys.argv[3] else None
+    written = write_random_model(Path(sys.argv[1]), json.loads(sys.argv[2]), tokenizer_folder)
     print(f"Wrote {written}")

@@ -1,6 +1,10 @@
 """`fit` trains a model, and `load` opens one. docs/python.md explains both."""
 
+import sys
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":  # first, as the imports below need Unix
+    sys.exit("lean-finetune does not run on Windows itself. Install it in WSL2, which can use the GPU too.")
 
 from finetune.clashes import import_model
 from finetune.errors import UserError

@@ -11,7 +11,7 @@ from torch import Tensor
 from model.table import PatchedTable, Table, logits_of
 
 # Logits held at once. A GPU needs large products to be busy; a CPU gains from staying near its cache.
-CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**23}
+CHUNK_LOGITS = {"cuda": 2**26, "mps": 2**25, "cpu": 2**23}
 
 Score = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 

@@ -1,6 +1,9 @@
 """Hands each part of a run the few settings that it needs. An optional part is imported only if it is on."""
 
+import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +16,7 @@ from finetune.language.inputs import open_inputs
 from finetune.language.task import LanguageTask
 from finetune.mixed_precision import prepare_mixed_precision
 from finetune.optim.optimizer import Optimizer, update_rule
+from finetune.ranks import apple_gpu
 from finetune.ranks.distributed import together
 from finetune.ranks.mesh import Parallel
 from finetune.run.checkpointer import SaveRules
@@ -26,8 +30,12 @@ if TYPE_CHECKING:
     from finetune.run.mirror import Mirror
     from finetune.run.resume import Earlier
 
+logger = logging.getLogger(__name__)
 
-def open_task(args: TrainArgs, hub_commit: str | None, date: str, earlier: "Earlier | None") -> Task:
+
+def open_task(
+    args: TrainArgs, hub_commit: str | None, date: str, earlier: "Earlier | None", exit_stack: ExitStack
+) -> Task:
     """Whatever can be refused is refused before any weights are fetched."""
     parallel = Parallel(args.parallel)
     with together():
@@ -39,11 +47,20 @@ def open_task(args: TrainArgs, hub_commit: str | None, date: str, earlier: "Earl
         return DiffusionTask(args, hub_commit, parallel)
     with together():
         inputs = open_inputs(args, hub_commit, date, earlier.base_fingerprint if earlier else "")
+    open_language_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
     if args.preference.loss:
         from finetune.preference.task import PreferenceTask
 
-        return PreferenceTask(args, inputs, parallel, earlier.step_from if earlier else None)
-    return LanguageTask(args, inputs, parallel)
+        checkpoint = earlier.step_from if earlier else None
+        open_language_task = partial(PreferenceTask, args, inputs, parallel, checkpoint)
+    if apple_gpu.is_present():
+        need = apple_gpu.why_unused(args, inputs.model_source.args)
+        if not need:
+            from finetune.language.apple_check import open_on_apple_gpu
+
+            return open_on_apple_gpu(open_language_task, exit_stack)
+        logger.info(f"Using the CPU, as Apple's GPU is not supported with {need}")
+    return open_language_task()
 
 
 def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Optimizer:

@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from model.cards import widest_float
+
 # Takes queries, keys and values as (1, heads, tokens, head_dim), and returns the queries' shape.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -57,11 +59,10 @@ def layout_of(
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy from pageable memory would make the host wait for the GPU."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    if device.type == "cuda":  # a copy from pageable memory would make the host wait for the GPU
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device, widest_float(device) if tensor.dtype == torch.float64 else tensor.dtype)
 
 
 def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

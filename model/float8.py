@@ -5,17 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from model.cards import nvidia_capability
+
 FLOAT8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FLOAT8).max
 
 
 def has_float8_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Ada, Hopper and newer. With a scale for each row, the kernel gives only bf16."""
-    return (
-        dtype == torch.bfloat16
-        and device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (8, 9)
-    )
+    return dtype == torch.bfloat16 and nvidia_capability(device) >= (8, 9)
 
 
 def has_float8_shape(weight: Tensor) -> bool:

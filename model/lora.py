@@ -51,9 +51,10 @@ class TrainedRows(nn.Module):
         self._index: Tensor | None = None
 
     def forward(self) -> PatchedTable:
-        if self._index is None:  # the device is not known until the weights are loaded
-            self._index = torch.tensor(self.token_ids, device=self.trained_rows.device)
-        return PatchedTable(self.base(), self._index, self.trained_rows)
+        rows = self.trained_rows
+        if self._index is None or self._index.device != rows.device:  # unknown until the weights are loaded
+            self._index = torch.tensor(self.token_ids, device=rows.device)
+        return PatchedTable(self.base(), self._index, rows)
 
 
 def plain_name(name: str) -> str:

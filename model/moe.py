@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.args import MoeArgs
+from model.cards import nvidia_capability
 
 
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-    """The kernel takes bf16 rows that are aligned to 16 bytes."""
-    return device.type == "cuda" and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
+    """It takes bf16 rows aligned to 16 bytes. On other cards PyTorch loops, and waits for the host."""
+    has_card = nvidia_capability(device)[0] in (9, 10)
+    return has_card and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
 
 
 def grouped_product(x: Tensor, weight: Tensor, group_ends: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What only a GPU runs, against the plain path. Run these first on new hardware: `make test-gpu`."""
+"""What only a GPU runs, against the plain path: `make test-gpu`."""
 
 import gc
 import json
@@ -21,12 +21,14 @@ from finetune.data.args import DataArgs
 from finetune.language.passes import Passes
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.optim.optimizer import Optimizer
+from finetune.ranks import apple_gpu
 from finetune.ranks.peak_flops import peak_flops
 from finetune.wrapped_model import load_model
 from model.attention import lay_out, one_document
 from model.kernels.cudnn_attention import has_cudnn_kernel, long_document
 from model.kernels.flex_attention import lay_out_tuned
 from tests.build.test_speedups import loss_and_gradients
+from tests.language.test_path_check import halve_the_gradient_of_a
 from tests.model.test_attention import dense_mask, random_forest, written_out
 from tests.model.test_quantised import relative_error
 from tests.preference.common import pair_args
@@ -38,6 +40,7 @@ from tests.test_utils import (
     write_chats,
     write_native_model,
 )
+from tests.tiny_models import family_folder
 
 pytestmark = pytest.mark.gpu
 
@@ -172,7 +175,9 @@ def assert_same_up_to_rounding(run, other):
 def fallbacks(caplog):
     """The warnings that a faster way was given up. Advice on so short a run is beside the point."""
     warnings = [log.message for log in caplog.records if log.levelno >= logging.WARNING]
-    return [warning for warning in warnings if re.search("plain path|CUDA graph|cuda_graphs", warning)]
+    return [
+        warning for warning in warnings if re.search("tuned path|plain path|CUDA graph|cuda_graphs", warning)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +232,36 @@ def test_a_run_goes_on_without_a_bad_recording(tmp_path, caplog, monkeypatch, fa
     monkeypatch.setattr(Passes, "loss_on_device", loss)
     assert_same_up_to_rounding(run_training(varied_run(tmp_path / "faulty")), ordinary)
     (warning,) = fallbacks(caplog)
-    assert ("recording failed" if fault == "waits for the device" else "a replay differs") in warning
+    assert ("could not be recorded" if fault == "waits for the device" else "not replayed") in warning
+    assert "Going on without CUDA graphs" in warning
+
+
+def test_a_faulty_kernel_is_caught_and_the_run_goes_on_without_it(tmp_path, caplog, monkeypatch):
+    plain = run_training(varied_run(tmp_path / "plain", compile=False))
+    halve_the_gradient_of_a(monkeypatch)
+    assert_same_up_to_rounding(run_training(varied_run(tmp_path / "faulty")), plain)
+    (warning,) = fallbacks(caplog)
+    assert "lora_A is 50." in warning.replace("49.", "50.") and "without fused LoRA" in warning
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text", "gemma4"])
+def test_the_check_of_apples_gpu_works_across_two_devices(tmp_path, caplog, monkeypatch, family):
+    caplog.set_level(logging.INFO, "finetune")
+    monkeypatch.setattr(apple_gpu, "is_present", lambda: True)
+    monkeypatch.setattr(apple_gpu, "DEVICE", torch.device("cuda", 0))
+    settings = {"param_dtype": "auto", "lora.train_tokens": [2, 5] if family == "qwen3" else []}
+    run_training(tiny_args(tmp_path, settings, model_id_or_path=family_folder(family)))
+    assert "Apple's GPU agrees with the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss", "qwen3_5_moe_text", "phi3"])
+def test_other_families_pass_the_check(tmp_path, caplog, family):
+    caplog.set_level(logging.INFO, "finetune")
+    settings = TUNED | {"lora.rank": 8, "checkpoint": True, "no_eval": True, "seq_len": 256}
+    run_training(tiny_args(tmp_path, settings, model_id_or_path=family_folder(family)))
+    assert not fallbacks(caplog)
+    print(*(line for line in caplog.messages if "agrees" in line))
+    assert "The tuned path agrees" in caplog.text
 
 
 def test_a_resumed_run_is_equal_up_to_rounding(tmp_path):
@@ -293,7 +327,7 @@ def test_diffusion_trains_without_cudnn_and_logs_its_share_of_the_peak(tmp_path)
 def test_heads_too_small_for_the_kernel_take_the_plain_path(tmp_path, caplog):
     run = run_training(varied_run(tmp_path, {"head_dim": 8}))
     (warning,) = fallbacks(caplog)
-    assert "Taking the plain path" in warning and read_metrics(run, "loss")[-1] < read_metrics(run, "loss")[0]
+    assert "by the plain path" in warning and read_metrics(run, "loss")[-1] < read_metrics(run, "loss")[0]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from finetune.args import LoraArgs
 from finetune.data.order import Packer
 from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
-from finetune.language.task import LanguageTask
+from finetune.language.passes import Passes
 from finetune.monitoring.monitor import Monitor
 from finetune.shards import gather
 from finetune.wrapped_model import load_model
@@ -133,13 +133,13 @@ def test_every_rank_holds_its_share_of_the_right_model(tmp_path):
 
 
 def poison_gradient(monkeypatch, bad_steps):
-    plain_loss, steps = LanguageTask.loss, []
+    plain_loss, steps = Passes.loss, []
 
     def loss(task, batch):
         steps.append(task)
         return plain_loss(task, batch) * (torch.inf if len(steps) in bad_steps else 1)
 
-    monkeypatch.setattr(LanguageTask, "loss", loss)
+    monkeypatch.setattr(Passes, "loss", loss)
     return steps
 
 

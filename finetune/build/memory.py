@@ -39,6 +39,7 @@ class MemoryModel:
     compiled: bool
     degrees: Degrees = Degrees()
     replayed: bool = False  # as CUDA graphs
+    may_fuse: bool = True
 
     @property
     def tokens(self) -> int:
@@ -55,7 +56,7 @@ class MemoryModel:
 
     @cached_property
     def fused(self) -> bool:
-        is_tuned = self.compiled and self.device_type == "cuda"
+        is_tuned = self.compiled and self.may_fuse and self.device_type == "cuda"
         return is_tuned and can_fuse(self.args.lora, self.model, self.degrees.tp)
 
     @property
@@ -116,6 +117,8 @@ class MemoryModel:
             everything += hidden + queries + shape.more_uncompiled + (0 if lora.enable else 2 * model.dim)
             if self.device_type == "cpu" and self.dtype != torch.float32:  # its norms work on fp32 copies
                 everything += (2 * model.dim + head_norms) * (1 if lora.enable else 2)
+            if self.device_type == "mps":  # its attention keeps the scores, in fp32
+                everything += shape.n_heads * self.args.seq_len * 4 / self.dtype.itemsize
         if lora.dropout:  # each adapter keeps its own dropped input, and a mask
             everything += 1.5 * (5 * model.dim + queries + hidden) - (2 * model.dim + hidden)
         widths = {

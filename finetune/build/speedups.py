@@ -31,7 +31,9 @@ PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
 
 def _policy(keep: Keep, lora_rank: int, _: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = op.__name__.partition(".")[0]
-    is_dear = name in MIXING_OPS or name.startswith("_scaled_dot_product")
+    if name == "topk":  # the choice of experts. Made again, it could break a tie the other way
+        return CheckpointPolicy.MUST_SAVE
+    is_dear = keep < Keep.INPUT and (name in MIXING_OPS or name.startswith("_scaled_dot_product"))
     if keep == Keep.PRODUCTS and name in PRODUCT_OPS:
         # An adapter's B widens a few columns: as large to keep as the base product, and nearly free to redo.
         left = args[1] if name == "addmm" else args[0]
@@ -74,6 +76,7 @@ def speed_up(
     compile: bool = False,
     whole_graph: bool = False,
     flat_tokens: bool = False,
+    has_experts: bool = False,
 ) -> None:
     """Blocks that take `flat_tokens` are compiled once for all lengths, and others for each size.
 
@@ -94,12 +97,15 @@ def speed_up(
         keep: {"context_fn": partial(create_selective_checkpoint_contexts, partial(_policy, keep, lora_rank))}
         for keep in (Keep.PRODUCTS, Keep.ATTENTION)
     }
+    if has_experts:
+        only_routing = partial(create_selective_checkpoint_contexts, partial(_policy, Keep.INPUT, lora_rank))
+        selective[Keep.INPUT] = selective[Keep.INPUT_ON_HOST] = {"context_fn": only_routing}
     for block, keep in zip(blocks, plan.keeps, strict=True):
         random_state = _random_state_option(block)
         options = random_state | selective.get(keep, {})
         if plan.tile:  # compiled in halves, so that the compiler cannot overlap the tiles
             block.mix = compiled(block.mix)
-            block.feed = partial(_in_tiles, compiled(block.feed), plan.tile, random_state)
+            block.feed = partial(_in_tiles, compiled(block.feed), plan.tile, options)
             block.forward = partial(_recomputing, block.forward, options)
         elif keep == Keep.EVERYTHING:
             block.forward = compiled(block.forward)
@@ -131,6 +137,10 @@ def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
     _offload(blocks, plan, device)
 
 
+def fuses(lora: LoraArgs, model: ModelArgs, device: torch.device, tp_degree: int) -> bool:
+    return has_flex_attention(device) and can_fuse(lora, model, tp_degree)
+
+
 def speed_up_transformer(
     model: Transformer,
     plan: MemoryPlan,
@@ -139,14 +149,16 @@ def speed_up_transformer(
     device: torch.device,
     dtype: torch.dtype,
     tp_degree: int,
+    may_fuse: bool = True,
 ) -> None:
     blocks = list(model.layers)
-    if compile and has_flex_attention(device) and can_fuse(lora, model.args, tp_degree):
+    if compile and may_fuse and fuses(lora, model.args, device, tp_degree):
         fuse(blocks, plan, device)
         return
     rank = lora.rank if lora.enable else 0
     whole_graph = compile and _is_whole_graph(split_shape(model.args, tp_degree), rank, device, dtype)
-    speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True)
+    has_experts = model.args.moe is not None
+    speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True, has_experts=has_experts)
 
 
 def _is_whole_graph(args: ModelArgs, rank: int, device: torch.device, dtype: torch.dtype) -> bool:

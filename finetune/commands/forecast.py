@@ -56,7 +56,7 @@ def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: 
     if gpu_gib:
         where = f"On a GPU of {gpu_gib:g} GiB"
     else:
-        device = "GPU" if memory.device_type == "cuda" else "CPU"
+        device = "CPU" if memory.device_type == "cpu" else "GPU"
         where = f"On this machine's {device} (`--gpu_gib 24` asks about a card)"
     _, explanation = memory.choose(available)
     return f"{where}, in {str(memory.dtype).removeprefix('torch.')}:\n{explanation}"

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class FallbackEngine:
-    replayer = None
+    recordings = 0
 
     def __init__(self, args: TrainArgs, base: WeightReader, parallel: Parallel, dtype: torch.dtype) -> None:
         self.capacity = args.batch_size * args.seq_len
@@ -67,8 +67,13 @@ class FallbackEngine:
     def cut(self, batches: list[Batch]) -> list[Batch]:
         return cut(batches, self.capacity, self.passes.packed_width)
 
-    def warm_up(self, longest_sample: int, has_eval: bool) -> None:
+    def warm_up(self, *_: object) -> None:
         """Nothing is compiled."""
 
     def loss(self, batch: Batch) -> Tensor:
         return self.passes.loss(batch)
+
+    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        loss = self.passes.loss(batch)
+        (loss * factor).backward()
+        return loss.detach()

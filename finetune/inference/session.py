@@ -50,7 +50,8 @@ class Session:
             _require_whole_pipelines(pp_degree)
             saved = open_saved(path, base, settings) if isinstance(path, str) else path
             self.saved = saved
-            self.dtype = resolve_dtype(saved.settings.param_dtype, get_device())
+            self.args = (saved.whole or saved.base).args
+            self.dtype = resolve_dtype(saved.settings.param_dtype, get_device(), self.args.fits_float16)
             self.base_dtype = "" if getattr(torch, base_dtype, None) == self.dtype else base_dtype
             if self.base_dtype and saved.adapter:
                 saved.whole = None  # training quantised the base, and not the merged copy in the checkpoint
@@ -59,7 +60,6 @@ class Session:
             uses_base = compare or not saved.whole or needs_reference(saved.settings.preference)
             require(uses_base or not base, "--base", "has no use here without --compare")
 
-            self.args = (saved.whole or saved.base).args
             if self.args.is_fallback:
                 from finetune.fallback.settings import CANNOT
 

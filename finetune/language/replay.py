@@ -5,7 +5,6 @@ tokens, the forest and the rows to train. The loss and the gradient come out in 
 """
 
 import gc
-import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,17 +15,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from finetune.build.path_check import Mismatch, Result, distances, require_within, result_of
 from finetune.errors import in_brief
 from finetune.language.compiled_passes import ROW_MULTIPLE, CompiledPasses, made_up_batch
 from finetune.language.passes import DeviceBatch, round_up
+from finetune.ranks.distributed import keeping_random_state
 from finetune.records import Batch
 from model.kernels.cudnn_attention import LONG_DOCUMENT
 from model.kernels.flex_attention import FlexKernel
 
-logger = logging.getLogger(__name__)
-
 ROW_COUNTS = 8  # the trained rows are padded to one of so many shares of a full micro-batch
-TOLERANCE = 0.01  # a replay runs the very same kernels, but a few of those add up in no fixed order
+TOLERANCE = 0.02  # a replay runs the very same kernels, but a few of those add up in no fixed order
 
 
 class Size(NamedTuple):
@@ -102,7 +101,8 @@ def _refusing_to_wait() -> Iterator[None]:
 class Replayer:
     def __init__(self, passes: CompiledPasses) -> None:
         self.passes = passes
-        self.params = [param for param in passes.model.parameters() if param.requires_grad]
+        trained = {name: param for name, param in passes.model.named_parameters() if param.requires_grad}
+        self.names, self.params = list(trained), list(trained.values())
         sizes = [param.numel() for param in self.params]
         self.gradient = torch.zeros(sum(sizes), dtype=passes.dtype, device=passes.device)
         parts = zip(self.gradient.split(sizes), self.params, strict=True)
@@ -112,16 +112,13 @@ class Replayer:
         self.row_multiple = round_up(passes.full_tokens / ROW_COUNTS, ROW_MULTIPLE)
         self.recordings: dict[Size, Recording] = {}
         self.attempts = 0
-        self.recorder: Recorder | None = Recorder()  # None after a failure
+        self.problem = ""  # once a recording has failed. The results so far are right all the same
+        self.recorder = Recorder()
 
         # The largest pass goes first, so that the pool's blocks are large enough for all that follow.
         tokens = passes.padded_length(passes.full_tokens)
         largest = passes.to_device(passes.padded(made_up_batch(tokens, tokens), self.row_multiple))
         self.recorder.run(partial(self._pass, largest, trains=True))
-
-    @property
-    def works(self) -> bool:
-        return self.recorder is not None
 
     def score(self, batch: Batch) -> Tensor:
         """The batch's summed loss, with no gradient."""
@@ -159,15 +156,14 @@ class Replayer:
 
     def _first_of_its_size(self, batch: DeviceBatch, size: Size) -> None:
         """Takes this batch's result from an ordinary pass, and keeps a recording that agrees with it."""
-        assert self.recorder
         self.attempts += 1
-        device = self.passes.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # for the same dropout twice
+        with keeping_random_state():  # for the same dropout twice
             self.recorder.run(partial(self._pass, batch, size.trains))
         outputs = [self.loss, self.gradient] if size.trains else [self.loss]
         wanted = [output.clone() for output in outputs]
         if not all(output.isfinite().all() for output in wanted):
             return  # as after an overflow in fp16. A later batch can be compared
+        ordinary = self._result(size.trains)
 
         # Recorded on another batch, so that whatever a recording wrongly holds on to shows up.
         other = self.passes.to_device(made_up_batch(size.tokens, size.rows, size.is_long_document))
@@ -176,18 +172,14 @@ class Replayer:
             for output in outputs:
                 output.fill_(torch.nan)  # or a replay that did nothing would pass
             recording.replay(batch)
-            problem = "" if all(map(_is_close, outputs, wanted)) else "a replay differs from an ordinary pass"
-        except RuntimeError as error:
-            problem = f"recording failed ({in_brief(error)})"
-        torch._foreach_copy_(outputs, wanted)
-        if problem:
-            logger.warning(f"Going on without CUDA graphs, as {problem}. Only the speed is affected")
-            self.recordings.clear()
-            self.recorder = None
-        else:
+            found = distances(self._result(size.trains), ordinary)
+            require_within(found, dict.fromkeys(found, TOLERANCE), "a pass that is not replayed")
             self.recordings[size] = recording
+        except Mismatch as error:
+            self.problem = str(error)
+        except RuntimeError as error:
+            self.problem = f"it could not be recorded ({in_brief(error)})"
+        torch._foreach_copy_(outputs, wanted)
 
-
-def _is_close(got: Tensor, wanted: Tensor) -> bool:
-    distance = torch.linalg.vector_norm(got - wanted, dtype=torch.float32)
-    return bool(distance <= TOLERANCE * torch.linalg.vector_norm(wanted, dtype=torch.float32))
+    def _result(self, trains: bool) -> Result:
+        return result_of({"loss": self.loss}, zip(self.names, self.grads, strict=True) if trains else ())

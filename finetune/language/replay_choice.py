@@ -52,8 +52,7 @@ def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device,
         return "the tiles draw their dropout masks again from a random state on the host"
     if model.moe:
         widths = (model.dim, model.moe.hidden_dim, lora.rank if lora.enable else 0)
-        is_hopper_or_newer = is_absent or torch.cuda.get_device_capability(device)[0] in (9, 10)
-        if not (is_hopper_or_newer and has_grouped_kernel(device, memory.dtype, *widths)):
+        if not (is_absent or has_grouped_kernel(device, memory.dtype, *widths)):
             return "the host reads the experts' routing, unless on Hopper in bf16 with a rank divisible by 8"
     return ""
 

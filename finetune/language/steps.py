@@ -35,6 +35,12 @@ class Steps:
     def for_evaluation(self) -> Iterator[Step]:
         return self.of(self.eval_packer())
 
+    def first_batches(self) -> Iterator[Batch]:
+        """Without end, a pack at a time, and the same on every rank."""
+        packer = Packer(self.datasets.train, self.args.seq_len, self.args.seed)
+        for step in steps_of(packer, self.args, packs_per_step=1):
+            yield from step.batches
+
     def training_packer(self, start: Position | None) -> Packer:
         return Packer(self.datasets.train, self.args.seq_len, self.args.seed, self.args.epochs, start)
 

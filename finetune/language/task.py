@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
@@ -14,6 +13,7 @@ from finetune.data.run_length import length_warnings
 from finetune.language.engine import Engine
 from finetune.language.fingerprints import fingerprints_of, require_same_on_all_ranks
 from finetune.language.inputs import Inputs
+from finetune.language.passes import Passes
 from finetune.language.steps import Steps
 from finetune.language.weights import write_weights
 from finetune.ranks.distributed import get_device, get_rank, together
@@ -45,7 +45,7 @@ class LanguageTask:
         with together():
             self.steps = Steps(args, inputs.datasets, inputs.model_source.args, parallel)
             self.plan = self.steps.plan
-            self.dtype = resolve_dtype(args.param_dtype, self.device)
+            self.dtype = resolve_dtype(args.param_dtype, self.device, inputs.model_source.args.fits_float16)
             can_compile = self.backend == "own" and resolve_compile(args.compile, self.device, self.dtype)
             self.base_weights = inputs.model_source.open_weights()
             self._describe()
@@ -72,11 +72,6 @@ class LanguageTask:
         logger.info(inputs.datasets.summary())
         for notice in [*inputs.notices, *length_warnings(self.args, inputs.datasets.train, self.plan)]:
             logger.warning(notice)
-        if self.dtype == torch.float16 and not inputs.model_source.args.fits_float16:
-            logger.warning(
-                "This family's activations can overflow float16, which stops the run. "
-                "Set `param_dtype` to bfloat16, or to float32 on a card that lacks it"
-            )
         packs, ranks = self.plan.packs_per_step, self.parallel.data_ranks
         if packs % ranks:
             logger.warning(f"A step's {packs} pack(s) do not divide among {ranks} ranks, so some will wait")
@@ -95,22 +90,21 @@ class LanguageTask:
         return self.steps.seek(steps_done, saved, same_data)
 
     def warm_up(self) -> None:
-        self.engine.warm_up(self.longest_sample, self.has_eval)
+        self.engine.warm_up(self.steps.first_batches(), self.longest_sample, self.has_eval, self.trial_loss)
+
+    def trial_loss(self, passes: Passes, batch: Batch) -> Tensor:
+        """By which a path is checked before the first step."""
+        return passes.loss(batch)
 
     @property
     def recordings(self) -> int:
-        return self.engine.replayer.attempts if self.engine.replayer else 0
+        return self.engine.recordings
 
     def loss(self, batch: Batch) -> Tensor:
         return self.engine.loss(batch)
 
     def backward(self, batch: Batch, factor: Tensor) -> Tensor:
-        replayer = self.engine.replayer
-        if replayer and replayer.works:
-            return replayer.backward(batch, factor)
-        loss = self.loss(batch)
-        (loss * factor).backward()
-        return loss.detach()
+        return self.engine.backward(batch, factor)
 
     def fingerprints(self) -> dict[str, str]:
         return fingerprints_of(self.base_weights, self.inputs.datasets.fingerprint)

@@ -30,7 +30,7 @@ class Readback:
     def __init__(self, scalars: dict[str, Tensor]) -> None:
         on_device = torch.stack([scalar.detach().float() for scalar in scalars.values()])
         self._names = list(scalars)
-        self._values = on_device.to("cpu", non_blocking=True)
+        self._values = on_device.to("cpu", non_blocking=on_device.is_cuda)  # `Moment` waits for no other
         # `.item()` would wait for all the work queued since; this waits only for the copy.
         self.moment = Moment(on_device.device)
 

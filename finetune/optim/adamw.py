@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.args import OptimArgs
+from finetune.shards import local_part
 
 
 def import_package() -> None:
@@ -21,10 +22,21 @@ def build(groups: list[dict[str, Any]], optim: OptimArgs, is_lora: bool) -> torc
 
 
 def step(inner: Any, divisor: Tensor, is_bad: Tensor) -> None:
+    if divisor.is_mps:  # where some releases of the fused kernel silently ignore the attributes below
+        return step_from_the_host(inner, divisor, is_bad)
     # The fused kernel reads these two attributes, as it does under torch.amp.GradScaler:
     # it divides the gradients by the first, and does nothing if the second is set.
     inner.grad_scale = divisor
     inner.found_inf = is_bad.float()
+    inner.step()
+
+
+def step_from_the_host(inner: torch.optim.Optimizer, divisor: Tensor, is_bad: Tensor) -> None:
+    """For any optimizer. The host waits for the device, to learn whether to step."""
+    if is_bad:
+        return
+    params = [param for group in inner.param_groups for param in group["params"]]
+    torch._foreach_div_([local_part(param.grad) for param in params if param.grad is not None], divisor)
     inner.step()
 
 

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from finetune.args import OptimArgs
 from finetune.errors import import_extra
 from finetune.mixed_precision import master_of
-from finetune.shards import local_part
+from finetune.optim.adamw import step_from_the_host
 
 
 def import_package() -> Any:
@@ -32,12 +32,7 @@ def build(groups: list[dict[str, Any]], optim: OptimArgs, is_lora: bool) -> torc
     return inner
 
 
-def step(inner: torch.optim.Optimizer, divisor: Tensor, is_bad: Tensor) -> None:
-    if is_bad:  # the package counts its steps on the host, which must wait for the answer
-        return
-    params = [param for group in inner.param_groups for param in group["params"]]
-    torch._foreach_div_([local_part(param.grad) for param in params if param.grad is not None], divisor)
-    inner.step()
+step = step_from_the_host  # the package counts its steps there
 
 
 def average(y: Tensor, z: Tensor, first_beta: float) -> Tensor:

@@ -12,6 +12,7 @@ from finetune.language.passes import Passes
 from finetune.loss import Score, back_to_hidden, chunks_of, score_function
 from finetune.records import Batch, Pairs
 from model.attention import to_device
+from model.cards import widest_float
 from model.table import PatchedTable, Table, logits_of
 
 if TYPE_CHECKING:
@@ -101,6 +102,6 @@ def sum_answers(of_rows: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     pairs = batch.pairs or NO_PAIRS
     arrays = (pairs.entries, pairs.sides, batch.counts)
     entries, sides, counts = (to_device(array, of_rows.device) for array in arrays)
-    of_rows = of_rows.double()
+    of_rows = of_rows.to(widest_float(of_rows.device))
     answers = of_rows.new_zeros(2 * len(pairs.ids)).index_add(0, sides, of_rows[entries])
     return answers.view(-1, 2), -(of_rows * counts).sum()

@@ -12,6 +12,7 @@ from torch import Tensor
 from finetune.args import TrainArgs
 from finetune.build.fingerprint import BASE
 from finetune.language.inputs import Inputs
+from finetune.language.passes import Passes
 from finetune.language.task import LanguageTask
 from finetune.preference.log_probs import NO_PAIRS, row_log_probs, sum_answers
 from finetune.preference.objective import needs_reference, summed_metrics
@@ -56,9 +57,14 @@ class PreferenceTask(LanguageTask):
         return position
 
     def warm_up(self) -> None:
-        self.engine.warm_up(self.longest_sample, self.has_eval or bool(self.reference_pass))
+        scores = self.has_eval or bool(self.reference_pass)
+        self.engine.warm_up(self.steps.first_batches(), self.longest_sample, scores, self.trial_loss)
         if self.reference_pass:
             self.reference_pass.run()
+
+    def trial_loss(self, passes: Passes, batch: Batch) -> Tensor:
+        """It takes the kernels of a pair's loss, which is a difference of like terms and so too noisy."""
+        return -(row_log_probs(passes, batch) * to_device(batch.counts, passes.device)).sum()
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
         for step in super().train_steps(start):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from model.cards import shared_memory
+
 FP32_FLEX_SHARED_BYTES = 2**17  # sm_86 and sm_89 have 100 KiB
 
 
@@ -18,7 +20,6 @@ def unmet_need(device: torch.device, attention_dtype: torch.dtype | None) -> str
         return "needs a C compiler: install gcc, or name one in CC"
     if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file():
         return "needs Python's C headers, which Debian and Ubuntu have in python3-dev"
-    shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-    if attention_dtype == torch.float32 and shared_bytes < FP32_FLEX_SHARED_BYTES:
+    if attention_dtype == torch.float32 and shared_memory(device) < FP32_FLEX_SHARED_BYTES:
         return "needs more shared memory for attention in float32 than this card has: use bfloat16"
     return ""

@@ -16,6 +16,8 @@ def memory_in_use(device: torch.device) -> tuple[int, int]:
     """Bytes now and at the peak: of tensors on a GPU, of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # it keeps no peak, but its driver holds on to what was needed
+        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
     return process_memory()
 
 
@@ -25,6 +27,8 @@ def memory_available(device: torch.device) -> float:
         free, total = torch.cuda.mem_get_info(device)
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return min(free + reusable, total * torch.cuda.get_per_process_memory_fraction(device))
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return HOST_SHARE * total_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

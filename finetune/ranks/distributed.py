@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from finetune.ranks.unusable_gpu import can_use_gpu, warn_of_unusable_gpu
 Value = TypeVar("Value")
 
 _is_alone = False
+_chosen_device: torch.device | None = None
 
 
 def join_ranks() -> None:
@@ -53,10 +54,28 @@ def alone() -> Iterator[None]:
         _is_alone = False
 
 
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """In the body, `get_device` gives this one."""
+    global _chosen_device
+    _chosen_device = device
+    try:
+        yield
+    finally:
+        _chosen_device = None
+
+
 def get_device() -> torch.device:
+    if _chosen_device:
+        return _chosen_device
     if can_use_gpu() and not (dist.is_initialized() and dist.get_backend() == "gloo"):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def keeping_random_state() -> AbstractContextManager[None]:
+    device = get_device()
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def from_all_ranks(value: Value) -> list[Value]:

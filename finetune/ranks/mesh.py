@@ -37,6 +37,11 @@ class Parallel:
         self.is_local_sgd = bool(args.local_sgd_steps)
         self.period = args.local_sgd_steps or 1  # the replicas are alike after every so many steps
 
+    @property
+    def splits_a_pass(self) -> bool:
+        """Whether ranks wait for each other in the middle of a forward or backward pass."""
+        return self.degrees.weight_shards * self.degrees.tp > 1
+
     def shard(self, model: nn.Module, blocks: Iterable[nn.Module], kept_whole: set[nn.Parameter]) -> None:
         if "fsdp" in self.axes:
             from finetune.ranks.fsdp import shard_weights

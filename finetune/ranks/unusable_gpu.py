@@ -38,7 +38,7 @@ def _has_kernels_for(card: int) -> bool:
 
 @cache
 def warn_of_unusable_gpu() -> None:
-    if _cards_are_hidden() or not _has_nvidia_card():
+    if cards_are_hidden() or not _has_nvidia_card():
         return
     with warnings.catch_warnings(record=True) as remarks:  # or every rank would repeat the cause
         if not can_use_gpu():
@@ -50,7 +50,7 @@ def warn_of_unusable_gpu() -> None:
         warnings.showwarning(remark.message, remark.category, remark.filename, remark.lineno)
 
 
-def _cards_are_hidden() -> bool:
+def cards_are_hidden() -> bool:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible is not None and visible.strip() in ("", "-1")
 

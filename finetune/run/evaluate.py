@@ -3,12 +3,13 @@
 import torch
 
 from finetune.task import Task
+from model.cards import widest_float
 
 
 @torch.no_grad()
 def evaluate(task: Task) -> dict[str, float]:
     """The mean of each metric over all the eval data, on every rank."""
-    sums = torch.zeros(len(task.metrics), dtype=torch.float64, device=task.device)
+    sums = torch.zeros(len(task.metrics), dtype=widest_float(task.device), device=task.device)
     count = 0
     task.model.eval()
     for step in task.eval_steps():

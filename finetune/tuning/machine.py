@@ -13,6 +13,7 @@ from finetune.data.order import Packer
 from finetune.data.source import Source
 from finetune.language.flops import batch_flops
 from finetune.language.replay_choice import replays
+from finetune.ranks import apple_gpu
 from finetune.ranks.degrees import Degrees
 from finetune.ranks.device_memory import memory_available
 from finetune.ranks.distributed import get_device
@@ -22,7 +23,7 @@ from model.args import ModelArgs
 
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 ABSENT_CARD_FLOPS = 165e12  # an RTX 4090's, for a card that is not here to be timed
-BUSY_SHARE = {"cpu": 0.7, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
+BUSY_SHARE = {"cpu": 0.7, "mps": 0.5, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
 CPU_GAIN_IN_16_BITS = 3
 CPU_PASS_TOKENS = 150  # a pass's fixed cost is that of so many tokens in fp32. It rules small steps
 COMPILING_SECONDS = 60
@@ -39,8 +40,9 @@ def memory_on(
         compiled = args.compile is not False
         available = max(gpu_gib * GIB - DRIVER_BYTES, 0)
     else:
-        device = get_device()
-        dtype = resolve_dtype(args.param_dtype, device)
+        is_on_apple_gpu = apple_gpu.is_present() and not apple_gpu.why_unused(args, model)
+        device = apple_gpu.DEVICE if is_on_apple_gpu else get_device()
+        dtype = resolve_dtype(args.param_dtype, device, model.fits_float16)
         compiled = resolve_compile(args.compile, device, dtype)
         available = memory_available(device)
     memory = MemoryModel(args, model, dtype, device.type, compiled, degrees)
@@ -67,7 +69,11 @@ def describe_time(
         flops = fixed + flops / gain
         rate = _rate_of_products(get_device(), torch.float32)
     else:
-        rate = ABSENT_CARD_FLOPS if gpu_gib else _rate_of_products(get_device(), memory.dtype)
+        rate = (
+            ABSENT_CARD_FLOPS
+            if gpu_gib
+            else _rate_of_products(torch.device(memory.device_type), memory.dtype)
+        )
     flops *= passes * plan.total_steps / len(steps)
     seconds = flops / (BUSY_SHARE[memory.device_type] * rate)
     if memory.compiled:
@@ -78,7 +84,7 @@ def describe_time(
 
 def _rate_of_products(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s, at the best of a few tries."""
-    side = 4096 if device.type == "cuda" else 512
+    side = 512 if device.type == "cpu" else 4096
     matrix = torch.ones(side, side, dtype=dtype, device=device)
     seconds = []
     for _ in range(10):

@@ -43,6 +43,8 @@ def describe(fields: dict[str, Any]) -> ModelArgs:
         max_positions=_max_positions(text),
         config_json=config_json,
         own_blocks=True,
+        # Gemma 2 and 3 overflow, and nothing in a config says which other models do.
+        fits_float16=False,
     )
 
 

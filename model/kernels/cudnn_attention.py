@@ -11,18 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from model.cards import nvidia_capability
+
 LONG_DOCUMENT = 8192  # tokens. Below this, the gain does not pay for a plan at each length
 OWN_MARK = 8 * 7919  # added to the stride of the batch axis, which has one entry and so is never stepped
 
 
 def has_cudnn_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.cuda.get_device_capability(device)[0] in (9, 10)
-        and torch.version.cuda is not None
-        and dtype != torch.float32
-        and head_dim in (64, 128)
-    )
+    return nvidia_capability(device)[0] in (9, 10) and dtype != torch.float32 and head_dim in (64, 128)
 
 
 def _token_major(x: Tensor, mark: int = 0) -> Tensor:

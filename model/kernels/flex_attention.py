@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from model.attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
+from model.cards import shared_memory
 from model.kernels.cudnn_attention import LONG_DOCUMENT, long_document
 
 FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
@@ -54,9 +55,7 @@ class FlexKernel:
             own = path[-length:]
             starts[own] = path[np.maximum(positions[own] - reach + 1, 0)]
             ends[path] = path[-1] + 1
-        self.shared_bytes = A100_SHARED_BYTES
-        if device.type == "cuda":
-            self.shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+        self.shared_bytes = shared_memory(device) if device.type == "cuda" else A100_SHARED_BYTES
         self.starts = to_device(starts, device)
         self.ends = to_device(ends, device)
         lists = _block_lists(starts, ends)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from model.attention import branches, to_device
+from model.cards import nvidia_capability
 from model.recurrent.chunks import Branch, Chunks, cut
 from model.recurrent.plain import Inputs, PlainRule
 
@@ -139,15 +140,14 @@ def _may_corrupt_memory(device: torch.device) -> bool:
     """fla only warns of this on Blackwell, and no process recovers from it. On Hopper it raises."""
     import triton
 
-    is_blackwell = torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] >= 10
-    return is_blackwell and TorchVersion(triton.__version__) < "3.7.1"
+    return nvidia_capability(device)[0] >= 10 and TorchVersion(triton.__version__) < "3.7.1"
 
 
 def _first_problem(like: Inputs) -> str:
     """Some pairs of card and Triton have miscomputed these kernels, so they must first match the twin."""
     if like.v.dtype == torch.float32:
         return "fla's kernels would round float32"
-    if like.v.is_cuda and _may_corrupt_memory(like.v.device):
+    if _may_corrupt_memory(like.v.device):
         return "On this card, fla's kernels need Triton 3.7.1 or newer"
     positions = np.concatenate([np.arange(start, stop) for start, stop in TRIAL_BRANCHES])
     device = like.v.device

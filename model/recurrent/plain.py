@@ -20,7 +20,7 @@ from model.recurrent.chunks import Branch, cut
 CHUNK = 64
 LEAST_LOG_DECAY = -30.0  # forgets as well as any less, whose denormal numbers would slow a CPU down
 # Heads take turns, so that the tokens of the chunks times the heads stay within this, if one key head does.
-HEAD_TOKENS = {"cpu": 2**12, "cuda": 2**17}
+HEAD_TOKENS = {"cpu": 2**12, "mps": 2**15, "cuda": 2**17}
 
 
 class Inputs(NamedTuple):

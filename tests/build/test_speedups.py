@@ -20,12 +20,13 @@ from finetune.args import LoraArgs
 from finetune.build.memory import GIB, MemoryModel
 from finetune.build.plan import Keep, MemoryPlan
 from finetune.errors import UserError
-from finetune.language.task import LanguageTask
+from finetune.language.passes import Passes
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.ranks.distributed import get_device
 from finetune.ranks.hardware import resolve_compile
 from finetune.wrapped_model import load_model
 from model.formats.native import args_from_params
+from model.formats.reader import read_args
 from model.kernels.flex_attention import lay_out_tuned
 from model.rope import rotation_at
 from tests.test_utils import (
@@ -68,6 +69,30 @@ def test_every_plan_gives_the_same_gradients(family, lora):
     torch.testing.assert_close(results(*[Keep.INPUT_ON_HOST] * 3), wanted)
     lora = LoraArgs(lora.enable, lora.rank)  # tiles draw their dropout masks in another order
     torch.testing.assert_close(results(*[Keep.INPUT_ON_HOST] * 3, tile=32), results(*[Keep.EVERYTHING] * 3))
+
+
+class BreakingTiesTheOtherWay(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op != torch.ops.aten.topk.default:
+            return op(*args, **kwargs or {})
+        values, chosen = op(args[0], args[1] + 1)
+        runner_up_for_last = [*range(args[1] - 1), args[1]]
+        return values[:, runner_up_for_last], chosen[:, runner_up_for_last]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe_text", "gemma4_moe", "gpt_oss"])
+def test_recomputing_keeps_the_forward_passs_routing(family):
+    def gradients(keep, tile=None):
+        model = load_model(folder, LoraArgs(enable=False), MemoryPlan((keep,) * layers, tile), torch.float32)
+        loss = model(TOKENS).square().mean()
+        with BreakingTiesTheOtherWay():
+            return torch.autograd.grad(loss, [param for param in model.parameters() if param.requires_grad])
+
+    folder = family_folder(family)
+    layers = read_args(folder).n_layers
+    wanted = gradients(Keep.EVERYTHING)
+    for plan in [*((keep,) for keep in list(Keep)[1:]), (Keep.INPUT, 32)]:
+        torch.testing.assert_close(gradients(*plan), wanted)
 
 
 @pytest.mark.parametrize("trains_head", [True, False])
@@ -185,7 +210,7 @@ def test_auto_tiles_and_offloads_only_as_much_as_is_needed():
 
 
 def test_running_out_of_memory_names_what_helps(tmp_path, monkeypatch):
-    monkeypatch.setattr(LanguageTask, "loss", lambda task, batch: torch.empty(2**50, device=task.device))
+    monkeypatch.setattr(Passes, "loss", lambda passes, batch: torch.empty(2**50, device=passes.device))
     with pytest.raises(UserError, match="`checkpoint: auto`.*`batch_size`.*`seq_len`.*`base_dtype"):
         run_training(tiny_args(tmp_path, batch_size=2, checkpoint=False))
 
@@ -246,8 +271,8 @@ def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeyp
     monkeypatch.setattr("finetune.language.task.resolve_compile", lambda setting, *_: setting is not False)
     fallen_back = run_training(tiny_args(tmp_path / "auto", compile="auto", checkpoint=True))
     assert_same_run(fallen_back, run_training(tiny_args(tmp_path / "plain")))
-    assert "Taking the plain path" in caplog.text and "out of resource" in caplog.text
-    with pytest.raises(UserError, match="`compile` failed .*out of resource.*Set it to false"):
+    assert "Going on by the plain path" in caplog.text and "out of resource" in caplog.text
+    with pytest.raises(UserError, match="The tuned path failed: .*out of resource.*Set `compile: false`"):
         run_training(tiny_args(tmp_path / "true", compile=True))
 
 

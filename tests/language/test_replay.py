@@ -9,6 +9,7 @@ import torch
 from finetune.build.memory import GIB, MemoryModel
 from finetune.language.replay import Recording
 from finetune.language.replay_choice import replays
+from finetune.language.task import LanguageTask
 from finetune.ranks.degrees import Degrees
 from finetune.tuning.machine import memory_on
 from model.args import MoeArgs
@@ -29,7 +30,7 @@ class Rerunner:
 def without_recording(monkeypatch, tuned_path):  # noqa: F811
     monkeypatch.setattr("finetune.language.replay.Recorder", Rerunner)
     monkeypatch.setattr(
-        "finetune.language.replay_choice.replays", lambda memory, *_: memory.args.cuda_graphs is True
+        "finetune.language.engine.replays", lambda memory, *_: memory.args.cuda_graphs is True
     )
 
 
@@ -60,15 +61,20 @@ def fails(self, work):
 @pytest.mark.parametrize(
     ("patched", "fault", "message"),
     [
-        ((Rerunner, "record"), fails, "recording failed (RuntimeError: no capture)"),
-        ((Rerunner, "record"), lambda self, work: lambda: None, "a replay differs"),
-        ((Recording, "replay"), lambda self, batch: self.launch(), "a replay differs"),  # keeps its batch
+        ((Rerunner, "record"), fails, "it could not be recorded (RuntimeError: no capture)"),
+        ((Rerunner, "record"), lambda self, work: lambda: None, "is not finite"),
+        ((Recording, "replay"), lambda self, batch: self.launch(), "not replayed"),  # keeps its batch
     ],
 )
-def test_a_bad_recording_is_dropped(
+def test_a_recording_that_fails_after_the_check_is_dropped(
     tmp_path, monkeypatch, caplog, without_recording, patched, fault, message
 ):
-    monkeypatch.setattr(*patched, fault)
+    def plant_after_warming_up(task):
+        warm_up(task)
+        monkeypatch.setattr(*patched, fault)
+
+    warm_up = LanguageTask.warm_up
+    monkeypatch.setattr(LanguageTask, "warm_up", plant_after_warming_up)
     settings = settings_for(epochs=0.8, no_eval=True)
     run = run_training(tiny_args(tmp_path / "faulty", settings, compile=True, cuda_graphs=True))
     (warning,) = (line for line in caplog.messages if "CUDA graphs" in line)

@@ -218,9 +218,3 @@ def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch):
     with Tensors() as seen:
         run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=model, seq_len=1024, max_steps=2))
     assert estimates[0] == pytest.approx(seen.peak, rel=0.1)
-
-
-def test_float16_is_warned_of(tmp_path, caplog):
-    settings = {"model_id_or_path": family_folder("gemma3"), "no_eval": True, "no_ckpt": True, "max_steps": 1}
-    run_training(tiny_args(tmp_path, settings, param_dtype="float16"))
-    assert "can overflow float16" in caplog.text

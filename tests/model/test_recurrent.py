@@ -217,7 +217,6 @@ def test_without_working_kernels_the_twin_runs_and_says_so_once(
 )
 def test_an_old_triton_is_kept_off_blackwell(monkeypatch, major, triton, is_unsafe):
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     assert fla._may_corrupt_memory(torch.device("cuda")) == is_unsafe
 

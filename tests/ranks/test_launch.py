@@ -33,11 +33,11 @@ def _run_out_of_memory():
 
 
 FAULTS = {  # where, on which ranks, what happens, and what the user must see exactly once
-    "bug": ("loss", [1], _bug, "division by zero"),
+    "bug": ("backward", [1], _bug, "division by zero"),
     "bug while loading": ("_describe", [1], _bug, "division by zero"),
-    "out of memory everywhere": ("loss", [0, 1], _run_out_of_memory, "Out of memory"),
-    "kill": ("loss", [1], lambda: signal.raise_signal(signal.SIGKILL), "A rank was killed"),
-    "silence": ("loss", [1], lambda: signal.raise_signal(signal.SIGSTOP), "cannot be reached"),
+    "out of memory everywhere": ("backward", [0, 1], _run_out_of_memory, "Out of memory"),
+    "kill": ("backward", [1], lambda: signal.raise_signal(signal.SIGKILL), "A rank was killed"),
+    "silence": ("backward", [1], lambda: signal.raise_signal(signal.SIGSTOP), "cannot be reached"),
 }
 
 
@@ -54,7 +54,7 @@ def _rank_with_fault(rank, port, folder, fault):
     if rank in ranks:
         setattr(LanguageTask, method, lambda *_: happen())
     elif fault == "bug":
-        LanguageTask.loss = lambda *_: time.sleep(600)  # as in NCCL, which does not notice a lost rank
+        LanguageTask.backward = lambda *_: time.sleep(600)  # as in NCCL, which does not notice a lost rank
     run_command(train.train, "train.py", [str(TINY_CONFIG), "--run_dir", str(folder / "run"), "--no_eval"])
 
 

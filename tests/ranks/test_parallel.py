@@ -7,6 +7,7 @@ import torch.distributed as dist
 from finetune.args import ParallelArgs
 from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
+from finetune.language.passes import Passes
 from finetune.language.task import LanguageTask
 from finetune.ranks.degrees import Degrees
 from finetune.ranks.layouts import fit_degrees
@@ -145,9 +146,9 @@ def _slow_links(rank, world_size, filename, _, folder, settings):
 
     _stopping_after(3, tiny_args(folder / "moved", settings | FULL | TENSOR))
 
-    plain_loss = LanguageTask.loss
+    plain_loss = Passes.loss
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="step 1 is not finite"):
-        patch.setattr(LanguageTask, "loss", lambda *given: plain_loss(*given) * (torch.inf if rank else 1))
+        patch.setattr(Passes, "loss", lambda *given: plain_loss(*given) * (torch.inf if rank else 1))
         run_training(tiny_args(folder / "one bad replica", settings | SLOW_LINKS["local"]))
 
     other_data = {"data.instruct_data": EVAL_DATA_PATH} if rank else {}

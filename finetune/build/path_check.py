@@ -1,0 +1,235 @@
+"""The check before the first step: a faster path must give the plain path's loss and gradients.
+
+Gradients are compared by kind. A kind is one parameter over all layers, such as the A of `wq`: a single
+tensor is too noisy to judge in 16 bits, and a norm over all of them hides a fault in a small one.
+"""
+
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from finetune.errors import SharedError, UserError, in_brief
+from finetune.ranks.distributed import from_all_ranks, keeping_random_state
+from finetune.shards import local_part
+from model.lora import LoRALinear
+
+logger = logging.getLogger(__name__)
+
+# A kind of gradient may lie this far from the reference, as a share of its norm.
+LIMIT_IN_16_BITS = 0.15
+LIMIT_IN_FLOAT32 = 0.015
+NOISE_FACTOR = 2  # or this multiple of what rounding alone does to the reference,
+WIDEST_LIMIT = 0.45  # but never so far that a halved gradient would pass
+LOSS_SHARE = 0.1  # a loss may differ by this share of the widest limit of a kind
+SMALLEST_KIND = 1e-3  # of the largest kind's norm. A gradient that should be zero is all rounding
+ADAPTER_STRENGTH = 0.08  # the noise in B changes a layer's output by about 5%
+FOLDED_LENGTH = 8191  # a prime, so that folding lines up with no row or column
+
+
+class Result(NamedTuple):
+    losses: dict[str, float]
+    gradients: dict[str, Tensor]  # by kind, folded, on the host
+
+
+class Path(NamedTuple):
+    name: str  # completes "Going on ..."
+    take: Callable[[], None]  # puts the model on this path
+    records: bool = False  # whether a first pass is recorded, and later ones replay it
+
+
+# Runs passes on the path that the model is on, and gives a result for each batch.
+Trial = Callable[[], list[Result]]
+
+
+class Mismatch(Exception):
+    """A path gave another result than it should. The message has the figures."""
+
+
+def result_of(losses: dict[str, Tensor], gradients: Iterable[tuple[str, Tensor | None]]) -> Result:
+    by_kind: dict[str, list[Tensor]] = {}
+    for name, gradient in gradients:
+        if gradient is not None:
+            kind = re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight")
+            by_kind.setdefault(kind, []).append(_folded(local_part(gradient)))
+    return Result(
+        {name: loss.item() for name, loss in losses.items()},
+        {kind: torch.cat(parts).cpu() for kind, parts in by_kind.items()},
+    )
+
+
+def _folded(gradient: Tensor) -> Tensor:
+    """Sums of far-apart entries. They keep relative distances, and need no second copy of the gradients."""
+    flat = F.pad(gradient.flatten(), (0, -gradient.numel() % FOLDED_LENGTH))
+    return flat.view(-1, FOLDED_LENGTH).sum(0, dtype=torch.float32)
+
+
+def distances(got: Result, wanted: Result) -> dict[str, float]:
+    """Relative ones, for each loss and each kind of gradient. They are infinite where either has a NaN."""
+    found = {
+        name: abs(got.losses[name] - loss) / max(abs(loss), 1e-6) for name, loss in wanted.losses.items()
+    }
+    norms = {kind: gradient.norm().item() for kind, gradient in wanted.gradients.items()}
+    smallest = max(SMALLEST_KIND * max(norms.values(), default=0), 1e-30)
+    for kind, gradient in wanted.gradients.items():
+        difference = got.gradients.get(kind, 0) - gradient
+        found[kind] = difference.norm().item() / max(norms[kind], smallest)
+    return {name: math.inf if math.isnan(distance) else distance for name, distance in found.items()}
+
+
+def require_within(found: dict[str, float], limits: dict[str, float], other: str) -> None:
+    """`other` is what the distances were measured from."""
+    worst = max(found, key=lambda name: found[name] / limits[name])
+    what = f"its {worst}" if worst.endswith("loss") else f"its gradient of {worst}"
+    if math.isinf(found[worst]):
+        raise Mismatch(f"{what}, or that of {other}, is not finite")
+    if found[worst] > limits[worst]:
+        raise Mismatch(
+            f"{what} is {found[worst]:.1%} from that of {other} (the limit is {limits[worst]:.1%})"
+        )
+
+
+class Reference:
+    """The right results, and how far rounding may move them. Make it while the model is on a trusted path."""
+
+    def __init__(
+        self, name: str, model: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, trial: Trial
+    ) -> None:
+        self.name = name
+        self.model = model
+        self.seconds = 0.0  # of all trials
+        self.results = self.run(trial)
+        with _rounding_differently(blocks, dtype):
+            rounded = self.run(trial)
+
+        least = LIMIT_IN_FLOAT32 if dtype == torch.float32 else LIMIT_IN_16_BITS
+        self.limits = []
+        for other, result in zip(rounded, self.results, strict=True):
+            noise = distances(other, result)
+            limits = {
+                kind: min(max(NOISE_FACTOR * noise[kind], least), WIDEST_LIMIT) for kind in result.gradients
+            }
+            self.limits.append(limits | dict.fromkeys(result.losses, LOSS_SHARE * max(limits.values())))
+
+    def run(self, trial: Trial, seed: int = 0) -> list[Result]:
+        began = time.monotonic()
+        try:
+            with _under_trial(self.model, seed):
+                return trial()
+        finally:
+            self.seconds += time.monotonic() - began
+
+    def compare(self, results: list[Result]) -> tuple[float, float]:
+        """The largest distance of a loss, and of a kind of gradient. Raises if any is past its limit."""
+        of_losses, of_gradients = [], []
+        for got, wanted, limits in zip(results, self.results, self.limits, strict=True):
+            found = distances(got, wanted)
+            require_within(found, limits, self.name)
+            of_losses += [found[name] for name in wanted.losses]
+            of_gradients += [found[kind] for kind in wanted.gradients]
+        return max(of_losses), max(of_gradients)
+
+    def agreement(self, of_loss: float, of_gradients: float) -> str:
+        return (
+            f"agrees with {self.name}: the loss within {of_loss:.2%}, and each kind of gradient within "
+            f"{of_gradients:.1%}. The check took {self.seconds:.1f} s"
+        )
+
+
+def take_first_right_path(
+    paths: Sequence[Path], reference: Reference, trial: Trial, is_required: bool, ranks_wait: bool
+) -> None:
+    """The fastest path comes first, and the plain one last. Call it on every rank: all take the same path.
+
+    If the first `is_required`, its failure ends the run. So does an error if other `ranks_wait` in a pass.
+    """
+    problems: list[str] = []
+    for path in paths[:-1]:
+        problem, figures = "", (0.0, 0.0)
+        try:
+            with keeping_random_state():
+                path.take()
+            if path.records:  # with other adapters, so that a replay which keeps them shows
+                reference.run(trial, seed=1)
+            figures = reference.compare(reference.run(trial))
+        except Mismatch as error:
+            problem = str(error)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the compiler, Triton and the C compiler each raise their own kinds
+            problem = in_brief(error)
+            if ranks_wait:
+                raise UserError(_refusal(problem)) from error
+
+        problem = next(filter(None, from_all_ranks(problem)), "")
+        if not problem:
+            of_losses, of_gradients = zip(*from_all_ranks(figures), strict=True)
+            agreement = reference.agreement(max(of_losses), max(of_gradients))
+            if problems:
+                logger.warning(
+                    f"The tuned path failed: {problems[0]}. Going on {path.name}, which {agreement}"
+                )
+            else:
+                logger.info(f"The tuned path {agreement}")
+            return
+        if is_required:
+            raise SharedError(_refusal(problem))
+        problems.append(problem)
+    paths[-1].take()
+    logger.warning(f"The tuned path failed: {problems[-1]}. Going on {paths[-1].name}")
+
+
+def _refusal(problem: str) -> str:
+    return f"The tuned path failed: {problem}. Set `compile: false`"
+
+
+@contextmanager
+def _under_trial(model: nn.Module, seed: int) -> Iterator[None]:
+    """Dropout is off, and each LoRA's B holds noise: at zero it would make the gradient of A zero too.
+
+    Afterwards the weights and the random state are as they were.
+    """
+    with keeping_random_state(), ExitStack() as stack:
+        torch.manual_seed(seed)
+        stack.callback(model.zero_grad)
+        for module in model.modules():
+            if isinstance(module, nn.Dropout) and module.p > 0:
+                stack.callback(module.train, module.training)
+                module.eval()
+            if isinstance(module, LoRALinear):
+                (stored,) = module.lora_B.parameters()
+                b = stored.detach()
+                stack.callback(b.copy_, b.to("cpu", copy=True))
+                deviation = ADAPTER_STRENGTH / (module.scaling * math.sqrt(b.size(-1)))
+                b.copy_(torch.randn(b.shape) * deviation)
+        yield
+
+
+@contextmanager
+def _rounding_differently(blocks: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    """Moves each block's inputs by about their last bit in `dtype`, as another kernel's rounding would.
+
+    Deep models, FP8 and near ties between experts all magnify that, each by an amount that only this shows.
+    """
+
+    def moved(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return x
+        noise = torch.rand_like(x, dtype=torch.float32) - 0.5
+        return (x * (1 + torch.finfo(dtype).eps * noise)).to(x.dtype)
+
+    def move_inputs(block: nn.Module, *inputs: Any) -> Any:
+        return tree_map_only(Tensor, moved, inputs)
+
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block.register_forward_pre_hook(move_inputs, with_kwargs=True))
+        yield

@@ -1,0 +1,26 @@
+"""Whether a run may train on a Mac's GPU. finetune/language/apple_check.py then decides."""
+
+import torch
+
+from finetune.args import TrainArgs
+from finetune.ranks.distributed import get_world_size
+from finetune.ranks.unusable_gpu import cards_are_hidden
+from model.args import ModelArgs
+
+DEVICE = torch.device("mps", 0)
+
+
+def is_present() -> bool:
+    return torch.backends.mps.is_available() and not cards_are_hidden()
+
+
+def why_unused(args: TrainArgs, model: ModelArgs) -> str:
+    """What the run has that this GPU cannot do, or nothing."""
+    needs = {
+        "several ranks": get_world_size() > 1,
+        "a model that transformers runs": model.is_fallback,
+        f"`base_dtype: {args.base_dtype}`": args.base_dtype in ("float8", "nf4"),
+        "`checkpoint: offload`": args.checkpoint == "offload",
+        "`compile: true`": args.compile is True,
+    }
+    return next((need for need, applies in needs.items() if applies), "")
