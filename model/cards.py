@@ -1,4 +1,4 @@
-"""What kernels need to know of a device. PyTorch calls AMD's cards `cuda` too, and gives them capabilities."""
+"""What kernels need to know of a device. To PyTorch, AMD's cards are `cuda` too, with capabilities."""
 
 import torch
 

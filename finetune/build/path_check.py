@@ -34,13 +34,15 @@ SMALLEST_KIND = 1e-3  # of the largest kind's norm. A gradient that should be ze
 ADAPTER_STRENGTH = 0.08  # the noise in B changes a layer's output by about 5%
 FOLDED_LENGTH = 8191  # a prime, so that folding lines up with no row or column
 
+PLAIN_PATH = "by the plain path, which is slower"
+
 
 class Result(NamedTuple):
     losses: dict[str, float]
     gradients: dict[str, Tensor]  # by kind, folded, on the host
 
 
-class Path(NamedTuple):
+class CheckedPath(NamedTuple):
     name: str  # completes "Going on ..."
     take: Callable[[], None]  # puts the model on this path
     records: bool = False  # whether a first pass is recorded, and later ones replay it
@@ -101,7 +103,7 @@ class Reference:
     """The right results, and how far rounding may move them. Make it while the model is on a trusted path."""
 
     def __init__(
-        self, name: str, model: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, trial: Trial
+        self, name: str, model: nn.Module, blocks: Iterable[nn.Module], dtype: torch.dtype, trial: Trial
     ) -> None:
         self.name = name
         self.model = model
@@ -145,7 +147,7 @@ class Reference:
 
 
 def take_first_right_path(
-    paths: Sequence[Path], reference: Reference, trial: Trial, is_required: bool, ranks_wait: bool
+    paths: Sequence[CheckedPath], reference: Reference, trial: Trial, is_required: bool, ranks_wait: bool
 ) -> None:
     """The fastest path comes first, and the plain one last. Call it on every rank: all take the same path.
 
@@ -214,7 +216,7 @@ def _under_trial(model: nn.Module, seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def _rounding_differently(blocks: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+def _rounding_differently(blocks: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]:
     """Moves each block's inputs by about their last bit in `dtype`, as another kernel's rounding would.
 
     Deep models, FP8 and near ties between experts all magnify that, each by an amount that only this shows.

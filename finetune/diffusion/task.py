@@ -2,20 +2,31 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.build.held_base import HeldBase
+from finetune.build.path_check import (
+    PLAIN_PATH,
+    CheckedPath,
+    Reference,
+    Result,
+    result_of,
+    take_first_right_path,
+)
 from finetune.data.loader import plan_run, steps_left
 from finetune.data.order import Packer
 from finetune.diffusion.attention import attention_layers, without_cudnn_attention
 from finetune.diffusion.base_weights import TransformerWeights
 from finetune.diffusion.encoders import Encode, latent_encoder, text_encoder
 from finetune.diffusion.flops import FlopCounter
-from finetune.diffusion.network import load_network
+from finetune.diffusion.network import blocks_of, load_network
 from finetune.diffusion.precompute import cached_encoders
 from finetune.diffusion.setup import fingerprints_of, open_pipeline_and_data
 from finetune.diffusion.steps import Batch, Draw, as_sources, batches_of, eval_draws, training_draws
@@ -86,10 +97,41 @@ class DiffusionTask:
             logger.info(
                 "The first step of each new size waits for the compiler. A second run starts from its cache"
             )
+            self._check_compiled_blocks()
         if self.args.cuda_graphs is True:
             logger.warning("Diffusion is not replayed as CUDA graphs. The run goes on without `cuda_graphs`")
         elif self.args.cuda_graphs == "auto" and self.device.type == "cuda":
             logger.info("Diffusion is not replayed as CUDA graphs")
+
+    def _check_compiled_blocks(self) -> None:
+        batch = next(self.train_steps()).batches[0]._replace(weight=1)
+        params = dict(self.model.named_parameters())
+
+        def trial() -> list[Result]:
+            loss = self.backward(batch, torch.ones((), device=self.device))
+            return [result_of({"loss": loss}, ((name, param.grad) for name, param in params.items()))]
+
+        compiled, plain = (partial(setattr, self, "compiled", choice) for choice in (True, False))
+        ranks_wait = self.parallel.splits_a_pass
+        plain()
+        try:
+            reference = Reference(
+                "the plain path", self.model, blocks_of(self.model).values(), self.dtype, trial
+            )
+        except torch.OutOfMemoryError:  # a sample cannot be cut down, as a text can
+            if ranks_wait:
+                raise
+            reference = None
+        if not all(from_all_ranks(reference is not None)):
+            logger.warning("The compiled blocks are unchecked, as a plain pass does not fit in memory")
+            return compiled()
+        assert reference
+        paths = [CheckedPath("compiled", compiled), CheckedPath(PLAIN_PATH, plain)]
+        take_first_right_path(paths, reference, trial, self.args.compile is True, ranks_wait)
+
+    def _on_own_path(self) -> AbstractContextManager[None]:
+        """Blocks that were built to compile run plainly while `compiled` is false."""
+        return nullcontext() if self.compiled else torch.compiler.set_stance("force_eager")
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
         args = self.args
@@ -126,14 +168,15 @@ class DiffusionTask:
         latents, noise, level = (x.to(self.device) for x in (batch.latents, batch.noise, batch.level))
         text = {name: tensor.to(self.device, self.dtype) for name, tensor in batch.text.items()}
         inputs, target = self.pipeline.family.example(latents, noise, level, batch.size, text)
-        output = self.model(**inputs, return_dict=False)[0]
+        with self._on_own_path():
+            output = self.model(**inputs, return_dict=False)[0]
         loss = (output.float() - target).square().flatten(1).mean(1).sum() * batch.weight
         # Ranks that split the tokens all see the whole loss, but their gradients are parts already.
         degrees = self.parallel.degrees
         return (loss - loss.detach() * (1 - 1 / degrees.cp)) / degrees.tp
 
     def backward(self, batch: Batch, factor: Tensor) -> Tensor:
-        with without_cudnn_attention(self.attention_layers):
+        with without_cudnn_attention(self.attention_layers), self._on_own_path():
             loss = self.loss(batch)
             (loss * factor).backward()
         return loss.detach()

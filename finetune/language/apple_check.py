@@ -57,7 +57,7 @@ def _checked(task: LanguageTask) -> LanguageTask:
 
     with engine.on_leanest_plain_path(), _read_to_the_cpu(model):
         engine.passes = Passes(model, task.parallel, CPU, torch.float32)
-        reference = Reference("the CPU", model, list(model.layers), task.dtype, trial)
+        reference = Reference("the CPU", model, model.layers, task.dtype, trial)
     figures = reference.compare(reference.run(trial))
 
     got, wanted = (_after_updates(task.args.optim.name, device, task.dtype) for device in (task.device, CPU))

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.build.memory import MemoryModel
-from finetune.build.path_check import Mismatch, Path, Reference, Result, result_of, take_first_right_path
+from finetune.build.path_check import (
+    PLAIN_PATH,
+    CheckedPath,
+    Mismatch,
+    Reference,
+    Result,
+    result_of,
+    take_first_right_path,
+)
 from finetune.build.plan import Keep, MemoryPlan
 from finetune.build.speedups import fuses, speed_up_transformer, undo_speed_up
 from finetune.language.compiled_passes import CompiledPasses
@@ -103,18 +111,18 @@ class Engine:
         trials = trial_batches(batches, self.full_tokens, self.model.args.vocab_size, self.device, is_long)
         trial = partial(self.trial, trials, has_eval, summed_loss)
 
-        def path(name: str, memory: MemoryModel) -> Path:
-            return Path(name, partial(self._take, memory, is_long, has_eval), memory.replayed)
+        def path(name: str, memory: MemoryModel) -> CheckedPath:
+            return CheckedPath(name, partial(self._take, memory, is_long, has_eval), memory.replayed)
 
         unreplayed = replace(self.memory, replayed=False)
         paths = [path("with CUDA graphs", self.memory)] if self.memory.replayed else []
         paths.append(path("without CUDA graphs", unreplayed))
         if fuses(self.args.lora, self.model.args, self.device, self.parallel.degrees.tp):
             paths.append(path("without fused LoRA", replace(unreplayed, may_fuse=False)))
-        paths.append(path("by the plain path, which is slower", replace(unreplayed, compiled=False)))
+        paths.append(path(PLAIN_PATH, replace(unreplayed, compiled=False)))
 
         with self.on_leanest_plain_path():
-            reference = Reference("the plain path", self.model, list(self.model.layers), self.dtype, trial)
+            reference = Reference("the plain path", self.model, self.model.layers, self.dtype, trial)
         with quiet_compiler():
             take_first_right_path(
                 paths, reference, trial, self.args.compile is True, self.parallel.splits_a_pass

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from finetune.diffusion.attention import keep_graphs_apart, without_cudnn_attention
 from finetune.diffusion.task import DiffusionTask
 from finetune.ranks.mesh import Parallel
+from tests.test_utils import read_metrics, run_training
 from tests.tiny_pipelines import FAMILIES, ROOT, diffusion_args
 
 
@@ -163,8 +165,24 @@ def test_flops_are_counted_once_for_a_shape_and_not_for_idle_passes():
     assert counter.batch_flops(batch._replace(weight=0)) == 0
 
 
+def test_blocks_that_compile_wrongly_are_run_plainly(tmp_path, monkeypatch, caplog):
+    def wrong(graph, inputs):
+        return lambda *given: [output * 1.5 for output in graph(*given)]
+
+    def train(name, compile):
+        return run_training(diffusion_args("ltx", tmp_path / name, {"compile": compile, "max_steps": 2}))
+
+    plain = train("plain", False)
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=wrong))
+    monkeypatch.setattr("finetune.diffusion.task.resolve_compile", lambda *_: True)
+    assert read_metrics(train("faulty", "auto"), "grad_norm") == read_metrics(plain, "grad_norm")
+    assert "from that of the plain path" in caplog.text and "Going on by the plain path" in caplog.text
+
+
 def test_warming_up_tells_of_the_compiler_and_of_cuda_graphs(caplog):
     task = task_of(args_of("ltx"))
+    task._check_compiled_blocks = lambda: None
     caplog.set_level(logging.INFO, "finetune")
 
     def said(device, compile, cuda_graphs):

@@ -62,7 +62,9 @@ def test_a_card_gets_only_what_it_has(monkeypatch, card, dtype, kernels):
 def test_without_bfloat16_auto_avoids_overflow_and_bfloat16_is_refused(monkeypatch):
     folders = [*map(family_folder, ("llama", "gemma3", "gemma4", "gpt_oss")), fallback_folder("phi")]
     describe_card(monkeypatch, (7, 5))
-    chosen = [resolve_dtype("auto", GPU, find_model(folder).args.fits_float16) for folder in folders]
+    chosen = [
+        resolve_dtype("auto", GPU, find_model(folder, backend="auto").args.fits_float16) for folder in folders
+    ]
     assert chosen == [FP16, FP32, FP32, FP32, FP32]
     with pytest.raises(UserError, match="`param_dtype` is bfloat16, which this GPU lacks"):
         resolve_dtype("bfloat16", GPU)
