@@ -109,6 +109,7 @@ def _loop(
             for batch in step.batches:
                 set_gradients_aside(params)  # the last micro-batch's, into a sum in fp32
                 means += task.backward(batch, optimizer.loss_scale / step.count) / step.count
+                optimizer.collect_gradients()
 
             requests.listen()
             lr = learning_rate(args.optim, number, total_steps)

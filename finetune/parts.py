@@ -15,9 +15,10 @@ from finetune.build.hub import revision_to_use, trains_diffusion
 from finetune.language.inputs import open_inputs
 from finetune.language.task import LanguageTask
 from finetune.mixed_precision import prepare_mixed_precision
+from finetune.optim.joined import Joined, can_join
 from finetune.optim.optimizer import Optimizer, update_rule
 from finetune.ranks import apple_gpu
-from finetune.ranks.distributed import together
+from finetune.ranks.distributed import get_world_size, together
 from finetune.ranks.mesh import Parallel
 from finetune.run.checkpointer import SaveRules
 from finetune.run.folder import RunDir
@@ -66,8 +67,12 @@ def open_task(
 def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Optimizer:
     """It also gives each trained weight its fp32 master."""
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    prepare_mixed_precision(trained.values(), dtype, torch.float32)
-    return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype)
+    params, joined = list(trained.values()), None
+    if args.lora.enable and get_world_size() == 1 and can_join(params):
+        joined = Joined(params)
+    else:
+        prepare_mixed_precision(params, dtype, torch.float32)
+    return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype, joined)
 
 
 def open_run(

@@ -16,6 +16,7 @@ from finetune.ranks.distributed import get_device
 from finetune.wrapped_model import load_model
 from tests.test_utils import (
     MODEL_PATH,
+    assert_same_run,
     get_dataloader,
     read_metrics,
     run_training,
@@ -80,6 +81,26 @@ def _swap_beside_a_separate_copy(rank, world_size, filename, _):
 
 def test_the_swap_is_adamw_on_an_fp32_copy():
     spawn_for_all_world_sizes(_swap_beside_a_separate_copy, world_sizes=[1, 2], deterministic=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"optim.name": "schedule_free"}, {"param_dtype": "float16", "lora.train_tokens": [2, 5]}],
+)
+def test_joined_adapters_train_and_resume_as_separate_ones_do(tmp_path, monkeypatch, settings):
+    def train(name, steps, is_joined):
+        monkeypatch.setattr("finetune.parts.can_join", lambda params: is_joined)
+        return run_training(tiny_args(tmp_path / name, settings, max_steps=steps, num_microbatches=2))
+
+    settings = settings | {
+        "optim.schedule": "constant",
+        "optim.pct_start": 0,
+        "optim.eps": 1e-4,
+        "eval_freq": 1,
+    }
+    for steps, is_joined in enumerate([True, False, True, True], start=1):
+        mixed = train("mixed", steps, is_joined)
+    assert_same_run(mixed, train("separate", 4, is_joined=False), tolerance=1e-3)
 
 
 def test_many_micro_batches_add_up_in_fp32(tmp_path):

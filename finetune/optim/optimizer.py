@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from finetune.args import OptimArgs
 from finetune.mixed_precision import master_of
 from finetune.optim import adamw
+from finetune.optim.joined import Joined
 from finetune.shards import gather
 
 FIRST_LOSS_SCALE = 2.0**14
@@ -34,9 +35,12 @@ class Optimizer:
         max_norm: float,
         is_lora: bool,
         reduce_dtype: str,
+        joined: Joined | None = None,
     ) -> None:
+        """With `joined`, the trained weights are parts of the one parameter that is updated."""
         self.trained = trained
-        self.params = list(trained.values())
+        self.joined = joined
+        self.params = [joined.whole] if joined else list(trained.values())
         self.max_norm = max_norm
         self.betas = optim.betas
         by_mesh: dict[Any, list[nn.Parameter]] = {}  # one kernel call cannot span two meshes
@@ -50,6 +54,11 @@ class Optimizer:
         self.scales_loss = first.dtype == torch.float16 or reduce_dtype == "float16"
         self.loss_scale = torch.tensor(FIRST_LOSS_SCALE if self.scales_loss else 1.0, device=first.device)
         self.good_steps = torch.zeros_like(self.loss_scale)
+
+    def collect_gradients(self) -> None:
+        """Call it after each backward pass."""
+        if self.joined:
+            self.joined.collect_gradients()
 
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
@@ -86,10 +95,28 @@ class Optimizer:
         tensors = {}
         if self.scales_loss:
             tensors = {"scaler.scale": self.loss_scale, "scaler.good_steps": self.good_steps}
-        for name, param in self.trained.items():
-            tensors[f"model.{name}"] = master_of(param)
-            tensors |= {f"optimizer.{name}.{key}": value for key, value in self.inner.state[param].items()}
+        for name, state in zip(self.trained, self._states(), strict=True):
+            tensors[f"model.{name}"] = master_of(self.trained[name])
+            tensors |= {f"optimizer.{name}.{key}": value for key, value in state.items()}
         return tensors
+
+    def _states(self) -> list[dict[str, Tensor]]:
+        """For each trained weight."""
+        if not self.joined:
+            return [self.inner.state[param] for param in self.params]
+        views = {key: self.joined.split(value) for key, value in self.inner.state[self.joined.whole].items()}
+        return [{key: views[key][index] for key in views} for index in range(len(self.trained))]
+
+    def make_room(self, name: str, key: str, like: Tensor) -> None:
+        """Creates an entry of a weight's state, as a first step would, so that it can be loaded into."""
+        param = self.joined.whole if self.joined else self.trained[name]
+        state, master = self.inner.state[param], master_of(param)
+        if key in state:
+            return
+        if like.shape == self.trained[name].shape:
+            state[key] = torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
+        else:
+            state[key] = torch.zeros_like(like, device=master.device)
 
     def values(self) -> dict[str, Any]:
         """What the inner optimizer has changed in its group. The rest comes from the settings."""

@@ -35,24 +35,12 @@ def open_state(checkpoint: Path, trained: Mapping[str, Tensor]) -> StateReader:
 def load_all(reader: StateReader, saved: Record, optimizer: Optimizer) -> None:
     for group in optimizer.inner.param_groups:
         group.update(saved.optimizer)
-    _make_room(reader.stored, optimizer)
+    for key, like in reader.stored.items():
+        if key.startswith("optimizer."):
+            name, _, part = key.removeprefix("optimizer.").rpartition(".")
+            optimizer.make_room(name, part, like)
     reader.load_into({key: value for key, value in optimizer.tensors().items() if key in reader.stored})
     _copy_masters(optimizer.trained)
-
-
-def _make_room(stored: Mapping[str, Tensor], optimizer: Optimizer) -> None:
-    """Creates the state that a first step would, so that it can be loaded into."""
-    for key, like in stored.items():
-        if not key.startswith("optimizer."):
-            continue
-        name, _, part = key.removeprefix("optimizer.").rpartition(".")
-        param = optimizer.trained[name]
-        master = master_of(param)
-        if like.shape == master.shape:
-            room = torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
-        else:
-            room = torch.zeros_like(like, device=master.device)
-        optimizer.inner.state[param][part] = room
 
 
 def load_weights(reader: StateReader, saved: Record, trained: Mapping[str, Tensor]) -> None:
