@@ -1,0 +1,15 @@
+compile: false
+data:
+  instruct_data: data/labels.jsonl
+lora:
+  rank: 2
+  target_modules:
+  - wv
+max_steps: 2
+model_id_or_path: ./models/llama
+optim:
+  eps: 0.0001
+  lr: 0.01
+param_dtype: float32
+run_dir: runs/cv
+seq_len: 128
