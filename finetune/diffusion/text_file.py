@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from finetune.data.read.encoding import ADVICE, WESTERN, encoding_note, find_encoding
+from finetune.data.read.encoding import ADVICE, encoding_note, find_encoding
 from finetune.data.read.records import Note, Record
 from finetune.errors import UserError
 
@@ -10,14 +10,14 @@ MAX_TEXT_BYTES = 256 * 2**20
 
 
 def read_text(path: Path, given_encoding: str = "", notices: list[str] | None = None) -> str:
-    """`notices` gets one warning, of the first file that is taken for Western text."""
+    """`notices` gets a line of the first file that is found to be in each code page."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
             raise UserError(f"{path} is missing, or not a text file of at most {MAX_TEXT_BYTES >> 20} MiB")
         with path.open("rb") as file:
             encoding = find_encoding(file, given_encoding)
-            if encoding == WESTERN and not given_encoding and notices is not None:
-                _warn_once(path, encoding_note(file, encoding, ""), notices)
+            if not given_encoding and notices is not None:
+                _note_once(path, encoding_note(file, encoding, ""), notices)
         text = path.read_text(encoding).removesuffix("\x1a")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}") from error
@@ -28,6 +28,6 @@ def read_text(path: Path, given_encoding: str = "", notices: list[str] | None = 
     return text
 
 
-def _warn_once(path: Path, found: Record | None, notices: list[str]) -> None:
+def _note_once(path: Path, found: Record | None, notices: list[str]) -> None:
     if found and isinstance(found.value, Note) and not any(found.value.text in said for said in notices):
         notices.append(found.value.at(path, found.line))

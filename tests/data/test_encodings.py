@@ -1,7 +1,8 @@
-import logging
+import io
 
 import pytest
 
+from finetune.data.read.encoding import SAMPLE_BYTES, UTF8, find_encoding
 from finetune.data.read.records import BLOCK
 from finetune.data_args import DataArgs
 from finetune.diffusion.entries import Entry
@@ -12,7 +13,6 @@ from tests.data.test_read import records
 from tests.data.test_support import as_lists, chat, load, load_file, tokenizer, trained_texts, write
 
 CZECH = "Dobrý večer, přátelé"
-# charset-normalizer, with its defaults, misreads or turns away each of these in some encoding.
 SHORT = ["Café", "¿Qué año? ¡Sí!", "£5", "São João ação\n", "Hyvää päivää\n" * 50, "Price: 5 €\n" * 50, "é"]
 
 
@@ -35,22 +35,53 @@ def test_the_setting_reads_a_code_page_and_spares_unicode(tmp_path, text, encodi
     for saved_as in (encoding, "utf-8", "utf-16"):
         datasets = load_file(tmp_path, csv_of(text, saved_as), "a.csv", encoding=encoding)
         assert as_lists(datasets) == as_lists(clean)
-        assert "Warning" not in datasets.summary()
-
-
-def test_a_guess_shows_its_line_and_is_not_taken_from_the_cache_once_mended(tmp_path):
-    summary = load_file(tmp_path, csv_of(CZECH, "cp1250"), "a.csv").summary()
-    assert all(part in summary for part in ("line 3", "Warning", "`data.encoding`", "Dobrý veèer"))
-    mended = load(tmp_path, instruct_data=str(tmp_path / "a.csv"), encoding="cp1250")
-    assert "večer" in trained_texts(mended)[1]
 
 
 @pytest.mark.parametrize(
-    "text, encoding", [("Привет", "cp1251"), ("こんにちは", "shift_jis"), ("ať", "cp1250")]
+    "text, encodings",
+    [
+        ("Gdzie jest moja przesyłka? Proszę o zwrot pieniędzy.", ["cp1250", "iso8859-2"]),
+        ("Kartım dün bloke oldu ve giriş yapamıyorum.", ["cp1254"]),
+        ("Где моя посылка? Прошу вернуть деньги.", ["cp1251", "koi8-r", "cp866", "mac-cyrillic"]),
+        ("Die Größe passt nicht und ich möchte mein Geld zurück.", ["cp1252", "mac-roman"]),
+        ("Ma carte a été bloquée à la caisse.", ["cp1252", "mac-roman"]),
+        ("It’s “½ price” – I paid £5…", ["cp1252"]),
+        ("荷物はどこですか。返金をお願いします。", ["cp932", "euc-jp", "utf-16-le"]),
+        ("我的包裹在哪里？请给我退款。", ["gbk"]),
+    ],
 )
-def test_text_that_cannot_be_western_is_refused(tmp_path, text, encoding):
+def test_a_code_page_is_found_without_a_setting(text, encodings):
+    for encoding in encodings:
+        assert records(csv_of(text, encoding), ".csv")[1].value["completion"] == text, encoding
+
+
+def test_the_summary_shows_a_line_and_the_setting_overrides_what_was_found(tmp_path):
+    summary = load_file(tmp_path, csv_of(CZECH, "cp1250"), "a.csv").summary()
+    assert all(part in summary for part in ("line 3", "`data.encoding: cp1250`", "Dobrý večer"))
+    overridden = load(tmp_path, instruct_data=str(tmp_path / "a.csv"), encoding="cp1252")
+    assert "veèer" in trained_texts(overridden)[1]
+
+
+@pytest.mark.parametrize("text", ['<meta charset="koi8-r"> é', "~{<:Ky2;S{#,NpJ)l6HK!#~}", "GIF89a é"])
+def test_utf8_stays_utf8_whatever_it_says(text):
+    assert find_encoding(io.BytesIO(text.encode())) == UTF8
+
+
+def test_the_setting_spares_a_utf8_file_whose_sample_ends_within_a_character():
+    for indent in range(3):
+        content = (" " * indent + "船" * SAMPLE_BYTES).encode()
+        assert find_encoding(io.BytesIO(content), "cp1250") == UTF8
+
+
+@pytest.mark.parametrize("text", ["It’s fine", "Привет мир", "こんにちは"])
+def test_a_stray_byte_in_utf8_is_refused_with_its_line(tmp_path, text):
+    padding = f"a,{'b' * SAMPLE_BYTES}\n".encode()
+    for gap in (b"", padding):
+        content = csv_of("caf\xe9", "cp1252") + gap + f"d,{text}\n".encode()
+        rows = records(content, ".csv")
+        assert (rows[1].value["completion"], rows[-1].value["completion"]) == ("caf\udce9", text)
     with pytest.raises(UserError, match=r"(?s)data\.encoding.*line 3"):
-        load_file(tmp_path, csv_of(text, encoding), "a.csv")
+        load_file(tmp_path, csv_of("caf\xe9", "cp1252") + f"d,{text}\n".encode(), "a.csv")
 
 
 def test_one_bad_byte_costs_a_utf8_file_one_row_and_a_late_accent_is_seen(tmp_path):
@@ -67,15 +98,13 @@ def test_an_unknown_encoding_is_refused(name):
         DataArgs(encoding=name)
 
 
-def test_prompts_files(tmp_path, caplog):
+def test_prompts_files(tmp_path):
     encoder = PromptEncoder(tokenizer(), "", [])
     path = write(tmp_path / "prompts.txt", f"Hello\n{CZECH}\n".encode("cp1250"))
-    assert encoder.of_source(path, DataArgs(encoding="cp1250"))[1].text == CZECH
-    with caplog.at_level(logging.WARNING):
-        encoder.of_source(path, DataArgs())
-    assert "`data.encoding`" in caplog.text and "veèer" in caplog.text
+    assert encoder.of_source(path, DataArgs())[1].text == CZECH
+    assert "veèer" in encoder.of_source(path, DataArgs(encoding="cp1252"))[1].text
     with pytest.raises(UserError, match=r"line 1.*data\.encoding"):
-        encoder.of_source(write(tmp_path / "prompts.txt", "Привет".encode("cp1251")), DataArgs())
+        encoder.of_source(write(tmp_path / "prompts.txt", b"caf\xe9\n" + CZECH.encode()), DataArgs())
 
 
 @pytest.mark.parametrize(
@@ -89,7 +118,7 @@ def test_prompts_files(tmp_path, caplog):
 def test_captions(tmp_path, files):
     for name, text in (files | {"a.png": "", "b.png": ""}).items():
         write(tmp_path / name, text.encode("cp1250"))
-    assert list_media(Entry(str(tmp_path)), [], [], "cp1250")[0].caption == CZECH
     notices = []
-    list_media(Entry(str(tmp_path)), [], notices)
-    assert sum("`data.encoding`" in notice and "veèer" in notice for notice in notices) == 1
+    assert list_media(Entry(str(tmp_path)), [], notices)[0].caption == CZECH
+    assert sum("`data.encoding: cp1250`" in notice and "večer" in notice for notice in notices) == 1
+    assert "veèer" in list_media(Entry(str(tmp_path)), [], [], "cp1252")[0].caption

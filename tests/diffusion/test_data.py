@@ -77,7 +77,7 @@ def test_captions_in_every_layout(captions, tmp_path):
         ("a.png", "TOK café, 1"),
         ("b.JPG", "TOK 007"),
     ]
-    assert all("Windows-1252" in notice and "a.txt" in notice for notice in dataset.notices)
+    assert all("data.encoding" in notice and "a.txt" in notice for notice in dataset.notices)
 
 
 def test_a_captioners_opening_can_be_removed(tmp_path):
