@@ -1,7 +1,9 @@
 import io
 import random
+import subprocess
+import sys
 from datetime import date, datetime, time, timedelta
-from zipfile import ZipFile
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
@@ -74,7 +76,7 @@ def ods_of(rows):
         f'xmlns:{name}="{getattr(ods, name.upper())[1:-1]}"' for name in ("office", "table", "text")
     )
     file = io.BytesIO()
-    with ZipFile(file, "w") as archive:
+    with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         sheet = f'<table:table table:name="One">{rows}</table:table>'
         archive.writestr(
@@ -177,3 +179,83 @@ def test_a_damaged_or_oversized_workbook_is_refused(monkeypatch):
             assert isinstance(records(whole[: rng.randrange(8, len(whole) // 2)])[-1].value, FileError)
     monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1000)
     assert "unpacks to more" in records(excel)[0].value.cause
+
+
+# It counts the processor's time, which a busy machine does not stretch, and the memory beyond the imports.
+READ_UNDER_CAPS = """
+import json, resource, signal, sys
+import openpyxl, psutil
+import finetune.data.read.sheets.workbook
+from finetune.data.read.files import read_records
+
+limit = psutil.Process().memory_info().vms + 500 * 10**6
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+for path in sys.argv[1:]:
+    signal.setitimer(signal.ITIMER_PROF, 2)  # its signal ends the process
+    with open(path, "rb") as file:
+        *_, last = read_records(file, "", {}, "instruct_data")
+    print(json.dumps(getattr(last.value, "cause", last.value)), flush=True)
+"""
+MEGABYTE = "x" * 10**6
+SHARED_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+
+
+def xlsx_of(rows, strings=()):
+    """With a header. `rows` and `strings` are pieces of XML, so that no large one is ever in memory."""
+    space = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
+    header = f"<row>{xlsx_cell('prompt')}{xlsx_cell('completion')}</row>"
+    with ZipFile(io.BytesIO(saved(openpyxl.Workbook()))) as empty:
+        parts = {name: [empty.read(name).decode()] for name in empty.namelist()}
+    sheet = [f"<worksheet {space}><sheetData>", header, *rows, "</sheetData></worksheet>"]
+    parts["xl/worksheets/sheet1.xml"] = sheet
+    parts["xl/sharedStrings.xml"] = [f"<sst {space}>", *strings, "</sst>"]
+    shared = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{SHARED_TYPE}"/></Types>'
+    parts["[Content_Types].xml"] = [parts["[Content_Types].xml"][0].replace("</Types>", shared)]
+    file = io.BytesIO()
+    with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, pieces in parts.items():
+            with archive.open(name, "w") as part:
+                part.writelines(piece.encode() for piece in pieces)
+    return file.getvalue()
+
+
+def xlsx_cell(text):
+    return f'<c t="inlineStr"><is><t>{text}</t></is></c>'
+
+
+def costly_workbooks():
+    """Each is small on disk. With it comes the last thing that reading it gives, or a part of that."""
+    header = ods_row(ods_cell("prompt"), ods_cell("completion"))
+    spaces = '<text:s text:c="7000000"/>'
+    across = 'table:number-columns-repeated="16000"'
+    for name, row, cause in [
+        ("spaces in a cell", ods_row(ods_cell(f"a{spaces * 1000}")), "too large"),
+        ("spaces across", ods_row(ods_cell(f"a{spaces}", across)), "repeats"),
+        ("spaces down", ods_row(ods_cell(f"a{spaces}"), repeats=1_000_000), "repeats"),
+        ("spaces in many rows", ods_row(ods_cell(f"a{spaces}")) * 1000, "repeats"),
+        ("a filled sheet", ods_row(ods_cell("a", across), repeats=1_000_000), "repeats"),
+        ("rows down", ods_row(ods_cell("a"), repeats=2_000_000), "1,048,576 rows"),
+        ("a large cell", ods_row(ods_cell(MEGABYTE * 20)), "too large"),
+    ]:
+        yield f"{name}.ods", ods_of(header + row), cause
+
+    inline = ['<row><c t="inlineStr"><is><t>', *[MEGABYTE] * 200, "</t></is></c></row>"]
+    yield "a large cell.xlsx", xlsx_of(inline), "too large"
+    shared = '<c t="s"><v>0</v></c>'
+    pieces = ["<si>", *[f"<r><t>{MEGABYTE}</t></r>"] * 200, "</si>"]
+    yield "a large shared text.xlsx", xlsx_of([f"<row>{shared}</row>"], pieces), "too large"
+    wide = xlsx_of([f"<row>{shared * 16000}</row>"], [f"<si><t>{MEGABYTE} </t></si>"])
+    yield "a shared text across.xlsx", wide, "too large"
+    yield "a late row.xlsx", xlsx_of([f'<row r="2000000000">{xlsx_cell("a")}</row>']), "1,048,576 rows"
+    styled = [f'<row>{xlsx_cell("a")}{xlsx_cell(n)}<c r="XFD{n}" s="0"/></row>' for n in range(2, 2001)]
+    yield "a styled last column.xlsx", xlsx_of(styled), '{"prompt": "a", "completion": "2000"}'
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
+def test_a_costly_workbook_takes_under_two_seconds_and_500_mb(tmp_path):
+    wanted = {write(tmp_path / name, content): last for name, content, last in costly_workbooks()}
+    command = [sys.executable, "-c", READ_UNDER_CAPS, *wanted]
+    reading = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
+    found = dict(zip(wanted, reading.stdout.splitlines(), strict=False))
+    for path, last in wanted.items():
+        assert last in found.get(path, f"no result: {reading.stderr}"), path

@@ -13,7 +13,7 @@ Cell = str | RowError  # an error counts only in a column that is read
 
 class Row(NamedTuple):
     number: int  # from 1, as the spreadsheet shows it
-    cells: list[Cell]
+    cells: dict[int, Cell]  # by column, from 0. Empty ones may be left out
     merged: dict[int, int]  # column: the last row of a merged cell that starts here
 
 

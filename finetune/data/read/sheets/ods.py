@@ -7,12 +7,13 @@ from functools import partial
 from xml.etree.ElementTree import Element, iterparse
 from zipfile import ZipFile
 
-from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError
+from finetune.data.read.records import FileError
 from finetune.data.read.sheets.cells import NOT_COMPUTED, SHOWS_ERROR, Cell, Row, Sheets, iso_form, shown
+from finetune.data.read.sheets.limits import MAX_ROW_SIZE, require_row_number, require_row_size
 from finetune.data.types import RowError
 
-MAX_ROWS = 1 << 20  # a spreadsheet's own limits
-MAX_COLUMNS = 1 << 14
+MAX_COLUMNS = 1 << 14  # a spreadsheet's own limit
+MAX_GROWTH = 10  # of a sheet's text over its XML, in which spaces, cells and rows are repeated by a count
 OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
@@ -38,29 +39,37 @@ def _row_elements(archive: ZipFile) -> Iterator[tuple[str, Element]]:
 
 def _rows(archive: ZipFile, sheet: str) -> Iterator[Row]:
     number = 1
+    room = MAX_ROW_SIZE + MAX_GROWTH * archive.getinfo("content.xml").file_size
     for name, element in _row_elements(archive):
         if name != sheet:
             continue
-        repeats = int(element.get(f"{TABLE}number-rows-repeated", 1))
+        repeats = _count(element, f"{TABLE}number-rows-repeated")
+        require_row_size(sum(_count(spaces, f"{TEXT}c") for spaces in element.iter(f"{TEXT}s")))
         cells, merged = _cells(element, number)
         if cells:
-            if number + repeats > MAX_ROWS + 1:
-                raise FileError(f"The sheet has more than {MAX_ROWS:,} rows. Save it as CSV.")
-            yield from (Row(number + offset, list(cells), merged) for offset in range(repeats))
+            require_row_number(number + repeats - 1)
+            room -= repeats * sum(len(str(cell)) for cell in cells.values())
+            if room < 0:
+                raise FileError("The sheet repeats too many spaces, cells or rows. Save it as CSV.")
+            yield from (Row(number + offset, dict(cells), merged) for offset in range(repeats))
         number += repeats
 
 
-def _cells(row: Element, number: int) -> tuple[list[Cell], dict[int, int]]:
+def _count(element: Element, attribute: str) -> int:
+    return max(int(element.get(attribute, 1)), 0)
+
+
+def _cells(row: Element, number: int) -> tuple[dict[int, Cell], dict[int, int]]:
     """Equal neighbours are stored once, with a count; so are the empty cells up to the sheet's edge."""
-    cells: list[Cell] = []
+    cells: dict[int, Cell] = {}
     merged = {}
     column = 0
     for element in row:
-        repeats = min(int(element.get(f"{TABLE}number-columns-repeated", 1)), MAX_COLUMNS - column)
+        repeats = min(_count(element, f"{TABLE}number-columns-repeated"), MAX_COLUMNS - column)
         cell = _cell(element) if element.tag == f"{TABLE}table-cell" else ""  # else a merged cell covers it
         if cell:
-            cells += [""] * (column - len(cells)) + [cell] * repeats
-            merged[column] = number + int(element.get(f"{TABLE}number-rows-spanned", 1)) - 1
+            cells |= dict.fromkeys(range(column, column + repeats), cell)
+            merged[column] = number + _count(element, f"{TABLE}number-rows-spanned") - 1
         column += repeats
     return cells, merged
 
@@ -88,10 +97,7 @@ def _cell(element: Element) -> Cell:
 
 def _text(element: Element) -> str:
     if element.tag == f"{TEXT}s":
-        count = int(element.get(f"{TEXT}c", 1))
-        if count > MAX_ROW_CHARS:
-            raise FileError(TOO_LARGE)
-        return " " * count
+        return " " * _count(element, f"{TEXT}c")
     if element.tag == f"{TEXT}tab":
         return "\t"
     if element.tag == f"{TEXT}line-break":

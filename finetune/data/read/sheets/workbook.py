@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO
-from zipfile import ZipFile
 
 from finetune.data.read.encoding import first_bytes
 from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, FileError, Note, Record
 from finetune.data.read.sheets.cells import Cell, Row, Sheets
+from finetune.data.read.sheets.limits import BoundedArchive
 from finetune.data.read.sheets.ods import open_ods
 from finetune.data.read.sheets.xls import open_xls
 from finetune.data.read.sheets.xlsx import open_xlsx
@@ -43,14 +43,14 @@ def read_workbook(file: IO[bytes], columns: dict[str, str], sheet: str) -> Itera
 def _open(file: IO[bytes]) -> Sheets:
     if not first_bytes(file).startswith(b"PK"):
         return open_xls(file)
-    archive = ZipFile(file)
+    archive = BoundedArchive(file)
     if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
         raise FileError(f"The file unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB. Save it as CSV.")
     names = archive.namelist()
     if "content.xml" in names and b"spreadsheet" in archive.read("mimetype"):
         return open_ods(archive)
     if any(name.startswith("xl/") for name in names):
-        return open_xlsx(file)
+        return open_xlsx(file, archive)
     raise FileError(UNREADABLE, f"it is a zip archive of {', '.join(names[:3])}")
 
 
@@ -74,15 +74,13 @@ def _filled_rows(rows: Iterator[Row]) -> Iterator[Row]:
     """A cell that is merged down a column stands in each of its rows."""
     reaching: dict[int, tuple[Cell, int]] = {}  # by column, with its last row
     for row in rows:
-        if not any(map(_is_filled, row.cells)):
+        if not any(map(_is_filled, row.cells.values())):
             continue
         reaching = {column: (cell, last) for column, (cell, last) in reaching.items() if last >= row.number}
         for column, (cell, _) in reaching.items():
-            row.cells.extend([""] * (column + 1 - len(row.cells)))
             row.cells[column] = cell
         for column, last in row.merged.items():
-            if column < len(row.cells):
-                reaching[column] = (row.cells[column], last)
+            reaching[column] = (row.cells.get(column, ""), last)
         yield row
 
 
@@ -92,8 +90,8 @@ def _is_filled(cell: Cell) -> bool:
 
 def _names(row: Row) -> dict[int, str]:
     """By column, if the row were the header."""
-    texts = {column: cell.strip() for column, cell in enumerate(row.cells) if isinstance(cell, str)}
-    return {column: text for column, text in texts.items() if text}
+    texts = {column: cell.strip() for column, cell in row.cells.items() if isinstance(cell, str)}
+    return {column: text for column, text in sorted(texts.items()) if text}
 
 
 def _records(rows: Iterator[Row], sheet: str, columns: dict[str, str]) -> Iterator[Record]:
@@ -121,7 +119,7 @@ def _records(rows: Iterator[Row], sheet: str, columns: dict[str, str]) -> Iterat
 def _row_records(row: Row, names: dict[int, str], columns: dict[str, str]) -> Iterator[Record]:
     fields = dict.fromkeys(names.values(), "")
     has_stray_cell = False
-    for column, cell in enumerate(row.cells):
+    for column, cell in row.cells.items():
         if column not in names:
             has_stray_cell |= _is_filled(cell)
         elif isinstance(cell, str):

@@ -22,7 +22,8 @@ def _rows(sheet: Any) -> Iterator[Row]:
     for first_index, last_row, column, _ in sheet.merged_cells:
         merged.setdefault(first_index + 1, {})[column] = last_row
     for number, row in enumerate(sheet.get_rows(), 1):
-        yield Row(number, [_cell(cell, sheet.book) for cell in row], merged.get(number, {}))
+        cells = {column: _cell(cell, sheet.book) for column, cell in enumerate(row)}
+        yield Row(number, cells, merged.get(number, {}))
 
 
 def _cell(cell: Any, book: Any) -> Cell:

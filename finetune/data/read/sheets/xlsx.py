@@ -6,34 +6,47 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 from xml.etree.ElementTree import iterparse
+from zipfile import ZipFile
 
 from finetune.data.read.sheets.cells import NOT_COMPUTED, SHOWS_ERROR, Cell, Row, Sheets, shown
+from finetune.data.read.sheets.limits import require_row_number, require_row_size
 from finetune.data.types import RowError
 from finetune.errors import import_extra
 
 _TAG = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 
 
-def open_xlsx(file: IO[bytes]) -> Sheets:
+def open_xlsx(file: IO[bytes], archive: ZipFile) -> Sheets:
     openpyxl = import_extra("openpyxl", "excel", "Reading an Excel workbook")
+    reader = openpyxl.reader.excel.ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+    reader.archive = archive
     with warnings.catch_warnings(action="ignore"):  # of styles and drawings that it would not save again
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    return {sheet.title: partial(_rows, sheet) for sheet in book.worksheets}
+        reader.read()
+    return {sheet.title: partial(_rows, sheet) for sheet in reader.wb.worksheets}
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
+    """It avoids `iter_rows`, which makes an empty cell or row for each one that is not stored."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
+
     merged, not_computed = _survey(sheet)
-    sheet.reset_dimensions()  # some writers state too small a size, at which the reading would stop
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_cell(cell, not_computed) for cell in row]
-        yield Row(number, cells, merged.get(number, {}))
+    book = sheet.parent
+    dates = {"date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(source, sheet._shared_strings, data_only=True, epoch=book.epoch, **dates)
+        for number, stored in parser.parse():
+            require_row_number(number)
+            require_row_size(sum(len(str(cell["value"])) for cell in stored))
+            cells = {cell["column"] - 1: _cell(ReadOnlyCell(sheet, **cell), not_computed) for cell in stored}
+            yield Row(number, cells, merged.get(number, {}))
 
 
 def _cell(cell: Any, not_computed: set[str]) -> Cell:
     from openpyxl.utils.escape import unescape
 
     if cell.value is None:
-        return RowError(NOT_COMPUTED) if getattr(cell, "coordinate", "") in not_computed else ""
+        return RowError(NOT_COMPUTED) if cell.coordinate in not_computed else ""
     if cell.data_type == "e":
         return RowError(SHOWS_ERROR, cell.value)
     value = unescape(cell.value) if isinstance(cell.value, str) else cell.value  # `_x000D_` is "\r"
