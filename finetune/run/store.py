@@ -32,6 +32,7 @@ RETRY_SECONDS: tuple[float, ...] = (1, 2, 4, 8, 15, 30, 60, 60)
 
 class Store:
     def __init__(self, url: str, setting: str = "ckpt_store") -> None:
+        from fsspec.config import apply_config
         from fsspec.core import url_to_fs
 
         self.url = url.rstrip("/")
@@ -41,9 +42,13 @@ class Store:
         self.is_s3 = url.startswith(("s3://", "s3a://"))
         options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
         if self.is_s3:
-            import_extra("s3fs", "s3", f"`{setting}` on S3")
+            s3fs = import_extra("s3fs", "s3", f"`{setting}` on S3")
             if "AWS_MAX_ATTEMPTS" not in os.environ:
-                options["config_kwargs"] = {"retries": {"total_max_attempts": REQUEST_ATTEMPTS}}
+                users = apply_config(s3fs.S3FileSystem, {}).get("config_kwargs", {})
+                retries = users.get("retries", {})
+                if "max_attempts" not in retries:  # botocore's other name for the count
+                    retries = {"total_max_attempts": REQUEST_ATTEMPTS} | retries
+                options["config_kwargs"] = users | {"retries": retries}
         try:
             self.fs, self.root = url_to_fs(self.url, **options)
         except (ValueError, ImportError) as error:

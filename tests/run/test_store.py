@@ -7,6 +7,7 @@ import shutil
 from functools import partial
 from unittest.mock import patch
 
+import fsspec
 import pytest
 
 from finetune.errors import UserError
@@ -67,6 +68,19 @@ def test_access_is_checked_before_training(server, tmp_path):
     with pytest.raises(UserError, match="in the environment") as refusal:
         run_training(tiny_args(tmp_path / "run", ckpt_store="s3://key:hush@runs/denied"))
     assert "hush" not in str(refusal.value) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "retries, attempts",
+    [({}, 5), ({"mode": "adaptive"}, 5), ({"total_max_attempts": 2}, 2), ({"max_attempts": 2}, 3)],
+)
+def test_the_user_s_fsspec_settings_reach_the_client(server, monkeypatch, retries, attempts):
+    config_kwargs = {"read_timeout": 77, "retries": dict(retries)}  # botocore writes to it
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": config_kwargs})
+    config = Store("s3://runs/settings").fs.s3.meta.config
+    assert config.read_timeout == 77
+    assert config.retries["total_max_attempts"] == attempts
+    assert (config.retries["mode"] == "adaptive") == ("mode" in retries)
 
 
 def test_a_run_stops_when_its_store_is_taken_over_and_uploads_later(tmp_path):
