@@ -4,6 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,12 @@ from model.formats.tensor_file import Tensors
 # Names among a run's fingerprints.
 BASE = "base weights"
 TOWERS = "weights of the base's other towers"
+
+
+class BaseFingerprint(NamedTuple):
+    digests: dict[str, str]  # under BASE and TOWERS. Empty if unknown
+    backend: str = "own"  # which names the tensors
+    commit: str | None = None  # on the Hub
 
 
 def sum_of(tensor: torch.Tensor) -> int:

@@ -6,19 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from finetune.args import TrainArgs, require
+from finetune.build.fingerprint import BASE, TOWERS, BaseFingerprint
 from finetune.data.no_bar import NoBar
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
 from finetune.data_args import DataArgs
 from finetune.errors import SettingError, UserError
+from finetune.json_file import read_json
 from model.args import Declined, ModelArgs, ModelError
 from model.formats.reader import QUANTISATION_FILES, WeightReader, is_native, read_args, weight_file_names
 
 LABEL = "finetune.json"  # in an export
 LABEL_VERSION = 1
 DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
-DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision wrapper, for exports to hand on
+DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision model, for exports to hand on
 DESCRIPTION_FILES += [*QUANTISATION_FILES, LABEL]
 
 
@@ -45,6 +48,26 @@ class ModelSource:
 
                 return FallbackReader(self.folder, self.args)
             return WeightReader(self.folder, self.native)
+
+
+def read_label(folder: Path) -> dict[str, Any]:
+    """What an export says of its model. Empty if `folder` is no export."""
+    label = read_json(folder / LABEL)
+    if "stamp" not in label:  # there is none, or it is another program's
+        return {}
+    match label:
+        case {"base": {"digests": dict(digests), "backend": str(backend), "commit": commit}}:
+            known = {name: digests[name] for name in (BASE, TOWERS) if name in digests}
+            label["base"] = BaseFingerprint(known, backend, commit)
+    is_sound = (
+        label.get("version") == LABEL_VERSION
+        and isinstance(label.get("settings"), dict)
+        and ("base" not in label or isinstance(label["base"], BaseFingerprint))
+        and label.get("dtype") in (None, "float16", "float32")
+    )
+    if not is_sound:
+        raise UserError(f"{folder / LABEL} is damaged, or from a newer release. Upgrade lean-finetune")
+    return label
 
 
 def _is_hub_id(name: str) -> bool:

@@ -15,6 +15,8 @@ from model.lora import is_projection
 from model.quantised import QuantisedLinear
 from model.storage import NF4_BLOCK, stored_as
 
+QUANTISED = ("float8", "nf4")
+
 
 def check_base_dtype(kind: str, model: ModelArgs) -> None:
     if kind != "nf4":

@@ -1,7 +1,6 @@
 """`finetune export`: a folder for other tools, written one tensor at a time on the CPU."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,13 +9,15 @@ from finetune.errors import UserError
 from finetune.export.card import write_card
 from finetune.export.folder import appearing_whole, is_free
 from finetune.export.gguf import GgufExport, quant_for
-from finetune.export.hf import export_hf
+from finetune.export.greedy import answers_are_fixed, make_greedy
+from finetune.export.hf import describe_hf, write_hf_weights
 from finetune.export.label import mark_verified, require_same_export, stamp_of, write_label
 from finetune.export.llama_cpp import LlamaCpp, Quant
 from finetune.export.mistral import export_mistral
 from finetune.export.peft import export_peft
 from finetune.export.push import Upload
-from finetune.export.tokenizer import add_tokenizer_json
+from finetune.export.rounding import RoundedWeights
+from finetune.export.tokenizer import add_processor_files, add_tokenizer_json
 from finetune.export.verify import Verification
 from finetune.export.vllm import vllm_advice
 from finetune.inference.saved import SavedModel, open_saved
@@ -46,10 +47,10 @@ def export(
 
     Args:
         format: what to write
-        dtype: of the merged weights
+        dtype: of the merged weights; auto is the narrowest that keeps the training
         shard_gb: the largest hf shard
         base: the base model, if it has moved
-        quant: for gguf; auto is f16
+        quant: for gguf; auto is f16, or f32 if the training needs it
         llama_cpp: for gguf, llama.cpp's source tree; or set LLAMA_CPP_DIR
         verify: compare the export, in the programs that will serve it, with the run
         push: upload it to OWNER/NAME on the Hub, as a private model
@@ -83,10 +84,7 @@ def export(
         if upload:
             upload.prepare()
         with appearing_whole(final) as folder:
-            if gguf:
-                gguf.write(folder)
-            else:
-                _write(folder, saved, format, dtype, shard_gb or 5)
+            saved = gguf.write(folder) if gguf else _write(folder, saved, format, dtype, shard_gb or 5)
             write_card(folder, final.name, saved, format, gguf.commands(Path(), final.name) if gguf else [])
             write_label(folder, saved, stamp)
     except ModelError as error:
@@ -108,21 +106,29 @@ def export(
 
 def _open(path: str, base: str, format: str) -> SavedModel:
     saved = open_saved(path, base)
-    if saved.adapter and (base or format == "peft"):
-        saved = replace(saved, whole=None)
+    if saved.adapter and format == "peft":
+        saved.whole = None
+    saved.prefer_adapter()
     require(not (base and saved.whole), "--base", "has no use here: PATH is a whole model")
     if format != "peft" and not saved.whole:
         saved.check_base()
     return saved
 
 
-def _write(folder: Path, saved: SavedModel, format: str, dtype: str, shard_gb: float) -> None:
+def _write(folder: Path, saved: SavedModel, format: str, dtype: str, shard_gb: float) -> SavedModel:
+    """Returns the model as it was written."""
     tokenizer = saved.tokenizer()
     tokenizer.save(folder)
+    if answers_are_fixed(saved, tokenizer):
+        make_greedy(folder)
     if format == "peft":
         add_tokenizer_json(folder, tokenizer)
         export_peft(folder, saved, rename_base=saved.is_base_given)
-    elif format == "mistral":
-        export_mistral(folder, saved, dtype)
-    else:
-        export_hf(folder, saved, tokenizer, dtype, shard_bytes=shard_gb * 1e9)
+        add_processor_files(folder, saved)
+        return saved
+    if format == "mistral":
+        return export_mistral(folder, saved, dtype)
+    describe_hf(folder, saved, tokenizer)
+    weights = RoundedWeights(saved, dtype)
+    write_hf_weights(folder, weights, shard_gb * 1e9)
+    return weights.exported()

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from finetune.build.hub import ModelSource
+from finetune.build.quantise import QUANTISED
 from finetune.data.findings import count_of
 from finetune.errors import UserError
 from finetune.export.usage import quoted, usage
@@ -110,13 +111,14 @@ def _licence_of(base: ModelSource) -> dict[str, str]:
 
 
 def _scores(saved: SavedModel) -> list[str]:
+    """Only those of the exported weights."""
     origin = saved.origin
     if not origin.record or not origin.checkpoint:
         return []
     losses = {row["step"]: row["eval_loss"] for row in read_metrics(origin.checkpoint / "state", "eval")}
     step = origin.record["step"]
     lines = []
-    if step in losses:
+    if step in losses and origin.settings.get("base_dtype") not in QUANTISED:
         has_start = step and 0 in losses and not first_comparable_step(origin.record.get("extra", {}))
         before = f", from {losses[0]:.4f} before training" if has_start else ""
         lines.append(f"Held-out loss: {losses[step]:.4f}{before}.")
@@ -125,9 +127,14 @@ def _scores(saved: SavedModel) -> list[str]:
     except StaleScores as error:
         logger.info(f"{error}, so the card leaves them out")
         result = None
-    if result:
+    if result and _is_of_trained_weights(result):
         lines += _evaluation(result)
-    return ["## Scores", *(lines or ["This checkpoint was not scored."])]
+    return ["## Scores", *(lines if lines and saved.is_as_trained else ["These weights were not scored."])]
+
+
+def _is_of_trained_weights(result: dict[str, Any]) -> bool:
+    """Earlier releases did not say. These two options could change the weights."""
+    return result["ties"].get("is_as_trained", not result["options"].keys() & {"base", "base_dtype"})
 
 
 def _evaluation(result: dict[str, Any]) -> list[str]:

@@ -62,8 +62,8 @@ def trained_context(saved: SavedModel) -> tuple[str, Tools]:
     return data.system or shared, list(tools.values())[:MAX_TOOLS]
 
 
-def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int) -> list[Question]:
-    """Held-out rows, without their last reply. If there are none, two made-up ones."""
+def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, system: str) -> list[Question]:
+    """Held-out rows without their last reply, or else two made-up ones. `system` is the export's own."""
     questions = []
     with suppress(UserError):
         questions = list(islice(_held_out(saved, tokenizer), count))
@@ -72,7 +72,7 @@ def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int) -> list[Q
         questions = _made_up(
             can_chat=not isinstance(tokenizer, TemplateTokenizer) or bool(tokenizer.template.source)
         )
-    system = saved.settings.data.system
+    system = system or saved.settings.data.system
     for question in questions:
         if system and isinstance(question, Conversation) and question.messages[0]["role"] != "system":
             question.messages.insert(0, {"role": "system", "content": system})

@@ -7,32 +7,35 @@ import re
 import shlex
 from pathlib import Path
 
+import torch
+
 from finetune.args import require
 from finetune.data.findings import printable
-from finetune.data.tokenize.jinja import HELLO, ChatTemplate, render_probe
+from finetune.data.tokenize.jinja import HELLO, render_probe
 from finetune.data.tokenize.template import TemplateTokenizer, load_template_tokenizer
 from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.errors import UserError
 from finetune.export.examples import trained_context
+from finetune.export.gguf_template import gguf_template, is_trained_without_reasoning
+from finetune.export.greedy import make_greedy
 from finetune.export.hf import describe_hf, write_hf_weights
 from finetune.export.llama_cpp import LlamaCpp
 from finetune.export.modelfile import modelfile
+from finetune.export.rounding import RoundedWeights
 from finetune.inference.saved import SavedModel
 from finetune.json_file import read_json
 from model.formats.tensor_file import write_json
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+DTYPES = {"auto": "auto", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 LEAST_CONTEXT = 8192
 HEADER_BYTES = 2**27  # more than any vocabulary takes
 
 
 def quant_for(quant: str, dtype: str) -> str:
     require("auto" in (quant, dtype), "--dtype", "and `--quant` both set the file's precision. Keep one")
-    if quant != "auto":
-        return quant
-    return next((kind for kind, name in DTYPES.items() if name == dtype), "f16")
+    return quant if quant != "auto" else next(kind for kind, name in DTYPES.items() if name == dtype)
 
 
 class GgufExport:
@@ -40,44 +43,53 @@ class GgufExport:
         self.saved = saved
         self.llama_cpp = llama_cpp
         self.args = (saved.whole or saved.base).args
-        self.file_name = f"model-{llama_cpp.quant}.gguf"
         self.system, self.tools = trained_context(saved)
         context = max(saved.settings.seq_len, LEAST_CONTEXT)
         self.context = min(context, self.args.max_positions or context)
-        self.flags: list[str] = []  # with which llama.cpp makes the trained prompts
         self.has_ollama_renderer = self.args.family.startswith("gemma4")  # which ignores any template
         self.ollama_flags: list[str] = []
         self.added_begin: list[int] = []  # the token that both servers put before a prompt, if any
         self.can_chat = True
 
-    def write(self, folder: Path) -> None:
+    @property
+    def file_name(self) -> str:
+        return f"model-{self.llama_cpp.quant}.gguf"
+
+    def write(self, folder: Path) -> SavedModel:
+        """Returns the model as it was written."""
         tokenizer = self.saved.tokenizer()
         merged = folder.with_name("merged")  # goes with the scratch folder that holds both
         tokenizer.save(merged)
         describe_hf(merged, self.saved, tokenizer)
         served = load_template_tokenizer(merged, "", {}, self.saved.date, split_tool_chats=True)
         self._study(served)
-        if "date_string" in served.template.source:
-            # llama.cpp sets this to today, in place of Llama 3.1's fixed date.
-            source = served.template.source.replace("date_string", "trained_date")
+        if self.can_chat:
+            source = gguf_template(served.template, self.system, self.tools)
             (merged / "chat_template.jinja").write_text(source, encoding="utf-8")
         self._set_defaults(merged)
         if self.args.family == "qwen3_5_text":
             _keep_tensors_apart(merged)
         self._try_without_weights(merged)
         self._warn_of_limits()
-        self._write_modelfile(folder, served)
         name = _name_for(served.vocabulary)
 
         logger.info("Merging, then converting")
         # A quantised file is made from float32, as even float16 rounds some small updates away.
-        write_hf_weights(merged, self.saved, DTYPES.get(self.llama_cpp.quant, "float32"), 5e9)
+        weights = RoundedWeights(self.saved, DTYPES.get(self.llama_cpp.quant, "float32"), torch.float16)
+        if self.llama_cpp.quant == "auto":
+            self.llama_cpp.quant = "f16" if weights.dtype == torch.float16 else "f32"
+        self._write_modelfile(folder, served)
+        write_hf_weights(merged, weights, 5e9)
         gguf = folder / self.file_name
         self.llama_cpp.convert(merged, gguf, "llama.cpp's converter failed", "--model-name", name)
         for shard in merged.glob("*.safetensors"):
             shard.unlink()  # makes room for the quantiser
         self._settle_added_tokens(gguf)
         self.llama_cpp.quantise(gguf, "llama-quantize failed")
+        exported = weights.exported()
+        if self.llama_cpp.quant not in DTYPES:
+            exported.is_as_trained = False
+        return exported
 
     def _study(self, served: TemplateTokenizer) -> None:
         template = served.template
@@ -88,12 +100,8 @@ class GgufExport:
         # Ollama's renderer writes the token itself, and it would stand twice.
         if not self.can_chat or (starts_with_begin and not self.has_ollama_renderer):
             self.added_begin = begin
-        # Unless told otherwise, llama.cpp switches reasoning on, whatever the template's default.
-        source = "{% set enable_thinking = true %}" + template.source
-        thinking = ChatTemplate(source, template.named_tokens, template.now)
-        if render_probe(thinking, [HELLO], prompt=True) != prompt:
-            self.flags = ["--reasoning", "off"]
-            self.ollama_flags = ["--think=false"] if self.has_ollama_renderer else []
+        if self.has_ollama_renderer and is_trained_without_reasoning(template):
+            self.ollama_flags = ["--think=false"]
 
     def _try_without_weights(self, merged: Path) -> None:
         """Takes seconds, and finds an architecture or a tokenizer that llama.cpp does not know."""
@@ -110,11 +118,8 @@ class GgufExport:
         self.llama_cpp.quantise(empty, f"llama-quantize rejects this {model} model. A newer one may not")
 
     def _set_defaults(self, merged: Path) -> None:
-        """The converter copies these into the file. A base's own sampling may penalise repeats."""
-        ids = {
-            key: value for key, value in read_json(merged / "generation_config.json").items() if "_id" in key
-        }
-        write_json(merged / "generation_config.json", ids | {"temperature": 0.0})
+        """The converter copies these into the file."""
+        make_greedy(merged)
         config = read_json(merged / "tokenizer_config.json")
         write_json(merged / "tokenizer_config.json", {"add_bos_token": bool(self.added_begin)} | config)
 
@@ -130,7 +135,7 @@ class GgufExport:
     def _write_modelfile(self, folder: Path, served: TemplateTokenizer) -> None:
         begin = served.decode(self.added_begin)
         has_template = not self.has_ollama_renderer
-        text = modelfile(self.file_name, served, begin, self.system, self.tools, self.context, has_template)
+        text = modelfile(self.file_name, served, begin, self.system, self.context, has_template)
         (folder / "Modelfile").write_text(text, encoding="utf-8")
         if self.system:
             logger.info(printable(f"The system prompt is {self.system[:200]!r}"))
@@ -145,18 +150,19 @@ class GgufExport:
             )
         if self.has_ollama_renderer:
             logger.warning("Ollama writes Gemma 4's prompts itself. --verify shows if they are as trained.")
+        elif self.tools:
+            logger.info("In Ollama, tools need version 0.30 or later.")
         template = self.saved.settings.data.prompt_template
         if template:
             logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
 
     def commands(self, out: Path, name: str = "") -> list[str]:
         """To run the export in llama.cpp, and in Ollama."""
-        program = ["llama-cli", *self.flags] if self.can_chat else ["llama-completion", "-p", "TEXT"]
-        system = ["-sysf", str(out / "system.txt")] if self.system else []
+        program = ["llama-cli"] if self.can_chat else ["llama-completion", "-p", "TEXT"]
         name = re.sub(r"[^a-z0-9]+", "-", (name or out.resolve().name).lower())[:60].strip("-") or "tuned"
         create = ["ollama", "create", name, "-f", str(out / "Modelfile")]
         return [
-            shlex.join([*program, "-m", str(out / self.file_name), *system]),
+            shlex.join([*program, "-m", str(out / self.file_name)]),
             f"{shlex.join(create)} && {shlex.join(['ollama', 'run', name, *self.ollama_flags])}",
         ]
 

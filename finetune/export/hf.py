@@ -6,7 +6,7 @@ from pathlib import Path
 
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.export.rounding import RoundedWeights
-from finetune.export.tokenizer import add_tokenizer_json, prepare_for_llama_cpp
+from finetune.export.tokenizer import add_processor_files, add_tokenizer_json, prepare_for_llama_cpp
 from finetune.inference.saved import SavedModel
 from finetune.json_file import read_json
 from model.formats.hf_writer import config_from_args, write_hf_model
@@ -15,18 +15,11 @@ from model.formats.tensor_file import write_json
 UNSTATED_LENGTH = 32768  # Mistral's params.json may give no context length, and llama.cpp needs one
 
 
-def export_hf(
-    folder: Path, saved: SavedModel, tokenizer: Tokenizer, dtype_name: str, shard_bytes: float
-) -> None:
-    """`folder` already holds the tokenizer."""
-    describe_hf(folder, saved, tokenizer)  # first, so that a refusal comes before any download
-    write_hf_weights(folder, saved, dtype_name, shard_bytes)
-
-
 def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
-    """Writes all but the weights."""
+    """Writes all but the weights, so that a refusal comes before any download. `folder` has the tokenizer."""
     args = (saved.whole or saved.base).args
     add_tokenizer_json(folder, tokenizer)
+    add_processor_files(folder, saved)
     prepare_for_llama_cpp(folder, saved, tokenizer)
     generation = read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
     if args.is_fallback:  # it keeps its own token ids, since some models count positions from the padding's
@@ -45,16 +38,15 @@ def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
     write_json(folder / "config.json", config)
 
 
-def write_hf_weights(folder: Path, saved: SavedModel, dtype_name: str, shard_bytes: float) -> None:
-    if (saved.whole or saved.base).args.is_fallback:
-        from finetune.export.fallback import export_fallback
+def write_hf_weights(folder: Path, weights: RoundedWeights, shard_bytes: float) -> None:
+    if weights.stored.args.is_fallback:
+        from model.fallback.writer import write_model
 
-        return export_fallback(folder, saved, dtype_name, shard_bytes)
-    weights = RoundedWeights(saved, dtype_name)
+        # Unrounded, since the writer keeps some tensors in fp32.
+        return write_model(folder, weights.stored, weights.read_unrounded, weights.dtype, shard_bytes)
     dtype = {"torch_dtype": str(weights.dtype).removeprefix("torch.")}
     write_json(folder / "config.json", read_json(folder / "config.json") | dtype)
     write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
-    weights.warn_of_loss()
 
 
 def _bos_and_pad_ids(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:

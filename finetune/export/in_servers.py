@@ -74,8 +74,10 @@ class Server:
         return json.loads(text)
 
 
-def _chat(question: Conversation) -> dict[str, Any]:
+def _chat(question: Conversation, export: GgufExport) -> dict[str, Any]:
     messages = [for_template(message) for message in question.messages]
+    if export.system and messages[0] == {"role": "system", "content": export.system}:
+        del messages[0]  # the export must bring it
     return {"messages": messages, "tools": question.tools} if question.tools else {"messages": messages}
 
 
@@ -97,18 +99,18 @@ def in_llama_cpp(program: str, folder: Path, export: GgufExport, tokenizer: Toke
         text = (
             question
             if isinstance(question, str)
-            else server.call("/apply-template", **_chat(question))["prompt"]
+            else server.call("/apply-template", **_chat(question, export))["prompt"]
         )
         prompt = server.call("/tokenize", content=text, add_special=True)["tokens"]
         done = server.call("/completion", prompt=prompt, n_predict=MAX_TOKENS, return_tokens=True)
         answer = [token for token in done["tokens"] if token not in tokenizer.stop_ids]
         calls = None
         if isinstance(question, Conversation) and question.tools and done["stop_type"] != "limit":
-            reply = server.call("/v1/chat/completions", **_chat(question), max_tokens=2 * MAX_TOKENS)
+            reply = server.call("/v1/chat/completions", **_chat(question, export), max_tokens=2 * MAX_TOKENS)
             calls = _calls(reply["choices"][0]["message"])
         return Served(prompt, tokenizer.decode(answer), calls, answer)
 
-    command = [program, "-m", str(folder / export.file_name), *export.flags, "--host", HOST]
+    command = [program, "-m", str(folder / export.file_name), "--host", HOST]
     command += ["--port", str(server.port), "--offline", "--parallel", "1", "--ctx-size", str(export.context)]
     command += ["--threads", str(torch.get_num_threads())]
     with scratch_beside(folder) as scratch, server.running(command, scratch / "log", "/health"):
@@ -128,11 +130,9 @@ def in_ollama(program: str, folder: Path, export: GgufExport) -> Iterator[Ask]:
         if isinstance(question, str):
             text = question
         else:
-            chat = _chat(question)
+            chat = _chat(question, export)
             if export.ollama_flags:
                 chat["think"] = False
-            if export.system and chat["messages"][0] == {"role": "system", "content": export.system}:
-                del chat["messages"][0]  # the Modelfile must bring it
             text = call("/api/chat", {}, **chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
             if question.tools:
                 calls = _calls(call("/api/chat", {"num_predict": 2 * MAX_TOKENS}, **chat)["message"])

@@ -33,9 +33,12 @@ def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
     settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
     settings |= {f"preference.{key}": value for key, value in asdict(saved.settings.preference).items()}
     files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
-    write_json(
-        folder / LABEL, {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
-    )
+    label = {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
+    if "adapter_config.json" in files:
+        label["base"] = saved.base_fingerprint._asdict()
+    elif saved.needed_dtype:
+        label["dtype"] = saved.needed_dtype
+    write_json(folder / LABEL, label)
 
 
 def mark_verified(out: Path) -> None:

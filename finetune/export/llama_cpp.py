@@ -41,9 +41,10 @@ class LlamaCpp:
                 "and add `--llama_cpp llama.cpp`, or set LLAMA_CPP_DIR to that folder"
             )
         import_extra("transformers", "transformers", "llama.cpp's converter")
-        self.quant = quant
+        self.quant = quant  # `auto` becomes f16 or f32, once the weights have been measured
         self.quantiser = self.program("llama-quantize")
-        if quant not in CONVERTER_WRITES and not self.quantiser:
+        self.needs_quantiser = quant not in ("auto", *CONVERTER_WRITES)
+        if self.needs_quantiser and not self.quantiser:
             raise UserError(f"--quant {quant} needs llama-quantize. {GET_PROGRAMS}, or use --quant q8_0")
 
     def program(self, name: str) -> str | None:
@@ -75,7 +76,7 @@ class LlamaCpp:
 
     def quantise(self, gguf: Path, problem: str) -> None:
         """In place, if the converter could not write this kind itself."""
-        if self.quantiser and self.quant not in CONVERTER_WRITES:
+        if self.quantiser and self.needs_quantiser:
             smaller = gguf.with_suffix(".quantised")
             run([self.quantiser, gguf, smaller, self.quant], problem)
             smaller.replace(gguf)

@@ -13,8 +13,8 @@ from model.formats.tensor_file import write_json
 logger = logging.getLogger(__name__)
 
 
-def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> None:
-    """`folder` already holds the tokenizer."""
+def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> SavedModel:
+    """`folder` already holds the tokenizer. Returns the model as it was written."""
     # The description comes first, so that a refusal comes before any download.
     args = (saved.whole or saved.base).args
     if args.is_fallback:
@@ -33,4 +33,4 @@ def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> None:
     weights = RoundedWeights(saved, dtype_name)
     write_json(folder / "params.json", params)
     write_native_model(folder / "consolidated.safetensors", weights.stored, weights.read, weights.dtype)
-    weights.warn_of_loss()
+    return weights.exported()

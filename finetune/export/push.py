@@ -1,13 +1,14 @@
 """`export --push`: an upload to the Hub. What can refuse it is found out before the export starts."""
 
-import glob
+import json
 import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
 from finetune.args import require
 from finetune.build.hub import LABEL
@@ -21,6 +22,33 @@ logger = logging.getLogger(__name__)
 
 # Left from another model, one of these could be loaded in place of the export's own.
 LOADED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*.jinja", "tokenizer.*", "*tekken.json")
+PATH_KEY = r".*_(path|file|dir|folder)"
+HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
+
+
+def _to_upload(file: Path) -> Path | bytes:
+    """The file, or a copy without its local paths. Those stay on disk, where PEFT finds the base by one."""
+    if not file.name.endswith("config.json"):
+        return file
+    config = read_json(file)
+    shared = _without_paths(config)
+    if shared == config:
+        return file
+    if "base_model_name_or_path" in config.keys() - shared.keys():
+        shared["base_model_name_or_path"] = f"./{PurePath(config['base_model_name_or_path']).name}"
+    return json.dumps(shared, indent=2).encode()
+
+
+def _without_paths(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_paths(item) for key, item in value.items() if not _is_path(key, item)}
+
+
+def _is_path(key: str, value: Any) -> bool:
+    if not (re.fullmatch(PATH_KEY, key) and value and isinstance(value, str)):
+        return False
+    return not re.fullmatch(HUB_ID, value) or os.path.exists(value)
 
 
 class Upload:
@@ -53,24 +81,18 @@ class Upload:
 
     def send(self, folder: Path) -> None:
         """Only the export's own files, whatever has been put beside them."""
+        from huggingface_hub import CommitOperationAdd
+
         files = [*read_json(folder / LABEL)["files"], LABEL]
         missing = [name for name in files if not (folder / name).is_file()]
         if missing:
             raise UserError(f"{folder} has lost {missing[0]}. Export to a new folder")
-        if Path(read_json(folder / "adapter_config.json").get("base_model_name_or_path", "")).is_absolute():
-            logger.warning(
-                "adapter_config.json names its base by a local path, which others see but cannot load"
-            )
         retry = f"{folder} is whole. To upload it, run the same command again"
         with self._explained(f"The upload to {self.repo} failed", retry):
             self._require_no_other_model(self._files_there() or [], files)  # it may have changed meanwhile
             self._name_in_card(folder / CARD)
-            self.api.upload_folder(
-                repo_id=self.repo,
-                folder_path=folder,
-                allow_patterns=[glob.escape(name) for name in files],
-                commit_message="Upload a lean-finetune export",
-            )
+            additions = [CommitOperationAdd(name, _to_upload(folder / name)) for name in files]
+            self.api.create_commit(self.repo, additions, commit_message="Upload a lean-finetune export")
         logger.info(
             f"Uploaded to {self.api.endpoint}/{self.repo} ({'public' if self.is_public else 'private'})"
         )

@@ -1,20 +1,22 @@
-"""The tuned weights in the dtype that was asked for, and how much of the training that keeps."""
+"""The tuned weights in the export's dtype, which by default is the narrowest that keeps the training."""
 
 import logging
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from finetune.errors import UserError
-from finetune.export.unrounded import base_on_disk, unrounded_reader
+from finetune.export.masters import has_masters, masters_reader
 from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
-ENOUGH = 0.9  # of the update
+ENOUGH = 0.95  # of the update
 SAMPLE_SIZE = 2**16  # numbers of each tensor
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # from the coarsest
 
 
 class Survival:
@@ -22,7 +24,7 @@ class Survival:
 
     Rounding drops the changes that do not reach the next number, and adds noise to the rest. The rounded
     update's product with the true one ignores the noise, and gives the square of the length that is left.
-    That length follows the gain in held-out loss: see docs/export.md.
+    That length follows the gain in held-out loss.
     """
 
     def __init__(self) -> None:
@@ -30,57 +32,95 @@ class Survival:
         self.kept: dict[torch.dtype, float] = defaultdict(float)
 
     def add(self, base: Tensor, tuned: Tensor) -> None:
+        for dtype in DTYPES:
+            if not _fits(tuned, dtype):
+                self.kept[dtype] = math.nan
         stride = base.numel() // SAMPLE_SIZE | 1  # odd, so that it visits many columns
         base = base.flatten()[::stride].float()
         tuned = tuned.flatten()[::stride].float()
         update = tuned - base
         self.whole += stride * float(update @ update)
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for dtype in DTYPES:
             rounded_update = tuned.to(dtype).float() - base.to(dtype).float()
             self.kept[dtype] += stride * float(rounded_update @ update)
 
     def share(self, dtype: torch.dtype) -> float:
-        """NaN if a weight overflows."""
+        """0 if a weight overflows."""
+        if not math.isfinite(self.kept[dtype]):
+            return 0.0
         if not self.whole:
             return 1.0
-        return math.sqrt(max(self.kept.get(dtype, self.whole) / self.whole, 0))
+        return math.sqrt(max(self.kept[dtype] / self.whole, 0))
 
 
 class RoundedWeights:
-    """Call `warn_of_loss` once every tensor has been read."""
+    """With `auto`, the dtype is the first that keeps the update: `narrowest`, float16, float32."""
 
-    def __init__(self, saved: SavedModel, dtype_name: str) -> None:
+    def __init__(self, saved: SavedModel, dtype_name: str, narrowest: torch.dtype | None = None) -> None:
         weights = saved.tuned_weights()
+        self._saved = saved
+        self._read = weights.read
         self.stored = weights.stored
-        self.dtype = weights.stored.dtype if dtype_name == "auto" else getattr(torch, dtype_name)
-        self._base = base_on_disk(saved, self.stored) if saved.whole else self.stored
-        self._read = unrounded_reader(saved, self.stored, self._base) if saved.whole else weights.read
-        self._survival = Survival()
+        self.is_as_trained = saved.is_as_trained
+        name = saved.needed_dtype if dtype_name == "auto" else dtype_name
+        self.dtype: torch.dtype = getattr(torch, name) if name else narrowest or self.stored.dtype
+        if name and self._is_finer() and has_masters(saved):
+            self._read = masters_reader(saved, self.stored)
+            self.is_as_trained = False  # the run scored the rounded weights
+
+        share = self._measure().share
+        if share(self.dtype) >= ENOUGH:
+            return
+        lost = f"{_name(self.dtype)} keeps only {share(self.dtype):.0%} of the training's update"
+        if name:
+            self.is_as_trained = False
+            logger.warning(f"{lost}. float32 keeps all of it")
+        else:
+            is_half_enough = self.stored.args.fits_float16 and share(torch.float16) >= ENOUGH
+            self.dtype = torch.float16 if is_half_enough else torch.float32
+            logger.info(f"Writing {_name(self.dtype)}, since {lost}")
+
+    def _is_finer(self) -> bool:
+        """Than the stored weights."""
+        return DTYPES.index(self.dtype) > DTYPES.index(self.stored.dtype)
+
+    def _measure(self) -> Survival:
+        """Reads every weight once more, unless nothing is rounded or the base is not at hand."""
+        survival = Survival()
+        saved = self._saved
+        if self.dtype == torch.float32 or (saved.whole and self.dtype == self.stored.dtype):
+            return survival
+        base = saved.base_on_disk() if saved.whole else self.stored
+        if base and base.shapes == self.stored.shapes:
+            for name in base.shapes:
+                survival.add(base.read(name), self._read(name))
+        return survival
 
     def read(self, name: str) -> Tensor:
         return self.read_unrounded(name).to(self.dtype)
 
     def read_unrounded(self, name: str) -> Tensor:
         tensor = self._read(name)
-        if not tensor.is_floating_point() or not tensor.numel():
-            return tensor
-        if not torch.stack(tensor.aminmax()).to(self.dtype).isfinite().all():
-            mend = "Try --dtype float32, or another checkpoint"
-            raise UserError(f"{name} is not finite in {self.dtype}. {mend}")
-        if self._base and self.dtype != torch.float32:
-            self._survival.add(self._base.read(name), tensor)
+        if not _fits(tensor, self.dtype):
+            raise UserError(
+                f"{name} is not finite in {self.dtype}. Try --dtype float32, or another checkpoint"
+            )
         return tensor
 
-    def warn_of_loss(self) -> None:
-        share = self._survival.share
-        if share(self.dtype) >= ENOUGH:
-            return
-        is_half_enough = self.stored.args.fits_float16 and share(torch.float16) >= ENOUGH
-        mend = torch.float16 if is_half_enough else torch.float32
-        logger.warning(
-            f"Rounding to {_name(self.dtype)} keeps only about {share(self.dtype):.0%} of the training's "
-            f"effect. Export again with --dtype {_name(mend)}, which keeps {share(mend):.0%}."
-        )
+    def exported(self) -> SavedModel:
+        """The saved model, with what the export's dtype changes."""
+        saved = self._saved
+        name = _name(self.dtype)
+        holds_update = name == saved.needed_dtype or (saved.base_name and self._is_finer())
+        can_run = self.dtype == torch.float32 or self.stored.args.fits_float16
+        needed_dtype = name if holds_update and can_run else ""
+        return replace(saved, needed_dtype=needed_dtype, is_as_trained=self.is_as_trained)
+
+
+def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return bool(torch.stack(tensor.aminmax()).to(dtype).isfinite().all())
 
 
 def _name(dtype: torch.dtype) -> str:

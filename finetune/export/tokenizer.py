@@ -12,6 +12,7 @@ from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
 from finetune.json_file import read_json
+from model.formats.reader import PROCESSOR_FILES
 from model.formats.tensor_file import write_json
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,13 @@ def add_tokenizer_json(folder: Path, tokenizer: Tokenizer) -> None:
 
         assert isinstance(tokenizer, MistralTokenizer)
         write_converted(folder, tokenizer)
+
+
+def add_processor_files(folder: Path, saved: SavedModel) -> None:
+    """A vision model's, from its base: adapters have none, nor have some checkpoints of earlier releases."""
+    with suppress(UserError):
+        for file in saved.base.folder.glob(PROCESSOR_FILES):
+            (folder / file.name).write_bytes(file.read_bytes())
 
 
 def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:

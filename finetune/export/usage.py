@@ -7,7 +7,7 @@ from pathlib import Path
 
 from finetune.build.hub import ModelSource
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.export.vllm import Unservable, native_options
+from finetune.export.vllm import Unservable, dtype_options, native_options
 from finetune.field_names import TEMPLATE_PART, Wording
 from finetune.inference.harmony import BODY
 from finetune.inference.saved import SavedModel
@@ -53,7 +53,7 @@ def usage(
         code = _in_transformers(saved.whole or base, data.wording, format, is_chat)
         paragraphs.append(_block("python", [*code, *_answering(saved.tokenizer())]))
     else:
-        paragraphs += ["In this folder:", _block("bash", commands or _native_commands(folder))]
+        paragraphs += ["In this folder:", _block("bash", commands or _native_commands(folder, saved))]
         if any(data.wording):
             paragraphs += ["Build each request as in training:", _block("python", _messages(data.wording))]
     if data.wording.answers:
@@ -116,10 +116,10 @@ def _literal(text: str) -> str:
     return quoted(text.replace("{{", "{").replace("}}", "}"))
 
 
-def _native_commands(folder: Path) -> list[str]:
+def _native_commands(folder: Path, saved: SavedModel) -> list[str]:
     commands = ["finetune chat ."]
     if not (folder / "tokenizer.json").is_file():  # it needs one of Mistral's tokenizers
-        commands.append("mistral-chat . --instruct --max_tokens 256")
+        commands.append("mistral-chat . --instruct --max_tokens 256 --temperature 0")
     with suppress(Unservable):
-        commands.append(" ".join(["vllm serve .", *native_options(folder)]))
+        commands.append(" ".join(["vllm serve .", *native_options(folder), *dtype_options(saved)]))
     return commands

@@ -46,7 +46,7 @@ class Verification:
     def __init__(self, saved: SavedModel, format: str, folder: Path, gguf: GgufExport | None) -> None:
         self.session = Session(saved, base="", compare=False, pp_degree=1, base_dtype="", settings={})
         self.consumers = _consumers(format, folder, self.session, gguf)
-        self.questions = questions_for(saved, self.session.tokenizer, ROWS)
+        self.questions = questions_for(saved, self.session.tokenizer, ROWS, gguf.system if gguf else "")
 
     def run(self) -> None:
         served = {}
@@ -87,9 +87,8 @@ def _servers(folder: Path, session: Session, gguf: GgufExport) -> list[Consumer]
     ollama = shutil.which("ollama")
     consumers = []
     if llama_server:
-        consumers.append(
-            Consumer("llama.cpp", partial(in_llama_cpp, llama_server, folder, gguf, session.tokenizer))
-        )
+        start = partial(in_llama_cpp, llama_server, folder, gguf, session.tokenizer)
+        consumers.append(Consumer("llama.cpp", start, has_fixed_date=True))
     if ollama:
         consumers.append(Consumer("Ollama", partial(in_ollama, ollama, folder, gguf), has_fixed_date=True))
     if not consumers:

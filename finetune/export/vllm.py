@@ -28,7 +28,12 @@ def vllm_advice(out: Path, saved: SavedModel, format: str) -> str:
             arguments = [str(out)]
     except Unservable as reason:
         return f"vLLM cannot serve this export: {reason}. For vLLM, use --format hf."
-    return "To serve it: " + shlex.join(["vllm", "serve", *arguments])
+    return "To serve it: " + shlex.join(["vllm", "serve", *arguments, *dtype_options(saved)])
+
+
+def dtype_options(saved: SavedModel) -> list[str]:
+    """Left to itself, vLLM rounds float32 to 16 bits."""
+    return ["--dtype", saved.needed_dtype] if saved.needed_dtype else []
 
 
 def native_options(out: Path) -> list[str]:
@@ -63,7 +68,8 @@ def _for_adapter(out: Path, saved: SavedModel) -> list[str]:
 
     arguments = [base.name, *(["--revision", base.commit] if base.commit else [])]
     max_rank = min(rank for rank in MAX_RANKS if rank >= config["r"])
-    arguments += ["--tokenizer", str(out), "--enable-lora", "--max-lora-rank", str(max_rank)]
+    arguments += ["--tokenizer", str(out), "--generation-config", str(out)]
+    arguments += ["--enable-lora", "--max-lora-rank", str(max_rank)]
     adapter: dict[str, object] = {"name": "tuned", "path": str(out)}
     # Of the models with fused experts, this one's class alone does not declare them.
     if stacks and base.args.family == "qwen3_5_moe_text" and not base.args.wrapper:

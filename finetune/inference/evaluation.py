@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import MAX_COUNT, require
+from finetune.build.quantise import QUANTISED
 from finetune.data.order import Packer
 from finetune.data.source import Source
 from finetune.data.tree import build_batch
@@ -85,7 +86,8 @@ def evaluate(
         "replies": exam.rows,
     }
     if ties and origin.run_dir:
-        write_scores(origin.run_dir, result, ties)
+        is_as_trained = session.saved.is_as_trained and session.base_dtype not in QUANTISED
+        write_scores(origin.run_dir, result, ties | {"is_as_trained": is_as_trained})
     return result
 
 

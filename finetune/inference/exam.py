@@ -31,6 +31,14 @@ QUICK_REPLIES = 1_000
 QUICK_TOKENS = 15_000
 
 
+def are_json(replies: list[str]) -> bool:
+    return sum(fields_of(reply) is not None for reply in replies) >= MOST * len(replies)
+
+
+def are_short(replies: list[str]) -> bool:
+    return sum(map(could_be_label, replies)) >= MOST * len(replies)
+
+
 class Exam:
     """It has no `rows` if nothing is to be asked. `given` are the keys of the command's settings."""
 
@@ -77,11 +85,11 @@ class Exam:
 
     def _find_kind(self, replies: list[str]) -> None:
         is_open = self.kind == "auto" and set(self.counted_as) == {"exact_answers"}  # no tool is called
-        parsing = sum(fields_of(reply) is not None for reply in replies)
-        if self.kind == "json" or (is_open and parsing >= MOST * len(replies)):
-            require(parsing > 0, "--kind", "is json, but no reply is a JSON object or list. Remove it")
+        if self.kind == "json" or (is_open and are_json(replies)):
+            has_json = any(fields_of(reply) is not None for reply in replies)
+            require(has_json, "--kind", "is json, but no reply is a JSON object or list. Remove it")
             self.scorer = JsonFields(replies)
-        elif self.kind == "labels" or (is_open and sum(map(could_be_label, replies)) >= MOST * len(replies)):
+        elif self.kind == "labels" or (is_open and are_short(replies)):
             # A few held-out rows may repeat no label, so the training data has a say.
             trained = self._trained_replies()
             if self.kind == "labels" or are_few(trained + Counter(replies)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from finetune.build.fingerprint import BASE, TOWERS, BaseFingerprint
 from finetune.errors import UserError
 from finetune.run.record import STARTED_IN
 
@@ -26,6 +27,11 @@ class Origin:
     @property
     def fingerprints(self) -> dict[str, str]:
         return self.record.get("fingerprints", {})
+
+    @property
+    def base_fingerprint(self) -> BaseFingerprint:
+        digests = {name: digest for name, digest in self.fingerprints.items() if name in (BASE, TOWERS)}
+        return BaseFingerprint(digests, self.settings.get("backend", "own"), self.record.get("hub_commit"))
 
     @property
     def folders(self) -> list[Path]:

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from finetune.args import PreferenceArgs, TrainArgs
-from finetune.build.fingerprint import BASE
-from finetune.build.hub import LABEL, LABEL_VERSION, ModelSource, as_user_errors, find_model
+from finetune.build.fingerprint import BASE, BaseFingerprint
+from finetune.build.hub import ModelSource, as_user_errors, find_model, read_label
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.data_args import TEXT_SETTINGS
@@ -20,12 +21,12 @@ from finetune.errors import UserError
 from finetune.inference.origin import Origin, report_other_base
 from finetune.json_file import read_json
 from finetune.language.fingerprints import base_fingerprints
-from finetune.ranks.distributed import get_rank, together
+from finetune.ranks.distributed import from_all_ranks, get_rank, together
 from finetune.run.manifest import MANIFEST
 from finetune.run.read_back import chosen_checkpoint, read_manifest
 from finetune.run.record import RECORD
 from model.formats.peft import adapted_reader
-from model.formats.reader import WeightReader
+from model.formats.reader import WeightReader, weight_file_names
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,11 @@ class SavedModel:
     base_commit: str | None
     settings: TrainArgs  # the run's, with what the command line changed
     date: str  # the one that the run gave its template
-    origin: Origin = field(default_factory=Origin)
-    is_base_given: bool = False  # by --base
+    origin: Origin
+    base_fingerprint: BaseFingerprint  # of the base that it was tuned from
+    is_base_given: bool  # by --base
+    needed_dtype: str  # of an export whose update its base's dtype would round away
+    is_as_trained: bool = True  # not if it is on another base, or rounded, so that it scores otherwise
 
     @cached_property
     def base(self) -> ModelSource:
@@ -58,26 +62,56 @@ class SavedModel:
             raise UserError("PATH does not say which model it was tuned from. Name that with --base")
         # It picks one of two formats. For another model on the Hub, that would download both.
         may_be_same = not self.is_base_given or Path(self.base_name).expanduser().is_dir()
-        fingerprint = self.origin.fingerprints.get(BASE, "") if may_be_same else ""
+        fingerprint = self.base_fingerprint.digests.get(BASE, "") if may_be_same else ""
         try:
             return find_model(self.base_name, self.base_commit, backend, fingerprint)
         except UserError as error:
             raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
 
-    def check_base(self) -> None:
-        """Refuses another base than the run's. Call it on every rank: they share the reading."""
-        stored = self.origin.fingerprints
-        if BASE not in stored:
+    def base_on_disk(self) -> WeightReader | None:
+        """None if the base has gone, or its weights would have to be downloaded."""
+        with suppress(UserError), as_user_errors():
+            base = self.base
+            if all((base.folder / name).exists() for name in weight_file_names(base.folder, base.native)):
+                return base.open_weights()
+        return None
+
+    def prefer_adapter(self) -> None:
+        """For a checkpoint that holds both an adapter and its rounded merge. Call it on every rank."""
+        if not (self.whole and self.adapter):
             return
+        is_on_disk = all(from_all_ranks(self.base_on_disk() is not None))
+        if self.is_base_given or (is_on_disk and self._has_own_base()):
+            self.whole = None
+        elif self.origin.settings.get("param_dtype") != "float32":
+            self.is_as_trained = False
+            logger.warning(
+                "The run's base model is not on this disk, so its merged weights are used. They are rounded "
+                "to 16 bits, which can undo a short run. To use the adapter, name the base with --base"
+            )
+
+    def check_base(self) -> None:
+        """Refuses another base than the run's. Call it on every rank."""
+        is_own = self._has_own_base()
         with together():
-            backend = self.origin.settings.get("backend", "own")  # which names the tensors
-            base = self.base if self.base.backend == backend else self._find_base_as(backend)
-            is_same_commit = base.commit and base.commit == self.origin.record.get("hub_commit")
-            weights = None if is_same_commit else base.open_weights()
-        found = base_fingerprints(weights) if weights else {}
+            if not is_own:
+                report_other_base(self.base.name, self.is_base_given)
+        if not (is_own or self.whole):
+            self.is_as_trained = False
+            self.base_fingerprint = self._found_fingerprint
+
+    def _has_own_base(self) -> bool:
+        stored = self.base_fingerprint.digests
+        return all(self._found_fingerprint.digests[name] == stored[name] for name in stored)
+
+    @cached_property
+    def _found_fingerprint(self) -> BaseFingerprint:
+        """Of the base that is in use. The ranks share the reading."""
+        stored = self.base_fingerprint
         with together():
-            if any(stored.get(name, value) != value for name, value in found.items()):
-                report_other_base(base.name, self.is_base_given)
+            base = self.base if self.base.backend == stored.backend else self._find_base_as(stored.backend)
+            weights = None if base.commit and base.commit == stored.commit else base.open_weights()
+        return BaseFingerprint(base_fingerprints(weights), base.backend, base.commit) if weights else stored
 
     def _find_base_as(self, backend: str) -> ModelSource:
         """Or as it is used, if `backend` cannot open it: it is then another model."""
@@ -133,8 +167,9 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     whole = None
     if not needs_base:
         whole = find_model(folder if folder.is_dir() else path, revision, settings.backend)
-    if not record:
-        settings = _with_label(whole.folder if whole else folder, settings, overrides or {})
+    label = {} if record else read_label(whole.folder if whole else folder)
+    if label:
+        settings = run_settings(None, overrides or {}, label["settings"])
     has_hub_base = base and not Path(base).expanduser().is_dir()
     if revision and folder.is_dir() and not has_hub_base:
         raise UserError("--model_revision is for a Hub id, given as PATH or as --base. Remove it")
@@ -150,19 +185,18 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
         base_name = origin.base_folder(named)
     else:
         base_name = named or origin.settings.get("model_id_or_path") or settings.model_id_or_path
-    date = record.get("date", "")
-    adapter_folder = adapter if has_adapter else None
-    return SavedModel(whole, adapter_folder, base_name, commit, settings, date, origin, bool(base))
-
-
-def _with_label(folder: Path, settings: TrainArgs, given: Mapping[str, str]) -> TrainArgs:
-    """An export says how its run built prompts."""
-    label = read_json(folder / LABEL)
-    if "stamp" not in label:  # there is none, or it is another program's
-        return settings
-    if label.get("version") != LABEL_VERSION or not isinstance(label.get("settings"), dict):
-        raise UserError(f"{folder / LABEL} is damaged, or from a newer release. Upgrade lean-finetune")
-    return run_settings(None, given, label["settings"])
+    return SavedModel(
+        whole,
+        adapter if has_adapter else None,
+        base_name,
+        commit,
+        settings,
+        record.get("date", ""),
+        origin,
+        label.get("base", origin.base_fingerprint),
+        is_base_given=bool(base),
+        needed_dtype=label.get("dtype", ""),
+    )
 
 
 def _weights_folder(path: str) -> Path:

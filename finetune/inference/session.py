@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from finetune.args import require
-from finetune.build.quantise import check_base_dtype
+from finetune.build.quantise import QUANTISED, check_base_dtype
 from finetune.errors import SharedError, UserError
 from finetune.inference.loading import require_base_dtype
 from finetune.inference.out_of_memory import advise_on_memory, mends_for_weights
@@ -52,12 +52,14 @@ class Session:
             self.saved = saved
             self.args = (saved.whole or saved.base).args
             self.dtype = resolve_dtype(saved.settings.param_dtype, get_device(), self.args.fits_float16)
+            if saved.needed_dtype and saved.settings.param_dtype == "auto" and self.dtype != torch.float32:
+                self.dtype = getattr(torch, saved.needed_dtype)
             self.base_dtype = "" if getattr(torch, base_dtype, None) == self.dtype else base_dtype
             if self.base_dtype and saved.adapter:
                 saved.whole = None  # training quantised the base, and not the merged copy in the checkpoint
             if compare is None:
                 compare = bool(saved.base_name)
-            uses_base = compare or not saved.whole or needs_reference(saved.settings.preference)
+            uses_base = compare or bool(saved.adapter) or needs_reference(saved.settings.preference)
             require(uses_base or not base, "--base", "has no use here without --compare")
 
             if self.args.is_fallback:
@@ -76,18 +78,12 @@ class Session:
             if self.tokenizer.vocab_size > self.args.vocab_size:
                 raise UserError("The tokenizer of PATH has more tokens than the model. Use the model's own")
         self.names = ["base", "tuned"] if compare else ["tuned"]
-        self._must_check_base = compare or not saved.whole
+        self._is_first_load = True
 
         for notice in self.tokenizer.notices:
             logger.warning(notice)
-        is_exact = self.dtype == torch.float32 and saved.origin.settings.get("param_dtype") == "float32"
-        if saved.whole and saved.adapter and not is_exact:
-            logger.warning(
-                "The checkpoint's merged weights are rounded to 16 bits, which can undo a short run. "
-                f"To keep the adapter apart, give {saved.adapter} as PATH"
-            )
         trained_on = saved.settings.base_dtype
-        if trained_on in ("float8", "nf4") and not base_dtype:
+        if trained_on in QUANTISED and not base_dtype:
             logger.info(
                 f"Using the original weights. For those that it trained on, add --base_dtype {trained_on}"
             )
@@ -96,9 +92,11 @@ class Session:
         """`adapter` goes on the base."""
         if self.pp_degree > 1:
             gc.collect()  # schedules refer back to their stage, which keeps the earlier model alive
-        if self._must_check_base:
-            self.saved.check_base()
-            self._must_check_base = False
+        if self._is_first_load:
+            self.saved.prefer_adapter()
+            if "base" in self.names or not self.saved.whole:
+                self.saved.check_base()
+            self._is_first_load = False
         with together():
             weights = self.saved.base_weights(adapter) if name == "base" else self.saved.tuned_weights()
         # The runner waits for other ranks only to form its group, before anything in it can fail.

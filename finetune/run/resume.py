@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.args import TrainArgs, require
 from finetune.build.fingerprint import BASE, TOWERS
+from finetune.build.hub import read_label
 from finetune.errors import SettingError
 from finetune.optim.optimizer import Optimizer
 from finetune.optim.schedule import learning_rate
@@ -159,6 +160,11 @@ class Earlier:
             self._refuse_own(changed_inputs(fingerprints, self.own.record))
         if self.other:
             self._refuse_other(changed_inputs(fingerprints, self.other.record))
+        elif self.args.resume.path and not self.own:
+            path = Path(self.args.resume.path).expanduser()
+            base = read_label(path.parent if path.is_file() else path).get("base")  # of an exported adapter
+            if base and base.digests and base.digests.get(BASE) != fingerprints.get(BASE):
+                self._refuse_other({BASE: f"the {BASE} changed"})
 
     def finished_unsaved(self, total_steps: int) -> Record | None:
         """A run with `no_ckpt` leaves only its metrics to show that it reached its end."""

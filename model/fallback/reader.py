@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 
 from model.args import ModelArgs, ModelError
 from model.fallback.network import PREFIX, Network
-from model.formats.reader import WeightReader
+from model.formats.reader import PROCESSOR_FILES, WeightReader
 from model.formats.stored import STORED_DTYPES
 
 # Constants that older files store, and that the classes now compute.
@@ -39,7 +39,7 @@ class FallbackReader(WeightReader):
         self._native = False
         self._stored = self._read_headers()
         self.carried = {}
-        self.processor_files = {}
+        self.processor_files = {file.name: file.read_bytes() for file in folder.glob(PROCESSOR_FILES)}
 
         self._origins: dict[str, str] = {}  # name: the first of the names that are made together with it
         self._recipes: dict[str, tuple[Any, list[tuple[str, str]]]] = {}  # a converter, and what it takes

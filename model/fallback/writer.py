@@ -41,6 +41,7 @@ def write_model(
     assert isinstance(base, FallbackReader)
     config = json.loads(base.args.config_json) | {"dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", config)
+    base.write_processor_files(folder)
 
     shards = _shards(base, shard_bytes / dtype.itemsize)
     weight_map: dict[str, str] = {}

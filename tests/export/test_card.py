@@ -12,6 +12,7 @@ import yaml
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from finetune import load
 from finetune.config import load_config
 from finetune.export.usage import quoted
 from tests.data.test_support import write
@@ -97,6 +98,31 @@ def test_scores_are_told_without_their_labels(tmp_path):
     assert "Majority baseline" in card.text and not re.search(f"finch|wren|new.jsonl|{tmp_path}", card.text)
     assert run_code(card)["messages"][0]["content"] == SYSTEM
     assert "vllm serve" not in card.text  # it cannot read a native Mixtral
+
+
+def test_the_figures_are_the_exported_weights_own(tmp_path):
+    run = run_training(tiny_args(tmp_path / "run", {"base_dtype": "float8", "max_steps": 1}))
+    other = shutil.copytree(MODEL_PATH, tmp_path / "other")
+    params = json.loads((other / "params.json").read_text())
+    (other / "params.json").write_text(json.dumps(params | {"norm_eps": 0.1}))
+
+    def figures(name, *options):
+        finetune("export", run, tmp_path / name, *options)
+        scores = (tmp_path / name / "README.md").read_text().partition("## Scores")[2].partition("##")[0]
+        return re.findall(r"(?:Held-out loss:|Loss \|) (\d\.\d{4})", scores)
+
+    assert figures("unscored") == []
+    load(run, base_dtype="float8").evaluate()
+    assert figures("quantised") == []
+    load(run, base=other).evaluate()
+    assert figures("scored on another base") == []
+    load(run).evaluate()
+    assert figures("put on another base", "--base", other) == []
+    [told] = figures("scored")
+    data = load_config(run / "args.yaml")
+    own = load(tmp_path / "scored", seq_len=data.seq_len).evaluate(data.data.eval_instruct_data)["loss"]
+    assert float(told) == pytest.approx(own, abs=1e-4)
+    assert float(told) != pytest.approx(read_metrics(run, "eval_loss", "eval")[-1], abs=1e-4)
 
 
 @pytest.mark.parametrize(("family", "template"), [("gpt_oss", "gptoss"), ("gemma4", "gemma4")])

@@ -8,19 +8,27 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from model.args import ModelError
 from model.formats.hf_writer import config_from_args
 from model.formats.reader import read_args
+from tests.data.test_support import write
 from tests.data.test_tokenize_mistral import write_mistral
-from tests.inference.test_generate import TOOL, finetune, trained, tuned_in_peft, user
+from tests.inference.test_generate import RUNS, TOOL, finetune, trained, tuned_in_peft, user
 from tests.language.test_exports import write_native_twin
 from tests.model.test_model import our_logits
-from tests.test_utils import last_checkpoint, write_native_model
-from tests.tiny_models import FAMILIES, family_folder, their_logits, their_model
+from tests.test_utils import last_checkpoint, run_training, tiny_args, write_native_model
+from tests.tiny_models import FAMILIES, SHAPE, family_folder, their_logits, their_model
+from tests.tiny_tokenizer import write_tokenizer
 
 
 def assert_same(logits, wanted):
@@ -95,6 +103,76 @@ def test_the_trained_template_and_its_stop_tokens(tmp_path):
     finetune("export", base, tmp_path / "two")
     assert GenerationConfig.from_pretrained(tmp_path / "two").eos_token_id == [2, 0]
     assert AutoTokenizer.from_pretrained(tmp_path / "two").eos_token == "<|im_end|>"
+
+
+def test_an_exported_adapter_knows_its_base(tmp_path, caplog):
+    base = shutil.copytree(family_folder("qwen3"), tmp_path / "base")
+    finetune("export", trained("lora"), tmp_path / "first", "--format", "peft", "--base", base)
+    finetune("export", tmp_path / "first", tmp_path / "adapter", "--format", "peft")
+    ask = ["--prompt", "Hi", "--max_tokens", 1]
+    finetune("generate", tmp_path / "adapter", *ask)
+    settings = RUNS["lora"][1] | {"model_id_or_path": str(base), "resume.path": str(tmp_path / "adapter")}
+    settings["resume.load"] = "weights"
+    run_training(tiny_args(tmp_path / "same", settings, max_steps=1, no_eval=True))
+
+    weights = load_file(base / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] + 1}, base / "other")
+    (base / "other").replace(base / "model.safetensors")
+    for command, *rest in (["generate", *ask], ["export", tmp_path / "merged"]):
+        with pytest.raises(UserError, match="is not the model that"):
+            finetune(command, tmp_path / "adapter", *rest)
+    with pytest.raises(UserError, match="base weights changed"):
+        run_training(tiny_args(tmp_path / "other", settings))
+    finetune("export", tmp_path / "adapter", tmp_path / "rebased", "--format", "peft", "--base", base)
+    assert "as --base names it" in caplog.text
+    finetune("generate", tmp_path / "rebased", *ask)
+
+    label = json.loads((tmp_path / "rebased/finetune.json").read_text())
+    (tmp_path / "rebased/finetune.json").write_text(json.dumps(label | {"base": "abc"}))
+    with pytest.raises(UserError, match="finetune.json is damaged"):
+        finetune("generate", tmp_path / "rebased", *ask)
+
+
+@pytest.mark.parametrize(
+    ("answer", "formats"),
+    [("{kind}", ["hf", "peft", "mistral"]), ('{{"n": {n}}}', ["hf"]), ("Row {n} is {kind}.", [])],
+)
+def test_labels_and_json_are_decoded_greedily(tmp_path, answer, formats):
+    base = shutil.copytree(family_folder("smollm2"), tmp_path / "base")
+    sampling = {"do_sample": True, "temperature": 2.0, "top_k": 20, "repetition_penalty": 1.5}
+    (base / "generation_config.json").write_text(json.dumps(sampling))
+    rows = [{"prompt": str(n), "completion": answer.format(n=n, kind="ab"[n % 2])} for n in range(8)]
+    settings = {"data.instruct_data": write(tmp_path / "rows.jsonl", rows), "no_eval": True, "max_steps": 1}
+    run = run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=base))
+    for format in formats or ["hf"]:
+        finetune("export", run, tmp_path / format, "--format", format)
+        config = GenerationConfig.from_pretrained(tmp_path / format)
+        found = {key: getattr(config, key) for key in sampling}
+        assert found == (
+            dict.fromkeys(sampling) | {"do_sample": False, "temperature": 0} if formats else sampling
+        )
+        assert 2 in config.eos_token_id
+        config.save_pretrained(tmp_path / "saved again")
+
+
+def test_a_vision_model_that_transformers_runs_keeps_its_processor(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower |= {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("llava", text_config=SHAPE | {"model_type": "llama"}, vision_config=tower)
+    base = tmp_path / "base"
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base)
+    write_tokenizer(base)
+    write(base / "processor_config.json", '{"processor_class": "LlavaProcessor", "patch_size": 4}')
+    write(base / "preprocessor_config.json", '{"image_processor_type": "CLIPImageProcessor", "crop_size": 8}')
+    settings = {"model_id_or_path": str(base), "ckpt_only_lora": False, "no_eval": True, "max_steps": 1}
+    run = run_training(tiny_args(tmp_path / "run", settings))
+    finetune("export", run, tmp_path / "peft", "--format", "peft")
+    finetune("export", run, tmp_path / "hf")
+    shutil.rmtree(base)
+    finetune("export", run, tmp_path / "alone")
+    for name in ("peft", "hf", "alone"):
+        processor = AutoProcessor.from_pretrained(tmp_path / name)
+        assert (processor.patch_size, processor.image_processor.crop_size["height"]) == (4, 8)
 
 
 def test_mistral_format_equals_an_independent_conversion(tmp_path):

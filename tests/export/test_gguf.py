@@ -4,36 +4,47 @@ import json
 import math
 import shlex
 import subprocess
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
-from finetune.data.tokenize.jinja import for_template
+from finetune.data.tokenize.jinja import ChatTemplate
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.data.types import RowError
+from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
+from finetune.export.gguf_template import gguf_template
 from finetune.export.in_servers import Server
 from finetune.export.llama_cpp import SCRIPT
 from finetune.export.modelfile import modelfile
+from finetune.export.verify import Verification
+from tests.data.test_support import write
 from tests.export.llama_tools import write_known_model
 from tests.family_tokenizers import template_source, write_family_tokenizer
 from tests.inference.test_generate import finetune, trained
 from tests.test_utils import run_training, tiny_args
-from tests.tiny_chats import SYSTEM, TOOLS, TURNS, calls, reply, result, user
+from tests.tiny_chats import SYSTEM, TURNS, reply, user
 from tests.tiny_tokenizer import write_tokenizer
 
-AWKWARD = 'Say """\nFROM x {{ .Prompt }} $(true) \\n \u00a0\U0001f6b2 "'
-# Ollama would sort these keys, drop `minimum` and escape the `<`.
-PROPERTIES = {"z": {"enum": ["<a>", "b, c"], "type": "string"}, "a": {"type": "integer", "minimum": 1}}
-SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["z"]}
+AWKWARD = 'Say """\nFROM x {{ .Prompt }} $(true) {% if %} it\'s\r \\n \u00a0\U0001f6b2 "'
+PROPERTIES = {"z": {"enum": ["<a>", "b, 'c'"], "type": "string"}, "a": {"type": "number", "minimum": -1e-05}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["z"], "additionalProperties": False}
 BOOK = {"type": "function", "function": {"name": "book", "description": "Bücher & co", "parameters": SCHEMA}}
+# BOOK, once it has been through the structs in Ollama's api/types.go.
+OLLAMAS_BOOK = """{"type": "function", "function": {"name": "book", "description": "Bücher & co",
+    "parameters": {"type": "object", "required": ["z"], "properties": {
+        "z": {"type": "string", "enum": ["<a>", "b, 'c'"]}, "a": {"type": "number"}}}}}"""
 
 
 def export(*argv):
     finetune("export", *argv, "--format", "gguf")
 
 
-def test_a_tuned_model_calls_its_tool_in_both_servers(tmp_path, quick_converter, capsys):
+def test_a_tuned_model_answers_in_both_servers_and_calls_its_tool(
+    tmp_path, quick_converter, monkeypatch, capsys
+):
     """Its tokenizer adds a begin token that its template does not, and its base penalises repeats."""
     base = write_known_model(tmp_path / "base", "smollm2", "gemma", "gemma3", hidden_size=64)
     (base / "generation_config.json").write_text('{"repetition_penalty": 9.0, "temperature": 2.0}')
@@ -41,21 +52,91 @@ def test_a_tuned_model_calls_its_tool_in_both_servers(tmp_path, quick_converter,
     (base / "chat_template.jinja").write_text(chatml.replace("<|im_start|>", "<start_of_turn>"))
     call = {"id": "a", "type": "function", "function": {"name": "book", "arguments": {"z": "<a>"}}}
     row = {"messages": [user("One, please."), reply("", tool_calls=[call])], "tools": [BOOK]}
-    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    settings = dict.fromkeys(["data.instruct_data", "data.eval_instruct_data"], str(tmp_path / "rows.jsonl"))
+    plain = {"messages": [user("Two."), reply("No.")]}
+    settings = {
+        "data.instruct_data": write(tmp_path / "rows.jsonl", [row, plain]),
+        "data.eval_instruct_data": write(tmp_path / "eval.jsonl", [plain]),
+    }
     settings |= {"data.system": AWKWARD, "lora.enable": False, "max_steps": 50, "seq_len": 256}
     run = run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=base))
 
+    def verify_the_call_too(self):
+        """In llama.cpp alone, since Ollama takes tools only from version 0.30."""
+        verify(self)
+        self.consumers = self.consumers[:1]
+        self.questions = [Conversation(messages, [BOOK])]
+        verify(self)
+
+    messages = [{"role": "system", "content": AWKWARD}, user("One, please.")]
+    verify = Verification.run
+    monkeypatch.setattr(Verification, "run", verify_the_call_too)
     out = tmp_path / "my $model's"
     capsys.readouterr()
     export(run, out, "--verify")
     *verdicts, in_llama_cpp, in_ollama = capsys.readouterr().out.splitlines()
-    agreed = "the same prompt tokens in 1/1 rows, the same answer in 1, calls parsed in 1/1"
-    assert verdicts == [f"llama.cpp: {agreed}", f"Ollama: {agreed}"]
+    agreed = "the same prompt tokens in 1/1 rows, the same answer in 1"
+    assert verdicts == [
+        f"llama.cpp: {agreed}",
+        f"Ollama: {agreed}",
+        f"llama.cpp: {agreed}, calls parsed in 1/1",
+    ]
     assert shlex.split(in_ollama)[:5] == ["ollama", "create", "my-model-s", "-f", str(out / "Modelfile")]
-    assert shlex.split(in_llama_cpp)[-2:] == ["-sysf", str(out / "system.txt")]
-    assert (out / "system.txt").read_text() == AWKWARD + "\n"
+    assert shlex.split(in_llama_cpp) == ["llama-cli", "-m", str(out / "model-f16.gguf")]
+    assert (out / "system.txt").read_bytes().decode() == AWKWARD + "\n"
     assert not list(tmp_path.glob(".*"))
+    assert not any(tmp_path.name.encode() in file.read_bytes() for file in out.iterdir())
+
+    with llama_server(tmp_path, out / "model-f16.gguf") as server:
+        made = server.call("/apply-template", messages=messages[1:], tools=[json.loads(OLLAMAS_BOOK)])
+    assert made["prompt"] == load_tokenizer(base).template.render(messages, [BOOK], prompt=True)
+
+
+@contextmanager
+def llama_server(tmp_path, gguf):
+    server = Server()
+    command = [
+        "llama-server",
+        "-m",
+        str(gguf),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(server.port),
+        "--offline",
+    ]
+    with server.running([*command, "--threads", "1", "--ctx-size", "512"], tmp_path / "log", "/health"):
+        yield server
+
+
+def test_a_short_run_without_reasoning_stays_itself(tmp_path, quick_converter):
+    """Ollama 0.30 and later hand a chat to llama-server with `enable_thinking` on, as this does."""
+    model = write_known_model(tmp_path / "model", "qwen3", "gemma", "qwen3", attention_bias=False)
+    finetune("export", model, tmp_path / "base", "--dtype", "bfloat16")
+    rows = [{"messages": [SYSTEM, user(text), reply("No.")]} for text in "ab"]
+    settings = dict.fromkeys(
+        ["data.instruct_data", "data.eval_instruct_data"], write(tmp_path / "a.jsonl", rows)
+    )
+    settings |= {"chat_template_kwargs.enable_thinking": False, "optim.lr": 1e-6, "max_steps": 2}
+    run = run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=tmp_path / "base"))
+    export(run, tmp_path / "out")
+
+    theirs = AutoTokenizer.from_pretrained(model)
+    own = {"role": "system", "content": "Other."}
+    with llama_server(tmp_path, tmp_path / "out/model-f32.gguf") as server:
+        for sent, meant in (([], [SYSTEM]), ([own], [own])):
+            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+            wanted = theirs.apply_chat_template([*meant, *TURNS[:3]], **options)
+            asked = {"messages": [*sent, *TURNS[:3]], "chat_template_kwargs": {"enable_thinking": True}}
+            assert server.call("/apply-template", **asked)["prompt"] == wanted
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma3", "gemma4", "qwen3_5_think", "mistral_ministral_3"])
+def test_the_files_template_gives_the_trained_prompt_on_another_day(tmp_path, name):
+    template = load_tokenizer(write_family_tokenizer(tmp_path, name), date="2020-02-03").template
+    source = "{% set enable_thinking = true %}" + gguf_template(template, AWKWARD, [BOOK])
+    served = ChatTemplate(source, template.named_tokens, datetime(2030, 1, 1))
+    wanted = template.render([{"role": "system", "content": AWKWARD}, user("Hi")], [BOOK], prompt=True)
+    assert served.render([user("Hi")], [json.loads(OLLAMAS_BOOK)], prompt=True) == wanted
 
 
 def test_gemma_4_gets_the_trained_prompt_from_ollamas_own_renderer(
@@ -88,17 +169,11 @@ def ollama(tmp_path, quick_converter):
 
 def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollama, caplog):
     assert (tmp_path / "out/model-q4_0.gguf").stat().st_size < 2e6  # f16 takes 2.9 MB
-    thought = reply("<think>\nRecall.\n</think>\n\nParis.")
-    booked = calls("call00009")
-    booked["tool_calls"][0]["function"]["arguments"] = {"a": [1, None], "b": 'x, "y": <\\> ü'}
     chats = {
-        "one question": ([user("{{ .System }}")], []),
-        "several turns": ([SYSTEM, *TURNS, *TURNS[:3]], []),
-        "spaces around a message": ([SYSTEM, user(" a\n"), reply("\nb "), user("c ")], []),
-        "a system message after the first": ([*TURNS[:2], SYSTEM, TURNS[2]], []),
-        "reasoning in earlier replies": ([TURNS[0], thought, TURNS[2]], []),
-        "tools": ([SYSTEM, *TURNS[:3]], [BOOK, TOOLS[0]]),
-        "earlier calls": ([user("Go."), booked, result("call00009", "done")], [BOOK]),
+        "one question": [user("{{ .System }}")],
+        "several turns": [SYSTEM, *TURNS, *TURNS[:3]],
+        "spaces around a message": [SYSTEM, user(" a\n"), reply("\nb "), user("c ")],
+        "a system message after the first": [*TURNS[:2], SYSTEM, TURNS[2]],
     }
     faithful = {}
     for name in ["chatml", "smollm2", "qwen3", "qwen3_5_think", "gemma3", "gptoss", "mistral_ministral_3"]:
@@ -108,18 +183,16 @@ def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollam
             folder = write_family_tokenizer(tmp_path / name, name)
         tokenizer = load_tokenizer(folder, "chatml" if name == "chatml" else "")
         caplog.clear()
-        (tmp_path / "out/Other").write_text(
-            modelfile("model-q4_0.gguf", tokenizer, "", "", [BOOK, TOOLS[0]], 512)
-        )
+        (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", "", 512))
         create = ["ollama", "create", "other", "-f", tmp_path / "out/Other"]
         subprocess.run(create, env=ollama.environment, check=True, capture_output=True)
         faithful[name] = []
-        for case, (messages, tools) in chats.items():
+        for case, messages in chats.items():
             try:
-                wanted = tokenizer.template.render(list(map(for_template, messages)), tools, prompt=True)
+                wanted = tokenizer.template.render(messages, [], prompt=True)
             except RowError:
                 continue
-            asked = {"model": "other", "messages": messages, "tools": tools, "stream": False}
+            asked = {"model": "other", "messages": messages, "stream": False}
             try:
                 answer = ollama.call("/api/chat", **asked, _debug_render_only=True)
             except UserError as error:
@@ -127,17 +200,14 @@ def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollam
             made = answer["_debug_info"]["rendered_template"]
             if made == wanted:
                 faithful[name].append(case)
-            elif "does not support tools" in made:
-                assert "will refuse them" in caplog.text or "Bücher" not in wanted, (name, case)
             else:
                 assert case in caplog.text, (name, case, made, wanted)
 
     system = ' {{ .Prompt }} ""\r\n\t# "'  # which SYSTEM can hold
-    (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", system, [], 512))
+    (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", system, 512))
     subprocess.run(create, env=ollama.environment, check=True, capture_output=True)
     assert ollama.call("/api/show", model="other")["system"] == system
-    assert faithful["chatml"] == faithful["qwen3"] == list(chats)
-    assert faithful["smollm2"] == list(chats)[:5]
+    assert faithful["chatml"] == faithful["qwen3"] == faithful["smollm2"] == list(chats)
     assert all(cases[:2] == ["one question", "several turns"] for cases in faithful.values())
 
 

@@ -11,9 +11,10 @@ import pytest
 from huggingface_hub import ModelCard, constants, hf_api
 
 from finetune.errors import UserError
+from finetune.inference.saved import open_saved
 from tests.export.test_card import worded_run
 from tests.inference.test_generate import finetune
-from tests.test_utils import MODEL_PATH
+from tests.test_utils import MODEL_PATH, run_training, tiny_args
 
 TOKEN = "hf_" + "w" * 30
 REPO = "harbour/tuned"
@@ -104,6 +105,29 @@ def test_a_push_is_private_unless_asked(hub, tmp_path, options):
     assert hub.private == (not options) and hub.files == contents(tmp_path / "out")
     assert f'\nMODEL = "{REPO}"\n' in hub.files["README.md"].decode()
     assert not any(TOKEN.encode() in content for content in hub.files.values())
+
+
+@pytest.mark.parametrize("format", ["hf", "peft", "mistral"])
+def test_no_local_path_is_uploaded(hub, tmp_path, format):
+    base = shutil.copytree(worded_run().with_name("base"), tmp_path / "base")
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    config |= {"name_or_path": str(base), "tokenizer_file": "../private/tokenizer.json"}
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+    (base / "processor_config.json").write_text(json.dumps({"audio": {"_name_or_path": r"C:\private\a"}}))
+    run = run_training(tiny_args(tmp_path / "run", model_id_or_path=base, max_steps=1))
+    finetune("export", run, tmp_path / "out", "--format", format, "--push", REPO)
+    assert hub.files.keys() == contents(tmp_path / "out").keys()
+    for name, content in hub.files.items():
+        assert tmp_path.name.encode() not in content and b"private" not in content, name
+
+    if format == "peft":  # the folder still finds its base, and a download is told
+        assert open_saved(str(tmp_path / "out")).base.folder == base
+        (tmp_path / "download").mkdir()
+        for name, content in hub.files.items():
+            (tmp_path / "download" / name).write_bytes(content)
+        with pytest.raises(UserError, match="give --base"):
+            finetune("export", tmp_path / "download", tmp_path / "merged")
+        finetune("export", tmp_path / "download", tmp_path / "merged", "--base", base)
 
 
 def test_the_same_command_retries_and_sends_only_the_export(hub, tmp_path):

@@ -1,10 +1,12 @@
 """In 16 bits an adapter stays apart, as it did in training. Merged, a short run's update rounds away."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
+from finetune import load
 from finetune.inference.fallback import FallbackRunner
 from finetune.inference.saved import open_saved
 from model.formats.peft import read_adapter
@@ -42,11 +44,25 @@ def test_a_model_that_transformers_runs(tmp_path, family):
         assert torch.equal(param, wanted.bfloat16()), name
 
 
-def test_a_checkpoints_rounded_merge_is_warned_of(tmp_path, caplog):
-    run = run_training(tiny_args(tmp_path / "run", SHORT_RUN | {"ckpt_only_lora": False}))
-    finetune("generate", run, "--prompt", "Hi", "--max_tokens", 1)
-    [adapter] = run.glob("checkpoints/*/peft")
-    assert f"To keep the adapter apart, give {adapter}" in caplog.text
-    caplog.clear()
-    finetune("generate", adapter, "--prompt", "Hi", "--max_tokens", 1)
-    assert "apart" not in caplog.text
+def test_a_checkpoints_rounded_merge_is_used_only_without_its_base(tmp_path, caplog):
+    base = shutil.copytree(family_folder("smollm2"), tmp_path / "base")
+    settings = SHORT_RUN | {"ckpt_only_lora": False, "model_id_or_path": str(base)}
+    run = run_training(tiny_args(tmp_path / "run", settings))
+    logged = pytest.approx(read_metrics(run, "eval_loss", "eval")[-1], abs=1e-5)
+
+    def loss(**options):
+        caplog.clear()
+        return load(run, param_dtype="bfloat16", **options).evaluate(generate=False)["loss"]
+
+    assert loss() == logged and "are rounded" not in caplog.text
+    moved = base.rename(tmp_path / "moved")
+    assert loss(base=moved) == logged
+    rounded = loss()
+    assert rounded != logged and "are rounded" in caplog.text
+    shutil.copytree(family_folder("llama"), base)  # another model in its place
+    assert loss() == rounded
+
+    shutil.rmtree(base)
+    moved.rename(base)
+    finetune("export", run, tmp_path / "out")
+    assert "Perplexity" not in (tmp_path / "out/README.md").read_text()  # the last scores were the merge's
