@@ -212,11 +212,11 @@ class TrainArgs(Serializable):
     seed: int = 0
     cache_dir: str = ""
 
-    seq_len: int = 2048
+    seq_len: int = 0  # 0: `open_inputs` fits it to the rows
     batch_size: int = 1
     num_microbatches: int = 1
     packs_per_step: int | None = None
-    max_steps: int | None = None  # 100 unless `epochs` is given
+    max_steps: int | None = None  # without this or `epochs`, `open_inputs` chooses the epochs
     epochs: float | None = None
 
     chat_template: str = ""
@@ -260,9 +260,9 @@ class TrainArgs(Serializable):
     preference: PreferenceArgs = field(default_factory=PreferenceArgs)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "seq_len", "batch_size", "num_microbatches", "packs_per_step", "max_steps")
+        require_at_least(self, 1, "batch_size", "num_microbatches", "packs_per_step", "max_steps")
         require_at_least(self, 1, "num_ckpt_keep", "log_freq")
-        require_at_least(self, 0, "seed", "eval_freq", "eval_fold", "ckpt_minutes")
+        require_at_least(self, 0, "seq_len", "seed", "eval_freq", "eval_fold", "ckpt_minutes")
         require_at_most(self, MAX_SEQ_LEN, "seq_len")
         require_at_most(self, MAX_PACKS, "batch_size", "num_microbatches", "packs_per_step")
         require_at_most(self, MAX_COUNT, "max_steps")
@@ -288,9 +288,7 @@ class TrainArgs(Serializable):
         require(
             self.lora.enable or not self.base_dtype, "base_dtype", "is for frozen weights, so it needs LoRA"
         )
-        if self.epochs is None:
-            self.max_steps = self.max_steps or 100
-        else:
+        if self.epochs is not None:
             require(self.epochs > 0, "epochs", "must be above 0")
             require(self.max_steps is None, "epochs", "and `max_steps` both set the length. Keep one")
         require(

@@ -10,6 +10,7 @@ from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
 
 TEXT_SETTINGS = ("data.system", "data.prompt_template")  # on the command line, never read as YAML
 MAX_NAMED_COLUMNS = 1000
+DATA_VERSION = 2  # of the rules by which files become rows. A run keeps those that it started under
 
 
 def require_encoding(name: str) -> None:
@@ -38,7 +39,7 @@ class DataArgs:
     eval_fraction: float = 0.0
     columns: dict[str, str | list[str]] = field(default_factory=dict)  # our name: the user's
     on_error: Literal["stop", "skip"] = "stop"
-    too_long: Literal["drop", "truncate", "stop"] = "drop"
+    too_long: Literal["drop", "truncate", "stop"] = "stop"
     share_prefixes: bool = True
     # For diffusion models only.
     dataset_config: str = ""
@@ -49,6 +50,8 @@ class DataArgs:
     hub_commits: list[str] = field(default_factory=list)  # `OWNER/NAME=COMMIT`; a run fills it in
     system: str = ""
     prompt_template: str = ""
+    spellings: list[str] = field(default_factory=list)  # of labels that have several; a run fills it in
+    version: int = DATA_VERSION
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:
@@ -56,6 +59,8 @@ class DataArgs:
                 f"`data.eval_fraction` is {self.eval_fraction}. It must be at least 0 and below 1: "
                 "0.05 holds out 5% of the rows."
             )
+        if not 1 <= self.version <= DATA_VERSION:
+            raise SettingError("data.version", f"must be from 1 to {DATA_VERSION}. For a later one, upgrade")
         require_encoding(self.encoding)
         for pin in self.hub_commits:
             if not re.fullmatch(r"[^=]+/.+=[0-9a-f]{40}", pin):
@@ -74,7 +79,7 @@ class DataArgs:
         named = [name for name in self.column_names.values() if name]
         if len(set(named)) < len(named):
             raise UserError(f"`data.columns` gives one name two meanings: {self.columns}. Remove one.")
-        self._require_sound_answers()
+        self._require_sound_lists()
         self._require_sound_template()
 
     @property
@@ -87,16 +92,26 @@ class DataArgs:
 
     @property
     def wording(self) -> Wording:
-        answers = self.columns.get("completion", "")
-        return Wording(self.system, self.prompt_template, () if isinstance(answers, str) else tuple(answers))
+        template = self.prompt_template or "\n".join(f"{name}: {{{name}}}" for name in self._listed("prompt"))
+        return Wording(self.system, template, self._listed("completion"))
 
-    def _require_sound_answers(self) -> None:
+    @property
+    def known_columns(self) -> dict[str, str]:
+        return self.wording.known_columns(self.column_names)
+
+    def _listed(self, ours: str) -> tuple[str, ...]:
+        theirs = self.columns.get(ours, "")
+        return () if isinstance(theirs, str) else tuple(theirs)
+
+    def _require_sound_lists(self) -> None:
         for ours, theirs in self.columns.items():
             if isinstance(theirs, str):
                 continue
             key = f"data.columns.{ours}"
-            if ours != "completion":
-                raise SettingError(key, "is one name. To join columns, use `data.prompt_template`")
+            if ours not in ("prompt", "completion"):
+                raise SettingError(key, "is one name. Only `prompt` and `completion` take a list")
+            if ours == "prompt" and re.search("[{}]", "".join(theirs)):
+                raise SettingError(key, "lists a name with a brace. Rename that column")
             if not 0 < len(set(theirs) - {""}) == len(theirs) <= MAX_NAMED_COLUMNS:
                 raise SettingError(key, f"must list from 1 to {MAX_NAMED_COLUMNS} columns, each once")
 
@@ -104,9 +119,9 @@ class DataArgs:
         for key, text in zip(TEXT_SETTINGS, (self.system, self.prompt_template), strict=True):
             if re.search("[\ud800-\udfff]", text):
                 raise SettingError(key, "has bytes that cannot be decoded. Write it in UTF-8")
-        if not self.prompt_template:
+        if not self.wording.template:
             return
-        key = "data.prompt_template"
+        key = "data.prompt_template" if self.prompt_template else "data.columns.prompt"
         if re.search("[{}]", TEMPLATE_PART.sub("", self.prompt_template)):
             raise SettingError(key, "has a brace that holds no column's name. For a brace, write {{ or }}")
         if not 0 < len(self.wording.cells) <= MAX_NAMED_COLUMNS:
@@ -114,8 +129,9 @@ class DataArgs:
         cells = {fold(name) for name in self.wording.cells}
         names = self.column_names
         for ours in ("prompt", "input"):
-            if names.get(ours) and fold(names[ours]) not in cells:
-                mend = f"Add {{{names[ours]}}} to it, or remove `data.columns.{ours}`"
-                raise SettingError(key, f"is the whole prompt, and lacks `{names[ours]}`. {mend}")
+            for name in self._listed(ours) or [names.get(ours, "")]:
+                if name and fold(name) not in cells:
+                    problem = f"is the whole prompt, and lacks `{name}` of `data.columns.{ours}`. Add it"
+                    raise SettingError(key, problem)
         if cells.issuperset(map(fold, self.wording.answers or [names.get("completion", "")])):
-            raise SettingError(key, "names the answer, which the prompt would so give away. Take it out")
+            raise SettingError(key, "names the answer, so the prompt would contain it. Take it out")

@@ -2,7 +2,9 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Columns = dict[str, str]  # `data.columns`: our name, and the user's
 
 FIELDS = {
     "messages": ("messages", "conversations", "conversation", "interactions", "chat", "dialogue", "dialog"),
@@ -16,11 +18,12 @@ FIELDS = {
     "text": ("text", "content"),
     "label": ("label", "kto_tag", "accepted", "is_correct"),
     "only_last": ("only_last",),
-    "chosen": ("chosen", "chosen_response", "preferred_output"),
-    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
+    "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
 }
 # `data.columns` also renames the two keys of a message and the two speakers, and `mask: ""` ignores masks.
-MAPPABLE = (*FIELDS, "role", "content", "user", "assistant", "mask")
+MESSAGE_COLUMNS = ("role", "content", "user", "assistant")
+MAPPABLE = (*FIELDS, *MESSAGE_COLUMNS, "mask")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -29,8 +32,10 @@ ROLES = {
     **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
     **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
 }
-# Fields that say where a row came from, and so are never its answer.
-BOOKKEEPING = {"id", "idx", "index", "uid", "uuid", "url", "meta", "metadata", "timestamp", "split"}
+# Fields that say where a row came from, and so are never its prompt or its answer.
+_BOOKKEEPING = re.compile(
+    r"id|idx|index|uid|uuid|url|meta|metadata|timestamp|split|row|#|n[or]\.?|unnamed:.*|.*_(id|no|nr|url)"
+)
 CHOSEN_NAMES = set(FIELDS["chosen"])
 REJECTED_NAMES = set(FIELDS["rejected"])
 PAIR_SIDE = "(the pair's answer)"  # a field's name, while one side of a pair is read as a supervised row
@@ -38,6 +43,7 @@ MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "inpu
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]+)\}")
+GETS_TEMPLATE = "has its prompt built from its columns"  # a note
 
 
 class Wording(NamedTuple):
@@ -80,3 +86,32 @@ def meaning_of(name: str, columns: dict[str, str]) -> str | None:
 def mapping_note(ours: str, theirs: str) -> str:
     """Counted for each row that uses an entry of `data.columns`, which shows up an entry that none uses."""
     return f"`{theirs}` is read as `{ours}`"
+
+
+def unused_note(name: str) -> str:
+    return f"the field `{name[:40]}` is not used"
+
+
+def is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(fold(name)))
+
+
+def list_names(row: dict[str, Any]) -> str:
+    """The detail of an error about a row's or a message's fields."""
+    return "it has " + (", ".join(f"`{name[:40]}`" for name in list(row)[:12]) or "no fields")
+
+
+def with_dotted_names(row: Any, columns: Columns) -> Any:
+    """Where a name such as `a.b` reaches into the object under `a`, each of its members becomes a field."""
+    dotted = [fold(name) for name in columns.values() if "." in name]
+    if not dotted or not isinstance(row, dict):
+        return row
+    named = set(map(fold, columns.values()))
+    fields: dict[str, Any] = {}
+    for name, value in row.items():
+        is_reached = isinstance(value, dict) and any(each.startswith(f"{fold(name)}.") for each in dotted)
+        if is_reached:
+            fields |= with_dotted_names({f"{name}.{key}": member for key, member in value.items()}, columns)
+        if not is_reached or fold(name) in named:
+            fields[name] = value
+    return fields

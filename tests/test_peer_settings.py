@@ -86,7 +86,7 @@ def test_a_key_without_a_twin_says_why(tmp_path, text, answer):
 
 def test_every_mistake_is_reported_in_the_order_of_its_line(tmp_path):
     text = (
-        "seq_len: 0\nhub_token: s3cret\nlora:\n  rank: -1\n  dropuot: 0\neval_freq: often\n"
+        "seq_len: -1\nhub_token: s3cret\nlora:\n  rank: -1\n  dropuot: 0\neval_freq: often\n"
         "early_stopping: {patience: 2}\nbase_model: https://me:s3cret@127.0.0.1/m\n"
     )
     message = refusal(tmp_path, text, max_length="64")

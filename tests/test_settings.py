@@ -46,7 +46,7 @@ def load(tmp_path, text, encoding="utf-8", **overrides):
 
 def test_a_mistral_finetune_file_however_it_was_saved(tmp_path):
     args = load(tmp_path, MISTRAL_FINETUNE_STYLE)
-    assert (args.optim.lr, args.lora.rank, args.saves_adapter_only, args.max_steps) == (6e-5, 64, True, 100)
+    assert (args.optim.lr, args.lora.rank, args.saves_adapter_only, args.max_steps) == (6e-5, 64, True, None)
     for encoding in ("utf-8-sig", "utf-16"):
         assert load(tmp_path, MISTRAL_FINETUNE_STYLE.replace("\n", "\r\n"), encoding) == args
     assert (

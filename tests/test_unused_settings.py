@@ -27,7 +27,7 @@ WARNED = [
         PLAIN_TEXT | {"no_eval": True},
         {
             **{"data.instruct.shuffle": False, "data.instruct.dynamic_chunk_fn_call": False},
-            **{"data.too_long": "stop", "data.eval_instruct_data": DATA_PATH, "eval_freq": 1},
+            **{"data.too_long": "drop", "data.eval_instruct_data": DATA_PATH, "eval_freq": 1},
             "data.encoding": "cp1250",
         },
     ),
@@ -55,6 +55,7 @@ ALWAYS_IN_EFFECT = """
     model_id_or_path backend run_dir seed cache_dir seq_len batch_size packs_per_step max_steps chat_template
     data.data data.instruct_data data.eval_fraction data.on_error data.share_prefixes lora.enable max_norm
     optim.lr optim.weight_decay optim.pct_start optim.name optim.schedule optim.betas optim.eps
+    data.spellings data.version
     param_dtype compile no_eval no_ckpt resume.path resume.strict log_freq tensorboard mlflow.tracking_uri
     parallel.dp_degree parallel.dp_shards parallel.tp_degree parallel.cp_degree
 """.split()  # noqa: SIM905
@@ -91,7 +92,7 @@ def test_a_setting_without_effect_is_named_and_the_run_goes_on(command, others, 
 
 def test_settings_in_use_get_no_warning(said_by):
     settings = {"eval_freq": 1, "ckpt_freq": 1, "data.data": "text.txt", "data.shuffle": True}
-    settings |= {"data.too_long": "stop", "data.instruct.shuffle": False}
+    settings |= {"data.too_long": "drop", "data.instruct.shuffle": False}
     assert "no effect" not in said_by(check, settings | {"parallel.reduce_dtype": "bfloat16", "gpus": 2})
     assert "no effect" not in said_by(train, settings)
 

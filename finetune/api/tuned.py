@@ -165,7 +165,7 @@ def _is_row_of_a_frame(prompts: Any, data: DataArgs) -> bool:
     """pandas has one type for a row and for a column. A row's labels name what the run reads."""
     if not hasattr(prompts, "iloc") or prompts.ndim != 1:
         return False
-    columns = data.wording.known_columns(data.column_names)
+    columns = data.known_columns
     return any(isinstance(label, str) and meaning_of(label, columns) for label in prompts.index)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from finetune.args import MAX_RANKS, ParallelArgs, TrainArgs, require
+from finetune.args import MAX_RANKS, TrainArgs, require
 from finetune.build.adapters import add_adapters
 from finetune.build.hub import revision_to_use, trains_diffusion
 from finetune.commands.check_data import duplicates_section, lengths_section, sample_section
@@ -27,6 +27,7 @@ from finetune.ranks.degrees import Degrees
 from finetune.ranks.layouts import fit_degrees
 from finetune.ranks.mesh import Parallel
 from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
+from finetune.tuning.machine import fewest_ranks, require_memory
 from model.args import ModelError
 from model.families.known import new_network
 from model.formats.reader import weight_file_names
@@ -36,6 +37,8 @@ MAX_GPU_GIB = 10**6
 
 def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = None, **overrides: str) -> None:
     """Reads and tokenises the data as training would, and reports on it. Fails if training would.
+
+    It also fails if, by its estimate, no memory plan fits.
 
     Args:
         config: the YAML file. Any key can be overridden, as in `--seq_len 4096`.
@@ -50,7 +53,7 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     require(gpus is None or 0 < gpus <= MAX_RANKS, "--gpus", f"must be above 0 and at most {MAX_RANKS:,}")
     warn_of_unusable_gpu()
     args = load_config(config, overrides)
-    ranks = gpus or _fewest_ranks(args.parallel)
+    ranks = gpus or fewest_ranks(args.parallel)
     degrees = fit_degrees(args.parallel, ranks)
     with console_logging():
         rehearsal = Rehearsal(args, ranks)
@@ -91,6 +94,7 @@ def _check_language(rehearsal: Rehearsal, dump: str, gpu_gib: float, degrees: De
     if dump:
         write_dump(Path(dump).expanduser(), datasets.train)
         print(f"Wrote every training sample to {dump}.")
+    require_memory(gpu_gib, args, inputs.model_source.args, degrees)
     finish_language(rehearsal, inputs, degrees)
 
 
@@ -147,7 +151,3 @@ def _speed_sections(args: TrainArgs, inputs: Inputs, gpu_gib: float, degrees: De
         titled("Shared prefixes", describe_sharing(args, inputs.datasets.train, degrees.data_ranks)),
         titled("Memory", describe_memory(args, model, gpu_gib, degrees)),
     ]
-
-
-def _fewest_ranks(parallel: ParallelArgs) -> int:
-    return (parallel.dp_degree or 1) * (parallel.dp_shards or 1) * parallel.tp_degree * parallel.cp_degree

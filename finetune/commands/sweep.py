@@ -58,5 +58,5 @@ def _vet(args: TrainArgs) -> Vetted:
             digest = inputs.datasets.eval_fingerprint
 
     if earlier and earlier.own:
-        return Vetted(digest, earlier.own.record)
-    return Vetted(digest, earlier.unsaved if earlier else None)
+        return Vetted(digest, earlier.own.record, rehearsal.args)
+    return Vetted(digest, earlier.unsaved if earlier else None, rehearsal.args)

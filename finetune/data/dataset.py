@@ -5,10 +5,12 @@ from dataclasses import replace
 from finetune.args import TrainArgs
 from finetune.data.accounts import Account, Datasets
 from finetune.data.cache.load import load_tokens
-from finetune.data.findings import Finding
-from finetune.data.read.paths import SourceSpec, hub_names, parse_sources
-from finetune.data.source import Source, whole_source
+from finetune.data.columns import evident_columns, require_clear_columns, spellings_for
+from finetune.data.labels import label_key
+from finetune.data.read.paths import SourceSpec, hub_names, parse_sources, with_one_split
+from finetune.data.source import whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.too_long import fit_source, seq_len_to_fit
 from finetune.errors import UserError
 
 
@@ -25,7 +27,8 @@ def with_hub_commits(args: TrainArgs) -> TrainArgs:
     return replace(args, data=replace(data, hub_commits=pin_commits(names, data.hub_commits)))
 
 
-def load_datasets(args: TrainArgs, tokenizer: Tokenizer) -> Datasets:
+def load_datasets(args: TrainArgs, tokenizer: Tokenizer, context: int | None = None) -> Datasets:
+    """Fills in what `args` leaves to the data: the columns, the spellings and, up to `context`, `seq_len`."""
     data = args.data
     specs = parse_sources(data.data, "data", data.hub_commits)
     specs += parse_sources(data.instruct_data, "instruct_data", data.hub_commits)
@@ -35,7 +38,9 @@ def load_datasets(args: TrainArgs, tokenizer: Tokenizer) -> Datasets:
     if not args.no_eval:
         specs += parse_sources(data.eval_instruct_data, "eval_instruct_data", data.hub_commits)
 
-    accounts = [load_source(spec, args, tokenizer) for spec in specs]
+    accounts = _load_settled(specs, args, tokenizer)
+    args.seq_len = args.seq_len or seq_len_to_fit([each.source for each in accounts], context=context)
+    accounts = [fitted(account, args) for account in accounts]
     datasets = Datasets(accounts=accounts, skips_bad_rows=data.on_error == "skip")
     for spec, source, _ in accounts:
         if spec.is_eval:
@@ -66,25 +71,58 @@ def load_datasets(args: TrainArgs, tokenizer: Tokenizer) -> Datasets:
     return datasets
 
 
-def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Account:
+def _load_settled(specs: list[SourceSpec], args: TrainArgs, tokenizer: Tokenizer) -> list[Account]:
+    """The sources are read again whenever the survey of their rows settles how to read them."""
+
+    def load_all() -> list[Account]:
+        return [load_source(spec, args, tokenizer) for spec in specs]
+
     data = args.data
-    has_pairs = bool(args.preference.loss)
-    spec = spec._replace(encoding=data.encoding, sheet=data.sheet, wording=data.wording, has_pairs=has_pairs)
+    accounts = load_all()
+    if data.version == 1:
+        return accounts
+    for spec, source, _ in accounts:
+        evident = evident_columns(source.cached.survey, data.known_columns)
+        if evident and spec.setting == "instruct_data" and not spec.has_pairs:
+            data.columns = {**evident, **data.columns}
+            accounts = load_all()
+            break
+    for account in accounts:
+        require_clear_columns(account, data)
+    listed = set(map(label_key, data.spellings))
+    found = [spelling for spelling in spellings_for(accounts) if label_key(spelling) not in listed]
+    data.spellings = data.spellings + found
+    return load_all() if found else accounts
+
+
+def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Account:
+    """With each row at its full length."""
+    data = args.data
+    if data.version > 1:
+        spec = with_one_split(spec)
+    spec = spec._replace(
+        encoding=data.encoding,
+        sheet=data.sheet,
+        wording=data.wording,
+        has_pairs=bool(args.preference.loss),
+        spellings=tuple(data.spellings),
+        version=data.version,
+    )
     cached = load_tokens(spec, tokenizer, data.column_names, args.cache_folder)
     shuffles = {"data": data.shuffle, "instruct_data": data.instruct.shuffle, "eval_instruct_data": False}
     files = [str(path) for path in spec.files]
-    source, long_rows = fitted(whole_source(spec.name, shuffles[spec.setting], files, cached), args)
-    return Account(spec, source, cached.findings + long_rows)
+    return Account(spec, whole_source(spec.name, shuffles[spec.setting], files, cached), cached.findings)
 
 
-def fitted(whole: Source, args: TrainArgs) -> tuple[Source, list[Finding]]:
-    """With samples that fit `seq_len`, and what befell the rows that did not."""
+def fitted(account: Account, args: TrainArgs) -> Account:
+    """With samples that fit `seq_len`, and with what happened to the rows that did not."""
+    spec, whole, findings = account
     if args.preference.loss:
         from finetune.data.pair_source import as_pairs
 
-        return as_pairs(whole, args)
-    if whole.longest <= args.seq_len:
-        return whole, []
-    from finetune.data.too_long import fit_source
-
-    return fit_source(whole, args.seq_len, args.data.too_long)
+        source, long_rows = as_pairs(whole, args)
+    elif whole.longest > args.seq_len:
+        source, long_rows = fit_source(whole, args.seq_len, args.data.too_long)
+    else:
+        return account
+    return Account(spec, source, findings + long_rows)

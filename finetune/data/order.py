@@ -74,6 +74,11 @@ def _epoch_samples(sources: Sequence[Source], seed: int | None, epoch: int, shar
     return np.stack([source_of, samples, sizes], axis=1)
 
 
+def room_for(sources: Sequence[Source], seq_len: int) -> int:
+    """The size of a pack, for sources that may have been let grow past `seq_len`."""
+    return max(seq_len, *(int(source.sizes.max()) for source in sources))
+
+
 class Packer(Iterator[Pack]):
     """Whole samples, first fit. An epoch is used up before the next begins, in mid-pack if need be.
 

@@ -1,11 +1,9 @@
 """Whether lost rows, an empty source or a setting that no row uses stop the run."""
 
-import re
-
 from finetune.data.accounts import Account, Datasets
-from finetune.data_args import TEXT_SETTINGS, DataArgs
+from finetune.data_args import DataArgs
 from finetune.errors import UserError, did_you_mean
-from finetune.field_names import mapping_note
+from finetune.field_names import GETS_TEMPLATE, mapping_note
 
 FEW_ROWS = 3  # in a file of a handful of rows, losing this many is not "most of the data"
 
@@ -29,7 +27,7 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     if kinds:
         can_skip = kinds == {"bad"} and all(len(account.source.rows) for account in datasets.accounts)
         hint = ", or leave them out with `data.on_error: skip`" if can_skip else ""
-        return f"The data has bad rows. Mend each as it says{hint}.\n{datasets.problems(stopping, complete)}"
+        return f"The data has bad rows. Fix each as it says{hint}.\n{datasets.problems(stopping, complete)}"
 
     for account in datasets.accounts:
         headline = _why_too_few_rows(account)
@@ -41,14 +39,13 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     every_file_was_read = bool(datasets.eval) or not data.eval_instruct_data
     for ours, theirs in data.column_names.items():
         if theirs and every_file_was_read and mapping_note(ours, theirs) not in noted:
-            unused = re.findall(r"field `(.*)` is not used", "\n".join(sorted(noted)))
+            names = [name for account in datasets.accounts for name in account.source.cached.survey.columns]
             problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
-            return f"{problem}{did_you_mean(theirs, unused)} Mend the name, or remove it."
-    for key, text in zip(TEXT_SETTINGS, (data.system, data.prompt_template), strict=True):
-        if text and every_file_was_read and f"gets `{key}`" not in noted:
-            is_system = key == "data.system"
-            takers = "conversations without a system prompt" if is_system else "rows with its columns"
-            return f"No row uses `{key}`, which is for {takers}. Remove it."
+            return f"{problem}{did_you_mean(theirs, names)} Fix the name, or remove it."
+    if data.system and every_file_was_read and "gets `data.system`" not in noted:
+        return "No row uses `data.system`, which is for conversations without a system prompt. Remove it."
+    if data.prompt_template and every_file_was_read and GETS_TEMPLATE not in noted:
+        return "No row uses `data.prompt_template`, which is for rows with its columns. Remove it."
     return ""
 
 

@@ -1,7 +1,7 @@
-"""Warnings about a run that is too short or too long for its data, each with the setting that mends it."""
+"""The epochs that fit the data, and warnings about a given length that does not."""
 
-import math
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -11,14 +11,33 @@ from finetune.data.order import Packer
 from finetune.data.source import Source
 from finetune.records import RunPlan
 
+ENOUGH_TRAINED_TOKENS = 60_000  # a file with fewer is seen again
+LABEL_TOKENS = 12  # an answer this short says little, and bears more epochs
+FEWEST_UPDATES = 50  # if the rows allow fewer, there are more epochs
+MOST_EPOCHS = 10
+
 FEW_STEPS = 30
-ENOUGH_STEPS = 100
-USUAL_EPOCHS = 5
 MANY_EPOCHS = 20
 SMALL_PART = 0.5  # of an epoch
-FEWEST_ROWS_FOR_AN_OUTLIER = 20
 SIMULATED_PACKS = 100
 SIMULATED_TOKENS = 2**18
+
+
+def usual_epochs(sources: Sequence[Source]) -> int:
+    targets = np.concatenate([source.targets for source in sources])
+    most = 5 if targets.mean() <= LABEL_TOKENS else 3
+    return int(np.clip(round(ENOUGH_TRAINED_TOKENS / targets.sum()), 1, most))
+
+
+def epochs_for(args: TrainArgs, sources: Sequence[Source]) -> int:
+    """The updates are counted for one GPU, so that the choice does not depend on the machine."""
+    packs_per_step = args.packs_per_step or args.batch_size * args.num_microbatches
+    enough_packs = (FEWEST_UPDATES - 1) * packs_per_step + 1
+    for epochs in range(usual_epochs(sources), MOST_EPOCHS):
+        packs = islice(Packer(sources, args.seq_len, args.seed, epochs), enough_packs)
+        if sum(1 for _ in packs) == enough_packs:
+            return epochs
+    return MOST_EPOCHS
 
 
 def length_warnings(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> list[str]:
@@ -31,16 +50,7 @@ def length_warnings(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -
         problem = f"makes only {count_of(plan.total_steps, 'update')}, which teaches little"
     else:
         return []
-    return [f"The run {problem}. {_mend(args, sources, plan, epochs)}"]
-
-
-def longest_but_outliers(chat_sizes: np.ndarray, step_tokens: float) -> int:
-    """An outlier would make every step over four times as large. At most one row in a hundred is one."""
-    if len(chat_sizes) < FEWEST_ROWS_FOR_AN_OUTLIER:
-        return int(chat_sizes.max(initial=0))
-    most_outliers = max(len(chat_sizes) // 100, 1)
-    usual = np.sort(chat_sizes)[-1 - most_outliers]
-    return int(chat_sizes[chat_sizes <= 4 * max(usual, step_tokens)].max())
+    return [f"The run {problem}. `finetune init` chooses a length and a step's size that fit the data."]
 
 
 def _epochs_of(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> float:
@@ -50,31 +60,3 @@ def _epochs_of(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> flo
     for _ in range(simulated):
         next(packer)
     return packer.epochs_done * planned / simulated
-
-
-def _mend(args: TrainArgs, sources: Sequence[Source], plan: RunPlan, epochs: float) -> str:
-    """A usual number of epochs, and smaller steps if those would make too few updates."""
-    steps_in_an_epoch = plan.total_steps / epochs
-    most = max(round(epochs), USUAL_EPOCHS) if epochs <= MANY_EPOCHS else USUAL_EPOCHS
-    epochs = min(math.ceil(ENOUGH_STEPS / steps_in_an_epoch), most)
-    settings: dict[str, float] = {"epochs": epochs} if epochs != args.epochs else {}
-    outliers = 0
-    if epochs * steps_in_an_epoch < 2 * FEW_STEPS:
-        step_tokens = epochs * sum(int(source.sizes.sum()) for source in sources) / ENOUGH_STEPS
-        chats = np.concatenate([source.chat_sizes for source in sources])
-        longest = longest_but_outliers(chats, step_tokens)
-        outliers = int((chats > longest).sum())
-        seq_len = min(args.seq_len, 64 * math.ceil(max(step_tokens, longest) / 64))
-        packs = max(round(step_tokens / seq_len), 1)
-        if seq_len < args.seq_len:
-            settings["seq_len"] = seq_len
-        if packs < plan.packs_per_step:
-            settings["packs_per_step"] = packs
-            if args.num_microbatches > 1:
-                settings["num_microbatches"] = 1
-    if not settings:
-        return "Add rows, or raise `epochs`."
-    instead = "" if args.epochs else ", without `max_steps`"
-    if outliers:
-        instead += f", which leaves {count_of(outliers, 'very long row')} to `data.too_long`"
-    return "Set " + " and ".join(f"`{key}: {value}`" for key, value in settings.items()) + f"{instead}."

@@ -1,11 +1,25 @@
 """Rows that are longer than `seq_len`. Text is split; for a conversation, `data.too_long` decides."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from finetune.args import MAX_SEQ_LEN
 from finetune.data.findings import Finding, Kind
 from finetune.data.source import Source, starts_of
+
+SEQ_LEN = 2048  # unless a row needs more
+MULTIPLE = 128  # of a chosen `seq_len`
+
+
+def seq_len_to_fit(whole_sources: Sequence[Source], least: int = SEQ_LEN, context: int | None = None) -> int:
+    """For every conversation and pair, as far as the model's `context` goes. Plain text is split instead."""
+    sizes = [each.chat_sizes for each in whole_sources] + [each.rows["pair_size"] for each in whole_sources]
+    longest = max((int(each.max(initial=0)) for each in sizes), default=0)
+    needed = least if longest <= least else MULTIPLE * math.ceil(longest / MULTIPLE)
+    return min(needed, context or MAX_SEQ_LEN)
 
 
 def fit_source(whole: Source, seq_len: int, too_long: str) -> tuple[Source, list[Finding]]:
@@ -63,8 +77,9 @@ def fit_source(whole: Source, seq_len: int, too_long: str) -> tuple[Source, list
 
 def why_lost(seq_len: int, too_long: str, needed: int) -> str:
     cause = f"The row is longer than `seq_len` ({seq_len:,})"
-    mend = f"Raise it to {needed:,} to fit every row"
+    fix = f"Raise it to {needed:,} to fit every row"
     if too_long == "truncate":
-        return f"{cause} before its first trained token. {mend}."
-    milder = "drop" if too_long == "stop" else "truncate"
-    return f"{cause}. {mend}, or set `data.too_long: {milder}`."
+        return f"{cause} before its first trained token. {fix}."
+    if too_long == "drop":
+        return f"{cause}. {fix}."
+    return f"{cause}. {fix}, or set `data.too_long` to `drop` or `truncate`."

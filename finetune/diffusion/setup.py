@@ -9,6 +9,7 @@ from finetune.build.hub import revision_to_use
 from finetune.data.findings import count_of, printable
 from finetune.data.hold_out import fold_of
 from finetune.data.order import ORDER_VERSION
+from finetune.data.too_long import SEQ_LEN
 from finetune.diffusion.dataset import Dataset, digests_to_hold_out, fingerprint, read_samples
 from finetune.diffusion.families import Family
 from finetune.diffusion.network import feed_forwards, lora_targets
@@ -21,6 +22,7 @@ from finetune.run.record import dotted_settings
 APPLIES = (
     *("model_id_or_path", "model_revision", "backend", "run_dir", "seed", "cache_dir"),
     *("data.dataset_config", "data.precompute", "data.encoding", "data.eval_fraction", "eval_fold"),
+    "data.version",
     *("batch_size", "num_microbatches", "packs_per_step", "max_steps", "epochs", "optim.*", "max_norm"),
     *("lora.enable", "lora.rank", "lora.scaling", "lora.dropout", "lora.target_modules"),
     *("param_dtype", "base_dtype", "checkpoint", "compile", "cuda_graphs"),
@@ -29,13 +31,19 @@ APPLIES = (
     *("parallel.dp_*", "parallel.[tc]p_degree", "parallel.reduce_dtype", "parallel.local_sgd_steps"),
     *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
 )
+# These have no effect either. They were the defaults, and so stand in stored runs.
+STORED_DEFAULTS = {"seq_len": SEQ_LEN, "data.too_long": "drop"}
+STEPS = 100  # without `max_steps` or `epochs`
 SPLIT_TEXT_TOKENS = 512  # Flux spreads its text over the ranks too
 
 
 def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tuple[Pipeline, Dataset]:
-    """Call it on every rank."""
+    """Call it on every rank. It fills in what `args` leaves open."""
     with together():
         _require_settings_apply(args)
+        args.seq_len = SEQ_LEN  # each sample counts as one full pack
+        if not (args.max_steps or args.epochs):
+            args.max_steps = STEPS
         pipeline = Pipeline(args.model_id_or_path, revision_to_use(args, hub_commit))
         lora_targets(pipeline.family.pipe.transformer, args.lora)
         if args.parallel.cp_degree > 1:
@@ -81,7 +89,8 @@ def _require_settings_apply(args: TrainArgs) -> None:
     defaults = dotted_settings(TrainArgs())
     for key, value in dotted_settings(args).items():
         applies = any(fnmatchcase(key, pattern) for pattern in APPLIES)
-        require(applies or value == defaults.get(key, ...), key, "does not apply to diffusion. Remove it")
+        is_default = value in (defaults.get(key, ...), STORED_DEFAULTS.get(key, ...))
+        require(applies or is_default, key, "does not apply to diffusion. Remove it")
     require(args.backend != "transformers", "backend", "is for language models. Remove it")
     require(args.checkpoint != "offload", "checkpoint", "cannot be `offload` for diffusion. Use true")
     require(args.base_dtype != "nf4", "base_dtype", "cannot be nf4 for diffusion. Use float8")

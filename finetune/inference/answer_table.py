@@ -45,7 +45,7 @@ def input_rows(source: Source, samples: list[int], folder: Path, data: DataArgs)
         if place in good_rows:
             good_rows[place].append(number)
     values = defaultdict(list)
-    columns = data.wording.known_columns(data.column_names)
+    columns = data.known_columns
     for index in {file for file, _ in good_rows}:
         path = folder / source.files[index]
         with open_input(path) as file:

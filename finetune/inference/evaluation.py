@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.args import MAX_COUNT, require
 from finetune.build.quantise import QUANTISED
-from finetune.data.order import Packer
+from finetune.data.order import Packer, room_for
 from finetune.data.source import Source
 from finetune.data.tree import build_batch
 from finetune.errors import SharedError
@@ -121,7 +121,7 @@ def _token_scores(session: Session, runner: Runner, sources: list[Source]) -> di
 
 
 def _mean_loss(runner: Runner, sources: list[Source], seq_len: int) -> float:
-    packs = runner.own_share(Packer(sources, seq_len, seed=None, epochs=1))
+    packs = runner.own_share(Packer(sources, room_for(sources, seq_len), seed=None, epochs=1))
     own_losses = []
     for group in in_groups(packs, runner.stages):
         samples = [[sources[source].sample(index) for source, index in pack] for pack in group]

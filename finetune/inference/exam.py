@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 from finetune.args import require
 from finetune.data.accounts import Datasets
+from finetune.data.labels import MAX_LABELS, MOST, are_few, could_be_label
 from finetune.data.source import Source
 from finetune.inference.held_out import last_user_turn, replies_of
 from finetune.inference.json_fields import JsonFields, fields_of
-from finetune.inference.labels import MAX_LABELS, Labels, are_few, could_be_label
+from finetune.inference.labels import Labels
 from finetune.inference.own_rows import OwnRows
 from finetune.inference.sampling import Answer
 from finetune.inference.scoring import count_marks, kind_of, mark
@@ -25,7 +26,6 @@ from finetune.monitoring.shares import share
 logger = logging.getLogger(__name__)
 
 Kind = Literal["auto", "labels", "json", "text"]
-MOST = 0.9  # a few odd replies do not change the kind
 # Up to here, labels and JSON are answered without --generate.
 QUICK_REPLIES = 1_000
 QUICK_TOKENS = 15_000

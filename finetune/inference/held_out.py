@@ -12,9 +12,12 @@ import numpy as np
 
 from finetune.args import require
 from finetune.data.accounts import Datasets
+from finetune.data.columns import require_clear_columns
+from finetune.data.dataset import fitted
 from finetune.data.refusals import why_unusable
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.too_long import seq_len_to_fit
 from finetune.errors import UserError
 from finetune.inference.own_rows import PLACES, OwnRows, read_accounts
 from finetune.inference.saved import SavedModel
@@ -36,6 +39,11 @@ def load_held_out(
     folder = Path.cwd()
     if data:
         accounts = read_accounts(args, tokenizer, data, "eval_instruct_data")
+        for account in accounts:
+            require_clear_columns(account, args.data)
+        if "seq_len" not in given:
+            args = replace(args, seq_len=seq_len_to_fit([each.source for each in accounts], args.seq_len))
+        accounts = [fitted(account, args) for account in accounts]
     elif saved.origin.run_dir:
         had_pairs = bool(saved.origin.settings.get("preference.loss"))
         kind = "are pairs" if had_pairs else "are not pairs"
@@ -86,11 +94,6 @@ def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[R
                 for start, end in edges.reshape(-1, 2):
                     if tokens[end - 1] in stop_ids:  # else `data.too_long` cut it short
                         yield Reply(source, index, tokens[:start], tokens[start : end - 1].tolist())
-
-
-def questions_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Question]:
-    """Each trained reply, after exactly the tokens that training would put before it."""
-    return (reply.question() for reply in replies_of(sources, stop_ids))
 
 
 def last_user_turn(prompt: list[int], tokenizer: Tokenizer) -> str:

@@ -1,50 +1,23 @@
 """Scores for answers that are one of a small set of labels."""
 
-import logging
-import unicodedata
 from collections import Counter
 from typing import Any
 
-from finetune.data.findings import printable
+from finetune.data.labels import are_few, commonest_spellings, label_key
 from finetune.monitoring.shares import share
 
-logger = logging.getLogger(__name__)
-
-MAX_LABELS = 500
-MAX_LABEL_CHARS = 80
-
-
-def could_be_label(reply: str) -> bool:
-    return len(reply) <= MAX_LABEL_CHARS and "\n" not in reply
-
-
-def _key(text: str) -> str:
-    """The same for spellings that differ only in case, in spacing or in how an accent is encoded."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
-
-
-def are_few(replies: Counter[str]) -> bool:
-    """Whether there are few enough different ones for labels: on average, each comes at least twice."""
-    return len({_key(reply) for reply in replies}) <= min(MAX_LABELS, replies.total() / 2)
+__all__ = ["Labels", "are_few"]
 
 
 class Labels:
     """Those of the replies that are scored, and those of the training data, which may be unknown."""
 
     def __init__(self, replies: list[str], trained: Counter[str]) -> None:
-        self.names: dict[str, str] = {}  # by key: the commonest spelling
-        merged = []
-        for spelling, _ in (trained + Counter(replies)).most_common():
-            name = self.names.setdefault(_key(spelling), spelling)
-            if name != spelling:
-                merged.append(f"`{spelling}` as `{name}`")
-        if merged:
-            examples = printable(", ".join(merged[:5]))
-            logger.warning(f"The data spells a label in several ways. Counting {examples}")
-        self.wanted = [self.names[_key(reply)] for reply in replies]
+        self.names = commonest_spellings(trained + Counter(replies))
+        self.wanted = [self.names[label_key(reply)] for reply in replies]
         self.trained: Counter[str] = Counter()
         for spelling, count in trained.items():
-            self.trained[self.names[_key(spelling)]] += count
+            self.trained[self.names[label_key(spelling)]] += count
 
     def baseline(self) -> dict[str, Any]:
         """The accuracy of always giving the label that training saw most often."""
@@ -64,7 +37,7 @@ class Labels:
         given: Counter[str] = Counter()
         mistakes = []
         for wanted, answer, is_whole in zip(self.wanted, answers, are_whole, strict=True):
-            label = self.names.get(_key(answer)) if is_whole else None
+            label = self.names.get(label_key(answer)) if is_whole else None
             if label is None:
                 others[answer] += 1
                 mistakes.append("no label")

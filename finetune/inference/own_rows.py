@@ -34,6 +34,7 @@ Hashes = dict[str, np.ndarray]  # as `eval_rows_of` gives them
 def read_accounts(
     args: TrainArgs, tokenizer: Tokenizer, listed: str | list[str], setting: str
 ) -> list[Account]:
+    """With each row at its full length."""
     specs = parse_sources(listed, setting, args.data.hub_commits)
     return [load_source(spec, args, tokenizer) for spec in specs]
 
@@ -50,7 +51,8 @@ class OwnRows:
         own_keys = [key for key in PLACES if key in stored.keys() - given]
         places = {key.removeprefix("data."): saved.origin.moved_along(stored[key]) for key in own_keys}
         cache_dir = str(saved.settings.cache_folder.absolute())
-        self.args = replace(saved.settings, data=replace(saved.settings.data, **places), cache_dir=cache_dir)
+        data = replace(saved.settings.data, **places, version=stored.get("data.version", 1))
+        self.args = replace(saved.settings, data=data, cache_dir=cache_dir)
 
     def find(self) -> tuple[list[Account], Path]:
         """Also gives the folder that their relative paths start from. Their content decides which it is."""
@@ -59,7 +61,7 @@ class OwnRows:
         for folder in self._folders():
             try:
                 with chdir(folder):
-                    return self._find_here(stored), folder
+                    return [fitted(account, self.args) for account in self._find_here(stored)], folder
             except UserError as error:
                 problems.append(str(error).removesuffix("."))
         if any(key.startswith(("data.prompt_template", "data.columns")) for key in self.given):
@@ -130,7 +132,8 @@ class OwnRows:
         """The run's split, made again with its own settings and tokenizer."""
         own = run_settings(self.saved.origin.run_dir, {}, self.saved.origin.settings)
         places = {key.removeprefix("data."): self._place(key) for key in PLACES}
-        own = replace(own, data=replace(own.data, **places), cache_dir=self.args.cache_dir)
+        data = replace(own.data, **places, version=self.args.data.version)
+        own = replace(own, data=data, cache_dir=self.args.cache_dir)
         datasets = load_datasets(own, replace(self.saved, settings=own).tokenizer())
         if datasets.fingerprint != self.saved.origin.fingerprints.get(TRAINING_DATA):
             raise UserError(f"The training data, as seen from {Path.cwd()}, has changed since the run")
@@ -161,11 +164,10 @@ class OwnRows:
         if spec.is_eval and keep.all():
             return account
         name = spec.name if spec.is_eval else f"{spec.name} (held out)"
-        chosen = select_rows(whole_source(name, False, source.files, source.cached), keep)
-        source, long_rows = fitted(chosen, self.args)
+        source = select_rows(whole_source(name, False, source.files, source.cached), keep)
         notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
         spec = spec._replace(name=name, setting="eval_instruct_data", left_out=[])
-        return Account(spec, source, notes + long_rows)
+        return Account(spec, source, notes)
 
 
 def _take(contents: np.ndarray, wanted: Counter[int]) -> np.ndarray:

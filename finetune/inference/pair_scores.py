@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from finetune.data.loader import steps_of
-from finetune.data.order import Packer
+from finetune.data.order import Packer, room_for
 from finetune.data.source import Source
 from finetune.errors import SharedError
 from finetune.inference.job import Job
@@ -30,7 +30,8 @@ class PairScores:
 
     def __init__(self, session: Session, sources: list[Source]) -> None:
         self.session = session
-        self.args = replace(session.saved.settings, batch_size=1)
+        settings = session.saved.settings
+        self.args = replace(settings, batch_size=1, seq_len=room_for(sources, settings.seq_len))
         packer = Packer(sources, self.args.seq_len, seed=None, epochs=1)
         steps = list(steps_of(packer, self.args, 1, can_share=not session.args.is_fallback))
         self.batches = [batch for step in steps for batch in step.batches]

@@ -29,7 +29,7 @@ from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.data_args import DataArgs
 from finetune.errors import UserError
-from finetune.field_names import Wording, fold, meaning_of
+from finetune.field_names import Wording, fold, meaning_of, with_dotted_names
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class PromptEncoder:
         with suppress(RowError):
             row = parse_json(text)
             if isinstance(row, dict):
-                return build_prompt(row, wording).trained
+                return build_prompt(with_dotted_names(row, wording.known_columns({})), wording).trained
         if not self.has_warned:
             example = json.dumps(dict.fromkeys(wording.cells, "..."), ensure_ascii=False)
             problem = f"The text is sent as it is. The model was trained on {wording.template!r}"
@@ -195,6 +195,7 @@ def _ask(row: Any, columns: dict[str, str], wording: Wording) -> Conversation | 
         row = {"messages": row}
     elif not isinstance(row, dict):
         row = {"prompt": row}
+    row = with_dotted_names(row, wording.known_columns(columns))
     asked: Conversation | str
     unrated = columns | {"label": ""}
     if is_pair(row, columns) and not columns.get("completion"):

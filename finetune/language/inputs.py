@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from finetune.args import TrainArgs
@@ -11,6 +10,7 @@ from finetune.build.hub import ModelSource, find_model, revision_to_use
 from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.accounts import Datasets
 from finetune.data.dataset import load_datasets
+from finetune.data.run_length import epochs_for
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
 from finetune.run.unused import unused_by_plain_text
@@ -47,26 +47,26 @@ def _require_settings_fit(args: TrainArgs, model: ModelArgs) -> None:
 
 def _past_the_context(datasets: Datasets, context: int) -> list[str]:
     longest = max(data.longest for data in datasets.train)
-    if longest > context:
-        return [
-            f"The longest sample has {longest} tokens, but the model was made for "
-            f"{context}. Lower `seq_len` unless you mean to extend its context."
-        ]
-    for account in datasets.accounts:
-        cached = account.source.cached
-        is_chat = np.repeat(~cached.rows["is_text"], cached.rows["samples"])  # [samples]
-        if not account.is_whole and (cached.samples["length"][is_chat] > context + 1).any():
-            return [
-                f"The model was made for {context:,} tokens, so a larger `seq_len` is no mend for rows past "
-                "that. Shorten or split them, or choose a model with a longer context."
-            ]
-    return []
+    if longest <= context:
+        return []
+    return [
+        f"The longest sample has {longest} tokens, but the model was made for "
+        f"{context}. Lower `seq_len` unless you mean to extend its context."
+    ]
+
+
+def context_of(model: ModelArgs) -> int | None:
+    """The longest sample that it was made for and can compute."""
+    return min(filter(None, [model.max_positions, model.length_limit]), default=None)
 
 
 def open_inputs(
     args: TrainArgs, hub_commit: str | None = None, date: str = "", fingerprint: str = ""
 ) -> Inputs:
-    """The last three are a stored run's. `fingerprint` is that of its base weights."""
+    """It fills in what `args` leaves to the data, such as `seq_len`.
+
+    The last three are a stored run's. `fingerprint` is that of its base weights.
+    """
     source = find_model(args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, fingerprint)
     _require_settings_fit(args, source.args)
     tokenizer = load_tokenizer(
@@ -82,7 +82,11 @@ def open_inputs(
             f"only {source.args.vocab_size}. Use the tokenizer that the model was published with"
         )
     token_ids = token_ids_to_train(args.lora.train_tokens, tokenizer)
-    datasets = load_datasets(args, tokenizer)
+    if args.data.version > 1:
+        tokenizer.allow_in_data(token_ids)
+    datasets = load_datasets(args, tokenizer, context_of(source.args))
+    if not (args.max_steps or args.epochs):
+        args.epochs = epochs_for(args, datasets.train)
     if source.args.is_fallback:
         from finetune.fallback.settings import require_positions
 

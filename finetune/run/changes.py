@@ -18,7 +18,8 @@ MAY_CHANGE = (
     # These say where things lie. What they hold is compared by fingerprint.
     *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
     "model_revision",
-    *("data.encoding", "data.sheet", "data.hub_commits"),  # the rows that they give are compared too
+    # The rows that these give are compared too.
+    *("data.encoding", "data.sheet", "data.hub_commits", "data.too_long", "data.spellings", "data.version"),
     *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
     *("checkpoint", "compile", "cuda_graphs"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
@@ -26,22 +27,36 @@ MAY_CHANGE = (
     *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
     *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
 )
+FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # again, if they are not given
 # An adapter's numbers mean something else if one of these differs.
 ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
 
 
 def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
-    """What the settings leave to `auto`, the hardware or the Hub stays as the first start chose it."""
+    """What the settings leave to `auto`, the hardware, the Hub or the data stays as the first start chose."""
+    args = with_stored_data_choices(args, record)
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
     if args.backend == "auto":
         args = replace(args, backend=record.settings.get("backend", "own"))
-    commits = record.settings.get("data.hub_commits")
-    if commits:
-        args = replace(args, data=replace(args.data, hub_commits=[*commits, *args.data.hub_commits]))
     stored = record.settings["packs_per_step"]
     if args.packs_per_step in (None, stored):
         args = replace(args, packs_per_step=stored, num_microbatches=1)
+    return args
+
+
+def with_stored_data_choices(args: TrainArgs, record: Record) -> TrainArgs:
+    """Those that decide the rows, their packs and the run's length."""
+    stored = record.settings
+    data = replace(
+        args.data,
+        too_long=stored["data.too_long"] if args.data.too_long == "stop" else args.data.too_long,
+        hub_commits=[*stored.get("data.hub_commits", []), *args.data.hub_commits],
+        version=stored.get("data.version", 1),
+    )
+    args = replace(args, data=data, seq_len=args.seq_len or stored["seq_len"])
+    if not (args.max_steps or args.epochs):
+        args = replace(args, max_steps=stored["max_steps"], epochs=stored["epochs"])
     return args
 
 
@@ -49,6 +64,7 @@ def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
     """Key: a description. A setting that is newer than the record had its default."""
     before = dotted_settings(TrainArgs(backend="own")) | record.settings
     now = dotted_settings(with_stored_choices(args, record))
+    now = {key: before[key] for key in FOUND_IN_THE_DATA if key in before} | now
     return {
         key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
         for key in sorted(before.keys() | now.keys())

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,27 +17,31 @@ from finetune.build.train_tokens import untrained_stop_token
 from finetune.data.accounts import Datasets
 from finetune.data.findings import count_of
 from finetune.data.forms.preferences import is_pair
+from finetune.data.forms.rows import normalise
 from finetune.data.loader import plan_run
-from finetune.data.read.paths import parse_sources, source_names
+from finetune.data.read.files import read_records
+from finetune.data.read.json_values import parse_json
+from finetune.data.read.paths import open_input, parse_sources, source_names
+from finetune.data.read.records import suffix_of
 from finetune.data.refusals import DataError, why_unusable
-from finetune.data.run_length import longest_but_outliers
+from finetune.data.run_length import epochs_for, usual_epochs
 from finetune.data.source import Source
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.data.tokenize.reasoning_switch import ASKS_FOR_NONE, switch_off
 from finetune.data.tokenize.template import TemplateTokenizer
+from finetune.data.types import RowError
 from finetune.errors import SettingError, UserError
-from finetune.field_names import fold
-from finetune.language.inputs import Inputs, open_inputs
-from finetune.ranks.degrees import Degrees
+from finetune.field_names import Columns, with_dotted_names
+from finetune.language.inputs import Inputs, context_of, open_inputs
 from finetune.run.places import require_sound_places
 from finetune.tuning import rules
-from finetune.tuning.columns import first_rows, kind_of, map_columns, require_likely_prompt
 from finetune.tuning.draft import Draft
 from finetune.tuning.earlier import follow_earlier_run
-from finetune.tuning.machine import memory_on
+from finetune.tuning.machine import memory_on, planned_degrees
 from finetune.tuning.outlook import outlook
 
 UNSTATED_CONTEXT = 32_768
+FIRST_RECORDS = 1000  # tell what kind of data a file holds
 
 
 @dataclass
@@ -72,11 +78,14 @@ def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
         raise UserError("Settings are chosen only for language models. Start from example/diffusion.yaml")
     source = find_model(model, revision, args.backend)
 
-    _choose_columns(draft, data)
+    _choose_kind(draft, data)
     follow_earlier_run(draft, source)
     require_sound_places(draft.args)
-    context = min(filter(None, [source.args.max_positions or UNSTATED_CONTEXT, source.args.length_limit]))
-    draft.set("seq_len", context)  # so that each row is seen at its full length
+    context = context_of(source.args) or UNSTATED_CONTEXT
+    if not draft.args.seq_len:
+        draft.given.pop("seq_len", None)  # 0 leaves it open too
+        draft.set("seq_len", context)  # so that each row is seen at its full length
+        draft.set("data.too_long", "drop")  # until it is known how many are outliers
     inputs = _open_with_a_template(draft)
     _choose_reasoning(draft, inputs)
     _choose_hold_out(draft, inputs.datasets)
@@ -98,32 +107,35 @@ def _free_run_dir(data: str) -> str:
     return next(folder for folder in folders if not Path(folder).exists())
 
 
-def _choose_columns(draft: Draft, data: str) -> None:
+def _choose_kind(draft: Draft, data: str) -> None:
+    """Pairs, plain text, or conversations. Faults are left for the reading of the whole file."""
     given = draft.args.data
-    spec = parse_sources(data, "instruct_data", given.hub_commits)[0]
-    spec = spec._replace(encoding=given.encoding, sheet=given.sheet)
-    known = given.wording.known_columns(given.column_names)
-    rows = first_rows(spec, known)
-    has_pairs = "completion" not in given.columns and any(is_pair(row, given.column_names) for row in rows)
+    path = parse_sources(data, "instruct_data", given.hub_commits)[0].files[0]
+    known = given.known_columns
+    rows = []
+    with open_input(path) as file:
+        records = read_records(file, suffix_of(path), known, "instruct_data", given.encoding, given.sheet)
+        for _, value, _ in islice(records, FIRST_RECORDS):
+            with suppress(RowError):
+                rows.append(with_dotted_names(parse_json(value) if isinstance(value, str) else value, known))
+    rows = [row for row in rows if isinstance(row, dict)]
+
+    has_pairs = "completion" not in given.columns and any(is_pair(row, known) for row in rows)
+    is_document = not rows and suffix_of(path) in (".txt", ".md")
+    is_text = is_document or sum(_is_text(row, known) for row in rows) > len(rows) / 2
     if has_pairs or draft.args.preference.loss:
-        return _choose_preference(draft, data)
-    kind = kind_of(rows, given.column_names, given.wording)
-    is_text = kind == "text" or (not rows and spec.files[0].suffix.lower() in (".txt", ".md"))
-    if is_text and not draft.is_given("data.data"):
+        _choose_preference(draft, data)
+    elif is_text and not draft.is_given("data.data"):
         draft.set("data.data", data, "plain text, so every token is trained")
         draft.set("data.shuffle", True)
-        return
-    draft.set("data.instruct_data", data)
-    names = {fold(name) for row in rows for name in row}
-    if not names.issuperset(map(fold, given.wording.cells)):
-        return  # reading the rows names the column that the template lacks
-    if kind == "chat" and not given.prompt_template:
-        require_likely_prompt(spec.name, rows, known)
-    if kind == "unread":
-        columns = map_columns(spec.name, rows, known, "prompt" in known or bool(given.prompt_template))
-        reasons = {"prompt": "what the model is asked", "completion": "what it learns to answer"}
-        for ours, theirs in columns.items():
-            draft.set(f"data.columns.{ours}", theirs, reasons[ours])
+    else:
+        draft.set("data.instruct_data", data)
+
+
+def _is_text(row: dict[str, Any], columns: Columns) -> bool:
+    with suppress(RowError):
+        return isinstance(normalise(row, columns, "instruct_data", set()), str)
+    return False
 
 
 def _choose_preference(draft: Draft, data: str) -> None:
@@ -135,7 +147,7 @@ def _choose_preference(draft: Draft, data: str) -> None:
 
 def _open_with_a_template(draft: Draft) -> Inputs:
     try:
-        inputs = open_inputs(draft.args)
+        inputs = _open_and_note_columns(draft)
         datasets = inputs.datasets
     except DataError as error:
         if draft.args.chat_template or not (error.datasets and _has_finding(error.datasets, USE_CHATML)):
@@ -144,7 +156,17 @@ def _open_with_a_template(draft: Draft) -> Inputs:
         if draft.args.chat_template or not _has_finding(datasets, USE_CHATML):
             return inputs
     draft.set("chat_template", "chatml", "the model has no template that can hold these rows")
-    return open_inputs(draft.args)
+    return _open_and_note_columns(draft)
+
+
+def _open_and_note_columns(draft: Draft) -> Inputs:
+    args = draft.args
+    inputs = open_inputs(args)
+    reasons = {"prompt": "what the model is asked", "completion": "what it learns to answer"}
+    for ours, reason in reasons.items():
+        if ours in args.data.columns and ours not in draft.args.data.columns:
+            draft.set(f"data.columns.{ours}", args.data.columns[ours], reason)
+    return inputs
 
 
 def _has_finding(datasets: Datasets, words: str) -> bool:
@@ -185,36 +207,43 @@ def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:
 
 def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
     """The epochs, `seq_len` and the step's size."""
-    targets = np.concatenate([source.targets for source in datasets.train])
     chats = np.concatenate([source.chat_sizes for source in [*datasets.train, *datasets.eval]])
-    epochs = draft.args.epochs or rules.epochs_for(targets)
+    epochs = draft.args.epochs or usual_epochs(datasets.train)
     updates = draft.args.max_steps if draft.is_given("max_steps") else None
-    usual = longest_but_outliers(chats, step_tokens=0)  # outliers have no say in the step's size
+    usual = rules.longest_but_outliers(chats, step_tokens=0)  # outliers have no say in the step's size
     tokens = sum(_tokens_of(source, longest_chat=usual) for source in datasets.train)
     step = rules.step_tokens(chats[chats <= usual], tokens * epochs / (updates or rules.UPDATES))
     packs = draft.args.packs_per_step or draft.args.batch_size * draft.args.num_microbatches
-    seq_len = min(rules.seq_len_for(chats, step, packs), context)
-    too_long = int((chats > seq_len).sum())
-    if too_long:
-        reason = f"too short for {count_of(too_long, 'outlier')}; {chats.max()} fits all, in fewer updates"
-    else:
-        reason = "tokens in a pack of rows" + (f"; the longest row has {chats.max():,}" if len(chats) else "")
-    draft.set("seq_len", seq_len, reason)
+    seq_len = rules.seq_len_for(chats, step, packs)
+    if draft.args.data.too_long == "stop":  # no outlier may be dropped
+        seq_len = max(seq_len, int(chats.max(initial=0)))
+    seq_len = min(seq_len, context)
+    longest = f"; the longest row has {chats[chats <= seq_len].max(initial=0):,}" if len(chats) else ""
+    draft.set("seq_len", seq_len, f"tokens in a pack of rows{longest}")
     if not draft.is_given("packs_per_step", "batch_size"):
         packs = max(round(step / draft.args.seq_len), 1)
         draft.set("num_microbatches", packs, "packs in an update, on each GPU")
 
+    _choose_too_long(draft)
     if updates:
         return
-    draft.set("epochs", epochs)
     fitting = open_inputs(draft.args).datasets.train
-    while not draft.is_given("epochs") and epochs < rules.MOST_EPOCHS:
-        if plan_run(draft.args, fitting).total_steps >= rules.FEWEST_UPDATES:
-            break
-        epochs += 1
-        draft.set("epochs", epochs)
+    epochs = draft.args.epochs or epochs_for(draft.args, fitting)
+    draft.set("epochs", epochs)
+    targets = sum(source.targets.sum() for source in fitting)
     updates = plan_run(draft.args, fitting).total_steps
-    draft.set("epochs", epochs, f"over {targets.sum():,} trained tokens, in {count_of(updates, 'update')}")
+    draft.set("epochs", epochs, f"over {targets:,} trained tokens, in {count_of(updates, 'update')}")
+
+
+def _choose_too_long(draft: Draft) -> None:
+    """A few outliers are dropped. Any more, which the model's context cannot hold, stop the run."""
+    sources = [account.source for account in open_inputs(draft.args).datasets.accounts]
+    rows = sum(len(source.cached.rows) for source in sources)
+    dropped = rows - sum(len(source.rows) for source in sources)
+    if 0 < dropped <= rules.most_outliers(rows):
+        draft.set("data.too_long", "drop", f"{count_of(dropped, 'outlier')}, far longer than the other rows")
+    else:
+        draft.unset("data.too_long")
 
 
 def _tokens_of(source: Source, longest_chat: int) -> int:
@@ -268,7 +297,9 @@ def _choose_base_dtype(draft: Draft, source: ModelSource, gpu_gib: float) -> Non
             check_base_dtype(base_dtype, source.args)
         except SettingError:
             continue
-        memory, available = memory_on(gpu_gib, replace(args, base_dtype=base_dtype), source.args, Degrees())
+        memory, available = memory_on(
+            gpu_gib, replace(args, base_dtype=base_dtype), source.args, planned_degrees(args)
+        )
         if base_dtype:
             extra = ' (needs the extra: pip install ".[nf4]")' if base_dtype == "nf4" else ""
             draft.set("base_dtype", base_dtype, f"the unquantised model would not fit{extra}")

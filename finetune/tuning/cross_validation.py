@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import TrainArgs, require
+from finetune.data.dataset import with_hub_commits
 from finetune.inference.terminal import say
 from finetune.ranks.distributed import get_rank, together
 from finetune.tuning import runner
@@ -26,12 +27,14 @@ def cross_validate(args: TrainArgs, folds: int, train: Train) -> None:
 
     args = deepcopy(args)
     args.data.eval_instruct_data = ""
-    with together():
-        args.data.hub_commits = runner.common_commits(args, runner.inner_records(args.run_dir, "fold_1"))
-    runs = [_fold_args(args, fold, folds) for fold in range(1, folds + 1)]
-    for run in runs:
-        say(f"Fold {run.eval_fold} of {folds}")
-        runner.train_and_free(run, train)
+    runs = []
+    for fold in range(1, folds + 1):
+        begun = runner.inner_records(args.run_dir, "fold_1")
+        with together():
+            args = with_hub_commits(runner.with_common_choices(args, begun))
+        say(f"Fold {fold} of {folds}")
+        runs.append(_fold_args(args, fold, folds))
+        runner.train_and_free(runs[-1], train)
     with together():
         if get_rank() == 0:
             _summarise(Path(args.run_dir).expanduser(), [Path(run.run_dir).expanduser() for run in runs])

@@ -42,8 +42,6 @@ class Draft:
     def as_yaml(self) -> str:
         """In the order of the settings tree, after the two that name the model and the run."""
         tree = asdict(self.args)
-        if tree["epochs"]:
-            del tree["max_steps"]
         named = {key: tree.pop(key) for key in ("model_id_or_path", "run_dir")}
         lines = self._lines(named | tree, "", dotted_settings(TrainArgs()))
         return "\n".join(lines) + "\n"

@@ -6,18 +6,20 @@ from itertools import islice
 
 import torch
 
-from finetune.args import TrainArgs
+from finetune.args import ParallelArgs, TrainArgs
 from finetune.build.memory import GIB, MemoryModel
 from finetune.data.loader import steps_of
 from finetune.data.order import Packer
 from finetune.data.source import Source
+from finetune.errors import UserError
 from finetune.language.flops import batch_flops
 from finetune.language.replay_choice import replays
 from finetune.ranks import apple_gpu
 from finetune.ranks.degrees import Degrees
 from finetune.ranks.device_memory import memory_available
-from finetune.ranks.distributed import get_device
+from finetune.ranks.distributed import get_device, get_world_size
 from finetune.ranks.hardware import resolve_compile, resolve_dtype
+from finetune.ranks.layouts import fit_degrees
 from finetune.records import RunPlan
 from model.args import ModelArgs
 
@@ -28,6 +30,26 @@ CPU_GAIN_IN_16_BITS = 3
 CPU_PASS_TOKENS = 150  # a pass's fixed cost is that of so many tokens in fp32. It rules small steps
 COMPILING_SECONDS = 60
 SAMPLED_STEPS = 8
+
+
+def fewest_ranks(parallel: ParallelArgs) -> int:
+    return (parallel.dp_degree or 1) * (parallel.dp_shards or 1) * parallel.tp_degree * parallel.cp_degree
+
+
+def planned_degrees(args: TrainArgs) -> Degrees:
+    """Of the ranks that are running, or else of those that the settings call for."""
+    ranks = get_world_size() if get_world_size() > 1 else fewest_ranks(args.parallel)
+    return fit_degrees(args.parallel, ranks)
+
+
+def require_memory(gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees) -> None:
+    if model.is_fallback:  # whose memory is not estimated
+        return
+    memory, available = memory_on(gpu_gib, args, model, degrees)
+    plan, explanation = memory.choose(available)
+    if not memory.fits(plan, available):
+        where = f"a GPU of {gpu_gib:g} GiB" if gpu_gib else "this machine (--gpu_gib plans for another)"
+        raise UserError(f"No memory plan fits {where}. {explanation}")
 
 
 def memory_on(

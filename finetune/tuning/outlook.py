@@ -7,14 +7,15 @@ from finetune.data.loader import plan_run
 from finetune.data.repeated_prompts import repeated_prompts
 from finetune.data.run_length import length_warnings
 from finetune.language.inputs import Inputs
-from finetune.ranks.degrees import Degrees
-from finetune.tuning.machine import describe_time, memory_on
+from finetune.tuning.machine import describe_time, memory_on, planned_degrees, require_memory
 
 
 def outlook(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
     datasets, shape = inputs.datasets, inputs.model_source.args
     plan = plan_run(args, datasets.train)
-    memory, available = memory_on(gpu_gib, args, shape, Degrees())
+    degrees = planned_degrees(args)
+    require_memory(gpu_gib, args, shape, degrees)
+    memory, available = memory_on(gpu_gib, args, shape, degrees)
     lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
     if not args.preference.loss:  # pairs often share a prompt
         lines += _of_repeated_prompts(datasets)
@@ -38,5 +39,5 @@ def _of_repeated_prompts(datasets: Datasets) -> list[str]:
         return []
     return [
         f"The prompt of {count_of(rows, 'row')} also comes with another answer. If only one can be right, "
-        "mend them: `finetune check` shows where."
+        "fix them: `finetune check` shows where."
     ]

@@ -5,18 +5,15 @@ import math
 import numpy as np
 
 from finetune.args import LoraArgs
-from finetune.data.run_length import longest_but_outliers
+from finetune.data.run_length import FEWEST_UPDATES, MOST_EPOCHS
+from finetune.data.too_long import MULTIPLE
 
 UPDATES = 100  # a small file's steps are made small enough for this many
-FEWEST_UPDATES = 50  # if long rows allow fewer, there are more epochs
-MOST_EPOCHS = 10
-ENOUGH_TRAINED_TOKENS = 60_000  # a file with fewer is seen again
-LABEL_TOKENS = 12  # an answer this short says little, and bears more epochs
 PACK_TOKENS = 2048  # keeps a card busy. A larger step is several packs
 LARGEST_STEP = 16_384
 FEWEST_ROWS_IN_A_STEP = 4  # fewer leave gaps in a pack, and have no prefix to share
 MOST_ROWS_IN_A_STEP = 16  # unless they are too short to fill a pack
-MULTIPLE = 128  # of `seq_len`
+FEWEST_ROWS_FOR_AN_OUTLIER = 20
 FEWEST_ROWS_TO_SPARE = 20
 MOST_HELD_OUT = 500
 FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
@@ -38,10 +35,16 @@ def held_out_share(rows: int) -> float:
     return min(0.1, float(f"{MOST_HELD_OUT / rows:.0e}"))
 
 
-def epochs_for(targets: np.ndarray) -> int:
-    """`targets` has each sample's trained tokens."""
-    most = 5 if targets.mean() <= LABEL_TOKENS else 3
-    return int(np.clip(round(ENOUGH_TRAINED_TOKENS / targets.sum()), 1, most))
+def most_outliers(rows: int) -> int:
+    return max(rows // 100, 1) if rows >= FEWEST_ROWS_FOR_AN_OUTLIER else 0
+
+
+def longest_but_outliers(chat_sizes: np.ndarray, step_tokens: float) -> int:
+    """An outlier would make every step over four times as large."""
+    if not len(chat_sizes):
+        return 0
+    usual = np.sort(chat_sizes)[-1 - most_outliers(len(chat_sizes))]
+    return int(chat_sizes[chat_sizes <= 4 * max(usual, step_tokens)].max())
 
 
 def step_tokens(chat_sizes: np.ndarray, tokens_an_update: float) -> int:

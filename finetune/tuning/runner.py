@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import TrainArgs
-from finetune.data.dataset import with_hub_commits
+from finetune.ranks.distributed import from_all_ranks, get_rank, together
 from finetune.run.best import MARKER
+from finetune.run.changes import with_stored_data_choices
 from finetune.run.folder import read_metrics
 from finetune.run.manifest import write_atomically
 from finetune.run.read_back import read_record
@@ -32,18 +33,16 @@ def inner_run(args: TrainArgs, name: str) -> TrainArgs:
 
 
 def inner_records(run_dir: str, pattern: str) -> dict[str, Record]:
-    """By the name of each run that has begun."""
-    paths = sorted(Path(run_dir).expanduser().glob(f"{pattern}/run.json"))
-    return {path.parent.name: read_record(path) for path in paths}
+    """By the name of each run that has begun. Call it on every rank: each gets what rank 0 finds."""
+    with together():
+        paths = sorted(Path(run_dir).expanduser().glob(f"{pattern}/run.json")) if get_rank() == 0 else []
+        records = {path.parent.name: read_record(path) for path in paths}
+    return from_all_ranks(records)[0]
 
 
-def common_commits(args: TrainArgs, begun: dict[str, Record]) -> list[str]:
-    """All runs must read the same rows, even if a data set on the Hub changes between two of them."""
-    args = deepcopy(args)
-    if begun:
-        stored = next(iter(begun.values())).settings.get("data.hub_commits", [])
-        args.data.hub_commits = [*stored, *args.data.hub_commits]
-    return with_hub_commits(args).data.hub_commits
+def with_common_choices(args: TrainArgs, begun: dict[str, Record]) -> TrainArgs:
+    """What the settings leave open, such as the Hub's commit or the length, is as the first run chose it."""
+    return with_stored_data_choices(args, next(iter(begun.values()))) if begun else args
 
 
 def train_and_free(args: TrainArgs, train: Train) -> None:

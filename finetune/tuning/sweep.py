@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.args import TrainArgs, require
+from finetune.data.dataset import with_hub_commits
 from finetune.errors import SettingError, SharedError, UserError
 from finetune.inference.terminal import say
 from finetune.monitoring.console import recorded_log
@@ -30,6 +31,7 @@ DECIDE_THE_SCORE = (
 class Vetted(NamedTuple):
     eval_data: str  # a digest of what the run is scored on. Empty if there is none
     earlier: Record | None  # of the run that is already there, on disk or in the store
+    args: TrainArgs  # with what they left to the data filled in
 
 
 Vet = Callable[[TrainArgs], Vetted]  # raises what training would
@@ -41,11 +43,11 @@ def run_sweep(points: list[Point], vet: Vet, train: runner.Train) -> None:
     with together():
         require(bool(first.run_dir), "run_dir", "is missing. Name a folder for the sweep's runs")
         require_sound_places(first)
-        begun = runner.inner_records(first.run_dir, "*=*") if get_rank() == 0 else {}
-    begun = from_all_ranks(begun)[0]
+    begun = runner.inner_records(first.run_dir, "*=*")
     with together():
-        commits = runner.common_commits(first, begun)
+        commits = with_hub_commits(runner.with_common_choices(first, begun)).data.hub_commits
         for point in points:
+            point.args = runner.with_common_choices(point.args, begun)
             point.args.data.hub_commits = commits
             point.args = runner.inner_run(point.args, _folder_name(point, begun))
 
@@ -94,6 +96,9 @@ def _vet_all(points: list[Point], vet: Vet) -> str:
                     _require_comparable(point.args, vetted)
             except UserError as error:
                 raise SharedError(f"At {point.name}: {error}") from error
+            for other in points:  # a length that is left open is the first point's
+                if not (other.args.max_steps or other.args.epochs):
+                    other.args.max_steps, other.args.epochs = vetted.args.max_steps, vetted.args.epochs
             digests.append(vetted.eval_data)
             if vetted.eval_data != digests[0]:
                 raise SharedError(

@@ -31,7 +31,7 @@ def project(tmp_path, monkeypatch):
 def test_the_report(tmp_path, capsys):
     write(tmp_path / "train.jsonl", [*ROWS[:19], ROWS[0], chat("Q", "z" * 99)])
     write(tmp_path / "eval.jsonl", [chat("new", "row"), ROWS[3]])
-    check("config.yaml", **{"data.eval_instruct_data": "eval.jsonl"})
+    check("config.yaml", **{"data.eval_instruct_data": "eval.jsonl", "data.too_long": "drop"})
     report = capsys.readouterr().out
     for phrase in (
         f"Train train.jsonl: 20 rows, {20 * SIZE} tokens, 200 trained",

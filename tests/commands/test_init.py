@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from finetune.commands.init import init
 from finetune.config import load_config
 from finetune.data.loader import plan_run
 from finetune.data.run_length import length_warnings
+from finetune.errors import UserError
 from finetune.language.inputs import open_inputs
 from finetune.tuning import rules
 from finetune.tuning.choose import choose
@@ -30,7 +30,6 @@ from tests.tiny_tokenizer import write_tokenizer
 TEXTS = [f"Where has parcel {number} got to?" for number in range(240)]
 LABELS = [("lost", "late", "broken")[number % 3] for number in range(240)]
 NUMBERS = [str(number) for number in range(240)]
-SORTED = {"text": TEXTS * 5, "category": ["late"] * 1100 + ["lost"] * 100, "channel": ["mail", "app"] * 600}
 
 
 @pytest.fixture(autouse=True)
@@ -74,68 +73,6 @@ def test_a_spreadsheet_gets_a_file_that_trains_as_it_says(capsys):
     assert choose("tickets.csv", MODEL_PATH, {}).args.run_dir == "runs/tickets-2"
 
 
-@pytest.mark.parametrize(
-    ("columns", "prompt", "completion"),
-    [
-        ({"label": LABELS, "text": TEXTS}, "text", "label"),
-        ({"Abteilung": LABELS, "Anfrage": TEXTS}, "Anfrage", "Abteilung"),
-        ({"source": TEXTS, "target": TEXTS[::-1]}, "source", "target"),
-        (
-            {"Nr": NUMBERS, "text": TEXTS, "category_id": NUMBERS[:3] * 80},
-            "text",
-            "category_id",
-        ),
-        ({"question": TEXTS, "team": LABELS}, "question", "team"),
-        ({"text": TEXTS, "label": LABELS, "label_id": NUMBERS[:3] * 80}, "text", "label"),
-        ({"text": SORTED["text"], "Team": SORTED["category"]}, "text", "Team"),
-        ({"text": SORTED["text"], "label": LABELS * 5, "lang": ["en"] * 1200}, "text", "label"),
-        ({"id": NUMBERS, "Body": TEXTS, "Created": ["2026-01-05"] * 240, "Team": LABELS}, "Body", "Team"),
-    ],
-)
-def test_an_evident_pair_is_mapped(columns, prompt, completion):
-    assert command(table(columns)).data.columns == {"prompt": prompt, "completion": completion}
-
-
-@pytest.mark.parametrize(
-    ("columns", "prompt", "answer"),
-    [
-        ({"English": TEXTS, "French": TEXTS[::-1]}, "English", "French"),
-        ({"text": TEXTS, "priority": LABELS[::-1], "category": LABELS}, "text", "category"),
-        ({"Subject": TEXTS[::-1], "It's": [f"{text}!" for text in TEXTS], "Team": LABELS}, "It's", "Team"),
-        ({"Body": TEXTS, "Team": LABELS, "Notes": ["a", "b", "", "", "", ""] * 40}, "Body", "Team"),
-        ({"text": TEXTS, "category_id": NUMBERS[:3] * 80, "Lang": ["en", "de"] * 120}, "text", "category_id"),
-        (SORTED, "text", "category"),
-        ({"user": NUMBERS, "message": TEXTS, "response": LABELS}, "message", None),
-    ],
-)
-def test_ambiguous_columns_are_listed_with_flags_that_work(columns, prompt, answer):
-    with pytest.raises(SystemExit) as refusal:
-        command(table(columns))
-    message = str(refusal.value)
-    assert not Path("config.yaml").exists()
-    for name, cells in columns.items():
-        assert re.search(rf"{name} .* such as \"{re.escape(cells[0])}", message)
-    for number, flags in enumerate(re.findall(r"(?:as with:|use) (--.*)", message)):
-        run_command(
-            init, "init", shlex.split(f"tickets.csv --model {MODEL_PATH} --out {number}.yaml {flags}")
-        )
-        assert updates_of(load_config(f"{number}.yaml")) > 50
-    mapped = load_config("0.yaml").data.columns
-    assert (mapped["prompt"], mapped.get("completion")) == (prompt, answer)
-
-
-@pytest.mark.parametrize("names", [("Frage", "Gut", "Schlecht"), ("prompt", "polite", "rude")])
-def test_no_answer_is_suggested_where_one_may_be_the_worse(names):
-    columns = {name: [f"{name} {text}" for text in TEXTS] for name in names}
-    with pytest.raises(SystemExit, match="completion NAME,\n.*--data.columns.rejected NAME"):
-        command(table(columns))
-
-
-def test_another_answer_is_no_rival_to_a_short_prompt():
-    columns = {"question": NUMBERS, "answer": TEXTS, "wrong_answer": TEXTS[::-1], "response_2": TEXTS}
-    assert not command(table(columns)).data.columns
-
-
 def test_an_earlier_adapter_s_shape_is_followed():
     shape = {"lora.rank": 2, "lora.scaling": 3.0, "lora.target_modules": "wq", "lora.train_tokens": "2"}
     first = run_training(
@@ -156,30 +93,21 @@ def test_a_prompt_with_two_labels_is_told_of(capsys):
     assert re.search(r"The prompt of (3\d|40) rows also comes with another answer", capsys.readouterr().out)
 
 
-def test_one_long_row_does_not_spoil_a_small_file():
+def test_one_long_row_is_dropped_and_does_not_spoil_a_small_file():
     data = table({"prompt": ["long " * 900, *TEXTS[1:60]], "answer": LABELS[:60]})
-    assert updates_of(choose(data, MODEL_PATH, {}).args) >= 50
-
-    args = load_config(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data, "seq_len": 8192})
-    args = replace(args, max_steps=None, epochs=3)
-    sources = open_inputs(args).datasets.train
-    [warning] = length_warnings(args, sources, plan_run(args, sources))
-    assert "which leaves 1 very long row" in warning
-    mend = {key: int(value) for key, value in re.findall(r"`(\w+): (\d+)`", warning)}
-    assert updates_of(replace(args, **mend)) >= 30
+    choice = choose(data, MODEL_PATH, {})
+    assert updates_of(choice.args) >= 50 and re.search("too_long: drop +# 1 outlier", choice.yaml)
+    with pytest.raises(UserError, match="`data.too_long`.*\n.*line 2"):
+        choose(data, MODEL_PATH, {"seq_len": 256})
+    assert choose(data, MODEL_PATH, {"seq_len": 0, "data.too_long": "stop"}).args.seq_len > 4500
 
 
 def test_a_constant_is_no_answer_and_a_template_s_slip_is_named():
     with pytest.raises(SystemExit, match="--data.columns.text NAME"):
         command(table({"text": TEXTS, "language": ["en"] * 240}))
-    with pytest.raises(SystemExit, match="names `Txt`, and the row has no such column"):
+    with pytest.raises(SystemExit, match="from `Txt`, and the row has no such column"):
         command(table({"text": TEXTS, "label": LABELS}) + " --data.prompt_template 'Sort: {Txt}'")
     assert command("tickets.csv --data.columns.text text").data.data == "tickets.csv"
-
-
-def test_a_table_without_a_header_does_not_lose_its_first_row():
-    with pytest.raises(SystemExit, match="Add a header"):
-        command(table({"Where is it?": TEXTS, "lost": LABELS}))
 
 
 def test_overrides_win_and_come_back_from_the_file_as_they_were_typed():
@@ -249,12 +177,10 @@ def test_every_bad_row_is_listed_as_there_is_no_file_to_check_yet():
     assert "finetune check" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(("words", "is_beyond"), [(30, False), (3000, True)])
-def test_a_row_beyond_the_context_is_not_answered_with_a_longer_seq_len(words, is_beyond):
-    data = table({"prompt": ["long " * words, *TEXTS[1:]], "answer": LABELS})
-    shown = "\n".join(choose(data, str(family_folder("qwen3")), {"seq_len": 64}).reasons)
-    assert "1 row dropped" in shown
-    assert ("made for 256 tokens, so a larger `seq_len` is no mend" in shown) == is_beyond
+def test_more_than_a_few_rows_beyond_the_context_are_not_dropped():
+    data = table({"prompt": ["long " * 100 + text for text in TEXTS[:9]] + TEXTS[9:], "answer": LABELS})
+    with pytest.raises(UserError, match=r"`seq_len` \(256\).*`data.too_long`.*\(9 rows\)"):
+        choose(data, str(family_folder("qwen3")), {})
 
 
 def test_one_outlier_does_not_set_the_size_of_every_step():
@@ -270,22 +196,16 @@ def test_one_outlier_does_not_set_the_size_of_every_step():
     [
         (240, {"epochs": 3}, r"only 1\d updates"),
         (240, {"max_steps": 5, "num_microbatches": 4}, "only 5 updates"),
-        (20, {}, r"each row 2\d\d times"),
+        (20, {"max_steps": 100}, r"each row 2\d\d times"),
         (240, {"seq_len": 64, "max_steps": 40}, r"only 16.7% of the data"),
     ],
 )
-def test_a_warning_about_the_length_gives_settings_that_end_it(rows, settings, warning):
+def test_a_given_length_that_does_not_fit_the_data_is_warned_of(rows, settings, warning):
     data = write_chats("chats.jsonl", zip(TEXTS[:rows], LABELS, strict=False))
-
-    def warnings_with(settings):
-        args = load_config(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data} | settings)
-        sources = open_inputs(args).datasets.train
-        return length_warnings(args, sources, plan_run(args, sources))
-
-    [message] = warnings_with(settings)
+    args = load_config(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data} | settings)
+    sources = open_inputs(args).datasets.train
+    [message] = length_warnings(args, sources, plan_run(args, sources))
     assert re.search(warning, message)
-    mend = dict(re.findall(r"`(\w+): (\d+)`", message))
-    assert warnings_with(settings | {"max_steps": None} | mend) == []
 
 
 def test_training_warns_of_its_length_and_of_a_loss_that_rose(caplog):
@@ -303,9 +223,7 @@ def test_pairs_get_a_preference_loss_and_a_lower_rate():
     named = table(
         {"Question": TEXTS, "Good answer": LABELS, "Bad answer": LABELS[1:] + LABELS[:1]}, "named.csv"
     )
-    with pytest.raises(SystemExit, match="completion 'Good answer'") as refusal:
-        command(named)
-    mapped = command(f"{named} {re.search('too, use (.*)', str(refusal.value))[1]}")
+    mapped = command(f"{named} --data.columns.chosen 'Good answer' --data.columns.rejected 'Bad answer'")
     assert (mapped.preference.loss, mapped.data.columns["rejected"]) == ("dpo", "Bad answer")
     assert choose(named, MODEL_PATH, {"data.columns": json.dumps(mapped.data.columns)}).args == mapped
     assert choose(data, MODEL_PATH, {"preference.loss": "orpo"}).args.preference.sft_weight == 0

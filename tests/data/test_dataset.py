@@ -94,7 +94,7 @@ def test_bad_rows_of_all_files_are_reported_at_once_or_skipped(tmp_path):
 
 def test_too_long(tmp_path):
     rows = [*ROWS[:3], chat("Q", "z" * 100), chat("z" * 100, "A")]
-    dropped = load_file(tmp_path, rows, seq_len=50)
+    dropped = load_file(tmp_path, rows, seq_len=50, too_long="drop")
     assert dropped.train[0].rows["line"].tolist() == [1, 2, 3] and "2 rows dropped" in dropped.summary()
     cut = load_file(tmp_path, rows, seq_len=50, too_long="truncate")
     assert cut.train[0].sizes[-1] == 50 and trained_texts(cut)[-1] == "z" * cut.train[0].targets[-1]
@@ -115,7 +115,7 @@ def test_too_long(tmp_path):
 )
 def test_losing_most_of_a_source_is_an_error(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
-        load_file(tmp_path, content, seq_len=50, on_error="skip")
+        load_file(tmp_path, content, seq_len=50, too_long="drop", on_error="skip")
 
 
 @pytest.mark.parametrize("seq_len", [1, 2, 7, 32, 64])
@@ -139,7 +139,7 @@ def test_a_split_conversation_is_one_row(tmp_path):
     forgetful = load_tokenizer(write_tokenizer(tmp_path / "model", chat_template=template))
     rows = [ROWS[0], chat("a", "first", "b", "z" * 50), chat("a", "first", "b", "second")]
     assert load_file(tmp_path, rows, using=forgetful).train[0].row_starts.tolist() == [0, 1, 3, 5]
-    source = load_file(tmp_path, rows, using=forgetful, seq_len=50).train[0]
+    source = load_file(tmp_path, rows, using=forgetful, seq_len=50, too_long="drop").train[0]
     assert source.row_starts.tolist() == [0, 1, 3] and source.place(2)[1] == 3
     assert forgetful.decode(source.sample(2).tokens).endswith("second<|im_end|>")
 

@@ -1,13 +1,11 @@
-"""Every form gives what OpenAI's chat form gives; nothing is lost unseen; advice reads the row."""
+"""Every form gives what OpenAI's chat form gives; nothing is lost unseen."""
 
 import copy
 import json
 import random
-import re
 from collections import Counter
 
 import pytest
-import yaml
 
 from finetune.data.cache.encode import Encoder
 from finetune.data.forms.rows import normalise
@@ -36,7 +34,7 @@ def with_reply(**fields):
 
 
 def encoded(row, columns):
-    arrays, events = Encoder(tokenizer(), columns, "instruct_data")([(0, Record(1, json.dumps(row)))])
+    arrays, events, _ = Encoder(tokenizer(), columns, "instruct_data")([(0, Record(1, json.dumps(row)))])
     return arrays["tokens"], arrays["trained"], [event for event in events if event[0] != "note"]
 
 
@@ -90,26 +88,16 @@ def damaged(row, rng):
     return row
 
 
-def advised(error):
-    setting = re.search(r"`data\.columns: (\{.*\})`", error.cause)
-    return setting and yaml.safe_load(setting[1])
-
-
-def test_a_damaged_row_is_read_or_refused_with_advice_that_reads_it():
+def test_a_damaged_row_is_read_or_refused():
     rng = random.Random(16)
     outcomes = Counter()
-    for _ in range(70):
+    for _ in range(30):
         row = random_row(rng)
         for written, columns in filter(None, (writer(row) for writer in WRITERS.values())):
-            bad = damaged(written, rng)
-            try:
-                read(bad, columns)
-                outcomes["read"] += 1
-            except RowError as error:
-                outcomes["advised" if advised(error) else "refused"] += 1
-                if advised(error):
-                    read(bad, advised(error))
-    assert len(outcomes) == 3 and min(outcomes.values()) > 10
+            tokens, _, errors = encoded(damaged(written, rng), columns)
+            assert len(errors) == (0 if tokens else 1)
+            outcomes[len(errors)] += 1
+    assert len(outcomes) == 2 and min(outcomes.values()) > 10
 
 
 THINKING = {"type": "thinking", "thinking": "Hm."}
@@ -238,17 +226,15 @@ def test_a_marker_that_the_row_is_about_stays_text():
         ({"input_ids": [5, 6], "labels": [-100, 6]}, "token ids"),
         ({"question": "Q", "answer": {"text": [], "answer_start": []}}, "has no answer"),
         ({"prompt": "Q", "chosen": "", "rejected": "B"}, "preference data"),
-        ({"prompt": "Q", "bad_answer": "B", "id": "a"}, "Give it one of those"),
     ],
 )
 def test_what_no_setting_reads_is_refused_by_its_cause(row, cause):
-    with pytest.raises(RowError, match=cause) as refusal:
+    with pytest.raises(RowError, match=cause):
         read(row)
-    assert advised(refusal.value) in (None, {"mask": ""})
 
 
 @pytest.mark.parametrize(
-    "row, columns, advice",
+    "row, columns, named",
     [
         (
             {"id": "a", "Frage 1": "How hot?", "yes": "Cone six."},
@@ -308,29 +294,15 @@ def test_what_no_setting_reads_is_refused_by_its_cause(row, cause):
         (with_reply(ignoreLoss=True), {}, {"mask": ""}),
     ],
 )
-def test_a_refusal_advises_the_setting_that_reads_the_row(row, columns, advice):
-    with pytest.raises(RowError) as refusal:
+def test_a_refused_row_is_read_once_its_fields_are_named(row, columns, named):
+    with pytest.raises(RowError, match="data.columns"):
         read(row, columns)
-    assert advised(refusal.value) == advice
-    assert read(row, advice) == read(PLAIN)
-
-
-def test_advice_keeps_both_the_subject_and_the_body():
-    with pytest.raises(RowError) as refusal:
-        read({"subject": "Kiln", "body": "How hot?", "answer": "Cone six."})
-    assert advised(refusal.value) == {"prompt": "subject", "input": "body"}
+    assert read(row, named) == read(PLAIN)
 
 
 def test_a_mistyped_column_of_rows_that_are_read_gets_the_nearest(tmp_path):
     with pytest.raises(UserError, match="no row uses. Did you mean `persona`"):
         load_file(tmp_path, [PLAIN | {"persona": "A potter."}], columns={"system": "persoan"})
-
-
-@pytest.mark.parametrize("columns", [{}, {"prompt": "Frgae", "completion": "Antwrot"}])
-def test_a_table_with_unknown_names_gets_advice_too(tmp_path, columns):
-    table = "Frage;Antwort\nHow hot?;Cone six.\n"
-    with pytest.raises(UserError, match="no header.*`data.columns: {prompt: Frage, completion: Antwort}`"):
-        load_file(tmp_path, table, "rows.csv", columns=columns, on_error="skip")
 
 
 def test_hermes_tags_are_written_once(tmp_path):

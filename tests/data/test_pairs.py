@@ -51,7 +51,7 @@ def answers_of(pair, using=None):
 def test_the_manuals_examples(tmp_path):
     examples = re.search(r"```jsonl\n(.*?)```", (REPO / "docs/preference.md").read_text(), re.DOTALL)[1]
     [source] = load(tmp_path, examples).train
-    assert [answers_of(pair) for pair in pairs_of(source)] == [["Lima" + END, "Quito" + END]] * 7
+    assert [answers_of(pair) for pair in pairs_of(source)] == [["Lima" + END, "Quito" + END]] * 8
     assert all(is_pair(json.loads(line), {}) for line in examples.splitlines())
 
 
@@ -137,11 +137,11 @@ def test_a_call_that_both_sides_make_is_part_of_the_prompt(tmp_path):
         (PLAIN | {"rejected": " "}, {}, "The rejected answer is empty"),
         (PLAIN | {"chosen_response": "Cusco"}, {}, "Two fields could be the chosen"),
         ({"chosen": "Lima", "rejected": "Quito"}, {}, "The row has no prompt"),
-        ({"ask": "Capital?", "chosen": "Lima", "rejected": "Quito"}, {}, "`data.columns: {prompt: ask}`"),
+        ({"ask": "Capital?", "chosen": "Lima", "rejected": "Quito"}, {}, "--data.columns.prompt NAME"),
         ({"chosen": GOOD, "rejected": chat("River?", "Quito")["messages"]}, {}, "part before an answer"),
         ({"prompt": "Other?", "chosen": GOOD, "rejected": BAD}, {}, "does not hold the row's prompt"),
         ({"chosen": TURNS, "rejected": TURNS[:2]}, {}, "only carries the other on"),
-        ({"prompt": "Q", "good": "A", "rejected": "B"}, {"columns": {"chosen": "god"}}, "{chosen: good}"),
+        ({"prompt": "Q", "good": "A", "rejected": "B"}, {"columns": {"chosen": "god"}}, "  good "),
         (PLAIN, {"columns": {"chosen": "better"}}, "which no row uses"),
         (PLAIN, {"columns": {"completion": "chosen"}}, "For pairs, name `chosen` and `rejected`"),
         (PLAIN, {"seq_len": 12, "too_long": "stop"}, "in the prompt and both answers"),
@@ -153,7 +153,7 @@ def test_refusals(tmp_path, row, settings, message):
 
 
 def test_without_the_setting_the_refusal_names_it(tmp_path):
-    with pytest.raises(UserError, match=r"set `preference.loss`.*\{completion: chosen\}"):
+    with pytest.raises(UserError, match=r"set `preference.loss`.*`data.columns.completion`"):
         load_file(tmp_path, [PLAIN])
     with pytest.raises(UserError, match="needs `preference.loss`"):
         load_file(tmp_path, [PLAIN], columns={"chosen": "chosen"})
@@ -170,7 +170,7 @@ def test_long_and_identical_pairs(tmp_path):
     ]
     prompt = len(tokenizer().encode_prompt(GOOD[:1]))
     fitting = prompt + len("Lima") + len("Quito")
-    assert load(tmp_path, rows[:3], seq_len=fitting).train[0].sizes.tolist() == [fitting]
+    assert load(tmp_path, rows[:3], seq_len=fitting, too_long="drop").train[0].sizes.tolist() == [fitting]
 
     datasets = load(tmp_path, rows, seq_len=prompt + 20, too_long="truncate")
     [source] = datasets.train

@@ -129,6 +129,10 @@ def test_damaged_bytes_never_crash_a_reader(name):
 def test_tables_written_by_hand(tmp_path):
     unquoted = 'prompt\tcompletion\n"Hi" she said\tA 5" nail\n'
     assert records(unquoted, ".tsv")[0].value == {"prompt": '"Hi" she said', "completion": 'A 5" nail'}
+    lone = ['"Come in, she said', "Hi", '"Go", he said', 'A 5" nail', '"Yes"']
+    for texts in (lone, lone[:2]):
+        found = records("text\tlabel\n" + "".join(f"{text}\tcalm\n" for text in texts), ".tsv")
+        assert [record.value["text"] for record in found] == texts
     assert records('prompt, completion\nA, "b, c"\n', ".csv")[0].value == {
         "prompt": "A",
         "completion": "b, c",
@@ -143,7 +147,7 @@ def test_tables_written_by_hand(tmp_path):
     [
         ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', "quoted cell"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td"\n', "swallows 1 more"),
-        ("a.csv", "Frage;Antwort\na;b\n", "(?s)data.columns.*Frage;Antwort"),
+        ("a.csv", "Frage;Antwort\na;b\n", "(?s)Frage.*Antwort.*data.columns"),
         ("a.csv", "prompt,answer,answer\na,b,c\n", "same name"),
         ("a.txt", "Just some prose.\n", "data.data"),
         ("a.json", json.dumps(ROWS).replace('"007"', "007"), "same line cannot be found"),

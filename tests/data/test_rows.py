@@ -60,7 +60,7 @@ def test_the_manual_lists_every_usual_name():
             {},
         ),
         ('{"instruction": "Sum?", "input": "", "output": 1.50, "text": "### Sum? 1.50"}', {}),
-        ('{"input": "Sum?", "output": "1.50", "system": NaN, "label": true}', {}),
+        ('{"input": "Sum?", "output": "1.50", "system": NaN, "is_correct": true}', {}),
         (
             '{"Q": "Sum?", "answer": "3", "A": "1.50", "label": 7}',
             {"prompt": "q", "completion": "A", "label": ""},
@@ -161,10 +161,10 @@ def test_a_rejected_answer_is_left_out_and_counted(tmp_path, mark):
         (chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "A cat."), "image"),
         (chat("<image>", "A cat.") | {"images": ["a.png"]}, "image"),
         ({"question": "Q", "answer": "4", "solution": "2+2"}, "Both `answer` and `solution`.*data.columns"),
-        ({"text": "Great film", "label": "positive"}, "could be plain text"),
+        ({"text": "Great film", "mood": "positive"}, "could be plain text"),
         ({"messages": [ASK], "response": "A"}, "another field"),
         ({"question": "Q", "answer": ["a", "b"]}, "is a list"),
-        (chat("Q", "A") | {"label": "meh"}, "neither true nor false"),
+        (chat("Q", "A") | {"kto_tag": "meh"}, "neither true nor false"),
         ({"messages": [ASK, ANSWER | {"weight": 0.5}]}, "neither 0 nor 1"),
         ({"messages": [ASK, ANSWER | {"weight": 0}]}, "weight 0"),
         (chat("Q", " "), "reply is empty"),
@@ -229,7 +229,7 @@ def test_a_row_with_any_value_replaced_is_encoded_or_refused(seed):
                 break
             node = node[key]
         node[key] = rng.choice(junk)
-        arrays, events = encoder([(0, Record(1, json.dumps(row)))])
+        arrays, events, _ = encoder([(0, Record(1, json.dumps(row)))])
         errors = [event for event in events if event[0] != "note"]
         assert len(errors) == (0 if arrays["rows"] else 1), row
         refused += len(errors)

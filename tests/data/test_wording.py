@@ -124,10 +124,10 @@ def test_conversations_and_plain_text_beside_a_table(tmp_path):
             {"prompt_template": "{Subjet}"},
             r"(?s)Did you mean `Subject`.*t.csv, line 2.*`Customer Message`",
         ),
-        (None, {"prompt_template": 'As {"a": 1}: {Subject}'}, "For a brace, write {{"),
-        (None, {"columns": {"completion": ["Category", "Rank"]}}, "completion` names `Rank`"),
-        (None, {"columns": {"completion": "Category, Priority"}}, r"as a list: \['Category', 'Priority'\]"),
-        ("a,b\n1,2\n", {}, "(?s)no column `Subject`.*a,b"),
+        (None, {"prompt_template": 'As {"a": 1}: {Subject}'}, "a brace is written {{"),
+        (None, {"columns": {"completion": ["Category", "Rank"]}}, "answer is built from `Rank`"),
+        (None, {"columns": {"completion": "Category, Priority"}}, r"\[NAME, NAME\]"),
+        ("a,b\n1,2\n", {}, "(?s)`Subject`, and the row has no such column.*`a`, `b`"),
         (table(HEADER, ["", " ", "a", "b"]), {}, "Every cell that"),
         (table(HEADER, ["a", "b", "", ""]), {}, "The answer is empty"),
         (table([*HEADER[1:], "subject", "SUBJECT"], "abcde"), {}, "fits two columns"),
@@ -142,7 +142,8 @@ def test_conversations_and_plain_text_beside_a_table(tmp_path):
         (None, {"prompt_template": "{{Subject}}"}, "must name from 1"),
         (None, {"prompt_template": "{category}", "columns": {"completion": "Category"}}, "names the answer"),
         (None, {"columns": {"prompt": "Body"}}, "lacks `Body`"),
-        (None, {"columns": {"prompt": ["a", "b"]}}, "use `data.prompt_template`"),
+        (None, {"columns": {"prompt": ["a", "b"]}}, "lacks `a`"),
+        (None, {"columns": {"system": ["a", "b"]}}, "is one name"),
         (None, {"columns": {"completion": ["a", "a"]}}, "each once"),
         (None, {"system": "caf\udce9"}, "cannot be decoded"),
     ],
@@ -177,9 +178,9 @@ def test_typed_settings_stay_the_text_that_they_were():
     def command(**settings):
         found.append(load_config(None, settings).data)
 
-    words = ["--data.prompt_template", r"{a}: \n{b} \\nabla", "--data.system", "[Be] {brief}: #1"]
+    words = ["--data.prompt_template", r"{a}: \n{b} \\nabla", "--data.system", r"[Be]\n{brief}: #1 \\n"]
     run_command(command, "train", [*words, "--data.columns.completion", "[no, Due date]"])
-    assert found[0].wording == ("[Be] {brief}: #1", "{a}: \n{b} \\nabla", ("no", "Due date"))
+    assert found[0].wording == ("[Be]\n{brief}: #1 \\n", "{a}: \n{b} \\nabla", ("no", "Due date"))
     with pytest.raises(SystemExit, match="needs a value"):
         run_command(command, "train", ["--data.system"])
 
@@ -199,7 +200,7 @@ def test_raw_rows_are_asked_as_they_were_trained(tmp_path, caplog):
     for _ in range(2):
         assert encoder.of_row("Subject: Card 0\nIt is 0 days late").tokens == wanted
     assert caplog.text.count("sent as it is") == 1
-    with pytest.raises(UserError, match=r"new.csv, line 2: .* names `Customer Message`"):
+    with pytest.raises(UserError, match=r"new.csv, line 2: .* from `Customer Message`"):
         encoder.of_source(write(tmp_path / "new.csv", "Subject\nCard\n"), data)
 
     data = DataArgs(prompt_template="Sort: {text}", columns={"completion": "kind"})

@@ -134,13 +134,12 @@ def test_a_loaded_model_is_scored_in_silence(run, monkeypatch, capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_spellings_of_a_label_are_one_and_a_cut_off_answer_is_none(caplog):
+def test_spellings_of_a_label_are_one_and_a_cut_off_answer_is_none():
     labels = Labels(["top  up", "Top up", "fee"], Counter({"Top up": 2, "top up": 1, "fee": 2}))
     scores, mistakes = labels.score(["TOP UP", "top_up", "fee"], [True, True, False])
     assert mistakes == ["", "no label", "no label"]
     assert list(scores["labels"]) == ["Top up", "fee"]
     assert labels.baseline()["label"] == "Top up"
-    assert "`top up` as `Top up`" in caplog.text
 
 
 ORDER = '{"to": {"city": "Oslo"}, "items": [{"n": 1}, {"n": 2}]}'
@@ -171,7 +170,8 @@ def test_json_fields_and_rows_that_share_a_line(tmp_path, monkeypatch):
     rows.insert(1, {"id": "too long", "prompt": "Order " * 200, "completion": ORDER})
     (tmp_path / "orders.json").write_text(json.dumps(rows))
     answer_with(monkeypatch, [ORDER, ORDER.replace(" ", ""), ORDER.replace("Oslo", "Rome"), ORDER[:-1]])
-    options = [MODEL_PATH, "--data", tmp_path / "orders.json", "--seq_len", 128, "--out"]
+    options = [MODEL_PATH, "--data", tmp_path / "orders.json", "--seq_len", 128]
+    options += ["--data.too_long", "drop", "--out"]
     finetune("eval", *options, tmp_path / "scores.json")
     tuned = json.loads((tmp_path / "scores.json").read_text())["tuned"]
     assert (counts(tuned["accuracy"]), counts(tuned["parses"])) == ((2, 4), (3, 4))

@@ -167,7 +167,7 @@ def test_a_fold_is_scored_on_the_rows_that_it_held_out(tmp_path):
         return {row["expected"] for row in json.loads((run.parent / "scores.json").read_text())["replies"]}
 
     held_out = scored()
-    assert scored("--seq_len", 48) < held_out
+    assert scored("--seq_len", 48, "--data.too_long", "drop") < held_out
 
     data.write_text("".join(lines_of(EVAL_DATA_PATH) + lines_of(DATA_PATH) * 2))
     assert losses(run) == logged(run)

@@ -5,28 +5,36 @@ import json
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from finetune.data.cache.entry import ARRAYS, ROW, SAMPLE
 from finetune.data.findings import Kind
-from finetune.data.forms.rows import normalise, with_header_advice
+from finetune.data.forms.rows import normalise
+from finetune.data.forms.text import TEXT_OR_ANSWER
+from finetune.data.forms.values import is_blank
+from finetune.data.labels import Speller
 from finetune.data.read.encoding import ADVICE
 from finetune.data.read.json_values import check_depth, parse_json
-from finetune.data.read.records import FileError, NoHeader, Note, Record, Rejected
+from finetune.data.read.records import AmbiguousRow, FileError, Note, Record, Rejected
+from finetune.data.survey import Survey, count_value
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.types import Conversation, Preference, RowError, Sample
-from finetune.field_names import Wording
+from finetune.data.types import Conversation, Preference, RowError, Sample, is_trained
+from finetune.data_args import DATA_VERSION
+from finetune.field_names import Wording, fold, is_bookkeeping, unused_note, with_dotted_names
 
 Chunk = list[tuple[int, Record]]  # each record with the index of its file
 Read = Conversation | Preference | str
 Event = tuple[Kind, str, int, int, str]  # kind, cause, file, line, detail
+NAMES_OF_VERSION_2 = {"chosen_messages", "rejected_messages"}  # to `data.version: 1`, they are extra fields
 
 
 class Encoded(NamedTuple):
     arrays: dict[str, bytes]  # by the names in ARRAYS
     events: list[Event]
+    survey: Survey
 
 
 @dataclass
@@ -36,19 +44,32 @@ class Encoder:
     setting: str
     wording: Wording = Wording()
     has_pairs: bool = False
+    spellings: tuple[str, ...] = ()
+    version: int = DATA_VERSION
+
+    @cached_property
+    def known_columns(self) -> dict[str, str]:
+        return self.wording.known_columns(self.columns)
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.spellings, is_json=bool(self.wording.answers))
 
     def __call__(self, chunk: Chunk) -> Encoded:
         rows = []
         samples: list[Sample] = []
         events: list[Event] = []
+        survey = Survey()
         for file, (line, value, _) in chunk:
             if isinstance(value, Note):
                 events.append(("note", value.text, file, line, value.detail))
                 continue
             notes: set[str] = set()
             try:
-                row, unworded = self._normalise(value, notes)
+                row, unworded = self._read(self._parse(value), notes, survey)
                 said = _content_of(unworded)
+                if isinstance(row, Conversation):
+                    self._respell(row, notes, survey)
                 if isinstance(row, Preference):
                     encoded, pair_fields = self._tokenise_pair(row, notes)
                 else:
@@ -69,19 +90,9 @@ class Encoder:
             "tokens": b"".join(sample.tokens.tobytes() for sample in samples),
             "trained": b"".join(sample.trained.tobytes() for sample in samples),
         }
-        return Encoded(arrays, events)
+        return Encoded(arrays, events, survey)
 
-    def _normalise(self, value: str | dict | RowError, notes: set[str]) -> tuple[Read, Read]:
-        """The row as it is trained, and as it is hashed."""
-        if isinstance(value, NoHeader) and (self.wording.template or self.wording.answers):
-            name = [*self.wording.cells, *self.wording.answers][0]
-            raise FileError(f"The file has no column `{name}`. Mend the name, or add a header.", value.detail)
-        if isinstance(value, NoHeader) and self.has_pairs:
-            from finetune.data.forms.preferences import NO_HEADER
-
-            raise FileError(NO_HEADER, value.detail)
-        if isinstance(value, NoHeader) and value.row:
-            raise with_header_advice(value, self.columns, self.setting)
+    def _parse(self, value: str | dict | RowError) -> Any:
         if isinstance(value, RowError):
             raise value
         if isinstance(value, str):
@@ -89,6 +100,44 @@ class Encoder:
         else:
             row = value
             check_depth([row])
+        if self.version == 1 and isinstance(row, dict):
+            unknown = NAMES_OF_VERSION_2 - set(map(fold, self.columns.values()))
+            row = {name: cell for name, cell in row.items() if fold(name) not in unknown}
+        return with_dotted_names(row, self.known_columns)
+
+    def _read(self, row: Any, notes: set[str], survey: Survey) -> tuple[Read, Read]:
+        """As `_normalise`, with the row counted in the survey."""
+        fields = row if isinstance(row, dict) else {}
+        cells = {name: cell for name, cell in fields.items() if not is_blank(cell)}
+        try:
+            read, hashed = self._normalise(row, notes)
+        except RowError as error:
+            is_ambiguous = isinstance(error, AmbiguousRow)
+            survey.count_cells(cells, opens_objects=is_ambiguous)
+            survey.doubts[error.cause] += is_ambiguous
+            raise
+        is_ambiguous = isinstance(read, str) and self._may_hold_an_answer(cells, notes)
+        survey.doubts[TEXT_OR_ANSWER if is_ambiguous else ""] += 1
+        if is_ambiguous or not isinstance(read, str):
+            survey.count_cells(cells)
+            survey.count_uses(cells, self.known_columns, notes)
+        if self.version > 1:
+            _refuse_cut_off(cells, notes)
+        return read, hashed
+
+    def _may_hold_an_answer(self, fields: dict[str, Any], notes: set[str]) -> bool:
+        """For a text among eval data, which may be of either kind."""
+        has_more = any(unused_note(name) in notes and not is_bookkeeping(name) for name in fields)
+        return has_more and self.setting == "eval_instruct_data" and "text" not in self.columns
+
+    def _respell(self, conversation: Conversation, notes: set[str], survey: Survey) -> None:
+        for reply in filter(is_trained, conversation.messages):
+            for found in self.speller.places.finditer(reply["content"]):
+                count_value(survey.answers, found["key"], found["label"])
+            reply["content"] = self.speller.respell(reply["content"], notes)
+
+    def _normalise(self, row: Any, notes: set[str]) -> tuple[Read, Read]:
+        """The row as it is trained, and as it is hashed."""
         if self.has_pairs:
             from finetune.data.forms.preferences import read_pair
 
@@ -120,6 +169,17 @@ class Encoder:
         return [
             Sample(np.asarray(tokens, ARRAYS["tokens"]), np.asarray(mask, bool)) for tokens, mask in samples
         ]
+
+
+def _refuse_cut_off(fields: dict[str, Any], notes: set[str]) -> None:
+    """`generate --out` writes `finish` beside each `answer`."""
+    for name in fields:
+        finish = name.removesuffix("answer") + "finish"
+        if name.endswith("answer") and fields.get(finish) == "length" and unused_note(name) not in notes:
+            raise RowError(
+                f"The answer was cut off (`{finish}` is `length`), and would teach the model to stop there. "
+                "Generate it again with a higher --max_tokens."
+            )
 
 
 def _kind_of(error: RowError) -> Kind:

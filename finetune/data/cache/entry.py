@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from finetune.data.findings import Finding
+from finetune.data.survey import Survey
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ROW = np.dtype(
     [
         ("file", "<u4"),
@@ -34,6 +35,7 @@ class Tokenised:
     tokens: np.ndarray
     trained: np.ndarray
     findings: list[Finding]
+    survey: Survey
 
 
 def open_entry(entry: Path) -> Tokenised | None:
@@ -46,6 +48,9 @@ def open_entry(entry: Path) -> Tokenised | None:
             if size != index["bytes"][name]:
                 return None
             arrays[name] = np.asarray(np.memmap(entry / name, dtype, "r")) if size else np.empty(0, dtype)
-        return Tokenised(**arrays, findings=[Finding(**finding) for finding in index["findings"]])
+        findings = [Finding(**finding) for finding in index["findings"]]
+        survey = Survey()
+        survey.add(index["survey"])
+        return Tokenised(**arrays, findings=findings, survey=survey)
     except (FileNotFoundError, ValueError, KeyError):
         return None

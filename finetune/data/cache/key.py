@@ -10,6 +10,7 @@ from finetune.data.read.records import suffix_of
 
 _DATA = Path(__file__).parents[1]
 _OUTSIDE_DATA = (
+    "data_args.py",
     "field_names.py",
     "json_file.py",
     "errors.py",
@@ -25,7 +26,7 @@ def entry_key(spec: SourceSpec, tokenizer_fingerprint: str, columns: dict[str, s
     """Files count by their bytes, since a size and a time can stay the same through an edit."""
     code = b"".join(path.read_bytes() for path in code_files())
     parts = [FORMAT_VERSION, tokenizer_fingerprint, sorted(columns.items()), spec.setting]
-    parts += [spec.encoding, spec.sheet, spec.wording, spec.has_pairs]
+    parts += [spec.encoding, spec.sheet, spec.wording, spec.has_pairs, spec.spellings, spec.version]
     for path in spec.files:
         with open_input(path) as file:
             parts += [suffix_of(path), hashlib.file_digest(file, "sha256").hexdigest()]

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, islice
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -16,8 +17,10 @@ from finetune.data.cache.encode import Chunk, Encoded, Encoder
 from finetune.data.cache.entry import ARRAYS, FORMAT_VERSION, open_entry
 from finetune.data.findings import Finding
 from finetune.data.read.files import read_records
+from finetune.data.read.folders import TEXT_SUFFIXES
 from finetune.data.read.paths import SourceSpec, Stamps, open_input, stamps_of
-from finetune.data.read.records import suffix_of
+from finetune.data.read.records import NoHeader, Record, suffix_of
+from finetune.data.survey import Survey
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
 
@@ -40,9 +43,8 @@ def build_once(
         lock.acquire()
     try:
         if open_entry(entry) is None:
-            _build(
-                spec, Encoder(tokenizer, columns, spec.setting, spec.wording, spec.has_pairs), entry, stamps
-            )
+            options = (spec.setting, spec.wording, spec.has_pairs, spec.spellings, spec.version)
+            _build(spec, Encoder(tokenizer, columns, *options), entry, stamps)
     finally:
         lock.release()
 
@@ -63,6 +65,7 @@ def _build(spec: SourceSpec, encoder: Encoder, entry: Path, stamps: Stamps) -> N
 
 def _write(spec: SourceSpec, encoder: Encoder, folder: Path, total_bytes: int) -> None:
     findings: dict[tuple[str, str], Finding] = {}
+    survey = Survey()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in [*ARRAYS, "index.json"]}
         label = f"Tokenising {Path(spec.name).name}"
@@ -71,7 +74,8 @@ def _write(spec: SourceSpec, encoder: Encoder, folder: Path, total_bytes: int) -
             bar.mininterval = 10
         chunks = stack.enter_context(closing(_chunks(spec, spec.wording.known_columns(encoder.columns), bar)))
         encoded = stack.enter_context(closing(_encode_all(encoder, chunks)))
-        for arrays, events in encoded:
+        for arrays, events, of_chunk in encoded:
+            survey.add(vars(of_chunk))
             for name, data in arrays.items():
                 files[name].write(data)
             for kind, cause, file, line, detail in events:
@@ -79,9 +83,10 @@ def _write(spec: SourceSpec, encoder: Encoder, folder: Path, total_bytes: int) -
         index = {
             "version": FORMAT_VERSION,
             "bytes": {name: files[name].tell() for name in ARRAYS},
-            "findings": [vars(finding) for finding in findings.values()],
+            "findings": list(findings.values()),
+            "survey": survey,
         }
-        files["index.json"].write(json.dumps(index).encode())
+        files["index.json"].write(json.dumps(index, default=vars).encode())
         for output in files.values():
             output.flush()
             os.fsync(output.fileno())
@@ -103,8 +108,7 @@ def _chunks(spec: SourceSpec, columns: dict[str, str], bar: tqdm) -> Generator[C
     bytes_before = 0
     for index, path in enumerate(spec.files):
         with open_input(path) as file:
-            records = read_records(file, suffix_of(path), columns, spec.setting, spec.encoding, spec.sheet)
-            for record in records:
+            for record in _records(file, suffix_of(path), columns, spec):
                 chunk.append((index, record))
                 chunk_chars += record.size + 100  # so that tiny and bad rows fill a chunk too
                 if chunk_chars >= CHUNK_CHARS:
@@ -115,3 +119,14 @@ def _chunks(spec: SourceSpec, columns: dict[str, str], bar: tqdm) -> Generator[C
         bytes_before += path.stat().st_size
     yield chunk
     bar.update(bytes_before - bar.n)
+
+
+def _records(file: IO[bytes], suffix: str, columns: dict[str, str], spec: SourceSpec) -> Iterator[Record]:
+    """The readers find a header by its known names. A table that has none is read under its first row."""
+    options = (spec.setting, spec.encoding, spec.sheet)
+    for record in read_records(file, suffix, columns, *options):
+        if isinstance(record.value, NoHeader) and record.value.first_name and suffix not in TEXT_SUFFIXES:
+            file.seek(0)
+            yield from read_records(file, suffix, {"completion": record.value.first_name}, *options)
+        else:
+            yield record

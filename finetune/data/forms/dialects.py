@@ -3,8 +3,7 @@
 from typing import Any
 
 from finetune.data.forms.shapes import filled
-from finetune.data.forms.unclear import Columns
-from finetune.field_names import ROLES, fold, mapping_note
+from finetune.field_names import ROLES, Columns, fold, mapping_note
 
 ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from finetune.data.forms.unclear import Unclear
 from finetune.data.forms.values import is_blank
-from finetune.field_names import PAIR_SIDE, fold, mapping_note, meaning_of
+from finetune.data.read.records import AmbiguousRow
+from finetune.data.types import RowError
+from finetune.field_names import PAIR_SIDE, fold, list_names, mapping_note, meaning_of
 
 NOT_JSON = "The messages are text, but not JSON. Write them as a JSON list (in pandas, with json.dumps)."
 
@@ -43,11 +44,9 @@ class Fields:
             self.notes.add(mapping_note(meaning, self.columns[meaning]))
         names = [name for name in self.names.get(meaning, ()) if not is_blank(self.row[name])]
         if any(self.row[name] != self.row[names[0]] for name in names[1:]):
-            settings = [{meaning: name} for name in names]
-            if meaning == "prompt" and not self.has("input"):  # so that neither is lost
-                settings.insert(0, {"prompt": names[0], "input": names[-1]})
-            problem = f"Both `{names[0]}` and `{names[-1]}` could be the {meaning}."
-            raise Unclear(problem, "Remove one.", "Choose, as with", settings)
+            raise AmbiguousRow(
+                f"Both `{names[0]}` and `{names[-1]}` could be the {meaning}. Name one in `data.columns`."
+            )
         self.unused.difference_update(names)
         return self.row[names[0]] if names else None
 
@@ -56,6 +55,12 @@ class Fields:
         """Whether there are fields for a prompt and for its answer, filled or not."""
         return "completion" in self.names and ("prompt" in self.names or "input" in self.names)
 
-    def seen(self) -> str:
-        names = ", ".join(f"`{name[:40]}`" for name in list(self.row)[:12])
-        return f"it has {names or 'no fields'}"
+    def unknown_form(self) -> RowError:
+        seen = list_names(self.row)
+        if any(fold(name) in ("input_ids", "token_ids", "tokens_ids") for name in self.row):
+            cause = "The row holds token ids, which are not read. Give the text that they were made from."
+            return RowError(cause, seen)
+        lacks = "no `messages`, no `prompt` with a `completion`, and no `text`"
+        if PAIR_SIDE in self.row:
+            lacks = "no prompt, and its answers are not whole conversations"
+        return AmbiguousRow(f"The row has {lacks}. Name its fields in `data.columns`.", seen)

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from finetune.data.forms.unclear import Columns, Unclear
 from finetune.data.forms.values import as_flag, is_blank
-from finetune.field_names import fold
+from finetune.data.types import RowError
+from finetune.field_names import Columns, fold
 
 # On a reply, these are obeyed: a false weight, or a true `masked`, makes it context only.
 WEIGHT_KEYS = (
@@ -28,11 +28,9 @@ _NAMES_WHAT_TO_TRAIN = re.compile(r"mask|loss_(mask|scale|on)|train_on\w*|\w+_to
 def refuse_mask(name: str, value: Any, where: str, columns: Columns) -> None:
     """For a field that nothing has read."""
     if columns.get("mask") != "" and _is_mask(fold(name), value):
-        raise Unclear(
-            f"{where} has `{name[:40]}`, a mask that cannot be obeyed: only whole replies can be left out.",
-            "Remove it, and give each such reply `weight: 0`.",
-            "Remove it, and give each such reply `weight: 0`. To train as if it were not there, set",
-            [{"mask": ""}],
+        raise RowError(
+            f"{where} has `{name[:40]}`, a mask that cannot be obeyed: only whole replies can be left out. "
+            'Remove it, and give each such reply `weight: 0`. To ignore it, set `data.columns: {mask: ""}`.'
         )
 
 

@@ -6,15 +6,20 @@ from finetune.data.forms.masks import MASKED_KEYS, WEIGHT_KEYS, refuse_mask
 from finetune.data.forms.values import NO_MEDIA, as_flag, as_text, is_blank
 from finetune.data.read.records import MAX_MESSAGES
 from finetune.data.types import Message, RowError
-from finetune.field_names import MEDIA, ROLES, fold, mapping_note
+from finetune.errors import did_you_mean
+from finetune.field_names import (
+    MEDIA,
+    MESSAGE_COLUMNS,
+    ROLES,
+    fold,
+    list_names,
+    mapping_note,
+    with_dotted_names,
+)
 
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's, often beside a copy
-
-
-def normalise_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
-    return as_conversation(read_messages(raw, columns, notes), notes)
 
 
 def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
@@ -24,7 +29,7 @@ def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> l
         from finetune.data.forms.turns import from_bare_items
 
         raw = from_bare_items(raw)
-    is_renamed = not columns.keys().isdisjoint(("role", "content", "user", "assistant"))
+    is_renamed = not columns.keys().isdisjoint(MESSAGE_COLUMNS)
     messages = []
     for number, item in enumerate(raw, 1):
         if not is_renamed and _is_ours(item):  # as most are
@@ -34,7 +39,7 @@ def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> l
             messages.append(message)
             continue
         try:
-            for written in _in_openai_form(item, columns, notes):
+            for written in _in_openai_form(with_dotted_names(item, columns), columns, notes):
                 messages.append(_message(written, columns, notes))
         except RowError as error:
             error.detail = f"message {number}: {error.detail}".removesuffix(": ")
@@ -148,9 +153,8 @@ def _message(item: dict[str, Any], columns: dict[str, str], notes: set[str]) -> 
 
 def _other_message(role: str, content: Any, fields: _MessageFields) -> Message:
     if content is None:
-        from finetune.data.forms.guesses import no_content
-
-        raise no_content(fields.rest)
+        cause = "A message has no `content`. Add it, or name its key in `data.columns.content`."
+        raise RowError(cause, list_names(fields.rest))
     text, _, _ = _content(content, role, fields)
     if role == "user" and is_blank(text):
         fields.notes.add("a user message is empty")
@@ -239,18 +243,19 @@ def _take_the_rest(message: Message, fields: _MessageFields) -> None:
 def _role(fields: _MessageFields) -> str:
     role = fields.take("role", "from")
     if not isinstance(role, str):
-        from finetune.data.forms.guesses import no_role
-
-        raise no_role(fields.rest)
+        cause = "A message has no `role`. Add it, or name its key in `data.columns.role`."
+        raise RowError(cause, list_names(fields.rest))
     columns = fields.columns
     for ours in ("user", "assistant"):
         if columns.get(ours) and fold(columns[ours]) == fold(role):
             fields.notes.add(mapping_note(ours, columns[ours]))
             return ours
     if fold(role) not in ROLES:
-        from finetune.data.forms.guesses import unknown_role
-
-        raise unknown_role(role, columns)
+        raise RowError(
+            "A message has an unknown role. Use system, user, assistant or tool, "
+            "or name the speakers in `data.columns.user` and `data.columns.assistant`.",
+            f"`{role[:40]}`.{did_you_mean(fold(role[:40]), ROLES)}",
+        )
     return ROLES[fold(role)]
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from finetune.data.forms.fields import NOT_JSON, Fields
 from finetune.data.forms.messages import read_messages
-from finetune.data.forms.unclear import Unclear
+from finetune.data.forms.parts import KINDS
+from finetune.data.forms.shapes import filled, is_call, is_message
 from finetune.data.forms.values import as_text, may_be_marked_up
 from finetune.data.read.json_values import parse_json
 from finetune.data.types import Message, RowError
-from finetune.field_names import ROLES, fold
+from finetune.field_names import MESSAGE_COLUMNS, ROLES, Columns, fold, meaning_of
 
 _SPELT_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
 _SPELT_CONTENT = re.compile(r"""["'](?:content|value|text|parts|tool_calls)["']\s*:""")
@@ -18,6 +19,8 @@ _SPELT_CONTENT = re.compile(r"""["'](?:content|value|text|parts|tool_calls)["']\
 def paired_messages(fields: Fields) -> list[Message]:
     """Either side may be a list of messages, and the answer may be the whole conversation."""
     answer = fields.take("completion")
+    if answer is None and _is_empty_json_list(fields):
+        answer = "[]"
     if answer is None:
         raise RowError("The answer is empty. Fill or remove the row.")
     history = _history(fields)
@@ -29,13 +32,11 @@ def paired_messages(fields: Fields) -> list[Message]:
         asked = _read([{**message, "weight": 0} for message in prompt], fields)
     else:
         asked = _read([{"role": "user", "content": prompt}] if prompt else [], fields)
-    answered = _read(_as_messages(answer) or [_reply(answer, asked, fields)], fields)
+    answered = _read(_as_messages(answer, fields.columns) or [_reply(answer, asked, fields)], fields)
     if not asked and not any(message["role"] == "user" for message in answered):
         if fields.is_pair:
             raise RowError("The prompt is empty. Fill or remove the row.")
-        from finetune.data.forms.guesses import unknown_fields
-
-        raise unknown_fields(fields)
+        raise fields.unknown_form()
     if len(answered) <= 1:
         if fields.has("messages") and not fields.is_pair and asked and asked[-1]["role"] == "assistant":
             raise RowError("The messages end with a reply, and the row has another answer. Remove one.")
@@ -52,6 +53,12 @@ def paired_messages(fields: Fields) -> list[Message]:
     return messages
 
 
+def _is_empty_json_list(fields: Fields) -> bool:
+    """As for a text without entities. Under SQuAD's and xLAM's `answers`, it means that none is known."""
+    name = fields.names["completion"][0]
+    return "completion" in fields.mapped and fields.row[name] == [] and fold(name) != "answers"
+
+
 def _read(written: list[Any], fields: Fields) -> list[Message]:
     return read_messages(written, fields.columns, fields.notes)
 
@@ -60,42 +67,49 @@ def _prompt(fields: Fields) -> str | list[Any]:
     """A text, which may be empty, or a list of messages."""
     if "messages" in fields.mapped or not (fields.has("prompt") or fields.has("input")):
         written = fields.take("messages")
-        listed = _as_messages(written)
+        listed = _as_messages(written, fields.columns, is_prompt=True)
         if written is not None and listed is None:
             raise RowError("The messages are not a list. Write a list of {role, content} objects.")
         return listed or ""
     texts: list[str] = []
     for meaning in ("prompt", "input"):
         value = fields.take(meaning)
-        listed = _as_messages(value)
+        listed = _as_messages(value, fields.columns, is_prompt=True)
         if listed is not None and not texts:
             return listed
         if listed is not None and meaning not in fields.mapped:
-            raise Unclear(
-                "The row has both a prompt and, as its input, a list of messages.",
-                "Put the prompt among them.",
-                "Put the prompt among them or, if it is their system prompt, set",
-                [{"system": fields.names["prompt"][0]}],
+            raise RowError(
+                "The row has both a prompt and, as its input, a list of messages. "
+                "Put the prompt among them, or name it in `data.columns.system`."
             )
         if value is not None:
             texts.append(as_text(value, "prompt"))
     return "\n\n".join(texts)
 
 
-def _as_messages(value: Any) -> list[Any] | None:
-    """None for text, and for an object that is not a message."""
+def _as_messages(value: Any, columns: Columns, is_prompt: bool = False) -> list[Any] | None:
+    """None for text, and for objects that are not messages."""
     if _spells_messages(value):  # a table's cell
         value = parse_json(value, NOT_JSON)
     if isinstance(value, dict):
-        from finetune.data.forms.shapes import is_message
-
         return [value] if is_message(value) else None
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         return None
-    from finetune.data.forms.shapes import filled, is_call
+    if all(is_call(item) or "answer_start" in filled(item) for item in value):
+        return None
+    has_earlier_turns = is_prompt and any(meaning_of(key, {}) in ("prompt", "input") for key in value[0])
+    return value if has_earlier_turns or any(_has_speaker(item, columns) for item in value) else None
 
-    is_an_answer = all(is_call(item) or "answer_start" in filled(item) for item in value)
-    return None if is_an_answer else value
+
+def _has_speaker(item: dict[str, Any], columns: Columns) -> bool:
+    """Whether it is meant as a message, a part of one or a turn, even if it is a faulty one."""
+    fields = filled(item)
+    renamed = {fold(columns[ours]).partition(".")[0] for ours in MESSAGE_COLUMNS if columns.get(ours)}
+    if is_message(item) or "parts" in fields or {"role", "content"} <= fields.keys():
+        return True
+    if str(fields.get("type")) in KINDS or "call_id" in fields or renamed & fields.keys():
+        return True
+    return {"user", "assistant"} <= {ROLES.get(key) for key in fields}
 
 
 def _spells_messages(value: Any) -> bool:
@@ -160,8 +174,10 @@ def _history(fields: Fields) -> list[Message]:
     turns = fields.take("history")
     if not turns:
         return []
-    problem = "The history is not a list of [prompt, answer] pairs, or of messages."
-    error = Unclear(problem, "Mend it.", "Mend it or, to leave it out, set", [{"history": ""}])
+    error = RowError(
+        "The history is not a list of [prompt, answer] pairs, or of messages. "
+        'Fix it, or leave it out with `data.columns: {history: ""}`.'
+    )
     if isinstance(turns, str):
         try:
             turns = parse_json(turns)

@@ -5,10 +5,9 @@ from typing import Any
 
 from finetune.data.forms.masks import refuse_mask
 from finetune.data.forms.shapes import filled, is_call
-from finetune.data.forms.unclear import Columns
 from finetune.data.forms.values import NO_MEDIA, as_text, is_blank
 from finetune.data.types import RowError
-from finetune.field_names import MEDIA
+from finetune.field_names import MEDIA, Columns
 
 KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),

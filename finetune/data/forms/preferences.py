@@ -1,25 +1,23 @@
 """A row with a better and a worse answer. Each side is read as a supervised row, in any of its forms."""
 
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from finetune.data.forms.advice import with_advice
 from finetune.data.forms.rows import normalise
-from finetune.data.forms.unclear import Columns, Unclear
 from finetune.data.forms.values import as_flag, is_blank
 from finetune.data.forms.wording import NO_TEMPLATE, read_worded
-from finetune.data.read.records import Rejected
+from finetune.data.read.json_values import parse_json
+from finetune.data.read.records import AmbiguousRow, Rejected
 from finetune.data.types import Conversation, Message, Preference, RowError
-from finetune.field_names import PAIR_SIDE, Wording, fold, mapping_note, meaning_of
+from finetune.field_names import PAIR_SIDE, Columns, Wording, fold, list_names, mapping_note, meaning_of
 
 SIDES = ("chosen", "rejected")
 IDENTICAL = "The chosen and the rejected answer are identical, so there is nothing to prefer."
-NAME_THEM = "If they have other names, set `data.columns: {chosen: NAME, rejected: NAME}`."
 NO_PAIR = (
-    "The row has no `chosen` with a `rejected`, and `preference.loss` trains on such pairs only. "
-    f"{NAME_THEM} For supervised data, remove `preference.loss`, or add `--preference.loss ''`."
+    "The row has no `chosen` with a `rejected`, and `preference.loss` trains on such pairs only. Name them "
+    "in `data.columns`. For supervised data, remove `preference.loss`, or add `--preference.loss ''`."
 )
-NO_HEADER = f"The file has no header with known column names, such as `prompt,chosen,rejected`. {NAME_THEM}"
 SETTING = "instruct_data"  # a side is never plain text
 
 
@@ -27,6 +25,7 @@ def is_pair(row: Any, columns: Columns) -> bool:
     """Whether it has fields for a chosen and a rejected answer, which are not both empty."""
     if not isinstance(row, dict):
         return False
+    row = _with_chosen_reply(row, columns)
     names = [_name_of(side, row, columns) for side in SIDES]
     if None in names or all(is_blank(row[name]) for name in names):
         return False
@@ -38,10 +37,11 @@ def is_pair(row: Any, columns: Columns) -> bool:
 
 def read_pair(row: Any, columns: Columns, notes: set[str], wording: Wording) -> tuple[Preference, Preference]:
     """The pair as it is trained, and as it is hashed."""
-    try:
-        _require_pair(row, columns, notes)
-    except Unclear as error:
-        raise with_advice(error, row, columns, lambda *tried: _require_pair(row, *tried)) from None
+    _require_pair(row, columns)
+    row = _with_chosen_reply(row, columns)
+    for side in SIDES:
+        if fold(_name_of(side, row, columns)) == fold(columns.get(side, "")):
+            notes.add(mapping_note(side, columns[side]))
     chosen, hashed_chosen = _read("chosen", row, columns, notes, wording)
     rejected, hashed_rejected = _read("rejected", row, columns, notes, wording)
     _leave_out_common_turns(chosen, rejected)
@@ -70,6 +70,7 @@ def _leave_out_common_turns(chosen: Conversation, rejected: Conversation) -> Non
 
 def prompt_of(row: dict[str, Any], columns: Columns, wording: Wording) -> Conversation:
     """The turns before a pair's answers. Those may be identical, and one may be empty."""
+    row = _with_chosen_reply(row, columns)
     filled = [side for side in SIDES if not is_blank(row[_name_of(side, row, columns)])]
     first, _ = _read(filled[0], row, columns, set(), wording)
     last, _ = _read(filled[-1], row, columns, set(), wording)
@@ -78,25 +79,36 @@ def prompt_of(row: dict[str, Any], columns: Columns, wording: Wording) -> Conver
 
 
 def _name_of(side: str, row: dict[str, Any], columns: Columns) -> Any:
-    """The row's field for that side, or None. One that `data.columns` names goes first, then a filled one."""
+    """The field with that meaning, or None. One that `data.columns` names goes first, then a filled one."""
     names = [name for name in row if meaning_of(name, columns) == side]
     mapped = fold(columns.get(side, ""))
     return min(names, key=lambda name: (fold(name) != mapped, is_blank(row[name])), default=None)
 
 
-def _require_pair(row: Any, columns: Columns, notes: set[str]) -> None:
-    if not is_pair(row, columns):
-        names = [f"`{name[:40]}`" for name in row] if isinstance(row, dict) else []
-        has_fields = bool(names) and all(_name_of(side, row, columns) for side in SIDES)
-        if has_fields:
-            raise RowError(
-                "The row's `chosen` and `rejected` hold no answers: they are empty, or say yes or no of "
-                'another field. If they are answers, set `data.columns: {completion: ""}`.'
-            )
-        raise Unclear(NO_PAIR, "", "", [], f"it has {', '.join(names[:12]) or 'no fields'}")
-    for side in SIDES:
-        if fold(_name_of(side, row, columns)) == fold(columns.get(side, "")):
-            notes.add(mapping_note(side, columns[side]))
+def _with_chosen_reply(row: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """Where a rejected answer stands alone beside a conversation, its last reply is the chosen one."""
+    name, chosen, rejected = (_name_of(meaning, row, columns) for meaning in ("messages", *SIDES))
+    if chosen or not name or not rejected or as_flag(row[rejected]) is not None:
+        return row
+    messages = row[name]
+    if isinstance(messages, str):  # a table's cell
+        with suppress(RowError):
+            messages = parse_json(messages)
+    if not isinstance(messages, list) or len(messages) < 2:
+        return row
+    return row | {name: messages[:-1], "chosen": messages[-1:]}
+
+
+def _require_pair(row: Any, columns: Columns) -> None:
+    if is_pair(row, columns):
+        return
+    fields = row if isinstance(row, dict) else {}
+    if all(_name_of(side, fields, columns) for side in SIDES):
+        raise RowError(
+            "The row's `chosen` and `rejected` hold no answers: they are empty, or say yes or no of "
+            'another field. If they are answers, set `data.columns: {completion: ""}`.'
+        )
+    raise AmbiguousRow(NO_PAIR, list_names(fields))
 
 
 def _read(

@@ -2,20 +2,16 @@
 
 from typing import Any
 
-from finetune.data.forms.unclear import Unclear
 from finetune.data.forms.values import as_flag
 from finetune.data.read.records import Rejected
 from finetune.data.types import RowError
-from finetune.field_names import CHOSEN_NAMES, REJECTED_NAMES, fold
+from finetune.field_names import CHOSEN_NAMES, REJECTED_NAMES
 
 REJECTED = "The answer is marked as rejected, so it is never trained on."
 
 
-def refuse_preferences(filled: dict[str, Any], mapped: set[str], names: list[str]) -> None:
-    """`filled` is a row's values that are not blank, and `mapped` the names in `data.columns`; both folded.
-
-    `names` are the row's fields as it spells them.
-    """
+def refuse_preferences(filled: dict[str, Any], mapped: set[str]) -> None:
+    """`filled` is a row's values that are not blank, `mapped` the names in `data.columns`; both folded."""
     refused = REJECTED_NAMES.intersection(filled, mapped)
     if refused:
         raise RowError(f"`data.columns` names `{min(refused)}`, and rejected answers are never trained on.")
@@ -24,12 +20,10 @@ def refuse_preferences(filled: dict[str, Any], mapped: set[str], names: list[str
     for name in sorted((CHOSEN_NAMES | REJECTED_NAMES).intersection(filled)):
         flag = as_flag(filled[name])
         if flag is None or filled.keys() >= {"chosen", "rejected"}:
-            raise Unclear(
-                "The row is preference data (chosen and rejected answers). "
-                "To learn from both, set `preference.loss`, such as to `dpo`.",
-                "Or write its prompt and its chosen answer as `messages`.",
-                "To train on the chosen answers alone, set",
-                [{"completion": chosen} for chosen in names if fold(chosen) in CHOSEN_NAMES],
+            raise RowError(
+                "The row is preference data (chosen and rejected answers). To learn from both, set "
+                "`preference.loss`, such as to `dpo`. To train on the chosen answers alone, name them in "
+                '`data.columns.completion`, or beside `messages` set `data.columns: {rejected: ""}`.',
                 f"`{name}`",
             )
         is_rejected = flag if name in REJECTED_NAMES else not flag
@@ -40,11 +34,9 @@ def refuse_preferences(filled: dict[str, Any], mapped: set[str], names: list[str
 def refuse_bad_label(label: Any) -> None:
     good = as_flag(label)
     if good is None:
-        raise Unclear(
-            "The label is neither true nor false, so the answer may be a rejected one.",
-            "Make it one of those.",
-            "If labels do not rate the answers, set",
-            [{"label": ""}],
+        raise RowError(
+            "The label is neither true nor false, so the answer may be a rejected one. "
+            'If labels do not rate the answers, set `data.columns: {label: ""}`.',
             repr(label)[:60],
         )
     if not good:

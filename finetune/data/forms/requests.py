@@ -3,10 +3,9 @@
 from typing import Any
 
 from finetune.data.forms.shapes import filled
-from finetune.data.forms.unclear import Columns
 from finetune.data.forms.values import is_blank
 from finetune.data.types import RowError
-from finetune.field_names import fold, mapping_note, meaning_of
+from finetune.field_names import Columns, fold, mapping_note, meaning_of
 
 
 def with_our_fields(row: dict[str, Any], columns: Columns, notes: set[str]) -> dict[str, Any]:

@@ -4,45 +4,18 @@ A list of messages is the usual form. Each other one has a file, which is import
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from finetune.data.forms.fields import NOT_JSON, Fields
 from finetune.data.forms.messages import as_conversation, read_messages
-from finetune.data.forms.unclear import Unclear
 from finetune.data.forms.values import NO_MEDIA, as_flag, is_blank, may_be_marked_up
 from finetune.data.read.json_values import parse_json
-from finetune.data.read.records import FileError, NoHeader
+from finetune.data.read.records import AmbiguousRow
 from finetune.data.types import Conversation, Message, RowError, Tools
-from finetune.field_names import CHOSEN_NAMES, MEDIA, REJECTED_NAMES, fold
+from finetune.field_names import CHOSEN_NAMES, MEDIA, REJECTED_NAMES, fold, list_names
 
 
 def normalise(row: Any, columns: dict[str, str], setting: str, notes: set[str]) -> Conversation | str:
-    try:
-        return _read_row(row, setting, columns, notes)
-    except Unclear as error:
-        from finetune.data.forms.advice import with_advice
-
-        raise with_advice(error, row, columns, partial(_read_row, row, setting)) from None
-
-
-def with_header_advice(error: NoHeader, columns: dict[str, str], setting: str) -> FileError:
-    """Adds the `data.columns` that reads a table, if its first row is a header."""
-    try:
-        _read_row(error.row, setting, columns, set())
-    except Unclear as unclear:
-        from finetune.data.forms.advice import with_advice
-
-        unclear.problem, unclear.offer = "If its first row is a header,", "set"
-        advised = with_advice(unclear, error.row, columns, partial(_read_row, error.row, setting))
-        if advised.cause != unclear.cause:
-            return FileError(f"{error.cause} {advised.cause}", error.detail)
-    except RowError:
-        pass
-    return error
-
-
-def _read_row(row: Any, setting: str, columns: dict[str, str], notes: set[str]) -> Conversation | str:
     if isinstance(row, list) and all(isinstance(item, dict) for item in row):
         row = {"messages": row}
     elif isinstance(row, str) and setting == "data":
@@ -75,10 +48,11 @@ def _refuse_other_kinds(row: dict[str, Any], columns: dict[str, str]) -> None:
     media = MEDIA.intersection(filled) - mapped
     if media:
         raise RowError(NO_MEDIA, f"`{min(media)}`")
-    if filled.keys() & (CHOSEN_NAMES | REJECTED_NAMES):
+    ratings = CHOSEN_NAMES if columns.get("rejected") == "" else CHOSEN_NAMES | REJECTED_NAMES
+    if filled.keys() & ratings:
         from finetune.data.forms.ratings import refuse_preferences
 
-        refuse_preferences(filled, mapped, list(row))
+        refuse_preferences(filled, mapped)
 
 
 def _is_document(fields: Fields, setting: str) -> bool:
@@ -147,9 +121,7 @@ def _reader(fields: Fields) -> Callable[[Fields], list[Message]]:
         return _formatted_messages
     if "messages" in fields.names:
         raise RowError("The conversation is empty. Fill or remove the row.")
-    from finetune.data.forms.guesses import unknown_fields
-
-    raise unknown_fields(fields)
+    raise fields.unknown_form()
 
 
 def _formatted_messages(fields: Fields) -> list[Message]:
@@ -167,10 +139,13 @@ def _listed_messages(fields: Fields) -> list[Message]:
     if not isinstance(written, list):
         raise RowError("The messages are not a list. Write a list of {role, content} objects.")
     messages = read_messages(written, fields.columns, fields.notes)
-    if fields.unused and messages and messages[-1]["role"] != "assistant":
-        from finetune.data.forms.guesses import refuse_answer_elsewhere
-
-        refuse_answer_elsewhere(fields, messages)
+    has_other_answer = fields.has("completion") or not any(message.get("weight") for message in messages)
+    if fields.unused and has_other_answer and messages and messages[-1]["role"] != "assistant":
+        raise AmbiguousRow(
+            "The messages end before the answer, which may be in another field. Add the reply to them, "
+            "or name both in `data.columns.prompt` and `data.columns.completion`.",
+            list_names(fields.row),
+        )
     return messages
 
 
@@ -182,6 +157,8 @@ def _split_text(text: str, notes: set[str]) -> Any:
         return split_glaive_chat(text)
     if is_dialogue(text) or is_formatted(text):
         return split_transcript(text, notes)
+    if not text.lstrip().startswith(("[", "{")):  # such as a `dialogue` that is to be summarised
+        raise AmbiguousRow("The messages are plain text. Write a JSON list, or name a prompt and an answer.")
     return parse_json(text, NOT_JSON)
 
 
@@ -201,5 +178,7 @@ def _add_system(messages: list[Message], system: Any, fields: Fields) -> None:
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     elif messages[0]["content"] != system:
-        problem = "The row has a system message and a different system field."
-        raise Unclear(problem, "Remove one.", "Remove one, or ignore the field with", [{"system": ""}])
+        raise RowError(
+            "The row has a system message and a different system field. "
+            'Remove one, or ignore the field with `data.columns: {system: ""}`.'
+        )

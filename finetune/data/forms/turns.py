@@ -4,11 +4,10 @@ import re
 from typing import Any
 
 from finetune.data.forms.fields import NOT_JSON, Fields
-from finetune.data.forms.unclear import Columns
 from finetune.data.forms.values import as_text
 from finetune.data.read.json_values import parse_json
 from finetune.data.types import RowError
-from finetune.field_names import ROLES, fold, mapping_note
+from finetune.field_names import ROLES, Columns, fold, mapping_note
 
 SPEAKERS = ("user", "assistant")
 

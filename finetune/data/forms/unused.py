@@ -5,8 +5,8 @@ from typing import Any
 
 from finetune.data.forms.fields import Fields
 from finetune.data.forms.masks import refuse_mask
-from finetune.data.forms.unclear import Unclear
-from finetune.data.types import Conversation
+from finetune.data.types import Conversation, RowError
+from finetune.field_names import unused_note
 
 _TAG = re.compile(r"[\w.@-]{1,40}", re.ASCII)  # such as a user's id under `user`, or a topic under `context`
 
@@ -14,22 +14,15 @@ _TAG = re.compile(r"[\w.@-]{1,40}", re.ASCII)  # such as a user's id under `user
 def account_for_unused(fields: Fields, result: Conversation | str) -> None:
     for name in sorted(fields.unused):
         refuse_mask(name, fields.row[name], "The row", fields.columns)
-        fields.notes.add(f"the field `{name[:40]}` is not used")
+        fields.notes.add(unused_note(name))
     if isinstance(result, str):
         return
     for meaning in ("prompt", "input", "history", "reasoning", "messages"):
         for name in fields.names.get(meaning, ()):
             if name in fields.unused and not _is_repeated(fields.row[name], meaning, result):
-                settings = [{meaning: ""}]
-                if all(message["role"] != "user" for message in result.messages):  # they are its answer
-                    settings = [
-                        {"completion": listed} for listed in fields.names.get("messages", ())
-                    ] + settings
-                raise Unclear(
-                    f"The text of `{name[:40]}` is not in the conversation, and would be lost.",
-                    "Move it into a message.",
-                    "Move it into a message, or set",
-                    settings,
+                raise RowError(
+                    f"The text of `{name[:40]}` is not in the conversation, and would be lost. "
+                    f'Move it into a message, or set `data.columns: {{{meaning}: ""}}`.'
                 )
 
 

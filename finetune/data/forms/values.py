@@ -31,19 +31,20 @@ def may_be_marked_up(text: str) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A number is taken as it was written, and an object as its JSON."""
+    """A number is taken as it was written, and an object or a list of objects as its JSON."""
     if isinstance(value, str):
         return value
     if isinstance(value, Number):
         return value.text
     if isinstance(value, Decimal | date):
         return str(value)
-    if isinstance(value, list) and what != "tool result":
-        raise RowError(f"The {what} is a list, and it is unclear which item is meant. Make it a string.")
-    if isinstance(value, dict) and what != "tool result":
+    if isinstance(value, list | dict) and what != "tool result":
         from finetune.data.forms.shapes import refuse_structure
 
-        refuse_structure(value, what)
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, dict):
+                raise RowError(f"The {what} is a list, and it is unclear which item is meant. Make it text.")
+            refuse_structure(item, what)
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""`data.system`, `data.prompt_template` and a list under `data.columns.completion`, applied to a row.
+"""`data.system`, `data.prompt_template` and the lists in `data.columns`, applied to a row.
 
 The row is first read with a marked text in place of the built prompt or answer. So no cell is taken for
 messages, a transcript or a call, and the row can be hashed apart from the words around its cells.
@@ -19,7 +19,16 @@ from finetune.data.read.json_values import Number
 from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE
 from finetune.data.types import Conversation, RowError
 from finetune.errors import did_you_mean
-from finetune.field_names import TEMPLATE_PART, Wording, fold, mapping_note, meaning_of
+from finetune.field_names import (
+    GETS_TEMPLATE,
+    TEMPLATE_PART,
+    Wording,
+    fold,
+    list_names,
+    mapping_note,
+    meaning_of,
+    unused_note,
+)
 
 NO_TEMPLATE = "is a conversation already, so it does not get the prompt template"
 
@@ -41,7 +50,7 @@ def read_worded(
     if not _is_ready_made(row, columns, setting, wording):
         if wording.template and not _asks_in_messages(row, columns, wording):
             built["prompt"] = build_prompt(row, wording)
-            notes.add("gets `data.prompt_template`")
+            notes.add(GETS_TEMPLATE)
         if wording.answers:
             built["completion"] = _answer(row, wording.answers)
         row, columns = _with_marks(row, built, columns, notes, wording)
@@ -101,7 +110,7 @@ def _with_marks(
         if meaning_of(name, kept) not in replaced:
             result[name] = value
         elif not is_blank(value):
-            notes.add(f"the field `{name[:40]}` is not used")
+            notes.add(unused_note(name))
     for meaning, each in built.items():
         result[kept.get(meaning, meaning)] = each.marked
     return result, kept
@@ -113,9 +122,9 @@ def _replaced(read: Conversation, texts: dict[str, str]) -> Conversation:
 
 
 def build_prompt(row: dict[str, Any], wording: Wording) -> Built:
-    texts = {name: _text(_cell(row, name, "data.prompt_template"), name) for name in wording.cells}
+    texts = {name: _text(_cell(row, name, "prompt"), name) for name in wording.cells}
     if all(map(is_blank, texts.values())):
-        raise RowError("Every cell that `data.prompt_template` names is empty. Fill or remove the row.")
+        raise RowError("Every cell that the prompt is built from is empty. Fill or remove the row.")
     if sum(len(texts[name]) for name in wording.cells) > MAX_ROW_CHARS:
         raise RowError(TOO_LARGE)
 
@@ -132,12 +141,12 @@ def _text(value: Any, name: str) -> str:
     if isinstance(value, list) and not any(map(is_message, value)):
         return _json(value, name)
     if isinstance(value, list):
-        raise RowError(f"`data.prompt_template` names `{name}`, which holds messages. Name columns of text.")
+        raise RowError(f"The prompt is built from `{name}`, which holds messages. Name columns of text.")
     return as_text(value, f"cell under `{name}`")
 
 
 def _answer(row: dict[str, Any], names: tuple[str, ...]) -> Built:
-    values = {name: _cell(row, name, "data.columns.completion") for name in names}
+    values = {name: _cell(row, name, "answer") for name in names}
     if all(map(is_blank, values.values())):
         raise RowError("The answer is empty. Fill or remove the row.")
     members = {name: f"{_json(name, name)}: {_json(value, name)}" for name, value in values.items()}
@@ -161,14 +170,13 @@ def _keys(row: dict[str, Any], name: str) -> list[str]:
     return [name] if name in row else [key for key in row if fold(key) == fold(name)]
 
 
-def _cell(row: dict[str, Any], name: str, setting: str) -> Any:
+def _cell(row: dict[str, Any], name: str, part: str) -> Any:
     keys = _keys(row, name)
     if len(keys) == 1:
         return row[keys[0]]
-    seen = Fields(row, {}, set()).seen()
-    if keys:
-        raise RowError(f"`{setting}` names `{name}`, which fits two columns. Spell it as one of them.", seen)
-    mend = did_you_mean(name, row) or " Mend the name, or add the column."
-    if setting == "data.prompt_template":
-        mend += " For a brace, write {{ or }}."
-    raise RowError(f"`{setting}` names `{name}`, and the row has no such column.{mend}", seen)
+    problem = "which fits two columns. Spell it as one of them."
+    if not keys:
+        hint = did_you_mean(name, row) or " Fix the name, or add the column."
+        brace = " In a template, a brace is written {{ or }}." if part == "prompt" else ""
+        problem = f"and the row has no such column.{hint}{brace}"
+    raise RowError(f"The {part} is built from `{name}`, {problem}", list_names(row))

@@ -1,8 +1,10 @@
 """A folder as a source: which of its files are data."""
 
+import re
 from pathlib import Path
 
 from finetune.data.read.records import suffix_of
+from finetune.data.read.splits import CARD, one_split
 from finetune.errors import UserError
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -22,9 +24,18 @@ def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
     if any(file.suffix == ".arrow" for file in found):
         from finetune.data.read.saved_dataset import with_saved_datasets
 
-        files, found = with_saved_datasets(folder, files, found, setting)
+        files, found = with_saved_datasets(files, found)
     chosen = set(files)
     return files, [file for file in found if file not in chosen]
+
+
+def one_split_of(folder: Path, files: list[Path], name: str) -> list[Path]:
+    names = [file.relative_to(folder).as_posix() for file in files]
+    are_documents = all(suffix_of(file) in TEXT_SUFFIXES for file in files)
+    if are_documents and not any(re.search(r"(?<![a-z])train(?![a-z])", each.lower()) for each in names):
+        return files  # `testing.md` is a subject
+    chosen = set(one_split(names, folder / CARD, name.rstrip("/") + "/", name, is_glob=False))
+    return [file for file, each in zip(files, names, strict=True) if each in chosen]
 
 
 def _usual_suffixes(setting: str) -> tuple[str, ...]:

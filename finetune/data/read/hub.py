@@ -11,11 +11,10 @@ from urllib.parse import unquote
 
 from finetune.data.no_bar import NoBar
 from finetune.data.read.folders import data_files_among
-from finetune.data.read.hub_splits import matches, one_split
+from finetune.data.read.splits import CARD, matches, one_split
 from finetune.errors import UserError, did_you_mean
 
 _ADDRESS = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?:/(.*))?")
-CARD = "README.md"
 
 
 class Address(NamedTuple):

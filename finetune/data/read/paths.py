@@ -7,6 +7,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
+from finetune.data_args import DATA_VERSION
 from finetune.errors import UserError, did_you_mean
 from finetune.field_names import Wording
 
@@ -25,6 +26,8 @@ class SourceSpec(NamedTuple):
     sheet: str = ""  # `data.sheet`
     wording: Wording = Wording()
     has_pairs: bool = False  # whether `preference.loss` is set
+    spellings: tuple[str, ...] = ()  # `data.spellings`
+    version: int = DATA_VERSION  # `data.version`
 
     @property
     def is_eval(self) -> bool:
@@ -54,6 +57,17 @@ def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[st
             raise UserError(f"`data.{setting}` lists {name} twice. To draw it more often, write `path:2`.")
         specs[place] = SourceSpec(name, setting, weight, files, left_out)
     return list(specs.values())
+
+
+def with_one_split(spec: SourceSpec) -> SourceSpec:
+    """A local folder follows the Hub's rule. A source on the Hub has been through it before its download."""
+    folder = Path(os.path.expanduser(spec.name))
+    if not folder.is_dir():
+        return spec
+    from finetune.data.read.folders import one_split_of
+
+    files = one_split_of(folder, spec.files, spec.name)
+    return spec._replace(files=files, left_out=spec.left_out + sorted(set(spec.files) - set(files)))
 
 
 def source_names(value: str | list[str]) -> list[str]:

@@ -22,9 +22,13 @@ class FileError(RowError):
 
 
 class NoHeader(FileError):
-    """A table with no known column name. `row` is its second row, named by its first, to try advice on."""
+    """A table with no known column name. `first_name` is the first cell of the row that may be its header."""
 
-    row: dict[str, Any] | None = None
+    first_name = ""
+
+
+class AmbiguousRow(RowError):
+    """A row whose fields do not say what to train, until `data.columns` names them."""
 
 
 class Rejected(RowError):

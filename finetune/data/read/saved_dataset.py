@@ -8,19 +8,10 @@ from finetune.errors import UserError, in_brief
 DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_dict.json")
 
 
-def with_saved_datasets(
-    folder: Path, files: list[Path], found: list[Path], setting: str
-) -> tuple[list[Path], list[Path]]:
+def with_saved_datasets(files: list[Path], found: list[Path]) -> tuple[list[Path], list[Path]]:
     """`files` with each saved data set's shards, and not the caches of `map` beside them; and the rest."""
     states = [file for file in found if file.name == "state.json" and any(file.parent.glob("*.arrow"))]
     saved = [state.parent for state in states]
-    for place in saved:
-        splits = [other for other in saved if other.parent == place.parent]
-        if len(splits) > 1 and place.parent / "dataset_dict.json" in found:
-            raise UserError(
-                f"`data.{setting}`: {folder} holds several splits, which are not mixed. "
-                f"Name one: {', '.join(map(str, splits))}"
-            )
     others = [file for file in files if file.parent not in saved]
     shards = [shard for state in states for shard in _shards(state)]
     return others + shards, [file for file in found if file.name not in DESCRIPTIONS]

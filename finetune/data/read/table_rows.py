@@ -2,7 +2,10 @@
 
 import csv
 import io
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TextIO
 
@@ -14,9 +17,10 @@ HEADER_SEARCH_ROWS = 20
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 NO_HEADER = (
-    "The file has no header with known column names. Add one, such as `prompt,completion`. "
-    "Plain text goes in a .txt file under `data.data`."
+    "The file has no header with known column names. Add one, such as `prompt,completion`, or name its "
+    "columns in `data.columns`. Plain text goes in a .txt file under `data.data`."
 )
+OPEN_QUOTE = re.compile(r'(^|\t)"(?:[^"]|"")*+$')  # a cell of TSV that goes on in the next line
 ABOVE_HEADER = Note("stands above the table's header, and is left out")
 REPEATS_HEADER = Note("repeats the table's header, and is left out")
 
@@ -55,8 +59,8 @@ def no_header(head: str) -> NoHeader:
 def unknown_header(first_rows: list[list[str]], detail: str) -> NoHeader:
     error = NoHeader(NO_HEADER, detail)
     rows = [cells for cells in first_rows if sum(bool(cell.strip()) for cell in cells) > 1]
-    if len(rows) > 1 and all(len(name) <= 40 for name in rows[0]):
-        error.row = {name.strip(): cell for name, cell in zip(rows[0], rows[1], strict=False) if name.strip()}
+    if len(rows) > 1:
+        error.first_name = next(name.strip() for name in rows[0] if name.strip())
     return error
 
 
@@ -110,7 +114,15 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
             yield text
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    is_unquoted = header.delimiter == "\t" and _has_lone_quotes(stream, header)
+    stream.seek(0)
+    reader = csv.reader(
+        lines(),
+        delimiter=header.delimiter,
+        skipinitialspace=header.padded,
+        strict=True,
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+    )
     while True:
         line = reader.line_num + 1
         row_lines.clear()
@@ -130,6 +142,23 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
             elif isinstance(cells, RowError):
                 cells = row_lines[0].removesuffix("\n").split("\t")
         yield line, cells
+
+
+def _has_lone_quotes(stream: TextIO, header: Header) -> bool:
+    """Whether each line of TSV is a whole row, and its quotes make no sense as quoting."""
+    next_line = partial(stream.readline, MAX_ROW_CHARS + 1)
+    leaves_one_open = False
+    for line in islice(iter(next_line, ""), header.rows_above, None):
+        if line.strip() and line.count("\t") != len(header.names) - 1:
+            return False
+        leaves_one_open |= '"' in line and bool(OPEN_QUOTE.search(line))
+    if leaves_one_open:
+        stream.seek(0)
+        try:
+            deque(csv.reader(iter(next_line, ""), delimiter="\t", strict=True), maxlen=0)
+        except csv.Error:
+            return True
+    return False
 
 
 def is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:

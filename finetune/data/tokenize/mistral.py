@@ -34,11 +34,12 @@ from finetune.data.types import (
     is_trained,
     make_sample,
 )
-from finetune.errors import UserError
+from finetune.errors import SettingError, UserError
 
 TEXT_BESIDE_CALLS = (
     "text beside calls trained, but left out of later prompts: this format cannot hold it there"
 )
+SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # which no chat format uses
 TAGS_AS_TEXT = "`<think>` tags trained as text: only `reasoning_content` gets Mistral's [THINK] tokens"
 
 
@@ -261,6 +262,15 @@ class MistralTokenizer:
 
     def token_id(self, text: str) -> int | None:
         return self._ids.get(text, self._ids.get(text.replace(" ", "▁")))
+
+    def allow_in_data(self, ids: Sequence[int]) -> None:
+        for piece in (self.text.id_to_piece(index) for index in ids if self.text.is_special(index)):
+            if SPARE_TOKEN.fullmatch(piece):
+                raise SettingError(
+                    "lora.train_tokens",
+                    f"names {piece}, which Mistral's tokenizer never makes from text. Remove it, or set "
+                    "`chat_template`, which selects the model's tokenizer.json",
+                )
 
     def save(self, folder: Path) -> None:
         folder = Path(folder)

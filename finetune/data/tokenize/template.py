@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date, datetime
 from functools import cached_property
 from pathlib import Path
@@ -78,15 +79,37 @@ class TemplateTokenizer:
 
         self.stop_ids = [vocabulary.added_ids[text] for text in self.stops]
         self.vocab_size = max(vocabulary.backend.get_vocab().values()) + 1
-        self.fingerprint = fingerprint(
+        vocabulary.set_data_tokens(self._unused_by_template(vocabulary.data_tokens))
+
+    @property
+    def fingerprint(self) -> str:
+        vocabulary, template = self.vocabulary, self.template
+        return fingerprint(
             [tokenizers.__version__, jinja2.__version__],
             vocabulary.backend.to_str(),
             [sorted(vocabulary.named_tokens.items()), sorted(vocabulary.controls), self.stops],
             vocabulary.begin_ids,
-            self.template.source,
+            template.source,
             template.now.isoformat() if "strftime_now" in template.source else "",
-            split_tool_chats,
+            self.split_tool_chats,
         )
+
+    def allow_in_data(self, ids: Sequence[int]) -> None:
+        vocabulary = self.vocabulary
+        texts = [text for text in sorted(vocabulary.controls) if vocabulary.added_ids.get(text) in ids]
+        vocabulary.set_data_tokens(vocabulary.data_tokens + self._unused_by_template(texts))
+
+    def _unused_by_template(self, texts: list[str]) -> list[str]:
+        """A template may put a token together, as in `'<|' + role + '|>'`, so it is tried out too."""
+        if not texts:
+            return []
+        from finetune.data.tokenize.probe_chats import probes
+
+        written = [self.template.source, self.decode(self.vocabulary.begin_ids), *self.stops]
+        for messages, tools in probes():
+            with suppress(RowError):
+                written.append(self.template.render(messages, tools, prompt=True))
+        return [text for text in texts if not any(text in each for each in written)]
 
     def _settle_end_token(self) -> str:
         """The token that ends a reply. The model's own replaces one that the vocabulary lacks."""

@@ -31,7 +31,10 @@ class Tokenizer(Protocol):
     stop_ids: list[int]  # the first one ends a trained reply
     vocab_size: int  # the largest id + 1
     notices: list[str]  # to tell the user once
-    fingerprint: str  # changes whenever the output could
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the output could."""
 
     def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
         """Trains each reply once, after exactly its serving prompt. Raises RowError."""
@@ -47,6 +50,9 @@ class Tokenizer(Protocol):
 
     def token_id(self, text: str) -> int | None:
         """The vocabulary entry that spells `text`, if there is one."""
+
+    def allow_in_data(self, ids: Sequence[int]) -> None:
+        """From now on their text is these tokens, but for those that the chat format uses."""
 
     def save(self, folder: Path) -> None:
         """Writes what `load_tokenizer` or a server needs to produce the trained tokens."""

@@ -1,7 +1,6 @@
 """A Hugging Face tokenizer.json with its config: text to ids, with users' control-token text kept as text."""
 
 import json
-import re
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +41,7 @@ class Vocabulary:
         named = {key: _content(value) for key, value in declared.items() if key.endswith("_token")}
         self.named_tokens = {key: text for key, text in named.items() if isinstance(text, str) and text}
         self._add_declared_tokens(folder)
+        self.data_tokens: list[str] = declared.get("data_tokens", [])  # special ones that text may hold
 
         stop_ids = self.generation_config.get("eos_token_id")
         if isinstance(stop_ids, int):
@@ -94,9 +94,10 @@ class Vocabulary:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("encode", "_unbreaking")}
 
-    @cached_property
-    def control_text(self) -> re.Pattern[str]:
-        return any_of([*self.controls, BREAKER])
+    def set_data_tokens(self, texts: list[str]) -> None:
+        self.data_tokens = texts
+        self.controls -= set(texts)
+        self.control_text = any_of([*self.controls, BREAKER])
 
     @cached_property
     def _unbreaking(self) -> tokenizers.Tokenizer:
@@ -131,7 +132,7 @@ class Vocabulary:
         if listed:
             config["additional_special_tokens"] = [_content(token) for token in listed]
         config |= self.named_tokens | {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": stops[0]}
-        config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0]}
+        config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0], "data_tokens": self.data_tokens}
         generation = self.generation_config | {"eos_token_id": [self.added_ids[text] for text in stops]}
         generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end token
         # Not `backend.save`, which reports a full disk as a bare Exception.

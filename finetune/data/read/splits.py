@@ -1,4 +1,4 @@
-"""Which files of a data set on the Hub form a split, by its card or else by their names."""
+"""Which files of a data set, on the Hub or in a folder, form a split, by its card or else by their names."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import yaml
 
 from finetune.errors import UserError
 
+CARD = "README.md"
 SHOWN_SPLITS = 20
 # The words that the Hub takes for a split, in a folder's or a file's name.
 _SPLIT_WORD = re.compile(
@@ -88,10 +89,11 @@ def _by_names(files: list[str]) -> Splits:
 
 
 def _spelling(members: list[str], files: list[str], prefix: str) -> str:
-    """A source that names these files and no others."""
+    """A source that names these files and no others. Only one on the Hub may be a glob."""
     start = os.path.commonprefix(members)
     end = os.path.commonprefix([member[len(start) :][::-1] for member in members])[::-1]
-    for glob in (start, f"{start.rstrip('0')}*", f"{start}**{end}"):
+    globs = [f"{start.rstrip('0')}*", f"{start}**{end}"] if "://" in prefix else [os.path.dirname(start)]
+    for glob in (start, *globs):
         if [file for file in files if matches(file, glob)] == members:
             return prefix + glob
     return ",".join(prefix + member for member in members)

@@ -1,0 +1,174 @@
+"""Which columns are trained, and how labels are spelt. Columns are known or asked for, never guessed."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+
+from finetune.data.accounts import Account
+from finetune.data.findings import printable
+from finetune.data.labels import (
+    MAX_LABEL_CHARS,
+    MAX_LABELS,
+    MOST,
+    are_few,
+    commonest_spellings,
+    could_be_label,
+    label_key,
+)
+from finetune.data.read.records import suffix_of
+from finetune.data.survey import Survey, Values
+from finetune.data_args import DataArgs
+from finetune.errors import UserError
+from finetune.field_names import Columns, fold, is_bookkeeping, meaning_of
+
+MOST_LISTED = 30
+TAG_WORDS = 3  # a cell with more is free text, even if it repeats
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where two characters are a word
+WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
+DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4})([ T][\d:.+Z-]+( [A-Z]+)?)?")
+MEDIA_FILE = re.compile(
+    r"(?i)(\S+\s){0,2}\S*\.(png|jpe?g|gif|webp|bmp|tiff?|heic|wav|mp3|flac|mp4)(\?\S*|\W*)"
+)
+NUMBERED_NAME = re.compile(r"(.*_|op)?[a-h]|\D+\d")  # such as `B` and `ending2`
+NAMED_FIELDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")  # files without a header
+FLAGS = """\
+Name the columns with --data.columns.prompt NAME --data.columns.completion NAME, or in `data.columns`.
+  Several columns: --data.columns.prompt '[NAME, NAME]', and likewise for the completion
+  A better and a worse answer: --preference.loss dpo --data.columns.chosen NAME --data.columns.rejected NAME
+  A conversation: --data.columns.messages NAME
+  Plain text: --data.columns.text NAME"""
+LABEL_FLAGS = """\
+If labels rate the answers, add --data.columns.label NAME: rows with false or 0 are then left out.
+If they do not, add --data.columns.label ''"""
+
+
+def evident_columns(survey: Survey, known: Columns) -> Columns:
+    """For rows of unknown names. Empty, unless two columns are left and the later one holds labels."""
+    left = [name for name in survey.columns if not _is_set_aside(name, survey, known)]
+    if not survey.doubt or len(left) != 2:
+        return {}
+    prompt, answer = left
+    names_agree = meaning_of(prompt, known) in (None, "text", "prompt", "input")
+    names_agree &= meaning_of(answer, known) in (None, "label", "completion")
+    labels = survey.columns[answer]
+    has_header = answer not in labels
+    if names_agree and has_header and _distinct(labels) > 1 and _holds_labels(labels, survey):
+        return {"prompt": prompt, "completion": answer}
+    return {}
+
+
+def require_clear_columns(account: Account, data: DataArgs) -> None:
+    spec, survey = account.spec, account.source.cached.survey
+    if spec.is_eval and data.data and not data.instruct_data and account.source.rows["is_text"].any():
+        return  # plain text, as in training
+    if any(finding.kind == "fatal" for finding in account.findings):
+        return  # the file's fault is told first, as it hides rows
+    known = data.known_columns
+    meanings = {meaning_of(name, known) for name in survey.columns}
+    labels = [] if "label" in known else _unclear_labels(survey, known, spec.has_pairs)
+    prompts = {fold(theirs) for ours, theirs in known.items() if ours.startswith("prompt")}
+    is_named = not prompts.isdisjoint(map(fold, survey.columns))
+    unused = [name for name in survey.columns if _is_unused_content(name, survey, known)]
+    media = [name for name, values in survey.columns.items() if survey.used[name] and _is_media(values)]
+    if media:
+        doubt = f"`{media[0]}` holds the names of image or other media files, and only text can be trained."
+    elif survey.doubt:
+        doubt = survey.doubt
+    elif unused and not is_named:
+        doubt = f"`{unused[0]}` would be left out."
+    elif labels and not meanings.isdisjoint(("completion", "messages", "chosen")):
+        doubt = f"`{labels[0]}` may or may not rate the answers."
+    else:
+        return
+
+    lines = [f"{spec.name} does not make clear which columns to train on. {doubt} The columns:"]
+    for name, values in list(survey.columns.items())[:MOST_LISTED]:
+        lines.append(f"  {name:24}  {json.dumps(next(iter(values))[:60], ensure_ascii=False)}")
+    if not any(meanings) and suffix_of(spec.files[0]) not in NAMED_FIELDS:
+        lines.append("The first row is taken for the header. If it is a row of data, add a header above it.")
+    lines += [FLAGS, LABEL_FLAGS] if labels else [FLAGS]
+    raise UserError(printable("\n".join(lines)))
+
+
+def spellings_for(accounts: list[Account]) -> list[str]:
+    """The training data's commonest spelling of each label that has several, in any source."""
+    labels: Values = Counter()
+    written: list[str] = []
+    for spec, source, _ in accounts:
+        for values in source.cached.survey.answers.values():
+            written += values
+            if not spec.is_eval and _share(values, could_be_label) >= MOST and are_few(values):
+                labels += values
+    commonest = commonest_spellings(labels)
+    spellings = {text: commonest.get(label_key(text), text) for text in written}
+    return sorted({spelling for text, spelling in spellings.items() if spelling != text})
+
+
+def _share(values: Values, has_trait: Callable[[str], object]) -> float:
+    return sum(count for text, count in values.items() if has_trait(text.strip())) / values.total()
+
+
+def _distinct(values: Values) -> int:
+    return len(set(map(label_key, values)))
+
+
+def _is_media(values: Values) -> bool:
+    return _share(values, MEDIA_FILE.fullmatch) > 0.5
+
+
+def _is_nested(values: Values) -> bool:
+    return any(text.startswith(("[", "{")) for text in values)
+
+
+def _holds_labels(values: Values, survey: Survey) -> bool:
+    """Against the most varied column, and not the number of rows, as a file may hold each row many times."""
+    counts = [_distinct(each) for name, each in survey.columns.items() if not is_bookkeeping(name)]
+    repeats = _distinct(values) <= min(MAX_LABELS, max(counts, default=0) / 2)
+    return repeats and _share(values, could_be_label) >= MOST and not _is_nested(values)
+
+
+def _is_id_or_date(name: str, survey: Survey) -> bool:
+    return is_bookkeeping(name) or _share(survey.columns[name], DATE.fullmatch) > 0.5
+
+
+def _is_content(values: Values, survey: Survey) -> bool:
+    words = max(len(WORD.findall(text[:MAX_LABEL_CHARS])) for text in values)
+    is_free_text = words > TAG_WORDS or (words > 1 and not _holds_labels(values, survey))
+    return is_free_text or _is_nested(values) or _is_media(values)
+
+
+def _is_set_aside(name: str, survey: Survey, known: Columns) -> bool:
+    """An id, a date, a constant or a system prompt is neither the prompt nor the answer."""
+    values = survey.columns[name]
+    if meaning_of(name, known):
+        return meaning_of(name, known) == "system"
+    return _is_id_or_date(name, survey) or (len(values) == 1 and not _is_content(values, survey))
+
+
+def _is_unused_content(name: str, survey: Survey, known: Columns) -> bool:
+    """A known name, such as that of a second answer, is only left unused where the settings say so."""
+    is_unknown = meaning_of(name, {}) is None or (meaning_of(name, known) == "text" and "text" not in known)
+    if not is_unknown or survey.unused[name] <= 0 or _is_id_or_date(name, survey):
+        return False
+    return _is_content(survey.columns[name], survey) or _is_a_choice(fold(name), survey.answers.get(""))
+
+
+def _is_a_choice(name: str, answers: Values | None) -> bool:
+    if not answers:
+        return False
+    is_numbered = NUMBERED_NAME.fullmatch(name) and _share(answers, lambda text: len(text.strip("().")) == 1)
+    return bool(is_numbered) or name in map(fold, answers) or name.startswith(("choice", "option"))
+
+
+def _unclear_labels(survey: Survey, known: Columns, has_pairs: bool) -> list[str]:
+    """The columns that may say which answer is good, or may say anything else."""
+    columns = survey.columns
+    labels = [name for name in columns if meaning_of(name, known) == "label"]
+    if has_pairs:
+        winners = [name for name in columns if fold(name) == "winner"]
+        return [name for name in labels + winners if len(columns[name]) > 1]
+    is_kto = {"prompt", "completion"} <= set(map(fold, columns))
+    is_kto |= any(meaning_of(name, known) == "messages" for name in columns)
+    flags = [name for name in labels if _share(columns[name], re.compile("(?i)true|false").fullmatch) > 0.5]
+    return [name for name in labels if fold(name) == "label" and not (is_kto and name in flags)]
