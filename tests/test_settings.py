@@ -174,4 +174,4 @@ def test_schedules_are_valid_at_any_length(schedule):
 )
 def test_auto_precision(monkeypatch, device, bf16, wanted):
     monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: bf16)
-    assert resolve_dtype("auto", torch.device(device)) == getattr(torch, wanted)
+    assert resolve_dtype("auto", torch.device(device), fits_float16=True) == getattr(torch, wanted)

@@ -60,7 +60,7 @@ def fit(
         import_train()._train(args, stack)
     gc.collect()  # the trained model makes room for the one that answers
     saved = open_saved(str(folder))
-    has_moved = Path(model).expanduser().is_dir() and not (saved.whole or Path(saved.base_name).is_dir())
+    has_moved = Path(model).expanduser().is_dir() and saved.adapter and not Path(saved.base_name).is_dir()
     return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
 
 

@@ -52,7 +52,7 @@ class Rehearsal:
         earlier = self.earlier
         if earlier:
             found = earlier.own or earlier.other
-            if found or earlier.unsaved:
+            if found or earlier.unsaved or self.args.resume.path:
                 earlier.vet_inputs(fingerprints())
             trained = {name: param for name, param in empty_model().named_parameters() if param.requires_grad}
             if found and found.is_on_disk:

@@ -152,7 +152,7 @@ class GgufExport:
             logger.warning("Ollama writes Gemma 4's prompts itself. --verify shows if they are as trained.")
         elif self.tools:
             logger.info("In Ollama, tools need version 0.30 or later.")
-        template = self.saved.settings.data.prompt_template
+        template = self.saved.settings.data.wording.template
         if template:
             logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
 

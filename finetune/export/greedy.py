@@ -4,11 +4,11 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+from finetune.data.labels import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.export.examples import ROWS_READ
 from finetune.inference.exam import are_json, are_short
 from finetune.inference.held_out import replies_of
-from finetune.inference.labels import are_few
 from finetune.inference.own_rows import OwnRows
 from finetune.inference.saved import SavedModel
 from finetune.inference.tool_calls import without_thoughts

@@ -3,10 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from finetune.data.labels import are_few, commonest_spellings, label_key
+from finetune.data.labels import commonest_spellings, label_key
 from finetune.monitoring.shares import share
-
-__all__ = ["Labels", "are_few"]
 
 
 class Labels:
