@@ -23,7 +23,7 @@ PACKS = 24
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        data = DataArgs(instruct_data=str(write_chats(Path(folder, "chats.jsonl"))), too_long="drop")
+        data = DataArgs(instruct_data=str(write_chats(Path(folder, "chats.jsonl"))))
         args = TrainArgs(data, SMOLLM2, cache_dir=folder, seq_len=512)
         task = LanguageTask(args, open_inputs(args), Parallel())
         (source,), ratios, tokens = task.inputs.datasets.train, [], {True: 0, False: 0}
