@@ -128,7 +128,7 @@ class Engine:
                 paths, reference, trial, self.args.compile is True, self.parallel.splits_a_pass
             )
         if self.replayer:
-            self.replayer.recordings.clear()  # they were made without dropout
+            self.replayer.retire_recordings()  # they were made without dropout
 
     def trial(self, batches: list[Batch], has_eval: bool, summed_loss: SummedLoss) -> list[Result]:
         results = []

@@ -111,6 +111,7 @@ class Replayer:
         self.factor = torch.ones((), device=passes.device)
         self.row_multiple = round_up(passes.full_tokens / ROW_COUNTS, ROW_MULTIPLE)
         self.recordings: dict[Size, Recording] = {}
+        self.retired: list[Recording] = []
         self.attempts = 0
         self.problem = ""  # once a recording has failed. The results so far are right all the same
         self.recorder = Recorder()
@@ -119,6 +120,11 @@ class Replayer:
         tokens = passes.padded_length(passes.full_tokens)
         largest = passes.to_device(passes.padded(made_up_batch(tokens, tokens), self.row_multiple))
         self.recorder.run(partial(self._pass, largest, trains=True))
+
+    def retire_recordings(self) -> None:
+        """They are never replayed again, but kept: PyTorch may refuse a pool whose last graph was freed."""
+        self.retired += self.recordings.values()
+        self.recordings = {}
 
     def score(self, batch: Batch) -> Tensor:
         """The batch's summed loss, with no gradient."""
