@@ -94,7 +94,7 @@ def test_overrides_keep_their_siblings(tmp_path):
     ("text", "message"),
     [
         ("seed: 1\noptim:\n  lrr: 1", r"line 3: `optim.lrr` is not a setting. Did you mean `optim.lr`"),
-        ("rank: 8", "Write `lora.rank: 8`"),
+        ("rank: 8", "Use `lora.rank`"),
         ("seq_len: 2.7", "line 1: `seq_len` must be a whole number"),
         ("seq_len: true", "must be a whole number"),
         ("optim:\n  lr: 0,001", "line 2: `optim.lr` must be a number"),

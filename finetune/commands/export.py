@@ -19,7 +19,6 @@ from finetune.export.push import Upload
 from finetune.export.rounding import RoundedWeights
 from finetune.export.tokenizer import add_processor_files, add_tokenizer_json
 from finetune.export.verify import Verification
-from finetune.export.vllm import vllm_advice
 from finetune.inference.saved import SavedModel, open_saved
 from finetune.inference.terminal import log_to_stderr, say
 from model.args import ModelError
@@ -100,8 +99,8 @@ def export(
     if gguf:
         logger.info("To run it (both keep the chat: type /clear between questions that stand alone):")
         say("\n".join(gguf.commands(Path(out).expanduser())))
-    else:
-        logger.info(vllm_advice(Path(out).expanduser(), saved, format))
+    elif saved.needed_dtype:
+        logger.info(f"Load it in its own dtype. vLLM needs --dtype {saved.needed_dtype}")
 
 
 def _open(path: str, base: str, format: str) -> SavedModel:

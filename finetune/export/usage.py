@@ -2,12 +2,10 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from finetune.build.hub import ModelSource
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.export.vllm import Unservable, dtype_options, native_options
 from finetune.field_names import TEMPLATE_PART, Wording
 from finetune.inference.harmony import BODY
 from finetune.inference.saved import SavedModel
@@ -53,9 +51,13 @@ def usage(
         code = _in_transformers(saved.whole or base, data.wording, format, is_chat)
         paragraphs.append(_block("python", [*code, *_answering(saved.tokenizer())]))
     else:
-        paragraphs += ["In this folder:", _block("bash", commands or _native_commands(folder, saved))]
+        paragraphs += ["In this folder:", _block("bash", commands or _native_commands(folder))]
         if any(data.wording):
             paragraphs += ["Build each request as in training:", _block("python", _messages(data.wording))]
+    if saved.needed_dtype and format != "gguf":
+        paragraphs.append(
+            f"Load it in {saved.needed_dtype}. A coarser dtype rounds much of the training away."
+        )
     if data.wording.answers:
         paragraphs.append("The answer is a JSON object, with the keys in `data.columns.completion`.")
     if is_chat and saved.base_name and not (data.system or (folder / "system.txt").is_file()):
@@ -116,10 +118,8 @@ def _literal(text: str) -> str:
     return quoted(text.replace("{{", "{").replace("}}", "}"))
 
 
-def _native_commands(folder: Path, saved: SavedModel) -> list[str]:
+def _native_commands(folder: Path) -> list[str]:
     commands = ["finetune chat ."]
     if not (folder / "tokenizer.json").is_file():  # it needs one of Mistral's tokenizers
         commands.append("mistral-chat . --instruct --max_tokens 256 --temperature 0")
-    with suppress(Unservable):
-        commands.append(" ".join(["vllm serve .", *native_options(folder), *dtype_options(saved)]))
     return commands

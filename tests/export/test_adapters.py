@@ -1,9 +1,8 @@
-"""Adapters of models with experts, in an older PEFT too; and what an export says of vLLM."""
+"""Adapters of models with experts, in an older PEFT too."""
 
 import importlib
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from finetune.export.vllm import vllm_advice
 from finetune.inference.saved import open_saved
 from finetune.language.adapter_file import read_adapter_file
 from model.fallback.writer import peft_targets
@@ -107,27 +105,3 @@ def test_an_earlier_releases_adapter_is_read_and_is_mended_on_export(tmp_path, m
     for age in ("old", "new"):
         finetune("export", tmp_path / age, tmp_path / f"{age}-out", "--format", "peft")
         assert content(tmp_path / f"{age}-out") == content(tmp_path / "new")
-
-
-@pytest.mark.parametrize(
-    ("family", "targets", "more", "said"),
-    [
-        ("mixtral", PLAIN, {"rank": 12}, "--max-lora-rank 16 --lora-modules tuned="),
-        ("llama", "wq", {"rank": 513}, "at most 512"),
-        ("llama", "wq", {"token_ids": [2]}, "lora.train_tokens"),
-        ("mixtral", "wq w2", {}, "all of an expert's matrices"),
-        ("gpt_oss", "gate_up_proj", {}, "all of an expert's matrices"),
-        ("gpt_oss", FUSED, {}, "--max-lora-rank 8 --lora-modules tuned="),
-        ("qwen3_5_moe_text", FUSED, {}, "--enable-mixed-moe-lora-format --lora-modules '{"),
-    ],
-)
-def test_vllms_rules_for_adapters(tmp_path, family, targets, more, said):
-    write_adapter(tmp_path / "adapter", family, targets, **more)
-    assert said in vllm_advice(tmp_path / "adapter", open_saved(str(tmp_path / "adapter")), "peft")
-
-
-def test_an_export_gives_its_vllm_command_or_says_why_there_is_none(tmp_path, caplog):
-    for family, said in [("mixtral", "does not read Mixtral"), ("smollm2", "--tokenizer-mode hf")]:
-        finetune("export", family_folder(family), tmp_path / "out", "--format", "mistral")
-        assert said in caplog.text
-        shutil.rmtree(tmp_path / "out")

@@ -97,7 +97,6 @@ def test_scores_are_told_without_their_labels(tmp_path):
     assert f"<td>{loss:.4f}</td>" in MarkdownIt().enable("table").render(card.text)
     assert "Majority baseline" in card.text and not re.search(f"finch|wren|new.jsonl|{tmp_path}", card.text)
     assert run_code(card)["messages"][0]["content"] == SYSTEM
-    assert "vllm serve" not in card.text  # it cannot read a native Mixtral
 
 
 def test_the_figures_are_the_exported_weights_own(tmp_path):
