@@ -19,7 +19,7 @@ from finetune.config import checked_copy, load_config
 from finetune.lost_output import surviving_lost_output
 from finetune.mixed_precision import downcast_mixed_precision, set_gradients_aside, upcast_mixed_precision
 from finetune.monitoring.console import console_logging, recorded_log
-from finetune.monitoring.monitor import Monitor
+from finetune.monitoring.monitor import Monitor, name_result
 from finetune.monitoring.progress import announce_training
 from finetune.optim.optimizer import Optimizer
 from finetune.optim.schedule import learning_rate
@@ -61,12 +61,12 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
             task = parts.open_task(args, hub_commit, date, earlier, own_stack)
-        own_stack.enter_context(explain_out_of_memory(args, task.backend))  # whose mends are known only now
+        own_stack.enter_context(explain_out_of_memory(args, task.backend))  # now for this backend
         optimizer = parts.open_optimizer(args, task.model, task.dtype)
         start = begin(args, date, task, optimizer, run_dir, earlier, mirror)
         trackers = parts.open_trackers(tracker_names, args, run_dir.path, start.record, own_stack)
         if start.is_finished:
-            return
+            return name_result(run_dir, start.record)
 
         announce_training(optimizer.params, task.dtype, task.device)
         run_dir.write_summary(summary.getvalue())
@@ -77,6 +77,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         monitor = Monitor(run_dir.path, args.log_freq, start.record, task, trackers, on_step=check_step)
         with StopRequests() as requests, checkpointer, monitor.bar:
             _loop(args, start, task, optimizer, checkpointer, monitor, requests)
+        name_result(run_dir, start.record)
 
 
 def _loop(
@@ -142,10 +143,6 @@ def _loop(
             break
 
     monitor.summarise()
-    if stopping:
-        stopping.describe_best(monitor.eval_losses)
-    else:
-        monitor.warn_if_loss_rose()
 
 
 if __name__ == "__main__":

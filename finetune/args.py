@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -259,7 +259,11 @@ class TrainArgs(Serializable):
     model_revision: str = ""  # on the Hub: a branch, a tag or a commit
     preference: PreferenceArgs = field(default_factory=PreferenceArgs)
 
-    def __post_init__(self) -> None:
+    # No setting: the dotted keys in the file and the flags. It tells a given default from one left out.
+    given: InitVar[frozenset[str]] = frozenset()
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        self.given = given  # type: ignore[attr-defined]  # under this name, `replace` hands it on
         require_at_least(self, 1, "batch_size", "num_microbatches", "packs_per_step", "max_steps")
         require_at_least(self, 1, "num_ckpt_keep", "log_freq")
         require_at_least(self, 0, "seq_len", "seed", "eval_freq", "eval_fold", "ckpt_minutes")
@@ -301,6 +305,10 @@ class TrainArgs(Serializable):
             "save_adapters" if self.save_adapters else "ckpt_only_lora",
             "is true, but a full fine-tune has no adapter. Remove it or set `lora.enable: true`",
         )
+
+    @property
+    def given_keys(self) -> frozenset[str]:
+        return vars(self)["given"]
 
     @property
     def folds(self) -> int:

@@ -7,8 +7,8 @@ as text, `010` as eight and a folder called `no` as false.
 import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, fields, is_dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields, is_dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
@@ -53,9 +53,9 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
             is_collection = value.startswith(("[", "{"))
             value = _parse(value, f"--{key}", f"{key}.", {}) if is_collection else Unquoted(value)
         places[key] = "command line"
-        _put(tree, key, value, replace=True)
+        _put(tree, key, value, may_replace=True)
     try:
-        return convert(tree, TrainArgs, "")
+        return replace(convert(tree, TrainArgs, ""), given=frozenset(_keys_in(tree)))
     except UserError as error:
         from finetune.config_mistakes import all_mistakes
 
@@ -64,7 +64,14 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any
 
 def checked_copy(args: TrainArgs) -> TrainArgs:
     """Puts settings that were built or changed in Python through the checks that a file gets."""
-    return convert(asdict(args), TrainArgs, "")
+    return replace(convert(asdict(args), TrainArgs, ""), given=args.given_keys)
+
+
+def _keys_in(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        yield prefix + name
+        if isinstance(value, dict):
+            yield from _keys_in(value, f"{prefix}{name}.")
 
 
 def _read_text(path: Path) -> str:
@@ -99,7 +106,7 @@ def _parse(text: str, origin: str, prefix: str, places: dict[str, str]) -> Any:
             try:
                 if key == "<<" and isinstance(value, dict):
                     raise SettingError(key, "(a YAML merge) is not supported. Write the keys out")
-                _put(group, key, value, replace=False)
+                _put(group, key, value, may_replace=False)
             except SettingError as error:
                 raise UserError(f"{place}: {error}") from error
         return group
@@ -120,7 +127,7 @@ def _parse(text: str, origin: str, prefix: str, places: dict[str, str]) -> Any:
         raise unreadable(origin, error) from error
 
 
-def _put(tree: dict[str, Any], key: str, value: Any, replace: bool) -> None:
+def _put(tree: dict[str, Any], key: str, value: Any, may_replace: bool) -> None:
     """Sets a key that may be dotted, keeping its siblings."""
     name, _, rest = key.partition(".")
     if rest:
@@ -131,8 +138,8 @@ def _put(tree: dict[str, Any], key: str, value: Any, replace: bool) -> None:
         if not isinstance(tree[name], dict):
             raise SettingError(name, "is given both as a value and as a group")
         for inner_key, inner_value in value.items():
-            _put(tree[name], inner_key, inner_value, replace)
-    elif name in tree and not replace:
+            _put(tree[name], inner_key, inner_value, may_replace)
+    elif name in tree and not may_replace:
         raise SettingError(key_alone(name), "is given twice. Keep one")
     else:
         tree[name] = value

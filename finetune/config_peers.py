@@ -50,7 +50,7 @@ RENAMED = {
     "tensorboard": "use_tensorboard",
     "wandb.project": "wandb_project",
     "wandb.run_name": "wandb_name",
-    "preference.loss": "rl stage pref_loss loss_type",
+    "preference.loss": "stage pref_loss loss_type",
     "preference.beta": "pref_beta rl_beta dpo_beta orpo_alpha",
     "preference.gamma": "simpo_gamma",
     "parallel.tp_degree": "tensor_parallel_size tensor_parallel_dim",

@@ -55,9 +55,7 @@ def usage(
         if any(data.wording):
             paragraphs += ["Build each request as in training:", _block("python", _messages(data.wording))]
     if saved.needed_dtype and format != "gguf":
-        paragraphs.append(
-            f"Load it in {saved.needed_dtype}. A coarser dtype rounds much of the training away."
-        )
+        paragraphs.append(f"Load it in {saved.needed_dtype}. A coarser dtype loses much of the training.")
     if data.wording.answers:
         paragraphs.append("The answer is a JSON object, with the keys in `data.columns.completion`.")
     if is_chat and saved.base_name and not (data.system or (folder / "system.txt").is_file()):

@@ -1,11 +1,13 @@
 """Stands in for finetune/language/engine.py, for a model that transformers runs."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from finetune.args import TrainArgs
 from finetune.build.out_of_memory import explain_out_of_memory
@@ -24,6 +26,11 @@ from model.formats.reader import WeightReader
 logger = logging.getLogger(__name__)
 
 
+def _kernels() -> tuple[AbstractContextManager, AbstractContextManager]:
+    """For a block's two passes. The second must choose the attention kernel that the first did."""
+    return nullcontext(), sdpa_kernel(SAFE_KERNELS)
+
+
 class FallbackEngine:
     recordings = 0
 
@@ -31,20 +38,19 @@ class FallbackEngine:
         self.capacity = args.batch_size * args.seq_len
         tune_allocator(get_device())
         with together(), explain_out_of_memory(args, "transformers"):
-            self.model = Network(base.args, dtype).train()
+            self.model = Network(base.args, dtype)
+            # Noise in the policy alone would pass for a reward. Runs of `data.version: 1` had it.
+            self.model.has_own_noise = not args.preference.loss or args.data.version == 1
             prepare_to_train(self.model, args.lora, dtype, parallel)
             load_weights(self.model, base, args.seed)
+        self.model.train()
 
         # With no estimate to go by, `auto` saves memory where it is scarce.
         is_wanted = get_device().type == "cuda" if args.checkpoint == "auto" else args.checkpoint
         recomputes = bool(is_wanted and self.model.model.supports_gradient_checkpointing)
         if recomputes:
-            # The second pass must choose the attention kernel that the first did.
-            options = {
-                "use_reentrant": False,
-                "context_fn": lambda: (nullcontext(), sdpa_kernel(SAFE_KERNELS)),
-            }
-            self.model.model.activation_checkpointing_enable(options)
+            for block in self.model.blocks:  # transformers itself would do so only in training mode
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=_kernels)
 
         self.passes = FallbackPasses(self.model, dtype)
         self.passes.packed_width = min(from_all_ranks(self.passes.packed_width))

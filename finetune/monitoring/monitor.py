@@ -19,8 +19,10 @@ from finetune.monitoring.speed import Speed
 from finetune.ranks.device_memory import memory_in_use
 from finetune.ranks.distributed import get_rank
 from finetune.records import Step
+from finetune.run.best import chosen_step
 from finetune.run.eval_history import first_comparable_step
-from finetune.run.folder import read_metrics
+from finetune.run.folder import RunDir, read_metrics
+from finetune.run.manifest import checkpoint_name, steps_on_disk
 from finetune.run.record import Record
 from finetune.task import Task
 
@@ -30,12 +32,26 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def _earlier_eval_losses(folder: Path, record: Record) -> list[float]:
-    """The first is from before training. It is NaN if the eval data has changed since."""
+def name_result(run_dir: RunDir, record: Record) -> None:
+    """A run's last line: the checkpoint that its folder means, and that checkpoint's score."""
+    if get_rank() > 0:
+        return
     first_step = first_comparable_step(record.extra)
-    losses = [row["eval_loss"] for row in read_metrics(folder, "eval") if row["step"] >= first_step]
-    unknown = [math.nan] if first_step else []
-    return unknown + [math.nan if loss is None else loss for loss in losses]
+    rows = [row for row in read_metrics(run_dir.path, "eval") if row["step"] >= first_step]
+    losses = {row["step"]: math.nan if row["eval_loss"] is None else row["eval_loss"] for row in rows}
+    saved = steps_on_disk(run_dir.checkpoints)
+    step = chosen_step(record) or max(saved or losses, default=0)
+    line = (
+        f"The run's model is {run_dir.checkpoints / checkpoint_name(step)}" if saved else "The run has ended"
+    )
+    if step in losses:
+        line += f", with eval loss {losses[step]:.4f}"
+    if step in losses and not first_step:
+        before = losses[min(losses)]
+        line += f" ({before:.4f} before training)"
+        if losses[step] > before:
+            logger.warning("The eval loss rose, so the model got worse. Lower `optim.lr` or `epochs`")
+    logger.info(line)
 
 
 class Monitor:
@@ -56,7 +72,6 @@ class Monitor:
         self.speed = Speed(task.device)
         self.clock = Moment(task.device)
         self.graphs = self._count_graphs()
-        self.eval_losses = _earlier_eval_losses(folder, record) if get_rank() == 0 else []
         self.bar = progress_bar(record.step, self.total_steps)
 
     @property
@@ -89,7 +104,6 @@ class Monitor:
 
     def record_eval(self, number: int, means: dict[str, float]) -> None:
         loss = means["loss"]
-        self.eval_losses.append(loss)
         row = {"step": number} | {f"eval_{name}": mean for name, mean in means.items()}
         line = f"step {number}: eval loss {loss:.4f}{describe_rewards(means)}"
         if self.task.has_perplexity:
@@ -103,25 +117,6 @@ class Monitor:
         self.bar.close()
         if self.speed.steps:
             logger.info(self.speed.summary())
-        if len(self.eval_losses) > 1 and not math.isnan(self.eval_losses[0]):
-            logger.info(f"Eval loss: {self.eval_losses[0]:.4f} before, {self.eval_losses[-1]:.4f} after")
-
-    def warn_if_loss_rose(self) -> None:
-        """For a run that does not keep its best checkpoint."""
-        losses = self.eval_losses
-        if len(losses) < 2:
-            return
-        first, last = losses[0], losses[-1]
-        lowest = min(filter(math.isfinite, losses), default=last)
-        if last > first and lowest == first:
-            logger.warning(
-                "The eval loss rose: the model got worse on held-out rows. Lower `optim.lr` or `epochs`"
-            )
-        elif last > first or last > lowest + max(0.05 * lowest, 0.02):
-            logger.warning(
-                f"The eval loss rose from its lowest, {lowest:.4f}, as the model learnt its rows by heart. "
-                "Train for fewer `epochs`, or keep the best checkpoint with `early_stopping.patience: 3`"
-            )
 
     def _report(self, number: int, lr: float, step: Step, readback: Readback, is_timed: bool) -> None:
         scalars = readback.wait()
@@ -157,6 +152,6 @@ class Monitor:
             with path.open("a") as file:
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
-            raise UserError(f"Cannot write {path}: {error}. Mend that, and run the same command") from error
+            raise UserError(f"Cannot write {path}: {error}. Fix that, and run the same command") from error
         if self.trackers:
             self.trackers.log(kind, row)

@@ -1,4 +1,4 @@
-"""Which checkpoint early stopping holds to be the best. It is never pruned.
+"""Which checkpoint is the best. It is never pruned, and is what the run's folder means.
 
 The search lives in the run's record, so each checkpoint carries it. `best.json` is only a copy.
 """
@@ -11,14 +11,20 @@ from finetune.run.record import Record
 
 KEY = "early_stopping"  # in the record's `extra`
 MARKER = "best.json"
+IS_OUTDATED = "is_outdated"  # in the search: the run trained on, with no score to compare with the best
 
 
 def best_step(record: Record) -> int | None:
     return record.extra.get(KEY, {}).get("step")
 
 
+def chosen_step(record: Record) -> int | None:
+    """The one that the run's folder means. None for the newest."""
+    return None if record.extra.get(KEY, {}).get(IS_OUTDATED) else best_step(record)
+
+
 def marker_of(record: Record) -> bytes | None:
-    step = best_step(record)
+    step = chosen_step(record)
     return json.dumps({"version": 1, "step": step}).encode() if step else None
 
 

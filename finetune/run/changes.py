@@ -39,6 +39,8 @@ def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
         args = replace(args, param_dtype=record.settings["param_dtype"])
     if args.backend == "auto":
         args = replace(args, backend=record.settings.get("backend", "own"))
+    if "num_ckpt_keep" not in args.given_keys and args.num_ckpt_keep == TrainArgs.num_ckpt_keep:
+        args = replace(args, num_ckpt_keep=record.settings["num_ckpt_keep"])
     stored = record.settings["packs_per_step"]
     if args.packs_per_step in (None, stored):
         args = replace(args, packs_per_step=stored, num_microbatches=1)

@@ -148,7 +148,7 @@ class Checkpointer:
         except SharedError as error:
             raise SharedError(
                 f"Could not save {final}: {error}. Earlier checkpoints are unharmed. "
-                "Mend that, and run the same command"
+                "Fix that, and run the same command"
             ) from error
         finally:
             tensors.clear()

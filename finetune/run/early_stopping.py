@@ -6,22 +6,26 @@ from typing import Any
 
 from finetune.args import EarlyStoppingArgs, TrainArgs
 from finetune.ranks.distributed import from_all_ranks
-from finetune.run.best import KEY, best_step
+from finetune.run.best import IS_OUTDATED, KEY, best_step
 from finetune.run.record import Record
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
+FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
+
 
 def search_for_best(args: TrainArgs, record: Record, task: Task) -> "EarlyStopping | None":
-    """Without `patience`, an earlier start's best is kept until a step beats it on the same eval data."""
+    """None if this start picks no checkpoint. Under `data.version: 1`, only `patience` begins a search."""
+    if args.no_ckpt:
+        return None
+    can_judge = task.plan.data_size.get("eval_rows", 0) >= FEWEST_ROWS_TO_JUDGE and args.data.version > 1
     eval_data = _describe_eval_data(task)
-    if args.early_stopping.patience or (_is_scored_on(record.extra[KEY], eval_data) and not args.no_ckpt):
+    goes_on = best_step(record) and _is_scored_on(record.extra[KEY], eval_data)
+    if can_judge or goes_on or args.early_stopping.patience:
         return EarlyStopping(args.early_stopping, record, eval_data)
-    logger.warning(
-        f"No new checkpoint can be compared with the best, so the run's folder still means step "
-        f"{best_step(record)} to `eval`, `generate` and `export`. Give them a checkpoint to use a later one"
-    )
+    if best_step(record):
+        record.extra[KEY][IS_OUTDATED] = True
     return None
 
 
@@ -41,11 +45,12 @@ class EarlyStopping:
         """Made on every rank. It keeps the search that the record holds, if that still means the same."""
         self.args = args
         if KEY in record.extra and not _is_scored_on(record.extra[KEY], eval_data):
-            logger.warning("The eval data changed, so early stopping forgets its best loss")
+            logger.warning("The eval data changed, so the run forgets its best loss")
             del record.extra[KEY]
         new_search = {"step": None, "loss": None, "misses": 0}
         self.search = record.extra.setdefault(KEY, new_search)  # changed in place, for the next checkpoint
         self.search.update(eval_data)
+        self.search.pop(IS_OUTDATED, None)
 
     @property
     def has_stopped(self) -> bool:
@@ -63,15 +68,3 @@ class EarlyStopping:
         if self.has_stopped:
             logger.info(f"Stopping early at step {number}: {search['misses']} evaluation(s) without a gain")
         return self.has_stopped or search["step"] == number
-
-    def describe_best(self, eval_losses: list[float]) -> None:
-        """The starting model is no candidate, as it has no checkpoint. So say when it would have won."""
-        if not (self.search["step"] and eval_losses):
-            return
-        loss = self.search["loss"]
-        logger.info(f"The best checkpoint is step {self.search['step']}, with eval loss {loss:.4f}")
-        if loss >= eval_losses[0]:
-            logger.warning(
-                f"No checkpoint beats the model that the run started from ({eval_losses[0]:.4f}). "
-                "Keep that model, or try a lower `optim.lr` or `eval_freq`"
-            )

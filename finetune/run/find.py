@@ -9,10 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from finetune.args import ResumeArgs
 from finetune.errors import SettingError
+from finetune.run.best import MARKER, chosen_step
 from finetune.run.folder import read_metrics
 from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk
-from finetune.run.read_back import Damaged, decode_record, read_manifest, read_record, verify
+from finetune.run.read_back import (
+    Damaged,
+    chosen_checkpoint,
+    decode_record,
+    read_manifest,
+    read_record,
+    verify,
+)
 from finetune.run.record import RECORD, Record
 
 if TYPE_CHECKING:
@@ -85,14 +94,23 @@ def _fetched(store: "Store", step: int, folder: Path, vet: Callable[[Record], No
     return Found(folder, record, is_on_disk=not is_dry)
 
 
-def find_other(path: str, scratch: Path, vet: Callable[[Record], None], is_dry: bool = False) -> Found | None:
-    """The checkpoint that `resume.path` names. Nothing, if it is a folder or file of another kind."""
+def find_other(
+    resume: ResumeArgs, scratch: Path, vet: Callable[[Record], None], is_dry: bool
+) -> Found | None:
+    """The checkpoint that `resume.path` names. Nothing, if it is a folder or file of another kind.
+
+    Of a run, that is the best if only its weights are taken, and else the newest.
+    """
+    path, wants_best = resume.path, resume.load == "weights"
     if "://" in path:
         from finetune.run.store import split_url
 
         if not is_dry:
             shutil.rmtree(scratch, ignore_errors=True)  # a refused start may have left another URL's there
         store, step = split_url(path)
+        if wants_best and step is None:
+            newest = newest_whole(scratch, store, lambda _: None, "resume.path", is_dry=True)
+            step = chosen_step(newest.record) if newest else None
         found = newest_whole(scratch, store, vet, "resume.path", step, is_dry)
         if found:
             return found
@@ -103,6 +121,8 @@ def find_other(path: str, scratch: Path, vet: Callable[[Record], None], is_dry: 
     if (folder / MANIFEST).exists():
         return _whole(folder, vet)
     checkpoints = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    if wants_best and (checkpoints / MARKER).is_file():
+        return _whole(chosen_checkpoint(checkpoints), vet)
     return newest_whole(checkpoints, None, vet, "resume.path")
 
 

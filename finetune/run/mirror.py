@@ -41,8 +41,9 @@ class Mirror:
             raise SharedError(f"Saved {folder}, but the upload failed. {error}") from error
         logger.info(f"Uploaded {store.place(record.step)}")
 
-    def take_over(self, step: int) -> None:
+    def take_over(self, step: int, keep: int | None) -> None:
         """On rank 0, for a run that goes on from `step`. Any later checkpoint is damaged."""
+        self.keep = keep  # which may be the stored run's
         self.store.claim()
         for later in self.store.steps():
             if later > step:

@@ -56,7 +56,7 @@ def chosen_checkpoint(checkpoints: Path) -> Path:
     marker = checkpoints / "best.json"
     best = read_json(marker) if marker.is_file() else {"version": 1, "step": steps[-1]}
     if best.get("version") != 1 or best.get("step") not in steps:
-        raise UserError(f"{marker} names no checkpoint that is there. Give a checkpoint's folder as PATH")
+        raise UserError(f"{marker} names no checkpoint that is there. Name a checkpoint's folder")
     return checkpoints / checkpoint_name(int(best["step"]))
 
 

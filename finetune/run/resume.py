@@ -69,7 +69,7 @@ class Earlier:
             self._refuse_own(changed_settings(self.args, unsaved))
         if not resume.path:
             return None, None, unsaved
-        other = find_other(resume.path, run_dir.scratch, self._vet_other, run_dir.is_dry)
+        other = find_other(resume, run_dir.scratch, self._vet_other, run_dir.is_dry)
         if not other and resume.load != "weights":
             raise SettingError(
                 "resume.path",

@@ -11,7 +11,8 @@ from finetune.args import TrainArgs, require
 from finetune.data.dataset import with_hub_commits
 from finetune.optim.optimizer import Optimizer
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
-from finetune.run.best import KEY, best_step, mark_best
+from finetune.run.best import mark_best
+from finetune.run.early_stopping import EarlyStopping, search_for_best
 from finetune.run.eval_history import note_eval_data
 from finetune.run.folder import RunDir
 from finetune.run.record import DATA_SIZE, STARTED_IN, Record, dotted_settings
@@ -19,7 +20,6 @@ from finetune.run.unused import unused_settings
 from finetune.task import Task
 
 if TYPE_CHECKING:
-    from finetune.run.early_stopping import EarlyStopping
     from finetune.run.mirror import Mirror
     from finetune.run.resume import Earlier
 
@@ -34,7 +34,7 @@ class Start:
     is_finished: bool
     is_continued: bool = False  # from a checkpoint whose metrics it keeps
     position: Any = None  # in the data
-    stopping: "EarlyStopping | None" = None
+    stopping: EarlyStopping | None = None
 
 
 def hidden_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs, str | None, str]:
@@ -101,7 +101,7 @@ def begin(
     if not start.is_finished:
         continued = earlier.continued.record if earlier and earlier.continued else None
         note_eval_data(record, task.plan.eval_fingerprint, continued)
-        start.stopping = _early_stopping(args, record, task)
+        start.stopping = search_for_best(args, record, task)
     if start.stopping:
         start.is_finished = start.stopping.has_stopped
     if earlier:
@@ -118,17 +118,8 @@ def begin(
                 run_dir.write_record(args, record)
             run_dir.restore_metrics(earlier.continued.folder if earlier and earlier.continued else None)
             if mirror and not start.is_finished:
-                mirror.take_over(saved_step)
+                mirror.take_over(saved_step, args.num_ckpt_keep)
         if run_dir.is_keeper:
             run_dir.tidy(saved_step)
             mark_best(run_dir.checkpoints, record)
     return start
-
-
-def _early_stopping(args: TrainArgs, record: Record, task: Task) -> "EarlyStopping | None":
-    if args.early_stopping.patience or best_step(record):
-        from finetune.run.early_stopping import search_for_best
-
-        return search_for_best(args, record, task)
-    record.extra.pop(KEY, None)  # an earlier start's search, which found nothing
-    return None

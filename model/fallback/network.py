@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -23,6 +23,8 @@ PREFIX = "model."  # our name for a tensor is transformers' with this before it
 class Network(nn.Module):
     """Parameters start on the meta device. Buffers, such as rotary tables, are real."""
 
+    has_own_noise = True  # whether training has the dropout and router noise that its config asks for
+
     def __init__(self, args: ModelArgs, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.args = args
@@ -31,6 +33,14 @@ class Network(nn.Module):
         for name, tensor in self.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and self.stays_fp32(name, dtype):
                 tensor.data = tensor.data.float()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode and self.has_own_noise)
+        self.training = mode
+        for module in self.modules():
+            if isinstance(module, LoRALinear):
+                module.train(mode)
+        return self
 
     def _replace_conv1d(self) -> set[str]:
         """GPT-2's `Conv1D` is a linear layer that stores its weight transposed. Gives those weights."""

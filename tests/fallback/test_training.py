@@ -1,6 +1,7 @@
 """Models that transformers runs train, answer and export as they do there with PEFT, each sample alone."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -21,6 +22,7 @@ from finetune.ranks.mesh import Parallel
 from tests.fallback.models import CONFIGS, fallback_folder, write_model
 from tests.inference.test_generate import finetune, their_tokens
 from tests.model.test_conformance import assert_ten_steps_match, related_samples, their_summed_loss
+from tests.preference.common import pair_args
 from tests.test_utils import (
     assert_same_run,
     last_checkpoint,
@@ -138,6 +140,23 @@ def test_a_bf16_run_with_dropout_resumes_exactly(tmp_path, lora):
     shutil.copytree(whole, tmp_path / "resumed", ignore=shutil.ignore_patterns("checkpoint_000003"))
     resumed = run_training(tiny_args(tmp_path / "resumed", settings))
     torch.testing.assert_close(saved_weights(resumed), saved_weights(whole), atol=0, rtol=0)
+
+
+def test_only_the_adapter_s_dropout_acts_in_a_preference_run(tmp_path):
+    folder = write_model(tmp_path / "model", "gpt2", n_positions=160, resid_pdrop=0.3, attn_pdrop=0.3)
+
+    def losses(name, settings):
+        settings = {
+            "model_id_or_path": folder,
+            "max_steps": 2,
+            "no_eval": True,
+            "checkpoint": True,
+        } | settings
+        return read_metrics(run_training(pair_args(tmp_path / name, settings, checkpoint=True)), "loss")
+
+    assert losses("still", {"optim.lr": 1e-20}) == pytest.approx([math.log(2)] * 2, abs=1e-5)
+    plain, dropping = losses("plain", {}), losses("dropping", {"lora.dropout": 0.5})
+    assert plain[0] == dropping[0] and plain[1] != pytest.approx(dropping[1], abs=1e-4)
 
 
 def test_two_ranks_shard_and_resume_to_the_result_of_one(tmp_path):

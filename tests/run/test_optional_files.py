@@ -17,7 +17,6 @@ OPTIONAL = {
     "tensor and context parallelism": ["ranks/tensor.py", "ranks/context.py"],
     "the profiler": ["monitoring/profiler.py"],
     "the report": ["monitoring/report.py", "monitoring/chart.py"],
-    "early stopping": ["run/early_stopping.py"],
     "whole checkpoints": ["build/held_base.py"],
     "schedule-free": ["optim/schedule_free.py"],
     "the other commands": ["commands", "export", "tuning"],

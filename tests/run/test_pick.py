@@ -79,7 +79,7 @@ def test_the_best_outlives_pruning_and_the_machine(tmp_path, caplog):
     assert steps_saved(run) == steps_saved(store) == [6]
 
 
-def test_the_best_outlives_a_start_without_patience(tmp_path, caplog):
+def test_the_best_outlives_a_start_without_patience(tmp_path):
     run, store = tmp_path / "run", tmp_path / "store"
     settings = STOPPING | {"early_stopping.patience": 1, "ckpt_store": f"file://{store}"}
 
@@ -91,7 +91,8 @@ def test_the_best_outlives_a_start_without_patience(tmp_path, caplog):
 
     settings["early_stopping.patience"] = 0
     run_training(tiny_args(run, settings, max_steps=3, no_eval=True))
-    assert steps_saved(run) == steps_saved(store) == [1, 3] and "still means step 1" in caplog.text
+    assert steps_saved(run) == steps_saved(store) == [1, 3]
+    assert open_saved(str(run)).origin.checkpoint.name == "checkpoint_000003"  # which nothing has scored
     with eval_losses(6, 7):
         run_training(tiny_args(run, settings, max_steps=5))
     assert steps_saved(run) == steps_saved(store) == [1, 5]
@@ -104,14 +105,14 @@ def test_a_start_that_is_never_beaten_and_new_eval_data(tmp_path, caplog):
     run, settings = tmp_path / "run", STOPPING | {"early_stopping.patience": 1}
     with eval_losses(1, 2, 3):
         run_training(tiny_args(run, settings))
-    assert steps_saved(run) == [1, 2] and "No checkpoint beats" in caplog.text
+    assert steps_saved(run) == [1, 2] and "loss rose" in caplog.text
 
     caplog.clear()
     settings["data.eval_instruct_data"] = write_chats(tmp_path / "other.jsonl", [("a", "b")])
     with eval_losses(7, 8):
         run_training(tiny_args(run, settings))
     assert steps_saved(run) == [3, 4] and "forgets its best loss" in caplog.text
-    assert "No checkpoint beats" not in caplog.text
+    assert "loss rose" not in caplog.text
 
     write_chats(tmp_path / "other.jsonl", [("a", "c")])  # a corrected label, with as many tokens
     with eval_losses(9, 10):
@@ -131,14 +132,10 @@ def test_losses_on_other_eval_data_are_not_compared(tmp_path, caplog):
         caplog.clear()
         with eval_losses(*losses):
             run_training(tiny_args(run, settings, max_steps=steps))
-        assert "rose" not in caplog.text and " before, " not in caplog.text
+        assert "rose" not in caplog.text and "before training" not in caplog.text
     assert "<td>8.0000 at step 2</td><td>6.0000 at step 4</td>" in page([run])
     export(str(run), str(tmp_path / "out"), format="peft")
     assert "Held-out loss: 6.0000." in (tmp_path / "out/README.md").read_text()
-
-    with eval_losses(9):
-        run_training(tiny_args(run, settings, max_steps=5))
-    assert "rose from its lowest, 6.0000" in caplog.text
 
 
 @pytest.mark.parametrize(
