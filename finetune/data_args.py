@@ -11,6 +11,7 @@ from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
 TEXT_SETTINGS = ("data.system", "data.prompt_template")  # on the command line, never read as YAML
 MAX_NAMED_COLUMNS = 1000
 DATA_VERSION = 2  # of the rules by which files become rows. A run keeps those that it started under
+WESTERN_OR_UTF8 = "western or utf-8"  # how version 1 read a file without `data.encoding`
 
 
 def require_encoding(name: str) -> None:
@@ -89,6 +90,11 @@ class DataArgs:
             ours: theirs if isinstance(theirs, str) else json.dumps(theirs, ensure_ascii=False)
             for ours, theirs in self.columns.items()
         }
+
+    @property
+    def code_page(self) -> str:
+        """For `find_encoding`."""
+        return self.encoding or (WESTERN_OR_UTF8 if self.version == 1 else "")
 
     @property
     def wording(self) -> Wording:

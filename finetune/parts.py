@@ -47,7 +47,7 @@ def open_task(
 
         return DiffusionTask(args, hub_commit, parallel)
     with together():
-        inputs = open_inputs(args, hub_commit, date, earlier.base_fingerprint if earlier else "")
+        inputs = open_inputs(args, hub_commit, date, earlier)
     open_language_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
     if args.preference.loss:
         from finetune.preference.task import PreferenceTask

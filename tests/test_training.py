@@ -87,7 +87,7 @@ def test_ranks_and_accumulation_agree(tmp_path):
     common = {
         "model_id_or_path": model,
         "data.instruct_data": write_chats(tmp_path / "train.jsonl", [(a, b or "k") for a, b in rows]),
-        "data.eval_instruct_data": write_chats(tmp_path / "eval.jsonl", rows[1:2]),
+        "data.eval_instruct_data": write_chats(tmp_path / "eval.jsonl", [("v", rows[1][1])]),
         "optim.eps": 1e-4,  # or Adam would turn rounding in a near-zero gradient into a full step
     }
     cases = {

@@ -16,11 +16,12 @@ from finetune.commands.forecast import describe_memory, describe_run, describe_s
 from finetune.commands.rehearsal import Rehearsal
 from finetune.commands.sections import show_sections, titled
 from finetune.config import load_config
+from finetune.data.accounts import TRAINING_DATA
 from finetune.data.loader import plan_run
 from finetune.data.refusals import DataError, why_unusable
 from finetune.errors import UserError
 from finetune.language.adapter_file import read_adapter_file
-from finetune.language.fingerprints import TRAINING_DATA, fingerprints_of
+from finetune.language.fingerprints import fingerprints_of
 from finetune.language.inputs import Inputs, open_inputs
 from finetune.monitoring.console import console_logging
 from finetune.ranks.degrees import Degrees
@@ -67,11 +68,10 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
 
 def _check_language(rehearsal: Rehearsal, dump: str, gpu_gib: float, degrees: Degrees) -> None:
     args = rehearsal.args
-    base_fingerprint = rehearsal.earlier.base_fingerprint if rehearsal.earlier else ""
     if dump:
         refuse_to_overwrite(Path(dump).expanduser(), args.data, args.no_eval)
     try:
-        inputs = open_inputs(args, rehearsal.hub_commit, rehearsal.date, base_fingerprint)
+        inputs = open_inputs(args, rehearsal.hub_commit, rehearsal.date, rehearsal.earlier)
     except DataError as error:
         if error.datasets is None:
             raise

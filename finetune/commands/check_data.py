@@ -10,7 +10,7 @@ from finetune.commands.sections import titled
 from finetune.data.accounts import Datasets
 from finetune.data.findings import printable
 from finetune.data.pair_source import PairSource
-from finetune.data.repeated_prompts import repeated_prompts
+from finetune.data.prompts import answers_otherwise, repeats
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Sample
@@ -42,22 +42,15 @@ def lengths_section(datasets: Datasets, seq_len: int) -> str:
 
 def duplicates_section(datasets: Datasets) -> str:
     contents = np.concatenate([source.rows["content"] for source in datasets.train])
-    _, first_places = np.unique(contents, return_index=True)
-    repeated = np.ones(len(contents), bool)
-    repeated[first_places] = False
-    by_source = np.split(repeated, np.cumsum([len(source.rows) for source in datasets.train])[:-1])
-    lines = _count_rows("training rows that duplicate an earlier one", datasets.train, by_source)
-    in_train, in_eval = repeated_prompts(datasets)
-    lines += _count_rows("training rows that answer an earlier prompt otherwise", datasets.train, in_train)
-    if datasets.eval:
-        shared = [datasets.shared_rows(source) for source in datasets.eval]
-        lines += _count_rows("rows in both train and eval", datasets.eval, shared)
-        lines += _count_rows("eval rows whose prompt is trained with another answer", datasets.eval, in_eval)
+    lines = _count_rows("training rows that duplicate an earlier one", datasets.train, repeats(contents))
+    differs = answers_otherwise(datasets.train)
+    lines += _count_rows("training rows that answer an earlier prompt otherwise", datasets.train, differs)
     return titled("Duplicates", printable("\n".join(lines)))
 
 
-def _count_rows(what: str, sources: list[Source], masks: list[np.ndarray]) -> list[str]:
-    lines = [f"{what}: {sum(int(mask.sum()) for mask in masks):,}"]
+def _count_rows(what: str, sources: list[Source], chosen: np.ndarray) -> list[str]:
+    lines = [f"{what}: {chosen.sum():,}"]
+    masks = np.split(chosen, np.cumsum([len(source.rows) for source in sources])[:-1])
     for source, mask in zip(sources, masks, strict=True):
         rows = source.rows[mask]
         lines += [f"  {source.files[row['file']]}, line {row['line']}" for row in rows[:5]]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+from finetune.commands.sweep import vet
 from finetune.config import load_config
 from finetune.ranks.distributed import join_ranks, together
 from finetune.run.signals import exiting_when_stopped
-from finetune.tuning.cross_validation import Train, cross_validate
+from finetune.tuning.cross_validation import cross_validate
+from finetune.tuning.runner import Train
 
 
 def command(train: Train) -> Callable[..., None]:
@@ -22,6 +24,6 @@ def command(train: Train) -> Callable[..., None]:
         with together():
             args = load_config(config, overrides)
         with exiting_when_stopped():
-            cross_validate(args, folds, train)
+            cross_validate(args, folds, vet, train)
 
     return cv

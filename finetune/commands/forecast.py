@@ -19,7 +19,6 @@ from model.args import ModelArgs
 SIMULATED_PACKS = 20_000
 SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
 SIMULATED_TOKENS = 2**21
-LARGER_STEP = 4
 
 
 def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
@@ -62,27 +61,14 @@ def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: 
     return f"{where}, in {str(memory.dtype).removeprefix('torch.')}:\n{explanation}"
 
 
-def _saving(args: TrainArgs, sources: list[Source], packs: int) -> float:
-    """Tokens before sharing over tokens after, when a rank has `packs` packs in a step."""
-    tokens = sum(int(source.sizes.sum()) for source in sources)
-    steps = max(min(SIMULATED_TOKENS, tokens) // (packs * args.seq_len), 1)
-    # One epoch at most, or rows that meet themselves would pass for a saving.
-    planned = list(islice(steps_of(Packer(sources, args.seq_len, args.seed, 1), args, packs), steps))
-    computed = sum(len(batch.x) for step in planned for batch in step.batches)
-    return sum(step.tokens for step in planned) / computed
-
-
 def describe_sharing(args: TrainArgs, sources: list[Source], data_ranks: int) -> str:
     packs = math.ceil(plan_run(args, sources, data_ranks).packs_per_step / data_ranks)
     sharing = replace(args, data=replace(args.data, share_prefixes=True))
-    now = _saving(sharing, sources, packs)
-    larger = _saving(sharing, sources, LARGER_STEP * packs)
-    line = f"{now:.2f} times fewer tokens are computed, within one epoch"
-    if not args.data.share_prefixes:
-        line = f"Off. With `data.share_prefixes: true`, {line}"
-    if larger > 1.25 * now:
-        line += (
-            f"\nMore samples in a step would save more: {larger:.2f} times with "
-            f"`packs_per_step: {LARGER_STEP * packs * data_ranks}`. That also makes fewer, larger updates."
-        )
-    return line
+    tokens = sum(int(source.sizes.sum()) for source in sources)
+    steps = max(min(SIMULATED_TOKENS, tokens) // (packs * args.seq_len), 1)
+    # One epoch at most, or rows that meet themselves would pass for a saving.
+    planned = list(islice(steps_of(Packer(sources, args.seq_len, args.seed, 1), sharing, packs), steps))
+    computed = sum(len(batch.x) for step in planned for batch in step.batches)
+    saving = sum(step.tokens for step in planned) / computed
+    line = f"{saving:.2f} times fewer tokens are computed, within one epoch"
+    return line if args.data.share_prefixes else f"Off. With `data.share_prefixes: true`, {line}"

@@ -14,8 +14,8 @@ from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from finetune.ranks.layouts import fit_degrees
 from finetune.run.signals import exiting_when_stopped
 from finetune.tuning.grid import grid_of
-from finetune.tuning.runner import Train
-from finetune.tuning.sweep import Vetted, run_sweep
+from finetune.tuning.runner import Train, Vetted
+from finetune.tuning.sweep import run_sweep
 
 
 def command(train: Train) -> Callable[..., None]:
@@ -29,12 +29,12 @@ def command(train: Train) -> Callable[..., None]:
         with together():
             points = grid_of(config, overrides)
         with exiting_when_stopped():
-            run_sweep(points, _vet, train)
+            run_sweep(points, vet, train)
 
     return sweep
 
 
-def _vet(args: TrainArgs) -> Vetted:
+def vet(args: TrainArgs) -> Vetted:
     """Goes through the run's start as `finetune check` does, without its report."""
     ranks = get_world_size()
     rehearsal = Rehearsal(args, ranks)
@@ -52,11 +52,11 @@ def _vet(args: TrainArgs) -> Vetted:
             digest = dataset.eval_fingerprint
         else:
             with together():
-                base = earlier.base_fingerprint if earlier else ""
-                inputs = open_inputs(rehearsal.args, commit, rehearsal.date, base)
+                inputs = open_inputs(rehearsal.args, commit, rehearsal.date, earlier)
             finish_language(rehearsal, inputs, degrees)
             digest = inputs.datasets.eval_fingerprint
+            commit = inputs.model_source.commit
 
     if earlier and earlier.own:
-        return Vetted(digest, earlier.own.record, rehearsal.args)
-    return Vetted(digest, earlier.unsaved if earlier else None, rehearsal.args)
+        return Vetted(digest, earlier.own.record, rehearsal.args, commit)
+    return Vetted(digest, earlier.unsaved if earlier else None, rehearsal.args, commit)

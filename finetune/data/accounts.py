@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.data.findings import Finding, count_of, printable
+from finetune.data.prompts import NO_PROMPTS
 from finetune.data.read.paths import SourceSpec
 from finetune.data.source import Source
+
+TRAINING_DATA = "training data (its rows, weights or tokens)"  # the fingerprint's name in a run's record
 
 
 class Account(NamedTuple):
@@ -32,6 +35,7 @@ class Datasets:
     remarks: list[str] = field(default_factory=list)
     skips_bad_rows: bool = False
     held_out: list[np.ndarray] = field(default_factory=list)  # the rows taken from each training source
+    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)  # also by earlier runs
 
     @property
     def fingerprint(self) -> str:
@@ -58,11 +62,6 @@ class Datasets:
             "eval_rows": sum(len(source.rows) for source in self.eval),
         }
 
-    def shared_rows(self, source: Source) -> np.ndarray:
-        """Whether each row of an eval source is also trained on."""
-        trained = [other.rows["content"] for other in self.train]
-        return np.isin(source.rows["content"], np.concatenate([np.empty(0, np.uint64), *trained]))
-
     def summary(self, complete: bool = False) -> str:
         lines = []
         for source in self.train:
@@ -71,9 +70,6 @@ class Datasets:
         for source in self.eval:
             lines.append(f"Eval {source.name}: {_totals(source)}")
             lines += self._account_lines(source, complete, is_eval=True)
-            shared = int(self.shared_rows(source).sum())
-            if shared:
-                lines.append(f"  {count_of(shared, 'row')} also in the training data")
         return printable("\n".join(lines + self.remarks))
 
     def _account_lines(self, source: Source, complete: bool, is_eval: bool) -> list[str]:

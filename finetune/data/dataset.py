@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
-from finetune.args import TrainArgs
+import numpy as np
+
+from finetune.args import TrainArgs, require
 from finetune.data.accounts import Account, Datasets
 from finetune.data.cache.load import load_tokens
 from finetune.data.columns import evident_columns, require_clear_columns, spellings_for
+from finetune.data.hold_out import hold_out, leave_out_seen
 from finetune.data.labels import label_key
+from finetune.data.prompts import NO_PROMPTS, all_prompts
 from finetune.data.read.paths import SourceSpec, hub_names, parse_sources, with_one_split
 from finetune.data.source import whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
@@ -27,8 +31,13 @@ def with_hub_commits(args: TrainArgs) -> TrainArgs:
     return replace(args, data=replace(data, hub_commits=pin_commits(names, data.hub_commits)))
 
 
-def load_datasets(args: TrainArgs, tokenizer: Tokenizer, context: int | None = None) -> Datasets:
-    """Fills in what `args` leaves to the data: the columns, the spellings and, up to `context`, `seq_len`."""
+def load_datasets(
+    args: TrainArgs, tokenizer: Tokenizer, context: int | None = None, known: np.ndarray = NO_PROMPTS
+) -> Datasets:
+    """Fills in what `args` leaves to the data: the columns, the spellings and, up to `context`, `seq_len`.
+
+    `known` are the prompts that the starting model was trained on.
+    """
     data = args.data
     specs = parse_sources(data.data, "data", data.hub_commits)
     specs += parse_sources(data.instruct_data, "instruct_data", data.hub_commits)
@@ -65,9 +74,14 @@ def load_datasets(args: TrainArgs, tokenizer: Tokenizer, context: int | None = N
         if refusal:
             raise DataError(refusal, datasets)
     if data.eval_fraction:
-        from finetune.data.hold_out import hold_out
-
-        hold_out(datasets, data.eval_fraction, args.eval_fold, args.folds, args.no_eval)
+        hold_out(datasets, args)
+    datasets.trained_prompts = np.union1d(known, all_prompts(datasets.train))
+    if datasets.eval and data.version > 1:
+        leave_out_seen(datasets, datasets.trained_prompts)
+        if not datasets.eval:
+            problem = "has no score to go by: every eval prompt is trained on. Give unseen rows, or remove it"
+            require(not args.early_stopping.patience, "early_stopping.patience", problem)
+            datasets.remarks.append("So the run has only its training loss, which picks no checkpoint.")
     return datasets
 
 
@@ -101,7 +115,7 @@ def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Acco
     if data.version > 1:
         spec = with_one_split(spec)
     spec = spec._replace(
-        encoding=data.encoding,
+        encoding=data.code_page,
         sheet=data.sheet,
         wording=data.wording,
         has_pairs=bool(args.preference.loss),

@@ -60,7 +60,7 @@ def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tu
 
 def load_dataset(args: TrainArgs, family: Family) -> Dataset:
     """Call it on every rank."""
-    samples, notices = read_samples(args.data.dataset_config, args.cache_folder, family, args.data.encoding)
+    samples, notices = read_samples(args.data.dataset_config, args.cache_folder, family, args.data.code_page)
     digests = [sample.digest for sample in samples]
     with together():
         if args.eval_fold:

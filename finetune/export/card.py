@@ -111,7 +111,7 @@ def _licence_of(base: ModelSource) -> dict[str, str]:
 
 
 def _scores(saved: SavedModel) -> list[str]:
-    """Only those of the exported weights."""
+    """Only those of the exported weights, on unseen prompts."""
     origin = saved.origin
     if not origin.record or not origin.checkpoint:
         return []
@@ -127,7 +127,7 @@ def _scores(saved: SavedModel) -> list[str]:
     except StaleScores as error:
         logger.info(f"{error}, so the card leaves them out")
         result = None
-    if result and _is_of_trained_weights(result):
+    if result and _is_of_trained_weights(result) and not result.get("trained_on"):
         lines += _evaluation(result)
     return ["## Scores", *(lines if lines and saved.is_as_trained else ["These weights were not scored."])]
 

@@ -12,7 +12,7 @@ from finetune.data.source import Source
 from finetune.data.tree import build_batch
 from finetune.errors import SharedError
 from finetune.inference.exam import Exam, Kind
-from finetune.inference.held_out import load_held_out
+from finetune.inference.held_out import load_held_out, unseen_part
 from finetune.inference.own_rows import PLACES
 from finetune.inference.runner import Runner, in_groups
 from finetune.inference.sampling import Sampling
@@ -53,8 +53,9 @@ def evaluate(
     ties = None
     with together():
         sources, folder = load_held_out(session.saved, session.tokenizer, data, settings)
+        sources, overlap = unseen_part(sources, session.saved, is_own_data=not data)
         exam = Exam(session, sources, settings, generate, kind, limit, max_tokens)
-        facts = exam.describe(is_own_data=not data)
+        facts = exam.describe() | overlap
         if with_input and exam.rows:
             exam.add_input(folder)
         if origin.run_dir and origin.checkpoint and get_rank() == 0:

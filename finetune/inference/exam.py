@@ -3,13 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Collection
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from finetune.args import require
-from finetune.data.accounts import Datasets
 from finetune.data.labels import MAX_LABELS, MOST, are_few, could_be_label
 from finetune.data.source import Source
 from finetune.inference.held_out import last_user_turn, replies_of
@@ -99,21 +97,13 @@ class Exam:
         else:
             self.kind = "text"
 
-    @cached_property
-    def _training(self) -> Datasets | None:
-        saved = self.session.saved
-        if not saved.origin.run_dir:
-            return None
-        training = OwnRows(saved, self.session.tokenizer, self.given).find_training()
-        if not training:
-            logger.info("The run's training data has gone or changed, so only the scored rows are looked at")
-        return training
-
     def _trained_replies(self) -> Counter[str]:
         """Empty if they are unknown, or far too varied for labels."""
         tokenizer = self.session.tokenizer
+        saved = self.session.saved
+        training = OwnRows(saved, tokenizer, self.given).find_training() if saved.origin.run_dir else None
         counts: Counter[tuple[int, ...]] = Counter()
-        for reply in replies_of(self._training.train if self._training else [], tokenizer.stop_ids):
+        for reply in replies_of(training.train if training else [], tokenizer.stop_ids):
             counts[tuple(reply.tokens)] += 1
             if len(counts) > 100 * MAX_LABELS:  # each may have its own reasoning
                 return Counter()
@@ -168,11 +158,9 @@ class Exam:
             each["mistake"] = mistake if is_whole else "cut off"
         return count_marks(marks, self.counted_as) | scores
 
-    def describe(self, is_own_data: bool) -> dict[str, Any]:
-        """What holds for every model. The run has already counted its own eval rows that it trained on."""
+    def describe(self) -> dict[str, Any]:
+        """What holds for every model."""
         facts: dict[str, Any] = {"kind": self.kind if self.rows else None}
         if isinstance(self.scorer, Labels):
             facts["majority_baseline"] = self.scorer.baseline()
-        if (self.scorer or not is_own_data) and self._training:
-            facts["trained_on"] = sum(int(self._training.shared_rows(each).sum()) for each in self.sources)
         return facts

@@ -14,12 +14,15 @@ from finetune.args import require
 from finetune.data.accounts import Datasets
 from finetune.data.columns import require_clear_columns
 from finetune.data.dataset import fitted
+from finetune.data.findings import printable
+from finetune.data.hold_out import leave_out_seen
+from finetune.data.prompts import is_seen
 from finetune.data.refusals import why_unusable
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.too_long import seq_len_to_fit
 from finetune.errors import UserError
-from finetune.inference.own_rows import PLACES, OwnRows, read_accounts
+from finetune.inference.own_rows import PLACES, OwnRows, read_accounts, trained_prompts
 from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,8 @@ def load_held_out(
     start from. `given` are the options' keys.
     """
     args = saved.settings
+    if saved.origin.settings:
+        args = replace(args, data=replace(args.data, version=saved.origin.settings.get("data.version", 1)))
     for key in PLACES:
         has_use = saved.origin.run_dir and not data and (key == PLACES[-1] or args.data.eval_fraction)
         require(bool(has_use) or key not in given, f"--{key}", "is for a run's moved eval rows. Use --data")
@@ -64,6 +69,24 @@ def load_held_out(
         raise UserError(problem)
     logger.info(datasets.summary())
     return datasets.eval, folder
+
+
+def unseen_part(
+    sources: list[Source], saved: SavedModel, is_own_data: bool
+) -> tuple[list[Source], dict[str, int]]:
+    """The rows to score, with counts of the trained ones among them and of those that are left out.
+
+    Trained rows stay if there are no others, or if a run of an earlier release evaluated on them.
+    """
+    trained = trained_prompts(saved)
+    seen = np.concatenate([is_seen(source, trained) for source in sources])
+    if seen.all() or (is_own_data and saved.origin.settings.get("data.version", 1) == 1):
+        return sources, {"trained_on": int(seen.sum()), "left_out": 0}
+    datasets = Datasets(eval=sources)
+    leave_out_seen(datasets, trained)
+    for remark in datasets.remarks:
+        logger.info(printable(remark))
+    return datasets.eval, {"trained_on": 0, "left_out": int(seen.sum())}
 
 
 class Question(NamedTuple):

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from finetune.args import TrainArgs
 from finetune.data.accounts import Account, Datasets
-from finetune.data.dataset import fitted, load_datasets, load_source
+from finetune.data.dataset import fitted, load_source
 from finetune.data.findings import count_of
 from finetune.data.hold_out import select_rows
 from finetune.data.read.paths import parse_sources
@@ -21,14 +20,20 @@ from finetune.data.source import whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError
-from finetune.inference.saved import SavedModel, run_settings
-from finetune.language.eval_rows import EVAL_ROWS, EVAL_ROWS_VERSION, eval_rows_of, hashes_of
-from finetune.language.fingerprints import TRAINING_DATA
+from finetune.inference.saved import SavedModel
+from finetune.language.eval_rows import (
+    EVAL_ROWS,
+    Hashes,
+    datasets_of,
+    eval_rows_of,
+    hashes_of,
+    prompts_known_to,
+    read_hashes,
+)
 
 logger = logging.getLogger(__name__)
 
 PLACES = ("data.data", "data.instruct_data", "data.eval_instruct_data")
-Hashes = dict[str, np.ndarray]  # as `eval_rows_of` gives them
 
 
 def read_accounts(
@@ -37,6 +42,11 @@ def read_accounts(
     """With each row at its full length."""
     specs = parse_sources(listed, setting, args.data.hub_commits)
     return [load_source(spec, args, tokenizer) for spec in specs]
+
+
+def trained_prompts(saved: SavedModel) -> np.ndarray:
+    folder = saved.adapter or (saved.whole or saved.base).folder
+    return prompts_known_to(folder, saved.settings.cache_folder, logger.warning, *saved.origin.folders)
 
 
 class OwnRows:
@@ -56,7 +66,9 @@ class OwnRows:
 
     def find(self) -> tuple[list[Account], Path]:
         """Also gives the folder that their relative paths start from. Their content decides which it is."""
-        stored = self._stored_hashes()
+        stored = (
+            read_hashes(self.saved.origin.checkpoint / EVAL_ROWS) if self.saved.origin.checkpoint else None
+        )
         problems = []
         for folder in self._folders():
             try:
@@ -64,11 +76,6 @@ class OwnRows:
                     return [fitted(account, self.args) for account in self._find_here(stored)], folder
             except UserError as error:
                 problems.append(str(error).removesuffix("."))
-        if any(key.startswith(("data.prompt_template", "data.columns")) for key in self.given):
-            raise UserError(
-                f"Cannot find the run's eval data. {problems[0]}. A row is known by the cells that the run "
-                "read, so to read other columns, name a file with --data"
-            )
         moved = ", ".join(f"--{key}" for key in PLACES if self._place(key))
         raise UserError(
             f"Cannot find the run's eval data. {problems[0]}. Name a file to score with --data, "
@@ -90,19 +97,6 @@ class OwnRows:
 
     def _place(self, key: str) -> Any:
         return getattr(self.args.data, key.removeprefix("data."))
-
-    def _stored_hashes(self) -> Hashes | None:
-        checkpoint = self.saved.origin.checkpoint
-        if not (checkpoint and (checkpoint / EVAL_ROWS).is_file()):
-            return None
-        path = checkpoint / EVAL_ROWS
-        try:
-            with safe_open(path, "np") as file:
-                if file.metadata() != {"version": str(EVAL_ROWS_VERSION)}:
-                    raise UserError(f"{path} is from a newer release. Upgrade lean-finetune, or give --data")
-                return {name: file.get_tensor(name) for name in ("listed", "held_out")}
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged. Copy it again, or give --data") from error
 
     def _find_here(self, stored: Hashes | None) -> list[Account]:
         accounts = self._read("eval_instruct_data")
@@ -129,15 +123,9 @@ class OwnRows:
         logger.warning(f"The run did not store what its eval data held, so {names} cannot be checked")
 
     def _rebuilt(self) -> Datasets:
-        """The run's split, made again with its own settings and tokenizer."""
-        own = run_settings(self.saved.origin.run_dir, {}, self.saved.origin.settings)
-        places = {key.removeprefix("data."): self._place(key) for key in PLACES}
-        data = replace(own.data, **places, version=self.args.data.version)
-        own = replace(own, data=data, cache_dir=self.args.cache_dir)
-        datasets = load_datasets(own, replace(self.saved, settings=own).tokenizer())
-        if datasets.fingerprint != self.saved.origin.fingerprints.get(TRAINING_DATA):
-            raise UserError(f"The training data, as seen from {Path.cwd()}, has changed since the run")
-        return datasets
+        assert self.saved.origin.checkpoint
+        changed = {key: self._place(key) for key in PLACES} | {"cache_dir": self.args.cache_dir}
+        return datasets_of(self.saved.origin.checkpoint, changed)
 
     def _select(self, accounts: list[Account], hashes: np.ndarray) -> list[Account]:
         """Each row as often as the run had it. `seq_len` is applied afterwards, so it moves no row."""

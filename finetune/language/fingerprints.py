@@ -1,13 +1,12 @@
 """What a language run's inputs hold, by which other machines and later starts know them again."""
 
 from finetune.build.fingerprint import BASE, TOWERS, base_digest, sum_of, tensor_sums
+from finetune.data.accounts import TRAINING_DATA
 from finetune.data.order import ORDER_VERSION
 from finetune.language.inputs import Inputs
 from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, require_same_inputs, together
 from model.formats.reader import WeightReader
 from model.formats.stored import load_as_declared
-
-TRAINING_DATA = "training data (its rows, weights or tokens)"
 
 
 def require_same_on_all_ranks(inputs: Inputs) -> None:

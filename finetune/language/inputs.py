@@ -1,7 +1,10 @@
 """All that a run reads before it needs weights. `finetune check` stops here."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from finetune.args import TrainArgs
@@ -10,13 +13,18 @@ from finetune.build.hub import ModelSource, find_model, revision_to_use
 from finetune.build.train_tokens import token_ids_to_train
 from finetune.data.accounts import Datasets
 from finetune.data.dataset import load_datasets
+from finetune.data.prompts import NO_PROMPTS
 from finetune.data.run_length import epochs_for
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.errors import UserError
+from finetune.language.eval_rows import prompts_known_to
 from finetune.run.unused import unused_by_plain_text
 from model.args import ModelArgs
 from model.families.known import new_network
 from model.formats.reader import quantisation_of
+
+if TYPE_CHECKING:
+    from finetune.run.resume import Earlier
 
 
 @dataclass
@@ -60,13 +68,26 @@ def context_of(model: ModelArgs) -> int | None:
     return min(filter(None, [model.max_positions, model.length_limit]), default=None)
 
 
-def open_inputs(
-    args: TrainArgs, hub_commit: str | None = None, date: str = "", fingerprint: str = ""
-) -> Inputs:
-    """It fills in what `args` leaves to the data, such as `seq_len`.
+def _known_prompts(
+    args: TrainArgs, model: ModelSource, earlier: "Earlier | None", notices: list[str]
+) -> np.ndarray:
+    """Those that the weights which the run starts from were trained on."""
+    if args.data.version == 1:  # its eval rows stay as they were
+        return NO_PROMPTS
+    places = [model.folder]
+    found = earlier and (earlier.own or earlier.other)
+    if found and found.is_on_disk:
+        places.append(found.folder)
+    elif args.resume.path:
+        places.append(Path(args.resume.path).expanduser())
+    return np.concatenate([prompts_known_to(place, args.cache_folder, notices.append) for place in places])
 
-    The last three are a stored run's. `fingerprint` is that of its base weights.
-    """
+
+def open_inputs(
+    args: TrainArgs, hub_commit: str | None = None, date: str = "", earlier: "Earlier | None" = None
+) -> Inputs:
+    """It fills in what `args` leaves to the data, such as `seq_len`. The last three are a stored run's."""
+    fingerprint = earlier.base_fingerprint if earlier else ""
     source = find_model(args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, fingerprint)
     _require_settings_fit(args, source.args)
     tokenizer = load_tokenizer(
@@ -84,7 +105,9 @@ def open_inputs(
     token_ids = token_ids_to_train(args.lora.train_tokens, tokenizer)
     if args.data.version > 1:
         tokenizer.allow_in_data(token_ids)
-    datasets = load_datasets(args, tokenizer, context_of(source.args))
+    notices = list(tokenizer.notices)
+    known = _known_prompts(args, source, earlier, notices)
+    datasets = load_datasets(args, tokenizer, context_of(source.args), known)
     if not (args.max_steps or args.epochs):
         args.epochs = epochs_for(args, datasets.train)
     if source.args.is_fallback:
@@ -97,7 +120,6 @@ def open_inputs(
     if too_long:
         raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
 
-    notices = list(tokenizer.notices)
     if all(account.source.cached.rows["is_text"].all() for account in datasets.accounts):
         notices += unused_by_plain_text(args)
     quantisation = quantisation_of(source.folder, source.native)

@@ -71,8 +71,6 @@ class Steps:
         elif saved:
             epoch = position.epoch + 1
             logger.warning(f"The place in the old data means nothing now, so epoch {epoch} restarts")
-            if self.args.eval_fold:
-                logger.warning("The folds are dealt anew, so the eval loss may count rows already trained on")
         if self.args.epochs and steps_done:
             left = steps_left(self.args, self.datasets.train, self.plan.packs_per_step, position)
             self.plan.total_steps = steps_done + left

@@ -11,6 +11,7 @@ from finetune.args import TrainArgs
 from finetune.build.train_tokens import untrained_stop_warning
 from finetune.data.run_length import length_warnings
 from finetune.language.engine import Engine
+from finetune.language.eval_rows import EVAL_ROWS, TRAINED_PROMPTS, eval_rows_of, write_hashes
 from finetune.language.fingerprints import fingerprints_of, require_same_on_all_ranks
 from finetune.language.inputs import Inputs
 from finetune.language.passes import Passes
@@ -112,10 +113,9 @@ class LanguageTask:
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         args = self.args
         write_weights(folder, trained, self.base_weights, self.inputs, args.lora, self.held_base, self.dtype)
-        if self.has_eval or args.data.eval_fraction:
-            from finetune.language.eval_rows import write_eval_rows
-
-            write_eval_rows(folder, self.inputs.datasets)
+        datasets = self.inputs.datasets
+        write_hashes(folder / EVAL_ROWS, eval_rows_of(datasets))
+        write_hashes(folder / "state" / TRAINED_PROMPTS, {"prompts": datasets.trained_prompts})
 
     def weights_bytes(self) -> int:
         trained = sum(param.numel() for param in self.model.parameters() if param.requires_grad)

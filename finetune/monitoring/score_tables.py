@@ -42,6 +42,8 @@ def summary_table(result: dict[str, Any]) -> Table:
     names = [name for name in ("base", "tuned") if name in result]
     models = [result[name] for name in names]
     rows = [[MEANS[key], *(f"{model[key]:.4f}" for model in models)] for key in MEANS if key in models[0]]
+    if result.get("trained_on"):
+        rows[0][0] = "Training loss"
     for key, title in COUNTS.items():
         if key in models[0] and not _says_nothing(key, models):
             rows.append([title, *(_count(model[key]) for model in models)])
@@ -60,9 +62,9 @@ def _says_nothing(key: str, models: list[dict[str, Any]]) -> bool:
 
 
 def headline(result: dict[str, Any]) -> str:
-    """The tuned model's accuracy, if it was asked for answers."""
+    """The tuned model's accuracy, if it answered unseen prompts."""
     accuracy = result["tuned"].get("accuracy")
-    return _count(accuracy) if accuracy else ""
+    return _count(accuracy) if accuracy and not result.get("trained_on") else ""
 
 
 def caption(result: dict[str, Any]) -> str:
@@ -93,7 +95,12 @@ def remarks(result: dict[str, Any]) -> list[str]:
         if best["count"] > baseline["count"]:
             lines.append(f"The commonest label in the scored rows would get {_count(best)}.")
     if result.get("trained_on"):
-        lines.append(f"The run trained on {result['trained_on']:,} of these rows, which flatters its scores.")
+        trained = count_of(result["trained_on"], "row")
+        lines.append(f"The model was trained on the prompts of {trained} here, so no figure is held out.")
+    if result.get("left_out"):
+        lines.append(
+            f"Left out: {count_of(result['left_out'], 'row')} whose prompts the model was trained on."
+        )
     return lines
 
 

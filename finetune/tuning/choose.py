@@ -19,6 +19,7 @@ from finetune.data.findings import count_of
 from finetune.data.forms.preferences import is_pair
 from finetune.data.forms.rows import normalise
 from finetune.data.loader import plan_run
+from finetune.data.prompts import prompts_of
 from finetune.data.read.files import read_records
 from finetune.data.read.json_values import parse_json
 from finetune.data.read.paths import open_input, parse_sources, source_names
@@ -193,15 +194,15 @@ def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
 
 
 def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:
-    if datasets.eval or draft.args.no_eval:
+    if draft.args.data.eval_instruct_data or draft.args.no_eval:
         return
-    sizes = [len(np.unique(source.rows["content"])) for source in datasets.train]
+    sizes = [len(np.unique(prompts_of(source))) for source in datasets.train]
     share = rules.held_out_share(sum(sizes))
     if share:
         draft.set("data.eval_fraction", share, "held out, to score the model on")
     else:
         draft.set(
-            "data.eval_fraction", 0.0, f"{count_of(sum(sizes), 'distinct row')}: too few to hold any out"
+            "data.eval_fraction", 0.0, f"{count_of(sum(sizes), 'distinct prompt')}: too few to hold any out"
         )
 
 

@@ -1,10 +1,9 @@
 """What `init` says of the run that it has planned: warnings, its memory and its time."""
 
 from finetune.args import TrainArgs
-from finetune.data.accounts import Datasets
 from finetune.data.findings import count_of
 from finetune.data.loader import plan_run
-from finetune.data.repeated_prompts import repeated_prompts
+from finetune.data.prompts import answers_otherwise
 from finetune.data.run_length import length_warnings
 from finetune.language.inputs import Inputs
 from finetune.tuning.machine import describe_time, memory_on, planned_degrees, require_memory
@@ -17,8 +16,11 @@ def outlook(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
     require_memory(gpu_gib, args, shape, degrees)
     memory, available = memory_on(gpu_gib, args, shape, degrees)
     lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
-    if not args.preference.loss:  # pairs often share a prompt
-        lines += _of_repeated_prompts(datasets)
+    rows = int(answers_otherwise(datasets.train).sum())
+    if rows and not args.preference.loss:  # pairs often share a prompt
+        lines.append(
+            f"{count_of(rows, 'row')} answer an earlier prompt otherwise. `finetune check` shows where."
+        )
     passes = 1.0
     if not shape.is_fallback:
         memory_plan, explanation = memory.choose(available)
@@ -30,14 +32,3 @@ def outlook(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
     scored_tokens = scores * sum(int(source.sizes.sum()) for source in datasets.eval)
     passes += scored_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len) / 2  # forward only
     return [*lines, describe_time(gpu_gib, memory, datasets.train, plan, passes)]
-
-
-def _of_repeated_prompts(datasets: Datasets) -> list[str]:
-    in_train, in_eval = repeated_prompts(datasets)
-    rows = sum(int(mask.sum()) for mask in [*in_train, *in_eval])
-    if not rows:
-        return []
-    return [
-        f"The prompt of {count_of(rows, 'row')} also comes with another answer. If only one can be right, "
-        "fix them: `finetune check` shows where."
-    ]

@@ -1,64 +1,53 @@
 """A sweep: an ordinary run for each point of a grid, and a table of their scores."""
 
-import json
 import shlex
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from finetune.args import TrainArgs, require
+from finetune.args import TrainArgs
 from finetune.data.dataset import with_hub_commits
-from finetune.errors import SettingError, SharedError, UserError
+from finetune.errors import SharedError, UserError
 from finetune.inference.terminal import say
-from finetune.monitoring.console import recorded_log
-from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
-from finetune.ranks.layouts import fit_degrees
+from finetune.json_file import read_json
+from finetune.ranks.distributed import from_all_ranks, get_rank, together
 from finetune.run.bad_steps import Diverged
-from finetune.run.changes import changed_settings
-from finetune.run.places import require_sound_places
-from finetune.run.record import Record, dotted_settings
+from finetune.run.changes import with_stored_data_choices
+from finetune.run.record import Record
 from finetune.tuning import runner
 from finetune.tuning.grid import Point, spelt
 
-NOTE = "point.json"  # in each point's folder: what it is scored on, and whether it diverged
-# One run may change these as it goes on. Its score could then not stand beside the others'.
-DECIDE_THE_SCORE = (
-    *("max_steps", "epochs", "resume.path", "resume.load"),
-    *("early_stopping.patience", "early_stopping.min_delta"),
-)
+NOTE = "point.json"  # in the folder of a point that diverged
 
 
-class Vetted(NamedTuple):
-    eval_data: str  # a digest of what the run is scored on. Empty if there is none
-    earlier: Record | None  # of the run that is already there, on disk or in the store
-    args: TrainArgs  # with what they left to the data filled in
-
-
-Vet = Callable[[TrainArgs], Vetted]  # raises what training would
-
-
-def run_sweep(points: list[Point], vet: Vet, train: runner.Train) -> None:
+def run_sweep(points: list[Point], vet: runner.Vet, train: runner.Train) -> None:
     """Call it on every rank."""
-    first = points[0].args
+    begun = runner.begun_runs(points[0].args, "*=*")
     with together():
-        require(bool(first.run_dir), "run_dir", "is missing. Name a folder for the sweep's runs")
-        require_sound_places(first)
-    begun = runner.inner_records(first.run_dir, "*=*")
-    with together():
-        commits = with_hub_commits(runner.with_common_choices(first, begun)).data.hub_commits
+        commits = _with_common_choices(points[0].args, begun).data.hub_commits
         for point in points:
-            point.args = runner.with_common_choices(point.args, begun)
             point.args.data.hub_commits = commits
+            point.args = _with_common_choices(point.args, begun)
             point.args = runner.inner_run(point.args, _folder_name(point, begun))
 
     say(f"Checking {len(points)} points")
-    eval_data = _vet_all(points, vet)
-    for number, point in enumerate(points, 1):
-        say(f"\nPoint {number} of {len(points)}: {point.name}")
-        _train_point(point.args, eval_data, train)
+    runs = [point.args for point in points]
+    digests = runner.vet_all(runs, vet)
+    for point, digest in zip(points, digests, strict=True):
+        if digest != digests[0]:
+            raise SharedError(
+                f"{points[0].name} and {point.name} would be scored on different rows or tokens, so "
+                "their eval losses cannot be compared"
+            )
+    runner.train_in_turn(runs, vet, partial(_train_point, train=train))
     with together():
         if get_rank() == 0:
             _summarise(points)
+
+
+def _with_common_choices(args: TrainArgs, begun: dict[str, Record]) -> TrainArgs:
+    """What the settings leave open, such as the Hub's commit or the length, is as the first run chose it."""
+    return with_hub_commits(with_stored_data_choices(args, next(iter(begun.values()))) if begun else args)
 
 
 def _folder_name(point: Point, begun: dict[str, Record]) -> str:
@@ -66,107 +55,38 @@ def _folder_name(point: Point, begun: dict[str, Record]) -> str:
     for name in sorted(begun, key=lambda name: name != point.name):
         record = begun[name]
         has_values = all(record.settings.get(key) == value for key, value in point.values.items())
-        if has_values and not _differences(point.args, record):
+        if has_values and not runner.differences(point.args, record):
             return name
     return point.name
-
-
-def _differences(args: TrainArgs, record: Record) -> list[str]:
-    data_ranks = fit_degrees(args.parallel, get_world_size()).data_ranks
-    now = dotted_settings(args)
-    now["packs_per_step"] = args.packs_per_step or args.batch_size * args.num_microbatches * data_ranks
-    keys = [*DECIDE_THE_SCORE, "packs_per_step"]
-    if args.early_stopping.patience:
-        keys.append("eval_freq")
-    changes = changed_settings(args, record)
-    for key in keys:
-        if record.settings[key] != now[key]:
-            changes[key] = f"`{key}` was {json.dumps(record.settings[key])} and is now {json.dumps(now[key])}"
-    return list(changes.values())
-
-
-def _vet_all(points: list[Point], vet: Vet) -> str:
-    """Returns the digest of the eval data, which all points share."""
-    digests = []
-    with recorded_log() as log:
-        for point in points:
-            try:
-                vetted = vet(point.args)
-                with together():
-                    _require_comparable(point.args, vetted)
-            except UserError as error:
-                raise SharedError(f"At {point.name}: {error}") from error
-            for other in points:  # a length that is left open is the first point's
-                if not (other.args.max_steps or other.args.epochs):
-                    other.args.max_steps, other.args.epochs = vetted.args.max_steps, vetted.args.epochs
-            digests.append(vetted.eval_data)
-            if vetted.eval_data != digests[0]:
-                raise SharedError(
-                    f"{points[0].name} and {point.name} would be scored on different rows or tokens, so "
-                    "their eval losses cannot be compared. Hold the same rows out at every point, and let "
-                    "each `seq_len` fit them all"
-                )
-    for warning in dict.fromkeys(log.getvalue().splitlines()):
-        say(f"Warning: {warning}")
-    return digests[0]
-
-
-def _require_comparable(args: TrainArgs, vetted: Vetted) -> None:
-    require(not args.no_eval, "no_eval", "leaves a sweep nothing to compare. Remove it")
-    if not vetted.eval_data:
-        raise UserError("a sweep compares eval losses, and there is no eval data. Set `data.eval_fraction`")
-    if not vetted.earlier:
-        return
-    changes = _differences(args, vetted.earlier)
-    if _read_note(args).get("eval_data", vetted.eval_data) != vetted.eval_data:
-        changes.append("the eval data changed")
-    if changes:
-        raise SettingError(
-            "run_dir",
-            f"holds a sweep that differs from this one: {'; '.join(changes)}. "
-            "Undo the change, or choose another folder",
-        )
 
 
 def _folder(args: TrainArgs) -> Path:
     return Path(args.run_dir).expanduser()
 
 
-def _read_note(args: TrainArgs) -> dict[str, Any]:
-    """Only rank 0 is sure to have it."""
-    path = _folder(args) / NOTE
-    if get_rank() > 0 or not path.exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Delete it") from error
+def _has_diverged(args: TrainArgs) -> bool:
+    """Only rank 0 is sure to know."""
+    return bool(read_json(_folder(args) / NOTE).get("diverged"))
 
 
-def _write_note(args: TrainArgs, eval_data: str, has_diverged: bool) -> None:
+def _train_point(args: TrainArgs, train: runner.Train) -> None:
     with together():
-        if get_rank() == 0:
-            _folder(args).mkdir(parents=True, exist_ok=True)
-            runner.write_json(_folder(args) / NOTE, {"eval_data": eval_data, "diverged": has_diverged})
-
-
-def _train_point(args: TrainArgs, eval_data: str, train: runner.Train) -> None:
-    with together():
-        note = _read_note(args)
-    if from_all_ranks(note)[0].get("diverged"):
+        has_diverged = _has_diverged(args)
+    if from_all_ranks(has_diverged)[0]:
         say(f"It diverged in an earlier start. To try it again, delete {_folder(args)}")
         return
-    _write_note(args, eval_data, has_diverged=False)
     try:
         runner.train_and_free(args, train)
     except Diverged as error:
         say(f"Failed: {error}")
-        _write_note(args, eval_data, has_diverged=True)
+        with together():
+            if get_rank() == 0:
+                runner.write_json(_folder(args) / NOTE, {"diverged": True})
 
 
 def _result(point: Point) -> dict[str, Any]:
     folder = _folder(point.args)
-    score = {"eval_loss": None} if _read_note(point.args)["diverged"] else runner.score_of(folder)
+    score = {"eval_loss": None} if _has_diverged(point.args) else runner.score_of(folder)
     return {"run": folder.name, "settings": point.values, **score}
 
 

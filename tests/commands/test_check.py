@@ -39,7 +39,7 @@ def test_the_report(tmp_path, capsys):
         f"packing efficiency {2 * SIZE / 80:.1%}",
         "1.50 epochs of train.jsonl",
         "duplicate an earlier one: 1\n    train.jsonl, line 20",
-        "both train and eval: 1\n    eval.jsonl, line 2",
+        "1 of the 2 rows of eval.jsonl (first: eval.jsonl, line 2)",
         "Question 10<|im_end|>\n<|im_start|>assistant\n[[Answer 10<|im_end|>]]",
     ):
         assert phrase in report
@@ -49,11 +49,9 @@ def test_the_report(tmp_path, capsys):
 
 def test_a_prompt_with_several_answers_is_listed(tmp_path, capsys):
     write(tmp_path / "train.jsonl", [chat("a", "x"), chat("b", "x"), chat("a", "x"), chat("a", "y")])
-    write(tmp_path / "eval.jsonl", [chat("c", "x"), chat("b", "x"), chat("b", "y")])
-    check("config.yaml", **{"data.eval_instruct_data": "eval.jsonl"})
+    check("config.yaml")
     report = capsys.readouterr().out
     assert "an earlier prompt otherwise: 1\n    train.jsonl, line 4" in report
-    assert "trained with another answer: 1\n    eval.jsonl, line 3" in report
 
 
 def test_epochs_of_a_mixture_counted_or_estimated(tmp_path, capsys, monkeypatch):

@@ -1,12 +1,17 @@
 """The command around cross-validation. tests/run/test_pick.py trains real folds."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
+from finetune.commands import sweep
 from finetune.commands.cv import command
+from finetune.errors import UserError
 from finetune.run.signals import Stopped
-from tests.test_utils import TINY_CONFIG
+from tests.test_utils import DATA_PATH, TINY_CONFIG
+from train import _train
 
 
 def test_a_signal_ends_the_folds_with_its_exit_status(tmp_path):
@@ -20,3 +25,28 @@ def test_a_signal_ends_the_folds_with_its_exit_status(tmp_path):
     with pytest.raises(SystemExit) as stop:
         command(train)(TINY_CONFIG, run_dir=str(tmp_path))
     assert stop.value.code == 143 and closed == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("make", "flags"), [(command, {"folds": 2}), (sweep.command, {"seed": "0,1"})], ids=["cv", "sweep"]
+)
+def test_runs_with_other_data_or_settings_are_not_compared(tmp_path, make, flags):
+    data = Path(shutil.copy(DATA_PATH, tmp_path))
+    rows = data.read_text()
+    flags = flags | {"run_dir": str(tmp_path / "runs"), "data.instruct_data": str(data), "max_steps": "1"}
+    trained = []
+
+    def train_and_edit(args, exit_stack):
+        trained.append(args.run_dir)
+        _train(args, exit_stack)
+        data.write_text(rows.replace("Count", "Tally", 1))
+
+    run = make(train_and_edit)
+    with pytest.raises(UserError, match="data.* changed"):
+        run(TINY_CONFIG, **flags)
+    with pytest.raises(UserError, match="`resume.strict` must be true"):
+        run(TINY_CONFIG, **flags, **{"resume.strict": "false"})
+    data.write_text(rows)
+    with pytest.raises(UserError, match="`max_steps` was 1 and is now 2"):
+        run(TINY_CONFIG, **flags | {"max_steps": "2"})
+    assert len(trained) == 1 and not list(tmp_path.glob("runs/*.json"))

@@ -90,7 +90,7 @@ def test_an_earlier_adapter_s_shape_is_followed():
 
 def test_a_prompt_with_two_labels_is_told_of(capsys):
     command(table({"text": TEXTS[:200] + TEXTS[:40], "label": LABELS}))
-    assert re.search(r"The prompt of (3\d|40) rows also comes with another answer", capsys.readouterr().out)
+    assert re.search(r"3\d rows answer an earlier prompt otherwise", capsys.readouterr().out)
 
 
 def test_one_long_row_is_dropped_and_does_not_spoil_a_small_file():

@@ -86,8 +86,7 @@ def test_bad_rows_of_all_files_are_reported_at_once_or_skipped(tmp_path):
         )
     datasets = load(tmp_path, **files, on_error="skip")
     assert trained_texts(datasets) == ["Answer 0<|im_end|>", "Answer 1<|im_end|>"]
-    assert datasets.summary().count("1 row skipped") == 6
-    assert "2 rows also in the training data" in datasets.summary()
+    assert datasets.summary().count("1 row skipped") == 3 and not datasets.eval
     assert (tmp_path / "instruct_data").read_text() == BROKEN
     assert load(tmp_path, **files, on_error="skip", no_eval=True).eval == []
 

@@ -153,9 +153,9 @@ def test_an_answer_that_was_cut_off_is_a_bad_row(tmp_path, monkeypatch, out):
 @pytest.mark.parametrize(
     ("names", "listed"),
     [
-        (["train.jsonl", "test.jsonl"], "test: set/test.jsonl\n  train: set/train.jsonl"),
-        (["train/a.jsonl", "train/b.jsonl", "dev/a.jsonl"], "dev: set/dev/a.jsonl\n  train: set/train"),
-        (["wiki.train.txt", "wiki.valid.txt"], "valid: set/wiki.valid.txt"),
+        (["train.jsonl", "test.jsonl"], "test: 1 file, such as test.jsonl\n.*train.jsonl"),
+        (["train/a.jsonl", "train/b.jsonl", "dev/a.jsonl"], "train: 2 files, such as train/a.jsonl"),
+        (["wiki.train.txt", "wiki.valid.txt"], "valid: 1 file, such as wiki.valid.txt"),
         (["train_1.jsonl", "train_2.jsonl"], None),
         (["latest.jsonl", "contest.jsonl"], None),
         (["testing.md", "setup.md"], None),

@@ -122,3 +122,9 @@ def test_captions(tmp_path, files):
     assert list_media(Entry(str(tmp_path)), [], notices)[0].caption == CZECH
     assert sum("`data.encoding: cp1250`" in notice and "večer" in notice for notice in notices) == 1
     assert "veèer" in list_media(Entry(str(tmp_path)), [], [], "cp1252")[0].caption
+
+
+def test_data_version_1_still_reads_utf8_with_a_stray_byte_as_utf8(tmp_path):
+    content = csv_of(CZECH, "utf-8") + b"d,caf\xe9\n"
+    datasets = load_file(tmp_path, content, "a.csv", version=1, on_error="skip")
+    assert as_lists(datasets) == as_lists(load_file(tmp_path, csv_of(CZECH, "utf-8"), "clean.csv"))

@@ -18,6 +18,7 @@ from finetune.errors import UserError
 from finetune.inference.held_out import load_held_out
 from finetune.inference.saved import open_saved
 from finetune.tuning import cross_validation
+from finetune.tuning.runner import Vetted
 from tests.data.test_support import chat, jsonl, load, trained_texts
 from tests.test_utils import TINY_CONFIG
 
@@ -131,14 +132,13 @@ SHARDS = [
         (["a.jsonl", "b.jsonl", "c.jsonl"], CARD),
     ],
 )
-def test_splits_are_listed_before_any_download_and_each_advice_works(hub, tmp_path, names, card):
+def test_splits_are_listed_before_any_download(hub, names, card):
     hub.push(dict(zip(names, "abc", strict=True)) | {"README.md": card})
     for source in (REPO, f"{REPO}/**"):
         with pytest.raises(UserError, match="several splits") as refusal:
             parse_sources(source, "instruct_data")
     assert not set(hub.sent) & set(names)
-    advised = re.findall(r": (hf://.*)", str(refusal.value))
-    assert sorted(answers(tmp_path, source) for source in advised) == ["ac", "b"]
+    assert f"1 file, such as {names[1]}" in str(refusal.value) and "2 files" in str(refusal.value)
 
 
 def test_mistakes_name_their_mend(hub):
@@ -184,5 +184,5 @@ def test_all_folds_read_one_commit(hub, tmp_path, monkeypatch):
         hub.push({"a.jsonl": "changed"})
 
     monkeypatch.setattr(cross_validation, "_summarise", lambda *_: None)
-    cross_validation.cross_validate(args, 2, train_fold)
+    cross_validation.cross_validate(args, 2, lambda fold: Vetted("rows", None, fold, None), train_fold)
     assert read == [first, first]

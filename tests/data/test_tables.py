@@ -85,7 +85,7 @@ def test_a_saved_data_set_is_its_shards_and_splits_are_not_mixed(tmp_path):
     write(saved / "dataset_dict.json", '{"splits": ["train"]}')
     assert as_lists(load(tmp_path, instruct_data=str(saved))) == clean
     save_to_disk(saved / "test")
-    with pytest.raises(UserError, match="(?s)several splits.*saved/test.*saved/train"):
+    with pytest.raises(UserError, match="(?s)several splits.*test/data.*train/data"):
         load(tmp_path, instruct_data=str(saved))
     assert as_lists(load(tmp_path, instruct_data=str(saved / "test"))) == clean
     (saved / "test/data-00001-of-00002.arrow").unlink()

@@ -93,7 +93,7 @@ def test_a_table_of_answers_has_each_pairs_own_columns_and_trained_pairs_are_cou
     finetune("eval", run, "--max_tokens", 1, "--out", tmp_path / "answers.csv")
     written = read_csv(tmp_path / "answers.csv")
     assert len(written) > 1 and all(row["prompt"] == f"{row['id']}?" for row in written)
-    assert scores(tmp_path, run, "--data", files["data.instruct_data"])["trained_on"] == 12 - len(written)
+    assert scores(tmp_path, run, "--data", files["data.instruct_data"])["left_out"] == 12 - len(written)
 
 
 def test_every_chosen_reply_is_asked_for_where_the_template_splits_a_pair(tmp_path):

@@ -21,7 +21,7 @@ OPTIONAL = {
     "schedule-free": ["optim/schedule_free.py"],
     "the other commands": ["commands", "export", "tuning"],
 }
-RESUMING = ["resume", "find", "changes", "load", "read_back", "state_reader"]  # in run/
+RESUMING = ["resume", "find", "changes", "load", "state_reader"]  # in run/
 EXTRAS = {"s3fs", "botocore", "tensorboard", "wandb", "mlflow", "diffusers", "schedulefree"}
 TRAINS = """
 import sys, train

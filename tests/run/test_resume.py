@@ -86,7 +86,7 @@ def _break_and_compare(folder, settings, stops):
     rows = [(f"Say {n}.", f"{n}{n * n}" * 25) for n in range(4, 9)]
     settings = settings | {
         "data.instruct_data": write_chats(folder / f"train-{get_rank()}.jsonl", rows),
-        "data.eval_instruct_data": write_chats(folder / f"eval-{get_rank()}.jsonl", rows[:1]),
+        "data.eval_instruct_data": write_chats(folder / f"eval-{get_rank()}.jsonl", [("Say 3.", "39")]),
     }
     unbroken = run_training(tiny_args(folder / "unbroken", settings))
     args = tiny_args(folder / "broken", settings)

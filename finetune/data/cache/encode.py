@@ -68,6 +68,7 @@ class Encoder:
             try:
                 row, unworded = self._read(self._parse(value), notes, survey)
                 said = _content_of(unworded)
+                hashes = (_hash(said.encode()), *_openings_of(unworded))
                 if isinstance(row, Conversation):
                     self._respell(row, notes, survey)
                 if isinstance(row, Preference):
@@ -77,9 +78,8 @@ class Encoder:
             except RowError as error:
                 events.append((_kind_of(error), error.cause, file, line, error.detail))
                 continue
-            content = _hash(said.encode())
             digest = _hash(b"".join(tokens.tobytes() + trained.tobytes() for tokens, trained in encoded))
-            rows.append((file, line, len(encoded), isinstance(row, str), content, digest, *pair_fields))
+            rows.append((file, line, len(encoded), isinstance(row, str), *hashes, digest, *pair_fields))
             samples += encoded
             _note_invisible(said, notes)
             events += [("note", note, file, line, "") for note in sorted(notes)]
@@ -190,6 +190,25 @@ def _kind_of(error: RowError) -> Kind:
 
 def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
+
+
+def _openings_of(row: Read) -> tuple[int, list[int]]:
+    """ROW's `system` and `openings`, which checkpoints store. A pair counts as its chosen side."""
+    if isinstance(row, str):
+        return 0, [_hash(row.encode())] * 4
+    system = turns = 0
+    prompts = []
+    for message in (row.chosen if isinstance(row, Preference) else row).messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        said = json.dumps([message["role"], message["content"].strip(), calls], sort_keys=True).encode()
+        if message["role"] == "assistant":
+            prompts.append(turns)
+        if message["role"] == "system":
+            system = _hash(system.to_bytes(8) + said)
+        else:
+            turns = _hash(turns.to_bytes(8) + said)
+    second = prompts[1] if len(prompts) > 1 else prompts[0]
+    return system, [prompts[0], second, prompts[-1], turns]
 
 
 def _note_invisible(said: str, notes: set[str]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from finetune.data.findings import Finding
 from finetune.data.survey import Survey
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ROW = np.dtype(
     [
         ("file", "<u4"),
@@ -17,6 +17,12 @@ ROW = np.dtype(
         ("samples", "<u4"),
         ("is_text", "?"),
         ("content", "<u8"),  # a hash of what the row says, whatever the tokenizer
+        ("system", "<u8"),  # a hash of its system prompt, or 0
+        (
+            "openings",
+            "<u8",
+            4,
+        ),  # hashes of its other turns up to the first, second and last reply, and of all
         ("digest", "<u8"),  # a hash of its tokens and masks
         ("chosen_samples", "<u4"),  # of a pair: how many of its samples, which come first, are chosen
         ("pair_size", "<u4"),  # of a pair: its samples' tokens as one tree

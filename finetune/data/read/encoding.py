@@ -4,6 +4,7 @@ import re
 from typing import IO
 
 from finetune.data.read.records import BLOCK, Note, Record, as_text_stream
+from finetune.data_args import WESTERN_OR_UTF8
 
 UTF8 = "utf-8-sig"  # with or without a byte-order mark
 UNICODE = (UTF8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -36,6 +37,9 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
         return UTF8
     if found in UNICODE:
         return found
+    if given == WESTERN_OR_UTF8:
+        is_western = sample.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", sample)
+        return "cp1252" if is_western else UTF8
     if given:
         return given
     # chardet takes UTF-8 with a stray byte for a code page, which would garble every other accent.
@@ -57,7 +61,10 @@ def _sample(file: IO[bytes]) -> bytes:
 def encoding_note(file: IO[bytes], encoding: str, given: str) -> Record | None:
     """Shows a line of a file in a code page, since only a reader can tell whether the page is right."""
     if encoding != given and encoding in UNICODE:
-        return Record(1, Note("starts a file in Unicode, which needs no `data.encoding`")) if given else None
+        is_given = given not in ("", WESTERN_OR_UTF8)
+        return (
+            Record(1, Note("starts a file in Unicode, which needs no `data.encoding`")) if is_given else None
+        )
     with as_text_stream(file, encoding) as stream:
         number = 1
         while line := stream.readline(BLOCK):

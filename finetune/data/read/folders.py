@@ -34,7 +34,7 @@ def one_split_of(folder: Path, files: list[Path], name: str) -> list[Path]:
     are_documents = all(suffix_of(file) in TEXT_SUFFIXES for file in files)
     if are_documents and not any(re.search(r"(?<![a-z])train(?![a-z])", each.lower()) for each in names):
         return files  # `testing.md` is a subject
-    chosen = set(one_split(names, folder / CARD, name.rstrip("/") + "/", name, is_glob=False))
+    chosen = set(one_split(names, folder / CARD, name, is_glob=False))
     return [file for file, each in zip(files, names, strict=True) if each in chosen]
 
 

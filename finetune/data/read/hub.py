@@ -77,10 +77,7 @@ def fetch_files(name: str, setting: str, pinned: Sequence[str]) -> tuple[list[Pa
         if not candidates:
             hint = did_you_mean(address.path, everything) or f" It has {', '.join(everything[:10])}."
             raise UserError(f"`data.{setting}`: {name} names no data file at commit {commit[:7]}.{hint}")
-        prefix = f"hf://datasets/{address.version}/"
-        chosen = one_split(
-            candidates, folder / CARD, prefix, name, is_glob=escape(address.path) != address.path
-        )
+        chosen = one_split(candidates, folder / CARD, name, is_glob=escape(address.path) != address.path)
     with _as_user_error(address):
         for file in chosen:
             hf_hub_download(address.repo, file, repo_type="dataset", revision=commit)

@@ -1,12 +1,12 @@
 """Which files of a data set, on the Hub or in a folder, form a split, by its card or else by their names."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
+from finetune.data.findings import count_of
 from finetune.errors import UserError
 
 CARD = "README.md"
@@ -33,18 +33,19 @@ def matches(file: str, pattern: str) -> bool:
         raise UserError(f"`{pattern}` is not a valid glob: {error}.") from None
 
 
-def one_split(files: list[str], card: Path, prefix: str, name: str, is_glob: bool) -> list[str]:
+def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[str]:
     """The files to read. A glob may join subsets, such as two languages, but nothing joins splits."""
     splits = _by_card(files, card) or _by_names(files)
     distinct = {tuple(members) for members in splits.values()}
     if len(distinct) > 1 and not (is_glob and len({split for _, split in splits}) == 1):
         lines = [
-            f"  {f'{subset} {split}'.strip()}: {_spelling(members, files, prefix)}"
+            f"  {f'{subset} {split}'.strip()}: {count_of(len(members), 'file')}, such as {members[0]}"
             for (subset, split), members in list(splits.items())[:SHOWN_SPLITS]
         ]
         if len(splits) > SHOWN_SPLITS:
             lines.append(f"  and {len(splits) - SHOWN_SPLITS:,} more")
-        raise UserError("\n".join([f"{name} has several splits, which are not mixed. Name one:", *lines]))
+        advice = "Name the files of one, or their folder" + (", or a glob" if "://" in name else "")
+        raise UserError("\n".join([f"{name} has several splits, which are not mixed. {advice}:", *lines]))
     return list(distinct.pop()) if len(distinct) == 1 and not is_glob else files
 
 
@@ -86,14 +87,3 @@ def _by_names(files: list[str]) -> Splits:
             key = (folder, shard[1]) if shard else ("", "other")
         splits.setdefault(key, []).append(file)
     return splits
-
-
-def _spelling(members: list[str], files: list[str], prefix: str) -> str:
-    """A source that names these files and no others. Only one on the Hub may be a glob."""
-    start = os.path.commonprefix(members)
-    end = os.path.commonprefix([member[len(start) :][::-1] for member in members])[::-1]
-    globs = [f"{start.rstrip('0')}*", f"{start}**{end}"] if "://" in prefix else [os.path.dirname(start)]
-    for glob in (start, *globs):
-        if [file for file in files if matches(file, glob)] == members:
-            return prefix + glob
-    return ",".join(prefix + member for member in members)
