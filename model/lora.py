@@ -1,12 +1,14 @@
 """Low-rank adapters, and trainable rows for chosen tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from model.table import PatchedTable
 
+Value = TypeVar("Value")
 ROUTERS = {"gate", "router", "shared_expert_gate"}  # tiny, and a change there sends a token to another expert
 
 
@@ -60,6 +62,10 @@ class TrainedRows(nn.Module):
 def plain_name(name: str) -> str:
     """A parameter's name as it was before any adapter wrapped its module."""
     return name.replace(".base.", ".")
+
+
+def without_token_rows(named: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in named.items() if not name.endswith(".trained_rows")}
 
 
 def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from finetune.inference.evaluation import evaluate
 from finetune.inference.exam import Kind
 from finetune.inference.options import MODEL_SETTINGS, require_known
 from finetune.inference.own_rows import PLACES
-from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
+from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.runner import Runner
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
@@ -71,7 +72,13 @@ class Tuned:
         return {kind: read_metrics(self.run_dir, kind) if self.run_dir else [] for kind in ("train", "eval")}
 
     def generate(
-        self, prompts: Any, *, system: str = "", tools: Any = None, raw: bool = False, **sampling: Any
+        self,
+        prompts: Any,
+        *,
+        system: str | None = None,
+        tools: Any = None,
+        raw: bool = False,
+        **sampling: Any,
     ) -> list[str]:
         """An answer for each prompt: a text, a row, or a conversation. A DataFrame or a Dataset holds rows.
 
@@ -81,9 +88,9 @@ class Tuned:
         with as_a_library(is_loaded=True):
             options = Sampling(**checked(sampling, Sampling))
             with together():
-                encoder = PromptEncoder(
-                    session.tokenizer, system, _tools(tools), raw, session.saved.settings.data
-                )
+                data = session.saved.settings.data
+                data = replace(data, system="") if system == "" else data
+                encoder = PromptEncoder(session.tokenizer, system or "", _tools(tools), raw, data)
                 asked = self._encode(prompts, encoder)
             if not asked:
                 return []
@@ -103,7 +110,7 @@ class Tuned:
         rows = Rows([prompts] if _is_one_prompt(prompts) else prompts, "prompts")
         has_bare_text = not encoder.raw and any(isinstance(row, str) for row in rows.values)
         if has_bare_text and not self._has_reminded:
-            remind_of_context(encoder.data, encoder.system, "given" if encoder.tools else "")
+            encoder.remind_of_context()
             self._has_reminded = True
         asked = []
         for line, row in enumerate(rows.values, 1):

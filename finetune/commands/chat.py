@@ -6,7 +6,7 @@ from finetune.data.types import Conversation
 from finetune.errors import UserError
 from finetune.inference.dialogue import converse
 from finetune.inference.options import MODEL_SETTINGS, require_known
-from finetune.inference.prompts import PromptEncoder, read_tools, remind_of_context
+from finetune.inference.prompts import PromptEncoder, read_tools
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 
@@ -48,7 +48,7 @@ def chat(
     sampling = Sampling(max_tokens, temperature, top_p, seed)
     session = Session(path, base, compare, 1, base_dtype, settings, is_chat=True)
     encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), data=session.saved.settings.data)
-    remind_of_context(session.saved.settings.data, system, tools)
+    encoder.remind_of_context()
     # A missing chat template is refused before the weights load.
     encoder.encode(Conversation([{"role": "user", "content": "Hello"}]))
     converse(session, encoder, sampling, takes_calls=bool(tools))

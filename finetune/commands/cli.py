@@ -104,6 +104,8 @@ def _split(
         if name in flags:
             raise UserError(f"--{name} is given twice. Keep one")
         flags[name] = value if equals else _take_value(name, kinds.get(name), rest)
+        if name == "system" and not flags[name]:  # as a parameter, empty means the run's
+            flags["data.system"] = flags.pop(name)
         if name in TEXT_SETTINGS:  # a shell leaves \n as two characters; \\n keeps it so
             flags[name] = re.sub(r"\\(\\)?n", lambda found: "\\n" if found[1] else "\n", flags[name])
     return words, flags

@@ -19,6 +19,7 @@ from finetune.export.push import Upload
 from finetune.export.rounding import RoundedWeights
 from finetune.export.tokenizer import add_processor_files, add_tokenizer_json
 from finetune.export.verify import Verification
+from finetune.export.wording import add_wording
 from finetune.inference.saved import SavedModel, open_saved
 from finetune.inference.terminal import log_to_stderr, say
 from model.args import ModelError
@@ -118,10 +119,12 @@ def _write(folder: Path, saved: SavedModel, format: str, dtype: str, shard_gb: f
     """Returns the model as it was written."""
     tokenizer = saved.tokenizer()
     tokenizer.save(folder)
+    if format != "mistral":
+        add_tokenizer_json(folder, tokenizer)
+    add_wording(folder, saved.settings.data.wording)
     if answers_are_fixed(saved, tokenizer):
         make_greedy(folder)
     if format == "peft":
-        add_tokenizer_json(folder, tokenizer)
         export_peft(folder, saved, rename_base=saved.is_base_given)
         add_processor_files(folder, saved)
         return saved

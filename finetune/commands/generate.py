@@ -10,7 +10,7 @@ from finetune.build.hub import is_pipeline
 from finetune.data_args import TEXT_SETTINGS
 from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.inference.out_file import require_new_file, wants_csv, write_new_file
-from finetune.inference.prompts import Prompt, PromptEncoder, read_tools, remind_of_context
+from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.sampling import Sampling
 from finetune.inference.session import Session
 from finetune.inference.terminal import say, say_labelled
@@ -93,7 +93,7 @@ def generate(
             asked = encoder.of_source(prompts, data)
         else:
             if not raw:
-                remind_of_context(data, system, tools)
+                encoder.remind_of_context()
             asked = [encoder.of_text(prompt)]
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))

@@ -13,6 +13,8 @@ from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
 from finetune.errors import UserError
+from finetune.export.wording import filled, parts_around_text
+from finetune.field_names import Wording
 from finetune.inference.held_out import load_held_out
 from finetune.inference.prompts import questions_in
 from finetune.inference.saved import SavedModel
@@ -43,8 +45,8 @@ def _training_files(saved: SavedModel) -> list[Path]:
     raise UserError("Cannot find the run's `data.instruct_data`")
 
 
-def trained_context(saved: SavedModel) -> tuple[str, Tools]:
-    """`data.system`, or else the system prompt that all rows share; and the rows' first tools."""
+def trained_context(saved: SavedModel) -> tuple[Wording, Tools]:
+    """With the rows' first tools. Under `data.version: 1`, a run stored no system prompt of theirs."""
     data = saved.settings.data
     systems = set()
     tools: dict[str, Any] = {}  # by their JSON
@@ -55,15 +57,14 @@ def trained_context(saved: SavedModel) -> tuple[str, Tools]:
                     systems.add(row.messages[0]["content"] if row.messages[0]["role"] == "system" else "")
                     tools |= {json.dumps(tool): tool for tool in row.tools}
     except UserError as error:
-        logger.warning(f"{error}, so the export knows nothing of its rows' system prompt or tools.")
-    if len(systems) > 1 and not data.system:
-        logger.info("The training rows differ in their system prompt, so the export has none of its own.")
-    shared = systems.pop() if len(systems) == 1 else ""
-    return data.system or shared, list(tools.values())[:MAX_TOOLS]
+        logger.warning(f"{error}, so the export knows nothing of its rows' tools.")
+    is_shared = len(systems) == 1 and saved.origin.settings.get("data.version", 1) == 1
+    wording = data.wording._replace(system=systems.pop()) if is_shared and not data.system else data.wording
+    return wording, list(tools.values())[:MAX_TOOLS]
 
 
-def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, system: str) -> list[Question]:
-    """Held-out rows without their last reply, or else two made-up ones. `system` is the export's own."""
+def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, wording: Wording) -> list[Question]:
+    """Held-out rows without their last reply, or else two made-up ones, worded as by the export."""
     questions = []
     with suppress(UserError):
         questions = list(islice(_held_out(saved, tokenizer), count))
@@ -72,10 +73,14 @@ def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, system: s
         questions = _made_up(
             can_chat=not isinstance(tokenizer, TemplateTokenizer) or bool(tokenizer.template.source)
         )
-    system = system or saved.settings.data.system
     for question in questions:
-        if system and isinstance(question, Conversation) and question.messages[0]["role"] != "system":
-            question.messages.insert(0, {"role": "system", "content": system})
+        if isinstance(question, str):
+            continue
+        for message in question.messages:
+            if message["role"] == "user":
+                message["content"] = filled(message["content"], parts_around_text(wording))
+        if wording.system and question.messages[0]["role"] != "system":
+            question.messages.insert(0, {"role": "system", "content": wording.system})
     return questions
 
 

@@ -22,6 +22,7 @@ from finetune.export.hf import describe_hf, write_hf_weights
 from finetune.export.llama_cpp import LlamaCpp
 from finetune.export.modelfile import modelfile
 from finetune.export.rounding import RoundedWeights
+from finetune.export.tokenizer import add_tokenizer_json
 from finetune.inference.saved import SavedModel
 from finetune.json_file import read_json
 from model.formats.tensor_file import write_json
@@ -43,7 +44,7 @@ class GgufExport:
         self.saved = saved
         self.llama_cpp = llama_cpp
         self.args = (saved.whole or saved.base).args
-        self.system, self.tools = trained_context(saved)
+        self.wording, self.tools = trained_context(saved)
         context = max(saved.settings.seq_len, LEAST_CONTEXT)
         self.context = min(context, self.args.max_positions or context)
         self.has_ollama_renderer = self.args.family.startswith("gemma4")  # which ignores any template
@@ -60,11 +61,12 @@ class GgufExport:
         tokenizer = self.saved.tokenizer()
         merged = folder.with_name("merged")  # goes with the scratch folder that holds both
         tokenizer.save(merged)
+        add_tokenizer_json(merged, tokenizer)
         describe_hf(merged, self.saved, tokenizer)
         served = load_template_tokenizer(merged, "", {}, self.saved.date, split_tool_chats=True)
         self._study(served)
         if self.can_chat:
-            source = gguf_template(served.template, self.system, self.tools)
+            source = gguf_template(served.template, self.wording, self.tools)
             (merged / "chat_template.jinja").write_text(source, encoding="utf-8")
         self._set_defaults(merged)
         if self.args.family == "qwen3_5_text":
@@ -135,11 +137,12 @@ class GgufExport:
     def _write_modelfile(self, folder: Path, served: TemplateTokenizer) -> None:
         begin = served.decode(self.added_begin)
         has_template = not self.has_ollama_renderer
-        text = modelfile(self.file_name, served, begin, self.system, self.context, has_template)
+        text = modelfile(self.file_name, served, begin, self.wording, self.context, has_template)
         (folder / "Modelfile").write_text(text, encoding="utf-8")
-        if self.system:
-            logger.info(printable(f"The system prompt is {self.system[:200]!r}"))
-            (folder / "system.txt").write_text(self.system + "\n", encoding="utf-8")  # llama.cpp drops one \n
+        system = self.wording.system
+        if system:
+            logger.info(printable(f"The system prompt is {system[:200]!r}"))
+            (folder / "system.txt").write_text(system + "\n", encoding="utf-8")  # llama.cpp drops one \n
 
     def _warn_of_limits(self) -> None:
         window = min(filter(None, self.args.windows), default=None)
@@ -152,9 +155,6 @@ class GgufExport:
             logger.warning("Ollama writes Gemma 4's prompts itself. --verify shows if they are as trained.")
         elif self.tools:
             logger.info("In Ollama, tools need version 0.30 or later.")
-        template = self.saved.settings.data.wording.template
-        if template:
-            logger.warning(printable(f"No server fills in `data.prompt_template`. Ask as {template!r}"))
 
     def commands(self, out: Path, name: str = "") -> list[str]:
         """To run the export in llama.cpp, and in Ollama."""

@@ -9,11 +9,9 @@ from typing import Any
 
 from finetune.data.tokenize.jinja import HELLO, ChatTemplate, render_probe
 from finetune.data.types import Tools
+from finetune.export.wording import literal, with_wording
+from finetune.field_names import Wording
 
-DEFAULT_SYSTEM = """{%- if not messages or messages[0]['role'] not in ['system', 'developer'] %}
-    {%- set messages = [{'role': 'system', 'content': LITERAL}] + messages %}
-{%- endif %}
-"""
 TRAINED_TOOLS = """{%- if tools %}
     {%- set trained_tools = LITERAL %}
     {%- set restored = namespace(tools=[]) %}
@@ -27,18 +25,16 @@ TODAY = r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)"""
 PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
-def gguf_template(template: ChatTemplate, system: str, tools: Tools) -> str:
-    source = re.sub(TODAY, lambda call: _literal(template.now.strftime(call["format"])), template.source)
+def gguf_template(template: ChatTemplate, wording: Wording, tools: Tools) -> str:
+    source = re.sub(TODAY, lambda call: literal(template.now.strftime(call["format"])), template.source)
     # Servers set these variables unasked. Under other names, they keep their trained values.
     source = source.replace("date_string", "trained_date")
     if is_trained_without_reasoning(template):
         source = source.replace("enable_thinking", "trained_thinking")
     if tools and "tools" in source:
         by_spelling = {_as_ollama_sends(tool["function"]): tool for tool in tools}
-        source = TRAINED_TOOLS.replace("LITERAL", _literal(by_spelling)) + source
-    if system:
-        source = DEFAULT_SYSTEM.replace("LITERAL", _literal(system)) + source
-    return source
+        source = TRAINED_TOOLS.replace("LITERAL", literal(by_spelling)) + source
+    return with_wording(source, wording)
 
 
 def is_trained_without_reasoning(template: ChatTemplate) -> bool:
@@ -46,19 +42,6 @@ def is_trained_without_reasoning(template: ChatTemplate) -> bool:
     source = "{% set enable_thinking = true %}" + template.source
     thinking = ChatTemplate(source, template.named_tokens, template.now)
     return render_probe(thinking, [HELLO], prompt=True) != render_probe(template, [HELLO], prompt=True)
-
-
-def _literal(value: Any) -> str:
-    """A JSON value in Jinja. llama.cpp reads no exponents, no numeric escapes and only 64-bit integers."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    if isinstance(value, str):
-        return "'" + value.translate(str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})) + "'"
-    if value is None or (isinstance(value, int) and abs(value) < 2**63):
-        return str(value).lower()
-    return f"('{value}' | float)"
 
 
 def _as_ollama_sends(function: dict[str, Any]) -> str:

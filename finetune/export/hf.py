@@ -6,7 +6,7 @@ from pathlib import Path
 
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.export.rounding import RoundedWeights
-from finetune.export.tokenizer import add_processor_files, add_tokenizer_json, prepare_for_llama_cpp
+from finetune.export.tokenizer import add_processor_files, prepare_for_llama_cpp
 from finetune.inference.saved import SavedModel
 from finetune.json_file import read_json
 from model.formats.hf_writer import config_from_args, write_hf_model
@@ -18,7 +18,6 @@ UNSTATED_LENGTH = 32768  # Mistral's params.json may give no context length, and
 def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
     """Writes all but the weights, so that a refusal comes before any download. `folder` has the tokenizer."""
     args = (saved.whole or saved.base).args
-    add_tokenizer_json(folder, tokenizer)
     add_processor_files(folder, saved)
     prepare_for_llama_cpp(folder, saved, tokenizer)
     generation = read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}

@@ -76,7 +76,7 @@ class Server:
 
 def _chat(question: Conversation, export: GgufExport) -> dict[str, Any]:
     messages = [for_template(message) for message in question.messages]
-    if export.system and messages[0] == {"role": "system", "content": export.system}:
+    if export.wording.system and messages[0] == {"role": "system", "content": export.wording.system}:
         del messages[0]  # the export must bring it
     return {"messages": messages, "tools": question.tools} if question.tools else {"messages": messages}
 

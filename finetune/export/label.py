@@ -36,7 +36,8 @@ def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
     label = {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
     if "adapter_config.json" in files:
         label["base"] = saved.base_fingerprint._asdict()
-    elif saved.needed_dtype:
+        settings["lora.train_tokens"] = saved.origin.settings.get("lora.train_tokens", [])
+    if saved.needed_dtype:
         label["dtype"] = saved.needed_dtype
     write_json(folder / LABEL, label)
 

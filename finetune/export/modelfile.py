@@ -12,6 +12,8 @@ import jinja2
 
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.export.joints import SYSTEM, Joints, chat_of
+from finetune.export.wording import parts_around_text
+from finetune.field_names import Wording
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +31,12 @@ def modelfile(
     gguf_name: str,
     tokenizer: TemplateTokenizer,
     added_begin: str,
-    system: str,
+    wording: Wording,
     context: int,
     has_template: bool = True,
 ) -> str:
     """`added_begin` is the token that Ollama itself puts before a prompt, if there is one."""
+    system = wording.system
     # A Modelfile has no escapes, and drops what is not printable. A Go string holds any text.
     is_plain = '"""' not in system and re.sub("[\n\r\t]", "", system).isprintable()
     template = "{{ .Prompt }}"
@@ -42,7 +45,7 @@ def modelfile(
         other = [name for name, chats in CHATS.items() if not all(map(joints.gives_the_same, chats))]
         if other:
             logger.warning(f"The Modelfile's template differs from the trained one for: {'; '.join(other)}.")
-        template = _go_template(joints, added_begin, "" if is_plain else system)
+        template = _go_template(joints, added_begin, "" if is_plain else system, parts_around_text(wording))
     lines = [
         f"FROM ./{gguf_name}",
         "# As `finetune generate`. Ollama's own defaults sample, and penalise every repeated token.",
@@ -59,7 +62,7 @@ def modelfile(
     return "\n".join([*lines, f'TEMPLATE """{template}"""', ""])
 
 
-def _go_template(joints: Joints, added_begin: str, system: str) -> str:
+def _go_template(joints: Joints, added_begin: str, system: str, parts: list[str]) -> str:
     def code_of(step: str, has_system: bool) -> str:
         text = joints.texts.get((step, has_system))
         if text is None:
@@ -83,7 +86,7 @@ def _go_template(joints: Joints, added_begin: str, system: str) -> str:
     environment = jinja2.Environment("<%", "%>", "<<", ">>", "<#", "#>", "%", trim_blocks=True)
     environment.filters["go"] = _go_string
     return environment.from_string(Path(__file__).with_name("ollama.jinja").read_text()).render(
-        system=system, trims=joints.trims, middle=middle, ends=ends, refusal=REFUSAL
+        system=system, parts=parts, trims=joints.trims, middle=middle, ends=ends, refusal=REFUSAL
     )
 
 

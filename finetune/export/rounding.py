@@ -72,7 +72,7 @@ class RoundedWeights:
         if share(self.dtype) >= ENOUGH:
             return
         lost = f"{_name(self.dtype)} keeps only {share(self.dtype):.0%} of the training's update"
-        if name:
+        if dtype_name != "auto":
             self.is_as_trained = False
             logger.warning(f"{lost}. float32 keeps all of it")
         else:

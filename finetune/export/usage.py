@@ -27,7 +27,6 @@ answer = output[0, inputs["input_ids"].shape[1] :].tolist()"""
 LAST_MESSAGE = """start = max((place for place, token in enumerate(answer) if token == {body_id}), default=0)
 answer = answer[start:]  # the last message, without its channel's name"""
 PRINT = "print(tokenizer.decode(answer, skip_special_tokens=True))"
-OWN_CONTEXT = "If its training rows had a system prompt or tools, give the same. This card quotes no row."
 
 
 def quoted(text: str) -> str:
@@ -58,8 +57,6 @@ def usage(
         paragraphs.append(f"Load it in {saved.needed_dtype}. A coarser dtype loses much of the training.")
     if data.wording.answers:
         paragraphs.append("The answer is a JSON object, with the keys in `data.columns.completion`.")
-    if is_chat and saved.base_name and not (data.system or (folder / "system.txt").is_file()):
-        paragraphs.append(OWN_CONTEXT)
     return paragraphs
 
 

@@ -46,7 +46,8 @@ class Verification:
     def __init__(self, saved: SavedModel, format: str, folder: Path, gguf: GgufExport | None) -> None:
         self.session = Session(saved, base="", compare=False, pp_degree=1, base_dtype="", settings={})
         self.consumers = _consumers(format, folder, self.session, gguf)
-        self.questions = questions_for(saved, self.session.tokenizer, ROWS, gguf.system if gguf else "")
+        wording = gguf.wording if gguf else saved.settings.data.wording
+        self.questions = questions_for(saved, self.session.tokenizer, ROWS, wording)
 
     def run(self) -> None:
         served = {}

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import shlex
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -111,6 +110,18 @@ class PromptEncoder:
             messages = [{"role": "system", "content": system}, *messages]
         tokens = self.tokenizer.encode_prompt(messages, row.tools or self.tools)
         return Prompt(line, messages[-1]["content"], tokens)
+
+    def remind_of_context(self) -> None:
+        """Tools do not travel with a model, nor do system prompts that differ from row to row."""
+        if hub_names(self.data.instruct_data):
+            return  # a hint is not worth a download
+        with suppress(UserError):  # the run's data may be gone
+            for spec in parse_sources(self.data.instruct_data, "instruct_data")[:1]:
+                row = _first_conversation(spec.files[0], self.data)
+                if row and row.tools and not self.tools:
+                    logger.info("The first training row has tools. --tools takes them from its file")
+                if row and row.messages[0]["role"] == "system" and not (self.system or self.data.system):
+                    logger.info("The first training row has a system prompt. --system gives one")
 
     def of_source(self, name: str, data: DataArgs) -> list[Prompt]:
         """A file, a folder or a data set on the Hub."""
@@ -270,25 +281,3 @@ def read_tools(path: str) -> list[dict[str, Any]]:
         return normalise_tools(file.read_text(encoding))
     except (OSError, ValueError, RowError) as error:
         raise UserError(f"--tools must name a JSON list of tools, or data that has tools: {error}") from None
-
-
-def remind_of_context(data: DataArgs, system: str, tools: str) -> None:
-    """Without the system prompt and tools that it always had, a model answers as if it were not tuned."""
-    if hub_names(data.instruct_data):
-        return  # a hint is not worth a download
-    with suppress(UserError):  # the run's data may be gone
-        specs = parse_sources(data.instruct_data, "instruct_data")
-        if not specs:
-            return
-        file = specs[0].files[0]
-        row = _first_conversation(file, data)
-        if not row:
-            return
-        flags = []
-        if row.tools and not tools:
-            flags.append(f"--tools {shlex.quote(str(file))}")
-        if row.messages[0]["role"] == "system" and not (system or data.system):
-            text = row.messages[0]["content"]
-            flags.append(f"--system {shlex.quote(text) if len(text) < 300 else 'TEXT'}")
-        if flags:
-            logger.info(printable(f"To ask as the first training row does, add: {' '.join(flags)}"))

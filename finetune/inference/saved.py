@@ -24,7 +24,7 @@ from finetune.language.fingerprints import base_fingerprints
 from finetune.ranks.distributed import from_all_ranks, get_rank, together
 from finetune.run.manifest import MANIFEST
 from finetune.run.read_back import chosen_checkpoint, read_manifest
-from finetune.run.record import RECORD
+from finetune.run.record import NEEDED_DTYPE, RECORD
 from model.formats.peft import adapted_reader
 from model.formats.reader import WeightReader, weight_file_names
 
@@ -50,7 +50,8 @@ class SavedModel:
     origin: Origin
     base_fingerprint: BaseFingerprint  # of the base that it was tuned from
     is_base_given: bool  # by --base
-    needed_dtype: str  # of an export whose update its base's dtype would round away
+    needed_dtype: str  # of weights whose update a coarser dtype would round away
+    has_base_template: bool  # `--chat_template ""` turns the run's off
     is_as_trained: bool = True  # not if it is on another base, or rounded, so that it scores otherwise
 
     @cached_property
@@ -121,7 +122,9 @@ class SavedModel:
             return self.base
 
     def tokenizer(self) -> Tokenizer:
-        if self.whole:
+        if self.has_base_template:
+            folder = self.base.folder
+        elif self.whole:
             folder = self.whole.folder
         elif self.adapter and any(file for name in TOKENIZER_FILES for file in self.adapter.glob(name)):
             folder = self.adapter
@@ -195,7 +198,8 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
         origin,
         label.get("base", origin.base_fingerprint),
         is_base_given=bool(base),
-        needed_dtype=label.get("dtype", ""),
+        needed_dtype=label.get("dtype") or record.get("extra", {}).get(NEEDED_DTYPE, ""),
+        has_base_template=bool(base_name) and (overrides or {}).get("chat_template") == "",
     )
 
 

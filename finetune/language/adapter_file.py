@@ -13,6 +13,7 @@ from model.formats.names import peft_name
 from model.formats.native import from_native_rows
 from model.formats.native_adapter import describe_native
 from model.formats.peft import Unsupported, describe_peft, load_peft, with_our_stacks
+from model.lora import without_token_rows
 
 PLACES = [
     "",
@@ -40,7 +41,9 @@ def read_adapter_file(
         raise SettingError("resume.path", f"is {path}, whose adapter cannot be read: {error!r}") from error
 
     rank = described.rank or stored_rank(stored)
-    if described.token_ids != token_ids:
+    if not described.token_ids:  # any rows that this run trains start as the base's
+        shapes = without_token_rows(shapes)
+    elif described.token_ids != token_ids:
         raise _misfit(file, rank, f"trains the tokens {described.token_ids}")
     try:
         if is_peft:

@@ -4,10 +4,11 @@ import json
 import logging
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from finetune.args import ResumeArgs, TrainArgs
-from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import SettingError
+from finetune.run.inherit import with_settings_of
 from finetune.run.record import Record, dotted_settings
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ MAY_CHANGE = (
     "model_revision",
     # The rows that these give are compared too.
     *("data.encoding", "data.sheet", "data.hub_commits", "data.too_long", "data.spellings", "data.version"),
+    "data.inherited",
     *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
     *("checkpoint", "compile", "cuda_graphs"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
@@ -32,9 +34,9 @@ FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # again,
 ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
 
 
-def with_stored_choices(args: TrainArgs, record: Record) -> TrainArgs:
+def with_stored_choices(args: TrainArgs, record: Record, weights: Path | None = None) -> TrainArgs:
     """What the settings leave to `auto`, the hardware, the Hub or the data stays as the first start chose."""
-    args = with_stored_data_choices(args, record)
+    args = with_settings_of(with_stored_data_choices(args, record), record.settings, weights)
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
     if args.backend == "auto":
@@ -67,6 +69,8 @@ def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
     before = dotted_settings(TrainArgs(backend="own")) | record.settings
     now = dotted_settings(with_stored_choices(args, record))
     now = {key: before[key] for key in FOUND_IN_THE_DATA if key in before} | now
+    if "system" in before["data.inherited"]:  # it may be the one that the rows share
+        now["data.system"] = now["data.system"] or before["data.system"]
     return {
         key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
         for key in sorted(before.keys() | now.keys())
@@ -96,15 +100,6 @@ def require_same_adapter(args: TrainArgs, record: Record) -> None:
             f"names an adapter that does not fit this run's rank {args.lora.rank} and scaling "
             f"{args.lora.scaling}. Set `lora.rank: {rank}` and `lora.scaling: {scaling}`",
         )
-
-
-def warn_of_dropped_wording(args: TrainArgs, record: Record) -> None:
-    """For the run whose weights are taken. Its model learnt to answer prompts of that form."""
-    now = dotted_settings(args)
-    for key in (*TEXT_SETTINGS, "chat_template"):
-        if record.settings.get(key) and not now[key]:
-            trained = json.dumps(record.settings[key][:200], ensure_ascii=False)
-            logger.warning(f"`resume.path` was trained with `{key}: {trained}`, and this run has none")
 
 
 def refuse_other(changes: dict[str, str], resume: ResumeArgs, is_lora: bool) -> None:

@@ -63,9 +63,9 @@ def load_weights(reader: StateReader, saved: Record, trained: Mapping[str, Tenso
 
 
 def load_adapter(adapter: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:
-    for name, param in trained.items():
-        fill(master_of(param), adapter[name])
-        fill(param, adapter[name])
+    for name, tensor in adapter.items():
+        fill(master_of(trained[name]), tensor)
+        fill(trained[name], tensor)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from finetune.args import TrainArgs
 RUN_VERSION = 1
 RECORD = "state/run.json"  # in a checkpoint
 STARTED_IN = "started_in"  # in `extra`: the folder that the settings' relative paths start from
+NEEDED_DTYPE = "needed_dtype"  # in `extra`: that of a base model which was widened to keep its training
 DATA_SIZE = "data_size"  # in `extra`: as `RunPlan` has it
 
 

@@ -18,16 +18,17 @@ from finetune.run.changes import (
     refuse_other,
     refuse_own,
     require_same_adapter,
-    warn_of_dropped_wording,
     with_stored_choices,
 )
 from finetune.run.find import Found, find_other, find_unsaved, newest_whole
 from finetune.run.folder import RunDir
+from finetune.run.inherit import inherit
 from finetune.run.load import load_adapter, load_all, load_weights, open_state
 from finetune.run.manifest import checkpoint_name
 from finetune.run.places import is_same_place
 from finetune.run.record import Record
 from finetune.task import Task
+from model.lora import without_token_rows
 
 if TYPE_CHECKING:
     from finetune.run.mirror import Mirror
@@ -116,8 +117,6 @@ class Earlier:
         self._refuse_other(changed_settings(self.args, record))
         if self.args.resume.load == "all":
             self._require_same_optimizer(record)
-        else:
-            warn_of_dropped_wording(self.args, record)
 
     def _require_same_optimizer(self, record: Record) -> None:
         is_same = record.settings["optim.name"] == self.args.optim.name
@@ -133,11 +132,12 @@ class Earlier:
         """The settings with the choices that an earlier start made, its Hub commit, and its date."""
         record = self.continued.record if self.continued else self.unsaved
         if not record:
-            return self.args, None, today
+            return inherit(self.args, self.other), None, today
         before = (record.settings["model_id_or_path"], record.settings.get("model_revision", ""))
         is_same_model = before == (self.args.model_id_or_path, self.args.model_revision)
         hub_commit = record.hub_commit if is_same_model else None
-        return with_stored_choices(self.args, record), hub_commit, record.date
+        weights = self.continued.folder / "consolidated" if self.continued else None
+        return with_stored_choices(self.args, record, weights), hub_commit, record.date
 
     @property
     def base_fingerprint(self) -> str:
@@ -198,9 +198,12 @@ class Earlier:
 
     def _load(self, found: Found, record: Record, optimizer: Optimizer) -> None:
         saved = found.record
-        reader = open_state(found.folder, optimizer.trained)
+        trained = optimizer.trained
+        if not (self.continued or saved.settings["lora.train_tokens"]):  # a stop token may be new to this run
+            trained = without_token_rows(trained)
+        reader = open_state(found.folder, trained)
         if not self.continued:
-            load_weights(reader, saved, optimizer.trained)
+            load_weights(reader, saved, trained)
             if self.args.resume.load == "weights_and_schedule":
                 record.step = saved.step
             return

@@ -23,7 +23,7 @@ def require_disk(run_dir: RunDir, own_bytes: int, keep: int | None) -> None:
             raise SettingError("run_dir", f"{said}. Free some space, or choose another disk")
         # An old checkpoint goes only once the new one is whole.
         if keep and size * (keep + 1 - len(steps_on_disk(run_dir.checkpoints))) > free:
-            logger.warning(f"`run_dir` {said}. With `num_ckpt_keep: {keep}`, up to {keep + 1} exist at once")
+            logger.warning(f"`run_dir` {said}. It needs room for {keep + 1} of them, and for the best")
 
 
 def can_stage(own_bytes: int) -> bool:

@@ -15,7 +15,8 @@ from finetune.run.best import mark_best
 from finetune.run.early_stopping import EarlyStopping, search_for_best
 from finetune.run.eval_history import note_eval_data
 from finetune.run.folder import RunDir
-from finetune.run.record import DATA_SIZE, STARTED_IN, Record, dotted_settings
+from finetune.run.inherit import inherit, model_label
+from finetune.run.record import DATA_SIZE, NEEDED_DTYPE, STARTED_IN, Record, dotted_settings
 from finetune.run.unused import unused_settings
 from finetune.task import Task
 
@@ -40,10 +41,11 @@ class Start:
 def hidden_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs, str | None, str]:
     """The settings, the Hub commits and the template's date. A resumed run has those of its first start."""
     today = from_all_ranks(date.today().isoformat())[0]
-    args, hub_commit, first_date = earlier.hidden_inputs(today) if earlier else (args, None, today)
     with together():
-        args = with_hub_commits(args)
-    return args, hub_commit, first_date
+        if not earlier:
+            return with_hub_commits(inherit(args, None)), None, today
+        args, hub_commit, first_date = earlier.hidden_inputs(today)
+        return with_hub_commits(args), hub_commit, first_date
 
 
 def vet_run(args: TrainArgs, total_steps: int, has_eval: bool, ranks: int) -> None:
@@ -57,13 +59,6 @@ def vet_run(args: TrainArgs, total_steps: int, has_eval: bool, ranks: int) -> No
                 f"`early_stopping.patience` has no effect, as `eval_freq` is {args.eval_freq} and the run "
                 f"has {total_steps} step(s). Lower `eval_freq`"
             )
-    if args.preference.loss and args.data.eval_fraction and args.resume.load == "weights":
-        logger.warning(
-            "A supervised run holds out other rows than a run on pairs. If `resume.path` was trained on "
-            "this file, it knows most of the held-out pairs: give both runs one `data.eval_instruct_data`"
-        )
-    if args.eval_fold and args.resume.path:
-        logger.warning("If `resume.path` was trained on this file, it knows the fold's held-out rows")
     for warning in unused_settings(args, has_eval, ranks):
         logger.warning(warning)
 
@@ -92,6 +87,9 @@ def begin(
             position = earlier.restore(record, task, optimizer)
         else:
             position = task.seek(0, None, True)
+        needed = model_label(args, task.hub_commit).get("dtype")
+        if needed and dtype in (needed, "float32"):
+            record.extra[NEEDED_DTYPE] = needed
         record.extra[STARTED_IN] = os.getcwd()
         record.extra[DATA_SIZE] = task.plan.data_size
         record.total_steps = task.plan.total_steps  # with `epochs`, `seek` has only now counted them

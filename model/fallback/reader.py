@@ -52,6 +52,12 @@ class FallbackReader(WeightReader):
         tensor = self._make(self._origins[name], self._load_one)[self._stored_as[name]]
         return tensor.T if name in self.network.transposed else tensor
 
+    @property
+    def token_tables(self) -> list[str]:
+        """Only the head, by which a model stops."""
+        head = self.network.model.get_output_embeddings().weight
+        return [name for name, param in self.network.named_parameters() if param is head]
+
     def _load_one(self, key: str) -> Tensor:
         return self._load([key])[0]
 

@@ -135,6 +135,10 @@ class WeightReader:
         embeddings = self._keys("tok_embeddings.weight")[0]
         self.dtype = STORED_DTYPES[self._stored[embeddings].dtype]
 
+    @property
+    def token_tables(self) -> list[str]:
+        return [name for name in ("tok_embeddings.weight", "output.weight") if name in self.shapes]
+
     def read(self, name: str) -> Tensor:
         fused_key = self._fused_key(name)
         if fused_key:

@@ -1,4 +1,6 @@
-"""A base model that has never seen its stop token is warned about, and can be taught it."""
+"""A base model that has never seen its stop token is taught it, or refused."""
+
+import json
 
 import pytest
 import torch
@@ -13,33 +15,41 @@ from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_arg
 from tests.tiny_models import their_model, write_model
 
 
-def test_an_untrained_stop_token_is_noticed_and_learnt(tmp_path, caplog):
+def forget_the_stop_token(folder):
+    """Its row of the head becomes that of two unused tokens."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["lm_head.weight"][1:3] = tensors["lm_head.weight"][0]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_an_untrained_stop_token_is_learnt(tmp_path):
     folder = write_model(tmp_path / "base", "qwen2")
     settings = {"data.instruct_data": write_chats(tmp_path / "pair.jsonl", [("Hi", "Yo")]), "no_eval": True}
-    settings |= {"model_id_or_path": folder, "seq_len": 16}
-    run_training(tiny_args(tmp_path / "healthy", settings, max_steps=1))
-    assert "looks untrained" not in caplog.text
+    settings |= {"model_id_or_path": folder, "seq_len": 16, "max_steps": 1}
 
-    tensors = load_file(folder / "model.safetensors")
-    tensors["lm_head.weight"] = tensors["lm_head.weight"].index_copy(
-        0, torch.tensor([0, 1, 2]), tensors["lm_head.weight"][0].expand(3, -1)
-    )
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    def trained_tokens(name, more):
+        run = run_training(tiny_args(tmp_path / name, settings | more))
+        return json.loads((run / "run.json").read_text())["settings"]["lora.train_tokens"]
 
-    def answer(name, **more):
-        run = run_training(tiny_args(tmp_path / name, settings | more, max_steps=40))
-        tokenizer = load_tokenizer(last_checkpoint(run) / "peft")
-        prompt = torch.tensor([tokenizer.encode_prompt([{"role": "user", "content": "Hi"}])])
-        model = PeftModel.from_pretrained(their_model(folder), last_checkpoint(run) / "peft")
-        return tokenizer.decode(
-            model.generate(input_ids=prompt, max_new_tokens=6)[0, prompt.size(1) :].tolist()
-        )
+    assert trained_tokens("healthy", {}) == []
+    forget_the_stop_token(folder)
+    assert trained_tokens("old", {"data.version": 1}) == []
+    for steps in (39, 40):  # the second resumes
+        assert trained_tokens("taught", {"max_steps": steps}) == ["<|im_end|>"]
+    starts = [tmp_path / "taught", tmp_path / "old", last_checkpoint(tmp_path / "old") / "peft"]
+    for number, start in enumerate(starts):
+        assert trained_tokens(str(number), {"resume.path": start, "resume.load": "weights"}) == ["<|im_end|>"]
 
-    assert answer("frozen") != "Yo<|im_end|>"
-    assert 'set `lora.train_tokens: ["<|im_end|>"]`' in caplog.text
-    caplog.clear()
-    assert answer("taught", **{"lora.train_tokens": ["<|im_end|>"]}) == "Yo<|im_end|>"
-    assert "looks untrained" not in caplog.text
+    adapter = last_checkpoint(tmp_path / "taught") / "peft"
+    tokenizer = load_tokenizer(adapter)
+    prompt = torch.tensor([tokenizer.encode_prompt([{"role": "user", "content": "Hi"}])])
+    model = PeftModel.from_pretrained(their_model(folder), adapter)
+    answer = model.generate(input_ids=prompt, max_new_tokens=6)[0, prompt.size(1) :]
+    assert tokenizer.decode(answer.tolist()) == "Yo<|im_end|>"
+
+    with pytest.raises(UserError, match="`lora.enable` cannot teach .* would never stop"):
+        trained_tokens("refused", {"backend": "transformers"})
+    assert trained_tokens("full", {"backend": "transformers", "lora.enable": False}) == []
 
 
 @pytest.mark.parametrize(

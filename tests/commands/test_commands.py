@@ -20,7 +20,7 @@ from finetune.commands.cli import _parse, run_command
 from finetune.config import load_config
 from finetune.config_errors import dotted_keys
 from finetune.data.args import DataArgs
-from finetune.inference.prompts import read_tools, remind_of_context
+from finetune.inference.prompts import PromptEncoder, read_tools
 from tests.test_utils import MODEL_PATH, REPO, TINY_CONFIG, last_checkpoint, read_metrics
 from train import train
 
@@ -147,9 +147,10 @@ def test_generate_reminds_of_the_training_prompt_and_takes_tools_from_data(tmp_p
     data = tmp_path / "tools.jsonl"
     data.write_text(f"{json.dumps(row)}\n" * 2)
     assert read_tools(str(data)) == tools
+    trained, gone = (DataArgs(instruct_data=str(path)) for path in (data, tmp_path / "gone.jsonl"))
     with caplog.at_level("INFO", "finetune"):
-        remind_of_context(DataArgs(instruct_data=str(data)), "Be brief.", str(data))
-        remind_of_context(DataArgs(instruct_data=str(tmp_path / "gone.jsonl")), "", "")
+        PromptEncoder(None, "Be brief.", tools, data=trained).remind_of_context()
+        PromptEncoder(None, "", [], data=gone).remind_of_context()
         assert not caplog.text
-        remind_of_context(DataArgs(instruct_data=str(data)), "", "")
-    assert f"--tools {data} --system 'Be brief.'" in caplog.text
+        PromptEncoder(None, "", [], data=trained).remind_of_context()
+    assert "--tools" in caplog.text and "--system" in caplog.text

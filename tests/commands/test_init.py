@@ -85,7 +85,7 @@ def test_an_earlier_adapter_s_shape_is_followed():
     export(str(run_training(args)), "merged")
     assert choose(data, "merged", {}).args.data.system == "Sort."
     own = table({"system": LABELS, "prompt": TEXTS, "answer": LABELS}, "own.csv")
-    assert not choose(own, "merged", {}).args.data.system
+    assert choose(own, "merged", {}).args.data.inherited == ["system"]  # so no row need use it
 
 
 def test_a_prompt_with_two_labels_is_told_of(capsys):

@@ -242,14 +242,3 @@ def test_a_run_keeps_its_wording(tmp_path, monkeypatch, caplog):
     assert prompts[0] == prompts[1] == prompts[2].replace("Mine", "None")
     assert "system\nNone<" in prompts[0] and "user\nCard: sort<" in prompts[0]
     assert "None" not in prompts[3] and "user\nCard<" in prompts[3]
-
-
-def test_a_second_stage_is_told_of_the_wording_that_it_leaves_out(tmp_path, caplog):
-    chatml = {"chat_template": "chatml"}
-    first = run_training(tiny_args(tmp_path / "first", {"data.system": "Be brief."} | chatml, max_steps=1))
-    start = {"resume.path": str(first), "resume.load": "weights", "max_steps": 1}
-    run_training(tiny_args(tmp_path / "same", start | chatml | {"data.system": "Be short."}))
-    assert "has none" not in caplog.text
-    run_training(tiny_args(tmp_path / "without", start))
-    assert '`data.system: "Be brief."`, and this run has none' in caplog.text
-    assert '`chat_template: "chatml"`, and this run has none' in caplog.text

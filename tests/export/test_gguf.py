@@ -20,6 +20,7 @@ from finetune.export.in_servers import Server
 from finetune.export.llama_cpp import SCRIPT
 from finetune.export.modelfile import modelfile
 from finetune.export.verify import Verification
+from finetune.field_names import Wording
 from tests.data.test_support import write
 from tests.export.llama_tools import write_known_model
 from tests.family_tokenizers import template_source, write_family_tokenizer
@@ -112,11 +113,12 @@ def test_a_short_run_without_reasoning_stays_itself(tmp_path, quick_converter):
     """Ollama 0.30 and later hand a chat to llama-server with `enable_thinking` on, as this does."""
     model = write_known_model(tmp_path / "model", "qwen3", "gemma", "qwen3", attention_bias=False)
     finetune("export", model, tmp_path / "base", "--dtype", "bfloat16")
-    rows = [{"messages": [SYSTEM, user(text), reply("No.")]} for text in "ab"]
+    rows = [{"system": SYSTEM["content"], "text": text, "completion": "No."} for text in "ab"]
     settings = dict.fromkeys(
         ["data.instruct_data", "data.eval_instruct_data"], write(tmp_path / "a.jsonl", rows)
     )
     settings |= {"chat_template_kwargs.enable_thinking": False, "optim.lr": 1e-6, "max_steps": 2}
+    settings |= {"data.prompt_template": "It's {text}?"}
     run = run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=tmp_path / "base"))
     export(run, tmp_path / "out")
 
@@ -125,15 +127,20 @@ def test_a_short_run_without_reasoning_stays_itself(tmp_path, quick_converter):
     with llama_server(tmp_path, tmp_path / "out/model-f32.gguf") as server:
         for sent, meant in (([], [SYSTEM]), ([own], [own])):
             options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-            wanted = theirs.apply_chat_template([*meant, *TURNS[:3]], **options)
-            asked = {"messages": [*sent, *TURNS[:3]], "chat_template_kwargs": {"enable_thinking": True}}
+            wanted = theirs.apply_chat_template(
+                [*meant, user("It's a?"), reply("b"), user("It's c?")], **options
+            )
+            asked = {
+                "messages": [*sent, user("It's a?"), reply("b"), user("c")],
+                "chat_template_kwargs": {"enable_thinking": True},
+            }
             assert server.call("/apply-template", **asked)["prompt"] == wanted
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma3", "gemma4", "qwen3_5_think", "mistral_ministral_3"])
 def test_the_files_template_gives_the_trained_prompt_on_another_day(tmp_path, name):
     template = load_tokenizer(write_family_tokenizer(tmp_path, name), date="2020-02-03").template
-    source = "{% set enable_thinking = true %}" + gguf_template(template, AWKWARD, [BOOK])
+    source = "{% set enable_thinking = true %}" + gguf_template(template, Wording(AWKWARD), [BOOK])
     served = ChatTemplate(source, template.named_tokens, datetime(2030, 1, 1))
     wanted = template.render([{"role": "system", "content": AWKWARD}, user("Hi")], [BOOK], prompt=True)
     assert served.render([user("Hi")], [json.loads(OLLAMAS_BOOK)], prompt=True) == wanted
@@ -183,7 +190,7 @@ def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollam
             folder = write_family_tokenizer(tmp_path / name, name)
         tokenizer = load_tokenizer(folder, "chatml" if name == "chatml" else "")
         caplog.clear()
-        (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", "", 512))
+        (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", Wording(), 512))
         create = ["ollama", "create", "other", "-f", tmp_path / "out/Other"]
         subprocess.run(create, env=ollama.environment, check=True, capture_output=True)
         faithful[name] = []
@@ -204,9 +211,15 @@ def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollam
                 assert case in caplog.text, (name, case, made, wanted)
 
     system = ' {{ .Prompt }} ""\r\n\t# "'  # which SYSTEM can hold
-    (tmp_path / "out/Other").write_text(modelfile("model-q4_0.gguf", tokenizer, "", system, 512))
+    (tmp_path / "out/Other").write_text(
+        modelfile("model-q4_0.gguf", tokenizer, "", Wording(system, 'Sört "{text}"\n'), 512)
+    )
     subprocess.run(create, env=ollama.environment, check=True, capture_output=True)
     assert ollama.call("/api/show", model="other")["system"] == system
+    for text, meant in (("a", 'Sört "a"\n'), ('Sört "a"\n',) * 2, ("Sört this", 'Sört "Sört this"\n')):
+        asked = {"model": "other", "messages": [SYSTEM, user(text)], "stream": False}
+        made = ollama.call("/api/chat", **asked, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        assert made == tokenizer.template.render([SYSTEM, user(meant)], [], prompt=True)
     assert faithful["chatml"] == faithful["qwen3"] == faithful["smollm2"] == list(chats)
     assert all(cases[:2] == ["one question", "several turns"] for cases in faithful.values())
 

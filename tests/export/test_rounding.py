@@ -96,6 +96,19 @@ def test_a_wide_export_is_not_rounded_again(tmp_path, monkeypatch):
         assert loss == pytest.approx(logged, abs=1e-5)
 
 
+@pytest.mark.parametrize(("rate", "dtype"), [(5e-4, "float16"), (1e-5, "float32")])
+def test_a_run_from_a_wide_export_keeps_its_dtype_and_hands_it_on(tmp_path, monkeypatch, rate, dtype):
+    finetune("export", short_run(tmp_path, family_folder("smollm2"), {"optim.lr": rate}), tmp_path / "out")
+    monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: True)
+    settings = {"model_id_or_path": tmp_path / "out", "param_dtype": "auto", "optim.lr": 0.1, "max_steps": 1}
+    run = run_training(tiny_args(tmp_path / "second", settings, no_eval=True))
+    assert json.loads((run / "run.json").read_text())["settings"]["param_dtype"] == dtype
+    for format in ("hf", "peft"):
+        finetune("export", run, tmp_path / format, "--format", format)
+    for path in (run, tmp_path / "hf", tmp_path / "peft"):
+        assert load(path)._session.dtype == getattr(torch, dtype)
+
+
 def test_a_full_run_is_exported_as_it_was_scored_or_else_from_its_masters(tmp_path):
     settings = {"lora.enable": False, "param_dtype": "bfloat16", "optim.lr": 1e-5}
     run = short_run(tmp_path, family_folder("smollm2"), settings)

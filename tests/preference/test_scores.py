@@ -77,10 +77,9 @@ def test_a_runs_answer_columns_do_not_hinder_scoring_the_other_kind_of_rows(tmp_
     assert got["tuned"]["rewards/accuracies"]["of"] == 3
 
 
-def test_a_second_stage_is_warned_of_its_held_out_pairs_and_named_in_the_card(tmp_path, caplog):
+def test_a_second_stage_is_named_in_the_card(tmp_path):
     settings = starting_from("adapter") | {"data.eval_fraction": 0.3}
     run = run_training(pair_args(tmp_path / "run", settings, max_steps=1))
-    assert "holds out other rows than a run on pairs" in caplog.text
     finetune("export", run, tmp_path / "out", "--format", "peft")
     card = (tmp_path / "out/README.md").read_text()
     assert "from the weights of an earlier run" in card and str(settings["resume.path"]) not in card

@@ -156,13 +156,6 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, settings, message):
         run_training(tiny_args(tmp_path, settings))
 
 
-def test_folds_are_warned_of_what_their_starting_weights_know(tmp_path, caplog):
-    first = run_training(tiny_args(tmp_path / "first", max_steps=1))
-    fold = {"resume.path": str(first), "resume.load": "weights", "eval_fold": 1, "data.eval_fraction": 0.5}
-    run_training(tiny_args(tmp_path / "fold", fold, max_steps=1))
-    assert "it knows the fold's held-out rows" in caplog.text
-
-
 def test_folds_part_the_rows_and_cv_resumes(tmp_path, capsys):
     rows = Path(DATA_PATH).read_text().splitlines(keepends=True)[:10]
     (data := tmp_path / "twice.jsonl").write_text("".join(rows * 2))

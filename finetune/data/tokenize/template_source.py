@@ -10,6 +10,8 @@ from finetune.data.tokenize.jinja import ENVIRONMENT, USE_CHATML
 from finetune.errors import UserError
 from finetune.json_file import read_json
 
+TEMPLATE_FILE = "chat_template.jinja"
+END_OF_WORDING = "{#- The model's own template follows. #}\n"  # in an export's
 SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 
 
@@ -20,8 +22,8 @@ def read_source(choice: str, folder: Path, config: dict[str, Any]) -> str:
     if choice:
         return _read(Path(choice).expanduser())
     own = config.get("chat_template") or ""
-    if (folder / "chat_template.jinja").is_file():
-        named = {"default": _read(folder / "chat_template.jinja")}
+    if (folder / TEMPLATE_FILE).is_file():
+        named = {"default": _read(folder / TEMPLATE_FILE)}
         with_tools = folder / "additional_chat_templates/tool_use.jinja"
         if with_tools.is_file():
             named["tool_use"] = _read(with_tools)
@@ -42,7 +44,7 @@ def _of_processor(folder: Path) -> str:
     path = folder / "chat_template.json"
     source = read_json(path).get("chat_template", "")
     if not isinstance(source, str):
-        raise UserError(f"`chat_template` in {path} is not a text. To mend it, {USE_CHATML}.")
+        raise UserError(f"`chat_template` in {path} is not a text. To fix it, {USE_CHATML}.")
     return source
 
 
@@ -57,9 +59,11 @@ def _read(path: Path) -> str:
     try:
         source = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the chat template ({error}). To mend it, {USE_CHATML}.") from None
+        raise UserError(f"Cannot read the chat template ({error}). To fix it, {USE_CHATML}.") from None
     if not source.strip():
-        raise UserError(f"The chat template {path} is empty. To mend it, {USE_CHATML}.")
+        raise UserError(f"The chat template {path} is empty. To fix it, {USE_CHATML}.")
+    if path.with_name("finetune.json").is_file():  # an export: we take its wording from there, as settings
+        return source.rpartition(END_OF_WORDING)[2]
     return source
 
 
@@ -73,7 +77,7 @@ def with_defaults(source: str, kwargs: dict[str, Any], origin: str) -> str:
             f"Correct it, or {USE_CHATML}."
         ) from None
     if source and "messages" not in read:
-        raise UserError(f"The chat template of {origin} never reads `messages`. To mend it, {USE_CHATML}.")
+        raise UserError(f"The chat template of {origin} never reads `messages`. To fix it, {USE_CHATML}.")
     if not kwargs:
         return source
     from finetune.data.tokenize.template_options import set_options

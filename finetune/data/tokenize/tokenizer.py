@@ -67,7 +67,7 @@ def load_tokenizer(
 ) -> Tokenizer:
     """`chat_template` is "" (the model's own), "chatml" or a file. `date` is an ISO date, or "" for today."""
     folder = Path(folder)
-    mistral_file = _mistral_file(folder)
+    mistral_file = mistral_file_in(folder)
     if mistral_file and not chat_template:
         if chat_template_kwargs:
             raise UserError(
@@ -94,7 +94,7 @@ def load_tokenizer(
     return load_template_tokenizer(folder, chat_template, kwargs, date, dynamic_chunk_fn_call)
 
 
-def _mistral_file(folder: Path) -> Path | None:
+def mistral_file_in(folder: Path) -> Path | None:
     for name in ("tekken.json", TEKKEN_ASIDE):
         if (folder / name).is_file():
             return folder / name
