@@ -53,6 +53,7 @@ class DataArgs:
     prompt_template: str = ""
     spellings: list[str] = field(default_factory=list)  # of labels that have several; a run fills it in
     version: int = DATA_VERSION
+    inherited: list[str] = field(default_factory=list)  # the wording settings that a run filled in
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:

@@ -55,7 +55,7 @@ ALWAYS_IN_EFFECT = """
     model_id_or_path backend run_dir seed cache_dir seq_len batch_size packs_per_step max_steps chat_template
     data.data data.instruct_data data.eval_fraction data.on_error data.share_prefixes lora.enable max_norm
     optim.lr optim.weight_decay optim.pct_start optim.name optim.schedule optim.betas optim.eps
-    data.spellings data.version
+    data.spellings data.inherited data.version
     param_dtype compile no_eval no_ckpt resume.path resume.strict log_freq tensorboard mlflow.tracking_uri
     parallel.dp_degree parallel.dp_shards parallel.tp_degree parallel.cp_degree
 """.split()  # noqa: SIM905

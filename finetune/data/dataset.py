@@ -47,7 +47,7 @@ def load_datasets(
     if not args.no_eval:
         specs += parse_sources(data.eval_instruct_data, "eval_instruct_data", data.hub_commits)
 
-    accounts = _load_settled(specs, args, tokenizer)
+    accounts = _with_shared_system(_load_settled(specs, args, tokenizer), args, tokenizer)
     args.seq_len = args.seq_len or seq_len_to_fit([each.source for each in accounts], context=context)
     accounts = [fitted(account, args) for account in accounts]
     datasets = Datasets(accounts=accounts, skips_bad_rows=data.on_error == "skip")
@@ -107,6 +107,19 @@ def _load_settled(specs: list[SourceSpec], args: TrainArgs, tokenizer: Tokenizer
     found = [spelling for spelling in spellings_for(accounts) if label_key(spelling) not in listed]
     data.spellings = data.spellings + found
     return load_all() if found else accounts
+
+
+def _with_shared_system(accounts: list[Account], args: TrainArgs, tokenizer: Tokenizer) -> list[Account]:
+    """A system prompt that all training rows share becomes `data.system`, and so goes with the model."""
+    data = args.data
+    surveys = [source.cached.survey for spec, source, _ in accounts if not spec.is_eval]
+    systems = {system for survey in surveys for system in survey.systems}
+    is_open = data.version > 1 and (not data.system or "system" in data.inherited)
+    if not is_open or len(systems) != 1 or systems <= {"", data.system}:
+        return accounts
+    data.system = systems.pop()
+    data.inherited = sorted({*data.inherited, "system"})
+    return [load_source(each.spec, args, tokenizer) if each.spec.is_eval else each for each in accounts]
 
 
 def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Account:

@@ -42,9 +42,11 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
             names = [name for account in datasets.accounts for name in account.source.cached.survey.columns]
             problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
             return f"{problem}{did_you_mean(theirs, names)} Fix the name, or remove it."
-    if data.system and every_file_was_read and "gets `data.system`" not in noted:
+    system = "" if "system" in data.inherited else data.system
+    template = "" if "prompt_template" in data.inherited else data.prompt_template
+    if system and every_file_was_read and "gets `data.system`" not in noted:
         return "No row uses `data.system`, which is for conversations without a system prompt. Remove it."
-    if data.prompt_template and every_file_was_read and GETS_TEMPLATE not in noted:
+    if template and every_file_was_read and GETS_TEMPLATE not in noted:
         return "No row uses `data.prompt_template`, which is for rows with its columns. Remove it."
     return ""
 

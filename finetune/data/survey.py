@@ -21,6 +21,7 @@ class Survey:
     used: Counter[str] = field(default_factory=Counter)  # rows, by column
     unused: Counter[str] = field(default_factory=Counter)  # rows of a table, less those in which it is a copy
     doubts: Counter[str] = field(default_factory=Counter)  # rows, by why they are ambiguous; "" if not
+    systems: list[str] = field(default_factory=list)  # two of the conversations' system prompts; "" for none
 
     @property
     def doubt(self) -> str:
@@ -47,6 +48,9 @@ class Survey:
                 is_copy = all(_text(cells[each]).strip() in text for each in used)  # as Alpaca's `text` is
                 self.unused[name] += -1 if is_copy else 1
 
+    def note_system(self, *prompts: str) -> None:
+        self.systems = list(dict.fromkeys([*self.systems, *prompts]))[:2]
+
     def add(self, other: dict[str, Any]) -> None:
         """Takes the fields of another survey, which may have been through JSON."""
         for group, tallies in (("columns", self.columns), ("answers", self.answers)):
@@ -57,6 +61,7 @@ class Survey:
                     tallies.setdefault(name, Counter()).update(values)
         for group in ("used", "unused", "doubts"):
             getattr(self, group).update(other[group])
+        self.note_system(*other["systems"])
 
 
 def count_value(tallies: dict[str, Values], name: str, text: str) -> None:

@@ -63,7 +63,7 @@ def load_held_out(
     columns = args.data.columns if columns_given and (data or not args.data.eval_fraction) else {}
     system = args.data.system if data and "data.system" in given else ""
     template = args.data.prompt_template if data and "data.prompt_template" in given else ""
-    to_be_used = replace(args.data, columns=columns, system=system, prompt_template=template)
+    to_be_used = replace(args.data, columns=columns, system=system, prompt_template=template, inherited=[])
     problem = why_unusable(datasets, to_be_used, complete=False)
     if problem:
         raise UserError(problem)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from finetune.args import TrainArgs
-from finetune.build.train_tokens import untrained_stop_warning
+from finetune.build.train_tokens import token_ids_to_train, train_stop_tokens
 from finetune.data.run_length import length_warnings
 from finetune.language.engine import Engine
 from finetune.language.eval_rows import EVAL_ROWS, TRAINED_PROMPTS, eval_rows_of, write_hashes
@@ -50,6 +50,9 @@ class LanguageTask:
             can_compile = self.backend == "own" and resolve_compile(args.compile, self.device, self.dtype)
             self.base_weights = inputs.model_source.open_weights()
             self._describe()
+            if args.lora.enable and args.data.version > 1:
+                train_stop_tokens(args.lora, self.base_weights, inputs.tokenizer, inputs.datasets.train)
+                inputs.trained_token_ids = token_ids_to_train(args.lora.train_tokens, inputs.tokenizer)
         self.engine = self._open_engine(can_compile)
         self.model = self.engine.model
         self.held_base: HeldBase | None = None
@@ -76,10 +79,6 @@ class LanguageTask:
         packs, ranks = self.plan.packs_per_step, self.parallel.data_ranks
         if packs % ranks:
             logger.warning(f"A step's {packs} pack(s) do not divide among {ranks} ranks, so some will wait")
-        if self.args.lora.enable and get_rank() == 0:
-            warning = untrained_stop_warning(self.base_weights, inputs.tokenizer, inputs.trained_token_ids)
-            if warning:
-                logger.warning(warning)
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
         return self.steps.for_training(start)

@@ -13,7 +13,6 @@ import numpy as np
 from finetune.args import TrainArgs, require
 from finetune.build.hub import ModelSource, find_model, revision_to_use, trains_diffusion
 from finetune.build.quantise import check_base_dtype
-from finetune.build.train_tokens import untrained_stop_token
 from finetune.data.accounts import Datasets
 from finetune.data.findings import count_of
 from finetune.data.forms.preferences import is_pair
@@ -34,6 +33,7 @@ from finetune.data.types import RowError
 from finetune.errors import SettingError, UserError
 from finetune.field_names import Columns, with_dotted_names
 from finetune.language.inputs import Inputs, context_of, open_inputs
+from finetune.run.early_stopping import FEWEST_ROWS_TO_JUDGE
 from finetune.run.places import require_sound_places
 from finetune.tuning import rules
 from finetune.tuning.draft import Draft
@@ -80,7 +80,7 @@ def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
     source = find_model(model, revision, args.backend)
 
     _choose_kind(draft, data)
-    follow_earlier_run(draft, source)
+    follow_earlier_run(draft)
     require_sound_places(draft.args)
     context = context_of(source.args) or UNSTATED_CONTEXT
     if not draft.args.seq_len:
@@ -95,7 +95,6 @@ def _fill_in(draft: Draft, data: str, model: str, gpu_gib: float) -> Choice:
 
     inputs = open_inputs(draft.args)
     _choose_evaluation(draft, inputs.datasets)
-    _choose_stop_token(draft, inputs)
     _choose_base_dtype(draft, source, gpu_gib)
     text = draft.as_yaml()
     reasons = [inputs.datasets.summary(complete=True), "", text, *outlook(draft.args, inputs, gpu_gib)]
@@ -263,8 +262,8 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
     draft.set(
         "eval_freq", rules.eval_freq_for(updates, rows), f"updates between scores of {count_of(rows, 'row')}"
     )
-    if rows >= rules.FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and not args.no_ckpt:
-        draft.set("early_stopping.patience", 3, "scores without a gain; the best checkpoint is kept")
+    if rows >= FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and not args.no_ckpt:
+        draft.set("early_stopping.patience", 3, "scores without a gain, after which the run stops")
 
 
 def _choose_rate(draft: Draft, width: int) -> None:
@@ -273,20 +272,6 @@ def _choose_rate(draft: Draft, width: int) -> None:
     what = " on pairs" if args.preference.loss else ""
     rate = rules.learning_rate(width, args.lora, on_pairs=bool(args.preference.loss))
     draft.set("optim.lr", rate, f"for {how}{what}, in a model {width:,} wide")
-
-
-def _choose_stop_token(draft: Draft, inputs: Inputs) -> None:
-    """This fetches the weights, so only where the template is not the one that the model learnt."""
-    args = draft.args
-    if (
-        args.chat_template
-        and args.lora.enable
-        and not args.resume.path
-        and not inputs.model_source.args.is_fallback
-    ):
-        token = untrained_stop_token(inputs.model_source.open_weights(), inputs.tokenizer)
-        if token is not None:
-            draft.set("lora.train_tokens", [token], "the model has not learnt this stop token")
 
 
 def _choose_base_dtype(draft: Draft, source: ModelSource, gpu_gib: float) -> None:

@@ -16,7 +16,6 @@ MOST_ROWS_IN_A_STEP = 16  # unless they are too short to fill a pack
 FEWEST_ROWS_FOR_AN_OUTLIER = 20
 FEWEST_ROWS_TO_SPARE = 20
 MOST_HELD_OUT = 500
-FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
 
 
 def learning_rate(width: int, lora: LoraArgs, on_pairs: bool = False) -> float:

@@ -82,6 +82,7 @@ def vet_all(runs: list[TrainArgs], vet: Vet) -> list[str]:
             digests.append(vetted.eval_data)
             for other in runs[1:]:
                 other.model_revision = vetted.hub_commit or ""
+            for other in runs:
                 if not (other.max_steps or other.epochs):
                     other.max_steps, other.epochs = vetted.args.max_steps, vetted.args.epochs
     for warning in dict.fromkeys(log.getvalue().splitlines()):

@@ -81,6 +81,9 @@ class Encoder:
             digest = _hash(b"".join(tokens.tobytes() + trained.tobytes() for tokens, trained in encoded))
             rows.append((file, line, len(encoded), isinstance(row, str), *hashes, digest, *pair_fields))
             samples += encoded
+            if not isinstance(row, str):
+                first = (row.chosen if isinstance(row, Preference) else row).messages[0]
+                survey.note_system(first["content"] if first["role"] == "system" else "")
             _note_invisible(said, notes)
             events += [("note", note, file, line, "") for note in sorted(notes)]
         counts = [(len(sample.tokens), np.count_nonzero(sample.trained)) for sample in samples]
