@@ -20,8 +20,10 @@ from finetune.export.rounding import RoundedWeights
 from finetune.export.tokenizer import add_processor_files, add_tokenizer_json
 from finetune.export.verify import Verification
 from finetune.export.wording import add_wording
+from finetune.inference.own_rows import trained_prompts
 from finetune.inference.saved import SavedModel, open_saved
 from finetune.inference.terminal import log_to_stderr, say
+from finetune.language.eval_rows import TRAINED_PROMPTS, write_hashes
 from model.args import ModelError
 
 logger = logging.getLogger(__name__)
@@ -87,6 +89,8 @@ def export(
             saved = gguf.write(folder) if gguf else _write(folder, saved, format, dtype, shard_gb or 5)
             write_card(folder, final.name, saved, format, gguf.commands(Path(), final.name) if gguf else [])
             write_label(folder, saved, stamp)
+            # The label does not list it, so it is never uploaded: a hash can confirm a guess at a prompt.
+            write_hashes(folder / TRAINED_PROMPTS, {"prompts": trained_prompts(saved)})
     except ModelError as error:
         raise UserError(f"Cannot export as {format}: {error}. Choose another --format") from error
     except OSError as error:

@@ -27,7 +27,7 @@ def stamp_of(saved: SavedModel, options: list[object]) -> str:
 
 
 def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
-    """Call it last: it lists the other files."""
+    """It lists the files that are there by now, which are those that `--push` uploads."""
     data = saved.settings.data
     settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
     settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}

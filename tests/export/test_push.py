@@ -96,7 +96,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".hashes"}
 
 
 @pytest.mark.parametrize("options", [[], ["--public"]])

@@ -110,8 +110,13 @@ def test_what_earlier_runs_trained_on_stays_out_of_every_later_score():
     checkpoint = last_checkpoint(run_training(first))
 
     on_pairs = files(PAIRS) | {"preference.loss": "dpo", "data.eval_fraction": 0.6}
-    starts = [{"resume.path": str(path), "resume.load": "weights"} for path in ("first", checkpoint / "peft")]
-    for start in [*starts, {"model_id_or_path": str(checkpoint / "consolidated")}]:
+    finetune("export", "first", "merged")
+    finetune("export", "first", "adapter", "--format", "peft")
+    assert scores("merged", "--data", write(Path("all.jsonl"), ROWS))["left_out"] == 40 - len(unseen)
+    paths = ("first", checkpoint / "peft", "adapter")
+    starts = [{"resume.path": str(path), "resume.load": "weights"} for path in paths]
+    starts += [{"model_id_or_path": str(path)} for path in (checkpoint / "consolidated", "./merged")]
+    for start in starts:
         assert lines_of(open_inputs(tiny_args("second", on_pairs | start)).datasets.eval) == unseen
 
     second = files(NEW[:1], ROWS + NEW) | starts[0]
