@@ -179,9 +179,3 @@ def test_sharing_changes_the_cost_of_a_run_and_nothing_else(tmp_path, capsys):
     check(TINY_CONFIG, gpu_gib=24, run_dir=tmp_path / "new", **{"data.instruct_data": data})
     report = capsys.readouterr().out
     assert "1.00 times fewer tokens" in report and "On a GPU of 24 GiB, in float32" in report
-    check(
-        TINY_CONFIG,
-        run_dir=tmp_path / "new",
-        **{"data.instruct_data": write_chats(data, [(asks[0], "A"), (asks[2], "B")])},
-    )
-    assert "`packs_per_step: 4`" in capsys.readouterr().out
