@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A new folder each time, so the demo can be run again.
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+PIP := $(BIN)/pip install --quiet --no-compile
 LOWEST := .venv-lowest/bin
 
 .PHONY: demo test test-gpu test-gguf test-lowest lint
@@ -11,8 +12,9 @@ demo: .venv/.installed
 	$(BIN)/python train.py example/demo.yaml --run_dir $(DEMO_RUN)
 	$(BIN)/finetune eval $(DEMO_RUN) --show 3
 
+# Three workers fill two cores, as many tests wait for other processes.
 test: .venv/.installed-dev .venv/older-peft
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal
 
 # Side by side, as most of their time is spent compiling.
 test-gpu: .venv/.installed-dev
@@ -38,17 +40,17 @@ lint: .venv/.installed-dev
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.txt -e .
+	$(PIP) -r requirements.txt -e .
 	touch $@
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
-	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps trl==1.20.0  # an oracle; requirements-dev.txt has what it needs
+	$(PIP) -r requirements.txt -r requirements-dev.txt
+	$(PIP) --no-deps trl==1.20.0  # an oracle; requirements-dev.txt has what it needs
 	touch $@
 
 # Beside the pinned one: the tests load our adapters in both.
 .venv/older-peft: | .venv/.installed-dev
-	$(BIN)/pip install --quiet --no-deps --target $@ peft==0.20.0
+	$(PIP) --no-deps --target $@ peft==0.20.0
 
 .venv-lowest/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest

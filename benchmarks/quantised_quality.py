@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("eval")
     options = parser.parse_args()
-    data, losses = DataArgs(instruct_data=options.train, eval_instruct_data=options.eval), {}
+    data, losses = DataArgs(instruct_data=options.train, eval_instruct_data=options.eval, too_long="drop"), {}
     with tempfile.TemporaryDirectory() as folder:
         for kind in ("", "float8", "nf4"):
             args = TrainArgs(

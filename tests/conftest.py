@@ -3,6 +3,8 @@
 A process sees the GPUs or it does not, so their tests are a run apart: `pytest -m gpu`.
 """
 
+import gc
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -16,6 +18,12 @@ def pytest_configure(config):
     names_gpu_tests = all(Path(path).name.startswith("test_gpu") for path in config.args)
     if config.option.markexpr != "gpu" and not names_gpu_tests:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of transformers and torch
+    # Imported once, and not by every rank that a test starts.
+    multiprocessing.set_forkserver_preload(["tests.test_utils", "torch.distributed.fsdp", "torch._dynamo"])
 
 
 def pytest_runtest_setup(item):

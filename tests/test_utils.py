@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -28,6 +27,8 @@ from model.formats.native import args_from_params
 from model.formats.reader import parameter_shapes
 from tests.tiny_tokenizer import write_tokenizer
 from train import _train
+
+os.fsync = lambda descriptor: None  # a third of a tiny run, and no test cuts the power
 
 REPO = Path(__file__).parent.parent
 TINY_PARAMS = {
@@ -185,7 +186,6 @@ def _run_rank(rank, function, deterministic, *args):
 
 def spawn_for_all_world_sizes(test_func, world_sizes=(2,), args=(), deterministic=False, timeout=400):
     """Calls `test_func(rank, world_size, filename, filename_rpc, *args)` in one new process for each rank."""
-    multiprocessing.set_forkserver_preload(["tests.test_utils"])  # imports torch once, not for every rank
     for world_size in world_sizes:
         with tempfile.TemporaryDirectory() as folder:
             arguments = (test_func, deterministic, world_size, f"{folder}/store", f"{folder}/rpc", *args)

@@ -85,14 +85,14 @@ def revision_to_use(args: TrainArgs, hub_commit: str | None = None) -> str | Non
 
 def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
     """Whether it names a diffusers pipeline, in a folder or on the Hub."""
-    folder = folder_with(["model_index.json", "config.json", "params.json"], model_id_or_path, commit)
+    folder = described_folder(model_id_or_path, commit)
     return (folder / "model_index.json").is_file()
 
 
-def folder_with(files: Sequence[str], model_id_or_path: str, commit: str | None) -> Path:
-    """The model's folder. From the Hub, only these files are fetched."""
+def described_folder(model_id_or_path: str, commit: str | None) -> Path:
+    """The model's folder. From the Hub, only the small files that say what it is are fetched."""
     if _is_hub_id(model_id_or_path):
-        return download(model_id_or_path, commit, files)
+        return download(model_id_or_path, commit, ["model_index.json", "config.json", "params.json", LABEL])
     return Path(model_id_or_path).expanduser()
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from finetune.args import TrainArgs
-from finetune.build.hub import LABEL, folder_with, read_label, revision_to_use
+from finetune.build.hub import LABEL, described_folder, read_label, revision_to_use
 from finetune.config import Verbatim, load_config
 from finetune.data.tokenize.template_source import TEMPLATE_FILE
 from finetune.data.tokenize.tokenizer import mistral_file_in
@@ -47,7 +47,7 @@ def inherit(args: TrainArgs, other: "Found | None") -> TrainArgs:
 
 
 def model_label(args: TrainArgs, revision: str | None) -> dict[str, Any]:
-    return _label_of(folder_with([LABEL], args.model_id_or_path, revision))
+    return _label_of(described_folder(args.model_id_or_path, revision))
 
 
 def _label_of(weights: Path) -> dict[str, Any]:

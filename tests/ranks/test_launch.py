@@ -61,7 +61,6 @@ def _rank_with_fault(rank, port, folder, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_on_one_rank_ends_all_and_is_shown_once(tmp_path, fault):
     context, port = multiprocessing.get_context("forkserver"), free_port()
-    context.set_forkserver_preload(["tests.test_utils"])
     ranks = [context.Process(target=_rank_with_fault, args=(rank, port, tmp_path, fault)) for rank in (0, 1)]
     for process in ranks:
         process.start()

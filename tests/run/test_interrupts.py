@@ -47,7 +47,6 @@ def _rank(rank, ranks, folder, words, trouble):
 def run_with(trouble, folder, words=None, ranks=1):
     """Gives each rank's exit code, and all that they printed. `trouble(rank)` is a context manager."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.test_utils"])
     words = words or ["train", TINY_CONFIG, "--run_dir", folder / "run"]
     processes = [
         context.Process(target=_rank, args=(rank, ranks, folder, words, trouble)) for rank in range(ranks)
