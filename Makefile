@@ -36,6 +36,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
+	mkdir -p .mypy_cache/path/finetune && ln -sfn ../../../model .mypy_cache/path/finetune/model
 	$(BIN)/mypy
 
 .venv/.installed: requirements.txt pyproject.toml

@@ -14,21 +14,16 @@ import torch
 
 from finetune import parts
 from finetune.args import TrainArgs
-from finetune.build.out_of_memory import explain_out_of_memory
+from finetune.build.memory import explain_out_of_memory
 from finetune.config import checked_copy, load_config
-from finetune.lost_output import surviving_lost_output
+from finetune.console import console_logging, recorded_log, surviving_lost_output
 from finetune.mixed_precision import downcast_mixed_precision, set_gradients_aside, upcast_mixed_precision
-from finetune.monitoring.console import console_logging, recorded_log
-from finetune.monitoring.monitor import Monitor, name_result
-from finetune.monitoring.progress import announce_training
-from finetune.optim.optimizer import Optimizer
-from finetune.optim.schedule import learning_rate
-from finetune.ranks.distributed import from_all_ranks, get_rank, join_ranks, keeping_random_state, together
-from finetune.run.bad_steps import stop_if_bad
-from finetune.run.checkpointer import Checkpointer
-from finetune.run.evaluate import evaluate
-from finetune.run.signals import StopRequests, exiting_when_stopped, stop_run
-from finetune.run.start import Start, begin, hidden_inputs
+from finetune.monitoring.monitor import Monitor, announce_training, name_result
+from finetune.optim.optimizer import Optimizer, learning_rate
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, join_ranks, keeping_random_state
+from finetune.run.checkpoint import Checkpointer
+from finetune.run.start import Start, begin, pinned_inputs
+from finetune.run.stopping import StopRequests, evaluate, exiting_when_stopped, stop_if_bad, stop_run
 from finetune.task import Task
 
 
@@ -39,7 +34,7 @@ def train(config: str, **overrides: object) -> None:
         finetune train config.yaml --optim.lr 3e-4 --epochs 2
     """
     join_ranks()
-    with together():
+    with fail_on_all_ranks():
         args = load_config(config, overrides)
     with exiting_when_stopped(), ExitStack() as exit_stack:
         _train(args, exit_stack)
@@ -53,11 +48,11 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
 
     # The folder's lock and the trackers end with this call, whenever `exit_stack` does.
     with surviving_lost_output(is_log=True), ExitStack() as own_stack:
-        with together():
+        with fail_on_all_ranks():
             args = checked_copy(args)
             tracker_names = parts.import_extras(args)
         run_dir, mirror, earlier = parts.open_run(args, own_stack)
-        args, hub_commit, date = hidden_inputs(args, earlier)
+        args, hub_commit, date = pinned_inputs(args, earlier)
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
             task = parts.open_task(args, hub_commit, date, earlier, own_stack)

@@ -3,7 +3,7 @@
 from html import escape
 from pathlib import Path
 
-from finetune.monitoring.chart import HEIGHT, WIDTH, chart
+from finetune.monitoring.report import HEIGHT, WIDTH, chart
 
 STYLE = """<style>
 text {font: 11px sans-serif; fill: #333; text-anchor: middle} .up {text-anchor: end} .key {text-anchor: start}

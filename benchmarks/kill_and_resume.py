@@ -33,8 +33,7 @@ from tqdm.auto import tqdm
 import finetune.run.store
 import train
 from finetune.commands.cli import run_command
-from finetune.run.manifest import steps_on_disk
-from finetune.run.read_back import read_manifest
+from finetune.run.record import read_manifest, steps_on_disk
 from finetune.run.store import Store
 from tests.s3_server import FlakyProxy, Server, find_weed
 from tests.test_utils import TINY_CONFIG, as_launched, last_checkpoint, read_metrics, run_training, tiny_args
@@ -226,7 +225,7 @@ def break_one_run(
 
 def _import_what_the_forks_did(folder: Path) -> None:
     """Or imports would take most of each start's time."""
-    for name in [*(folder / IMPORTED).read_text().split(), "finetune.run.resume", "finetune.run.mirror"]:
+    for name in [*(folder / IMPORTED).read_text().split(), "finetune.run.resume", "finetune.run.store"]:
         with suppress(ImportError):  # some modules are made at run time
             importlib.import_module(name)
     gc.freeze()

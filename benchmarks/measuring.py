@@ -13,9 +13,9 @@ import yaml
 
 from benchmarks.contenders import PEERS, TRL_WAYS
 from benchmarks.jobs import Job
+from finetune import SPINS
 from finetune.args import TrainArgs
-from finetune.run.folder import read_metrics
-from finetune.threads import SPINS
+from finetune.run_dir import read_metrics
 
 COLUMNS = ["Contender", "Tokens/s", "Ratio", "Peak GiB", "Ratio", "Loss", "Gradient norm", "Estimated GiB"]
 Row = dict[str, float]  # of one step: tokens, wps, loss, grad_norm, peak_allocated_mem

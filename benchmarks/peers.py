@@ -15,17 +15,17 @@ from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.build.adapters import projections_of
-from finetune.data.order import Packer
+from finetune.data.packing import Packer
 from finetune.data.types import Sample
-from finetune.language.inputs import open_inputs
-from finetune.monitoring.readback import Moment
-from finetune.optim.schedule import learning_rate
-from finetune.ranks.device_memory import memory_in_use
-from finetune.ranks.distributed import get_device
+from finetune.model.families.known import new_network
+from finetune.model.formats.reader import read_args
+from finetune.model.formats.tensors import hf_name
+from finetune.monitoring.monitor import Moment
+from finetune.optim.optimizer import learning_rate
+from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
-from model.families.known import new_network
-from model.formats.names import hf_name
-from model.formats.reader import read_args
+from finetune.ranks.memory import memory_in_use
+from finetune.tasks.inputs import open_inputs
 
 IGNORED = -100
 Batch = dict[str, Tensor]

@@ -34,7 +34,7 @@ def emulated_product(
 def train(args: TrainArgs) -> Path:
     with ExitStack() as stack:
         if not torch.cuda.is_available():
-            stack.enter_context(patch("model.quantised.has_float8_kernel", lambda *_: True))
+            stack.enter_context(patch("finetune.model.quantised.has_float8_kernel", lambda *_: True))
             stack.enter_context(patch("torch._scaled_mm", emulated_product))
         _train(args, stack)
     return Path(args.run_dir)

@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
-from finetune.run.checkpointer import Checkpointer
-from finetune.run.folder import read_metrics
+from finetune.run.checkpoint import Checkpointer
+from finetune.run_dir import read_metrics
 from train import _train
 
 

@@ -18,9 +18,9 @@ from unittest.mock import patch
 import torch
 
 import train
-from finetune.ranks.device_memory import memory_in_use
-from finetune.ranks.distributed import from_all_ranks
-from finetune.run.checkpointer import Checkpointer
+from finetune.ranks.group import from_all_ranks
+from finetune.ranks.memory import memory_in_use
+from finetune.run.checkpoint import Checkpointer
 from tests.test_utils import (
     run_training,
     setup_mp_test_dist,

@@ -16,10 +16,10 @@ from benchmarks import workloads
 from benchmarks.charts import write_curves
 from benchmarks.measuring import COLUMNS, Measured, measure, result_cells, table_head, table_line
 from finetune.args import TrainArgs
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.data.args import DataArgs
-from finetune.data.loader import plan_run
-from finetune.language.inputs import open_inputs
+from finetune.data.batches import plan_run
+from finetune.tasks.inputs import open_inputs
 
 
 def distinct_rows(path: str, copy: Path) -> str:

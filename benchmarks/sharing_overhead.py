@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks.workloads import SMOLLM2, write_chats
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
-from finetune.data.order import Packer
-from finetune.data.tree import micro_batches
-from finetune.language.inputs import open_inputs
-from finetune.language.task import LanguageTask
+from finetune.data.batches import micro_batches
+from finetune.data.packing import Packer
 from finetune.ranks.mesh import Parallel
+from finetune.tasks.inputs import open_inputs
+from finetune.tasks.supervised import LanguageTask
 
 PACKS = 24
 

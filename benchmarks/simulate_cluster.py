@@ -26,21 +26,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune.args import LoraArgs, ParallelArgs, TrainArgs
-from finetune.build.memory import GIB, MemoryModel
-from finetune.build.plan import Keep, MemoryPlan
-from finetune.language.passes import Passes
+from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
+from finetune.engine.passes import Passes
 from finetune.loss import CHUNK_LOGITS
 from finetune.mixed_precision import (
     downcast_mixed_precision,
     master_of,
     upcast_mixed_precision,
 )
+from finetune.model.args import ModelArgs
 from finetune.parts import open_optimizer
-from finetune.ranks.layouts import require_model_splits
-from finetune.ranks.mesh import Parallel
+from finetune.ranks.mesh import Parallel, require_model_splits
 from finetune.records import Batch
 from finetune.wrapped_model import build_model
-from model.args import ModelArgs
 
 DTYPE = torch.bfloat16
 SHAPES = {  # Llama 3 70B and Mistral Large 2

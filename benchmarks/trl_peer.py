@@ -13,12 +13,12 @@ from trl import DPOConfig, DPOTrainer
 
 from benchmarks.peers import load_peer
 from finetune.args import TrainArgs
-from finetune.data.loader import plan_run
-from finetune.data.pair import Pair
-from finetune.language.inputs import open_inputs
-from finetune.ranks.device_memory import memory_in_use
-from finetune.ranks.distributed import get_device
+from finetune.data.batches import plan_run
+from finetune.data.types import Pair
+from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
+from finetune.ranks.memory import memory_in_use
+from finetune.tasks.inputs import open_inputs
 
 
 def now() -> float:

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from model.formats.hf import args_from_config
-from model.formats.names import hf_name, stored_names, stored_shape
-from model.formats.reader import parameter_shapes
-from model.formats.tensor_file import write_tensors
+from finetune.model.formats.hf import args_from_config
+from finetune.model.formats.reader import parameter_shapes
+from finetune.model.formats.tensors import hf_name, stored_names, stored_shape, write_tensors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISTRAL_7B = {

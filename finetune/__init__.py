@@ -1,32 +1,41 @@
 """`fit` trains a model, and `load` opens one. docs/python.md explains both."""
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
-if sys.platform == "win32":  # first, as the imports below need Unix
-    sys.exit("lean-finetune does not run on Windows itself. Install it in WSL2, which can use the GPU too.")
-
-from finetune.clashes import import_model
 from finetune.errors import UserError
-from finetune.threads import shorten_spinning
 
 if TYPE_CHECKING:
-    from finetune.api.fitting import fit
-    from finetune.api.tuned import Tuned, load
+    from finetune.api import Tuned, fit, load
 
 __all__ = ["Tuned", "UserError", "fit", "load"]
 
+if sys.platform == "win32":
+    sys.exit("lean-finetune does not run on Windows itself. Install it in WSL2, which can use the GPU too.")
+
+SPINS = 3000  # about 0.1 ms, which still bridges the gap between two operations
+
+
+def shorten_spinning() -> None:
+    """OpenMP's idle threads spin 300,000 times before they sleep, which starves another run on the same CPU.
+
+    OpenMP reads this once, when PyTorch is imported. A user's own choice stands.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
+
+
 shorten_spinning()
-import_model()  # which also keeps the import paths of earlier releases working
 
 
 def __getattr__(name: str) -> object:
     """PyTorch takes seconds to import, so it waits for the first use."""
     if name not in __all__:
         raise AttributeError(f"module 'finetune' has no attribute {name!r}")
-    from finetune.api import fitting, tuned
+    from finetune import api
 
-    return getattr(fitting if name == "fit" else tuned, name)
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
-from finetune.clashes import ROOT, TRAIN, import_train
+from finetune.commands import ROOT, TRAIN, import_train
 from finetune.errors import did_you_mean
 from finetune.interrupts import ending_at_once
 
@@ -35,7 +35,7 @@ def main() -> None:
     if name not in COMMANDS:
         sys.exit(f"Error: `{name}` is not a command.{did_you_mean(name, COMMANDS)} See `finetune --help`.")
     if "--help" in argv or argv == ["-h"]:
-        from finetune.commands.help import help_text
+        from finetune.commands.cli import help_text
 
         source = TRAIN if name == "train" else ROOT / f"finetune/commands/{name}.py"
         print(help_text(source, name, f"finetune {name}"))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.table import PatchedTable, Table, logits_of
+from finetune.model.table import PatchedTable, Table, logits_of
 
 # Logits held at once. A GPU needs large products to be busy; a CPU gains from staying near its cache.
 CHUNK_LOGITS = {"cuda": 2**26, "mps": 2**25, "cpu": 2**23}

@@ -1,4 +1,4 @@
-"""Hands each part of a run the few settings that it needs. An optional part is imported only if it is on."""
+"""Puts a run together from its settings: for training, or as a dry run for `finetune check`."""
 
 import logging
 from collections.abc import Callable
@@ -11,27 +11,33 @@ import torch
 from torch import nn
 
 from finetune.args import ProfileArgs, TrainArgs
-from finetune.build.hub import revision_to_use, trains_diffusion
-from finetune.language.inputs import open_inputs
-from finetune.language.task import LanguageTask
+from finetune.build.base_model import revision_to_use, trains_diffusion
+from finetune.errors import UserError
 from finetune.mixed_precision import prepare_mixed_precision
-from finetune.optim.joined import Joined, can_join
-from finetune.optim.optimizer import Optimizer, update_rule
+from finetune.monitoring.monitor import profiled
+from finetune.optim.optimizer import Joined, Optimizer, can_join, update_rule
 from finetune.ranks import apple_gpu
-from finetune.ranks.distributed import get_world_size, together
+from finetune.ranks.group import fail_on_all_ranks, get_world_size
 from finetune.ranks.mesh import Parallel
-from finetune.run.checkpointer import SaveRules
-from finetune.run.folder import RunDir
-from finetune.run.places import require_sound_places
+from finetune.run.checkpoint import SaveRules
+from finetune.run.folder import RunDir, require_sound_places
 from finetune.run.record import Record
+from finetune.run.resume import Earlier
+from finetune.run.start import pinned_inputs, vet_run
+from finetune.run.state import open_state
+from finetune.run.store import Mirror
 from finetune.task import Task
+from finetune.tasks.apple_check import open_on_apple_gpu
+from finetune.tasks.inputs import open_inputs
+from finetune.tasks.preference import PreferenceTask
+from finetune.tasks.supervised import LanguageTask
 
 if TYPE_CHECKING:
     from finetune.monitoring.trackers import Trackers
-    from finetune.run.mirror import Mirror
-    from finetune.run.resume import Earlier
 
 logger = logging.getLogger(__name__)
+
+# --- Hands each part of a run the few settings that it needs. An optional part is imported only if it is on.
 
 
 def open_task(
@@ -39,26 +45,22 @@ def open_task(
 ) -> Task:
     """Whatever can be refused is refused before any weights are fetched."""
     parallel = Parallel(args.parallel)
-    with together():
+    with fail_on_all_ranks():
         hub_commit = revision_to_use(args, hub_commit)
         is_diffusion = trains_diffusion(args.model_id_or_path, args.data, hub_commit)
     if is_diffusion:
         from finetune.diffusion.task import DiffusionTask
 
         return DiffusionTask(args, hub_commit, parallel)
-    with together():
+    with fail_on_all_ranks():
         inputs = open_inputs(args, hub_commit, date, earlier)
     open_language_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
     if args.preference.loss:
-        from finetune.preference.task import PreferenceTask
-
         checkpoint = earlier.step_from if earlier else None
         open_language_task = partial(PreferenceTask, args, inputs, parallel, checkpoint)
     if apple_gpu.is_present():
         need = apple_gpu.why_unused(args, inputs.model_source.args)
         if not need:
-            from finetune.language.apple_check import open_on_apple_gpu
-
             return open_on_apple_gpu(open_language_task, exit_stack)
         logger.info(f"Using the CPU, as Apple's GPU is not supported with {need}")
     return open_language_task()
@@ -79,7 +81,7 @@ def open_run(
     args: TrainArgs, exit_stack: ExitStack, is_dry: bool = False
 ) -> "tuple[RunDir, Mirror | None, Earlier | None]":
     """The locked folder, the store, and what they hold. `finetune check` makes the same call, dry."""
-    with together():
+    with fail_on_all_ranks():
         require_sound_places(args)
     mirror = open_mirror(args)
     saves_only_to_disk = not (args.ckpt_store or args.no_ckpt)
@@ -104,16 +106,12 @@ def import_extras(args: TrainArgs) -> list[str]:
 
 def open_mirror(args: TrainArgs) -> "Mirror | None":
     if args.ckpt_store:
-        from finetune.run.mirror import Mirror
-
         return Mirror(args.ckpt_store, args.num_ckpt_keep)
     return None
 
 
 def find_earlier(args: TrainArgs, run_dir: RunDir, mirror: "Mirror | None") -> "Earlier | None":
     if mirror or args.resume.path or run_dir.has_history():
-        from finetune.run.resume import Earlier
-
         return Earlier(args, run_dir, mirror)
     return None
 
@@ -130,7 +128,57 @@ def open_trackers(
 
 def profiler(profile: ProfileArgs, folder: Path, number: int) -> AbstractContextManager[None]:
     if number in profile.steps:
-        from finetune.monitoring.profiler import profiled
-
         return profiled(folder, number, profile.top)
     return nullcontext()
+
+
+# --- A run's start as `finetune check` goes through it: the calls that `train` makes, with nothing written.
+
+
+def require_free_run_dir(args: TrainArgs) -> Earlier | None:
+    """No run is there, or one that these settings would carry on."""
+    with ExitStack() as exit_stack:
+        _, _, earlier = open_run(args, exit_stack, is_dry=True)
+    return earlier
+
+
+class DryRun:
+    """A refusal waits until `finish`, so that the data's report is shown all the same."""
+
+    def __init__(self, args: TrainArgs, ranks: int) -> None:
+        require_sound_places(args)  # at once: the report itself reads and writes there
+        self.ranks = ranks
+        self.earlier = None
+        self.refusal = None
+        try:
+            import_extras(args)
+            self.earlier = require_free_run_dir(args)
+        except UserError as error:
+            self.refusal = error
+        self.args, self.hub_commit, self.date = pinned_inputs(args, self.earlier)
+
+    def finish(
+        self,
+        total_steps: int,
+        has_eval: bool,
+        fingerprints: Callable[[], dict[str, str]],
+        empty_model: Callable[[], nn.Module],
+        read_adapter: Callable[[Path, dict[str, torch.Size]], object],
+    ) -> None:
+        """The three functions are only called for a run that starts from an earlier one."""
+        if self.refusal:
+            raise self.refusal
+        earlier = self.earlier
+        if earlier:
+            found = earlier.own or earlier.other
+            if found or earlier.unsaved or self.args.resume.path:
+                earlier.vet_inputs(fingerprints())
+            trained = {name: param for name, param in empty_model().named_parameters() if param.requires_grad}
+            if found and found.is_on_disk:
+                open_state(found.folder, trained)
+            if self.args.resume.path and not found:
+                shapes = {name: param.shape for name, param in trained.items()}
+                read_adapter(Path(self.args.resume.path).expanduser(), shapes)
+            earlier.require_steps_left(total_steps)
+        vet_run(self.args, total_steps, has_eval, self.ranks)
+        print("Ready to train.")

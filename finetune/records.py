@@ -1,12 +1,17 @@
-"""Plain records that cross between folders. They know nothing of where they come from or go."""
+"""Plain records that pass between the data, the model and the loop."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from finetune.model.attention import Layout
+from finetune.model.table import Table
+
+# --- Plain records that cross between folders. They know nothing of where they come from or go.
 
 
 @dataclass(frozen=True)
@@ -86,3 +91,15 @@ class TrainedWeights:
 
     shapes: Mapping[str, torch.Size]
     read: Callable[[str], Tensor]
+
+
+# --- One forward pass that a runner is asked for.
+
+
+class Job(NamedTuple):
+    """The arguments of `Transformer.forward`. What `head` gives is sent to every stage, so is small."""
+
+    tokens: Tensor
+    layout: Layout
+    rows: Tensor
+    head: Callable[[Tensor, Table], Tensor]

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 
 from finetune.args import LoraArgs
-from finetune.build.adapters import add_adapters
-from finetune.build.hub import ModelSource, find_model
-from finetune.build.plan import Keep, MemoryPlan
-from finetune.build.train_tokens import token_ids_to_train
+from finetune.build.adapters import add_adapters, quantise_frozen, token_ids_to_train
+from finetune.build.base_model import ModelSource, find_model
+from finetune.build.memory import Keep, MemoryPlan
+from finetune.build.speedups import speed_up_transformer
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.ranks.distributed import get_device, together
+from finetune.model.args import ModelArgs
+from finetune.model.families.known import new_network
+from finetune.model.formats.reader import WeightReader
+from finetune.model.lora import initial_adapter, plain_name
+from finetune.model.transformer import Transformer
+from finetune.ranks.group import fail_on_all_ranks, get_device
 from finetune.ranks.mesh import Parallel
+from finetune.ranks.splits import split_transformer
 from finetune.shards import fill
-from model.args import ModelArgs
-from model.families.known import new_network
-from model.formats.reader import WeightReader
-from model.lora import initial_adapter, plain_name
-from model.transformer import Transformer
 
 
 def load_model(
@@ -36,7 +37,7 @@ def load_model(
 ) -> Transformer:
     """Call it on every rank. `token_ids` are those of `lora.train_tokens`, if they are known already."""
     parallel = parallel or Parallel()
-    with together():
+    with fail_on_all_ranks():
         source = folder if isinstance(folder, ModelSource) else find_model(folder)
         if lora.train_tokens and not token_ids:
             token_ids = token_ids_to_train(lora.train_tokens, load_tokenizer(source.folder))
@@ -67,19 +68,13 @@ def build_model(
             add_adapters(model, lora, token_ids)
     model.to(dtype)
     if base_dtype and getattr(torch, base_dtype, None) != dtype:
-        from finetune.build.quantise import quantise_frozen
-
         quantise_frozen(model.layers, base_dtype, device)
     if "tp" in parallel.axes:
-        from finetune.ranks.tensor import split_transformer
-
         split_transformer(model, parallel.axes["tp"])
 
     if not isinstance(plan, MemoryPlan):
         plan = MemoryPlan((Keep.INPUT if plan else Keep.EVERYTHING,) * args.n_layers)
     if compile or plan.recomputes:
-        from finetune.build.speedups import speed_up_transformer
-
         speed_up_transformer(model, plan, lora, compile, device, dtype, parallel.degrees.tp)
 
     # Frozen tables stay whole, like the adapters: they would be gathered for all of every pass.

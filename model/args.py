@@ -83,7 +83,7 @@ class ModelArgs:
     config_json: str = field(default="", compare=False)
     wrapper: str = ""  # the `model_type` of a model for images or sound, if this is its text part
     own_blocks: bool = False  # not model/transformer.py's. They keep Hugging Face's names and layouts
-    sinks: bool = False  # whether attention has them: see model/blocks/sinks.py
+    sinks: bool = False  # whether attention has them: see model/attention.py
     layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
     length_limit: int | None = None  # beyond it LongRoPE switches factors, so longer samples are refused
     logit_softcap: float | None = None  # the network hands it to its `head`

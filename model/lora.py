@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from model.table import PatchedTable
+from .moe import GroupedLinear
+from .table import PatchedTable
 
 Value = TypeVar("Value")
 ROUTERS = {"gate", "router", "shared_expert_gate"}  # tiny, and a change there sends a token to another expert
@@ -26,8 +27,6 @@ class LoRALinear(nn.Module):
 
         def linear(inputs: int, outputs: int) -> nn.Module:
             if experts:
-                from model.moe import GroupedLinear
-
                 return GroupedLinear(experts[0], inputs, outputs)
             return nn.Linear(inputs, outputs, bias=False)
 

@@ -1,4 +1,4 @@
-"""Mixture of experts. The experts' matrices are stacked, so an idle one still has a (zero) gradient."""
+"""Mixture of experts. The experts' matrices are stacked, so one grouped product serves them all."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.args import MoeArgs
-from model.cards import nvidia_capability
+from .args import MoeArgs
+from .cards import nvidia_capability
+
+# --- Mixture of experts. The experts' matrices are stacked, so an idle one still has a (zero) gradient.
 
 
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
@@ -77,3 +79,25 @@ def through_experts(
     group_ends = (chosen[:, None] <= torch.arange(count, device=x.device)).sum(0, dtype=torch.int32)
     outputs = experts(x[order // per_token], group_ends)[order.argsort()]
     return (outputs.unflatten(0, (-1, per_token)) * weights[..., None].to(x.dtype)).sum(1)
+
+
+# --- Stacked experts whose gate and up matrices are one, as transformers keeps them.
+
+
+class FusedExperts(nn.Module):
+    """Its owner must call it `experts`, by which name model/formats/ knows its tensors."""
+
+    def __init__(self, dim: int, moe: MoeArgs, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.count = moe.num_experts
+        self.activation = activation
+        self.gate_up_proj = GroupedLinear(self.count, dim, 2 * moe.hidden_dim)
+        self.down_proj = GroupedLinear(self.count, moe.hidden_dim, dim)
+
+    def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """`weights` and `chosen` are the router's: (tokens, per_token)."""
+        return through_experts(x, self.of_sorted_rows, self.count, weights, chosen)
+
+    def of_sorted_rows(self, x: Tensor, group_ends: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x, group_ends).chunk(2, -1)
+        return self.down_proj(self.activation(gate) * up, group_ends)

@@ -1,14 +1,75 @@
-"""Frozen linear layers whose weights rest in fewer bits."""
+"""Frozen linear layers whose weights are stored in fewer bits."""
 
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.float8 import FLOAT8, Float8Product, has_float8_kernel, has_float8_shape, to_float8
-from model.moe import grouped_product
-from model.storage import NF4_BLOCK
+from .cards import nvidia_capability
+from .moe import grouped_product
+
+# --- The kinds in which frozen weights can rest. model/quantised.py does the work.
+
+NF4_BLOCK = 32  # weights that share a bf16 scale
+QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "float16": 2, "float32": 4}
+
+
+def stored_as(name: str, kind: str) -> str:
+    """Keys and values are a small share of the weights, and in 4 bits cause a quarter of the error."""
+    parts = set(name.split("."))
+    # A linear layer's gates are tiny, and an error in its decay compounds from token to token.
+    if kind in ("float8", "nf4") and parts & {"in_proj_a", "in_proj_b"}:
+        return "bfloat16"
+    is_key_or_value = bool(parts & {"wk", "wv", "k_proj", "v_proj"})
+    return "float8" if kind == "nf4" and is_key_or_value else kind
+
+
+# --- Products with a frozen FP8 weight, in FP8 in both passes. Every row has its own scale.
+
+FLOAT8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FLOAT8).max
+
+
+def has_float8_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Ada, Hopper and newer. With a scale for each row, the kernel gives only bf16."""
+    return dtype == torch.bfloat16 and nvidia_capability(device) >= (8, 9)
+
+
+def has_float8_shape(weight: Tensor) -> bool:
+    return weight.dim() == 2 and weight.size(0) % 16 == 0 and weight.size(1) % 16 == 0
+
+
+def to_float8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    rows = rows.float()
+    scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-30) / LARGEST
+    return (rows / scales).clamp(-LARGEST, LARGEST).to(FLOAT8), scales
+
+
+def _product(x: Tensor, columns: Tensor, column_scales: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
+    codes, scales = to_float8(x.contiguous())
+    return torch._scaled_mm(codes, columns, scales, column_scales, out_dtype=dtype, use_fast_accum=fast)
+
+
+class Float8Product(torch.autograd.Function):
+    """`x @ weight.T`, for codes (out, in) and scales (out, 1)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        return _product(x, codes.T, scales.reshape(1, -1), x.dtype, fast=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        codes, scales = ctx.saved_tensors
+        # The weight's scales now lie along the summed axis, so they move into the gradient. The kernel
+        # wants columns contiguous: transposing here takes a moment, where a stored copy would double memory.
+        columns, ones = codes.T.contiguous().T, scales.new_ones(1, codes.size(1))
+        return _product(grad * scales.T, columns, ones, grad.dtype, fast=False), None, None
+
+
+# --- Frozen linear layers whose weights rest in fewer bits.
 
 NF4_PAIRS = torch.float8_e5m2  # only a container for two codes: FSDP in torch 2.11 refuses integer weights
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.args import ModelArgs
-from model.attention import Attend, Layout, lay_out
-from model.rope import Rotation, rotate, rotation_at
-from model.table import Table, logits_of, look_up
+from .args import ModelArgs
+from .attention import Attend, Layout, lay_out
+from .moe import MoeLayer
+from .rope import Rotation, rotate, rotation_at
+from .table import Table, logits_of, look_up
 
 
 class Attention(nn.Module):
@@ -56,8 +57,6 @@ class Block(nn.Module):
         self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
         self.feed_forward: nn.Module
         if args.moe and args.has_experts(layer):
-            from model.moe import MoeLayer
-
             self.feed_forward = MoeLayer(args.dim, args.moe)
         else:
             self.feed_forward = FeedForward(args)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from finetune.ranks.distributed import get_device
+from finetune.ranks.group import get_device
 
 CARD = torch.device("cpu", 1)
 MOVES = {"to", "cpu", "type_as"}

@@ -13,20 +13,18 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.args import LoraArgs, OptimArgs, TrainArgs
-from finetune.build.memory import MemoryModel
-from finetune.build.plan import Keep, MemoryPlan
+from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as eval_command
 from finetune.data.args import DataArgs
-from finetune.language.passes import Passes
+from finetune.engine.passes import Passes
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.model.attention import lay_out, one_document
+from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_tuned, long_document
 from finetune.optim.optimizer import Optimizer
 from finetune.ranks import apple_gpu
-from finetune.ranks.peak_flops import peak_flops
+from finetune.ranks.hardware import peak_flops
 from finetune.wrapped_model import load_model
-from model.attention import lay_out, one_document
-from model.kernels.cudnn_attention import has_cudnn_kernel, long_document
-from model.kernels.flex_attention import lay_out_tuned
 from tests.build.test_speedups import loss_and_gradients
 from tests.language.test_path_check import halve_the_gradient_of_a
 from tests.model.test_attention import dense_mask, random_forest, written_out

@@ -12,7 +12,7 @@ from finetune.mixed_precision import (
     set_gradients_aside,
     upcast_mixed_precision,
 )
-from finetune.ranks.distributed import get_device
+from finetune.ranks.group import get_device
 from finetune.wrapped_model import load_model
 from tests.test_utils import (
     MODEL_PATH,

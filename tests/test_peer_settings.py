@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from finetune import config_peers
-from finetune.config import load_config
-from finetune.config_errors import setting_types
+from finetune import config as config_peers
+from finetune.config import load_config, setting_types
 from finetune.errors import UserError
 
 

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from finetune.args import OptimArgs, TrainArgs
-from finetune.config import checked_copy, load_config
-from finetune.config_errors import dotted_keys
+from finetune.config import checked_copy, dotted_keys, load_config
 from finetune.errors import UserError
-from finetune.optim.schedule import learning_rate
+from finetune.optim.optimizer import learning_rate
 from finetune.ranks.hardware import resolve_dtype
 from tests.test_utils import REPO, read_metrics, run_training, tiny_args
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from benchmarks.measuring import Contender
+from finetune import SPINS, shorten_spinning
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
-from finetune.threads import SPINS, shorten_spinning
 from tests.test_utils import REPO
 
 STOP_AT_TORCH = """

@@ -9,12 +9,12 @@ import torch
 from peft import PeftModel
 
 from finetune.args import LoraArgs
-from finetune.data.order import Packer
+from finetune.data.packing import Packer
+from finetune.engine.passes import Passes
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
-from finetune.language.passes import Passes
 from finetune.monitoring.monitor import Monitor
 from finetune.shards import gather
+from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model
 from tests.model.test_model import our_logits
 from tests.test_utils import (
@@ -199,7 +199,7 @@ def test_a_failed_save_leaves_no_checkpoint(tmp_path, monkeypatch):
     def full_disk(*args):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("finetune.language.weights.write_peft", full_disk)
+    monkeypatch.setattr("finetune.tasks.supervised.write_peft", full_disk)
     with pytest.raises(UserError, match="No space left"):
         run_training(tiny_args(tmp_path))
     assert not list(tmp_path.glob("checkpoints/*"))

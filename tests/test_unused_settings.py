@@ -3,7 +3,7 @@
 import pytest
 
 from finetune.commands.check import check
-from finetune.config_errors import dotted_keys
+from finetune.config import dotted_keys
 from finetune.errors import UserError
 from tests.test_utils import DATA_PATH, TINY_CONFIG
 from train import train

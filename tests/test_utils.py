@@ -15,16 +15,16 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-import finetune.ranks.heartbeat
+import finetune.ranks.group
 from finetune.args import TrainArgs
 from finetune.config import load_config
 from finetune.data.args import DataArgs
-from finetune.data.loader import steps_of
-from finetune.data.order import Packer
-from finetune.language.inputs import open_inputs
-from finetune.ranks.distributed import end_ranks, from_all_ranks, get_rank, get_world_size
-from model.formats.native import args_from_params
-from model.formats.reader import parameter_shapes
+from finetune.data.batches import steps_of
+from finetune.data.packing import Packer
+from finetune.model.formats.native import args_from_params
+from finetune.model.formats.reader import parameter_shapes
+from finetune.ranks.group import end_ranks, from_all_ranks, get_rank, get_world_size
+from finetune.tasks.inputs import open_inputs
 from tests.tiny_tokenizer import write_tokenizer
 from train import _train
 
@@ -163,8 +163,8 @@ def as_launched(rank, world_size, filename):
     """Joins, watches and leaves the other ranks as under torchrun, with a quicker heartbeat."""
     if world_size > 1:
         setup_mp_test_dist(rank, world_size, filename)
-        finetune.ranks.heartbeat.BEAT_SECONDS = finetune.ranks.heartbeat.GRACE_SECONDS = 0.2
-        finetune.ranks.heartbeat.Heartbeat().start()
+        finetune.ranks.group.BEAT_SECONDS = finetune.ranks.group.GRACE_SECONDS = 0.2
+        finetune.ranks.group.Heartbeat().start()
         from_all_ranks(None)
     try:
         yield

@@ -1,15 +1,43 @@
-"""Applies the `lora` settings to a model."""
+"""Applies the `lora` and `base_dtype` settings to a model."""
 
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from finetune.args import LoraArgs
-from finetune.errors import SettingError, did_you_mean
-from model.args import ModelArgs
-from model.families.family import NAME_PARTS
-from model.lora import LoRALinear, TrainedRows, is_projection
-from model.transformer import Transformer
+from finetune.data.source import Source
+from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.errors import SettingError, did_you_mean, import_extra
+from finetune.model.args import ModelArgs
+from finetune.model.families.family import NAME_PARTS
+from finetune.model.families.known import new_network
+from finetune.model.formats.adapters import (
+    UNREADABLE,
+    AdapterTensors,
+    Misfit,
+    Unsupported,
+    describe_native,
+    describe_peft,
+    load_peft,
+    stored_rank,
+    with_our_stacks,
+)
+from finetune.model.formats.native import from_native_rows
+from finetune.model.formats.reader import WeightReader
+from finetune.model.formats.tensors import peft_name
+from finetune.model.lora import LoRALinear, TrainedRows, is_projection, without_token_rows
+from finetune.model.quantised import NF4_BLOCK, QuantisedLinear, stored_as
+from finetune.model.transformer import Transformer
+
+logger = logging.getLogger(__name__)
+
+# --- Applies the `lora` settings to a model.
 
 PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")  # of the plain blocks
 MAX_FUSED_RANK = 64  # above it, the kernels outgrow some cards, and compiled blocks are faster than the twins
@@ -77,3 +105,166 @@ def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -
     if token_ids:
         for name in ["tok_embeddings"] if model.args.tied_embeddings else ["tok_embeddings", "output"]:
             setattr(model, name, TrainedRows(getattr(model, name), token_ids, model.args.dim))
+
+
+# --- Applies `base_dtype` to the frozen linear layers of a model's blocks.
+
+QUANTISED = ("float8", "nf4")
+
+
+def check_base_dtype(kind: str, model: ModelArgs) -> None:
+    if kind != "nf4":
+        return
+    with torch.device("meta"):
+        projections = projections_of(new_network(model))
+    widths = [module.get_parameter("weight").size(-1) for module in projections.values()]
+    odd = [width for width in widths if width % NF4_BLOCK]
+    if odd:
+        raise SettingError(
+            "base_dtype",
+            f"nf4 needs widths divisible by {NF4_BLOCK}, and this model has {odd[0]}. Use float8",
+        )
+
+
+def import_bitsandbytes(purpose: str) -> None:
+    """On a CPU with bf16, its import asks the Hub for a kernel that is never called here, and on a refusal
+    advises `trust_remote_code`. So the `kernels` package, which does the asking, is hidden meanwhile.
+    """
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    level = logger.level
+    kernels = sys.modules.get("kernels")
+    logger.setLevel(logging.ERROR)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import_extra("bitsandbytes", "nf4", purpose)
+    finally:
+        logger.setLevel(level)
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def quantise_frozen(blocks: Iterable[nn.Module], kind: str, device: torch.device) -> None:
+    if kind == "nf4":
+        import_bitsandbytes("`base_dtype: nf4`")
+    for block in blocks:
+        for name, layer in list(block.named_modules()):
+            if is_projection(name, layer) and not layer.get_parameter("weight").requires_grad:
+                quantised = QuantisedLinear(layer, stored_as(name, kind), device)
+                if kind != "float8":  # nf4 keeps keys and values in FP8, but multiplies them widened
+                    quantised.multiplies_in_float8 = False
+                block.set_submodule(name, quantised)
+
+
+# --- `lora.train_tokens`, and the stop tokens that a run adds to it.
+
+TOKENS_AT_ONCE = 2**24
+# As a share of the row's length. `<|im_end|>` lies 0.014 from the unused rows in SmolLM2-135M,
+# and 0.14 in its Instruct version, which has learnt to stop.
+TWIN_DISTANCE = 0.06
+
+
+def token_ids_to_train(tokens: Sequence[int | str], tokenizer: Tokenizer) -> list[int]:
+    ids = set()
+    for token in tokens:
+        token_id = token if isinstance(token, int) else tokenizer.token_id(token)
+        if token_id is None or not 0 <= token_id < tokenizer.vocab_size:
+            raise SettingError(
+                "lora.train_tokens",
+                f"holds {token!r}, which is not one token of this vocabulary, nor the id of one",
+            )
+        ids.add(token_id)
+    return sorted(ids)
+
+
+def looks_untrained(table: torch.Tensor, token_id: int) -> bool:
+    """A token that never occurred keeps a row near zero, or drifts to the same row as other unused ones."""
+    row = table[token_id].float()
+    norms, distances = [], []
+    for chunk in table.split(4096):  # a whole table in fp32 would take gigabytes
+        norms.append(chunk.float().norm(dim=1))
+        distances.append((chunk.float() - row).norm(dim=1))
+    twins = int((torch.cat(distances) < TWIN_DISTANCE * row.norm()).sum()) - 1
+    return bool(row.norm() < 0.1 * torch.cat(norms).median()) or twins >= 2
+
+
+def train_stop_tokens(
+    lora: LoraArgs, weights: WeightReader, tokenizer: Tokenizer, data: list[Source]
+) -> None:
+    """Adds each untrained one to `lora.train_tokens`. An adapter alone cannot teach such a token."""
+    trained = token_ids_to_train(lora.train_tokens, tokenizer)
+    for stop_id in tokenizer.stop_ids:
+        if stop_id in trained or not any(_is_target(stop_id, source) for source in data):
+            continue
+        if not any(looks_untrained(weights.read(name), stop_id) for name in weights.token_tables):
+            continue
+        token = tokenizer.decode([stop_id])
+        if weights.args.is_fallback:
+            raise SettingError(
+                "lora.enable",
+                f"cannot teach this model its untrained stop token {token}, so it would never stop. "
+                "Set it to false, or use a chat template that ends a reply with the model's own end token",
+            )
+        lora.train_tokens = [*lora.train_tokens, token if tokenizer.token_id(token) == stop_id else stop_id]
+        logger.info(f"The model has not learnt the stop token {token}, so `lora.train_tokens` gains it")
+
+
+def _is_target(token_id: int, source: Source) -> bool:
+    tokens, trained = source.cached.tokens, source.cached.trained
+    parts = (slice(start, start + TOKENS_AT_ONCE) for start in range(0, len(tokens), TOKENS_AT_ONCE))
+    return any(np.any(trained[part] & (tokens[part] == token_id)) for part in parts)
+
+
+# --- Reads a PEFT or Mistral-native adapter as the weights that a run starts from.
+
+PLACES = [
+    "",
+    "adapter_model.safetensors",
+    "peft/adapter_model.safetensors",
+    "lora.safetensors",
+    "consolidated/lora.safetensors",
+]
+
+
+def read_adapter_file(
+    path: Path, shapes: dict[str, torch.Size], model: ModelArgs, scaling: float, token_ids: list[int]
+) -> dict[str, Tensor]:
+    """Under our names. B is rescaled, so that the model starts as the adapter left it at any `scaling`."""
+    file = next((path / place for place in PLACES if (path / place).is_file()), None)
+    if file is None:
+        raise SettingError("resume.path", f"is {path}, which holds neither a checkpoint nor an adapter")
+    try:
+        stored = load_peft(file, model)
+        is_peft = any(key.startswith("base_model.") for key in stored)
+        described = describe_peft(file.parent, stored, model) if is_peft else describe_native(file)
+    except Unsupported as error:
+        raise SettingError("resume.path", f"is an adapter with {error}, which is not supported") from error
+    except UNREADABLE as error:
+        raise SettingError("resume.path", f"is {path}, whose adapter cannot be read: {error!r}") from error
+
+    rank = described.rank or stored_rank(stored)
+    if not described.token_ids:  # any rows that this run trains start as the base's
+        shapes = without_token_rows(shapes)
+    elif described.token_ids != token_ids:
+        raise _misfit(file, rank, f"trains the tokens {described.token_ids}")
+    try:
+        if is_peft:
+            stored = with_our_stacks(stored, model, described.rank)
+        adapter = AdapterTensors(stored, shapes, model, partial(peft_name, model=model) if is_peft else str)
+    except Misfit as error:
+        raise _misfit(file, rank, str(error)) from error
+
+    tensors = {}
+    for name in shapes:
+        tensor = adapter.read(name).float()
+        if ".lora_B." in name:
+            tensor = tensor * (described.scaling / scaling)
+        tensors[name] = (
+            tensor if is_peft or model.own_blocks else from_native_rows(name, tensor, model.head_dim)
+        )
+    return tensors
+
+
+def _misfit(file: Path, rank: int, why: str) -> SettingError:
+    keys = f"`lora.rank: {rank}`, and its `lora.target_modules` and `lora.train_tokens`"
+    return SettingError("resume.path", f"does not fit this run: {file} {why}. Use its model, {keys}")

@@ -1,7 +1,10 @@
-"""How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU."""
+"""How much memory a step takes, and the fastest plan that fits."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,13 +12,106 @@ import torch
 
 from finetune.args import TrainArgs
 from finetune.build.adapters import add_adapters, can_fuse
-from finetune.build.out_of_memory import advice
-from finetune.build.plan import Keep, MemoryPlan, fastest_first
+from finetune.errors import UserError
 from finetune.loss import CHUNK_LOGITS
-from finetune.ranks.degrees import Degrees, split_shape
-from model.args import ModelArgs
-from model.families.known import new_network
-from model.storage import QUANTISED_BYTES, stored_as
+from finetune.model.args import ModelArgs
+from finetune.model.attention import FLEX_BLOCK
+from finetune.model.families.known import new_network
+from finetune.model.quantised import QUANTISED_BYTES, stored_as
+from finetune.model.recurrent.plain import backward_bytes
+from finetune.ranks.mesh import Degrees, split_shape
+
+# --- What to tell a user whose run does not fit.
+
+
+def advice(args: TrainArgs, offloads: bool = False, backend: str = "own") -> str:
+    is_own = backend == "own"
+    can_quantise = is_own and args.lora.enable
+    mends = {
+        "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
+        "set `checkpoint: offload`": is_own and args.checkpoint == "auto" and not offloads,
+        "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
+        "lower `seq_len`": True,
+        "set `lora.enable: true`": not args.lora.enable,
+        "set `base_dtype: float8` or `nf4`": can_quantise and args.base_dtype not in ("float8", "nf4"),
+        "set `base_dtype: nf4`": args.base_dtype == "float8",
+        "shard over more GPUs with torchrun": True,
+    }
+    helpful = "; ".join(mend for mend, applies in mends.items() if applies)
+    return f"What helps: {helpful}. Fewer steps or less data do not."
+
+
+@contextmanager
+def explain_out_of_memory(args: TrainArgs, backend: str = "own") -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(f"Out of memory. {advice(args, backend=backend)}\n({str(error)[:240]})") from error
+
+
+# --- What each block keeps between the passes, and the order in which plans are tried.
+
+TILE = 8192  # tokens. Tiles are not made smaller once they are down to this
+
+
+class Keep(IntEnum):
+    """What a block keeps for its backward pass. It computes the rest again."""
+
+    EVERYTHING = 0
+    PRODUCTS = 1  # the outputs of attention and of the large products
+    ATTENTION = 2  # attention's output, the dearest byte for byte; a fused block keeps its inputs too
+    INPUT = 3
+    INPUT_ON_HOST = 4
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    keeps: tuple[Keep, ...]  # for each block
+    tile: int | None = None  # how many tokens go through a feed-forward at a time
+
+    @property
+    def recomputes(self) -> bool:
+        return max(self.keeps) > Keep.EVERYTHING or self.tile is not None
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.keeps.count(keep)} blocks keep {keep.name.lower().replace('_', ' ')}"
+            for keep in sorted(set(self.keeps))
+        ]
+        if self.tile:
+            parts.append(f"feed-forward in tiles of {self.tile}")
+        return ", ".join(parts)
+
+
+def fastest_first(checkpoint: bool | str, blocks: int, tokens: int, on_gpu: bool) -> Iterator[MemoryPlan]:
+    """The plans that the `checkpoint` setting allows. Each has one more block keep less."""
+    if checkpoint == "auto":
+        richest = Keep.EVERYTHING
+        leanest = Keep.INPUT_ON_HOST if on_gpu else Keep.INPUT
+    else:
+        fixed = {False: Keep.EVERYTHING, True: Keep.INPUT, "offload": Keep.INPUT_ON_HOST}
+        richest = leanest = fixed[checkpoint]
+    for keeps in _ever_leaner(richest, leanest, blocks):
+        yield MemoryPlan(keeps)
+
+    # Every tile but the last is computed once more, so they are as few as will do.
+    tile = tokens
+    while checkpoint is not False and tile > TILE:
+        tile = FLEX_BLOCK * math.ceil(tile / 2 / FLEX_BLOCK)
+        for keeps in _ever_leaner(max(richest, Keep.INPUT), leanest, blocks):
+            yield MemoryPlan(keeps, tile)
+
+
+def _ever_leaner(richest: Keep, leanest: Keep, blocks: int) -> Iterator[tuple[Keep, ...]]:
+    for level in range(richest, leanest):
+        for leaner in range(blocks):
+            yield (Keep(level + 1),) * leaner + (Keep(level),) * (blocks - leaner)
+    yield (leanest,) * blocks
+
+
+# --- How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU.
 
 GIB = 2**30
 USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
@@ -162,7 +258,6 @@ class MemoryModel:
         return total
 
     def _linear_layer_in_flight(self) -> float:
-        from model.recurrent.sizes import backward_bytes
 
         return backward_bytes(self.model.details.delta_net, self.tokens, self.dtype, self.device_type)
 

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from finetune.errors import SharedError, UserError, in_brief
-from finetune.ranks.distributed import from_all_ranks, keeping_random_state
+from finetune.model.lora import LoRALinear
+from finetune.ranks.group import from_all_ranks, keeping_random_state
 from finetune.shards import local_part
-from model.lora import LoRALinear
 
 logger = logging.getLogger(__name__)
 

@@ -1,10 +1,8 @@
-"""Recompute, offload, tiling, compile and fused kernels, applied to each block from outside.
-
-They replace methods in place, so parameters keep their names and FSDP's hooks stay outside.
-"""
+"""Recompute, offload, tiling, compile and fused kernels, applied to a model from outside."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,13 +12,79 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from finetune.args import LoraArgs
 from finetune.build.adapters import can_fuse
-from finetune.build.offload import Offloader
-from finetune.build.plan import Keep, MemoryPlan
-from finetune.ranks.degrees import split_shape
+from finetune.build.memory import Keep, MemoryPlan
+from finetune.model.args import ModelArgs
+from finetune.model.moe import has_grouped_kernel
+from finetune.model.transformer import Transformer
 from finetune.ranks.hardware import has_flex_attention
-from model.args import ModelArgs
-from model.moe import has_grouped_kernel
-from model.transformer import Transformer
+from finetune.ranks.mesh import split_shape
+
+# --- Keeps block inputs in host memory between the passes. The copies run beside the blocks' own work.
+
+
+@dataclass
+class _Parked:
+    host: Tensor
+    on_device: Tensor | None  # once fetched
+    earlier: "_Parked | None"  # the input of the block before, which the backward pass wants next
+
+
+class Offloader:
+    """Device memory is allocated and freed on the compute stream alone, so it is reused at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.streams = torch.get_device_module(device)
+        self.copy_stream = self.streams.Stream()
+        self.latest: _Parked | None = None
+
+    def run(self, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.is_grad_enabled():
+            return forward(x, *args, **kwargs)
+        host = torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda)
+        parked = _Parked(host, None, self.latest)
+        self.latest = parked
+        self._copy(x.detach(), host)
+        place = (x.data_ptr(), x.shape, x.stride())  # the hooks outlive this call and must not hold `x`
+
+        def pack(saved: Tensor) -> Tensor | _Parked:
+            is_input = type(saved) is Tensor and (saved.data_ptr(), saved.shape, saved.stride()) == place
+            return parked if is_input else saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
+            output = forward(x, *args, **kwargs)
+        self._await_copies()  # after which `x` may be freed
+        return output
+
+    def _unpack(self, saved: Tensor | _Parked) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        self.latest = None
+        x = self._fetch(saved)
+        self._await_copies()
+        if saved.earlier is not None:
+            self._fetch(saved.earlier)
+        return x
+
+    def _fetch(self, parked: _Parked) -> Tensor:
+        if parked.on_device is None:
+            parked.on_device = torch.empty_like(parked.host, device=self.device)
+            self._copy(parked.host, parked.on_device)
+        return parked.on_device
+
+    def _copy(self, source: Tensor, target: Tensor) -> None:
+        self.copy_stream.wait_stream(self.streams.current_stream())
+        with self.streams.stream(self.copy_stream):
+            target.copy_(source, non_blocking=True)
+
+    def _await_copies(self) -> None:
+        """It is the compute stream that waits, not the host."""
+        self.streams.current_stream().wait_stream(self.copy_stream)
+
+
+# --- Recompute, offload, tiling, compile and fused kernels, applied to each block from outside.
+#
+# They replace methods in place, so parameters keep their names and FSDP's hooks stay outside.
 
 Forward = Callable[..., Any]
 
@@ -122,7 +186,7 @@ def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
     Recomputing stays outside the compiler, which would silently keep what their kernels make.
     """
     from finetune.build.compiling import compiled_for_any_length
-    from model.kernels import fused_lora  # imports Triton
+    from finetune.model.kernels import fused_lora  # imports Triton
 
     for block, keep in zip(blocks, plan.keeps, strict=True):
         options = _random_state_option(block)

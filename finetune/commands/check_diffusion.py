@@ -5,22 +5,21 @@ from functools import partial
 from torch import nn
 
 from finetune.args import TrainArgs
-from finetune.commands.rehearsal import Rehearsal
-from finetune.commands.sections import show_sections, titled
+from finetune.console import show_sections, titled
+from finetune.data.batches import plan_run
 from finetune.data.findings import count_of, printable
-from finetune.data.loader import plan_run
-from finetune.diffusion.dataset import Dataset
+from finetune.diffusion.data import Dataset
 from finetune.diffusion.network import add_adapters, lora_targets
-from finetune.diffusion.setup import fingerprints_of, open_pipeline_and_data
-from finetune.diffusion.steps import as_sources
+from finetune.diffusion.task import as_sources, fingerprints_of, open_pipeline_and_data
 from finetune.diffusion.weights import read_adapter
 from finetune.errors import UserError
+from finetune.parts import DryRun
 
 
 def check_diffusion(
-    args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int, rehearsal: Rehearsal | None = None
+    args: TrainArgs, dump: str, gpu_gib: float, data_ranks: int, rehearsal: DryRun | None = None
 ) -> Dataset:
-    rehearsal = rehearsal or Rehearsal(args, data_ranks)
+    rehearsal = rehearsal or DryRun(args, data_ranks)
     if dump or gpu_gib:
         raise UserError("`--dump` and `--gpu_gib` are for language models. Leave them out.")
     pipeline, dataset = open_pipeline_and_data(args, rehearsal.hub_commit)

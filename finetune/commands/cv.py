@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from finetune.commands.sweep import vet
 from finetune.config import load_config
-from finetune.ranks.distributed import join_ranks, together
-from finetune.run.signals import exiting_when_stopped
-from finetune.tuning.cross_validation import cross_validate
-from finetune.tuning.runner import Train
+from finetune.ranks.group import fail_on_all_ranks, join_ranks
+from finetune.run.stopping import exiting_when_stopped
+from finetune.tuning.sweep import Train, cross_validate
 
 
 def command(train: Train) -> Callable[..., None]:
@@ -21,7 +20,7 @@ def command(train: Train) -> Callable[..., None]:
             finetune cv config.yaml --folds 5
         """
         join_ranks()
-        with together():
+        with fail_on_all_ranks():
             args = load_config(config, overrides)
         with exiting_when_stopped():
             cross_validate(args, folds, vet, train)

@@ -4,18 +4,17 @@ import json
 from typing import Any, Literal
 
 from finetune.args import require
+from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.data.findings import printable
-from finetune.inference.evaluation import evaluate
-from finetune.inference.exam import Kind
-from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
-from finetune.inference.out_file import require_new_file, wants_csv, write_new_file
-from finetune.inference.own_rows import PLACES
-from finetune.inference.sampling import Sampling
+from finetune.evaluate.evaluation import evaluate
+from finetune.evaluate.graders import Kind
+from finetune.evaluate.held_out import PLACES
+from finetune.inference.output import as_csv, require_new_file, say, say_labelled, wants_csv, write_new_file
+from finetune.inference.replies import without_empty_thoughts
+from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
-from finetune.inference.terminal import say, say_labelled
-from finetune.inference.tool_calls import without_empty_thoughts
-from finetune.monitoring.score_tables import Table, detail_tables, remarks, summary_table
-from finetune.ranks.distributed import together
+from finetune.monitoring.scores import Table, detail_tables, remarks, summary_table
+from finetune.ranks.group import fail_on_all_ranks
 
 DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long", "preference")
 SHOWN_CHARS = 160
@@ -67,7 +66,7 @@ def eval(
 
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
     if out:
-        with together():
+        with fail_on_all_ranks():
             require_new_file(out)
     result = evaluate(
         session,
@@ -90,8 +89,6 @@ def eval(
     for remark in remarks(result):
         say(remark)
     if is_csv:
-        from finetune.inference.answer_table import as_csv
-
         write_new_file(out, as_csv(result["replies"]))
     elif out:
         write_new_file(out, json.dumps(result, ensure_ascii=False) + "\n")

@@ -6,25 +6,29 @@ from typing import Literal
 
 from finetune.args import require
 from finetune.errors import UserError
+from finetune.evaluate.held_out import trained_prompts
 from finetune.export.card import write_card
-from finetune.export.folder import appearing_whole, is_free
-from finetune.export.gguf import GgufExport, quant_for
-from finetune.export.greedy import answers_are_fixed, make_greedy
-from finetune.export.hf import describe_hf, write_hf_weights
-from finetune.export.label import mark_verified, require_same_export, stamp_of, write_label
-from finetune.export.llama_cpp import LlamaCpp, Quant
-from finetune.export.mistral import export_mistral
-from finetune.export.peft import export_peft
+from finetune.export.examples import answers_are_fixed, make_greedy
+from finetune.export.gguf import GgufExport, LlamaCpp, Quant, quant_for
 from finetune.export.push import Upload
-from finetune.export.rounding import RoundedWeights
-from finetune.export.tokenizer import add_processor_files, add_tokenizer_json
+from finetune.export.targets import (
+    describe_hf,
+    export_mistral,
+    export_peft,
+    mark_verified,
+    require_same_export,
+    stamp_of,
+    write_hf_weights,
+    write_label,
+)
+from finetune.export.tokenizer import add_processor_files, add_tokenizer_json, add_wording
 from finetune.export.verify import Verification
-from finetune.export.wording import add_wording
-from finetune.inference.own_rows import trained_prompts
+from finetune.export.weights import RoundedWeights
+from finetune.files import appearing_whole, is_free
+from finetune.inference.output import log_to_stderr, say
 from finetune.inference.saved import SavedModel, open_saved
-from finetune.inference.terminal import log_to_stderr, say
-from finetune.language.eval_rows import TRAINED_PROMPTS, write_hashes
-from model.args import ModelError
+from finetune.model.args import ModelError
+from finetune.tasks.inputs import TRAINED_PROMPTS, write_hashes
 
 logger = logging.getLogger(__name__)
 

@@ -5,18 +5,23 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from finetune.args import require
-from finetune.build.hub import is_pipeline
-from finetune.data_args import TEXT_SETTINGS
-from finetune.inference.options import MODEL_SETTINGS, READING_SETTINGS, require_known
-from finetune.inference.out_file import require_new_file, wants_csv, write_new_file
+from finetune.args import TEXT_SETTINGS, require
+from finetune.build.base_model import is_pipeline
+from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
+from finetune.inference.output import (
+    cells_of,
+    generated_as_csv,
+    require_new_file,
+    say,
+    say_labelled,
+    wants_csv,
+    write_new_file,
+)
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.sampling import Sampling
+from finetune.inference.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls
+from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
-from finetune.inference.terminal import say, say_labelled
-from finetune.inference.tool_calls import parse_calls
-from finetune.inference.unread_formats import UNREAD_CALLS, sign_of_unread_calls
-from finetune.ranks.distributed import together
+from finetune.ranks.group import fail_on_all_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +89,7 @@ def generate(
     is_csv = wants_csv(out)
     sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
-    with together():
+    with fail_on_all_ranks():
         if out:
             require_new_file(out)
         data = session.saved.settings.data
@@ -98,8 +103,6 @@ def generate(
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))
     if is_csv:
-        from finetune.inference.answer_table import cells_of, generated_as_csv
-
         inputs = [cells_of(prompt.row, data.column_names) for prompt in asked]
         write_new_file(out, generated_as_csv(records, inputs))
     elif out:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from finetune.args import require
 from finetune.commands.check import MAX_GPU_GIB
-from finetune.drafts import whole_text_file
-from finetune.inference.out_file import explaining_write_errors, require_new_file
-from finetune.monitoring.console import console_logging
-from finetune.ranks.unusable_gpu import warn_of_unusable_gpu
+from finetune.console import console_logging
+from finetune.files import whole_text_file
+from finetune.inference.output import explaining_write_errors, require_new_file
+from finetune.ranks.hardware import warn_of_unusable_gpu
 from finetune.tuning.choose import choose
 
 

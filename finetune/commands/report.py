@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from finetune.args import require
-from finetune.drafts import whole_text_file
 from finetune.errors import UserError
+from finetune.files import whole_text_file
 from finetune.monitoring.report import HEAD, page
 
 MAX_RUNS = 100

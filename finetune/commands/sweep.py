@@ -5,17 +5,15 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 
 from finetune.args import TrainArgs
-from finetune.build.hub import revision_to_use, trains_diffusion
+from finetune.build.base_model import revision_to_use, trains_diffusion
 from finetune.commands.check import finish_language
-from finetune.commands.rehearsal import Rehearsal
-from finetune.language.inputs import open_inputs
-from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
+from finetune.parts import DryRun
+from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
 from finetune.ranks.hardware import resolve_compile, resolve_dtype
-from finetune.ranks.layouts import fit_degrees
-from finetune.run.signals import exiting_when_stopped
-from finetune.tuning.grid import grid_of
-from finetune.tuning.runner import Train, Vetted
-from finetune.tuning.sweep import run_sweep
+from finetune.ranks.mesh import fit_degrees
+from finetune.run.stopping import exiting_when_stopped
+from finetune.tasks.inputs import open_inputs
+from finetune.tuning.sweep import Train, Vetted, grid_of, run_sweep
 
 
 def command(train: Train) -> Callable[..., None]:
@@ -26,7 +24,7 @@ def command(train: Train) -> Callable[..., None]:
             finetune sweep config.yaml --optim.lr 1e-4,3e-4,1e-3 --lora.rank 8,32
         """
         join_ranks()
-        with together():
+        with fail_on_all_ranks():
             points = grid_of(config, overrides)
         with exiting_when_stopped():
             run_sweep(points, vet, train)
@@ -37,8 +35,8 @@ def command(train: Train) -> Callable[..., None]:
 def vet(args: TrainArgs) -> Vetted:
     """Goes through the run's start as `finetune check` does, without its report."""
     ranks = get_world_size()
-    rehearsal = Rehearsal(args, ranks)
-    with together():
+    rehearsal = DryRun(args, ranks)
+    with fail_on_all_ranks():
         degrees = fit_degrees(args.parallel, ranks)
         resolve_compile(args.compile, get_device(), resolve_dtype(args.param_dtype, get_device()))
         commit = revision_to_use(args, rehearsal.hub_commit)
@@ -51,7 +49,7 @@ def vet(args: TrainArgs) -> Vetted:
             dataset = check_diffusion(rehearsal.args, "", 0, degrees.data_ranks, rehearsal)
             digest = dataset.eval_fingerprint
         else:
-            with together():
+            with fail_on_all_ranks():
                 inputs = open_inputs(rehearsal.args, commit, rehearsal.date, earlier)
             finish_language(rehearsal, inputs, degrees)
             digest = inputs.datasets.eval_fingerprint

@@ -5,20 +5,21 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from finetune.data.accounts import Account
+from finetune.args import DataArgs
+from finetune.data.accounts import SourceReport
 from finetune.data.findings import printable
-from finetune.data.labels import (
+from finetune.data.read.records import suffix_of
+from finetune.data.survey import (
     MAX_LABEL_CHARS,
     MAX_LABELS,
     MOST,
+    Survey,
+    Values,
     are_few,
     commonest_spellings,
     could_be_label,
     label_key,
 )
-from finetune.data.read.records import suffix_of
-from finetune.data.survey import Survey, Values
-from finetune.data_args import DataArgs
 from finetune.errors import UserError
 from finetune.field_names import Columns, fold, is_bookkeeping, meaning_of
 
@@ -58,7 +59,7 @@ def evident_columns(survey: Survey, known: Columns) -> Columns:
     return {}
 
 
-def require_clear_columns(account: Account, data: DataArgs) -> None:
+def require_clear_columns(account: SourceReport, data: DataArgs) -> None:
     spec, survey = account.spec, account.source.cached.survey
     if spec.is_eval and data.data and not data.instruct_data and account.source.rows["is_text"].any():
         return  # plain text, as in training
@@ -91,7 +92,7 @@ def require_clear_columns(account: Account, data: DataArgs) -> None:
     raise UserError(printable("\n".join(lines)))
 
 
-def spellings_for(accounts: list[Account]) -> list[str]:
+def spellings_for(accounts: list[SourceReport]) -> list[str]:
     """The training data's commonest spelling of each label that has several, in any source."""
     labels: Values = Counter()
     written: list[str] = []

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from finetune.data.forms.values import is_blank
-from finetune.data.read.parquet import without_padding
 from finetune.data.read.records import TOO_DEEP
+from finetune.data.read.tables import without_padding
 from finetune.errors import UserError
 
 logger = logging.getLogger(__name__)

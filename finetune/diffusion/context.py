@@ -9,7 +9,7 @@ from typing import Any
 from diffusers.hooks.context_parallel import apply_context_parallel
 from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
 
-from finetune.ranks.distributed import get_device, get_rank, get_world_size
+from finetune.ranks.group import get_device, get_rank, get_world_size
 
 
 def split_context(model: Any, mesh: Any) -> None:

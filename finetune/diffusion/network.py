@@ -1,22 +1,75 @@
-"""diffusers' transformer with our adapters, quantisation, speed-ups and sharding, applied in that order."""
+"""diffusers' transformer with our adapters, quantisation, speed-ups and sharding."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import sdpa_kernel
 
 from finetune.args import LoraArgs
-from finetune.build.plan import Keep, MemoryPlan
-from finetune.build.quantise import quantise_frozen
+from finetune.build.adapters import quantise_frozen
+from finetune.build.memory import Keep, MemoryPlan
 from finetune.build.speedups import speed_up
-from finetune.diffusion.attention import keep_graphs_apart
-from finetune.diffusion.base_weights import TransformerWeights
-from finetune.diffusion.pipeline import Pipeline
+from finetune.diffusion.pipeline import Pipeline, TransformerWeights
 from finetune.errors import SettingError, did_you_mean
-from finetune.ranks.distributed import get_device, together
+from finetune.model.attention import SAFE_KERNELS
+from finetune.model.lora import LoRALinear
+from finetune.ranks.group import fail_on_all_ranks, get_device
 from finetune.ranks.mesh import Parallel
+from finetune.ranks.splits import split_module
 from finetune.wrapped_model import load_weights
-from model.lora import LoRALinear
+
+# --- Keeps cuDNN's attention out of the passes that take gradients.
+#
+# It keeps the backward plan from the first time that the process saw a shape, and then misreads, without an
+# error, an output's gradient that has other strides.
+
+
+def attention_layers(model: nn.Module) -> list[nn.Module]:
+    """Those that take one of diffusers' backends. Any others call PyTorch's attention directly."""
+    with_processor = [module for module in model.modules() if hasattr(module, "processor")]
+    return [layer for layer in with_processor if hasattr(layer.processor, "_attention_backend")]
+
+
+@contextmanager
+def without_cudnn_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Put it around both passes: recomputing and context parallelism run attention again going back."""
+    _replace_cudnn_backend(layers)
+    # A compiled graph has its kernel built in, but its key in the disk cache does not say which were allowed.
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag}+no-cudnn-attention"
+    with sdpa_kernel(SAFE_KERNELS), config.patch(cache_key_tag=tag):
+        yield
+
+
+def _replace_cudnn_backend(layers: Sequence[nn.Module]) -> None:
+    """diffusers' own cuDNN backend overrides PyTorch's flags. A layer's choice outranks the process's."""
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    default, _ = _AttentionBackendRegistry.get_active_backend()
+    for layer in layers:
+        processor: Any = layer.processor
+        if (processor._attention_backend or default) == AttentionBackendName._NATIVE_CUDNN:
+            processor._attention_backend = AttentionBackendName.NATIVE
+
+
+def keep_graphs_apart(blocks: Sequence[nn.Module]) -> None:
+    """Call it before compiling. In memory, graphs are found by their function, whatever kernels were allowed.
+
+    Behind a function of ours, a block cannot get a graph that other code compiled for its class.
+    """
+    for block in blocks:
+        block.forward = partial(_own_forward, block.forward)
+
+
+def _own_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+# --- diffusers' transformer with our adapters, quantisation, speed-ups and sharding, applied in that order.
 
 
 def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
@@ -73,7 +126,7 @@ def load_network(
 ) -> Any:
     """Call it on every rank."""
     device = get_device()
-    with together():
+    with fail_on_all_ranks():
         model = pipeline.without_weights("transformer")
     blocks = list(blocks_of(model).values())
     if lora.enable:
@@ -82,8 +135,6 @@ def load_network(
     if base_dtype and getattr(torch, base_dtype, None) != dtype:
         quantise_frozen(blocks, base_dtype, device)
     if "tp" in parallel.axes:
-        from finetune.ranks.tensor import split_module
-
         for module in feed_forwards(model):
             split_module(module, ["net.0.proj"], "net.2", parallel.axes["tp"])
 
@@ -99,7 +150,7 @@ def load_network(
     adapters = {param for param in model.parameters() if lora.enable and param.requires_grad}
     parallel.shard(model, blocks, adapters)
 
-    with together():
+    with fail_on_all_ranks():
         buffers = dict(model.named_buffers())
         model.to_empty(device=device)
         for name, buffer in model.named_buffers():

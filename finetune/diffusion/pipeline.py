@@ -1,18 +1,50 @@
-"""A diffusers pipeline on disk or on the Hub. Its parts are fetched and loaded one by one, when needed."""
+"""A diffusers pipeline on disk or on the Hub. Its parts are fetched and loaded only when needed."""
 
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from finetune.build.hub import as_user_errors, download
-from finetune.diffusion.digests import digest_of, shared_among_ranks
+from finetune.build.base_model import as_user_errors, download
 from finetune.diffusion.families import FAMILIES
 from finetune.errors import SettingError, UserError, import_extra
-from finetune.run.manifest import checksum
-from model.formats.reader import read_json
+from finetune.model.formats.reader import read_config
+from finetune.model.formats.tensors import STORED_DTYPES
+from finetune.ranks.group import (
+    fail_on_all_ranks,
+    from_all_ranks,
+    get_rank,
+    get_world_size,
+    require_same_inputs,
+)
+from finetune.run.record import checksum
+
+# --- Files count by their bytes, since a size and a time can stay the same through an edit.
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def shared_among_ranks(work: Callable[[Path], Any], paths: Sequence[Path]) -> list[Any]:
+    """Every rank does a part, on a few threads, and gets all the results."""
+    require_same_inputs(digest_of([path.name for path in paths]))
+    ranks = get_world_size()
+    with fail_on_all_ranks(), ThreadPoolExecutor(4) as threads:
+        own = list(threads.map(work, paths[get_rank() :: ranks]))
+    parts = from_all_ranks(own)
+    return [parts[index % ranks][index // ranks] for index in range(len(paths))]
+
+
+# --- A diffusers pipeline on disk or on the Hub. Its parts are fetched and loaded one by one, when needed.
 
 TEXT_PARTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 
@@ -33,7 +65,7 @@ class Pipeline:
             self.name = model_id_or_path
             self.commit = self.folder.name
         with as_user_errors():
-            index = read_json(self.folder / "model_index.json")
+            index = read_config(self.folder / "model_index.json")
         kind = str(index.get("_class_name"))
         if kind not in FAMILIES:
             raise SettingError("model_id_or_path", f"is a {kind}. These can be tuned: {', '.join(FAMILIES)}")
@@ -84,3 +116,51 @@ class Pipeline:
             return self.kind.from_pretrained(self.folder, dtype=dtype, use_safetensors=True, **given)
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(f"Cannot load {self.name}: {error} Only safetensors weights are read") from error
+
+
+# --- The transformer's weights as the pipeline stores them.
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+class TransformerWeights:
+    """The transformer's tensors, one at a time. Opening checks every name and shape."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.folder = pipeline.folder / "transformer"
+        self.config = (self.folder / "config.json").read_bytes()
+        model = pipeline.family.pipe.transformer
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.paths: dict[str, Path] = {}
+        for name in self._file_names():
+            self._read_header(self.folder / name, model._keys_to_ignore_on_load_unexpected or [])
+        missing = self.shapes.keys() - self.paths.keys()
+        if missing:
+            raise UserError(f"{self.folder} lacks the tensor {min(missing)}. Download it again")
+
+    def _file_names(self) -> list[str]:
+        index = self.folder / f"{WEIGHTS}.index.json"
+        if not index.is_file():
+            return [WEIGHTS]
+        with as_user_errors():
+            return sorted({Path(name).name for name in read_config(index).get("weight_map", {}).values()})
+
+    def _read_header(self, path: Path, unused: list[str]) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                stored = {key: file.get_slice(key) for key in file.offset_keys()}
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{path} is missing or damaged ({error}). Download it again") from error
+        for key, part in stored.items():
+            if torch.Size(part.get_shape()) == self.shapes.get(key) and part.get_dtype() in STORED_DTYPES:
+                self.paths[key] = path
+            elif not any(re.search(pattern, key) for pattern in unused):
+                found = f"{key} as {part.get_dtype()} {part.get_shape()}"
+                raise UserError(f"{path} holds {found}, which does not fit config.json in 16 or 32 bits")
+
+    def leave_folder(self, hold: Callable[[Path], Path]) -> None:
+        self.paths = {name: hold(path) for name, path in self.paths.items()}
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(self.paths[name], "pt") as file:
+            return file.get_tensor(name)

@@ -11,13 +11,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from finetune.args import LoraArgs, require
-from finetune.build.held_base import HeldBase
-from finetune.diffusion.base_weights import WEIGHTS, TransformerWeights
-from finetune.diffusion.pipeline import Pipeline
+from finetune.build.base_model import HeldBase
+from finetune.diffusion.pipeline import WEIGHTS, Pipeline, TransformerWeights
 from finetune.errors import SettingError
+from finetune.model.formats.adapters import stored_rank
+from finetune.model.formats.tensors import write_json, write_tensors
 from finetune.records import TrainedWeights
-from model.formats.adapter import stored_rank
-from model.formats.tensor_file import write_json, write_tensors
 
 ADAPTER = "pytorch_lora_weights.safetensors"
 ADAPTER_HEADER = "lora_adapter_metadata"

@@ -1,25 +1,33 @@
-"""What a run's own rows say of how to ask its model: the system prompt, the tools, and some questions."""
+"""What a run's own rows say of how to ask its model."""
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import chdir, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from finetune.data.read.paths import parse_sources
+from finetune.data.read.sources import parse_sources
+from finetune.data.survey import are_few
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
 from finetune.errors import UserError
-from finetune.export.wording import filled, parts_around_text
+from finetune.evaluate.graders import are_json, are_short
+from finetune.evaluate.held_out import OwnRows, load_held_out, replies_of
+from finetune.export.tokenizer import filled, parts_around_text
 from finetune.field_names import Wording
-from finetune.inference.held_out import load_held_out
+from finetune.files import read_json
 from finetune.inference.prompts import questions_in
+from finetune.inference.replies import without_thoughts
 from finetune.inference.saved import SavedModel
+from finetune.model.formats.tensors import write_json
 
 logger = logging.getLogger(__name__)
+
+# --- What a run's own rows say of how to ask its model: the system prompt, the tools, and some questions.
 
 ROWS_READ = 2000  # of each training file
 MAX_TOOLS = 64
@@ -103,3 +111,26 @@ def _made_up(can_chat: bool) -> list[Question]:
         {"role": "user", "content": "Where does it end?"},
     ]
     return [Conversation(chat[:1]), Conversation(chat)]
+
+
+# --- Labels and JSON are scored greedily, so an export that gives them decodes greedily by default.
+
+GENERATION = "generation_config.json"
+
+
+def answers_are_fixed(saved: SavedModel, tokenizer: Tokenizer) -> bool:
+    """Whether a run's replies are labels or JSON. If its data has gone, they are taken to be."""
+    if not saved.origin.settings.get("data.instruct_data"):
+        return False
+    training = OwnRows(saved, tokenizer, ()).find_training() if saved.origin.run_dir else None
+    if not training:
+        return True
+    first = islice(replies_of(training.train, tokenizer.stop_ids), ROWS_READ)
+    replies = [without_thoughts(tokenizer.decode(reply.tokens)) for reply in first]
+    return are_json(replies) or (are_short(replies) and are_few(Counter(replies)))
+
+
+def make_greedy(folder: Path) -> None:
+    """Drops the base's sampling and penalties. transformers reads `do_sample`, and servers `temperature`."""
+    ids = {key: value for key, value in read_json(folder / GENERATION).items() if key.endswith("_token_id")}
+    write_json(folder / GENERATION, ids | {"do_sample": False, "temperature": 0.0})

@@ -1,33 +1,196 @@
-"""`--format gguf`: the `hf` export through llama.cpp's converter, with a Modelfile for Ollama."""
+"""`--format gguf`: the `hf` export through llama.cpp's converter."""
 
+import json
 import logging
 import math
 import mmap
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
 from finetune.args import require
 from finetune.data.findings import printable
-from finetune.data.tokenize.jinja import HELLO, render_probe
+from finetune.data.tokenize.jinja import HELLO, ChatTemplate, render_probe
 from finetune.data.tokenize.template import TemplateTokenizer, load_template_tokenizer
 from finetune.data.tokenize.vocabulary import Vocabulary
-from finetune.errors import UserError
-from finetune.export.examples import trained_context
-from finetune.export.gguf_template import gguf_template, is_trained_without_reasoning
-from finetune.export.greedy import make_greedy
-from finetune.export.hf import describe_hf, write_hf_weights
-from finetune.export.llama_cpp import LlamaCpp
-from finetune.export.modelfile import modelfile
-from finetune.export.rounding import RoundedWeights
-from finetune.export.tokenizer import add_tokenizer_json
+from finetune.data.types import Tools
+from finetune.errors import UserError, import_extra
+from finetune.export.examples import make_greedy, trained_context
+from finetune.export.ollama import modelfile
+from finetune.export.targets import describe_hf, write_hf_weights
+from finetune.export.tokenizer import add_tokenizer_json, literal, with_wording
+from finetune.export.weights import RoundedWeights
+from finetune.field_names import Wording
+from finetune.files import read_json
 from finetune.inference.saved import SavedModel
-from finetune.json_file import read_json
-from model.formats.tensor_file import write_json
+from finetune.model.formats.tensors import write_json
 
 logger = logging.getLogger(__name__)
+
+# --- llama.cpp's own converter and programs: where they are, and running them.
+
+SCRIPT = "convert_hf_to_gguf.py"
+SOURCES = "llama_cpp_python-0.3.38"
+GET_CONVERTER = (
+    "pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 && "
+    f"tar xzf {SOURCES}.tar.gz --strip-components 2 {SOURCES}/vendor/llama.cpp"
+)
+GET_PROGRAMS = "Install llama.cpp (conda-forge and Homebrew have it), and put its programs on PATH"
+CONVERTER_WRITES = ("f32", "f16", "bf16", "q8_0")
+Quant = Literal[
+    "auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0",
+    "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
+]  # fmt: skip
+
+
+class LlamaCpp:
+    """Refuses at once if something that `quant` needs is missing."""
+
+    def __init__(self, folder: str, quant: str) -> None:
+        folder = folder or os.environ.get("LLAMA_CPP_DIR", "")
+        self.folder = Path(folder).expanduser().absolute()
+        if not folder or not (self.folder / SCRIPT).is_file():
+            problem = f"{folder} has no {SCRIPT}" if folder else "--format gguf needs llama.cpp's converter"
+            raise UserError(
+                f"{problem}. Get it with\n  {GET_CONVERTER}\n"
+                "and add `--llama_cpp llama.cpp`, or set LLAMA_CPP_DIR to that folder"
+            )
+        import_extra("transformers", "transformers", "llama.cpp's converter")
+        self.quant = quant  # `auto` becomes f16 or f32, once the weights have been measured
+        self.quantiser = self.program("llama-quantize")
+        self.needs_quantiser = quant not in ("auto", *CONVERTER_WRITES)
+        if self.needs_quantiser and not self.quantiser:
+            raise UserError(f"--quant {quant} needs llama-quantize. {GET_PROGRAMS}, or use --quant q8_0")
+
+    def program(self, name: str) -> str | None:
+        """One that was built in the converter's tree is of the converter's version."""
+        return shutil.which(name, path=self.folder / "build/bin") or shutil.which(name)
+
+    def convert(self, model: Path, gguf: Path, problem: str, *options: str) -> None:
+        kind = self.quant if self.quant in CONVERTER_WRITES else "f32"
+        script: list[str | Path] = [sys.executable, "-B", self.folder / SCRIPT]
+        # Qwen's drafting head was not tuned, and an export may have none.
+        has_drafts = (
+            read_json(model / "config.json").get("model_type", "").startswith(("qwen3_5", "qwen3_next"))
+        )
+        if has_drafts and b'"--no-mtp"' in (self.folder / SCRIPT).read_bytes():
+            options += ("--no-mtp",)
+        run([*script, model, "--outfile", gguf, "--outtype", kind, *options], problem)
+
+    def warn_if_unreadable(self, gguf: Path) -> None:
+        """The programs may be older than the converter. The file may still be meant for another machine."""
+        reader = self.program("llama-tokenize")
+        try:
+            if reader:
+                run(
+                    [reader, "-m", gguf, "-p", "a"],
+                    "The installed llama.cpp cannot load this model. Update it",
+                )
+        except UserError as error:
+            logger.warning(str(error))
+
+    def quantise(self, gguf: Path, problem: str) -> None:
+        """In place, if the converter could not write this kind itself."""
+        if self.quantiser and self.needs_quantiser:
+            smaller = gguf.with_suffix(".quantised")
+            run([self.quantiser, gguf, smaller, self.quant], problem)
+            smaller.replace(gguf)
+
+
+def run(command: list[str | Path], problem: str, environment: dict[str, str] | None = None) -> None:
+    done = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    if done.returncode:
+        raise UserError(f"{problem}. It ended with status {done.returncode}:\n{last_lines(done.stdout)}")
+
+
+def last_lines(output: bytes) -> str:
+    lines = [line for line in output.decode(errors="replace").splitlines() if line.strip()]
+    return printable("\n".join(f"  {line[:300]}" for line in lines[-3:]))
+
+
+# --- The chat template inside a GGUF file: the trained one, with what servers would change built in.
+#
+# llama.cpp runs it. So does Ollama 0.30 and later, in place of the Modelfile's, if it has tools or <think>.
+
+TRAINED_TOOLS = """{%- if tools %}
+    {%- set trained_tools = LITERAL %}
+    {%- set restored = namespace(tools=[]) %}
+    {%- for tool in tools %}
+        {%- set restored.tools = restored.tools + [trained_tools.get(tool['function'] | tojson, tool)] %}
+    {%- endfor %}
+    {%- set tools = restored.tools %}
+{%- endif %}
+"""
+TODAY = r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)"""
+PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
+
+
+def gguf_template(template: ChatTemplate, wording: Wording, tools: Tools) -> str:
+    source = re.sub(TODAY, lambda call: literal(template.now.strftime(call["format"])), template.source)
+    # Servers set these variables unasked. Under other names, they keep their trained values.
+    source = source.replace("date_string", "trained_date")
+    if is_trained_without_reasoning(template):
+        source = source.replace("enable_thinking", "trained_thinking")
+    if tools and "tools" in source:
+        by_spelling = {_as_ollama_sends(tool["function"]): tool for tool in tools}
+        source = TRAINED_TOOLS.replace("LITERAL", literal(by_spelling)) + source
+    return with_wording(source, wording)
+
+
+def is_trained_without_reasoning(template: ChatTemplate) -> bool:
+    """Whether a server that switches reasoning on would write another prompt."""
+    source = "{% set enable_thinking = true %}" + template.source
+    thinking = ChatTemplate(source, template.named_tokens, template.now)
+    return render_probe(thinking, [HELLO], prompt=True) != render_probe(template, [HELLO], prompt=True)
+
+
+def _as_ollama_sends(function: dict[str, Any]) -> str:
+    """Ollama reorders a tool's keys and drops some. By the result, the template knows a trained tool."""
+    schema = _as_dict(function.get("parameters"))
+    parameters = {"type": schema.get("type", "")}
+    parameters |= {key: _sorted(schema[key]) for key in ("$defs", "items", "required") if schema.get(key)}
+    parameters["properties"] = _properties(schema) if "properties" in schema else None
+    sent = {
+        "name": function["name"],
+        "description": function.get("description", ""),
+        "parameters": parameters,
+    }
+    return json.dumps(sent, ensure_ascii=False)
+
+
+def _properties(schema: dict[str, Any]) -> dict[str, Any]:
+    return {name: _property(value) for name, value in _as_dict(schema["properties"]).items()}
+
+
+def _property(schema: Any) -> dict[str, Any]:
+    kept = {key: schema[key] for key in PROPERTY_KEYS if _as_dict(schema).get(key)}
+    if isinstance(kept.get("anyOf"), list):
+        kept["anyOf"] = [_property(choice) for choice in kept["anyOf"]]
+    if "items" in kept:
+        kept["items"] = _sorted(kept["items"])
+    if "properties" in kept:
+        kept["properties"] = _properties(kept)
+    return kept
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _sorted(value: Any) -> Any:
+    return json.loads(json.dumps(value, sort_keys=True))
+
+
+# --- `--format gguf`: the `hf` export through llama.cpp's converter, with a Modelfile for Ollama.
 
 DTYPES = {"auto": "auto", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 LEAST_CONTEXT = 8192

@@ -12,9 +12,9 @@ from transformers.utils.quantization_config import Mxfp4Config
 from finetune.data.tokenize.jinja import for_template
 from finetune.errors import UserError, in_brief
 from finetune.export.examples import MAX_TOKENS, Question, Served
+from finetune.files import read_json
 from finetune.inference.session import Session
-from finetune.json_file import read_json
-from finetune.ranks.distributed import get_device
+from finetune.ranks.group import get_device
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from finetune.data.tokenize.mistral import MistralTokenizer
-from model.formats.tensor_file import write_json
+from finetune.model.formats.tensors import write_json
 
 logger = logging.getLogger(__name__)
 SPACE = "▁"  # SentencePiece's

@@ -11,12 +11,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from finetune.args import require
-from finetune.build.hub import LABEL
+from finetune.build.base_model import LABEL
 from finetune.data.findings import printable
-from finetune.drafts import whole_text_file
 from finetune.errors import UserError
 from finetune.export.card import CARD
-from finetune.json_file import read_json
+from finetune.files import read_json, whole_text_file
 
 logger = logging.getLogger(__name__)
 

@@ -7,19 +7,16 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from finetune.fallback.loading import load_weights
-from finetune.fallback.passes import FallbackPasses
-from finetune.fallback.rows import cut
-from finetune.inference.loading import adapter_to_keep_apart
-from finetune.inference.runner import Runner
-from finetune.inference.sampling import NO_ROOM, Answer, Sampling, choose, draws_for
+from finetune.engine.fallback import FallbackPasses, cut, load_weights
+from finetune.inference.runner import Runner, adapter_to_keep_apart
+from finetune.inference.sampler import NO_ROOM, Answer, Sampling, choose, draws_for
 from finetune.inference.saved import Weights
-from finetune.ranks.distributed import get_device, get_rank, get_world_size
+from finetune.model.fallback.network import AdaptedLinear, Network
+from finetune.model.fallback.probes import ignores_padding, run_decoding
+from finetune.model.formats.adapters import Adapter
+from finetune.ranks.group import get_device, get_rank, get_world_size
 from finetune.records import Batch, TrainedWeights
 from finetune.shards import fill
-from model.fallback import generation
-from model.fallback.network import AdaptedLinear, Network
-from model.formats.peft import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +72,7 @@ class FallbackRunner(Runner):
 
     @cached_property
     def takes_batches(self) -> bool:
-        if generation.ignores_padding(self.network, self.dtype):
+        if ignores_padding(self.network, self.dtype):
             return True
         logger.warning(
             f"Padding would change what {self.passes.name} says, so it answers one prompt at a time"
@@ -90,7 +87,7 @@ def decode(
     sampling: Sampling,
     add: Callable[[Answer, int], None],
 ) -> None:
-    """In the place of `decode` in sampling.py."""
+    """In the place of `decode` in sampler.py."""
     assert isinstance(runner, FallbackRunner)
     limit = runner.passes.position_limit
     size = len(batch) if len(batch) == 1 or runner.takes_batches else 1
@@ -101,7 +98,7 @@ def decode(
         room = limit + 1 - len(texts[longest]) if limit else sampling.max_tokens
         if room > 0:
             next_tokens = partial(_next_tokens, going, sampling, add)
-            generation.decode(runner.network, texts, min(room, sampling.max_tokens), next_tokens)
+            run_decoding(runner.network, texts, min(room, sampling.max_tokens), next_tokens)
         else:
             logger.warning(f"An answer was cut off, as the model has only {limit} positions")
             add(going[longest], NO_ROOM)

@@ -11,36 +11,29 @@ from typing import Any, Literal
 
 import torch
 
-from finetune.args import MAX_SEED, require, require_at_least, require_at_most
-from finetune.config import convert
+from finetune.args import MAX_SEED, require, require_at_least, require_at_most, require_encoding
+from finetune.config import convert, require_known
 from finetune.data.findings import printable
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
-from finetune.data_args import require_encoding
-from finetune.diffusion.entries import LARGEST
+from finetune.diffusion.data import LARGEST, read_text
 from finetune.diffusion.families import Size
 from finetune.diffusion.media import write_video
 from finetune.diffusion.pipeline import Pipeline, require_extra
-from finetune.diffusion.text_file import read_text
 from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
-from finetune.drafts import scratch_beside
 from finetune.errors import UserError
-from finetune.inference.options import require_known
-from finetune.inference.origin import Origin, report_other_base
-from finetune.inference.out_file import explaining_write_errors, require_new_file
-from finetune.inference.terminal import log_to_stderr
-from finetune.json_file import read_json
-from finetune.ranks.distributed import (
+from finetune.files import read_json, scratch_beside
+from finetune.inference.output import explaining_write_errors, log_to_stderr, require_new_file
+from finetune.inference.saved import Origin, report_other_base
+from finetune.ranks.group import (
+    fail_on_all_ranks,
     from_all_ranks,
     get_device,
     get_rank,
     get_world_size,
     join_ranks,
-    together,
 )
 from finetune.ranks.hardware import resolve_dtype
-from finetune.run.manifest import MANIFEST
-from finetune.run.read_back import chosen_checkpoint, read_manifest
-from finetune.run.record import RECORD
+from finetune.run.record import MANIFEST, RECORD, chosen_checkpoint, read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +69,7 @@ class Options:
 def generate_media(path: str, given: Mapping[str, Any]) -> None:
     join_ranks()
     log_to_stderr()
-    with together():
+    with fail_on_all_ranks():
         names = [field.name for field in fields(Options)]
         require_known(given, [*names, "data.encoding"] if given.get("prompts") else names, ())
         given = dict(given)
@@ -91,11 +84,11 @@ def generate_media(path: str, given: Mapping[str, Any]) -> None:
     is_video = pipeline.family.is_video
     suffix = "mp4" if is_video else "png"
     rows = [{"file_name": f"{line:04d}.{suffix}", "caption": text} for line, text in prompts]
-    with together():
+    with fail_on_all_ranks():
         pipeline.fetch()
     if tuned:
         _check_base(pipeline, tuned.parent, is_given=bool(options.base))
-    with together():
+    with fail_on_all_ranks():
         pipe = _load(pipeline, tuned, resolve_dtype(options.param_dtype, get_device()))
     with _whole_folder(out) as draft:
         for index in range(get_rank(), len(rows), get_world_size()):
@@ -115,10 +108,10 @@ def _whole_folder(out: Path) -> Iterator[Path]:
     """Gives a folder that becomes `out` once every rank has written its files."""
     token = from_all_ranks(uuid.uuid4().hex)[0]
     with ExitStack() as stack:
-        with together(), explaining_write_errors(str(out)):
+        with fail_on_all_ranks(), explaining_write_errors(str(out)):
             draft = stack.enter_context(scratch_beside(out, token))
             yield draft
-        with together(), explaining_write_errors(str(out)):
+        with fail_on_all_ranks(), explaining_write_errors(str(out)):
             try:
                 draft.rename(out)
             except FileNotFoundError:
@@ -165,12 +158,12 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
 
 def _check_base(pipeline: Pipeline, checkpoint: Path, is_given: bool) -> None:
     """Call it on every rank: they share the reading."""
-    with together():
+    with fail_on_all_ranks():
         origin = Origin(read_json(checkpoint / RECORD))
     stored = origin.fingerprints.get("base weights")
     is_same_commit = pipeline.commit and pipeline.commit == origin.record.get("hub_commit")
     if stored and not is_same_commit and pipeline.fingerprint != stored:
-        with together():
+        with fail_on_all_ranks():
             report_other_base(pipeline.name, is_given)
 
 

@@ -9,24 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.args import DataArgs
 from finetune.data.findings import printable
 from finetune.data.forms.preferences import is_pair, prompt_of
-from finetune.data.forms.requests import with_our_fields
+from finetune.data.forms.prompt_template import build_prompt, read_worded
+from finetune.data.forms.providers import from_bare_items, with_our_fields
 from finetune.data.forms.tools import normalise_tools
-from finetune.data.forms.turns import from_bare_items
 from finetune.data.forms.values import is_blank
-from finetune.data.forms.wording import build_prompt, read_worded
-from finetune.data.read.encoding import ADVICE, find_encoding
-from finetune.data.read.files import read_records
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
-from finetune.data.read.json_values import parse_json
-from finetune.data.read.paths import HUB, hub_names, parse_sources
-from finetune.data.read.records import NoHeader, Note, suffix_of
+from finetune.data.read.json_rows import parse_json
+from finetune.data.read.records import ADVICE, NoHeader, Note, find_encoding, suffix_of
+from finetune.data.read.sources import HUB, hub_names, parse_sources, read_records
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
-from finetune.data_args import DataArgs
 from finetune.errors import UserError
 from finetune.field_names import Wording, fold, meaning_of, with_dotted_names
 

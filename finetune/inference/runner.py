@@ -1,22 +1,82 @@
-"""Forward passes on this rank's own layers: all of them, or one stage of a pipeline.
-
-Ranks form pipelines of `pp_degree` neighbours. Pipelines share nothing, so none waits for another.
-"""
+"""Loads a saved model, and runs its forward passes."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import torch
 import torch.distributed as dist
 
-from finetune.inference.job import Job
-from finetune.inference.loading import load_part
+from finetune.args import TrainArgs, require
+from finetune.build.adapters import import_bitsandbytes, projections_of, quantise_frozen
+from finetune.build.base_model import as_user_errors
+from finetune.engine.passes import DeviceBatch
 from finetune.inference.saved import Weights
-from finetune.language.passes import DeviceBatch
-from finetune.ranks.distributed import from_all_ranks, get_device, get_rank, get_world_size
-from finetune.records import Batch
-from model.attention import lay_out
+from finetune.model.attention import lay_out
+from finetune.model.families.known import new_network
+from finetune.model.formats.adapters import Adapter, read_adapter
+from finetune.model.lora import LoRALinear
+from finetune.model.transformer import Transformer
+from finetune.ranks.group import from_all_ranks, get_device, get_rank, get_world_size
+from finetune.records import Batch, Job
+from finetune.shards import fill
+from finetune.wrapped_model import load_stored
+
+# --- A saved model's weights onto the device, one at a time, and quantised on the way if that is asked for.
+
+BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]) if kind]
+
+
+def require_base_dtype(kind: str) -> None:
+    choices = ", ".join(BASE_DTYPES)
+    require(not kind or kind in BASE_DTYPES, "--base_dtype", f"must be one of {choices}, not {kind!r:.80}")
+    if kind == "nf4":
+        import_bitsandbytes("`--base_dtype nf4`")
+
+
+def adapter_to_keep_apart(weights: Weights, dtype: torch.dtype, base_dtype: str = "") -> Adapter | None:
+    """Merged into weights of fewer than 32 bits, most of a small update would round away."""
+    if not weights.adapter or (dtype == torch.float32 and not base_dtype):
+        return None
+    with as_user_errors():
+        return read_adapter(weights.adapter, weights.stored)
+
+
+def load_part(weights: Weights, modules: list[str], dtype: torch.dtype, base_dtype: str) -> Transformer:
+    """Loads the modules with these names. The rest stay on the meta device."""
+    device = get_device()
+    adapter = adapter_to_keep_apart(weights, dtype, base_dtype)
+    with torch.device("meta"):
+        model = new_network(weights.stored.args).requires_grad_(False)
+        if adapter:
+            _wrap_adapted_projections(model, adapter)
+    model.to(dtype)
+    if base_dtype:
+        quantise_frozen(model.layers, base_dtype, device)
+    model.requires_grad_(False).eval()
+
+    for part in modules:
+        module = model.get_submodule(part).to_empty(device=device)
+        for name, param in module.named_parameters(prefix=part):
+            if adapter and ".lora_" in name:
+                fill(param, adapter.weights.read(name))
+            elif ".base." in name:
+                load_stored(model, name, weights.stored.read)  # without the adapter
+            else:
+                load_stored(model, name, weights.read)
+    return model
+
+
+def _wrap_adapted_projections(model: Transformer, adapter: Adapter) -> None:
+    """What else an adapter changes, such as token rows or a router, is merged."""
+    for name, module in projections_of(model).items():
+        if f"{name}.lora_A.weight" in adapter.weights.shapes:
+            model.set_submodule(name, LoRALinear(module, adapter.rank, adapter.scaling, dropout=0))
+
+
+# --- Forward passes on this rank's own layers: all of them, or one stage of a pipeline.
+#
+# Ranks form pipelines of `pp_degree` neighbours. Pipelines share nothing, so none waits for another.
 
 Item = TypeVar("Item")
 
@@ -44,7 +104,7 @@ class Runner:
         self.model = load_part(weights, self._modules_for(layers), dtype, base_dtype)
         self.stage = None
         if group is not None:
-            from finetune.inference.stage import Stage
+            from finetune.inference.pipeline import Stage
 
             self.stage = Stage(self.model, layers, group, self.device, dtype)
 

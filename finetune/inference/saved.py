@@ -1,34 +1,102 @@
-"""What PATH means: a run folder, a checkpoint or a part of one, an adapter, a model folder or a Hub id."""
+"""What PATH means: a run folder, a checkpoint, an export, a model folder or a Hub id."""
 
 import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from finetune.args import PreferenceArgs, TrainArgs
-from finetune.build.fingerprint import BASE, BaseFingerprint
-from finetune.build.hub import ModelSource, as_user_errors, find_model, read_label
+from finetune.args import TEXT_SETTINGS, PreferenceArgs, TrainArgs
+from finetune.build.base_model import (
+    BASE,
+    TOWERS,
+    BaseFingerprint,
+    ModelSource,
+    as_user_errors,
+    find_model,
+    read_label,
+)
 from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
-from finetune.data_args import TEXT_SETTINGS
 from finetune.errors import UserError
-from finetune.inference.origin import Origin, report_other_base
-from finetune.json_file import read_json
-from finetune.language.fingerprints import base_fingerprints
-from finetune.ranks.distributed import from_all_ranks, get_rank, together
-from finetune.run.manifest import MANIFEST
-from finetune.run.read_back import chosen_checkpoint, read_manifest
-from finetune.run.record import NEEDED_DTYPE, RECORD
-from model.formats.peft import adapted_reader
-from model.formats.reader import WeightReader, weight_file_names
+from finetune.files import read_json
+from finetune.model.formats.adapters import adapted_reader
+from finetune.model.formats.reader import WeightReader, weight_file_names
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
+from finetune.run.record import MANIFEST, NEEDED_DTYPE, RECORD, STARTED_IN, chosen_checkpoint, read_manifest
+from finetune.tasks.inputs import base_fingerprints
 
 logger = logging.getLogger(__name__)
+
+# --- What a stored run says of its inputs: where they were, and what they held.
+
+
+@dataclass
+class Origin:
+    """Empty for a model that no run of ours wrote."""
+
+    record: dict[str, Any] = field(default_factory=dict)
+    run_dir: Path | None = None  # where the run is now, if the checkpoint still lies in it
+    checkpoint: Path | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.record.get("settings", {})
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return self.record.get("fingerprints", {})
+
+    @property
+    def base_fingerprint(self) -> BaseFingerprint:
+        digests = {name: digest for name, digest in self.fingerprints.items() if name in (BASE, TOWERS)}
+        return BaseFingerprint(digests, self.settings.get("backend", "own"), self.record.get("hub_commit"))
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where its relative paths start: where it was started, and where that folder is now if it moved."""
+        started_in = self.record.get("extra", {}).get(STARTED_IN)
+        folders = [Path(started_in)] if started_in else []
+        written = Path(self.settings.get("run_dir", "")).parts
+        if self.run_dir:
+            above = len(self.run_dir.parts) - len(written)
+            if above > 0 and self.run_dir.parts[above:] == written:
+                folders.append(Path(*self.run_dir.parts[:above]))
+        return [folder for folder in folders if folder.is_dir()]
+
+    def moved_along(self, place: Any) -> Any:
+        """A data file that lay in the run's folder, as those of `fit` do, is sought where that is now."""
+        if not (self.run_dir and place and isinstance(place, str)):
+            return place
+        written = Path(place).expanduser()
+        was_inside = written.parent == Path(self.settings["run_dir"]).expanduser()
+        moved = self.run_dir / written.name
+        return str(moved) if was_inside and moved.is_file() else place
+
+    def base_folder(self, stored: str) -> str:
+        """For a base that was a folder. `stored` is its absolute path, if the checkpoint has that."""
+        written = Path(self.settings["model_id_or_path"]).expanduser()
+        if written.is_absolute():
+            return stored or str(written)
+        places = [Path(stored)] if stored else []
+        places += [folder / written for folder in (*self.folders, Path.cwd())]
+        return str(next(filter(Path.is_dir, places), places[0]))
+
+
+def report_other_base(name: str, is_given: bool) -> None:
+    """Refuses, unless the user named it with --base."""
+    problem = f"{name} is not the model that this run was tuned from: its weights or its config differ"
+    if not is_given:
+        raise UserError(f"{problem}. Name the right one with --base, or this one to use it regardless")
+    logger.warning(f"{problem}. Going on, as --base names it")
+
+
+# --- What PATH means: a run folder, a checkpoint or a part of one, an adapter, a model folder or a Hub id.
 
 COLUMNS = "data.columns."
 
@@ -94,7 +162,7 @@ class SavedModel:
     def check_base(self) -> None:
         """Refuses another base than the run's. Call it on every rank."""
         is_own = self._has_own_base()
-        with together():
+        with fail_on_all_ranks():
             if not is_own:
                 report_other_base(self.base.name, self.is_base_given)
         if not (is_own or self.whole):
@@ -109,7 +177,7 @@ class SavedModel:
     def _found_fingerprint(self) -> BaseFingerprint:
         """Of the base that is in use. The ranks share the reading."""
         stored = self.base_fingerprint
-        with together():
+        with fail_on_all_ranks():
             base = self.base if self.base.backend == stored.backend else self._find_base_as(stored.backend)
             weights = None if base.commit and base.commit == stored.commit else base.open_weights()
         return BaseFingerprint(base_fingerprints(weights), base.backend, base.commit) if weights else stored

@@ -1,28 +1,68 @@
-"""The models that `generate`, `chat` and `eval` use: checked before any weights are read, then loaded."""
+"""The models that `generate`, `chat` and `eval` use."""
 
 import gc
 import logging
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
 
 from finetune.args import require
-from finetune.build.quantise import QUANTISED, check_base_dtype
+from finetune.build.adapters import QUANTISED, check_base_dtype
 from finetune.errors import SharedError, UserError
-from finetune.inference.loading import require_base_dtype
-from finetune.inference.out_of_memory import advise_on_memory, mends_for_weights
-from finetune.inference.runner import Runner
-from finetune.inference.sampling import Answer, Decode, Sampling, answer_all, decode
+from finetune.inference.output import GrowingText, log_to_stderr
+from finetune.inference.runner import Runner, require_base_dtype
+from finetune.inference.sampler import Answer, Decode, Sampling, answer_all, decode
 from finetune.inference.saved import SavedModel, open_saved
-from finetune.inference.terminal import GrowingText, log_to_stderr
-from finetune.preference.objective import needs_reference
-from finetune.ranks.distributed import get_device, get_world_size, join_ranks, together
+from finetune.model.families.known import FAMILIES
+from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
 from finetune.ranks.hardware import resolve_dtype
-from model.families.known import family_named
+from finetune.tasks.preference_losses import needs_reference
 
 logger = logging.getLogger(__name__)
+
+# --- What to tell a user whose saved model ran out of memory.
+
+
+@contextmanager
+def advise_on_memory(mends: Iterable[str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise UserError(f"Out of memory. What helps: {'; '.join(mends)}") from error
+
+
+def mends_for_weights(
+    dtype: torch.dtype, base_dtype: str, *, is_chat: bool, compares: bool, has_layers_to_spread: bool
+) -> list[str]:
+    """What would make the model smaller on this device."""
+    mends = []
+    if base_dtype == "float8":
+        mends.append("use `--base_dtype nf4`")
+    elif base_dtype != "nf4":
+        mends.append("quantise the weights with `--base_dtype float8` or `nf4`")
+    if dtype == torch.float32:
+        mends.append("use `--param_dtype bfloat16`")
+    if is_chat:
+        if compares:
+            mends.append("leave out --compare, which holds two models")
+        mends.append("use `generate`, whose --pp_degree spreads the layers over GPUs")
+    elif has_layers_to_spread:
+        mends.append("spread the layers over more GPUs with torchrun and --pp_degree")
+    return [*mends, "use a device with more memory"]
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return True
+    # A pipeline stage wraps what its layers raise in an error of its own.
+    return error.__cause__ is not None and _is_out_of_memory(error.__cause__)
+
+
+# --- The models that `generate`, `chat` and `eval` use: checked before any weights are read, then loaded.
 
 
 class Session:
@@ -45,7 +85,7 @@ class Session:
         log_to_stderr()
         self.pp_degree = pp_degree
         self.is_chat = is_chat
-        with together():
+        with fail_on_all_ranks():
             require_base_dtype(base_dtype)
             _require_whole_pipelines(pp_degree)
             saved = open_saved(path, base, settings) if isinstance(path, str) else path
@@ -63,14 +103,14 @@ class Session:
             require(uses_base or not base, "--base", "has no use here without --compare")
 
             if self.args.is_fallback:
-                from finetune.fallback.settings import CANNOT
+                from finetune.engine.fallback import CANNOT
 
                 require(not self.base_dtype, "--base_dtype", f"{CANNOT}. Remove it")
                 require(pp_degree == 1, "--pp_degree", f"{CANNOT}. Remove it")
             check_base_dtype(self.base_dtype, self.args)
             layers = self.args.n_layers
             require(pp_degree <= layers, "--pp_degree", f"must be at most the model's {layers} layers")
-            has_stages = pp_degree == 1 or "pp_degree" in family_named(self.args.family).splits
+            has_stages = pp_degree == 1 or "pp_degree" in FAMILIES[self.args.family].splits
             require(
                 has_stages, "--pp_degree", f"cannot split a {self.args.family} model. Try --base_dtype nf4"
             )
@@ -97,10 +137,10 @@ class Session:
             if "base" in self.names or not self.saved.whole:
                 self.saved.check_base()
             self._is_first_load = False
-        with together():
+        with fail_on_all_ranks():
             weights = self.saved.base_weights(adapter) if name == "base" else self.saved.tuned_weights()
         # The runner waits for other ranks only to form its group, before anything in it can fail.
-        with together(), self.explain_out_of_memory():
+        with fail_on_all_ranks(), self.explain_out_of_memory():
             if weights.stored.args.is_fallback:
                 from finetune.inference.fallback import FallbackRunner
 

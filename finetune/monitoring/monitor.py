@@ -1,35 +1,185 @@
-"""Turns steps into rows of metrics, for the files, the progress bar and whoever else listens."""
+"""Turns steps into rows of metrics, a progress bar and profiles."""
 
 import json
 import logging
 import math
+import os
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from finetune.errors import UserError
-from finetune.monitoring.progress import describe_rewards, progress_bar, show_step
-from finetune.monitoring.readback import Moment, Readback
-from finetune.monitoring.speed import Speed
-from finetune.ranks.device_memory import memory_in_use
-from finetune.ranks.distributed import get_rank
+from finetune.ranks.group import get_device, get_rank
+from finetune.ranks.hardware import peak_flops
+from finetune.ranks.memory import memory_in_use
 from finetune.records import Step
-from finetune.run.best import chosen_step
-from finetune.run.eval_history import first_comparable_step
-from finetune.run.folder import RunDir, read_metrics
-from finetune.run.manifest import checkpoint_name, steps_on_disk
-from finetune.run.record import Record
+from finetune.run.folder import RunDir
+from finetune.run.record import Record, checkpoint_name, chosen_step, first_comparable_step, steps_on_disk
+from finetune.run_dir import read_metrics
 from finetune.task import Task
 
 if TYPE_CHECKING:
     from finetune.monitoring.trackers import Trackers
 
 logger = logging.getLogger(__name__)
+
+# --- Brings a step's numbers, and the time at which it ended, to the host without making it wait.
+
+
+class Moment:
+    """When the device gets to the end of the work queued so far. On a GPU, the host is ahead of that."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_host = time.monotonic()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        if self._event and earlier._event:
+            self.wait()
+            return earlier._event.elapsed_time(self._event) / 1000
+        return self._on_host - earlier._on_host
+
+
+class Readback:
+    def __init__(self, scalars: dict[str, Tensor]) -> None:
+        on_device = torch.stack([scalar.detach().float() for scalar in scalars.values()])
+        self._names = list(scalars)
+        self._values = on_device.to("cpu", non_blocking=on_device.is_cuda)  # `Moment` waits for no other
+        # `.item()` would wait for all the work queued since; this waits only for the copy.
+        self.moment = Moment(on_device.device)
+
+    def wait(self) -> dict[str, float]:
+        self.moment.wait()
+        return dict(zip(self._names, self._values.tolist(), strict=True))
+
+
+# --- Tokens per second and the time left, from the steps that only trained.
+
+
+class Speed:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.steps, self.seconds = 0, 0.0  # of all steps since this start
+        self.timed_steps, self.timed_tokens, self.timed_seconds = 0, 0, 0.0  # of those that only trained
+
+    def add(self, step: Step, seconds: float, is_timed: bool, steps_left: int) -> dict[str, float]:
+        """Returns the figures after this step. Those that are not known yet are NaN."""
+        self.steps += 1
+        self.seconds += seconds
+        if is_timed:
+            self.timed_steps += 1
+            self.timed_tokens += step.tokens
+            self.timed_seconds += seconds
+        else:
+            seconds = math.nan
+        timed_seconds = self.timed_seconds if self.timed_seconds else math.nan
+        speeds = {
+            "wps": step.tokens / seconds,
+            "avg_wps": self.timed_tokens / timed_seconds,
+            "eta_in_seconds": steps_left * timed_seconds / max(self.timed_steps, 1),
+        }
+        if self.device.type == "cuda":
+            peak_rate = peak_flops(self.device)
+            if peak_rate:
+                speeds["mfu"] = step.flops / seconds / peak_rate
+        return speeds
+
+    def summary(self) -> str:
+        line = f"{self.steps} step(s) took {timedelta(seconds=round(self.seconds))}"
+        if self.timed_steps:
+            line += f", at {self.timed_tokens / self.timed_seconds:,.0f} tokens/s"
+        if self.timed_steps < self.steps:
+            line += f". {self.steps - self.timed_steps} also prepared kernels, and are not in the speed"
+        return line
+
+
+# --- The progress bar, or a log line for each step where no bar can be drawn.
+
+
+def announce_training(params: list[nn.Parameter], dtype: torch.dtype, device: torch.device) -> None:
+    count = sum(param.numel() for param in params)
+    dtype_name = str(dtype).removeprefix("torch.")
+    logger.info(f"Training {count:,} parameters in {dtype_name} on {device.type}")
+
+
+def _has_no_size(stream: TextIO) -> bool:
+    """Some terminals, such as those of containers, report no rows. tqdm then draws nothing."""
+    try:
+        return os.get_terminal_size(stream.fileno()).lines == 0
+    except (OSError, ValueError):
+        return False
+
+
+def progress_bar(steps_done: int, total_steps: int) -> tqdm:
+    return tqdm(
+        initial=steps_done,
+        total=total_steps,
+        # Not tqdm's own rate and time left, which would count compiling and evaluating.
+        bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
+        dynamic_ncols=True,
+        disable=True if get_rank() > 0 or _has_no_size(sys.stderr) else None,
+    )
+
+
+def describe_rewards(row: dict[str, float]) -> str:
+    """Empty, unless the run learns from pairs."""
+    if "rewards/margins" not in row:
+        return ""
+    return f", margin {row['rewards/margins']:.3f}, {row['rewards/accuracies']:.0%} ranked rightly"
+
+
+def show_step(bar: tqdm, row: dict[str, float]) -> None:
+    speed = "prepared kernels" if math.isnan(row["wps"]) else f"{row['wps']:,.0f} tokens/s"
+    status = (
+        f"loss {row['loss']:.4f}{describe_rewards(row)}, {speed}, peak {row['peak_allocated_mem']:.1f} GiB"
+    )
+    if row.get("mfu", 0) > 0:
+        status += f", {row['mfu']:.0%} of the card's peak"
+    if row["tokens"] > 1.05 * row["computed_tokens"]:
+        status += f", {row['tokens'] / row['computed_tokens']:.1f}x from shared prefixes"
+    if not math.isnan(row["eta_in_seconds"]):
+        status += f", {timedelta(seconds=round(row['eta_in_seconds']))} left"
+    if bar.disable:
+        logger.info(f"step {row['step']}/{bar.total}: {status}")
+    else:
+        bar.set_postfix_str(status, refresh=False)
+
+
+# --- Traces the steps that `profile.steps` names.
+
+
+@contextmanager
+def profiled(run_dir: Path, number: int, top: int) -> Iterator[None]:
+    with torch.profiler.profile(acc_events=True) as profiler:
+        yield
+    path = run_dir / "profile" / f"step_{number:06d}.rank_{get_rank()}.json"
+    if get_rank() == 0:
+        order = "self_device_time_total" if get_device().type == "cuda" else "self_cpu_time_total"
+        table = profiler.key_averages().table(sort_by=order, row_limit=top)
+        logger.info(f"The top operations of step {number}, whose trace goes to {path}:\n{table}")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(path))
+    except (OSError, RuntimeError) as error:
+        logger.warning(f"Cannot write {path}: {error}")
+
+
+# --- Turns steps into rows of metrics, for the files, the progress bar and whoever else listens.
 
 
 def name_result(run_dir: RunDir, record: Record) -> None:

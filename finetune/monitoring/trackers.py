@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from finetune.args import MlflowArgs, WandbArgs, require
 from finetune.errors import import_extra
-from finetune.ranks.distributed import get_rank
-from finetune.run.folder import read_metrics
+from finetune.ranks.group import get_rank
 from finetune.run.record import Record
+from finetune.run_dir import read_metrics
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
-"""The update, with clipping and loss scaling, and the state that a checkpoint keeps of it."""
+"""The learning rate and the update, with clipping and loss scaling."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
@@ -9,10 +10,74 @@ import torch
 from torch import Tensor, nn
 
 from finetune.args import OptimArgs
-from finetune.mixed_precision import master_of
+from finetune.mixed_precision import master_of, prepare_mixed_precision
 from finetune.optim import adamw
-from finetune.optim.joined import Joined
 from finetune.shards import gather
+
+# --- The learning rate, as a closed formula of the step.
+
+FIRST_SHARE = 1 / 25  # where `one_cycle` starts and ends, as shares of the peak
+LAST_SHARE = FIRST_SHARE / 1e4
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def learning_rate(optim: OptimArgs, step: int, total_steps: int) -> float:
+    """The rate of the update that ends `step`, counting from 1."""
+    peak = max(optim.pct_start * total_steps, 1)  # the step with the full rate
+    if optim.schedule == "one_cycle":
+        if step < peak:
+            return optim.lr * _cosine(FIRST_SHARE, 1, (step - 1) / (peak - 1))
+        falling_steps = total_steps - peak if total_steps != peak else 1
+        return optim.lr * _cosine(1, LAST_SHARE, (step - peak) / falling_steps)
+    if step < peak:
+        return optim.lr * step / peak
+    if optim.schedule == "linear":
+        return optim.lr * (total_steps + 1 - step) / (total_steps + 1 - peak)
+    return optim.lr
+
+
+# --- Hundreds of adapters as views of one tensor, so that the swap and the update each handle only that one.
+#
+# Handling them one by one takes the host longer than a small model's whole pass takes the GPU.
+
+ALIGNMENT = 8  # numbers. Kernels need each tensor to start on a multiple of 16 bytes
+
+
+def can_join(params: Sequence[Tensor]) -> bool:
+    return all(param.is_cuda and param.numel() % ALIGNMENT == 0 for param in params)
+
+
+class Joined:
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+        self.whole = nn.Parameter(torch.cat([part.detach().flatten() for part in parts]))
+        prepare_mixed_precision([self.whole], self.whole.dtype, torch.float32)
+        weights, masters = self.split(self.whole.detach()), self.split(master_of(self.whole))
+        for part, weight, master in zip(parts, weights, masters, strict=True):
+            part.data = weight
+            part._mp_param = master
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """Each part's view of a tensor like the whole. They all share a scalar, such as Adam's step count."""
+        if tensor.dim() == 0:
+            return [tensor] * len(self.parts)
+        pieces = tensor.split([part.numel() for part in self.parts])
+        return [piece.view(part.shape) for piece, part in zip(pieces, self.parts, strict=True)]
+
+    def collect_gradients(self) -> None:
+        """Moves the parts' gradients into the whole's."""
+        pieces = []
+        for part in self.parts:
+            pieces.append(part.new_zeros(part.numel()) if part.grad is None else part.grad.flatten())
+            part.grad = None
+        gradient = torch.cat(pieces)
+        self.whole.grad = gradient if self.whole.grad is None else self.whole.grad + gradient
+
+
+# --- The update, with clipping and loss scaling, and the state that a checkpoint keeps of it.
 
 FIRST_LOSS_SCALE = 2.0**14
 STEPS_BEFORE_DOUBLING = 1000

@@ -1,11 +1,11 @@
-"""Whether a run may train on a Mac's GPU. finetune/language/apple_check.py then decides."""
+"""Whether a run may train on a Mac's GPU. finetune/tasks/apple_check.py then decides."""
 
 import torch
 
 from finetune.args import TrainArgs
-from finetune.ranks.distributed import get_world_size
-from finetune.ranks.unusable_gpu import cards_are_hidden
-from model.args import ModelArgs
+from finetune.model.args import ModelArgs
+from finetune.ranks.group import get_world_size
+from finetune.ranks.hardware import cards_are_hidden
 
 DEVICE = torch.device("mps", 0)
 

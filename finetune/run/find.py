@@ -11,18 +11,22 @@ from typing import TYPE_CHECKING
 
 from finetune.args import ResumeArgs
 from finetune.errors import SettingError
-from finetune.run.best import MARKER, chosen_step
-from finetune.run.folder import read_metrics
-from finetune.run.manifest import MANIFEST, checkpoint_name, steps_on_disk
-from finetune.run.read_back import (
+from finetune.run.record import (
+    MANIFEST,
+    MARKER,
+    RECORD,
     Damaged,
+    Record,
+    checkpoint_name,
     chosen_checkpoint,
+    chosen_step,
     decode_record,
     read_manifest,
     read_record,
+    steps_on_disk,
     verify,
 )
-from finetune.run.record import RECORD, Record
+from finetune.run_dir import read_metrics
 
 if TYPE_CHECKING:
     from finetune.run.store import Store

@@ -3,35 +3,29 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from finetune.args import TrainArgs, require
-from finetune.build.fingerprint import BASE, TOWERS
-from finetune.build.hub import read_label
+from finetune.build.base_model import BASE, TOWERS, read_label
 from finetune.errors import SettingError
-from finetune.optim.optimizer import Optimizer
-from finetune.optim.schedule import learning_rate
-from finetune.ranks.distributed import from_all_ranks, get_rank, together
-from finetune.run.changes import (
+from finetune.model.lora import without_token_rows
+from finetune.optim.optimizer import Optimizer, learning_rate
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
+from finetune.run.find import Found, find_other, find_unsaved, newest_whole
+from finetune.run.folder import RunDir, is_same_place
+from finetune.run.record import Record, checkpoint_name
+from finetune.run.settings import (
     changed_inputs,
     changed_settings,
+    inherit,
     refuse_other,
     refuse_own,
     require_same_adapter,
     with_stored_choices,
 )
-from finetune.run.find import Found, find_other, find_unsaved, newest_whole
-from finetune.run.folder import RunDir
-from finetune.run.inherit import inherit
-from finetune.run.load import load_adapter, load_all, load_weights, open_state
-from finetune.run.manifest import checkpoint_name
-from finetune.run.places import is_same_place
-from finetune.run.record import Record
+from finetune.run.state import load_adapter, load_all, load_weights, open_state
+from finetune.run.store import Mirror, split_url
 from finetune.task import Task
-from model.lora import without_token_rows
-
-if TYPE_CHECKING:
-    from finetune.run.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +39,10 @@ class Earlier:
 
     def __init__(self, args: TrainArgs, run_dir: RunDir, mirror: "Mirror | None") -> None:
         self.args = args
-        with together():
+        with fail_on_all_ranks():
             found = self._find(run_dir, mirror) if get_rank() == 0 else (None, None, None)
         self.own, self.other, self.unsaved = from_all_ranks(found)[0]
-        with together():
+        with fail_on_all_ranks():
             self._bring_to_this_disk(run_dir, mirror)
         # The checkpoint that the run goes on from as if it had never stopped.
         self.continued = self.own
@@ -89,8 +83,6 @@ class Earlier:
         elif self.other and "://" in self.args.resume.path:
             self.other.folder = run_dir.scratch / self.other.folder.name
             if fetches:
-                from finetune.run.store import split_url
-
                 store, _ = split_url(self.args.resume.path)
                 store.download(self.other.record.step, self.other.folder)
 

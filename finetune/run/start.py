@@ -10,18 +10,23 @@ from typing import TYPE_CHECKING, Any
 from finetune.args import TrainArgs, require
 from finetune.data.dataset import with_hub_commits
 from finetune.optim.optimizer import Optimizer
-from finetune.ranks.distributed import from_all_ranks, get_rank, get_world_size, together
-from finetune.run.best import mark_best
-from finetune.run.early_stopping import EarlyStopping, search_for_best
-from finetune.run.eval_history import note_eval_data
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 from finetune.run.folder import RunDir
-from finetune.run.inherit import inherit, model_label
-from finetune.run.record import DATA_SIZE, NEEDED_DTYPE, STARTED_IN, Record, dotted_settings
-from finetune.run.unused import unused_settings
+from finetune.run.record import (
+    DATA_SIZE,
+    NEEDED_DTYPE,
+    STARTED_IN,
+    Record,
+    dotted_settings,
+    mark_best,
+    note_eval_data,
+)
+from finetune.run.settings import inherit, model_label, unused_settings
+from finetune.run.stopping import EarlyStopping, search_for_best
+from finetune.run.store import Mirror
 from finetune.task import Task
 
 if TYPE_CHECKING:
-    from finetune.run.mirror import Mirror
     from finetune.run.resume import Earlier
 
 logger = logging.getLogger(__name__)
@@ -38,10 +43,10 @@ class Start:
     stopping: EarlyStopping | None = None
 
 
-def hidden_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs, str | None, str]:
+def pinned_inputs(args: TrainArgs, earlier: "Earlier | None") -> tuple[TrainArgs, str | None, str]:
     """The settings, the Hub commits and the template's date. A resumed run has those of its first start."""
     today = from_all_ranks(date.today().isoformat())[0]
-    with together():
+    with fail_on_all_ranks():
         if not earlier:
             return with_hub_commits(inherit(args, None)), None, today
         args, hub_commit, first_date = earlier.hidden_inputs(today)
@@ -77,7 +82,7 @@ def begin(
     args = replace(args, packs_per_step=task.plan.packs_per_step, param_dtype=dtype, backend=backend)
     run_id = from_all_ranks(uuid.uuid4().hex)[0]
     record = Record(run_id, dotted_settings(args), first_date, task.hub_commit, task.fingerprints(), 0)
-    with together():
+    with fail_on_all_ranks():
         if earlier:
             earlier.vet_inputs(record.fingerprints)
             finished = earlier.finished_unsaved(task.plan.total_steps)
@@ -108,7 +113,7 @@ def begin(
 
     # Nothing that the folder or the store held is changed before this point, but for repairs.
     saved_step = record.step if earlier and earlier.own else 0
-    with together():
+    with fail_on_all_ranks():
         if run_dir.is_keeper:
             run_dir.clear_unfinished_saves()  # first, as one may have filled the disk
         if get_rank() == 0:

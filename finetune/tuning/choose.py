@@ -1,45 +1,224 @@
-"""Settings that fit the data, the model and the machine, for `finetune init` and `fit`."""
+"""Settings that fit the data, the model and the machine, for `init` and `fit`."""
 
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
-from finetune.args import TrainArgs, require
-from finetune.build.hub import ModelSource, find_model, revision_to_use, trains_diffusion
-from finetune.build.quantise import check_base_dtype
-from finetune.data.accounts import Datasets
+from finetune.args import LoraArgs, TrainArgs, require
+from finetune.build.adapters import check_base_dtype
+from finetune.build.base_model import ModelSource, find_model, revision_to_use, trains_diffusion
+from finetune.config import NULLS, Verbatim, load_config
+from finetune.data.accounts import DataError, Datasets, why_unusable
+from finetune.data.batches import plan_run
 from finetune.data.findings import count_of
 from finetune.data.forms.preferences import is_pair
 from finetune.data.forms.rows import normalise
-from finetune.data.loader import plan_run
-from finetune.data.prompts import prompts_of
-from finetune.data.read.files import read_records
-from finetune.data.read.json_values import parse_json
-from finetune.data.read.paths import open_input, parse_sources, source_names
+from finetune.data.packing import FEWEST_UPDATES, MOST_EPOCHS, epochs_for, length_warnings, usual_epochs
+from finetune.data.read.json_rows import parse_json
 from finetune.data.read.records import suffix_of
-from finetune.data.refusals import DataError, why_unusable
-from finetune.data.run_length import epochs_for, usual_epochs
-from finetune.data.source import Source
-from finetune.data.tokenize.jinja import USE_CHATML
-from finetune.data.tokenize.reasoning_switch import ASKS_FOR_NONE, switch_off
+from finetune.data.read.sources import open_input, parse_sources, read_records, source_names
+from finetune.data.source import MULTIPLE, Source, answers_otherwise, prompts_of
+from finetune.data.tokenize.jinja import ASKS_FOR_NONE, USE_CHATML, switch_off
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.types import RowError
 from finetune.errors import SettingError, UserError
 from finetune.field_names import Columns, with_dotted_names
-from finetune.language.inputs import Inputs, context_of, open_inputs
-from finetune.run.early_stopping import FEWEST_ROWS_TO_JUDGE
-from finetune.run.places import require_sound_places
-from finetune.tuning import rules
-from finetune.tuning.draft import Draft
-from finetune.tuning.earlier import follow_earlier_run
-from finetune.tuning.machine import memory_on, planned_degrees
-from finetune.tuning.outlook import outlook
+from finetune.files import read_json
+from finetune.run.find import find_other
+from finetune.run.folder import require_sound_places
+from finetune.run.record import dotted_settings
+from finetune.run.settings import inherit
+from finetune.run.stopping import FEWEST_ROWS_TO_JUDGE
+from finetune.tasks.inputs import Inputs, context_of, open_inputs
+from finetune.tuning.machine import describe_time, memory_on, planned_degrees, require_memory
+
+# --- The numbers that `init` chooses. docs/first-run.md states these rules, and what they rest on.
+
+UPDATES = 100  # a small file's steps are made small enough for this many
+PACK_TOKENS = 2048  # keeps a card busy. A larger step is several packs
+LARGEST_STEP = 16_384
+FEWEST_ROWS_IN_A_STEP = 4  # fewer leave gaps in a pack, and have no prefix to share
+MOST_ROWS_IN_A_STEP = 16  # unless they are too short to fill a pack
+FEWEST_ROWS_FOR_AN_OUTLIER = 20
+FEWEST_ROWS_TO_SPARE = 20
+MOST_HELD_OUT = 500
+
+
+def learning_rate(width: int, lora: LoraArgs, on_pairs: bool = False) -> float:
+    narrowness = min(576 / width, 1)  # SmolLM2-135M's is 1
+    rate = max(5e-4 * narrowness**2, 1e-5) if on_pairs else 1e-3 * narrowness**0.6
+    if lora.enable:
+        rate *= math.sqrt(32 / (lora.rank * lora.scaling))
+    else:
+        rate /= 10
+    return float(f"{rate:.0e}")
+
+
+def held_out_share(rows: int) -> float:
+    if rows < FEWEST_ROWS_TO_SPARE:
+        return 0.0
+    return min(0.1, float(f"{MOST_HELD_OUT / rows:.0e}"))
+
+
+def most_outliers(rows: int) -> int:
+    return max(rows // 100, 1) if rows >= FEWEST_ROWS_FOR_AN_OUTLIER else 0
+
+
+def longest_but_outliers(chat_sizes: np.ndarray, step_tokens: float) -> int:
+    """An outlier would make every step over four times as large."""
+    if not len(chat_sizes):
+        return 0
+    usual = np.sort(chat_sizes)[-1 - most_outliers(len(chat_sizes))]
+    return int(chat_sizes[chat_sizes <= 4 * max(usual, step_tokens)].max())
+
+
+def step_tokens(chat_sizes: np.ndarray, tokens_an_update: float) -> int:
+    """Plain text has no `chat_sizes`, as it can be cut anywhere."""
+    row = chat_sizes.mean() if len(chat_sizes) else 0
+    fewest_rows = min(FEWEST_ROWS_IN_A_STEP, len(chat_sizes) * MOST_EPOCHS // FEWEST_UPDATES)
+    smallest = min(fewest_rows * row, PACK_TOKENS)
+    largest = np.clip(MOST_ROWS_IN_A_STEP * row, PACK_TOKENS, LARGEST_STEP)
+    wanted = np.clip(tokens_an_update, smallest, largest)
+    return MULTIPLE * max(round(wanted / MULTIPLE), math.ceil(smallest / MULTIPLE), 1)
+
+
+def seq_len_for(chat_sizes: np.ndarray, step: int, packs: int) -> int:
+    pack = min(MULTIPLE * math.ceil(step / packs / MULTIPLE), PACK_TOKENS)
+    return max(pack, MULTIPLE * math.ceil(longest_but_outliers(chat_sizes, step) / MULTIPLE))
+
+
+def eval_freq_for(updates: int, eval_rows: int) -> int:
+    """Among many scores of a few rows, the best is mostly luck."""
+    evaluations = 5 if eval_rows < 100 else 10
+    return math.ceil(updates / evaluations)
+
+
+# --- Settings as they are being chosen, each with its reason, and the commented file that they make.
+
+COMMENT_COLUMN = 30
+PLAIN = re.compile(r"[A-Za-z/][\w/.-]*")
+
+
+class Draft:
+    """What the user gave always wins."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = dict(given)
+        self.chosen: dict[str, Any] = {"eval_freq": 1}  # for now, since a given `patience` needs one
+        self.reasons: dict[str, str] = {}
+
+    @property
+    def args(self) -> TrainArgs:
+        return load_config(None, self.chosen | self.given)
+
+    def is_given(self, *keys: str) -> bool:
+        return any(key in self.given for key in keys)
+
+    def set(self, key: str, value: Any, reason: str = "") -> None:
+        if not self.is_given(key):
+            self.chosen[key] = value
+            self.reasons[key] = reason
+
+    def unset(self, key: str) -> None:
+        self.chosen.pop(key, None)
+
+    def as_yaml(self) -> str:
+        """In the order of the settings tree, after the two that name the model and the run."""
+        tree = asdict(self.args)
+        named = {key: tree.pop(key) for key in ("model_id_or_path", "run_dir")}
+        lines = self._lines(named | tree, "", dotted_settings(TrainArgs()))
+        return "\n".join(lines) + "\n"
+
+    def _lines(self, tree: dict[str, Any], prefix: str, defaults: dict[str, Any]) -> list[str]:
+        lines = []
+        indent = "  " * prefix.count(".")
+        for name, value in tree.items():
+            key = prefix + name
+            if isinstance(value, dict):
+                inner = self._lines(value, f"{key}.", defaults)
+                lines += [f"{indent}{_spelt(name)}:", *inner] if inner else []
+            elif key in self.chosen or key in self.given or key not in defaults or value != defaults[key]:
+                line = f"{indent}{_spelt(name)}: {_spelt(value)}"
+                reason = self.reasons.get(key) if value == self.chosen.get(key) else ""
+                lines.append(f"{line:{COMMENT_COLUMN}}  # {reason}" if reason else line)
+        return lines
+
+
+def _spelt(value: Any) -> str:
+    """On one line. Text is quoted unless every reader of YAML would take it for text."""
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_spelt, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_spelt(name)}: {_spelt(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e6:
+        value = int(value)
+    is_plain = not isinstance(value, str) or (PLAIN.fullmatch(value) and value not in NULLS)
+    style = None if is_plain else '"'
+    spelt = yaml.safe_dump(value, default_style=style, allow_unicode=True, width=math.inf)
+    return spelt.removesuffix("...\n").strip()
+
+
+# --- What `init` takes over from the run, or the export, that a new run starts from.
+
+ADAPTER_SHAPE = ("lora.rank", "lora.scaling", "lora.target_modules")
+
+
+def follow_earlier_run(draft: Draft) -> None:
+    """An adapter goes on only in its own shape. The rest is what training would take over unasked."""
+    path = draft.args.resume.path
+    if path:
+        draft.set("resume.load", "weights", "a new run, which starts from that one's weights")
+    args = draft.args
+    is_here = path and Path(path).expanduser().is_dir()  # training itself follows a store
+    other = find_other(args.resume, Path(), lambda _: None, is_dry=True) if is_here else None
+    earlier = dotted_settings(inherit(args, other))
+    if other and args.lora.enable and other.record.settings["lora.enable"]:
+        earlier |= {key: other.record.settings[key] for key in ADAPTER_SHAPE}
+    elif is_here and args.lora.enable:
+        earlier["lora.rank"] = read_json(Path(path).expanduser() / "adapter_config.json").get("r")
+    now = dotted_settings(args)
+    for key, value in earlier.items():
+        if value is not None and value != now.get(key):
+            draft.set(key, Verbatim(value) if isinstance(value, str) else value, "as the model was trained")
+
+
+# --- What `init` says of the run that it has planned: warnings, its memory and its time.
+
+
+def outlook(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
+    datasets, shape = inputs.datasets, inputs.model_source.args
+    plan = plan_run(args, datasets.train)
+    degrees = planned_degrees(args)
+    require_memory(gpu_gib, args, shape, degrees)
+    memory, available = memory_on(gpu_gib, args, shape, degrees)
+    lines = [*inputs.notices, *length_warnings(args, datasets.train, plan)]
+    rows = int(answers_otherwise(datasets.train).sum())
+    if rows and not args.preference.loss:  # pairs often share a prompt
+        lines.append(
+            f"{count_of(rows, 'row')} answer an earlier prompt otherwise. `finetune check` shows where."
+        )
+    passes = 1.0
+    if not shape.is_fallback:
+        memory_plan, explanation = memory.choose(available)
+        lines.append(explanation)
+        passes = 1.4 if memory_plan.recomputes else 1.0
+    if args.preference.loss in ("dpo", "ipo"):
+        passes += 0.5 / max(args.epochs or 1, 1)  # the reference's
+    scores = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
+    scored_tokens = scores * sum(int(source.sizes.sum()) for source in datasets.eval)
+    passes += scored_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len) / 2  # forward only
+    return [*lines, describe_time(gpu_gib, memory, datasets.train, plan, passes)]
+
+
+# --- Settings that fit the data, the model and the machine, for `finetune init` and `fit`.
 
 UNSTATED_CONTEXT = 32_768
 FIRST_RECORDS = 1000  # tell what kind of data a file holds
@@ -196,7 +375,7 @@ def _choose_hold_out(draft: Draft, datasets: Datasets) -> None:
     if draft.args.data.eval_instruct_data or draft.args.no_eval:
         return
     sizes = [len(np.unique(prompts_of(source))) for source in datasets.train]
-    share = rules.held_out_share(sum(sizes))
+    share = held_out_share(sum(sizes))
     if share:
         draft.set("data.eval_fraction", share, "held out, to score the model on")
     else:
@@ -210,11 +389,11 @@ def _choose_length(draft: Draft, datasets: Datasets, context: int) -> None:
     chats = np.concatenate([source.chat_sizes for source in [*datasets.train, *datasets.eval]])
     epochs = draft.args.epochs or usual_epochs(datasets.train)
     updates = draft.args.max_steps if draft.is_given("max_steps") else None
-    usual = rules.longest_but_outliers(chats, step_tokens=0)  # outliers have no say in the step's size
+    usual = longest_but_outliers(chats, step_tokens=0)  # outliers have no say in the step's size
     tokens = sum(_tokens_of(source, longest_chat=usual) for source in datasets.train)
-    step = rules.step_tokens(chats[chats <= usual], tokens * epochs / (updates or rules.UPDATES))
+    step = step_tokens(chats[chats <= usual], tokens * epochs / (updates or UPDATES))
     packs = draft.args.packs_per_step or draft.args.batch_size * draft.args.num_microbatches
-    seq_len = rules.seq_len_for(chats, step, packs)
+    seq_len = seq_len_for(chats, step, packs)
     if draft.args.data.too_long == "stop":  # no outlier may be dropped
         seq_len = max(seq_len, int(chats.max(initial=0)))
     seq_len = min(seq_len, context)
@@ -240,7 +419,7 @@ def _choose_too_long(draft: Draft) -> None:
     sources = [account.source for account in open_inputs(draft.args).datasets.accounts]
     rows = sum(len(source.cached.rows) for source in sources)
     dropped = rows - sum(len(source.rows) for source in sources)
-    if 0 < dropped <= rules.most_outliers(rows):
+    if 0 < dropped <= most_outliers(rows):
         draft.set("data.too_long", "drop", f"{count_of(dropped, 'outlier')}, far longer than the other rows")
     else:
         draft.unset("data.too_long")
@@ -259,9 +438,7 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
         return
     rows = sum(len(source.rows) for source in datasets.eval)
     updates = plan_run(args, datasets.train).total_steps
-    draft.set(
-        "eval_freq", rules.eval_freq_for(updates, rows), f"updates between scores of {count_of(rows, 'row')}"
-    )
+    draft.set("eval_freq", eval_freq_for(updates, rows), f"updates between scores of {count_of(rows, 'row')}")
     if rows >= FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and not args.no_ckpt:
         draft.set("early_stopping.patience", 3, "scores without a gain, after which the run stops")
 
@@ -270,7 +447,7 @@ def _choose_rate(draft: Draft, width: int) -> None:
     args = draft.args
     how = "LoRA" if args.lora.enable else "full tuning"
     what = " on pairs" if args.preference.loss else ""
-    rate = rules.learning_rate(width, args.lora, on_pairs=bool(args.preference.loss))
+    rate = learning_rate(width, args.lora, on_pairs=bool(args.preference.loss))
     draft.set("optim.lr", rate, f"for {how}{what}, in a model {width:,} wide")
 
 

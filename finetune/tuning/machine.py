@@ -8,20 +8,19 @@ import torch
 
 from finetune.args import ParallelArgs, TrainArgs
 from finetune.build.memory import GIB, MemoryModel
-from finetune.data.loader import steps_of
-from finetune.data.order import Packer
+from finetune.data.batches import steps_of
+from finetune.data.packing import Packer
 from finetune.data.source import Source
+from finetune.engine.flops import batch_flops
+from finetune.engine.graphs import replays
 from finetune.errors import UserError
-from finetune.language.flops import batch_flops
-from finetune.language.replay_choice import replays
+from finetune.model.args import ModelArgs
 from finetune.ranks import apple_gpu
-from finetune.ranks.degrees import Degrees
-from finetune.ranks.device_memory import memory_available
-from finetune.ranks.distributed import get_device, get_world_size
+from finetune.ranks.group import get_device, get_world_size
 from finetune.ranks.hardware import resolve_compile, resolve_dtype
-from finetune.ranks.layouts import fit_degrees
+from finetune.ranks.memory import memory_available
+from finetune.ranks.mesh import Degrees, fit_degrees
 from finetune.records import RunPlan
-from model.args import ModelArgs
 
 DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
 ABSENT_CARD_FLOPS = 165e12  # an RTX 4090's, for a card that is not here to be timed

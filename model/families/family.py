@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from model.args import ModelArgs, ModelError, RopeArgs
-from model.transformer import Transformer
+from ..args import ModelArgs, ModelError, RopeArgs
+from ..rope import read_hf_scaling
+from ..transformer import Transformer
 
 Fields = dict[str, Any]
 Windows = tuple[int | None, ...]
@@ -55,7 +56,6 @@ def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:
     theta = float(given.pop("rope_theta", config["rope_theta"]))
     if kind == "default" and not given:
         return RopeArgs(theta)
-    from model.rope_scaling import read_hf_scaling
 
     return read_hf_scaling(kind, theta, given, config)
 

@@ -1,8 +1,113 @@
-"""OpenAI's gpt-oss. Its blocks are in model/blocks/gpt_oss.py."""
+"""OpenAI's gpt-oss."""
 
-from model.args import LayerShape, MoeArgs, require_count
-from model.blocks.gpt_oss import Gate, GptOss
-from model.families.family import Family, Fields, read_rope, windows_by_layer
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..args import LayerShape, ModelArgs, MoeArgs, require_count
+from ..attention import Attend, attend_with_sinks
+from ..moe import GroupedLinear, through_experts
+from ..rope import Rotation, rotate
+from ..transformer import Transformer
+from .family import Family, Fields, read_rope, windows_by_layer
+from .layers import FloatNorm
+
+# --- gpt-oss's blocks: attention with sinks, and experts with biases and a clamped gate.
+
+
+@dataclass(frozen=True)
+class Gate:
+    alpha: float  # the gain inside the sigmoid
+    limit: float
+
+
+class Attention(nn.Module):
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.head_dim = args.head_dim
+        self.q_proj = nn.Linear(args.dim, args.n_heads * args.head_dim, bias=args.qkv_bias)
+        self.k_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.v_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.o_proj = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=args.out_bias)
+        self.sinks = nn.Parameter(torch.empty(args.n_heads))
+
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q, k, v = (heads.unflatten(-1, (-1, self.head_dim)) for heads in (q, k, v))
+        q, k = rotate(q, rotation), rotate(k, rotation)
+        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
+        mixed = attend_with_sinks(attend, q, k, v, self.sinks)
+        return self.o_proj(mixed.squeeze(0).transpose(0, 1).flatten(1))
+
+
+class Experts(nn.Module):
+    """Stored and adapted as those of model/moe.py are."""
+
+    def __init__(self, dim: int, moe: MoeArgs, gate: Gate) -> None:
+        super().__init__()
+        self.gate = gate
+        self.gate_up_proj = GroupedLinear(moe.num_experts, dim, 2 * moe.hidden_dim)
+        self.gate_up_proj_bias = nn.Parameter(torch.empty(moe.num_experts, 2 * moe.hidden_dim))
+        self.down_proj = GroupedLinear(moe.num_experts, moe.hidden_dim, dim)
+        self.down_proj_bias = nn.Parameter(torch.empty(moe.num_experts, dim))
+
+    def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
+        """The rows are sorted by expert."""
+        expert_of_row = (torch.arange(x.size(0), device=x.device)[:, None] >= group_ends).sum(1)
+        gate_up = self.gate_up_proj(x, group_ends) + _rows_of(self.gate_up_proj_bias, expert_of_row)
+        gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)  # their columns alternate
+        gate = gate.clamp(max=self.gate.limit)
+        up = up.clamp(-self.gate.limit, self.gate.limit)
+        hidden = (up + 1) * (gate * torch.sigmoid(self.gate.alpha * gate))
+        return self.down_proj(hidden, group_ends) + _rows_of(self.down_proj_bias, expert_of_row)
+
+
+def _rows_of(biases: Tensor, experts: Tensor) -> Tensor:
+    """A bias's gradient is a sum over thousands of rows, which would stop growing in 16 bits."""
+    table = biases.float() if biases.requires_grad else biases
+    return F.embedding(experts, table).to(biases.dtype)
+
+
+class RoutedExperts(nn.Module):
+    def __init__(self, dim: int, moe: MoeArgs, gate: Gate) -> None:
+        super().__init__()
+        self.moe = moe
+        self.router = nn.Linear(dim, moe.num_experts)
+        self.experts = Experts(dim, moe, gate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores, chosen = self.router(x).topk(self.moe.num_experts_per_tok)
+        return through_experts(x, self.experts, self.moe.num_experts, scores.float().softmax(-1), chosen)
+
+
+class Block(nn.Module):
+    def __init__(self, args: ModelArgs, layer: int) -> None:
+        super().__init__()
+        assert args.moe
+        self.input_layernorm = FloatNorm(args.dim, args.norm_eps)
+        self.self_attn = Attention(args)
+        self.post_attention_layernorm = FloatNorm(args.dim, args.norm_eps)
+        self.mlp = RoutedExperts(args.dim, args.moe, args.details)
+
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
+        x = self.mix(x, rotation, attend)
+        return self.feed(x if rows is None else x[rows])
+
+    def mix(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        return x + self.self_attn(self.input_layernorm(x), rotation, attend)
+
+    def feed(self, x: Tensor) -> Tensor:
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class GptOss(Transformer):
+    block_class = Block
+    norm_class = FloatNorm
+
+
+# --- OpenAI's gpt-oss. Its blocks are in model/families/gpt_oss.py.
 
 USUAL_ROPE = {
     "rope_type": "yarn",
@@ -45,7 +150,7 @@ def read(config: Fields) -> Fields:
     }
 
 
-FAMILY = Family(
+GPT_OSS = Family(
     "GptOssForCausalLM",
     defaults={
         "head_dim": 64,

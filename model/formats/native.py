@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from model.args import MAX_LAYERS, ModelArgs, ModelError, MoeArgs, RopeArgs, refuse_fields, require_count
-from model.families.known import FAMILIES, native_family
-from model.formats.hf import args_from_config
+from ..args import MAX_LAYERS, ModelArgs, ModelError, MoeArgs, RopeArgs, refuse_fields, require_count
+from ..families.known import FAMILIES, native_family
+from ..rope import read_native_yarn
+from .hf import args_from_config
 
 OUR_KEY = "lean_finetune"  # holds what Mistral's own keys cannot say
 OUR_VERSION = 1
@@ -55,7 +56,6 @@ def _rope(params: dict[str, Any]) -> RopeArgs:
     theta = float(params.get("rope_theta") or 1e6)  # as mistral-inference will serve it
     if not params.get("yarn"):
         return RopeArgs(theta)
-    from model.rope_scaling import read_native_yarn
 
     return read_native_yarn(theta, params["yarn"])
 

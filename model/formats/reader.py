@@ -4,21 +4,28 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from model.args import Declined, ModelArgs, ModelError, QuantisationError
-from model.families.known import family_named, new_network
-from model.formats import stacks
-from model.formats.hf import QUANTISATION_KEYS, args_from_config
-from model.formats.names import hf_name, is_fused_stack, stored_names, stored_shape, text_prefix
-from model.formats.native import args_from_params, from_native_rows
-from model.formats.stored import STORED_DTYPES, Stored, load, load_as_declared, read_header
-
-if TYPE_CHECKING:
-    from model.formats.quantisation import Quantisation
+from ..args import Declined, ModelArgs, ModelError, QuantisationError
+from ..families.known import FAMILIES, new_network
+from .hf import QUANTISATION_KEYS, args_from_config, join_experts, keys_by_expert, loaded_name, shape_of_each
+from .native import args_from_params, from_native_rows
+from .quantised import Quantisation, dequantised, read_quantisation, side_file_refusal
+from .tensors import (
+    STORED_DTYPES,
+    Stored,
+    hf_name,
+    is_fused_stack,
+    load,
+    load_as_declared,
+    read_header,
+    stored_names,
+    stored_shape,
+    text_prefix,
+)
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_REFUSAL = 400  # characters
@@ -27,7 +34,7 @@ PROCESSOR_FILES = "*processor_config.json"
 CARRIED_PREFIX = "carried."  # in our own checkpoints
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ModelError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
     try:
@@ -56,7 +63,7 @@ def read_args(folder: Path, native: bool | None = None) -> ModelArgs:
     if not path.is_file():
         raise ModelError(f"{folder} holds no model: it has neither config.json nor params.json")
     quantisation_of(folder, native)  # first, as that refusal holds for any family
-    fields = read_json(path)
+    fields = read_config(path)
     with _blaming(path):
         return args_from_params(fields) if native else args_from_config(fields)
 
@@ -68,15 +75,11 @@ def quantisation_of(folder: Path, native: bool | None = None) -> "Quantisation |
         return None
     for name in QUANTISATION_FILES:
         if (folder / name).is_file():
-            from model.formats.quantisation import side_file_refusal
-
-            raise side_file_refusal(folder / name, read_json(folder / name))
-    config = read_json(path)
+            raise side_file_refusal(folder / name, read_config(folder / name))
+    config = read_config(path)
     with _blaming(path):
         for part in (config, config.get("text_config") or {}):
             for key in filter(part.get, QUANTISATION_KEYS):
-                from model.formats.quantisation import read_quantisation
-
                 return read_quantisation(folder, config, key, part[key])
     return None
 
@@ -107,7 +110,7 @@ def weight_file_names(folder: Path, native: bool | None = None) -> list[str]:
     index = folder / f"{stem}.safetensors.index.json"
     if (folder / f"{stem}.safetensors").is_file() or not index.is_file():
         return [f"{stem}.safetensors"]
-    names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
+    names = sorted(set(map(str, read_config(index).get("weight_map", {}).values())))
     if not names or any(Path(name).name != name for name in names):
         raise ModelError(f"{index}: `weight_map` must name files in the same folder")
     return names
@@ -149,7 +152,7 @@ class WeightReader:
             return up if ".w3." in name else gate
         tensors = self._load(self._keys(name))
         if is_fused_stack(name) and not self._native:
-            return stacks.joined(tensors, name, self.shapes[name], self.args)
+            return join_experts(tensors, name, self.shapes[name], self.args)
         if self.args.own_blocks:
             return tensors[0]
         tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
@@ -175,10 +178,10 @@ class WeightReader:
             return keys
         keys = [hf_name(key, self.args) for key in keys]
         if keys[0] not in self._stored and is_fused_stack(name):
-            apart = stacks.keys_by_expert(keys[0], self.shapes[name][0])
+            apart = keys_by_expert(keys[0], self.shapes[name][0])
             return apart if apart[0] in self._stored else keys
         if keys[0] not in self._stored:
-            for usual, other in family_named(self.args.family).other_spellings.items():
+            for usual, other in FAMILIES[self.args.family].other_spellings.items():
                 keys = [key.replace(usual, other) for key in keys]
         return keys
 
@@ -199,15 +202,11 @@ class WeightReader:
         files = [self.folder / name for name in weight_file_names(self.folder, self._native)]
         stored = {tensor.key: tensor for file in files for tensor in read_header(file)}
         if self.args.wrapper:
-            from model.formats.wrapper import loaded_name
-
             stored = {loaded_name(key): tensor for key, tensor in stored.items()}
         elif not self._native:  # a text part that transformers took from its wrapper keeps that prefix
             stored = {key.replace("model.language_model.", "model."): stored[key] for key in stored}
         quantisation = quantisation_of(self.folder, self._native)
         if quantisation:
-            from model.formats.dequantise import dequantised
-
             stored = dequantised(stored, quantisation)
         return stored
 
@@ -216,7 +215,7 @@ class WeightReader:
             return key.startswith(CARRIED_PREFIX)
         if self.args.wrapper and not key.startswith((text_prefix(self.args), "lm_head.")):
             return True
-        return family_named(self.args.family).ignores(key, self.args)
+        return FAMILIES[self.args.family].ignores(key, self.args)
 
     def _check_headers(self) -> None:
         expected: dict[str, list[int]] = {}
@@ -227,7 +226,7 @@ class WeightReader:
                 expected[fused_key] = [experts, rows if ".w2." in name else 2 * rows, columns]
             elif is_fused_stack(name) and not self._native:
                 keys = self._keys(name)
-                expected |= dict.fromkeys(keys, stacks.shape_of_each(keys, name, shape, self.args))
+                expected |= dict.fromkeys(keys, shape_of_each(keys, name, shape, self.args))
             else:
                 expected |= dict.fromkeys(self._keys(name), list(stored_shape(shape, self.args)))
         head = self._keys("output.weight")[0]

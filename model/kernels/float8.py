@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.float8 import FLOAT8, LARGEST, to_float8
-from model.kernels.support import runs_kernels
+from ..quantised import FLOAT8, LARGEST, to_float8
+from .support import runs_kernels
 
 TRANSPOSE_TILE = 128
 

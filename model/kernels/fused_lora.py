@@ -1,11 +1,4 @@
-"""The two halves of a dense block with LoRA on all seven projections, with backward passes written out.
-
-They read each wide tensor as seldom as they can, and keep only the residual stream and the outputs of
-the large products. Any number of tokens runs the same kernels.
-
-`narrow` is always an input times an adapter's A: (tokens, rank). A function that passes its input on as
-an output does so to be handed that output's gradient, which it adds to its own at no cost.
-"""
+"""The two halves of a dense block with LoRA on all seven projections, each as one fused function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +8,68 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from model.attention import Attend
-from model.kernels.frozen import frozen_input_grad, frozen_outputs
-from model.kernels.gate import RANKS, gate_backward, gate_forward
-from model.kernels.low_rank import add_low_rank
-from model.kernels.norm import rms_norm, rms_norm_backward
-from model.rope import Rotation
+from ..attention import Attend
+from ..quantised import QuantisedLinear, dequantise, has_float8_shape
+from ..rope import Rotation
+from .float8 import joined_and_transposed, joined_in_float8
+from .gate import RANKS, gate_backward, gate_forward
+from .low_rank import add_low_rank
+from .norm import rms_norm, rms_norm_backward
+
+# --- Products with frozen layers that share an input, however their weights are stored. Outside autograd.
+
+
+def _in_float8(layers: Sequence[Any]) -> bool:
+    return all(
+        isinstance(layer, QuantisedLinear) and layer.multiplies_in_float8 and has_float8_shape(layer.weight)
+        for layer in layers
+    )
+
+
+def frozen_outputs(x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    if not _in_float8(layers):
+        return [layer(x) for layer in layers]
+    codes, scales = joined_in_float8([x])
+    outputs = []
+    for layer in layers:
+        output = _product(codes, scales, layer.weight, layer.scales, x.dtype)
+        outputs.append(output if layer.bias is None else output.add_(layer.bias))
+    return outputs
+
+
+def frozen_input_grad(grads: Sequence[Tensor], layers: Sequence[Any]) -> Tensor:
+    """The gradient of the shared input, from those of the layers' outputs."""
+    dtype = grads[0].dtype
+    if _in_float8(layers):
+        # The weights' scales now lie along the summed axis, so they move into the gradients.
+        codes, scales = joined_in_float8(grads, [layer.scales for layer in layers])
+        weight = joined_and_transposed([layer.weight for layer in layers])
+        return _product(codes, scales, weight, scales.new_ones(len(weight), 1), dtype)
+    total = grads[0] @ _widened(layers[0], dtype)
+    for grad, layer in zip(grads[1:], layers[1:], strict=True):
+        total.addmm_(grad, _widened(layer, dtype))
+    return total
+
+
+def _product(codes: Tensor, scales: Tensor, weight: Tensor, row_scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(
+        codes, weight.T, scales, row_scales.view(1, -1), out_dtype=dtype, use_fast_accum=True
+    )
+
+
+def _widened(layer: Any, dtype: torch.dtype) -> Tensor:
+    return (
+        dequantise(layer.weight, layer.scales, dtype) if isinstance(layer, QuantisedLinear) else layer.weight
+    )
+
+
+# --- The two halves of a dense block with LoRA on all seven projections, with backward passes written out.
+#
+# They read each wide tensor as seldom as they can, and keep only the residual stream and the outputs of
+# the large products. Any number of tokens runs the same kernels.
+#
+# `narrow` is always an input times an adapter's A: (tokens, rank). A function that passes its input on as
+# an output does so to be handed that output's gradient, which it adds to its own at no cost.
 
 
 def mix(

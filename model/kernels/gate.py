@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.kernels.support import runs_kernels
+from .support import runs_kernels
 
 RANKS = (16, 32, 64)  # larger ones outgrow an Ada card's shared memory
 FORWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 3}

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model.kernels.support import RANK_TILE, runs_kernels
+from .support import RANK_TILE, runs_kernels
 
 TUNING = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
 

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from model.attention import branches, to_device
-from model.cards import nvidia_capability
-from model.recurrent.chunks import Branch, Chunks, cut
-from model.recurrent.plain import Inputs, PlainRule
+from ..attention import branches, to_device
+from ..cards import nvidia_capability
+from .plain import Branch, Chunks, Inputs, PlainRule, cut
 
 logger = logging.getLogger("finetune.kernels")  # so that it reaches a run's log
 

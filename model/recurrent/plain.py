@@ -1,21 +1,77 @@
-"""The gated delta rule in plain PyTorch, a chunk at a time and in fp32.
-
-Each value head has a state S of (key_dim, value_dim). For each token, with unit q and k:
-
-    S = exp(g) S;   write = beta (v - k S);   S = S + k^T write;   output = q S / sqrt(key_dim)
-
-A token's write depends on the earlier writes of its chunk, so a chunk's writes solve one triangular system.
-"""
+"""The gated delta rule in plain PyTorch, a chunk at a time."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from model.attention import to_device
-from model.recurrent.chunks import Branch, cut
+from ..attention import to_device
+
+# --- A forest of tokens, cut into chunks that each start from the state which their parent chunk ends in.
+#
+# Every path is cut at the same depths: the multiples of the chunk's size. A branch that forks between two
+# cuts runs the shared tokens since the last cut again, which costs less than a state for every fork.
+
+Branch = tuple[int, np.ndarray]  # as `model.attention.branches` gives them
+
+
+@dataclass
+class Chunks:
+    """Parents come before their children. Only a full chunk has children."""
+
+    tokens: np.ndarray  # (chunks, size): indices of tokens. A short chunk repeats its last
+    lengths: np.ndarray
+    parents: np.ndarray  # -1 for the first chunk of a path
+    depths: np.ndarray  # how many chunks lie above
+    places: np.ndarray  # for each token, where its own output is in `tokens.flatten()`
+    ends: np.ndarray  # for each branch, its last chunk
+
+    @property
+    def is_token(self) -> np.ndarray:
+        """(chunks, size): false for the repeats that fill a short chunk."""
+        return np.arange(self.tokens.shape[1]) < self.lengths[:, None]
+
+
+def cut(branches: Iterable[Branch], size: int) -> Chunks:
+    tokens: list[np.ndarray] = []
+    places = []
+    lengths: list[int] = []
+    parents: list[int] = []
+    depths: list[int] = []
+    ends = []
+    chain: list[int] = []  # the chunks of the latest path
+    for own_length, path in branches:
+        shared = len(path) - own_length
+        chain = chain[: shared // size]
+        first_place = len(tokens) * size + shared % size
+        places.append(first_place + np.arange(own_length))
+        for start in range(len(chain) * size, len(path), size):
+            parents.append(chain[-1] if chain else -1)
+            depths.append(len(chain))
+            lengths.append(min(size, len(path) - start))
+            chain.append(len(tokens))
+            tokens.append(path.take(np.arange(start, start + size), mode="clip"))
+        ends.append(chain[-1])
+    return Chunks(
+        tokens=np.stack(tokens),
+        lengths=np.array(lengths),
+        parents=np.array(parents),
+        depths=np.array(depths),
+        places=np.concatenate(places),
+        ends=np.array(ends),
+    )
+
+
+# --- The gated delta rule in plain PyTorch, a chunk at a time and in fp32.
+#
+# Each value head has a state S of (key_dim, value_dim). For each token, with unit q and k:
+#
+#     S = exp(g) S;   write = beta (v - k S);   S = S + k^T write;   output = q S / sqrt(key_dim)
+#
+# A token's write depends on the earlier writes of its chunk, so a chunk's writes solve one triangular system.
 
 CHUNK = 64
 LEAST_LOG_DECAY = -30.0  # forgets as well as any less, whose denormal numbers would slow a CPU down
@@ -160,3 +216,36 @@ def one_token(inputs: Inputs, state: Tensor) -> Tensor:
     state.addcmul_(k.mT, write)
     output = q @ state * q.size(-1) ** -0.5
     return output[:, :, 0].to(inputs.v.dtype)
+
+
+# --- The shape of a linear layer, and the memory that its backward pass works in.
+
+FILLING = 1.25  # tokens in the chunks for each real one. Samples of 128 tokens or more stay below it
+
+
+@dataclass(frozen=True)
+class DeltaNetArgs:
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """A token's queries, keys and values, which pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+def backward_bytes(args: DeltaNetArgs, tokens: int, dtype: torch.dtype, device_type: str) -> float:
+    """For the delta rule, beside what the forward pass kept. The counts of tensors are measured."""
+    values = args.value_heads * args.value_dim
+    gradients = tokens * (2 * args.channels + values) * dtype.itemsize
+
+    # The plain rule takes as many heads at a time as its budget allows, but at least one key head's.
+    of_all_heads = FILLING * tokens * args.value_heads
+    head_tokens = min(of_all_heads, max(HEAD_TOKENS[device_type], of_all_heads / args.key_heads))
+    working = head_tokens * (7 * (args.key_dim + args.value_dim) + 500) * 4
+    if device_type == "cuda":  # fla's kernels take all heads at once. This count is read from their source
+        working = max(working, FILLING * tokens * 12 * values * dtype.itemsize)
+    return gradients + working

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 
 import pytest
 
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.commands.export import export
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved

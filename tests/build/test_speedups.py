@@ -17,18 +17,17 @@ from torch.utils._pytree import tree_leaves
 
 import finetune.loss
 from finetune.args import LoraArgs
-from finetune.build.memory import GIB, MemoryModel
-from finetune.build.plan import Keep, MemoryPlan
+from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
+from finetune.engine.passes import Passes
 from finetune.errors import UserError
-from finetune.language.passes import Passes
 from finetune.loss import CHUNK_LOGITS, summed_loss
-from finetune.ranks.distributed import get_device
+from finetune.model.formats.native import args_from_params
+from finetune.model.formats.reader import read_args
+from finetune.model.kernels.attention import lay_out_tuned
+from finetune.model.rope import rotation_at
+from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_compile
 from finetune.wrapped_model import load_model
-from model.formats.native import args_from_params
-from model.formats.reader import read_args
-from model.kernels.flex_attention import lay_out_tuned
-from model.rope import rotation_at
 from tests.test_utils import (
     MODEL_PATH,
     assert_same_run,
@@ -234,7 +233,7 @@ def tuned_path(monkeypatch):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
 
-    for module in ("finetune.language.compiled_passes", "finetune.build.speedups"):
+    for module in ("finetune.engine.passes", "finetune.build.speedups"):
         monkeypatch.setattr(f"{module}.has_flex_attention", lambda device: True)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *args: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
@@ -268,7 +267,7 @@ def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeyp
         raise RuntimeError("out of resource: shared memory\nand pages more")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails))
-    monkeypatch.setattr("finetune.language.task.resolve_compile", lambda setting, *_: setting is not False)
+    monkeypatch.setattr("finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False)
     fallen_back = run_training(tiny_args(tmp_path / "auto", compile="auto", checkpoint=True))
     assert_same_run(fallen_back, run_training(tiny_args(tmp_path / "plain")))
     assert "Going on by the plain path" in caplog.text and "out of resource" in caplog.text
@@ -329,7 +328,7 @@ def saved_bytes_per_token(model, tokens):
 )
 def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype, fused):
     """The compiler can silently keep more, such as a widened or transposed copy of each weight."""
-    monkeypatch.setattr("model.quantised.has_float8_kernel", lambda *args: True)
+    monkeypatch.setattr("finetune.model.quantised.has_float8_kernel", lambda *args: True)
     folder = write_native_model(tmp_path, dim=256, hidden_dim=896, head_dim=32, n_heads=8, n_layers=1)
     if not fused:
         for module in ("finetune.build.speedups", "finetune.build.memory"):

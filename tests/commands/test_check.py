@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from finetune.commands import forecast
+from finetune.commands import check as forecast
 from finetune.commands.check import check
 from finetune.errors import UserError
 from tests.data.test_support import chat, jsonl, tokenizer, write

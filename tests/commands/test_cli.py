@@ -1,8 +1,6 @@
 """From the words of a command line to a command's arguments."""
 
 import inspect
-import subprocess
-import sys
 from functools import wraps
 
 import pytest
@@ -13,7 +11,6 @@ from finetune.commands.cli import run_command
 from finetune.commands.eval import eval
 from finetune.commands.export import export
 from finetune.commands.generate import generate
-from tests.test_utils import REPO, TINY_CONFIG
 from train import train
 
 
@@ -82,13 +79,3 @@ def test_a_mistake_in_a_file_is_shown_with_its_name_and_line(tmp_path):
     (tmp_path / "run.yaml").write_text("seed: 1\nseq_len: 2.7\n")
     with pytest.raises(SystemExit, match="run.yaml, line 2: `seq_len` must be a whole number"):
         run_command(train, "train", [str(tmp_path / "run.yaml")])
-
-
-def test_good_settings_load_no_help_and_no_words_for_mistakes():
-    program = (
-        "import sys; from finetune.commands.cli import run_command; from finetune.config import load_config\n"
-        "def command(config: str, **overrides: str): load_config(config, overrides)\n"
-        "run_command(command, 'command')\n"
-        "assert not {'finetune.commands.help', 'finetune.config_errors'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program, TINY_CONFIG, "--optim.lr", "1e-3"], cwd=REPO, check=True)

@@ -17,8 +17,7 @@ import pytest
 from finetune.__main__ import COMMANDS, _import_command, main
 from finetune.args import TrainArgs
 from finetune.commands.cli import _parse, run_command
-from finetune.config import load_config
-from finetune.config_errors import dotted_keys
+from finetune.config import dotted_keys, load_config
 from finetune.data.args import DataArgs
 from finetune.inference.prompts import PromptEncoder, read_tools
 from tests.test_utils import MODEL_PATH, REPO, TINY_CONFIG, last_checkpoint, read_metrics
@@ -29,16 +28,16 @@ import sys
 import finetune
 import model
 from finetune.__main__ import main
-from finetune.data.cache import workers, writer
+from finetune.data import cache, workers
 
 print("the script starts")  # it has no __main__ guard, so a worker that ran it would print this again
 main()
 workers._count_cores = lambda: 2
-writer.INLINE_TASKS = 0
+cache.INLINE_TASKS = 0
 rows = [{{"prompt": f"Is {{number}} in the script?", "completion": "yes"}} for number in range(20)]
 tuned = finetune.fit(rows, model={model!r}, max_steps=1, seq_len=64)
 assert len(tuned.generate("Is 1?", max_tokens=1)) == 1 and model.OWNER == "user"
-assert all("/site/" in sys.modules[name].__file__ for name in ("_finetune_train", "_finetune_model"))
+assert "/site/" in sys.modules["finetune.model.transformer"].__file__
 assert not {{"transformers", "peft", "diffusers", "pandas", "datasets"}} & set(sys.modules)
 """
 

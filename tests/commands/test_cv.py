@@ -9,7 +9,7 @@ import pytest
 from finetune.commands import sweep
 from finetune.commands.cv import command
 from finetune.errors import UserError
-from finetune.run.signals import Stopped
+from finetune.run.stopping import Stopped
 from tests.test_utils import DATA_PATH, TINY_CONFIG
 from train import _train
 

@@ -16,11 +16,11 @@ from finetune.commands.cli import run_command
 from finetune.commands.export import export
 from finetune.commands.init import init
 from finetune.config import load_config
-from finetune.data.loader import plan_run
-from finetune.data.run_length import length_warnings
+from finetune.data.batches import plan_run
+from finetune.data.packing import length_warnings
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
-from finetune.tuning import rules
+from finetune.tasks.inputs import open_inputs
+from finetune.tuning import choose as rules
 from finetune.tuning.choose import choose
 from tests.family_tokenizers import write_family_tokenizer
 from tests.test_utils import MODEL_PATH, read_metrics, run_training, tiny_args, write_chats

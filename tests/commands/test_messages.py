@@ -15,8 +15,7 @@ from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as evaluate
 from finetune.commands.export import export
 from finetune.commands.generate import generate
-from finetune.config import load_config
-from finetune.config_errors import dotted_keys
+from finetune.config import dotted_keys, load_config
 from finetune.errors import UserError
 from finetune.run import store
 from finetune.run.folder import RunDir

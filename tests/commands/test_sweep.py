@@ -12,9 +12,9 @@ from finetune.commands.report import report
 from finetune.commands.sweep import command
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
-from finetune.run.folder import read_metrics
-from finetune.run.signals import Stopped
-from finetune.tuning.grid import grid_of
+from finetune.run.stopping import Stopped
+from finetune.run_dir import read_metrics
+from finetune.tuning.sweep import grid_of
 from tests.preference.common import pair_args
 from tests.test_utils import (
     EVAL_DATA_PATH,

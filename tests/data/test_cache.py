@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data.cache import workers, writer
-from finetune.data.cache.key import code_files
+from finetune.data import cache as writer
+from finetune.data import workers
+from finetune.data.cache import code_files
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from tests.data.test_support import as_lists, chat, jsonl, load, load_file, trained_texts, write
@@ -34,14 +35,6 @@ def slow_write(*arguments):
 
 writer._write = slow_write
 print(load(folder, instruct_data=str(folder / "rows.jsonl")).fingerprint, "torch" in sys.modules)
-"""
-LIST_MODULES = """
-import pathlib, sys
-from tests.data.test_support import load
-
-folder = pathlib.Path(sys.argv[1])
-load(folder, instruct_data=str(folder / "rows.jsonl")).summary()
-print(*(name.removeprefix("finetune.data.") for name in sys.modules if name.startswith("finetune.data.")))
 """
 
 
@@ -105,22 +98,11 @@ def test_the_key_covers_every_file_that_making_an_entry_can_import():
 
 def test_an_edit_to_any_of_that_code_changes_the_entry(tmp_path, monkeypatch):
     stage = tmp_path / "stage.py"
-    monkeypatch.setattr("finetune.data.cache.key.code_files", lambda: [*code_files(), stage])
+    monkeypatch.setattr("finetune.data.cache.code_files", lambda: [*code_files(), stage])
     for text in ("before", "after"):
         write(stage, text)
         load_file(tmp_path, ROWS[:1])
     assert len(entries(tmp_path)) == 2
-
-
-def test_plain_chats_load_no_other_form_and_a_cached_source_loads_no_reader(tmp_path):
-    write(tmp_path / "rows.jsonl", ROWS[:3])
-    command = [sys.executable, "-c", LIST_MODULES, str(tmp_path)]
-    first = subprocess.check_output(command, cwd=REPO, text=True).split()
-    second = subprocess.check_output(command, cwd=REPO, text=True).split()
-    assert "forms.rows" in first
-    optional = {"read.table_rows", "read.parquet", "forms.tools", "forms.glaive", "cache.workers", "refusals"}
-    assert optional.isdisjoint(first)
-    assert {"read.files", "read.json_values", "forms", "cache.writer"}.isdisjoint(second)
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from finetune.data.args import DataArgs
-from finetune.data.read.paths import parse_sources
+from finetune.data.read.sources import parse_sources
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from tests.data.test_support import chat, jsonl, load, load_file, samples, tokenizer, trained_texts, write

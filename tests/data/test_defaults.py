@@ -9,11 +9,11 @@ import pytest
 from finetune import fit
 from finetune.commands.check import check
 from finetune.config import load_config
-from finetune.data import run_length
+from finetune.data import packing as run_length
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
-from finetune.language.inputs import open_inputs
+from finetune.tasks.inputs import open_inputs
 from finetune.tuning.choose import choose
 from tests.data.test_columns import FERRIES, NOTES, QA, SPELT, as_csv, rows_of
 from tests.data.test_support import chat, load, load_file, write

@@ -2,11 +2,9 @@ import io
 
 import pytest
 
-from finetune.data.read.encoding import SAMPLE_BYTES, UTF8, find_encoding
-from finetune.data.read.records import BLOCK
-from finetune.data_args import DataArgs
-from finetune.diffusion.entries import Entry
-from finetune.diffusion.listing import list_media
+from finetune.args import DataArgs
+from finetune.data.read.records import BLOCK, SAMPLE_BYTES, UTF8, find_encoding
+from finetune.diffusion.data import Entry, list_media
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
 from tests.data.test_read import records

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from finetune.data.cache.encode import Encoder
+from finetune.data.cache import Encoder
 from finetune.data.forms.rows import normalise
 from finetune.data.read.records import Record
 from finetune.data.types import RowError

@@ -13,12 +13,12 @@ from huggingface_hub import constants, hf_api
 
 import train
 from finetune.args import TrainArgs
-from finetune.data.read.paths import parse_sources
+from finetune.data.read.sources import parse_sources
 from finetune.errors import UserError
-from finetune.inference.held_out import load_held_out
+from finetune.evaluate.held_out import load_held_out
 from finetune.inference.saved import open_saved
-from finetune.tuning import cross_validation
-from finetune.tuning.runner import Vetted
+from finetune.tuning import sweep as cross_validation
+from finetune.tuning.sweep import Vetted
 from tests.data.test_support import chat, jsonl, load, trained_texts
 from tests.test_utils import TINY_CONFIG
 

@@ -12,13 +12,13 @@ import pytest
 from finetune.args import PreferenceArgs, TrainArgs
 from finetune.commands.check import check
 from finetune.data.args import DataArgs
+from finetune.data.batches import steps_of
 from finetune.data.dataset import load_datasets
 from finetune.data.forms.preferences import is_pair
-from finetune.data.loader import steps_of
-from finetune.data.order import Packer
+from finetune.data.packing import Packer
 from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.engine.fallback import cut, in_rows
 from finetune.errors import UserError
-from finetune.fallback.rows import cut, in_rows
 from finetune.inference.prompts import PromptEncoder
 from tests.data.test_support import chat, load_file, tokenizer, write
 from tests.family_tokenizers import write_family_tokenizer

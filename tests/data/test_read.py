@@ -6,9 +6,10 @@ import random
 
 import pytest
 
-from finetune.data.read import documents, json_rows
-from finetune.data.read.files import read_records
+from finetune.data.read import json_rows
+from finetune.data.read import records as documents
 from finetune.data.read.records import MAX_ROW_CHARS, FileError, Note
+from finetune.data.read.sources import read_records
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from tests.data.test_support import as_lists, chat, jsonl, load_file, samples, tokenizer, trained_texts

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data.cache.encode import Encoder
+from finetune.data.cache import Encoder
 from finetune.data.forms.rows import normalise
 from finetune.data.read.records import Record
 from finetune.data.types import RowError

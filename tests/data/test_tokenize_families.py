@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 from transformers import AutoTokenizer
 
-from finetune.data.tokenize.inline_thoughts import MOVED
 from finetune.data.tokenize.mistral import TAGS_AS_TEXT
+from finetune.data.tokenize.replies import MOVED
 from finetune.data.tokenize.template import NO_THOUGHT
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, load_tokenizer
 from finetune.data.types import RowError

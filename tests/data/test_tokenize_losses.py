@@ -3,13 +3,13 @@
 import pytest
 from transformers import AutoTokenizer
 
-from finetune.data.cache import workers
-from finetune.data.cache.encode import Encoder
+from finetune.data import workers
+from finetune.data.cache import Encoder
 from finetune.data.read.records import Record
 from finetune.data.tokenize import sandbox
-from finetune.data.tokenize.inline_thoughts import MOVED, TAGS_IN_ANSWER
-from finetune.data.tokenize.lost_text import EARLIER_REASONING, TOOL_DETAILS
-from finetune.data.tokenize.mistral_calls import EARLIER_CALLS
+from finetune.data.tokenize.checks import EARLIER_REASONING, TOOL_DETAILS
+from finetune.data.tokenize.mistral import EARLIER_CALLS
+from finetune.data.tokenize.replies import MOVED, TAGS_IN_ANSWER
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import RowError
 from finetune.errors import UserError

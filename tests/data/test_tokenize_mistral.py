@@ -14,11 +14,15 @@ from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from finetune.data.tokenize.call_ids import RENUMBERED, with_mistral_call_ids
-from finetune.data.tokenize.joining import JOINED
 from finetune.data.tokenize.mistral import TEXT_BESIDE_CALLS
-from finetune.data.tokenize.shared import CONTROL_TEXT
-from finetune.data.tokenize.splitting import LAST_PART_ONLY, SPLIT
+from finetune.data.tokenize.shared import (
+    CONTROL_TEXT,
+    JOINED,
+    LAST_PART_ONLY,
+    RENUMBERED,
+    SPLIT,
+    with_mistral_call_ids,
+)
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError

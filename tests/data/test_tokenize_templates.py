@@ -8,11 +8,9 @@ from itertools import pairwise
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from finetune.data.tokenize.call_ids import RENUMBERED
-from finetune.data.tokenize.inline_thoughts import MOVED
 from finetune.data.tokenize.jinja import ChatTemplate
-from finetune.data.tokenize.joining import JOINED
-from finetune.data.tokenize.splitting import LAST_PART_ONLY, SPLIT
+from finetune.data.tokenize.replies import MOVED
+from finetune.data.tokenize.shared import JOINED, LAST_PART_ONLY, RENUMBERED, SPLIT
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError

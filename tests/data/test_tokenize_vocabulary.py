@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 
 from finetune.data.tokenize.shared import CONTROL_TEXT
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.data.tokenize.vocabulary import BREAKER
-from finetune.data.tokenize.word_cache import words_are_independent
+from finetune.data.tokenize.vocabulary import BREAKER, words_are_independent
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
 from tests.tiny_chats import TOOLS, calls, reply, result, trained_turns, user

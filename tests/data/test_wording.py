@@ -15,7 +15,7 @@ import pytest
 from finetune.commands.cli import run_command
 from finetune.config import load_config
 from finetune.data.args import DataArgs
-from finetune.data.hold_out import fold_of
+from finetune.data.dataset import fold_of
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
 from tests.data.test_support import as_lists, chat, load, load_file, tokenizer, trained_texts, write

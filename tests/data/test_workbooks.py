@@ -7,10 +7,11 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
+from finetune.args import DataArgs
+from finetune.data.read import workbooks as ods
+from finetune.data.read import workbooks as workbook
 from finetune.data.read.records import FileError
-from finetune.data.read.sheets import ods, workbook
 from finetune.data.types import RowError
-from finetune.data_args import DataArgs
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
 from tests.data.test_read import PAIRS, ROWS, records
@@ -185,7 +186,7 @@ def test_a_damaged_or_oversized_workbook_is_refused(monkeypatch):
 READ_UNDER_CAPS = """
 import json, resource, signal, sys
 import openpyxl, psutil
-import finetune.data.read.sheets.workbook
+import finetune.data.read.workbooks
 from finetune.data.read.files import read_records
 
 limit = psutil.Process().memory_info().vms + 500 * 10**6

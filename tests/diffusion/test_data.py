@@ -17,12 +17,10 @@ from finetune.args import TrainArgs
 from finetune.commands.check import check
 from finetune.commands.generate import generate
 from finetune.data.args import DataArgs
-from finetune.diffusion.buckets import choose_size
-from finetune.diffusion.families import Size
+from finetune.diffusion.families import Size, choose_size
 from finetune.diffusion.media import measure, read_pixels, write_video
 from finetune.diffusion.pipeline import Pipeline
-from finetune.diffusion.setup import load_dataset
-from finetune.diffusion.task import DiffusionTask
+from finetune.diffusion.task import DiffusionTask, load_dataset
 from finetune.errors import UserError
 from finetune.ranks.mesh import Parallel
 from tests.commands.test_full_disk import room_for

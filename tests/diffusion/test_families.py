@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from finetune.diffusion.dataset import Sample
-from finetune.diffusion.encoders import latent_encoder, text_encoder
+from finetune.diffusion.data import Sample
+from finetune.diffusion.encode import latent_encoder, text_encoder
 from finetune.diffusion.families import Size
 from finetune.diffusion.media import read_pixels
 from finetune.diffusion.pipeline import Pipeline

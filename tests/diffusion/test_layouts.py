@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from finetune.commands.export import export
 from finetune.commands.generate import generate
 from finetune.errors import UserError
-from finetune.run.checkpointer import Checkpointer
+from finetune.run.checkpoint import Checkpointer
 from tests.diffusion.test_passes import check_context_parallel_pass
 from tests.test_utils import (
     REPO,

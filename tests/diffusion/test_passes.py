@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from finetune.diffusion.attention import keep_graphs_apart, without_cudnn_attention
+from finetune.diffusion.network import keep_graphs_apart, without_cudnn_attention
 from finetune.diffusion.task import DiffusionTask
 from finetune.ranks.mesh import Parallel
 from tests.test_utils import read_metrics, run_training

@@ -12,7 +12,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.export import llama_cpp
+from finetune.export import gguf as llama_cpp
 from finetune.export.mistral_tokenizer import write_converted
 from tests.data.test_tokenize_mistral import write_mistral
 from tests.family_tokenizers import TOKENS, Tokens, template_source

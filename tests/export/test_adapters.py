@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from finetune.build.adapters import read_adapter_file
 from finetune.inference.saved import open_saved
-from finetune.language.adapter_file import read_adapter_file
-from model.fallback.writer import peft_targets
-from model.formats.peft_writer import write_peft
+from finetune.model.fallback.files import peft_targets
+from finetune.model.formats.adapters import write_peft
 from tests.export.test_export import assert_same
 from tests.fallback.models import fallback_folder
 from tests.inference.test_generate import finetune
@@ -91,7 +91,7 @@ def test_peft_reads_an_adapter_as_we_merge_it(tmp_path, peft, family, targets):
 def test_an_earlier_releases_adapter_is_read_and_is_mended_on_export(tmp_path, monkeypatch):
     tensors = write_adapter(tmp_path / "new", "qwen3_moe", "w1 w3")
     with monkeypatch.context() as patch:
-        patch.setattr("model.formats.peft_versions.mend_for_every_peft", lambda folder, model: None)
+        patch.setattr("finetune.model.formats.adapters.mend_for_every_peft", lambda folder, model: None)
         write_adapter(tmp_path / "old", "qwen3_moe", "w1 w3")
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     args = open_saved(str(tmp_path / "old")).base.args

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from finetune import load
 from finetune.config import load_config
-from finetune.export.usage import quoted
+from finetune.export.card import quoted
 from tests.data.test_support import write
 from tests.family_tokenizers import write_family_tokenizer
 from tests.inference.test_generate import finetune, script_answers

@@ -15,11 +15,9 @@ from finetune.data.tokenize.jinja import ChatTemplate
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
-from finetune.export.gguf_template import gguf_template
-from finetune.export.in_servers import Server
-from finetune.export.llama_cpp import SCRIPT
-from finetune.export.modelfile import modelfile
-from finetune.export.verify import Verification
+from finetune.export.gguf import SCRIPT, gguf_template
+from finetune.export.ollama import modelfile
+from finetune.export.verify import Server, Verification
 from finetune.field_names import Wording
 from tests.data.test_support import write
 from tests.export.llama_tools import write_known_model

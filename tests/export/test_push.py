@@ -179,7 +179,7 @@ def test_a_base_on_the_hub_is_named_with_its_commit_and_licence(hub, tmp_path, m
     snapshot = tmp_path / "hub/models--harbour--base/snapshots" / COMMIT
     shutil.copytree(worded_run().with_name("base"), snapshot)
     (snapshot / "README.md").write_text("---\nlicense: other\nlicense_link: LICENSE\n---\n")
-    monkeypatch.setattr("finetune.build.hub.download", lambda *_: snapshot)
+    monkeypatch.setattr("finetune.build.base_model.download", lambda *_: snapshot)
     finetune("export", worded_run(), tmp_path / "out", "--format", "peft", "--base", "harbour/base")
     card = ModelCard.load(tmp_path / "out/README.md")
     assert (card.data.base_model, card.data.base_model_relation) == ("harbour/base", "adapter")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from finetune import load
-from finetune.export.rounding import Survival
+from finetune.export.weights import RetainedUpdate
 from tests.fallback.models import fallback_folder
 from tests.inference.test_generate import finetune
 from tests.test_utils import last_checkpoint, read_metrics, run_training, tiny_args
@@ -21,7 +21,7 @@ def test_the_share_is_the_length_that_is_left():
     base = torch.ones(300_000, dtype=torch.bfloat16)  # the next number is 2**-7 away
     tuned = base.float() + 2**-9
     tuned[:10_000] = 1 + 2**-7
-    survival = Survival()
+    survival = RetainedUpdate()
     survival.add(base, tuned)
     left = (tuned[:10_000] - 1).norm() / (tuned - 1).norm()
     assert survival.share(torch.bfloat16) == pytest.approx(float(left), rel=1e-3)
@@ -36,7 +36,7 @@ def weights_of(folder):
 def test_float16_is_no_choice_for_a_weight_that_overflows_it():
     base = torch.ones(300_000)
     base[1] = 1e6  # which the sample steps over
-    survival = Survival()
+    survival = RetainedUpdate()
     survival.add(base, base + 2**-9)
     assert survival.share(torch.float16) == 0
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
+from finetune.tasks.inputs import open_inputs
 from tests.fallback.models import fallback_folder, write_model
 from tests.inference.test_generate import finetune
 from tests.model.test_model import edited_copy
@@ -41,7 +41,7 @@ def test_a_setting_is_refused_by_name(setting):
 
 @pytest.mark.parametrize("place", ["load_weights", "FallbackEngine.loss"])
 def test_running_out_of_memory_suggests_nothing_that_is_refused(tmp_path, place):
-    failing = patch(f"finetune.fallback.engine.{place}", side_effect=torch.OutOfMemoryError())
+    failing = patch(f"finetune.engine.fallback.{place}", side_effect=torch.OutOfMemoryError())
     with failing, pytest.raises(UserError, match="lower `seq_len`") as error:
         run_training(tiny_args(tmp_path / "run", model_id_or_path=fallback_folder("gpt2"), checkpoint="auto"))
     assert "base_dtype" not in str(error.value) and "offload" not in str(error.value)

@@ -10,15 +10,14 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 
 from finetune.args import LoraArgs
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.commands.export import export
-from finetune.data.tree import build_batch
-from finetune.fallback.engine import FallbackEngine
-from finetune.fallback.rows import cut, in_rows
-from finetune.inference.sampling import Sampling
+from finetune.data.batches import build_batch
+from finetune.engine.fallback import FallbackEngine, cut, in_rows
+from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
-from finetune.language.inputs import open_inputs
 from finetune.ranks.mesh import Parallel
+from finetune.tasks.inputs import open_inputs
 from tests.fallback.models import CONFIGS, fallback_folder, write_model
 from tests.inference.test_generate import finetune, their_tokens
 from tests.model.test_conformance import assert_ten_steps_match, related_samples, their_summed_loss

@@ -9,8 +9,8 @@ import torch
 from finetune import load
 from finetune.inference.fallback import FallbackRunner
 from finetune.inference.saved import open_saved
-from model.formats.peft import read_adapter
-from model.lora import plain_name
+from finetune.model.formats.adapters import read_adapter
+from finetune.model.lora import plain_name
 from tests.fallback.models import fallback_folder
 from tests.inference.test_generate import finetune
 from tests.test_utils import read_metrics, run_training, tiny_args

@@ -13,13 +13,13 @@ from peft import PeftModel
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
 
 from finetune import load
+from finetune.args import DataArgs
 from finetune.commands.cli import run_command
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.data_args import DataArgs
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
 from finetune.inference.runner import Runner
-from finetune.inference.sampling import Sampling, answer_all, choose
+from finetune.inference.sampler import Sampling, answer_all, choose
 from finetune.inference.saved import open_saved
 from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
 from tests.tiny_models import FAMILIES, TOKENS, family_folder, their_model
@@ -75,7 +75,7 @@ def user(text):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_batches_match_transformers(family, monkeypatch):
-    monkeypatch.setattr("finetune.inference.cache.GROWTH", 5)
+    monkeypatch.setattr("finetune.inference.kv_cache.GROWTH", 5)
     ids, model = TOKENS.tolist(), their_model(family_folder(family))
     prompts = [
         ids[:20],
@@ -204,7 +204,7 @@ def script_answers(monkeypatch, texts):
     """Makes the model say these texts. Gives the list that collects its prompts."""
     tokenizer, prompts = load_tokenizer(MODEL_PATH), []
     tokens = iter([token for text in texts for token in tokenizer.vocabulary.encode(text + "<|im_end|>")])
-    monkeypatch.setattr("finetune.inference.sampling.choose", lambda *_: torch.tensor([next(tokens)]))
+    monkeypatch.setattr("finetune.inference.sampler.choose", lambda *_: torch.tensor([next(tokens)]))
     monkeypatch.setattr(
         "finetune.inference.session.answer_all",
         lambda *args: prompts.append(tokenizer.decode(args[1][0])) or answer_all(*args),

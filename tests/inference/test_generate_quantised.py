@@ -10,8 +10,8 @@ import torch
 from finetune.errors import UserError
 from finetune.inference.runner import Runner
 from finetune.inference.saved import open_saved
-from model.formats.reader import WeightReader
-from model.transformer import Transformer
+from finetune.model.formats.reader import WeightReader
+from finetune.model.transformer import Transformer
 from tests.build.test_speedups import Tensors
 from tests.inference.test_eval import scores
 from tests.inference.test_generate import finetune, trained

@@ -10,13 +10,12 @@ from html.parser import HTMLParser
 import pytest
 
 from finetune.errors import UserError
-from finetune.inference.evaluation import evaluate
-from finetune.inference.json_fields import JsonFields
-from finetune.inference.labels import Labels
-from finetune.inference.sampling import Answer
+from finetune.evaluate.evaluation import evaluate
+from finetune.evaluate.graders import JsonFields, Labels
+from finetune.inference.sampler import Answer
 from finetune.inference.session import Session
-from finetune.monitoring.shares import share
-from finetune.run.scores import SCORES_FILE
+from finetune.monitoring.scores import share
+from finetune.run.folder import SCORES_FILE
 from tests.inference.test_generate import finetune
 from tests.test_utils import MODEL_PATH, run_training, tiny_args
 
@@ -113,7 +112,7 @@ def test_labels_are_found_and_scored_unasked(run, tmp_path, capsys):
 def test_answers_are_not_asked_for_if_declined_or_slow(run, monkeypatch, capsys, caplog):
     finetune("eval", run, "--generate", "false", "--compare", "false")
     assert "add --generate" not in caplog.text
-    monkeypatch.setattr("finetune.inference.exam.QUICK_REPLIES", 4)
+    monkeypatch.setattr("finetune.evaluate.graders.QUICK_REPLIES", 4)
     finetune("eval", run, "--compare", "false")
     assert "add --generate" in caplog.text
     assert "Accuracy" not in capsys.readouterr().out
@@ -247,7 +246,7 @@ def test_a_read_only_run_is_scored(run, monkeypatch, capsys):
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr("finetune.drafts.scratch_beside", refuse)  # root ignores permissions
+    monkeypatch.setattr("finetune.files.scratch_beside", refuse)  # root ignores permissions
     finetune("eval", run, "--compare", "false")
     assert "2/5 (40%)" in capsys.readouterr().out
     assert not (run / SCORES_FILE).exists()

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.inference.sampling import answer_all
-from finetune.inference.scoring import is_right
-from finetune.inference.tool_calls import parse_calls, split_thoughts, text_beside_calls
+from finetune.evaluate.graders import is_right
+from finetune.inference.replies import parse_calls, split_thoughts, text_beside_calls
+from finetune.inference.sampler import answer_all
 from tests.data.test_tokenize_templates import encode
 from tests.family_tokenizers import write_family_model, write_family_tokenizer
 from tests.inference.test_eval import calling, scores, tagged
@@ -118,7 +118,7 @@ def script(monkeypatch, tokenizer, texts):
     """Makes the model say these texts, stop tokens included. Gives the list that collects its prompts."""
     prompts = []
     tokens = iter([token for text in texts for token in tokenizer.vocabulary.encode(text)])
-    monkeypatch.setattr("finetune.inference.sampling.choose", lambda *_: torch.tensor([next(tokens)]))
+    monkeypatch.setattr("finetune.inference.sampler.choose", lambda *_: torch.tensor([next(tokens)]))
     monkeypatch.setattr(
         "finetune.inference.session.answer_all",
         lambda *args: prompts.append(tokenizer.decode(args[1][0])) or answer_all(*args),

@@ -8,7 +8,7 @@ import pytest
 
 from finetune.config import load_config
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
+from finetune.tasks.inputs import open_inputs
 from finetune.tuning.choose import choose
 from tests.data.test_support import chat, load, write
 from tests.test_released_6cc85f2 import PROJECT, RELEASED

@@ -10,12 +10,11 @@ import torch
 
 from finetune.args import LoraArgs
 from finetune.commands.check import check
-from finetune.data.loader import steps_of
-from finetune.data.order import Packer
-from finetune.data.tree import build_batch, micro_batches
+from finetune.data.batches import build_batch, micro_batches, steps_of
+from finetune.data.packing import Packer
 from finetune.data.types import Sample
-from finetune.language.passes import Passes
-from finetune.ranks.distributed import get_device
+from finetune.engine.passes import Passes
+from finetune.ranks.group import get_device
 from finetune.ranks.mesh import Parallel
 from finetune.wrapped_model import load_model
 from tests.test_utils import (

@@ -9,13 +9,13 @@ import torch
 
 import finetune.loss
 from finetune.build.path_check import distances, result_of
+from finetune.engine import engine
+from finetune.engine import graphs as replay
+from finetune.engine.engine import Engine
+from finetune.engine.passes import CompiledPasses, Passes
 from finetune.errors import UserError
-from finetune.language import engine, replay
-from finetune.language.compiled_passes import CompiledPasses
-from finetune.language.engine import Engine
-from finetune.language.passes import Passes
-from finetune.language.task import LanguageTask
-from model.attention import lay_out
+from finetune.model.attention import lay_out
+from finetune.tasks.supervised import LanguageTask
 from tests.build.test_speedups import Tensors, emulates_float8
 from tests.language.test_replay import Rerunner
 from tests.preference.common import pair_args
@@ -42,7 +42,7 @@ def take_the_gpus_choices(patch):
     patch.setattr(torch, "compile", lambda function, **options: function)
     patch.setattr("finetune.loss._compiled_score", finetune.loss._compiled_score.__wrapped__)
     patch.setattr("finetune.build.speedups.has_flex_attention", lambda device: True)
-    patch.setattr("finetune.language.task.resolve_compile", lambda setting, *_: setting is not False)
+    patch.setattr("finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False)
     patch.setattr(replay, "Recorder", Rerunner)
     patch.setattr(engine, "replays", lambda memory, *_: memory.args.cuda_graphs is True)
 
@@ -66,7 +66,7 @@ def replaying(monkeypatch, as_on_a_gpu):
 
 
 def halve_the_gradient_of_a(patch):
-    from model.kernels import fused_lora
+    from finetune.model.kernels import fused_lora
 
     def halving(*args):
         x_grad, a_grad = right(*args)
@@ -163,7 +163,7 @@ def test_a_planted_fault_is_caught(tmp_path, monkeypatch, caplog, replaying, pla
     ],
 )
 def test_each_kind_of_run_is_checked(tmp_path, monkeypatch, caplog, as_on_a_gpu, args_of, settings, plant):
-    monkeypatch.setattr("model.quantised.has_float8_kernel", lambda *args: True)
+    monkeypatch.setattr("finetune.model.quantised.has_float8_kernel", lambda *args: True)
     if "model_id_or_path" in settings:
         settings = settings | {"model_id_or_path": family_folder(settings["model_id_or_path"])}
     run_training(args_of(tmp_path / "sound", settings, compile=True, max_steps=1))

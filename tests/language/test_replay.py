@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from finetune.build.memory import GIB, MemoryModel
-from finetune.language.replay import Recording
-from finetune.language.replay_choice import replays
-from finetune.language.task import LanguageTask
-from finetune.ranks.degrees import Degrees
+from finetune.engine.graphs import Recording, replays
+from finetune.model.args import MoeArgs
+from finetune.ranks.mesh import Degrees
+from finetune.tasks.supervised import LanguageTask
 from finetune.tuning.machine import memory_on
-from model.args import MoeArgs
 from tests.build.test_speedups import MISTRAL_7B, tuned_path  # noqa: F401
 from tests.test_utils import assert_same_run, read_metrics, run_training, tiny_args
 from tests.tiny_models import family_folder
@@ -28,10 +27,8 @@ class Rerunner:
 
 @pytest.fixture
 def without_recording(monkeypatch, tuned_path):  # noqa: F811
-    monkeypatch.setattr("finetune.language.replay.Recorder", Rerunner)
-    monkeypatch.setattr(
-        "finetune.language.engine.replays", lambda memory, *_: memory.args.cuda_graphs is True
-    )
+    monkeypatch.setattr("finetune.engine.graphs.Recorder", Rerunner)
+    monkeypatch.setattr("finetune.engine.engine.replays", lambda memory, *_: memory.args.cuda_graphs is True)
 
 
 def settings_for(**settings):
@@ -110,7 +107,7 @@ def test_true_is_not_ignored_on_a_cpu(tmp_path, caplog):
 )
 def test_the_log_says_why_graphs_are_off(monkeypatch, caplog, settings, changes, gib, reason):
     caplog.set_level(logging.INFO, "finetune")
-    monkeypatch.setattr("finetune.language.replay_choice.peak_flops", lambda device: 989e12)
+    monkeypatch.setattr("finetune.engine.graphs.peak_flops", lambda device: 989e12)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     shape = MISTRAL_7B
     if changes.pop("experts", False):

@@ -2,8 +2,8 @@
 
 import torch
 
-from model.float8 import FLOAT8
-from model.kernels import float8, gate, low_rank, norm
+from finetune.model.kernels import float8, gate, low_rank, norm
+from finetune.model.quantised import FLOAT8
 
 
 def assert_near(got, wanted, tolerance):

@@ -5,9 +5,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from model.attention import FLEX_BLOCK, lay_out, one_document
-from model.blocks.sinks import attend_with_sinks
-from model.kernels.flex_attention import lay_out_tuned
+from finetune.model.attention import FLEX_BLOCK, attend_with_sinks, lay_out, one_document
+from finetune.model.kernels.attention import lay_out_tuned
 from tests.build.test_speedups import Tensors
 
 CPU = torch.device("cpu")
@@ -41,7 +40,7 @@ def written_out(q, k, v, mask, sinks=None):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_plain_kernel_on_random_forests(monkeypatch, seed):
-    monkeypatch.setattr("model.attention.MASKED_QUERIES", 512 if seed % 2 else 5)
+    monkeypatch.setattr("finetune.model.attention.MASKED_QUERIES", 512 if seed % 2 else 5)
     random, window = np.random.default_rng(seed), [None, 7, 40][seed % 3]
     positions = random_forest(random, 120, 30) if seed > 2 else np.arange(30)
     torch.manual_seed(seed)

@@ -14,16 +14,16 @@ import torch.nn.functional as F
 from peft import PeftModel
 
 from finetune.args import LoraArgs
-from finetune.build.plan import Keep, MemoryPlan
+from finetune.build.memory import Keep, MemoryPlan
 from finetune.commands.export import export
-from finetune.data.order import Packer
-from finetune.data.tree import build_batch
+from finetune.data.batches import build_batch
+from finetune.data.packing import Packer
 from finetune.data.types import Sample
-from finetune.language.inputs import open_inputs
-from finetune.language.passes import Passes
+from finetune.engine.passes import Passes
+from finetune.model.formats.reader import WeightReader, read_args
 from finetune.ranks.mesh import Parallel
+from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model
-from model.formats.reader import WeightReader, read_args
 from tests.test_utils import last_checkpoint, read_metrics, run_training, saved_weights, tiny_args
 from tests.tiny_models import FAMILIES, TOKENS, family_folder, their_logits, their_model
 

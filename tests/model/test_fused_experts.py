@@ -6,14 +6,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 
 from finetune.args import LoraArgs
-from finetune.build.adapters import target_projections
+from finetune.build.adapters import read_adapter_file, target_projections
 from finetune.errors import UserError
-from finetune.language.adapter_file import read_adapter_file
-from model.args import ModelError
-from model.formats.hf_writer import write_hf_model
-from model.formats.peft import adapted_reader, read_adapter
-from model.formats.peft_writer import write_peft
-from model.formats.reader import WeightReader
+from finetune.model.args import ModelError
+from finetune.model.formats.adapters import adapted_reader, read_adapter, write_peft
+from finetune.model.formats.reader import WeightReader
+from finetune.model.formats.writer import write_hf_model
 from tests.model.test_model import edited_copy
 from tests.tiny_models import family_folder, their_logits, their_model, write_model
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from finetune.args import LoraArgs
-from finetune.build.plan import Keep, MemoryPlan
+from finetune.build.memory import Keep, MemoryPlan
 from finetune.build.speedups import fuse
 from finetune.wrapped_model import load_model
 from tests.build.test_speedups import emulates_float8, loss_and_gradients
@@ -56,7 +56,7 @@ def test_fused_blocks_give_autograds_gradients(family, rank, plan, train_tokens)
 def test_fused_blocks_take_quantised_weights(tmp_path, monkeypatch, base_dtype):
     folder = write_native_model(tmp_path, n_layers=3, hidden_dim=64)
     wanted = loss_and_gradients(load_model(folder, LoraArgs(), False, torch.float32, base_dtype=base_dtype))
-    monkeypatch.setattr("model.quantised.has_float8_kernel", lambda *args: True)
+    monkeypatch.setattr("finetune.model.quantised.has_float8_kernel", lambda *args: True)
     got = loss_and_gradients(fused_model(folder, LoraArgs(), KEEP_ALL, base_dtype=base_dtype))
     error = relative_error(*(torch.cat([x.flatten() for x in each[1:]]) for each in (got, wanted)))
     assert 0.01 < error < 0.15 if base_dtype == "float8" else error < 1e-5  # FP8 rounds the activations too

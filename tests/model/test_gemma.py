@@ -9,19 +9,18 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from finetune.args import LoraArgs
-from finetune.build.hub import find_model
-from finetune.build.memory import MemoryModel
-from finetune.build.plan import Keep, MemoryPlan
+from finetune.build.base_model import find_model
+from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.commands.export import export
 from finetune.errors import UserError
-from finetune.inference.cache import KeyValueCache
-from finetune.inference.sampling import Answer, Sampling, _head
+from finetune.inference.kv_cache import KeyValueCache
+from finetune.inference.sampler import Answer, Sampling, _head
 from finetune.loss import CHUNK_LOGITS, summed_loss
+from finetune.model.attention import one_document
+from finetune.model.formats.adapters import adapted_reader
+from finetune.model.formats.reader import WeightReader
+from finetune.model.kernels.attention import FLEX_OPTIONS, flex_options
 from finetune.wrapped_model import load_model
-from model.attention import one_document
-from model.formats.peft import adapted_reader
-from model.formats.reader import WeightReader
-from model.kernels.flex_attention import FLEX_OPTIONS, flex_options
 from tests.build.test_speedups import Tensors, tuned_path  # noqa: F401
 from tests.model.test_model import assert_logits_match, edited_copy, our_logits
 from tests.test_utils import (

@@ -8,17 +8,16 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig
 
-from finetune.build.memory import GIB, MemoryModel
-from finetune.build.plan import Keep, MemoryPlan
-from finetune.build.quantise import check_base_dtype
+from finetune.build.adapters import check_base_dtype
+from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
 from finetune.commands.export import export
 from finetune.inference.runner import Runner
-from finetune.inference.sampling import Sampling, answer_all
+from finetune.inference.sampler import Sampling, answer_all
 from finetune.inference.saved import open_saved
-from model.blocks.sinks import attend_with_sinks
-from model.formats.hf import args_from_config
-from model.formats.reader import parameter_shapes
-from model.kernels.flex_attention import lay_out_tuned
+from finetune.model.attention import attend_with_sinks
+from finetune.model.formats.hf import args_from_config
+from finetune.model.formats.reader import parameter_shapes
+from finetune.model.kernels.attention import lay_out_tuned
 from tests.build.test_speedups import Tensors
 from tests.inference.test_eval import scores
 from tests.inference.test_generate import their_tokens

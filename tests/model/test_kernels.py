@@ -9,7 +9,7 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from model.kernels import gate  # noqa: E402
+from finetune.model.kernels import gate  # noqa: E402
 from tests.model.kernel_checks import CASES, assert_near, results  # noqa: E402
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # that one program may have

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from finetune.args import LoraArgs
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.errors import UserError
 from finetune.wrapped_model import load_model
 from tests.test_utils import MODEL_PATH

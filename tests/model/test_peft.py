@@ -7,12 +7,12 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
+from finetune.build.adapters import read_adapter_file
 from finetune.errors import UserError
-from finetune.language.adapter_file import read_adapter_file
-from model.args import ModelError
-from model.formats.names import hf_name
-from model.formats.peft import adapted_reader, read_adapter
-from model.formats.reader import WeightReader
+from finetune.model.args import ModelError
+from finetune.model.formats.adapters import adapted_reader, read_adapter
+from finetune.model.formats.reader import WeightReader
+from finetune.model.formats.tensors import hf_name
 from tests.inference.test_generate import finetune
 from tests.test_utils import MODEL_PATH
 from tests.tiny_models import family_folder, their_model

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.commands.export import export
 from finetune.errors import UserError
-from model.args import QuantisationError
-from model.formats.reader import WeightReader, read_args
+from finetune.model.args import QuantisationError
+from finetune.model.formats.reader import WeightReader, read_args
 from tests.model.test_model import assert_logits_match, edited_copy, our_logits
 from tests.test_utils import MODEL_PATH, run_training, tiny_args
 from tests.tiny_models import family_folder, their_logits, their_model, write_model

@@ -6,9 +6,8 @@ from safetensors.torch import load_file
 
 from finetune.args import LoraArgs
 from finetune.errors import UserError
+from finetune.model.quantised import Float8Product, QuantisedLinear, dequantise, to_float8
 from finetune.wrapped_model import load_model
-from model.float8 import Float8Product, to_float8
-from model.quantised import QuantisedLinear, dequantise
 from tests.build.test_speedups import emulates_float8, loss_and_gradients
 from tests.test_utils import (
     assert_same_run,

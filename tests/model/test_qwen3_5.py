@@ -9,16 +9,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from finetune.args import LoraArgs
-from finetune.build.memory import MemoryModel
-from finetune.build.plan import Keep, MemoryPlan
-from finetune.inference.recurrent_cache import RecurrentCache
-from finetune.language.replay_choice import replays
+from finetune.build.memory import Keep, MemoryModel, MemoryPlan
+from finetune.engine.graphs import replays
+from finetune.inference.kv_cache import RecurrentCache
+from finetune.model.args import ModelError
+from finetune.model.formats.hf import args_from_config
+from finetune.model.formats.reader import WeightReader, read_args
+from finetune.model.kernels.attention import lay_out_tuned
+from finetune.model.recurrent.forest import Forest
 from finetune.wrapped_model import load_model
-from model.args import ModelError
-from model.formats.hf import args_from_config
-from model.formats.reader import WeightReader, read_args
-from model.kernels.flex_attention import lay_out_tuned
-from model.recurrent.forest import Forest
 from tests.build.test_speedups import loss_and_gradients, tuned_path  # noqa: F401
 from tests.test_utils import tiny_args
 from tests.tiny_models import TOKENS, family_folder, their_logits, their_model, write_model

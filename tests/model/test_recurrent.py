@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model.attention import branches
-from model.recurrent import fla, operator, plain
-from model.recurrent.forest import Forest
-from model.recurrent.plain import Inputs, PlainRule
-from model.recurrent.sizes import DeltaNetArgs, backward_bytes
+from finetune.model.attention import branches
+from finetune.model.recurrent import fla, plain
+from finetune.model.recurrent import forest as operator
+from finetune.model.recurrent.forest import Forest
+from finetune.model.recurrent.plain import DeltaNetArgs, Inputs, PlainRule, backward_bytes
 from tests.build.test_speedups import Tensors
 
 CPU = torch.device("cpu")
@@ -122,7 +122,7 @@ def test_a_slow_decay_is_not_rounded_away_in_bf16():
 @pytest.mark.parametrize("tokens", [256, 1024])
 def test_the_backward_pass_takes_the_memory_that_is_estimated(monkeypatch, tokens):
     monkeypatch.setitem(plain.HEAD_TOKENS, "cpu", 512)
-    monkeypatch.setattr("model.recurrent.sizes.FILLING", 1)
+    monkeypatch.setattr("finetune.model.recurrent.plain.FILLING", 1)
     inputs = random_inputs(tokens, key_heads=2, key_dim=64, value_dim=64)
     rule = PlainRule(branches(np.arange(tokens)), CPU)
     with Tensors() as seen:

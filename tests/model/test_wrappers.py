@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
 from finetune.commands.export import export
 from finetune.errors import UserError
 from tests.model.test_model import assert_logits_match, edited_copy, our_logits

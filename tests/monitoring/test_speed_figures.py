@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from finetune.language.passes import Passes
+from finetune.engine.passes import Passes
 from finetune.monitoring.monitor import Monitor
 from tests.test_utils import read_metrics, run_training, tiny_args
 
@@ -28,7 +28,7 @@ def test_compiling_and_evaluating_are_kept_out(tmp_path, monkeypatch, lag):
     torch._dynamo.reset()
     monkeypatch.setattr(Passes, "loss", loss)
     monkeypatch.setattr(Monitor, "lag", lag)
-    monkeypatch.setattr("finetune.monitoring.readback.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("finetune.monitoring.monitor.time", SimpleNamespace(monotonic=lambda: now[0]))
     run = run_training(tiny_args(tmp_path, max_steps=5, eval_freq=2))
     speeds = [tokens / 2 for tokens in read_metrics(run, "tokens")]
     assert read_metrics(run, "wps") == [*speeds[:2], None, *speeds[3:]]

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 import pytest
 
 from finetune.errors import UserError
-from finetune.monitoring.chart import MAX_POINTS, chart
+from finetune.monitoring.report import MAX_POINTS, chart
 from finetune.monitoring.trackers import NO_TELEMETRY, Trackers
 from tests.run.test_pick import finetune
 from tests.run.test_resume import after_step, snapshot

@@ -15,9 +15,9 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from finetune.commands.export import export
-from finetune.data.order import Packer
-from finetune.language.inputs import open_inputs
-from finetune.run.folder import read_metrics
+from finetune.data.packing import Packer
+from finetune.run_dir import read_metrics
+from finetune.tasks.inputs import open_inputs
 from tests.preference.common import EVAL_ROWS, PLAIN_STEPS, RATE, TRAIN_ROWS, adapter_of, pair_args
 from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args, train_on_ranks
 from tests.tiny_models import their_model, write_model

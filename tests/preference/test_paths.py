@@ -9,15 +9,14 @@ import torch.nn.functional as F
 
 from finetune.args import PreferenceArgs
 from finetune.build.memory import MemoryModel
-from finetune.data.order import Packer
+from finetune.data.packing import Packer
+from finetune.engine.graphs import replays
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
-from finetune.language.replay_choice import replays
 from finetune.loss import CHUNK_LOGITS
-from finetune.preference.log_probs import target_log_probs
-from finetune.preference.objective import summed_metrics
-from model.formats.reader import read_args
-from model.table import PatchedTable, logits_of
+from finetune.model.formats.reader import read_args
+from finetune.model.table import PatchedTable, logits_of
+from finetune.tasks.inputs import open_inputs
+from finetune.tasks.preference_losses import summed_metrics, target_log_probs
 from tests.build.test_speedups import tuned_path  # noqa: F401 (a fixture)
 from tests.fallback.models import fallback_folder
 from tests.preference.common import pair_args
@@ -39,7 +38,8 @@ def test_chunks_give_autograds_result_and_score_each_row_once(monkeypatch, learn
     sizes = []
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 5 * 40)
     monkeypatch.setattr(
-        "finetune.preference.log_probs.logits_of", lambda x, head: sizes.append(len(x)) or logits_of(x, head)
+        "finetune.tasks.preference_losses.logits_of",
+        lambda x, head: sizes.append(len(x)) or logits_of(x, head),
     )
     got = target_log_probs(hidden, head, targets, softcap=softcap)
     torch.testing.assert_close(got, wanted)

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import pytest
 
 from finetune.errors import UserError
-from finetune.preference import reference_pass
-from finetune.preference.reference import LOG_PROBS, read_reference
+from finetune.tasks import preference as reference_pass
+from finetune.tasks.preference import LOG_PROBS, read_reference
 from tests.preference.common import TRAIN_ROWS, counting_pairs, pair_args, write_pairs
 from tests.run.test_resume import after_step, assert_identical, snapshot
 from tests.test_utils import (

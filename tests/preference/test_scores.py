@@ -7,7 +7,7 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.monitoring.report import page
-from finetune.run.folder import read_metrics
+from finetune.run_dir import read_metrics
 from tests.fallback.models import fallback_folder
 from tests.family_tokenizers import write_family_model
 from tests.inference.test_generate import finetune

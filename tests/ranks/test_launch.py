@@ -12,10 +12,10 @@ from datetime import timedelta
 import pytest
 import torch
 
-import finetune.ranks.heartbeat
+import finetune.ranks.group
 import train
 from finetune.commands.cli import run_command
-from finetune.language.task import LanguageTask
+from finetune.tasks.supervised import LanguageTask
 from tests.test_utils import REPO, TINY_CONFIG, assert_same_run, run_training, tiny_args
 
 
@@ -47,9 +47,9 @@ def _rank_with_fault(rank, port, folder, fault):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
     os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
     torch.set_num_threads(1)
-    finetune.ranks.heartbeat.BEAT_SECONDS = finetune.ranks.heartbeat.GRACE_SECONDS = 0.2
+    finetune.ranks.group.BEAT_SECONDS = finetune.ranks.group.GRACE_SECONDS = 0.2
     if fault == "silence":
-        finetune.ranks.heartbeat.SILENCE = timedelta(seconds=3)
+        finetune.ranks.group.SILENCE = timedelta(seconds=3)
     method, ranks, happen, _ = FAULTS[fault]
     if rank in ranks:
         setattr(LanguageTask, method, lambda *_: happen())

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from finetune.build.hub import find_model
+from finetune.build.base_model import find_model
+from finetune.engine.passes import Passes
 from finetune.errors import UserError
-from finetune.language.passes import Passes
+from finetune.model.kernels.attention import has_cudnn_kernel
+from finetune.model.moe import has_grouped_kernel
+from finetune.model.quantised import has_float8_kernel
 from finetune.optim import adamw
 from finetune.ranks import apple_gpu
-from finetune.ranks.distributed import get_device
+from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
-from model.float8 import has_float8_kernel
-from model.kernels.cudnn_attention import has_cudnn_kernel
-from model.moe import has_grouped_kernel
 from tests.fallback.models import fallback_folder
 from tests.preference.common import pair_args
 from tests.test_utils import REPO, assert_same_run, run_training, saved_weights, tiny_args

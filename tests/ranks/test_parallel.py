@@ -5,12 +5,11 @@ import torch
 import torch.distributed as dist
 
 from finetune.args import ParallelArgs
+from finetune.engine.passes import Passes
 from finetune.errors import UserError
-from finetune.language.inputs import open_inputs
-from finetune.language.passes import Passes
-from finetune.language.task import LanguageTask
-from finetune.ranks.degrees import Degrees
-from finetune.ranks.layouts import fit_degrees
+from finetune.ranks.mesh import Degrees, fit_degrees
+from finetune.tasks.inputs import open_inputs
+from finetune.tasks.supervised import LanguageTask
 from tests.test_utils import (
     EVAL_DATA_PATH,
     assert_same_run,

@@ -11,8 +11,8 @@ from finetune.commands.chat import chat
 from finetune.commands.check import check
 from finetune.commands.eval import eval
 from finetune.commands.generate import generate
-from finetune.ranks import unusable_gpu
-from finetune.ranks.distributed import get_device, join_ranks
+from finetune.ranks import hardware as unusable_gpu
+from finetune.ranks.group import get_device, join_ranks
 from tests.test_utils import EVAL_DATA_PATH, MODEL_PATH, TINY_CONFIG
 from train import train
 

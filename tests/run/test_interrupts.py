@@ -18,10 +18,10 @@ import train
 from finetune.__main__ import main
 from finetune.commands.cli import run_command
 from finetune.commands.cv import command as cv_command
-from finetune.language.task import LanguageTask
-from finetune.ranks.distributed import get_world_size
-from finetune.run.checkpointer import Checkpointer
-from finetune.run.folder import read_metrics
+from finetune.ranks.group import get_world_size
+from finetune.run.checkpoint import Checkpointer
+from finetune.run_dir import read_metrics
+from finetune.tasks.supervised import LanguageTask
 from tests.run.test_resume import after_step, assert_identical, steps_saved
 from tests.test_utils import REPO, TINY_CONFIG, as_launched, run_training, tiny_args
 
@@ -207,7 +207,7 @@ def test_ctrl_c_while_pytorch_is_imported(tmp_path, command):
 
 
 def _signal_in_mid_export(number, rank):
-    module = import_module("finetune.export.hf")
+    module = import_module("finetune.export.targets")
     return patch.object(module, "write_hf_model", lambda *_: signal.raise_signal(number))
 
 

@@ -17,15 +17,15 @@ from schedulefree import AdamWScheduleFree
 from finetune.__main__ import main
 from finetune.commands.export import export
 from finetune.config import load_config
-from finetune.data.order import Packer
+from finetune.data.packing import Packer
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
-from finetune.language.inputs import open_inputs
+from finetune.model.formats.native import to_native_rows
 from finetune.monitoring.report import page
 from finetune.parts import open_optimizer
-from finetune.run import early_stopping
+from finetune.run import stopping as early_stopping
+from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model
-from model.formats.native import to_native_rows
 from tests.run.test_resume import snapshot, steps_saved, stop_at
 from tests.test_utils import (
     DATA_PATH,

@@ -13,9 +13,9 @@ import torch
 
 from finetune.errors import UserError
 from finetune.monitoring.monitor import Monitor
-from finetune.ranks.distributed import get_rank, get_world_size
-from finetune.run.changes import changed_settings
+from finetune.ranks.group import get_rank, get_world_size
 from finetune.run.record import Record, dotted_settings
+from finetune.run.settings import changed_settings
 from tests.test_utils import (
     DATA_PATH,
     MODEL_PATH,
@@ -253,7 +253,7 @@ def test_starting_from_another_run(tmp_path):
 def test_an_adapter_that_peft_wrote_is_a_start(tmp_path):
     from peft import LoraConfig, get_peft_model
 
-    from finetune.language.inputs import open_inputs
+    from finetune.tasks.inputs import open_inputs
     from tests.test_training import their_loss
     from tests.tiny_models import family_folder, their_model
 

@@ -19,10 +19,9 @@ import train
 from benchmarks.kill_and_resume import CASES, kill_and_resume
 from finetune import parts
 from finetune.errors import UserError
-from finetune.run.checkpointer import Checkpointer
-from finetune.run.manifest import MANIFEST, Manifest, checksum
-from finetune.run.read_back import decode_manifest
-from finetune.run.state_reader import StateReader
+from finetune.run.checkpoint import Checkpointer
+from finetune.run.record import MANIFEST, Manifest, checksum, decode_manifest
+from finetune.run.state import StateReader
 from tests.run.test_resume import after_step, assert_identical, snapshot, steps_saved, stop_at
 from tests.test_utils import (
     REPO,
@@ -130,7 +129,7 @@ def test_room_is_checked_at_the_start(tmp_path, finished, caplog):
     ):
         run_training(tiny_args(tmp_path))
     assert not (tmp_path / "metrics.train.jsonl").exists()
-    with patch("finetune.run.room.available_memory", return_value=1000):
+    with patch("finetune.run.checkpoint.available_memory", return_value=1000):
         stop_at(1, tiny_args(tmp_path))
     assert "training waits for each save" in caplog.text
     assert_identical(run_training(tiny_args(tmp_path)), finished)

@@ -18,8 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 from finetune.errors import UserError
-from finetune.run.manifest import checkpoint_name
-from finetune.run.read_back import verify
+from finetune.run.record import checkpoint_name, verify
 from tests.inference.test_generate import finetune
 from tests.inference.test_stored_inputs import (
     FOLD,
@@ -47,8 +46,8 @@ BINDING = [{"optim.lr": 0.01}, {"seq_len": 48}, {"seed": 1}, {"data.eval_fractio
 ROWS = lines_of(DATA_PATH)
 DATA = {"same": ROWS, "longer": lines_of(EVAL_DATA_PATH) + ROWS, "reversed": ROWS[::-1], "cut": ROWS[:4]}
 KILL_POINTS = [
-    "finetune.run.checkpointer.publish",
-    "finetune.run.checkpointer.mark_best",
+    "finetune.run.checkpoint.publish",
+    "finetune.run.checkpoint.mark_best",
     "finetune.run.folder.RunDir.prune",
     "finetune.run.folder.RunDir.restore_metrics",
     "finetune.run.folder.RunDir.tidy",

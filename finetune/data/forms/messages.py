@@ -1,9 +1,25 @@
-"""From OpenAI's and ShareGPT's messages, in all their spellings, to the one form in types.py."""
+"""From OpenAI's and ShareGPT's messages, in all their spellings, to a conversation."""
 
+import re
 from typing import Any
 
-from finetune.data.forms.masks import MASKED_KEYS, WEIGHT_KEYS, refuse_mask
-from finetune.data.forms.values import NO_MEDIA, as_flag, as_text, is_blank
+from finetune.data.forms.providers import (
+    as_messages,
+    blocks_or_text,
+    from_bare_items,
+    join_parts,
+    listed_reasoning,
+)
+from finetune.data.forms.tools import link_results, normalise_calls, order_results, split_call_text
+from finetune.data.forms.values import (
+    MASKED_KEYS,
+    NO_MEDIA,
+    WEIGHT_KEYS,
+    as_flag,
+    as_text,
+    is_blank,
+    refuse_mask,
+)
 from finetune.data.read.records import MAX_MESSAGES
 from finetune.data.types import Message, RowError
 from finetune.errors import did_you_mean
@@ -17,6 +33,88 @@ from finetune.field_names import (
     with_dotted_names,
 )
 
+# --- An end-of-text marker that was typed after an answer, as older trainers demanded. We add the real one.
+
+END_MARKER = re.compile(
+    r"<\|(?:endoftext|end_of_text|im_end|eot_id|end|return)\|>|</s>|<eos>|<end_of_turn>|<｜end▁of▁sentence｜>"
+)
+
+
+def without_end_marker(text: str, prompts: list[str], notes: set[str]) -> str:
+    """A marker that the row also has elsewhere is its subject, and stays."""
+    kept = text.rstrip()
+    for marker in reversed(END_MARKER.findall(text[-100:])):
+        if not kept.endswith(marker):
+            break
+        kept = kept.removesuffix(marker).rstrip()
+    removed = END_MARKER.findall(text[len(kept) :])
+    closes_a_tag = "</s>" in removed and "<s>" in kept[1:]  # HTML's strikethrough
+    if not removed or closes_a_tag or any(marker in said for marker in removed for said in (kept, *prompts)):
+        return text
+    notes.add("an end marker after the text is replaced by the model's own")
+    return kept
+
+
+def trim_reply(reply: Message, messages: list[Message], notes: set[str]) -> None:
+    """In a conversation, a marker that ends a sentence ("It is </s>") is one of its words."""
+    text = reply["content"]
+    if not re.search(r"[\w:] <[^<]*$", text[-100:]):
+        prompts = [message["content"] for message in messages if message["role"] != "assistant"]
+        reply["content"] = without_end_marker(text, prompts, notes)
+
+
+# --- One reply that is written as several messages: its reasoning, its text, and each of its calls.
+
+
+def join_pieces(messages: list[Message], notes: set[str]) -> list[Message]:
+    """Left apart, each piece would train a stop token, so the model would stop before its calls."""
+    joined: list[Message] = []
+    for message in messages:
+        is_piece = message.pop("is_piece", False)
+        previous = joined[-1] if joined else {"role": ""}
+        if not _continues(previous, message, is_piece, notes):
+            joined.append(message)
+            continue
+        if previous["weight"] != message["weight"] and not _only_thinks(previous):
+            raise RowError("A reply and the calls that follow it differ in `weight`. Give them the same.")
+        notes.add("calls or reasoning in messages of their own are joined to their reply")
+        reply = previous | message
+        for key in ("content", "reasoning_content"):
+            if key in reply:
+                reply[key] = "\n".join(piece[key] for piece in (previous, message) if piece.get(key))
+        if "tool_calls" in previous:
+            reply["tool_calls"] = previous["tool_calls"] + message["tool_calls"]
+        joined[-1] = reply
+    return joined
+
+
+def _continues(previous: Message, message: Message, is_piece: bool, notes: set[str]) -> bool:
+    """`is_piece` says that the message's calls stood in its content, and not in `tool_calls`."""
+    if not previous["role"] == message["role"] == "assistant":
+        return False
+    if previous.get("name") != message.get("name", previous.get("name")):
+        return False
+    if _only_thinks(previous):
+        return previous["weight"] >= message["weight"]
+    if "tool_calls" not in message:
+        return False
+    if "tool_calls" in previous:
+        return True
+    if is_piece:
+        return previous["weight"] >= message["weight"]
+    if previous["weight"]:  # OpenAI's form could have held both in one message, so two may be meant
+        notes.add(
+            "a reply stands right before another that calls, so the model may learn to stop between them"
+        )
+    return False
+
+
+def _only_thinks(reply: Message) -> bool:
+    return "reasoning_content" in reply and not reply["content"].strip() and "tool_calls" not in reply
+
+
+# --- From OpenAI's and ShareGPT's messages, in all their spellings, to the one form in types.py.
+
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's, often beside a copy
@@ -26,8 +124,6 @@ def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> l
     """Each item on its own. One may give several messages."""
     _check_length(raw)
     if raw and not isinstance(raw[0], dict):
-        from finetune.data.forms.turns import from_bare_items
-
         raw = from_bare_items(raw)
     is_renamed = not columns.keys().isdisjoint(MESSAGE_COLUMNS)
     messages = []
@@ -52,8 +148,6 @@ def as_conversation(messages: list[Message], notes: set[str]) -> list[Message]:
     _check_length(messages)
     uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
     if uses_tools or any("reasoning_content" in message for message in messages):
-        from finetune.data.forms.replies import join_pieces
-
         messages = join_pieces(messages, notes)
     trained = [index for index, message in enumerate(messages) if message.get("weight")]
     if not trained:
@@ -66,14 +160,10 @@ def as_conversation(messages: list[Message], notes: set[str]) -> list[Message]:
     for index in trained:
         reply = messages[index]
         if ">" in reply["content"][-3:]:
-            from finetune.data.forms.end_markers import trim_reply
-
             trim_reply(reply, messages, notes)
         if is_blank(reply["content"]) and "tool_calls" not in reply:
             raise RowError("A reply is empty. Fill it, or give it weight 0.", f"message {index + 1}")
     if uses_tools:
-        from finetune.data.forms.tools import link_results, order_results
-
         link_results(messages)
         order_results(messages, notes)
     return messages
@@ -101,14 +191,11 @@ def _in_openai_form(item: Any, columns: dict[str, str], notes: set[str]) -> list
         raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
     may_spell_blocks = isinstance(item.get("content"), str) and item["content"].startswith("[{")
     if may_spell_blocks and item.get("role") in ("user", "assistant"):
-        from finetune.data.forms.spelt_blocks import blocks_or_text
-
         item = item | {"content": blocks_or_text(item["content"], notes)}
     if item.get("role") and item.get("content") and isinstance(item["content"], str):
         return [item]
     if item.get("from") and isinstance(item.get("value"), str):
         return [item]
-    from finetune.data.forms.dialects import as_messages
 
     return as_messages(item, columns, notes)
 
@@ -170,8 +257,6 @@ def _reply(role: str, content: Any, fields: _MessageFields) -> Message:
     if role == "assistant":
         text, thoughts, calls = _content(content, role, fields)
     elif isinstance(content, str):  # ShareGPT's spelling of a reply that calls
-        from finetune.data.forms.tools import split_call_text
-
         thoughts, text, written = split_call_text(content)
         calls = [written]
     else:
@@ -187,8 +272,6 @@ def _add_reasoning(reply: Message, thoughts: str, fields: _MessageFields) -> Non
     written = [fields.rest.pop(key, None) for key in REASONING_KEYS]
     texts = [as_text(value, "reasoning") for value in (*written, thoughts) if value and not is_blank(value)]
     if not texts and any(key in fields.rest for key in REASONING_LISTS):
-        from finetune.data.forms.parts import listed_reasoning
-
         texts = listed_reasoning([fields.rest.pop(key, []) for key in REASONING_LISTS], fields.notes)
     if len({text.strip() for text in texts}) > 1:
         raise RowError("A reply has its reasoning in two places, which differ. Remove one.")
@@ -200,7 +283,6 @@ def _add_calls(reply: Message, in_content: list[Any], fields: _MessageFields) ->
     in_field = fields.take("tool_calls", "function_call")
     if not in_field and not in_content:
         return
-    from finetune.data.forms.tools import normalise_calls
 
     calls = [call for item in in_content for call in normalise_calls(item, fields.notes, fields.columns)]
     listed = normalise_calls(in_field, fields.notes, fields.columns)
@@ -269,7 +351,5 @@ def _weight(values: list[Any]) -> int:
 def _content(content: Any, role: str, fields: _MessageFields) -> tuple[str, str, list[Any]]:
     """The text, the reasoning, and the calls as they are written."""
     if isinstance(content, list | dict):
-        from finetune.data.forms.parts import join_parts
-
         return join_parts(content, role, fields.columns, fields.notes)
     return "" if content is None else as_text(content, "content"), "", []

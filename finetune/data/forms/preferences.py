@@ -4,10 +4,10 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from finetune.data.forms.prompt_template import NO_TEMPLATE, read_worded
 from finetune.data.forms.rows import normalise
 from finetune.data.forms.values import as_flag, is_blank
-from finetune.data.forms.wording import NO_TEMPLATE, read_worded
-from finetune.data.read.json_values import parse_json
+from finetune.data.read.json_rows import parse_json
 from finetune.data.read.records import AmbiguousRow, Rejected
 from finetune.data.types import Conversation, Message, Preference, RowError
 from finetune.field_names import PAIR_SIDE, Columns, Wording, fold, list_names, mapping_note, meaning_of

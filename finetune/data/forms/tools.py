@@ -1,14 +1,77 @@
-"""Tool lists, calls and results, in their current, legacy and stringified spellings."""
+"""Tool lists, calls and results."""
 
 import re
 from typing import Any
 
-from finetune.data.forms.glaive import unquote_glaive_call
-from finetune.data.forms.masks import refuse_mask
-from finetune.data.forms.shapes import ARGUMENT_KEYS, filled
-from finetune.data.read.json_values import parse_json, parse_values
+from finetune.data.forms.providers import declared_functions
+from finetune.data.forms.values import ARGUMENT_KEYS, filled, refuse_mask
+from finetune.data.read.json_rows import parse_json, parse_values
 from finetune.data.types import Message, RowError, Tools
 from finetune.field_names import fold
+
+# --- Glaive's function-calling data, which holds a whole conversation, and its tools, as marked-up text.
+
+ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
+_SPEAKER = re.compile(r"(?:^|(?<=\n)|(?<=<\|endoftext\|>) *)(USER|ASSISTANT|FUNCTION RESPONSE):")
+_QUOTED_CALL = re.compile(r"""(\s*\{\s*"name":\s*"[^"]*",\s*"arguments":\s*)'(.*)'\s*\}\s*""", re.DOTALL)
+
+
+def is_glaive_chat(text: str) -> bool:
+    return bool(_SPEAKER.match(text.lstrip()))
+
+
+def split_glaive_chat(text: str) -> list[dict[str, Any]]:
+    pieces = _SPEAKER.split(text.lstrip())
+    messages = []
+    for speaker, body in zip(pieces[1::2], pieces[2::2], strict=True):
+        body = body.strip().removesuffix("<|endoftext|>").strip()
+        message = {"role": ROLES[speaker], "content": body}
+        if speaker == "ASSISTANT" and "<functioncall>" in body:
+            before, _, message["tool_calls"] = body.partition("<functioncall>")
+            message["content"] = before.strip()
+        messages.append(message)
+    return messages
+
+
+def split_glaive_system(text: str) -> tuple[str, str]:
+    """The system prompt, and the tools that Glaive's lists. The chat template will list them its own way."""
+    if not text.startswith("SYSTEM: "):
+        return text, ""
+    prompt, _, tools = text.removeprefix("SYSTEM: ").partition("Use them if required -")
+    if not tools.strip():
+        return prompt.strip(), ""
+    return prompt + "Use them if required.", tools
+
+
+def unquote_glaive_call(text: str) -> str:
+    """Glaive puts a call's arguments between single quotes, which is not JSON."""
+    call = _QUOTED_CALL.fullmatch(text)
+    if not call:
+        return text
+    opening, arguments = call.groups()
+    return opening + arguments.replace("\\'", "'") + "}"
+
+
+# --- Hermes' function-calling data, whose messages hold the tags that a chat template would write.
+
+
+def lists_tools(system: str, tools: Tools) -> bool:
+    listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
+    return all(re.search(f"[\"']{re.escape(tool['function']['name'])}[\"']", listed) for tool in tools)
+
+
+def without_result_tags(message: Message, notes: set[str]) -> Message:
+    """For a template that writes them itself. The tags between several results stay, as it has them too."""
+    text = message["content"].strip()
+    if message["role"] != "tool" or not re.fullmatch(r"(?s)<tool_response>.*</tool_response>", text):
+        return message
+    notes.add("a tool result's own <tool_response> tags are left to the chat template")
+    return message | {
+        "content": text.removeprefix("<tool_response>").removesuffix("</tool_response>").strip("\n")
+    }
+
+
+# --- Tool lists, calls and results, in their current, legacy and stringified spellings.
 
 SCHEMA_KEYS = ("input_schema", "parameters_json_schema", "args_schema", "schema")
 
@@ -33,8 +96,6 @@ def _declared(items: list[Any]) -> list[Any]:
     for item in items:
         wrapper = filled(item)
         if "function_declarations" in wrapper:
-            from finetune.data.forms.gemini import declared_functions
-
             functions += declared_functions(wrapper.pop("function_declarations"))
             functions += [wrapper] if wrapper else []
         elif wrapper.keys() != {"cache_point"}:

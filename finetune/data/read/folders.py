@@ -1,11 +1,127 @@
-"""A folder as a source: which of its files are data."""
+"""Which files of a folder, or of a data set on the Hub, are data."""
 
+import json
+import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from glob import escape
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
+import yaml
+
+from finetune.console import NoBar
+from finetune.data.findings import count_of
 from finetune.data.read.records import suffix_of
-from finetune.data.read.splits import CARD, one_split
-from finetune.errors import UserError
+from finetune.errors import UserError, did_you_mean, in_brief
+
+# --- Which files of a data set, on the Hub or in a folder, form a split, by its card or else by their names.
+
+CARD = "README.md"
+SHOWN_SPLITS = 20
+# The words that the Hub takes for a split, in a folder's or a file's name.
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])", re.IGNORECASE
+)
+_SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}")
+
+Splits = dict[tuple[str, str], list[str]]  # the files of each subset and split
+
+
+def matches(file: str, pattern: str) -> bool:
+    """Whether the glob names the file, or a folder above it. Only `**` reaches across folders."""
+    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    regex = ""
+    for part in re.findall(r"\*\*/?|\[!?\w[\w-]*\]|.", pattern):
+        is_class = part.startswith("[") and len(part) > 1
+        regex += part.replace("!", "^") if is_class else wildcards.get(part, re.escape(part))
+    try:
+        return not pattern or bool(re.fullmatch(f"{regex}(/.*)?", file))
+    except re.error as error:
+        raise UserError(f"`{pattern}` is not a valid glob: {error}.") from None
+
+
+def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[str]:
+    """The files to read. A glob may join subsets, such as two languages, but nothing joins splits."""
+    splits = _by_card(files, card) or _by_names(files)
+    distinct = {tuple(members) for members in splits.values()}
+    if len(distinct) > 1 and not (is_glob and len({split for _, split in splits}) == 1):
+        lines = [
+            f"  {f'{subset} {split}'.strip()}: {count_of(len(members), 'file')}, such as {members[0]}"
+            for (subset, split), members in list(splits.items())[:SHOWN_SPLITS]
+        ]
+        if len(splits) > SHOWN_SPLITS:
+            lines.append(f"  and {len(splits) - SHOWN_SPLITS:,} more")
+        advice = "Name the files of one, or their folder" + (", or a glob" if "://" in name else "")
+        raise UserError("\n".join([f"{name} has several splits, which are not mixed. {advice}:", *lines]))
+    return list(distinct.pop()) if len(distinct) == 1 and not is_glob else files
+
+
+def _by_card(files: list[str], card: Path) -> Splits:
+    """The card's `configs` hold `data_files`: a glob, several, or a list of `split` and `path`."""
+    splits: Splits = {}
+    # A card that is missing or of another shape says nothing.
+    with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        front_matter = re.split(r"(?m)^---\s*$", card.read_text(encoding="utf-8-sig"))[1]
+        configs = yaml.safe_load(front_matter)["configs"]
+        for config in configs:
+            subset = str(config["config_name"]) if len(configs) > 1 else ""
+            for entry in _as_list(config.get("data_files", [])):
+                split, globs = (
+                    (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+                )
+                for glob in _as_list(globs):
+                    found = [file for file in files if matches(file, glob.removeprefix("./"))]
+                    splits.setdefault((subset, str(split)), []).extend(found)
+        return {key: sorted(set(members)) for key, members in splits.items() if members}
+    return {}
+
+
+def _as_list(value: object) -> list:
+    return value if isinstance(value, list) else [value]
+
+
+def _by_names(files: list[str]) -> Splits:
+    splits: Splits = {}
+    for file in files:
+        folder, _, file_name = file.rpartition("/")
+        shard = _SHARD.match(file_name)
+        words = _SPLIT_WORD.findall(file)
+        if shard and _SPLIT_WORD.search(shard[1]):  # the whole of `test_sft-00000-of-00002` is the split
+            key = (folder, shard[1])
+        elif words:
+            key = ("", words[-1].lower())
+        else:
+            key = (folder, shard[1]) if shard else ("", "other")
+        splits.setdefault(key, []).append(file)
+    return splits
+
+
+# --- The folders that `save_to_disk` of Hugging Face's `datasets` writes.
+
+DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_dict.json")
+
+
+def with_saved_datasets(files: list[Path], found: list[Path]) -> tuple[list[Path], list[Path]]:
+    """`files` with each saved data set's shards, and not the caches of `map` beside them; and the rest."""
+    states = [file for file in found if file.name == "state.json" and any(file.parent.glob("*.arrow"))]
+    saved = [state.parent for state in states]
+    others = [file for file in files if file.parent not in saved]
+    shards = [shard for state in states for shard in _shards(state)]
+    return others + shards, [file for file in found if file.name not in DESCRIPTIONS]
+
+
+def _shards(state: Path) -> list[Path]:
+    try:
+        listed = json.loads(state.read_bytes())["_data_files"]
+        return [state.parent / Path(entry["filename"]).name for entry in listed]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{state} is damaged ({in_brief(error)}). Save the data set again.") from error
+
+
+# --- A folder as a source: which of its files are data.
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TEXT_SUFFIXES = (".txt", ".md")
@@ -22,8 +138,6 @@ def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
         suffixes = ", ".join(_usual_suffixes(setting) + SOURCE_SUFFIXES)
         raise UserError(f"`data.{setting}`: the folder {folder} has no file ending in {suffixes}.")
     if any(file.suffix == ".arrow" for file in found):
-        from finetune.data.read.saved_dataset import with_saved_datasets
-
         files, found = with_saved_datasets(files, found)
     chosen = set(files)
     return files, [file for file in found if file not in chosen]
@@ -65,3 +179,120 @@ def walk_folder(folder: Path, seen: set[Path]) -> list[Path]:
         elif entry.resolve() not in seen:
             files += walk_folder(entry, seen)
     return files
+
+
+# --- Data sets on the Hugging Face Hub: `hf://datasets/OWNER/NAME[@REVISION][/PATH]`.
+
+_ADDRESS = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?:/(.*))?")
+
+
+class Address(NamedTuple):
+    repo: str
+    revision: str  # empty for the newest commit
+    path: str  # a file, a folder or a glob; empty for all
+
+    @property
+    def version(self) -> str:
+        """As `data.hub_commits` names it."""
+        return f"{self.repo}@{self.revision}" if self.revision else self.repo
+
+
+def parse_address(name: str) -> Address:
+    found = _ADDRESS.fullmatch(name)
+    if not found:
+        raise UserError(f"`{name}` is not a data set on the Hub. Write hf://datasets/OWNER/NAME/PATH.")
+    repo, revision, path = found.groups("")
+    return Address(repo, revision, path.strip("/"))
+
+
+def pin_commits(names: Sequence[str], pinned: Sequence[str]) -> list[str]:
+    """`pinned`, and the commit of each other data set that is named."""
+    pins = _by_version(pinned)
+    for address in map(parse_address, names):
+        if address.version not in pins:
+            pins[address.version] = _snapshot(address, []).name
+    return [f"{version}={commit}" for version, commit in pins.items()]
+
+
+def _by_version(pinned: Sequence[str]) -> dict[str, str]:
+    """Of two commits for one data set, the later in the list counts."""
+    return dict(pin.rsplit("=", 1) for pin in pinned)
+
+
+def describe_commits(names: Sequence[str], pinned: Sequence[str]) -> list[str]:
+    used = {parse_address(name).version for name in names}
+    return [
+        f"{version} is read at commit {commit}."
+        if version in used
+        else f"`data.hub_commits` has {version}, which is not read."
+        for version, commit in _by_version(pinned).items()
+    ]
+
+
+def fetch_files(name: str, setting: str, pinned: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """The data files, in the Hub's cache, and the names of the others. Nothing big comes before a refusal."""
+    from huggingface_hub import hf_hub_download
+
+    address = parse_address(name)
+    folder = _snapshot(address, pinned)
+    commit = folder.name
+    with _as_user_error(address):
+        everything = _list_files(address.repo, commit)
+    named = [file for file in everything if matches(file, address.path)]
+    if address.path in everything:
+        chosen = [address.path]
+    else:
+        candidates = [file.as_posix() for file in data_files_among([Path(file) for file in named], setting)]
+        if not candidates:
+            hint = did_you_mean(address.path, everything) or f" It has {', '.join(everything[:10])}."
+            raise UserError(f"`data.{setting}`: {name} names no data file at commit {commit[:7]}.{hint}")
+        chosen = one_split(candidates, folder / CARD, name, is_glob=escape(address.path) != address.path)
+    with _as_user_error(address):
+        for file in chosen:
+            hf_hub_download(address.repo, file, repo_type="dataset", revision=commit)
+    left_out = sorted(set(named) - {*chosen, CARD})
+    return [folder / file for file in chosen], [Path(file) for file in left_out]
+
+
+def _snapshot(address: Address, pinned: Sequence[str]) -> Path:
+    """The commit's folder in the cache, with its card. Without the Hub, it is the commit last fetched."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download
+
+    revision = _by_version(pinned).get(address.version) or unquote(address.revision) or None
+    with _as_user_error(address):
+        small_files = [CARD, ".gitattributes"]
+        folder = snapshot_download(
+            address.repo,
+            repo_type="dataset",
+            revision=revision,
+            allow_patterns=small_files,
+            tqdm_class=NoBar,
+        )
+    return Path(str(folder))
+
+
+def _list_files(repo: str, commit: str) -> list[str]:
+    """Newer clients keep the list with the snapshot, so that a fetched data set needs no network."""
+    import huggingface_hub
+
+    if hasattr(huggingface_hub, "get_cached_repo_tree"):
+        files = [
+            file.path
+            for file in huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset", revision=commit)
+        ]
+    else:
+        files = huggingface_hub.list_repo_files(repo, repo_type="dataset", revision=commit)
+    return sorted(file for file in files if not any(part.startswith(".") for part in file.split("/")))
+
+
+@contextmanager
+def _as_user_error(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"The Hub did not give the data set {address.version} ({reason}). "
+            "Check its name; for a gated or private one, accept its terms and set HF_TOKEN."
+        ) from error

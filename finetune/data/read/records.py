@@ -1,12 +1,16 @@
-"""What the readers share: their limits, the records that they hand on, and a file's suffix and text."""
+"""What the readers share: their limits, the records that they give, and text from bytes."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
+from finetune.args import WESTERN_OR_UTF8
 from finetune.data.types import RowError
+
+# --- What the readers share: their limits, the records that they hand on, and a file's suffix and text.
 
 BLOCK = 1 << 20  # how much of a file is read at a time
 MAX_ROW_CHARS = 8_000_000
@@ -66,3 +70,107 @@ def as_text_stream(file: IO[bytes], encoding: str) -> Iterator[TextIO]:
     finally:
         if not file.closed:
             stream.detach()  # the caller closes the file
+
+
+# --- Finds out how a file's text is encoded.
+
+UTF8 = "utf-8-sig"  # with or without a byte-order mark
+UNICODE = (UTF8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Left to choose among all that it knows, chardet takes some Western files for rare pages: "½" becomes "œ".
+CODE_PAGES = (
+    *(f"cp{number}" for number in (866, 874, 932, 949, *range(1250, 1259))),
+    *("mac-roman", "mac-cyrillic", "iso8859-2", "iso8859-5", "koi8-r", "euc-jp", "gb18030", "big5"),
+)
+SAMPLE_BYTES = 200_000  # chardet reads no more
+PIECE_BYTES = 1024
+MAX_CHANCE_UTF8 = 0.05  # the share of a code page's non-ASCII runs of bytes that may pass for UTF-8
+ADVICE = "Save the file as UTF-8, or name its encoding in `data.encoding`, as in cp1250."
+
+
+def first_bytes(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    start = file.read(32)
+    file.seek(0)
+    return start
+
+
+def find_encoding(file: IO[bytes], given: str = "") -> str:
+    """`given` is `data.encoding`. It holds for all of a run's files, so those in Unicode keep their own."""
+    import chardet
+
+    sample = _sample(file)
+    candidates = ["ascii", "utf-8", *UNICODE, *CODE_PAGES]
+    found = chardet.detect(sample, compat_names=False, include_encodings=candidates)["encoding"]
+    if found == "utf-8":
+        return UTF8
+    if found in UNICODE:
+        return found
+    if given == WESTERN_OR_UTF8:
+        is_western = sample.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", sample)
+        return "cp1252" if is_western else UTF8
+    if given:
+        return given
+    # chardet takes UTF-8 with a stray byte for a code page, which would garble every other accent.
+    runs = re.findall(rb"[\x80-\xff]+", sample)
+    utf8_runs = sum(run.decode("utf-8", "ignore").encode() == run for run in runs)
+    return found if found and utf8_runs < MAX_CHANCE_UTF8 * len(runs) else UTF8
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """The file's start, and the pieces that are not ASCII, however late they come."""
+    file.seek(0)
+    sample = file.read(PIECE_BYTES)
+    while len(sample) < SAMPLE_BYTES and (piece := file.read(PIECE_BYTES)):
+        if not piece.isascii():
+            sample += piece
+    return sample
+
+
+def encoding_note(file: IO[bytes], encoding: str, given: str) -> Record | None:
+    """Shows a line of a file in a code page, since only a reader can tell whether the page is right."""
+    if encoding != given and encoding in UNICODE:
+        is_given = given not in ("", WESTERN_OR_UTF8)
+        return (
+            Record(1, Note("starts a file in Unicode, which needs no `data.encoding`")) if is_given else None
+        )
+    with as_text_stream(file, encoding) as stream:
+        number = 1
+        while line := stream.readline(BLOCK):
+            accent = re.search(r"[^\x00-\x7f]", line)
+            if accent:
+                shown = line[max(0, accent.start() - 40) : accent.end() + 60]
+                return Record(number, Note(f"is read with `data.encoding: {encoding}`:", shown.strip()))
+            number += line.endswith("\n")
+    return None
+
+
+# --- Plain text files.
+
+DOCUMENT_CHARS = 1_000_000
+
+
+def read_documents(stream: TextIO) -> Iterator[Record]:
+    """A file is one document. A very long one is cut, at a paragraph if possible, to bound memory."""
+    line = 1
+    text = stream.read(DOCUMENT_CHARS + 1)
+    while text:
+        end = len(text)
+        if end > DOCUMENT_CHARS:
+            end = _last_break(text)
+            note = Note(f"starts a part of a text that is cut every {DOCUMENT_CHARS:,} characters")
+            yield Record(line, note)
+        if text[:end].strip():
+            yield Record(line, {"text": text[:end]}, end)
+        line += text.count("\n", 0, end)
+        rest = text[end:]
+        text = rest + stream.read(DOCUMENT_CHARS + 1 - len(rest))
+
+
+def _last_break(text: str) -> int:
+    """The end of the last paragraph, line or word in the second half of the text."""
+    middle = len(text) // 2
+    for gap in ("\n\n", "\n", " "):
+        end = text.rfind(gap, middle) + len(gap)
+        if end > middle:
+            return end
+    return len(text)

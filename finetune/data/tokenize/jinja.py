@@ -1,18 +1,23 @@
-"""Renders a chat template as transformers does, and finds what it writes around a message."""
+"""Finds a chat template, and renders it as transformers does."""
 
 import json
 import sys
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 
 from finetune.data.tokenize.sandbox import METER, LimitedEnvironment, LimitError
 from finetune.data.types import Message, RowError, Tools
-from finetune.errors import UserError
+from finetune.errors import UserError, did_you_mean
+from finetune.files import read_json
+
+# --- Renders a chat template as transformers does, and finds what it writes around a message.
 
 USE_CHATML = "set `chat_template` to `chatml` or to a template file"
 MARK = "QZ7MARK4XJ"  # rendered in place of a message's text, it shows what a template writes around one
@@ -149,3 +154,153 @@ def reply_separator(template: ChatTemplate) -> str | None:
 
 def opens_thought(header: str) -> bool:
     return header.rstrip().endswith("<think>")
+
+
+# --- `chat_template_kwargs`, written into a template so that they still hold when it is served.
+
+
+def set_options(source: str, kwargs: dict[str, Any], options: list[str]) -> str:
+    """`options` are the variables that the template reads and that nothing else supplies."""
+    for name, value in kwargs.items():
+        if name not in options:
+            raise UserError(
+                f"`chat_template_kwargs.{name}` is not an option of the chat template. "
+                f"Remove it.{did_you_mean(str(name), options)}"
+            )
+        try:
+            literal = repr(json.loads(json.dumps(value, allow_nan=False)))
+        except (TypeError, ValueError):
+            raise UserError(f"`chat_template_kwargs.{name}` is not a JSON value. Put it in quotes.") from None
+        # Servers always pass the named tokens, so a default would never apply to those.
+        if not name.endswith("_token"):
+            literal = f"{name} if {name} is defined and {name} is not none else {literal}"
+        source = f"{{% set {name} = {literal} %}}\n{source}"
+    return source
+
+
+# --- Where a chat template's text comes from, and whether it can be used.
+
+TEMPLATE_FILE = "chat_template.jinja"
+END_OF_WORDING = "{#- The model's own template follows. #}\n"  # in an export's
+SUPPLIED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+
+
+def read_source(choice: str, folder: Path, config: dict[str, Any]) -> str:
+    """The template that the `chat_template` setting names, or "" if the model has none of its own."""
+    if choice == "chatml":
+        return _read(Path(__file__).with_name("chatml.jinja"))
+    if choice:
+        return _read(Path(choice).expanduser())
+    own = config.get("chat_template") or ""
+    if (folder / TEMPLATE_FILE).is_file():
+        named = {"default": _read(folder / TEMPLATE_FILE)}
+        with_tools = folder / "additional_chat_templates/tool_use.jinja"
+        if with_tools.is_file():
+            named["tool_use"] = _read(with_tools)
+    elif isinstance(own, list):
+        named = {entry["name"]: entry["template"] for entry in own}
+    else:
+        named = {"default": own or _of_processor(folder)}
+    if "tool_use" not in named:
+        return named.get("default", "")
+    # Jinja drops a template's last newline, and the first one after a tag.
+    tool_use = named["tool_use"].removesuffix("\n")
+    default = named.get("default", "").removesuffix("\n")
+    return "{% if tools %}\n" + tool_use + "{{ '' }}{% else %}\n" + default + "{{ '' }}{% endif %}"
+
+
+def _of_processor(folder: Path) -> str:
+    """A model that also takes images may keep its template in its processor's file alone."""
+    path = folder / "chat_template.json"
+    source = read_json(path).get("chat_template", "")
+    if not isinstance(source, str):
+        raise UserError(f"`chat_template` in {path} is not a text. To fix it, {USE_CHATML}.")
+    return source
+
+
+def with_phi_tools(source: str) -> str:
+    """Lets Phi-4-mini's template take `tools` and `tool_calls` as others do, here and when it is served."""
+    if "'<|tool|>' + message['tools']" in source and "tool_calls" not in source:
+        return _read(Path(__file__).with_name("phi_tools.jinja")) + source
+    return source
+
+
+def _read(path: Path) -> str:
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the chat template ({error}). To fix it, {USE_CHATML}.") from None
+    if not source.strip():
+        raise UserError(f"The chat template {path} is empty. To fix it, {USE_CHATML}.")
+    if path.with_name("finetune.json").is_file():  # an export: we take its wording from there, as settings
+        return source.rpartition(END_OF_WORDING)[2]
+    return source
+
+
+def with_defaults(source: str, kwargs: dict[str, Any], origin: str) -> str:
+    """Checks a template, and writes `kwargs` into it so that they still hold when it is served."""
+    try:
+        read = jinja2.meta.find_undeclared_variables(ENVIRONMENT.parse(source))
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(
+            f"The chat template of {origin} is not valid Jinja, at line {error.lineno}: {error.message} "
+            f"Correct it, or {USE_CHATML}."
+        ) from None
+    if source and "messages" not in read:
+        raise UserError(f"The chat template of {origin} never reads `messages`. To fix it, {USE_CHATML}.")
+    if not kwargs:
+        return source
+
+    return set_options(source, kwargs, sorted(read - SUPPLIED))
+
+
+# --- Whether a template's prompt asks for no reasoning, and the setting that changes that.
+
+# Each template variable, with its values for on and off.
+SWITCHES: dict[str, tuple[Any, Any]] = {
+    "enable_thinking": (True, False),
+    "thinking": (True, False),
+    "thinking_mode": ("thinking", "chat"),
+    "reasoning_effort": ("high", "none"),
+}
+
+
+ASKS_FOR_NONE = "reasoning is trained after a prompt which asks for none"
+
+
+def _switch(template: ChatTemplate, is_on: bool) -> tuple[str, Any] | None:
+    """The variable and the value that would turn reasoning on, or off. None if it is so already."""
+
+    def prompt_after(opening: str) -> str:
+        changed = ChatTemplate(opening + template.source, template.named_tokens, template.now)
+        return render_probe(changed, [HELLO], prompt=True)
+
+    prompt = render_probe(template, [HELLO], prompt=True)
+    for name, (on, off) in SWITCHES.items():
+        if name not in template.source:
+            continue
+        wanted, other = (on, off) if is_on else (off, on)
+        when_wanted, when_other = (
+            prompt_after(f"{{% set {name} = {each!r} %}}\n") for each in (wanted, other)
+        )
+        if when_wanted and prompt == when_other != when_wanted:
+            return name, wanted
+    return None
+
+
+def switch_off(template: ChatTemplate) -> tuple[str, Any] | None:
+    return _switch(template, is_on=False)
+
+
+@lru_cache(maxsize=4)  # it compiles the template again, and each row with reasoning asks
+def how_to_switch_on(template: ChatTemplate) -> str:
+    """Nothing if reasoning is on already, or the template has no switch that is known."""
+    switch = _switch(template, is_on=True)
+    if not switch:
+        return ""
+    name, value = switch
+    return f"Switch reasoning on with `chat_template_kwargs: {{{name}: {json.dumps(value)}}}`"
+
+
+def advice_on_reasoning(template: ChatTemplate) -> str:
+    return how_to_switch_on(template) or "Switch reasoning on in `chat_template_kwargs`"

@@ -1,13 +1,10 @@
-"""Mistral's tokenizers, through mistral-common.
-
-It tells nothing of where a reply lies, so we validate and normalise as it does, and then encode each message.
-"""
+"""Mistral's tokenizers, through mistral-common."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -20,10 +17,17 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers import mistral
 
-from finetune.data.tokenize.call_ids import RENUMBERED, with_mistral_call_ids
-from finetune.data.tokenize.joining import join_replies
-from finetune.data.tokenize.shared import CONTROL_TEXT, fingerprint, holds_text, remembering
-from finetune.data.tokenize.splitting import check_split_size, keep_parts
+from finetune.data.tokenize.shared import (
+    CONTROL_TEXT,
+    RENUMBERED,
+    check_split_size,
+    fingerprint,
+    holds_text,
+    join_replies,
+    keep_parts,
+    remembering,
+    with_mistral_call_ids,
+)
 from finetune.data.types import (
     Conversation,
     Message,
@@ -35,6 +39,47 @@ from finetune.data.types import (
     make_sample,
 )
 from finetune.errors import SettingError, UserError
+
+# --- What Mistral's early formats lose of calls and their results.
+
+EARLIER_CALLS = "calls or results before a later user message are left out, as Mistral's v2 format does"
+
+
+def has_unseen_calls(messages: list[Message]) -> bool:
+    """v2 writes only those since the last user message, so they need a trained reply before the next one."""
+    unseen = False
+    for message in messages:
+        if is_trained(message):
+            unseen = False
+        elif message["role"] == "tool" or message.get("tool_calls"):
+            unseen = True
+        elif message["role"] == "user" and unseen:
+            return True
+    return False
+
+
+def refuse_repeated_keys(result: str) -> None:
+    """v2 and v3 parse a result that is JSON and write it anew, which keeps one value for each key."""
+    with suppress(ValueError, RecursionError):
+        json.loads(result, object_pairs_hook=_check_keys)
+
+
+def _check_keys(pairs: list[tuple[str, Any]]) -> None:
+    seen = set()
+    for key, _ in pairs:
+        if key in seen:
+            raise RowError(
+                "A tool result repeats a JSON key, and Mistral's chat format keeps only its last value. "
+                "Rename one of them.",
+                key,
+            )
+        seen.add(key)
+
+
+# --- Mistral's tokenizers, through mistral-common.
+#
+# It tells nothing of where a reply lies, so we validate and normalise as it does, and then encode each
+# message.
 
 TEXT_BESIDE_CALLS = (
     "text beside calls trained, but left out of later prompts: this format cannot hold it there"
@@ -146,7 +191,6 @@ class MistralTokenizer:
                 refuse("text beside `tool_calls` in a reply that is not trained")
 
     def _check_early_calls(self, messages: list[Message], notes: set[str]) -> None:
-        from finetune.data.tokenize.mistral_calls import EARLIER_CALLS, has_unseen_calls, refuse_repeated_keys
 
         if self.version == 2 and has_unseen_calls(messages):
             notes.add(EARLIER_CALLS)

@@ -1,4 +1,4 @@
-"""What both tokenizers do alike: fingerprint themselves, remember texts, and notice control-token text."""
+"""What chat templates and Mistral's tokenizers do alike."""
 
 import hashlib
 import json
@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.types import RowError
+from finetune.data.types import Message, RowError, Sample, is_trained
+
+# --- What both tokenizers do alike: fingerprint themselves, remember texts, and notice control-token text.
 
 ALGORITHM_VERSION = 1  # raise it when the same inputs would give other tokens or masks
 CONTROL_TEXT = "control-token text kept as ordinary text"  # what a user wrote must never become such a token
@@ -57,3 +59,89 @@ def strings_in(value: Any) -> list[str]:
         elif isinstance(item, list):
             items += item
     return strings
+
+
+# --- A conversation that becomes several samples, since its format rewrites the history as it goes on.
+
+# Splitting repeats the history for each reply, so its cost grows with the square of the length.
+MAX_SPLIT_REPLIES = 500
+MAX_SPLIT_SIZE = 100_000_000  # characters of a template's text, or tokens of Mistral's
+
+SPLIT = "split into several samples, so that each reply follows its serving prompt"
+LAST_PART_ONLY = "earlier replies not trained, as `data.instruct.dynamic_chunk_fn_call` is false"
+
+
+def check_split_size(replies: int, size: int) -> None:
+    if replies > MAX_SPLIT_REPLIES or size > MAX_SPLIT_SIZE:
+        raise RowError(
+            "The conversation is too long for a chat format that repeats the history for each reply "
+            f"(the limits are {MAX_SPLIT_REPLIES} replies and {MAX_SPLIT_SIZE:,} characters or tokens "
+            "over all its samples). Divide it into shorter conversations.",
+            f"{replies} replies",
+        )
+
+
+def keep_parts(samples: list[Sample], last_only: bool, notes: set[str]) -> list[Sample]:
+    if len(samples) > 1:
+        notes.add(LAST_PART_ONLY if last_only else SPLIT)
+    return samples[-1:] if last_only else samples
+
+
+# --- Replies in a row, for formats that write them as one.
+
+JOINED = "replies in a row joined into one, as the chat format demands"
+
+
+def join_replies(messages: list[Message], separator: str, notes: set[str]) -> list[Message]:
+    """The format would join them too, but forget the weights."""
+    joined: list[Message] = []
+    for message in messages:
+        previous = joined[-1] if joined else {}
+        if previous.get("role") == message["role"] == "assistant" and not previous.get("tool_calls"):
+            if is_trained(previous) != is_trained(message):
+                raise RowError(
+                    "The chat format joins replies in a row, and these differ in `weight`. "
+                    "Give them the same weight, or put a user message between them."
+                )
+            notes.add(JOINED)
+            texts = {
+                key: separator.join(m[key] for m in (previous, message) if m.get(key))
+                for key in ("content", "reasoning_content")
+                if key in previous or key in message
+            }
+            message = joined.pop() | message | texts
+        joined.append(message)
+    return joined
+
+
+# --- Mistral's formats, and the templates that copy them, accept only one kind of call id.
+
+RENUMBERED = "call ids replaced by the nine letters and digits that the format demands"
+
+
+def with_mistral_call_ids(messages: list[Message]) -> list[Message]:
+    """The same list if its call ids are distinct and of nine letters or digits, else a renumbered copy."""
+    ids = [call["id"] for message in messages for call in message.get("tool_calls") or []]
+    if len(set(ids)) == len(ids) and all(re.fullmatch("[a-zA-Z0-9]{9}", old) for old in ids):
+        return messages
+    renumbered = []
+    count = 0
+    unanswered: dict[str, list[str]] = {}  # old id -> new ids; parallel calls may share an old one
+    for message in messages:
+        if message.get("tool_calls"):
+            calls = []
+            unanswered = {}
+            for call in message["tool_calls"]:
+                count += 1
+                new_id = f"call{count:05}"
+                calls.append(call | {"id": new_id})
+                unanswered.setdefault(call["id"], []).append(new_id)
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            if not unanswered.get(message["tool_call_id"]):
+                raise RowError(
+                    "A tool result answers no open call. Correct its `tool_call_id`.", message["tool_call_id"]
+                )
+            message = message | {"tool_call_id": unanswered[message["tool_call_id"]].pop(0)}
+        renumbered.append(message)
+    return renumbered

@@ -13,22 +13,38 @@ import jinja2
 import numpy as np
 import tokenizers
 
-from finetune.data.tokenize.dropped_fields import check_nothing_dropped, dropped_from_prompt, shape_of
+from finetune.data.tokenize.checks import (
+    check_no_text_lost,
+    check_nothing_dropped,
+    dropped_from_prompt,
+    shape_of,
+)
 from finetune.data.tokenize.jinja import (
+    ASKS_FOR_NONE,
     USE_CHATML,
     ChatTemplate,
     for_template,
+    how_to_switch_on,
     opens_thought,
+    read_source,
     reply_separator,
     text_after,
     text_after_call,
+    with_defaults,
+    with_phi_tools,
 )
-from finetune.data.tokenize.lost_text import check_no_text_lost
-from finetune.data.tokenize.replies import ReplyFinder
-from finetune.data.tokenize.samples import samples_of
-from finetune.data.tokenize.shared import CONTROL_TEXT, any_of, fingerprint, holds_text
-from finetune.data.tokenize.template_source import read_source, with_defaults, with_phi_tools
-from finetune.data.tokenize.vocabulary import Vocabulary
+from finetune.data.tokenize.replies import ReplyFinder, move_thoughts, needs_mistral_ids, probes
+from finetune.data.tokenize.shared import (
+    CONTROL_TEXT,
+    RENUMBERED,
+    any_of,
+    fingerprint,
+    holds_text,
+    join_replies,
+    keep_parts,
+    with_mistral_call_ids,
+)
+from finetune.data.tokenize.vocabulary import Vocabulary, escape, samples_of
 from finetune.data.types import (
     Conversation,
     Message,
@@ -103,7 +119,6 @@ class TemplateTokenizer:
         """A template may put a token together, as in `'<|' + role + '|>'`, so it is tried out too."""
         if not texts:
             return []
-        from finetune.data.tokenize.probe_chats import probes
 
         written = [self.template.source, self.decode(self.vocabulary.begin_ids), *self.stops]
         for messages, tools in probes():
@@ -153,7 +168,6 @@ class TemplateTokenizer:
 
     @cached_property
     def _needs_mistral_ids(self) -> bool:
-        from finetune.data.tokenize.probe_chats import needs_mistral_ids
 
         return needs_mistral_ids(self.template)
 
@@ -161,33 +175,26 @@ class TemplateTokenizer:
         if not self.template.source:
             raise RowError(f"The model has no chat template. To use conversations, {USE_CHATML}.")
         if any(message.get("tool_calls") for message in messages) and self._needs_mistral_ids:
-            from finetune.data.tokenize.call_ids import RENUMBERED, with_mistral_call_ids
-
             renumbered = with_mistral_call_ids(messages)
             if renumbered is not messages:
                 notes.add(RENUMBERED)
             messages = renumbered
         if any("</think>" in message["content"] for message in messages):
-            from finetune.data.tokenize.inline_thoughts import move_thoughts
-
             messages = move_thoughts(messages, self._wants_thoughts_apart, notes)
         if (
             any(message["role"] == "tool" for message in messages)
             and "<tool_response>" in self.template.source
         ):
-            from finetune.data.forms.hermes import without_result_tags
+            from finetune.data.forms.tools import without_result_tags
 
             messages = [without_result_tags(message, notes) for message in messages]
         if self.reply_separator is not None:
-            from finetune.data.tokenize.joining import join_replies
-
             messages = join_replies(messages, self.reply_separator, notes)
         return self._escape([messages, tools], notes)
 
     def _escape(self, value: Any, notes: set[str]) -> Any:
         if not holds_text(value, self.vocabulary.control_text):
             return value
-        from finetune.data.tokenize.escaping import escape
 
         notes.add(CONTROL_TEXT)
         return escape(value, self.vocabulary)
@@ -204,8 +211,6 @@ class TemplateTokenizer:
         self._note_reasoning(messages, notes)
         samples = [sample for part in parts for sample in samples_of(part, self.vocabulary)]
         if len(samples) > 1:
-            from finetune.data.tokenize.splitting import keep_parts
-
             last_only = bool(tools) and not self.split_tool_chats
             samples = keep_parts(samples, last_only, notes)
         return samples
@@ -217,7 +222,6 @@ class TemplateTokenizer:
                 if self._opens_thought:
                     notes.add(NO_THOUGHT)
                 continue
-            from finetune.data.tokenize.reasoning_switch import ASKS_FOR_NONE, how_to_switch_on
 
             mend = how_to_switch_on(self.template)
             if mend:

@@ -1,18 +1,80 @@
-"""A Hugging Face tokenizer.json with its config: text to ids, with users' control-token text kept as text."""
+"""A Hugging Face tokenizer.json: from a template's text to tokens and their loss mask."""
 
 import json
+import re
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
-from finetune.data.tokenize.shared import any_of, remembering
-from finetune.data.tokenize.word_cache import WordCache, words_are_independent
+from finetune.data.tokenize.shared import any_of, check_split_size, remembering
+from finetune.data.types import RowError, Sample, make_sample
 from finetune.errors import UserError
-from finetune.json_file import read_json
+from finetune.files import read_json
+
+# --- Most tokenizers never join a word to the one before it. Looking words up then beats encoding them.
+
+# A space after a visible ASCII character. A pattern that begins with a literal is found several times faster.
+WORD_START = re.compile(r" (?<=[!-~] )")
+MAX_WORDS = 300_000
+MAX_WORD_LENGTH = 40
+
+
+class WordCache:
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.first_words = Words(encode)
+        self.later_words = Words(lambda word: encode(" " + word))
+
+    def encode(self, text: str) -> np.ndarray:
+        first, *later = WORD_START.split(text)
+        ids = self.first_words[first] + b"".join(map(self.later_words.__getitem__, later))
+        return np.frombuffer(ids, np.int32)
+
+
+class Words(dict[str, bytes]):
+    """Word -> its ids, as the bytes of int32s."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.encode_word = encode
+
+    def __missing__(self, word: str) -> bytes:
+        ids = np.array(self.encode_word(word), np.int32).tobytes()
+        if len(word) <= MAX_WORD_LENGTH:
+            if len(self) >= MAX_WORDS:
+                self.clear()
+            self[word] = ids
+        return ids
+
+
+def words_are_independent(backend: tokenizers.Tokenizer) -> bool:
+    """Whether no stage of the tokenizer looks across a WORD_START."""
+    splitter: Any = backend.pre_tokenizer
+    if splitter is None or not isinstance(backend.normalizer, normalizers.NFC | None):
+        return False
+    for token in backend.get_added_tokens_decoder().values():
+        if token.lstrip or token.rstrip or token.single_word or re.search("[!-~] ", token.content):
+            return False
+    steps: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
+    known = pre_tokenizers.ByteLevel | pre_tokenizers.Digits | pre_tokenizers.Split
+    if not all(isinstance(step, known) for step in steps):
+        return False
+
+    # Those steps cut by regular expressions. Try them on every character that can end a word.
+    def cut(text: str) -> list[str]:
+        return [piece for piece, _ in splitter.pre_tokenize_str(text)]
+
+    starts = [" the", " A", " 1234", " ...", " 's", " é", " 語", "  x", " \n\nx", " \t1"]
+    words = [start + chr(code) for code in range(ord("!"), ord("~") + 1) for start in starts]
+    return cut("".join(words)) == [piece for word in words for piece in cut(word)]
+
+
+# --- A Hugging Face tokenizer.json with its config: text to ids, with users' control-token text kept as text.
 
 # Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
 # which runs after that search, takes it out again. Capitals and digits pass through `tojson` unchanged.
@@ -145,3 +207,72 @@ class Vocabulary:
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
+
+
+# --- Hides control-token text from a tokenizer.json, so that it is encoded as ordinary text.
+
+
+def escape(value: Any, vocabulary: Vocabulary) -> Any:
+    """A copy of nested data in which `vocabulary.encode` will find no control token."""
+    if isinstance(value, dict):
+        return {escape(key, vocabulary): escape(item, vocabulary) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item, vocabulary) for item in value]
+    if not isinstance(value, str) or not vocabulary.control_text.search(value):
+        return value
+    escaped = vocabulary.control_text.sub(lambda found: _broken(found[0]), value)
+    # Some tokenizers look for control tokens after normalising, or can build one from its letters.
+    ids = set(vocabulary.encode(escaped).tolist())
+    for text in vocabulary.controls:
+        if text in value and vocabulary.added_ids.get(text) in ids:
+            raise RowError("This tokenizer cannot write a control token as ordinary text. Remove it.", text)
+    return escaped
+
+
+def _broken(text: str) -> str:
+    return text[0] + BREAKER + text[1:]
+
+
+# --- From a template's text, with the places of its replies, to tokens and masks.
+
+
+class Part(NamedTuple):
+    """The text of one training sequence, and the `start:end` of each reply that it trains."""
+
+    text: str
+    replies: list[tuple[int, int]]
+    indices: list[int]  # of those replies among the messages
+
+
+def samples_of(part: Part, vocabulary: Vocabulary) -> list[Sample]:
+    """Trains each `start:end` span of the text after the tokens that `text[:start]` has on its own."""
+    text, replies, _ = part
+    cuts = sorted({0, *(found.start() for found in vocabulary.boundary.finditer(text))})
+    pieces = [vocabulary.encode(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
+    offsets = [0, *accumulate(map(len, pieces))]
+    tokens = np.concatenate(pieces)
+
+    def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
+        """`text[:position]` is `tokens[:shared]` and a tail. Does the tail stay as it is in `tokens`?"""
+        piece = max(bisect_left(cuts, position) - 1, 0)
+        tail = vocabulary.encode(text[cuts[piece] : position])
+        stays = tail.tobytes() == pieces[piece][: len(tail)].tobytes()
+        return offsets[piece], tail, stays
+
+    samples = []
+    spans = []
+    for start, end in replies:
+        shared, tail, clean_start = cut_at(start)
+        end_shared, end_tail, clean_end = cut_at(end)
+        if clean_start and clean_end:
+            spans.append((shared + len(tail), end_shared + len(end_tail)))
+        else:  # say, a reply's first newline fuses with its header's last: a server never sees that token
+            if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
+                samples.append(make_sample(tokens, spans))
+                spans = []
+            alone = np.concatenate([tokens[:shared], tail, vocabulary.encode_continuation(text[start:end])])
+            samples.append(make_sample(alone, [(shared + len(tail), len(alone))]))
+            check_split_size(len(samples), len(samples) * len(alone))
+    if spans:
+        samples.append(make_sample(tokens, spans))
+    return samples

@@ -1,0 +1,401 @@
+"""`finetune.fit` and `finetune.load`. docs/python.md is the manual."""
+
+import gc
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from finetune.args import DataArgs, TrainArgs, require
+from finetune.commands import import_train
+from finetune.commands.eval import DATA_SETTINGS
+from finetune.commands.export import export
+from finetune.config import MODEL_SETTINGS, Verbatim, convert, load_config, require_known
+from finetune.console import console_logging
+from finetune.data.forms.tools import normalise_tools
+from finetune.data.forms.values import is_message
+from finetune.data.in_memory import Rows, plain
+from finetune.data.read.sources import source_names
+from finetune.data.types import RowError, as_user_error
+from finetune.errors import UserError, did_you_mean
+from finetune.evaluate.evaluation import evaluate
+from finetune.evaluate.graders import Kind
+from finetune.evaluate.held_out import PLACES
+from finetune.field_names import meaning_of
+from finetune.files import read_json
+from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
+from finetune.inference.replies import without_empty_thoughts
+from finetune.inference.runner import Runner
+from finetune.inference.sampler import Sampling
+from finetune.inference.saved import open_saved
+from finetune.inference.session import Session
+from finetune.ranks.group import alone, fail_on_all_ranks, from_all_ranks, get_rank, join_ranks
+from finetune.run.folder import require_our_folder, require_sound_places
+from finetune.run.record import dotted_settings, steps_on_disk, write_atomically
+from finetune.run.settings import refuse_own
+from finetune.run_dir import read_metrics
+from finetune.tuning.choose import choose
+
+logger = logging.getLogger(__name__)
+
+# --- The settings of a call of `fit`: chosen if its run is new, and else the ones that the run stored.
+
+GIVEN_FILE = "fit.json"  # the settings that the call gave, as opposed to those chosen for it
+GIVEN_VERSION = 1
+EVAL_DATA = "data.eval_instruct_data"
+# Fewer than `finetune train` lets change: who changes any other wants another model than the stored one.
+LEAVE_THE_MODEL = (
+    *("run_dir", "cache_dir", "resume.strict", "ckpt_*", "num_ckpt_keep"),
+    *("checkpoint", "compile", "cuda_graphs", "parallel.*"),
+    *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
+)
+
+
+def as_overrides(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """From nested keywords to dotted keys."""
+    overrides: dict[str, Any] = {}
+    for name, value in plain(settings).items():
+        key = prefix + name
+        if isinstance(value, dict):
+            overrides |= as_overrides(value, f"{key}.")
+            continue
+        if key.startswith("data.columns.") and value is not None:  # a frame's columns may be numbers
+            value = list(map(str, value)) if isinstance(value, list) else str(value)
+        overrides[key] = Verbatim(value) if isinstance(value, str) else value
+    return overrides
+
+
+def settings_for(data: str, model: str, given: dict[str, Any]) -> TrainArgs:
+    """`given` names `run_dir`. It is `_train` that compares the data and the model with the run's."""
+    for key in ("model_id_or_path", "data.instruct_data"):
+        require(key not in given, key, "is given twice: as a setting, and as an argument of fit. Remove it")
+    require(not given.get("no_ckpt"), "no_ckpt", "would leave no model to return. Remove it")
+    folder = Path(given["run_dir"]).expanduser()
+    has_begun = steps_on_disk(folder / "checkpoints") or (folder / "metrics.train.jsonl").exists()
+    stored = read_json(folder / "run.json").get("settings")
+    if has_begun and stored:
+        args = _carried_on(folder, stored, data, model, given)
+    else:
+        choice = choose(data, model, given)
+        logger.info("\n".join(choice.reasons))
+        args = choice.args
+    folder.mkdir(parents=True, exist_ok=True)
+    content = {"version": GIVEN_VERSION, "given": _what_matters(args, given)}
+    if content != read_json(folder / GIVEN_FILE):
+        write_atomically(folder / GIVEN_FILE, json.dumps(content, indent=2).encode() + b"\n")
+    return args
+
+
+def _carried_on(
+    folder: Path, stored: dict[str, Any], data: str, model: str, given: dict[str, Any]
+) -> TrainArgs:
+    earlier = read_json(folder / GIVEN_FILE) or {"version": GIVEN_VERSION, "given": {}}
+    if earlier.get("version") != GIVEN_VERSION:
+        raise UserError(f"{folder / GIVEN_FILE} is from a newer release. Upgrade lean-finetune")
+    dropped = [key for key in earlier["given"] if key not in given]
+    forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
+    kept = {key: value for key, value in stored.items() if key not in forgotten and not _is_free(key)}
+    data_key = "data.instruct_data" if stored["data.instruct_data"] else "data.data"
+    args = load_config(None, as_overrides(kept | {data_key: data, "model_id_or_path": model}) | given)
+
+    before = stored | earlier["given"]
+    changes = {key: f"`{key}` was {json.dumps(before[key])} and is now left out" for key in dropped}
+    for key, value in _what_matters(args, given).items():
+        if before.get(key) != value:
+            changes[key] = f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(value)}"
+    refuse_own(changes, args.resume.strict, has_store=False)
+    return args
+
+
+def _is_free(key: str) -> bool:
+    return any(fnmatchcase(key, free) for free in LEAVE_THE_MODEL)
+
+
+def _what_matters(args: TrainArgs, given: dict[str, Any]) -> dict[str, Any]:
+    """The given settings, each in its own type. Eval files count by their names, since a run may move."""
+    settings = dotted_settings(args)
+    settings[EVAL_DATA] = [Path(name).name for name in source_names(args.data.eval_instruct_data)]
+    return {key: settings.get(key) for key in given if not _is_free(key)}
+
+
+# --- What every call from Python shares: its log, its errors, and the checking of its options and data.
+
+PathName = str | os.PathLike[str]
+
+
+@contextmanager
+def as_a_library(is_loaded: bool = False) -> Iterator[None]:
+    """Shows the log for the time of a call. Messages are the commands', and may name their flags."""
+    join_ranks()
+    try:
+        with console_logging(get_rank()):
+            yield
+    except UserError as error:
+        message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))
+        if re.search(r"(?<![\w-])--[a-z]", message):
+            message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
+        if is_loaded and "`data." in message:
+            message += "\nA model takes such settings when it is opened: finetune.load(path, data={...})"
+        raise UserError(message) from None
+
+
+def checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
+    """Each as the command line would check it, by the annotation of its parameter."""
+    kinds = callee.__annotations__
+    for name in options:
+        if name not in kinds:
+            raise UserError(f"`{name}` is not an option of this call.{did_you_mean(name, kinds)}")
+    return {name: convert(value, kinds[name], name) for name, value in options.items()}
+
+
+def path_or_rows(data: Any, name: str, is_for_training: bool = False) -> str | Rows:
+    if not isinstance(data, str | os.PathLike):
+        return Rows(data, name, is_for_training)
+    require(bool(data), name, "is empty. Give a path, or rows")
+    return os.fspath(data)
+
+
+@contextmanager
+def kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
+    """A path to the data. Rows get a file in the run's folder, which stays if the run has recorded it."""
+    if isinstance(source, str):
+        yield source
+        return
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    files_before = set(folder.iterdir())
+    record = folder / "run.json"
+    with source.in_file(folder) as path:
+        try:
+            yield str(path)
+        finally:
+            if path not in files_before and not (record.is_file() and path.name in record.read_text()):
+                path.unlink(missing_ok=True)
+            if is_new:
+                with suppress(OSError):  # it goes only if it is empty
+                    folder.rmdir()
+
+
+# --- `finetune.load`, and the model that it and `fit` return. docs/python.md is the manual.
+
+
+def load(path: PathName, *, base: PathName = "", base_dtype: str = "", **settings: Any) -> "Tuned":
+    """Opens a run folder, a checkpoint, a model folder or a Hub id, with the settings of `finetune eval`."""
+    with as_a_library():
+        overrides = as_overrides(settings)
+        require_known(overrides, MODEL_SETTINGS + DATA_SETTINGS + PLACES, ["base", "base_dtype"])
+        return Tuned(os.fspath(path), os.fspath(base), base_dtype, overrides)
+
+
+class Tuned:
+    """A saved model. Its weights are loaded when they are first needed, and then stay."""
+
+    def __init__(self, path: str, base: str, base_dtype: str, settings: dict[str, Any]) -> None:
+        self._session = Session(path, base, False, 1, base_dtype, settings)
+        self._base = base
+        self._settings = settings
+        self._has_reminded = False
+        origin = self._session.saved.origin
+        self.run_dir = origin.run_dir
+        folder = Path(path).expanduser().resolve()
+        self.path = str(folder) if folder.is_dir() else path
+        if folder == self.run_dir:
+            self.path = str(origin.checkpoint)  # it stays this model, even if the run goes on
+
+    def __repr__(self) -> str:
+        return f"finetune.load({self.path!r})"
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return self._session.load("tuned")
+
+    @property
+    def metrics(self) -> dict[str, list[dict[str, Any]]]:
+        """Under `train` and under `eval`, a dict for each step that the run logged."""
+        return {kind: read_metrics(self.run_dir, kind) if self.run_dir else [] for kind in ("train", "eval")}
+
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        system: str | None = None,
+        tools: Any = None,
+        raw: bool = False,
+        **sampling: Any,
+    ) -> list[str]:
+        """An answer for each prompt: a text, a row, or a conversation. A DataFrame or a Dataset holds rows.
+
+        `sampling` takes `max_tokens`, `temperature`, `top_p`, `seed` and `batch_size`.
+        """
+        session = self._session
+        with as_a_library(is_loaded=True):
+            options = Sampling(**checked(sampling, Sampling))
+            with fail_on_all_ranks():
+                data = session.saved.settings.data
+                data = replace(data, system="") if system == "" else data
+                encoder = PromptEncoder(session.tokenizer, system or "", _tools(tools), raw, data)
+                asked = self._encode(prompts, encoder)
+            if not asked:
+                return []
+            answers = session.answer(self._runner, [prompt.tokens for prompt in asked], options)
+            cut_off = sum(answer.finish != "stop" for answer in answers)
+            if cut_off:
+                logger.warning(
+                    f"{cut_off} of {len(answers)} answers ended at max_tokens={options.max_tokens}"
+                )
+        return [without_empty_thoughts(session.tokenizer.decode(answer.tokens)) for answer in answers]
+
+    def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
+        if isinstance(prompts, os.PathLike):
+            return encoder.of_source(os.fspath(prompts), encoder.data)
+        if _is_row_of_a_frame(prompts, encoder.data):
+            prompts = prompts.to_dict()
+        rows = Rows([prompts] if _is_one_prompt(prompts) else prompts, "prompts")
+        has_bare_text = not encoder.raw and any(isinstance(row, str) for row in rows.values)
+        if has_bare_text and not self._has_reminded:
+            encoder.remind_of_context()
+            self._has_reminded = True
+        asked = []
+        for line, row in enumerate(rows.values, 1):
+            try:
+                asked.append(encoder.of_row(row, line))
+            except UserError as error:
+                raise UserError(f"{rows.place(line)}: {error}") from None
+        return asked
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        compare: bool = False,
+        generate: bool | None = None,
+        kind: Kind = "auto",
+        limit: int | None = None,
+        max_tokens: int | None = None,
+        batch_size: int = Sampling.batch_size,
+    ) -> dict[str, Any]:
+        """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
+        given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
+        with as_a_library(is_loaded=True), ExitStack() as stack:
+            options = checked(given | {"batch_size": batch_size}, evaluate)
+            source = "" if data is None else path_or_rows(data, "held_out")
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            path = stack.enter_context(kept_in(scratch, source))
+            session = self._session
+            if compare:
+                session = Session(self.path, self._base, True, 1, session.base_dtype, self._settings)
+            result = evaluate(session, path, tuned=self._runner, settings=self._settings, **options)
+        if isinstance(source, Rows):
+            for reply in result["replies"]:
+                reply["row"] = source.label(reply.pop("line"))
+                del reply["source"]
+        return _flattened(result)
+
+    def export(self, out: PathName, **options: Any) -> Path:
+        """Writes the new folder `out`, with the options of `finetune export`, such as `format="peft"`."""
+        with as_a_library():
+            options = checked({"base": self._base} | options, export)
+            with fail_on_all_ranks():
+                if get_rank() == 0:
+                    with alone():
+                        export(self.path, os.fspath(out), **options)
+        return Path(out).expanduser()
+
+
+def _tools(tools: Any) -> list[dict[str, Any]]:
+    if isinstance(tools, str | os.PathLike):
+        return read_tools(os.fspath(tools))
+    try:
+        return normalise_tools(plain(tools, "tools")) if tools else []
+    except RowError as error:
+        raise as_user_error(error) from None
+
+
+def _is_row_of_a_frame(prompts: Any, data: DataArgs) -> bool:
+    """pandas has one type for a row and for a column. A row's labels name what the run reads."""
+    if not hasattr(prompts, "iloc") or prompts.ndim != 1:
+        return False
+    columns = data.known_columns
+    return any(isinstance(label, str) and meaning_of(label, columns) for label in prompts.index)
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    """A text, a row or a conversation, and not a list or a table of them."""
+    if isinstance(prompts, Mapping):
+        return any(isinstance(cell, str) or _is_one_prompt(cell) for cell in prompts.values())
+    if isinstance(prompts, list):
+        return bool(prompts) and all(isinstance(item, dict) and is_message(item) for item in prompts)
+    return isinstance(prompts, str)
+
+
+def _flattened(result: dict[str, Any]) -> dict[str, Any]:
+    """The tuned model's scores come first, and an accuracy is a number."""
+    for scores in (result["tuned"], result.get("base", {})):
+        if "accuracy" in scores:
+            accuracy = scores["accuracy"]
+            scores |= {"accuracy": accuracy["share"], "interval": accuracy["interval"]}
+    kept = {key: value for key, value in result.items() if key not in ("version", "tuned", "data", "options")}
+    return result["tuned"] | kept
+
+
+# --- `finetune.fit`. docs/python.md is the manual.
+
+
+def fit(
+    examples: Any = None,
+    /,
+    *,
+    model: PathName,
+    run_dir: PathName = "",
+    eval_data: Any = None,
+    **settings: Any,
+) -> Tuned:
+    """Trains `model` on the examples, with settings chosen as by `finetune init`.
+
+    The examples and `eval_data` are each a path, a list of dicts, a DataFrame or a Dataset.
+    Any setting can be given, as in `optim={"lr": 3e-4}`. The same call again resumes the run.
+    """
+    with as_a_library(), ExitStack() as stack:
+        if examples is None:
+            examples = settings.pop("data", None)
+        sources = {"data": path_or_rows(examples, "data", is_for_training=True)}
+        given = as_overrides(settings)
+        if eval_data is not None:
+            require(EVAL_DATA not in given, EVAL_DATA, "is the same as `eval_data`. Keep one")
+            sources["eval_data"] = path_or_rows(eval_data, "eval_data")
+        require(isinstance(model, str | os.PathLike), "model", "must be a Hub id or a folder's path")
+        model = os.fspath(model)
+        run_dir = os.fspath(run_dir) or _run_dir_for(sources, model, given)
+        require_sound_places(TrainArgs(run_dir=run_dir))
+
+        with fail_on_all_ranks():
+            folder = require_our_folder(run_dir)
+            paths = {name: stack.enter_context(kept_in(folder, each)) for name, each in sources.items()}
+        given |= as_overrides({"run_dir": run_dir})
+        if "eval_data" in paths:
+            given |= as_overrides({EVAL_DATA: paths["eval_data"]})
+        with fail_on_all_ranks():  # rank 0 chooses for all, as their machines may differ
+            args = settings_for(paths["data"], model, given) if get_rank() == 0 else None
+        args = from_all_ranks(args)[0]
+        assert args
+        import_train()._train(args, stack)
+    gc.collect()  # the trained model makes room for the one that answers
+    saved = open_saved(str(folder))
+    has_moved = Path(model).expanduser().is_dir() and saved.adapter and not Path(saved.base_name).is_dir()
+    return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
+
+
+def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
+    """The same call gets the same folder, and so resumes."""
+    data = [each.values if isinstance(each, Rows) else each for each in sources.values()]
+    call = json.dumps([data, model, given], sort_keys=True)
+    return f"runs/fit-{hashlib.sha256(call.encode()).hexdigest()[:8]}"

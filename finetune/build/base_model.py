@@ -1,0 +1,345 @@
+"""The base model: where its files are, and the fingerprint by which a run knows it again."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from finetune.args import DataArgs, TrainArgs, require
+from finetune.console import NoBar
+from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
+from finetune.errors import SettingError, UserError, import_extra
+from finetune.files import read_json
+from finetune.model.args import Declined, ModelArgs, ModelError
+from finetune.model.formats.hf import refuse_hopeless
+from finetune.model.formats.reader import (
+    QUANTISATION_FILES,
+    WeightReader,
+    is_native,
+    quantisation_of,
+    read_args,
+    read_config,
+    weight_file_names,
+)
+from finetune.model.formats.tensors import Tensors
+from finetune.model.formats.writer import merged_reader, params_from_args
+
+logger = logging.getLogger(__name__)
+
+# --- A digest of a base model's description and weights, by which a stored run knows it again.
+
+# Names among a run's fingerprints.
+BASE = "base weights"
+TOWERS = "weights of the base's other towers"
+
+
+class BaseFingerprint(NamedTuple):
+    digests: dict[str, str]  # under BASE and TOWERS. Empty if unknown
+    backend: str = "own"  # which names the tensors
+    commit: str | None = None  # on the Hub
+
+
+def sum_of(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+
+
+def tensor_sums(base: Tensors, names: Iterable[str]) -> dict[str, int]:
+    return {name: sum_of(base.read(name)) for name in names}
+
+
+def base_digest(args: ModelArgs, sums: dict[str, int]) -> str:
+    described = json.dumps([params_from_args(args), sums], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+# --- Hands a model to transformers, if the `backend` setting asks for it or our own network declines it.
+
+
+def describe_for_transformers(folder: Path, native: bool, declined: str = "") -> ModelArgs:
+    """`declined` says why our own network will not run it."""
+    path = folder / "config.json"
+    if native or not path.is_file():
+        raise SettingError("backend", f"is transformers, but {folder} is not in Hugging Face's format")
+    quantisation_of(folder, native=False)
+    fields = read_config(path)
+    try:
+        refuse_hopeless(fields)
+        purpose = f"{declined}.\nRunning it through transformers" if declined else "`backend: transformers`"
+        import_extra("transformers", "transformers", purpose)
+        reader = refuse_hopeless.__module__.replace("refusals", "reader")  # `model` may have another name
+        import_extra(reader, "transformers", purpose)  # too old a release lacks its imports
+        from finetune.model.fallback.network import describe
+
+        return describe(fields)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from error
+
+
+# --- Which format is read of a model that has both Mistral's params.json and Hugging Face's config.json.
+
+
+def is_native_on_hub(repo_id: str, commit: str, folder: Path) -> bool:
+    """By what the repository holds. Its `folder` in the cache has only what some tool has asked for."""
+    if (folder / "model.safetensors.index.json").is_file() or (folder / "model.safetensors").is_file():
+        return False
+    from huggingface_hub import file_exists
+
+    try:
+        return not file_exists(repo_id, "model.safetensors", revision=commit)
+    except Exception:  # offline, where only what the cache holds can be read
+        return is_native(folder)
+
+
+def stored_format(
+    fingerprint: str, folder: Path, usual: bool, open_as: Callable[[bool], WeightReader]
+) -> bool:
+    """Whether Mistral's format gives a run's `fingerprint`. If neither does, the `usual` answer."""
+
+    def needs_download(native: bool) -> bool:
+        return not any(folder.glob("consolidated*.safetensors" if native else "model*.safetensors"))
+
+    for native in sorted((usual, not usual), key=needs_download):
+        with suppress(UserError):
+            base = open_as(native)
+            if base_digest(base.args, tensor_sums(base, base.shapes)) == fingerprint:
+                return native
+    return usual
+
+
+# --- From `model_id_or_path` to a folder. Weights are fetched last, once all else has been checked.
+
+LABEL = "finetune.json"  # in an export
+LABEL_VERSION = 1
+DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
+DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision model, for exports to hand on
+DESCRIPTION_FILES += [*QUANTISATION_FILES, LABEL]
+
+
+@dataclass
+class ModelSource:
+    name: str  # the Hub id, or the folder's absolute path
+    folder: Path
+    commit: str | None  # on the Hub
+    args: ModelArgs
+    native: bool | None = None  # whether it is read in Mistral's format. None: as the folder suggests
+
+    @property
+    def backend(self) -> str:
+        return "transformers" if self.args.is_fallback else "own"
+
+    def open_weights(self) -> WeightReader:
+        with as_user_errors():
+            files = weight_file_names(self.folder, self.native)
+            missing = [name for name in files if not (self.folder / name).exists()]
+            if self.commit and missing:
+                download(self.name, self.commit, missing)
+            if self.args.is_fallback:
+                from finetune.model.fallback.files import FallbackReader
+
+                return FallbackReader(self.folder, self.args)
+            return WeightReader(self.folder, self.native)
+
+
+def read_label(folder: Path) -> dict[str, Any]:
+    """What an export says of its model. Empty if `folder` is no export."""
+    label = read_json(folder / LABEL)
+    if "stamp" not in label:  # there is none, or it is another program's
+        return {}
+    match label:
+        case {"base": {"digests": dict(digests), "backend": str(backend), "commit": commit}}:
+            known = {name: digests[name] for name in (BASE, TOWERS) if name in digests}
+            label["base"] = BaseFingerprint(known, backend, commit)
+    is_sound = (
+        label.get("version") == LABEL_VERSION
+        and isinstance(label.get("settings"), dict)
+        and ("base" not in label or isinstance(label["base"], BaseFingerprint))
+        and label.get("dtype") in (None, "float16", "float32")
+    )
+    if not is_sound:
+        raise UserError(f"{folder / LABEL} is damaged, or from a newer release. Upgrade lean-finetune")
+    return label
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
+
+
+def revision_to_use(args: TrainArgs, hub_commit: str | None = None) -> str | None:
+    """`hub_commit` is what the revision came to at a run's first start."""
+    is_folder = Path(args.model_id_or_path).expanduser().is_dir()
+    require(
+        not (args.model_revision and is_folder), "model_revision", "is for a Hub id, not a folder. Remove it"
+    )
+    return hub_commit or args.model_revision or None
+
+
+def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
+    """Whether it names a diffusers pipeline, in a folder or on the Hub."""
+    folder = described_folder(model_id_or_path, commit)
+    return (folder / "model_index.json").is_file()
+
+
+def described_folder(model_id_or_path: str, commit: str | None) -> Path:
+    """The model's folder. From the Hub, only the small files that say what it is are fetched."""
+    if _is_hub_id(model_id_or_path):
+        return download(model_id_or_path, commit, ["model_index.json", "config.json", "params.json", LABEL])
+    return Path(model_id_or_path).expanduser()
+
+
+def find_model(
+    model_id_or_path: str | Path, commit: str | None = None, backend: str = "own", fingerprint: str = ""
+) -> ModelSource:
+    """`commit` may be any revision. `fingerprint` is that of the base weights of a stored run."""
+    name, folder = str(model_id_or_path), Path(model_id_or_path).expanduser()
+    if not name:
+        raise SettingError("model_id_or_path", "is missing. Give a model folder or a Hub id")
+    if folder.is_dir():
+        name, commit = str(folder.resolve()), None
+    elif _is_hub_id(name):
+        folder = download(name, commit, [*DESCRIPTION_FILES, *TOKENIZER_FILES])
+        commit = folder.name
+    else:
+        raise SettingError("model_id_or_path", f"is {name}, which is neither a folder nor a Hub id")
+
+    def source(native: bool) -> ModelSource:
+        with as_user_errors():
+            return ModelSource(name, folder, commit, _describe(folder, native, backend), native)
+
+    native = is_native(folder)
+    if (folder / "config.json").is_file() and (folder / "params.json").is_file():
+        if commit:
+            native = is_native_on_hub(name, commit, folder)
+        if fingerprint:
+            native = stored_format(fingerprint, folder, native, lambda native: source(native).open_weights())
+    return source(native)
+
+
+def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
+    declined = ""
+    if backend != "transformers":
+        try:
+            return read_args(folder, native)
+        except Declined as error:
+            if backend == "own" or native:
+                raise
+            declined = str(error)
+
+    return describe_for_transformers(folder, native, declined)
+
+
+def download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download
+
+    # The client locks each file, so of the ranks that share a cache, one downloads it and the rest wait.
+    bar = None if any(pattern.endswith(".safetensors") for pattern in patterns) else NoBar
+    try:
+        return Path(
+            str(snapshot_download(repo_id, revision=commit, allow_patterns=list(patterns), tqdm_class=bar))
+        )
+    except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+        reason = str(error).strip().partition("\n")[0]
+        settings = "`model_id_or_path` and `model_revision`" if commit else "`model_id_or_path`"
+        raise UserError(
+            f"There is no folder {repo_id}, and the Hub did not give that model ({reason}). "
+            f"Check {settings}; for a gated model, accept its licence and set HF_TOKEN"
+        ) from error
+
+
+@contextmanager
+def as_user_errors() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise UserError(str(error)) from error
+
+
+def trains_diffusion(model_id_or_path: str, data: DataArgs, hub_commit: str | None = None) -> bool:
+    if is_pipeline(model_id_or_path, hub_commit):
+        return True
+    problem = "is for diffusion, but `model_id_or_path` is not a pipeline with a model_index.json"
+    require(not data.dataset_config, "data.dataset_config", problem)
+    require(data.precompute, "data.precompute", problem)
+    return False
+
+
+# --- The base model as it was when the run started, for checkpoints that hold a whole model.
+
+Writer = Callable[[Callable[[str], Tensor]], None]  # is given a way to read each tensor
+
+
+class Base(Tensors, Protocol):
+    folder: Path
+
+    def leave_folder(self, hold: Callable[[Path], Path], /) -> None:
+        """From now on, reads each file of weights by the path that `hold` gives, and nothing else."""
+
+
+class Overwritten(Exception):
+    """A file of the base was written to in place, so what it held is gone."""
+
+
+class HeldBase:
+    """The tensors that the run does not train. The folder may be renamed, replaced or deleted meanwhile.
+
+    Under LoRA they are the whole model, so they stay on disk and each is checked when it is read.
+    A full fine-tune leaves only a few, which are copied.
+    """
+
+    def __init__(self, base: Base, model: nn.Module, is_lora: bool) -> None:
+        self.base = base
+        self.shapes = base.shapes
+        self._held: dict[Path, Path] = {}
+        base.leave_folder(self._hold if is_lora else Path)
+        trained = {name for name, param in model.named_parameters() if param.requires_grad}
+        frozen = [name for name in base.shapes if name not in trained]
+        self._sums = tensor_sums(base, frozen) if is_lora else {}
+        self._copies = {} if is_lora else {name: base.read(name).clone() for name in frozen}
+
+    def _hold(self, path: Path) -> Path:
+        """An open file outlives its name."""
+        if path not in self._held:
+            descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._held[path] = Path(f"/dev/fd/{descriptor}")
+        return self._held[path]
+
+    def read(self, name: str) -> Tensor:
+        if name in self._copies:
+            return self._copies[name]
+        try:
+            tensor = self.base.read(name).clone()  # or it would still follow the file
+        except (OSError, SafetensorError, RuntimeError, ValueError) as error:
+            raise Overwritten from error
+        if tensor.shape != self.shapes[name] or sum_of(tensor) != self._sums[name]:
+            raise Overwritten
+        return tensor
+
+    def write_whole(
+        self, folder: Path, write: Writer, trained: Tensors, scaling: float, token_ids: list[int]
+    ) -> bool:
+        """Has `write` fill a new `folder` with the merged model. If the base is lost, leaves no folder."""
+        folder.mkdir()
+        try:
+            write(merged_reader(trained, self, scaling, token_ids))
+        except Overwritten:
+            shutil.rmtree(folder)
+            logger.warning(
+                f"The base model in {self.base.folder} was overwritten during the run, so this checkpoint "
+                "holds only the adapter. Restore the base before you use or resume it"
+            )
+            return False
+        return True

@@ -1,0 +1,271 @@
+"""CUDA graphs: a pass is recorded once and replayed, so that the GPU does not wait for the host."""
+
+import gc
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.build.memory import Keep, MemoryModel, MemoryPlan
+from finetune.build.path_check import Mismatch, Result, distances, require_within, result_of
+from finetune.engine.passes import ROW_MULTIPLE, CompiledPasses, DeviceBatch, made_up_batch, round_up
+from finetune.errors import in_brief
+from finetune.model.kernels.attention import LONG_DOCUMENT, FlexKernel
+from finetune.model.moe import has_grouped_kernel
+from finetune.ranks.group import keeping_random_state
+from finetune.ranks.hardware import peak_flops
+from finetune.records import Batch
+
+logger = logging.getLogger(__name__)
+
+# --- Whether a run's passes are replayed as CUDA graphs, and the line that says why not.
+
+# The host takes about half of this to launch a block's kernels. A card that takes longer never waits.
+BUSY_BLOCK_SECONDS = 0.01
+UNKNOWN_CARD_FLOPS = 1e14
+
+
+def replays(memory: MemoryModel, available: float, device: torch.device, is_absent: bool = False) -> bool:
+    """A card that `is_absent`, and only planned for, is taken to be able: that is the larger estimate."""
+    setting = memory.args.cuda_graphs
+    if setting is False:
+        return False
+    # `auto` gives up no speed for the graphs' buffers. `true` makes room for them.
+    plan, _ = replace(memory, replayed=setting is True).choose(available)
+    reason = _why_impossible(memory, plan, device, is_absent)
+    if setting == "auto":
+        reason = reason or _why_unproven(memory) or _why_useless(memory, plan, available, device)
+    if reason and setting is True:
+        logger.warning(f"`cuda_graphs` is true, but {reason}. Going on without them")
+    elif reason and device.type == "cuda":
+        logger.info(f"CUDA graphs are off, as {reason}")
+    return not reason
+
+
+def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device, is_absent: bool) -> str:
+    model, lora = memory.model, memory.args.lora
+    if device.type != "cuda":
+        return "this run is not on a GPU"
+    if memory.args.preference.loss:
+        return "a preference loss has other shapes for every batch"
+    if not memory.compiled:
+        return "the blocks are not compiled, and plain attention runs other kernels for every batch"
+    if model.linear_layers:
+        return "linear attention launches other kernels for every batch"
+    if memory.degrees.weight_shards * memory.degrees.tp > 1:
+        return "the ranks exchange tensors in the middle of a pass"
+    if Keep.INPUT_ON_HOST in plan.keeps:
+        return "blocks keep their inputs on the host"
+    if lora.dropout and plan.tile:
+        return "the tiles draw their dropout masks again from a random state on the host"
+    if model.moe:
+        widths = (model.dim, model.moe.hidden_dim, lora.rank if lora.enable else 0)
+        if not (is_absent or has_grouped_kernel(device, memory.dtype, *widths)):
+            return "the host reads the experts' routing, unless on Hopper in bf16 with a rank divisible by 8"
+    return ""
+
+
+def _why_unproven(memory: MemoryModel) -> str:
+    """`auto` keeps to the kind of run for which replaying has been measured on a card."""
+    lora = memory.args.lora
+    unproven = {
+        "full tuning": not lora.enable,
+        "several cards": memory.degrees.data_ranks * memory.degrees.cp > 1,
+        "experts": memory.model.moe is not None,
+        f"{memory.model.family} blocks": memory.model.own_blocks,
+        "dropout": lora.dropout > 0,
+    }
+    for name, applies in unproven.items():
+        if applies:
+            return f"they are unmeasured with {name}. `cuda_graphs: true` tries them"
+    return ""
+
+
+def _why_useless(memory: MemoryModel, plan: MemoryPlan, available: float, device: torch.device) -> str:
+    model = memory.model
+    attention = 2 * (model.n_heads + model.n_kv_heads) * model.head_dim
+    block_weights = model.dim * (attention + 3 * model.shape_of(model.n_layers - 1).hidden_dim)
+    block_seconds = 4 * block_weights * memory.tokens / (peak_flops(device) or UNKNOWN_CARD_FLOPS)
+    if block_seconds > BUSY_BLOCK_SECONDS:
+        return "a micro-batch of this size keeps the card busy without them"
+    if not replace(memory, replayed=True).fits(plan, available):
+        return "their buffers would not fit in memory"
+    return ""
+
+
+# --- Records a micro-batch's pass as a CUDA graph, so that the host launches one thing and not thousands.
+#
+# Whatever differs between micro-batches of one size is data in tensors that keep their addresses: the
+# tokens, the forest and the rows to train. The loss and the gradient come out in two more such tensors.
+
+ROW_COUNTS = 8  # the trained rows are padded to one of so many shares of a full micro-batch
+TOLERANCE = 0.02  # a replay runs the very same kernels, but a few of those add up in no fixed order
+
+
+class Size(NamedTuple):
+    tokens: int
+    rows: int
+    is_long_document: bool  # which takes another attention kernel
+    trains: bool
+
+
+@dataclass
+class Recording:
+    inputs: DeviceBatch
+    launch: Callable[[], None]
+
+    def replay(self, batch: DeviceBatch) -> None:
+        torch._foreach_copy_(_tensors_of(self.inputs), _tensors_of(batch))
+        self.launch()
+
+
+def _tensors_of(batch: DeviceBatch) -> list[Tensor]:
+    """All that differs between two batches of one size."""
+    tensors = [batch.x, batch.layout.positions, batch.rows, batch.targets, batch.counts]
+    for attend in dict.fromkeys(batch.layout.attend):
+        if isinstance(attend, FlexKernel):
+            tensors += attend.tensors()
+    return tensors
+
+
+class Recorder:
+    """All that needs a GPU. Nothing made in the pool may outlive its pass: the next replay overwrites it."""
+
+    def __init__(self) -> None:
+        gc.collect()  # an earlier run's graphs must not be freed in the middle of a recording
+        torch.cuda.empty_cache()
+        self.pool: Any = torch.cuda.MemPool()
+        self.stream = torch.cuda.Stream()
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        # The pool serves one thread and one stream, so the backward pass stays on this thread.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self.stream), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            torch.cuda.current_stream().wait_stream(self.stream)
+
+    def run(self, work: Callable[[], None]) -> None:
+        """An ordinary pass, in the recordings' memory. Beside it, a run would need the room twice."""
+        with self._on_own_stream(), torch.cuda.use_mem_pool(self.pool):
+            work()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(graph, self.pool.id, self.stream, capture_error_mode="thread_local")
+        with self._on_own_stream(), capture, _refusing_to_wait():
+            work()
+        return graph.replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Waiting for the device in a recording leaves CUDA in a bad state. This raises before it can."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+class Replayer:
+    def __init__(self, passes: CompiledPasses) -> None:
+        self.passes = passes
+        trained = {name: param for name, param in passes.model.named_parameters() if param.requires_grad}
+        self.names, self.params = list(trained), list(trained.values())
+        sizes = [param.numel() for param in self.params]
+        self.gradient = torch.zeros(sum(sizes), dtype=passes.dtype, device=passes.device)
+        parts = zip(self.gradient.split(sizes), self.params, strict=True)
+        self.grads = [part.view_as(param) for part, param in parts]
+        self.loss = torch.zeros((), device=passes.device)
+        self.factor = torch.ones((), device=passes.device)
+        self.row_multiple = round_up(passes.full_tokens / ROW_COUNTS, ROW_MULTIPLE)
+        self.recordings: dict[Size, Recording] = {}
+        self.retired: list[Recording] = []
+        self.attempts = 0
+        self.problem = ""  # once a recording has failed. The results so far are right all the same
+        self.recorder = Recorder()
+
+        # The largest pass goes first, so that the pool's blocks are large enough for all that follow.
+        tokens = passes.padded_length(passes.full_tokens)
+        largest = passes.to_device(passes.padded(made_up_batch(tokens, tokens), self.row_multiple))
+        self.recorder.run(partial(self._pass, largest, trains=True))
+
+    def retire_recordings(self) -> None:
+        """They are never replayed again, but kept: PyTorch may refuse a pool whose last graph was freed."""
+        self.retired += self.recordings.values()
+        self.recordings = {}
+
+    def score(self, batch: Batch) -> Tensor:
+        """The batch's summed loss, with no gradient."""
+        return self._run(batch, trains=False)
+
+    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        """The batch's summed loss. As autograd would, it adds the gradient times `factor` to each `grad`."""
+        earlier = None if self.params[0].grad is None else self.gradient.clone()
+        self.factor.copy_(factor)
+        loss = self._run(batch, trains=True)
+        if earlier is not None:
+            self.gradient += earlier
+        for param, grad in zip(self.params, self.grads, strict=True):
+            param.grad = grad
+        return loss
+
+    def _run(self, batch: Batch, trains: bool) -> Tensor:
+        batch = self.passes.padded(batch, self.row_multiple)
+        tokens = len(batch.x)
+        is_long_document = tokens >= LONG_DOCUMENT and batch.positions[-1] == tokens - 1
+        size = Size(tokens, len(batch.rows), bool(is_long_document), trains)
+        on_device = self.passes.to_device(batch)
+        if size in self.recordings:
+            self.recordings[size].replay(on_device)
+        else:
+            self._first_of_its_size(on_device, size)
+        return self.loss.clone()
+
+    def _pass(self, batch: DeviceBatch, trains: bool) -> None:
+        loss = self.passes.loss_on_device(batch)
+        self.loss.copy_(loss.detach())
+        if trains:
+            grads = torch.autograd.grad(loss * self.factor, self.params)
+            torch.cat([grad.flatten() for grad in grads], out=self.gradient)
+
+    def _first_of_its_size(self, batch: DeviceBatch, size: Size) -> None:
+        """Takes this batch's result from an ordinary pass, and keeps a recording that agrees with it."""
+        self.attempts += 1
+        with keeping_random_state():  # for the same dropout twice
+            self.recorder.run(partial(self._pass, batch, size.trains))
+        outputs = [self.loss, self.gradient] if size.trains else [self.loss]
+        wanted = [output.clone() for output in outputs]
+        if not all(output.isfinite().all() for output in wanted):
+            return  # as after an overflow in fp16. A later batch can be compared
+        ordinary = self._result(size.trains)
+
+        # Recorded on another batch, so that whatever a recording wrongly holds on to shows up.
+        other = self.passes.to_device(made_up_batch(size.tokens, size.rows, size.is_long_document))
+        try:
+            recording = Recording(other, self.recorder.record(partial(self._pass, other, size.trains)))
+            for output in outputs:
+                output.fill_(torch.nan)  # or a replay that did nothing would pass
+            recording.replay(batch)
+            found = distances(self._result(size.trains), ordinary)
+            require_within(found, dict.fromkeys(found, TOLERANCE), "a pass that is not replayed")
+            self.recordings[size] = recording
+        except Mismatch as error:
+            self.problem = str(error)
+        except RuntimeError as error:
+            self.problem = f"it could not be recorded ({in_brief(error)})"
+        torch._foreach_copy_(outputs, wanted)
+
+    def _result(self, trains: bool) -> Result:
+        return result_of({"loss": self.loss}, zip(self.names, self.grads, strict=True) if trains else ())

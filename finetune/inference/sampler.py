@@ -1,0 +1,155 @@
+"""From prompts' tokens to answers' tokens, in batches."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+from tqdm import tqdm
+
+from finetune.args import MAX_COUNT, require, require_at_least, require_at_most
+from finetune.errors import SharedError
+from finetune.inference.kv_cache import KeyValueCache, RecurrentCache
+from finetune.inference.runner import Runner, in_groups
+from finetune.model.table import Table, logits_of
+from finetune.ranks.group import get_rank
+from finetune.records import Job
+
+NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity
+NO_ROOM = -2  # and where the model has no further position
+
+
+@dataclass
+class Sampling:
+    max_tokens: int = 256
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    seed: int = 0
+    batch_size: int = 32
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "max_tokens", "batch_size", prefix="--")
+        require_at_least(self, 0, "temperature", "seed", prefix="--")
+        require_at_most(self, MAX_COUNT, "max_tokens", "batch_size", prefix="--")
+        require(0 < self.top_p <= 1, "--top_p", "must be above 0 and at most 1")
+
+
+@dataclass
+class Answer:
+    number: int  # of its prompt
+    tokens: list[int] = field(default_factory=list)  # without the stop token
+    finish: str = ""  # "stop", or "length" if it was cut off
+
+
+Decode = Callable[[Runner, list[list[int]], list[Answer], Sampling, Callable[[Answer, int], None]], None]
+
+
+def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
+    """A token for each row of logits, given a uniform draw from [0, 1) for each."""
+    logits = logits.float()
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1)
+    else:
+        below_best = (logits - logits.amax(-1, keepdim=True)).double()
+        chances, order = (below_best / sampling.temperature).softmax(-1).sort(descending=True, stable=True)
+        is_kept = chances.cumsum(-1) - chances < sampling.top_p
+        totals = chances.where(is_kept, 0).cumsum(-1)
+        thresholds = totals.new_tensor(draws)[:, None] * totals[:, -1:]
+        places = (totals < thresholds).sum(-1, keepdim=True)
+        tokens = order.gather(-1, places)[:, 0]
+    return tokens.where(logits.isfinite().all(-1), NOT_FINITE)
+
+
+def draws_for(answers: list[Answer], sampling: Sampling) -> list[float]:
+    """A draw depends on its place alone, so neither batches nor ranks change an answer."""
+    return [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
+
+
+def _head(
+    sampling: Sampling, answers: list[Answer], states: Tensor, table: Table, softcap: float | None = None
+) -> Tensor:
+    return choose(logits_of(states, table, softcap), sampling, draws_for(answers, sampling))
+
+
+def _jobs(
+    runner: Runner, prompts: list[list[int]], answers: list[Answer], sampling: Sampling
+) -> Iterator[tuple[Job, list[Answer]]]:
+    """Each pass of one batch, with the answers that it extends. Finished answers leave the batch."""
+    cache = KeyValueCache(runner.args.windows, runner.device, runner.dtype)
+    if runner.args.linear_layers:
+        cache = RecurrentCache(runner.args, runner.device, runner.dtype)
+    inputs = cache.start([prompts[answer.number] for answer in answers])
+    while True:
+        yield Job(*inputs, partial(_head, sampling, answers)), answers
+        going = [index for index, answer in enumerate(answers) if not answer.finish]
+        if not going:
+            return
+        cache.keep(going)
+        answers = [answers[index] for index in going]
+        inputs = cache.extend([answer.tokens[-1] for answer in answers])
+
+
+def decode(
+    runner: Runner,
+    prompts: list[list[int]],
+    batch: list[Answer],
+    sampling: Sampling,
+    add: Callable[[Answer, int], None],
+) -> None:
+    """Gives each token to `add` as it is chosen, until that has finished all the answers."""
+    # A lane for each stage of the pipeline keeps them all busy.
+    lane_count = min(runner.stages, len(batch))
+    lanes = [_jobs(runner, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
+    while True:
+        passes = [next(lane, None) for lane in lanes]
+        unfinished = [each for each in passes if each is not None]
+        if not unfinished:
+            return
+        results = runner.run([job for job, _ in unfinished])
+        for (_, answers), tokens in zip(unfinished, results, strict=True):
+            for answer, token in zip(answers, tokens, strict=True):
+                add(answer, token)
+
+
+def _extend(answer: Answer, token: int, stop_ids: Collection[int], max_tokens: int) -> None:
+    if token == NOT_FINITE:
+        answer.finish = "failed"
+    elif token == NO_ROOM:
+        answer.finish = "length"
+    elif token in stop_ids:
+        answer.finish = "stop"
+    else:
+        answer.tokens.append(token)
+        if len(answer.tokens) == max_tokens:
+            answer.finish = "length"
+
+
+def answer_all(
+    runner: Runner,
+    prompts: list[list[int]],
+    stop_ids: Collection[int],
+    sampling: Sampling,
+    on_token: Callable[[Answer], None] | None = None,
+    decode: Decode = decode,
+) -> list[Answer]:
+    """Call it on every rank. Each gets all the answers, in the prompts' order."""
+    own = [Answer(number) for number in runner.own_share(range(len(prompts)))]
+    hidden = True if get_rank() or on_token else None  # None shows it on a terminal only
+    with tqdm(total=len(own), unit="answer", leave=False, disable=hidden) as bar:
+
+        def add(answer: Answer, token: int) -> None:
+            _extend(answer, token, stop_ids, sampling.max_tokens)
+            if answer.finish:
+                bar.update()
+            if on_token:
+                on_token(answer)
+
+        for batch in in_groups(own, sampling.batch_size):
+            decode(runner, prompts, batch, sampling, add)
+    answers = runner.gather(own)
+    if any(answer.finish == "failed" for answer in answers):
+        raise SharedError(
+            "The model's output is not finite. Try --param_dtype float32, or another checkpoint"
+        )
+    return answers

@@ -1,0 +1,100 @@
+"""A run trains on a Mac's GPU only if its passes and its updates there agree with the CPU's."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from finetune.args import OptimArgs
+from finetune.build.path_check import Mismatch, Reference
+from finetune.engine.engine import Engine
+from finetune.engine.passes import Passes, trial_batches
+from finetune.errors import UserError, in_brief
+from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
+from finetune.optim.optimizer import Optimizer
+from finetune.ranks import apple_gpu
+from finetune.ranks.group import on_device
+from finetune.tasks.supervised import LanguageTask
+
+logger = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+
+
+def open_on_apple_gpu(open_task: Callable[[], LanguageTask], exit_stack: ExitStack) -> LanguageTask:
+    """That GPU is the device until `exit_stack` ends. If it fails the check, the task opens on the CPU."""
+    try:
+        with ExitStack() as attempt:
+            attempt.enter_context(on_device(apple_gpu.DEVICE))
+            task = _checked(open_task())
+            exit_stack.enter_context(attempt.pop_all())
+            return task
+    except UserError:
+        raise
+    except Exception as error:  # Metal lacks some operations, and says so in several ways
+        problem = str(error) if isinstance(error, Mismatch) else in_brief(error)
+    logger.warning(f"Apple's GPU failed: {problem}. Going on with the CPU")
+    gc.collect()  # the first model's memory is the CPU's too
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    return open_task()
+
+
+def _checked(task: LanguageTask) -> LanguageTask:
+    engine = task.engine
+    assert isinstance(engine, Engine)
+    model = engine.model
+    batches = trial_batches(
+        task.steps.first_batches(), engine.full_tokens, model.args.vocab_size, task.device
+    )
+    trial = partial(engine.trial, batches, task.has_eval, task.trial_loss)
+
+    with engine.on_leanest_plain_path(), _read_to_the_cpu(model):
+        engine.passes = Passes(model, task.parallel, CPU, torch.float32)
+        reference = Reference("the CPU", model, model.layers, task.dtype, trial)
+    figures = reference.compare(reference.run(trial))
+
+    got, wanted = (_after_updates(task.args.optim.name, device, task.dtype) for device in (task.device, CPU))
+    for name, tensor in wanted.items():
+        if not torch.allclose(got[name].cpu(), tensor, rtol=1e-3, atol=1e-4 * tensor.abs().max().item()):
+            raise Mismatch(f"after a clipped and a skipped update, its {name} differs from that of the CPU")
+    logger.info(f"Apple's GPU {reference.agreement(*figures)}")
+    return task
+
+
+class _ToCpu(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(CPU, torch.float32)  # a Mac's CPU is many times slower in 16 bits
+
+
+@contextmanager
+def _read_to_the_cpu(model: nn.Module) -> Iterator[None]:
+    """Each weight is copied when it is read, so that the model is never there twice."""
+    places = [
+        (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
+    ]
+    for module, name in places:
+        parametrize.register_parametrization(module, name, _ToCpu(), unsafe=True)
+    yield
+    for module, name in places:
+        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+
+
+def _after_updates(optimizer_name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """An optimizer's state after a small gradient, one that is clipped, and one that must be skipped."""
+    start, *gradients = torch.randn(4, 32, 32, generator=torch.Generator().manual_seed(0))
+    weight = nn.Parameter(start.to(device, dtype))
+    prepare_mixed_precision([weight], dtype, torch.float32)
+    optim = OptimArgs(name=optimizer_name)  # type: ignore[arg-type]
+    optimizer = Optimizer({"weight": weight}, optim, max_norm=1, is_lora=True, reduce_dtype="float32")
+    for gradient, factor in zip(gradients, (0.01, 0.5, torch.nan), strict=True):
+        weight.grad = ((factor * gradient).to(device) * optimizer.loss_scale).to(dtype)
+        upcast_mixed_precision([weight], torch.float32)
+        optimizer.step(lr=0.1)
+        downcast_mixed_precision([weight], dtype)
+    return optimizer.tensors()

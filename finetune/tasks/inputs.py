@@ -1,0 +1,261 @@
+"""All that a language run reads before it needs weights."""
+
+from collections.abc import Callable, Mapping
+from contextlib import chdir, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from finetune.args import TrainArgs
+from finetune.build.adapters import check_base_dtype, targets_in, token_ids_to_train
+from finetune.build.base_model import (
+    BASE,
+    TOWERS,
+    ModelSource,
+    base_digest,
+    find_model,
+    read_label,
+    revision_to_use,
+    sum_of,
+    tensor_sums,
+)
+from finetune.config import Verbatim, load_config
+from finetune.data.accounts import TRAINING_DATA, Datasets
+from finetune.data.dataset import load_datasets
+from finetune.data.packing import ORDER_VERSION, epochs_for
+from finetune.data.source import NO_PROMPTS
+from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from finetune.errors import UserError
+from finetune.model.args import ModelArgs
+from finetune.model.families.known import new_network
+from finetune.model.formats.reader import WeightReader, quantisation_of
+from finetune.model.formats.tensors import load_as_declared
+from finetune.ranks.group import (
+    fail_on_all_ranks,
+    from_all_ranks,
+    get_rank,
+    get_world_size,
+    require_same_inputs,
+)
+from finetune.run.record import RECORD, STARTED_IN, chosen_checkpoint, read_record
+from finetune.run.settings import unused_by_plain_text
+
+if TYPE_CHECKING:
+    from finetune.run.resume import Earlier
+
+# --- A checkpoint's hashes of its data: the rows that it was scored on, and the prompts that it knows.
+
+EVAL_ROWS = "state/eval_rows.safetensors"  # in a checkpoint
+TRAINED_PROMPTS = "trained_prompts.hashes"  # in `state/`, or an export. Servers load every *.safetensors
+HASHES_VERSION = {"version": "1"}
+Hashes = dict[str, np.ndarray]
+
+
+def hashes_of(rows: list[np.ndarray]) -> np.ndarray:
+    """[rows, 2]: of what each row says, and of its tokens."""
+    pairs = [np.stack([part["content"], part["digest"]], axis=1) for part in rows]
+    return np.concatenate([np.empty((0, 2), np.uint64), *pairs])
+
+
+def eval_rows_of(datasets: Datasets) -> Hashes:
+    """`listed` has all of the eval files' rows, even unscored ones. `held_out` are of the training files."""
+    listed = [account.source.cached.rows for account in datasets.accounts if account.spec.is_eval]
+    return {"listed": hashes_of(listed), "held_out": hashes_of(datasets.held_out)}
+
+
+def write_hashes(path: Path, hashes: Hashes) -> None:
+    path.write_bytes(safetensors.numpy.save(hashes, HASHES_VERSION))
+
+
+def read_hashes(path: Path) -> Hashes | None:
+    if not path.is_file():
+        return None
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            if file.metadata() != HASHES_VERSION:
+                raise UserError(f"{path} is from a newer release. Upgrade lean-finetune")
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged. Copy it again") from error
+
+
+def prompts_known_to(
+    model: Path, cache_folder: Path, warn: Callable[[str], None], *started_in: Path
+) -> np.ndarray:
+    """Those that a run, a checkpoint, a part of one or an export was trained on, in any of its runs.
+
+    The checkpoints of earlier releases stored none. Their data is read again, also from `started_in`.
+    """
+    folder = (model.parent if model.is_file() else model).resolve()
+    if (folder / "checkpoints").is_dir():
+        folder = folder / "checkpoints"
+    if any(folder.glob("checkpoint_*/state")):
+        folder = chosen_checkpoint(folder)
+    checkpoint = next((each for each in (folder, folder.parent) if (each / RECORD).is_file()), None)
+    stored = read_hashes((checkpoint / "state" if checkpoint else folder) / TRAINED_PROMPTS)
+    if stored:
+        return stored["prompts"]
+    if checkpoint:
+        changed = {"cache_dir": str(cache_folder.absolute()), "no_eval": True}
+        for start in (read_record(checkpoint / RECORD).extra.get(STARTED_IN, "."), *started_in, "."):
+            with suppress(UserError, OSError), chdir(start):
+                return datasets_of(checkpoint, changed).trained_prompts
+    if checkpoint or read_label(folder):
+        warn(f"What {folder} was trained on is not known, so scores may include those prompts")
+    return NO_PROMPTS
+
+
+def datasets_of(checkpoint: Path, changed: Mapping[str, Any]) -> Datasets:
+    """A run's split, made again with its own settings and tokenizer. `checkpoint` is an absolute path."""
+    record = read_record(checkpoint / RECORD)
+    keys = ("data.", "preference.loss", "seq_len", "eval_fold", "no_eval")
+    settings = {key: value for key, value in record.settings.items() if key.startswith(keys)}
+    settings = {"data.version": 1, **settings, **changed}
+    args = load_config(
+        None, {key: Verbatim(it) if isinstance(it, str) else it for key, it in settings.items()}
+    )
+    split = args.data.instruct.dynamic_chunk_fn_call
+    datasets = load_datasets(args, load_tokenizer(checkpoint / "consolidated", "", {}, record.date, split))
+    if datasets.fingerprint != record.fingerprints.get(TRAINING_DATA):
+        raise UserError(f"The training data, as seen from {Path.cwd()}, has changed since the run")
+    return datasets
+
+
+# --- All that a run reads before it needs weights. `finetune check` stops here.
+
+
+@dataclass
+class Inputs:
+    model_source: ModelSource
+    tokenizer: Tokenizer
+    datasets: Datasets
+    trained_token_ids: list[int]
+    notices: list[str]
+
+
+def _require_settings_fit(args: TrainArgs, model: ModelArgs) -> None:
+    if model.is_fallback:
+        from finetune.engine.fallback import require_honoured
+
+        return require_honoured(args, model)
+    with torch.device("meta"):
+        targets_in(new_network(model), args.lora)
+    if args.base_dtype:
+        check_base_dtype(args.base_dtype, model)
+    if args.parallel.tp_degree > 1 or args.parallel.cp_degree > 1:
+        from finetune.ranks.mesh import require_model_splits
+
+        require_model_splits(args.parallel, model, args.base_dtype)
+
+
+def _past_the_context(datasets: Datasets, context: int) -> list[str]:
+    longest = max(data.longest for data in datasets.train)
+    if longest <= context:
+        return []
+    return [
+        f"The longest sample has {longest} tokens, but the model was made for "
+        f"{context}. Lower `seq_len` unless you mean to extend its context."
+    ]
+
+
+def context_of(model: ModelArgs) -> int | None:
+    """The longest sample that it was made for and can compute."""
+    return min(filter(None, [model.max_positions, model.length_limit]), default=None)
+
+
+def _known_prompts(
+    args: TrainArgs, model: ModelSource, earlier: "Earlier | None", notices: list[str]
+) -> np.ndarray:
+    """Those that the weights which the run starts from were trained on."""
+    if args.data.version == 1:  # its eval rows stay as they were
+        return NO_PROMPTS
+    places = [model.folder]
+    found = earlier and (earlier.own or earlier.other)
+    if found and found.is_on_disk:
+        places.append(found.folder)
+    elif args.resume.path:
+        places.append(Path(args.resume.path).expanduser())
+    return np.concatenate([prompts_known_to(place, args.cache_folder, notices.append) for place in places])
+
+
+def open_inputs(
+    args: TrainArgs, hub_commit: str | None = None, date: str = "", earlier: "Earlier | None" = None
+) -> Inputs:
+    """It fills in what `args` leaves to the data, such as `seq_len`. The last three are a stored run's."""
+    fingerprint = earlier.base_fingerprint if earlier else ""
+    source = find_model(args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, fingerprint)
+    _require_settings_fit(args, source.args)
+    tokenizer = load_tokenizer(
+        source.folder,
+        args.chat_template,
+        args.chat_template_kwargs,
+        date,
+        args.data.instruct.dynamic_chunk_fn_call,
+    )
+    if tokenizer.vocab_size > source.args.vocab_size:
+        raise UserError(
+            f"The tokenizer in {source.name} has {tokenizer.vocab_size} tokens, but the model has rows for "
+            f"only {source.args.vocab_size}. Use the tokenizer that the model was published with"
+        )
+    token_ids = token_ids_to_train(args.lora.train_tokens, tokenizer)
+    if args.data.version > 1:
+        tokenizer.allow_in_data(token_ids)
+    notices = list(tokenizer.notices)
+    known = _known_prompts(args, source, earlier, notices)
+    datasets = load_datasets(args, tokenizer, context_of(source.args), known)
+    if not (args.max_steps or args.epochs):
+        args.epochs = epochs_for(args, datasets.train)
+    if source.args.is_fallback:
+        from finetune.engine.fallback import require_positions
+
+        require_positions(source.args, [*datasets.train, *datasets.eval])
+
+    widest = max(data.longest for data in [*datasets.train, *datasets.eval])
+    too_long = source.args.why_too_long(widest)
+    if too_long:
+        raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
+
+    if all(account.source.cached.rows["is_text"].all() for account in datasets.accounts):
+        notices += unused_by_plain_text(args)
+    quantisation = quantisation_of(source.folder, source.native)
+    if quantisation and not args.base_dtype:
+        notices.append(
+            f"The model's {quantisation.name} weights are widened to train on, and exports are unquantised. "
+            "With LoRA, `base_dtype: float8` or `nf4` keeps them small."
+        )
+    if source.args.max_positions:
+        notices += _past_the_context(datasets, source.args.max_positions)
+    return Inputs(source, tokenizer, datasets, token_ids, notices)
+
+
+# --- What a language run's inputs hold, by which other machines and later starts know them again.
+
+
+def require_same_on_all_ranks(inputs: Inputs) -> None:
+    eval_rows = [len(source.sizes) for source in inputs.datasets.eval]
+    require_same_inputs((inputs.model_source.commit, inputs.datasets.fingerprint, eval_rows))
+
+
+def base_fingerprints(base: WeightReader) -> dict[str, str]:
+    """Call it on every rank: they share the reading."""
+    own = slice(get_rank(), None, get_world_size())
+    with fail_on_all_ranks():
+        own_sums = tensor_sums(base, sorted(base.shapes)[own])
+        own_carried = {key: sum_of(load_as_declared(base.carried[key])) for key in sorted(base.carried)[own]}
+
+    def gathered(part: dict[str, int]) -> dict[str, int]:
+        return {name: value for each in from_all_ranks(part) for name, value in each.items()}
+
+    towers = sum(gathered(own_carried).values())  # whatever their names, which differ between layouts
+    return {BASE: base_digest(base.args, gathered(own_sums)), TOWERS: str(towers)}
+
+
+def fingerprints_of(base: WeightReader, data_fingerprint: str) -> dict[str, str]:
+    return base_fingerprints(base) | {
+        TRAINING_DATA: data_fingerprint,
+        "order in which this release draws samples": str(ORDER_VERSION),
+    }

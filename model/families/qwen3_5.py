@@ -1,0 +1,309 @@
+"""Qwen3.5, 3.6 and 3.8."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..args import LayerShape, ModelArgs, ModelError, MoeArgs, refuse_fields, require_count
+from ..attention import Attend, Layout
+from ..moe import FusedExperts
+from ..recurrent.forest import Forest, Recurrence
+from ..recurrent.plain import DeltaNetArgs, Inputs
+from ..rope import Rotation, rotate, rotation_at
+from ..transformer import Transformer
+from .family import Family, Fields, read_rope
+from .layers import FloatNorm, GatedFeedForward, OffsetNorm
+
+# --- Gated DeltaNet: a linear layer, which keeps a state of fixed size where attention keeps every key.
+
+
+class Taps(nn.Module):
+    """The weights of a causal convolution of each channel."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, width))
+
+    def forward(self) -> Tensor:
+        return self.weight.squeeze(1).T.contiguous()
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, dim: int, args: DeltaNetArgs, norm_eps: float) -> None:
+        super().__init__()
+        self.args = args
+        keys = args.key_heads * args.key_dim
+        values = args.value_heads * args.value_dim
+        self.widths = [keys, keys, values]
+        self.in_proj_qkv = nn.Linear(dim, args.channels, bias=False)
+        self.in_proj_z = nn.Linear(dim, values, bias=False)
+        self.in_proj_b = nn.Linear(dim, args.value_heads, bias=False)
+        self.in_proj_a = nn.Linear(dim, args.value_heads, bias=False)
+        self.conv1d = Taps(args.channels, args.conv_width)
+        self.A_log = nn.Parameter(torch.empty(args.value_heads))
+        self.dt_bias = nn.Parameter(torch.empty(args.value_heads))
+        self.norm = FloatNorm(args.value_dim, norm_eps)
+        self.out_proj = nn.Linear(values, dim, bias=False)
+
+    def forward(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+        q, k, v = F.silu(recurrence.convolve(self.in_proj_qkv(x), self.conv1d())).split(self.widths, -1)
+        q, k = (heads.unflatten(-1, (-1, self.args.key_dim)) for heads in (q, k))
+        v = v.unflatten(-1, (-1, self.args.value_dim))
+        beta = self.in_proj_b(x).sigmoid()
+        # In fp32: a slow head's decay would round to one in 16 bits, and the rate can overflow fp16.
+        g = -self.A_log.float().exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias.float())
+        mixed = self.norm(recurrence.delta_rule(Inputs(q, k, v, g, beta)))
+        return self.out_proj(mixed.flatten(1) * F.silu(self.in_proj_z(x)))
+
+
+# --- Qwen3.5's network: linear layers among gated attention, and a shared expert beside the routed ones.
+
+
+@dataclass(frozen=True)
+class Details:
+    delta_net: DeltaNetArgs
+    rotary_dim: int  # the first so many numbers of a head rotate
+
+
+class GatedAttention(nn.Module):
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.head_dim = args.head_dim
+        self.q_proj = nn.Linear(args.dim, 2 * args.n_heads * args.head_dim, bias=args.qkv_bias)
+        self.k_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.v_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.o_proj = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=args.out_bias)
+        self.q_norm = OffsetNorm(args.head_dim, args.norm_eps)
+        self.k_norm = OffsetNorm(args.head_dim, args.norm_eps)
+
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        q, gate = self.q_proj(x).unflatten(-1, (-1, 2, self.head_dim)).unbind(2)  # each head has both
+        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
+        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        q = _rotate_start(self.q_norm(q), rotation)
+        k = _rotate_start(self.k_norm(k), rotation)
+        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
+        mixed = attend(q, k, v).squeeze(0).transpose(0, 1)
+        return self.o_proj((mixed * gate.sigmoid()).flatten(1))
+
+
+def _rotate_start(x: Tensor, rotation: Rotation) -> Tensor:
+    rotary_dim = rotation[0].size(-1)
+    start, rest = x.split([rotary_dim, x.size(-1) - rotary_dim], -1)
+    return torch.cat([rotate(start, rotation), rest], -1)
+
+
+class SharedAndRouted(nn.Module):
+    def __init__(self, dim: int, shared_dim: int, moe: MoeArgs) -> None:
+        super().__init__()
+        self.per_token = moe.num_experts_per_tok
+        self.gate = nn.Linear(dim, moe.num_experts, bias=False)
+        self.experts = FusedExperts(dim, moe, F.silu)
+        self.shared_expert = GatedFeedForward(dim, shared_dim, F.silu)
+        self.shared_expert_gate = nn.Linear(dim, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights, chosen = self.gate(x).float().softmax(-1).topk(self.per_token)
+        routed = self.experts(x, weights / weights.sum(-1, keepdim=True), chosen)
+        return routed + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
+
+
+class Block(nn.Module):
+    """A linear layer's `attend` is a Recurrence."""
+
+    def __init__(self, args: ModelArgs, layer: int) -> None:
+        super().__init__()
+        self.attends = args.shape_of(layer).attends
+        self.input_layernorm = OffsetNorm(args.dim, args.norm_eps)
+        if self.attends:
+            self.self_attn = GatedAttention(args)
+        else:
+            self.linear_attn = GatedDeltaNet(args.dim, args.details.delta_net, args.norm_eps)
+        self.post_attention_layernorm = OffsetNorm(args.dim, args.norm_eps)
+        self.mlp: nn.Module
+        if args.moe:
+            self.mlp = SharedAndRouted(args.dim, args.hidden_dim, args.moe)
+        else:
+            self.mlp = GatedFeedForward(args.dim, args.hidden_dim, F.silu)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, attend: Any, rows: Tensor | None) -> Tensor:
+        x = self.mix(x, rotation, attend)
+        return self.feed(x if rows is None else x[rows])
+
+    def mix(self, x: Tensor, rotation: Rotation | None, attend: Any) -> Tensor:
+        if self.attends:
+            return x + self.self_attn(self.input_layernorm(x), rotation, attend)
+        return x + self.linear_attn(self.input_layernorm(x), attend)
+
+    def feed(self, x: Tensor) -> Tensor:
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Qwen35(Transformer):
+    block_class = Block
+    norm_class = OffsetNorm
+
+    def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
+        details: Details = self.args.details
+        rotation = rotation_at(layout.positions, self.args.rope, details.rotary_dim, x.dtype)
+        forest = None
+        if layout.forest is not None:
+            forest = Forest(layout.forest, details.delta_net.conv_width, x.device)
+        for layer in layers:
+            own_rows = rows if layer == self.args.n_layers - 1 else None
+            if self.args.shape_of(layer).attends:
+                x = self.layers[layer](x, rotation, layout.attend[layer], own_rows)
+            else:  # a cache puts a Recurrence of its own in the layer's place
+                x = self.layers[layer](x, None, forest or layout.attend[layer], own_rows)
+        return x
+
+
+# --- Qwen3.5, 3.6 and 3.8: linear layers among gated attention, whose heads rotate only in part.
+
+DEFAULTS = {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+# An image's tokens have three positions. Text has the same one thrice, which leaves the plain rotation.
+FOR_IMAGES = ("mrope_section", "mrope_interleaved")
+
+
+def read(config: Fields) -> Fields:
+    return read_with(config, require_count("intermediate_size", config["intermediate_size"]))
+
+
+def read_with(config: Fields, hidden_dim: int) -> Fields:
+    """`hidden_dim` is the feed-forward width that one token passes through."""
+    # transformers ignores these two, and other servers do not.
+    refuse_fields(config, {"attn_output_gate": True})
+    if config.get("output_gate_type") != "swish":
+        refuse_fields(config, {"output_gate_type": "silu"})
+
+    require_count("head_dim", config["head_dim"])
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {"rope_theta": config["rope_theta"]} | {key: given[key] for key in given if key not in FOR_IMAGES}
+    share = rope.pop("partial_rotary_factor", config["partial_rotary_factor"])
+    rotary_dim = int(config["head_dim"] * share)
+    if rotary_dim % 2 or not 0 < rotary_dim <= config["head_dim"]:
+        raise ModelError(f"`partial_rotary_factor: {share}` must leave an even part of `head_dim` to rotate")
+
+    delta_net = _read_delta_net(config)
+    full = _full_shape(config, hidden_dim)
+    linear = _linear_shape(delta_net, hidden_dim)
+    shapes = tuple(full if attends else linear for attends in _read_attends(config))
+    return {
+        "windows": (None,) * len(shapes),
+        "rope": read_rope(config, rope),
+        "qkv_bias": bool(config.get("attention_bias")),
+        "out_bias": bool(config.get("attention_bias")),
+        "own_blocks": True,
+        "layer_shapes": shapes,
+        "details": Details(delta_net, rotary_dim),
+    }
+
+
+def _read_attends(config: Fields) -> list[bool]:
+    kinds = config.get("layer_types")
+    if kinds is None:
+        interval = require_count("full_attention_interval", config["full_attention_interval"])
+        return [(layer + 1) % interval == 0 for layer in range(config["num_hidden_layers"])]
+    unknown = set(kinds) - {"full_attention", "linear_attention"}
+    if unknown:
+        raise ModelError(f"`layer_types` holds {sorted(unknown)}, which is not supported")
+    return [kind == "full_attention" for kind in kinds]
+
+
+def _read_delta_net(config: Fields) -> DeltaNetArgs:
+    def count(key: str) -> int:
+        return require_count(key, config[key])
+
+    args = DeltaNetArgs(
+        key_heads=count("linear_num_key_heads"),
+        key_dim=count("linear_key_head_dim"),
+        value_heads=count("linear_num_value_heads"),
+        value_dim=count("linear_value_head_dim"),
+        conv_width=count("linear_conv_kernel_dim"),
+    )
+    if args.value_heads % args.key_heads:
+        raise ModelError("`linear_num_key_heads` must divide `linear_num_value_heads`")
+    return args
+
+
+def _full_shape(config: Fields, hidden_dim: int) -> LayerShape:
+    heads = config["num_attention_heads"]
+    key_heads = require_count("num_key_value_heads", config["num_key_value_heads"])
+    head_dim = config["head_dim"]
+    queries = heads * head_dim
+    return LayerShape(
+        heads,
+        key_heads,
+        head_dim,
+        hidden_dim,
+        more_products=queries,  # the gate
+        more_kept=3 * queries + 2 * key_heads * head_dim,  # the gate's steps, and the heads' norms
+        more_in_full=queries,
+    )
+
+
+def _linear_shape(args: DeltaNetArgs, hidden_dim: int) -> LayerShape:
+    values = args.value_heads * args.value_dim
+    return LayerShape(
+        args.value_heads,
+        args.key_heads,
+        args.value_dim,
+        hidden_dim,
+        attends=False,
+        more_products=values,  # the gate
+        more_kept=2 * args.channels - values,  # the convolution's output, and its activation
+        more_uncompiled=values,
+        more_in_full=args.channels + values,
+    )
+
+
+QWEN3_5 = Family(
+    "Qwen3_5ForCausalLM",
+    DEFAULTS,
+    read,
+    network=Qwen35,
+    own_keys=("partial_rotary_factor",),
+    splits=("pp_degree",),
+    ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),  # mtp drafts tokens for a server
+)
+
+
+# --- Qwen3.5 with experts in every layer. `hidden_dim` is the width of the expert that all tokens share.
+
+QWEN3_5_MOE_DEFAULTS = DEFAULTS | {
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
+
+def _read_qwen3_5_moe(config: Fields) -> Fields:
+    refuse_fields(config, {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1})
+    moe = MoeArgs(
+        num_experts=require_count("num_experts", config["num_experts"]),
+        num_experts_per_tok=config["num_experts_per_tok"],
+        hidden_dim=require_count("moe_intermediate_size", config["moe_intermediate_size"]),
+    )
+    shared_dim = require_count("shared_expert_intermediate_size", config["shared_expert_intermediate_size"])
+    fields = read_with(config, shared_dim + moe.num_experts_per_tok * moe.hidden_dim)
+    return fields | {"hidden_dim": shared_dim, "moe": moe}
+
+
+QWEN3_5_MOE = replace(
+    QWEN3_5, architecture="Qwen3_5MoeForCausalLM", defaults=QWEN3_5_MOE_DEFAULTS, read=_read_qwen3_5_moe
+)

@@ -1,0 +1,210 @@
+"""safetensors files, read and written one tensor at a time, and what each format calls our tensors."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..args import ModelArgs, ModelError
+from ..families.known import FAMILIES
+
+# --- What each format calls our tensors. Our own names are Mistral's.
+
+FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of model/moe.py
+PEFT_STACKS = (".experts", ".experts.base_layer")  # what PEFT calls their adapters: see peft_experts.py
+
+
+def has_fused_stacks(args: ModelArgs) -> bool:
+    return args.own_blocks and args.moe is not None
+
+
+def is_fused_stack(name: str) -> bool:
+    return name.removesuffix(".weight").endswith(FUSED_STACKS)
+
+
+def stored_names(name: str, args: ModelArgs) -> list[str]:
+    """Every format stores the plain blocks' stack of experts as one tensor for each expert."""
+    if args.own_blocks or args.moe is None or ".experts." not in name:
+        return [name]
+    return [name.replace(".experts.", f".experts.{expert}.") for expert in range(args.moe.num_experts)]
+
+
+def stored_shape(shape: torch.Size, args: ModelArgs) -> torch.Size:
+    """Of each of `stored_names`."""
+    return shape if args.own_blocks else shape[-2:]
+
+
+def hf_name(name: str, args: ModelArgs) -> str:
+    """Only the name differs: our rows are in Hugging Face's order."""
+    if args.is_fallback:
+        return name.removeprefix("model.")
+    if is_fused_stack(name):  # there a bare parameter, not a module
+        name = name.removesuffix(".weight")
+    parts = FAMILIES[args.family].name_parts
+    renamed = ".".join(parts.get(part, part) for part in name.split("."))
+    return renamed if renamed.startswith("lm_head") else text_prefix(args) + renamed
+
+
+def text_prefix(args: ModelArgs) -> str:
+    return "model.language_model." if args.wrapper else "model."
+
+
+def peft_name(name: str, model: ModelArgs) -> str:
+    name = hf_name(name, model).replace("trained_rows", "token_adapter.trainable_tokens_delta")
+    return f"base_model.model.{name}"
+
+
+# --- The tensors in safetensors files: what the headers say of them, and reading a few at a time.
+
+STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def item_bytes(code: str) -> int:
+    """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
+    bits = re.search(r"\d+", code)
+    return int(bits.group()) // 8 if bits else 1
+
+
+class Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: list[int]
+    dtype: str  # safetensors' code
+    # A quantised tensor has the shape that it decodes to, and the dtype in which to write it out.
+    scales: "Stored | None" = None
+    decode: Callable[[Tensor, Tensor], Tensor] | None = None
+    in_memory: Tensor | None = None  # a copy of what `load_as_declared` gives
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_bytes(self.dtype)
+
+
+def read_header(path: Path) -> list[Stored]:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing. Only safetensors weights are read, never .bin or .pth")
+    try:
+        with safe_open(path, "pt") as file:
+            headers = {key: file.get_slice(key) for key in file.offset_keys()}
+            return [Stored(path, key, each.get_shape(), each.get_dtype()) for key, each in headers.items()]
+    except SafetensorError as error:
+        raise ModelError(f"{path} is damaged ({error}). Download it again") from error
+
+
+def load(wanted: Sequence[Stored]) -> list[Tensor]:
+    parts = [*wanted, *(each.scales for each in wanted if each.scales)]
+    raw: dict[str, Tensor] = {}
+    for path in {part.path for part in parts}:
+        # Opened anew each time: an open file would keep every page that was read in this process's memory.
+        with safe_open(path, "pt") as file:
+            raw |= {part.key: file.get_tensor(part.key) for part in parts if part.path == path}
+    return [
+        each.decode(raw[each.key], raw[each.scales.key]) if each.decode and each.scales else raw[each.key]
+        for each in wanted
+    ]
+
+
+def load_as_declared(stored: Stored) -> Tensor:
+    """In `stored.dtype`, and so bit for bit unless it is quantised."""
+    if stored.in_memory is not None:
+        return stored.in_memory
+    (tensor,) = load([stored])
+    return tensor.to(STORED_DTYPES[stored.dtype]) if stored.decode else tensor
+
+
+# --- Writes a safetensors file one tensor at a time. The library's writer needs them all in memory.
+
+WEIGHTS_VERSION = 1
+
+
+class Tensors(Protocol):
+    """Tensors by name, read one at a time: a model's, an adapter's, or those that a run trained."""
+
+    @property
+    def shapes(self) -> Mapping[str, torch.Size]: ...
+
+    def read(self, name: str, /) -> Tensor: ...
+
+
+def write_tensors(
+    path: Path,
+    shapes: Mapping[str, Sequence[int]],
+    dtype: torch.dtype,
+    tensors: Iterable[tuple[str, Tensor]],
+    metadata: Mapping[str, str],
+    carried: Mapping[str, Stored] | None = None,
+) -> None:
+    """`tensors` must come in the order of `shapes`. Those that are `carried` keep their own dtypes."""
+    carried = carried or {}
+    code = next(code for code, stored in STORED_DTYPES.items() if stored == dtype)
+    listed = {name: (code, list(shape)) for name, shape in shapes.items()}
+    listed |= {name: (tensor.dtype, tensor.shape) for name, tensor in carried.items()}
+    # With the widest numbers first, every tensor is aligned for readers that map the file.
+    order = sorted(listed, key=lambda name: -item_bytes(listed[name][0]))
+
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name in order:
+        own_code, shape = listed[name]
+        start = end
+        end += math.prod(shape) * item_bytes(own_code)
+        header[name] = {"dtype": own_code, "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+
+    checked = _checked(shapes, tensors)
+    with path.open("xb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in order:
+            if name in carried:
+                tensor = load_as_declared(carried[name])
+            else:
+                tensor = next(checked).detach().to("cpu", dtype)
+            file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        next(checked, None)  # raises if more were given
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _checked(shapes: Mapping[str, Sequence[int]], tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Tensor]:
+    for (name, shape), (given_name, tensor) in zip(shapes.items(), tensors, strict=True):
+        if (name, list(shape)) != (given_name, list(tensor.shape)):
+            raise ValueError(f"Expected {name} {list(shape)}, got {given_name} {list(tensor.shape)}")
+        yield tensor
+
+
+def write_stored(
+    path: Path,
+    shapes: Mapping[str, torch.Size],
+    read: Callable[[str], Tensor],
+    model: ModelArgs,
+    dtype: torch.dtype,
+    rename: Callable[[str], str] = str,
+    carried: Mapping[str, Stored] | None = None,
+    **metadata: str,
+) -> None:
+    """Writes tensors as every format stores them, with each stack of experts taken apart."""
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, shape in shapes.items():
+            parts = read(name).unbind() if stored_shape(shape, model) != shape else [read(name)]
+            yield from zip(map(rename, stored_names(name, model)), parts, strict=True)
+
+    stored = {
+        rename(key): stored_shape(shape, model)
+        for name, shape in shapes.items()
+        for key in stored_names(name, model)
+    }
+    metadata = {"lean_finetune_version": str(WEIGHTS_VERSION), **metadata}
+    write_tensors(path, stored, dtype, tensors(), metadata, carried)
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
