@@ -39,7 +39,7 @@ def run(folder, files, *lines):
     ("files", "module"),
     [
         (["model.py"], "model"),
-        (["model/__init__.py", "model/args.py"], "finetune.model.args"),  # we have that file too
+        (["model/__init__.py", "model/args.py"], "model.args"),  # we have that file too
         (["model/args.py"], "model.args"),
     ],
 )

@@ -20,7 +20,7 @@ ROWS = [chat(f"Question {number}", f"Answer {number}") for number in range(300)]
 # It has no __main__ guard, and marks itself as multiprocessing marks a daemonic rank.
 SCRIPT = """
 import multiprocessing, pathlib, sys, time
-from finetune.data.cache import workers, writer
+from finetune.data import cache as writer, workers
 from tests.data.test_support import load
 
 multiprocessing.current_process().daemon = True

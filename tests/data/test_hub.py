@@ -183,6 +183,6 @@ def test_all_folds_read_one_commit(hub, tmp_path, monkeypatch):
         read.append(parse_sources(REPO, "instruct_data", fold.data.hub_commits)[0].files[0].parent.name)
         hub.push({"a.jsonl": "changed"})
 
-    monkeypatch.setattr(cross_validation, "_summarise", lambda *_: None)
+    monkeypatch.setattr(cross_validation, "_summarise_folds", lambda *_: None)
     cross_validation.cross_validate(args, 2, lambda fold: Vetted("rows", None, fold, None), train_fold)
     assert read == [first, first]

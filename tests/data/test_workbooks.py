@@ -187,7 +187,7 @@ READ_UNDER_CAPS = """
 import json, resource, signal, sys
 import openpyxl, psutil
 import finetune.data.read.workbooks
-from finetune.data.read.files import read_records
+from finetune.data.read.sources import read_records
 
 limit = psutil.Process().memory_info().vms + 500 * 10**6
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
