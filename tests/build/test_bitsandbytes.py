@@ -10,7 +10,7 @@ from tests.test_utils import REPO
 
 QUANTISE = """
 import sys, types, torch
-from finetune.build.quantise import quantise_frozen
+from finetune.build.adapters import quantise_frozen
 
 kernels = sys.modules["kernels"] = types.ModuleType("kernels")
 kernels.get_kernel = lambda *args, **kwargs: print("asked the Hub")

@@ -92,7 +92,7 @@ def test_the_key_covers_every_file_that_making_an_entry_can_import():
         reached |= pending
         pending = set().union(*map(imported_files, pending)) - reached
     names = {path.name for path in reached}
-    assert {"field_names.py", "types.py", "parquet.py", "glaive.py", "mistral.py"} <= names
+    assert {"field_names.py", "types.py", "tables.py", "tools.py", "mistral.py"} <= names
     assert reached - set(code_files()) == set()
 
 

@@ -208,7 +208,7 @@ def test_faults_at_random_moments(tmp_path):
 DIES_ONCE = """
 import os, signal, time, train
 from finetune.commands.cli import run_command
-from finetune.run.checkpointer import Checkpointer
+from finetune.run.checkpoint import Checkpointer
 
 plain = Checkpointer._write_files
 def write_files(checkpointer, folder, record, *rest):
