@@ -1,4 +1,4 @@
-"""Small JSON files, and output that appears whole or not at all."""
+"""Reads small JSON files, and writes files and folders so that they appear whole or not at all."""
 
 import errno
 import fcntl
@@ -15,49 +15,77 @@ from typing import Any, TextIO
 from finetune.errors import UserError
 from finetune.interrupts import handling, heeded_signals, raise_stopped
 
-# --- The small JSON files that lie in the folders of runs, exports and tokenizers.
 
-
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file counts as empty."""
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """An absent file counts as empty. With `version`, a file of a later version is refused."""
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else {}
-    except (OSError, ValueError) as error:
+        if not path.is_file():
+            return {}
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold a JSON object. Copy or download it again.")
+    if version:
+        require_version(content.get("version"), version, path)
     return content
 
 
-# --- A command's output appears whole or not at all, so a failure leaves nothing in the way of the retry.
+def require_version(found: object, newest: int, place: object) -> None:
+    """Refuses stored data whose version this release cannot read. Metadata gives `found` as text."""
+    if not str(found).isdecimal():
+        raise UserError(f"{place} is damaged: it has no valid version")
+    if int(str(found)) > newest:
+        raise UserError(f"{place} has version {found}, from a newer release. Upgrade lean-finetune")
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to the disk."""
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def unfinished(path: Path) -> Path:
+    """The hidden name of a file or folder while it is written or removed."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_atomically(path: Path, content: bytes, is_shared: bool = False) -> None:
+    """Survives a kill or a power cut. `is_shared`: other processes may write the same path meanwhile."""
+    draft = unfinished(path.with_name(uuid.uuid4().hex) if is_shared else path)
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+# --- A command's output. A failure leaves nothing in the way of the retry.
 
 
 @contextmanager
 def scratch_beside(final: Path, token: str = "") -> Iterator[Path]:
-    """A hidden folder that goes when the body ends. Ranks that give the same `token` share it."""
+    """A hidden folder that is removed when the body ends. Ranks that give the same `token` share it."""
     prefix = f".{final.name[:50]}.partial-"  # a name has at most 255 bytes
     scratch = final.with_name(prefix + (token or uuid.uuid4().hex))
     for other in final.parent.glob(glob.escape(prefix) + "[0-9a-f]" * 32):
         if other != scratch:
-            with suppress(OSError), _locked(other, fcntl.LOCK_EX):  # so its command was killed
+            with suppress(OSError), _opened(other) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # succeeds if its command was killed
                 shutil.rmtree(other)
 
     with handling(heeded_signals(), raise_stopped), ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         scratch.mkdir(exist_ok=True)
         with suppress(OSError):  # some file systems have no locks
-            stack.enter_context(_locked(scratch, fcntl.LOCK_SH))
+            fcntl.flock(stack.enter_context(_opened(scratch)), fcntl.LOCK_SH | fcntl.LOCK_NB)
         yield scratch
-
-
-@contextmanager
-def _locked(folder: Path, kind: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -68,13 +96,12 @@ def whole_text_file(path: Path, may_replace: bool) -> Iterator[TextIO]:
             yield file
         return
 
-    final = path.resolve()  # a link stays one
+    final = path.resolve()  # write through a symlink, and keep it
     with scratch_beside(final) as scratch:
         draft = scratch / "draft"
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+        sync(draft)
         if final.exists():
             if not may_replace:
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
@@ -82,10 +109,8 @@ def whole_text_file(path: Path, may_replace: bool) -> Iterator[TextIO]:
         draft.replace(final)
 
 
-# --- An export's folder appears whole or not at all, and overwrites nothing.
-
-
 def is_free(final: Path) -> bool:
+    """Whether `appearing_whole` can make this folder."""
     if not final.exists():
         return True
     return final.is_dir() and not any(final.iterdir()) and final != Path.cwd()
@@ -100,3 +125,12 @@ def appearing_whole(final: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder
         folder.rename(final)  # fails if anything has appeared there
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -12,7 +12,7 @@ from typing import Any
 
 from finetune.args import TrainArgs
 from finetune.errors import UserError
-from finetune.files import read_json
+from finetune.files import read_json, sync, unfinished, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -93,27 +93,6 @@ def steps_in(names: Iterable[str]) -> list[int]:
 
 def steps_on_disk(checkpoints: Path) -> list[int]:
     return steps_in(path.name for path in checkpoints.glob("checkpoint_*"))
-
-
-def unfinished(folder: Path) -> Path:
-    """Where a checkpoint lies while it is written or removed. The next start clears these away."""
-    return folder.with_name(f".{folder.name}.partial")
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    draft = unfinished(path)
-    draft.write_bytes(content)
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
 
 
 def publish(final: Path, manifest: Manifest) -> None:
