@@ -1,83 +1,91 @@
-"""What a command shows in the terminal."""
+"""What a command shows in the terminal: results, tables and the log. Only rank 0 shows any."""
 
 import errno
 import io
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
 
-# --- Lets a command go on when nobody reads its output any more, as after `| head` or a closed terminal.
-
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # control codes and lone surrogates
 READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)
 
 
-class _Stream:
-    def __init__(self, stream: Any, is_log: bool) -> None:
-        self._stream = stream or io.StringIO()  # Python gives None for one that was closed from the start
-        self._is_log = is_log
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        with self._surviving():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._surviving():
-            self._stream.flush()
-
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno in READER_IS_GONE:
-                # For all who write there: libraries that hold the stream, and Python's last flush.
-                with open(os.devnull, "wb") as nowhere:
-                    os.dup2(nowhere.fileno(), self._stream.fileno())
-            elif not self._is_log:
-                raise
+def _is_rank_0() -> bool:
+    """It also works before the ranks have joined, and does not import PyTorch."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
 
 
-@contextmanager
-def surviving_lost_output(is_log: bool) -> Iterator[None]:
-    """A log may also lose lines to a full disk. Results may not."""
-    plain = sys.stdout, sys.stderr
-    streams = _Stream(sys.stdout, is_log), _Stream(sys.stderr, is_log=True)
-    sys.stdout, sys.stderr = streams
-    try:
-        yield
-    finally:
-        sys.stdout, sys.stderr = plain
-        for stream in streams:
-            stream.flush()
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey, or could not print."""
+    return UNPRINTABLE.sub(lambda char: ascii(char[0])[1:-1], text)
 
 
-# --- Log lines that keep clear of the progress bar, from one rank only.
+def say(text: str = "", end: str = "\n") -> None:
+    """Prints a result to standard output, escaped so that a user's text stays text."""
+    if _is_rank_0():
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+
+
+def format_table(rows: Sequence[Sequence[str]], text_columns: int | None = None) -> str:
+    """The first `text_columns` columns, or else all, are aligned left. The rest are aligned right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = list(map(str.rjust, row, widths))
+        cells[:text_columns] = map(str.ljust, row[:text_columns], widths)
+        lines.append("   ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def show_sections(*sections: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for section in filter(None, sections):
+        print(section.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
+
+
+def titled(title: str, body: str) -> str:
+    return "\n  ".join([title, *body.split("\n")]) if body else ""
+
+
+class NoBar(tqdm):
+    """A progress bar that shows nothing, for huggingface_hub's look-ups of small files."""
+
+    def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 class _AboveTheBar(logging.Handler):
+    def __init__(self, to_stderr: bool) -> None:
+        super().__init__()
+        self.to_stderr = to_stderr
+
     def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if self.to_stderr else sys.stdout
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=sys.stdout)
-        sys.stdout.flush()
+        tqdm.write(prefix + self.format(record), file=stream)
+        stream.flush()
 
 
 @contextmanager
-def console_logging(rank: int = 0) -> Iterator[None]:
+def console_logging(rank: int = 0, *, to_stderr: bool = False) -> Iterator[None]:
+    """Shows the log during a `with` block, or a decorated function. Commands with results use stderr."""
     logger = logging.getLogger("finetune")
-    handler = _AboveTheBar()
+    handler = _AboveTheBar(to_stderr)
     level = logger.level
     if not logger.hasHandlers():  # a caller who set logging up keeps their own handlers
         logger.addHandler(handler)
-    if rank > 0:
+    if rank > 0 or not _is_rank_0():
         logger.setLevel(logging.ERROR)
     elif level == logging.NOTSET:
         logger.setLevel(logging.INFO)
@@ -100,25 +108,48 @@ def recorded_log() -> Iterator[io.StringIO]:
         logger.removeHandler(handler)
 
 
-# --- A progress bar that shows nothing, for huggingface_hub.
+class _SurvivingStream:
+    def __init__(self, stream: Any, is_log: bool) -> None:
+        self._stream = stream or io.StringIO()  # Python gives None for one that was closed from the start
+        self._is_log = is_log
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._surviving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._surviving():
+            self._stream.flush()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in READER_IS_GONE:
+                # Redirect the descriptor, since libraries and Python's last flush write to it too.
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+            elif not self._is_log:
+                raise
 
 
-class NoBar(tqdm):
-    """For the small files, which are looked up at every start."""
+@contextmanager
+def surviving_lost_output(is_log: bool) -> Iterator[None]:
+    """Lets the body go on when nobody reads its output any more, as after `| head` or a closed terminal.
 
-    def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
-        kwargs["disable"] = True
-        super().__init__(*args, **kwargs)
-
-
-# --- The titled sections in which `finetune check` reports.
-
-
-def show_sections(*sections: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    for section in filter(None, sections):
-        print(section.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
-
-
-def titled(title: str, body: str) -> str:
-    return "\n  ".join([title, *body.split("\n")]) if body else ""
+    `is_log` says that standard output is only a log, which may also lose lines to a full disk.
+    """
+    plain = sys.stdout, sys.stderr
+    streams = _SurvivingStream(sys.stdout, is_log), _SurvivingStream(sys.stderr, is_log=True)
+    sys.stdout, sys.stderr = streams
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = plain
+        for stream in streams:
+            stream.flush()
