@@ -13,11 +13,12 @@ import numpy as np
 
 from finetune.args import TEXT_SETTINGS, TrainArgs, require
 from finetune.data.accounts import Datasets, SourceReport, why_unusable
-from finetune.data.columns import require_clear_columns
+from finetune.data.columns import require_clear_columns, spellings_for
 from finetune.data.dataset import fitted, leave_out_seen, load_source, select_rows
 from finetune.data.findings import count_of, printable
 from finetune.data.read.sources import parse_sources
 from finetune.data.source import Source, is_seen, seq_len_to_fit, whole_source
+from finetune.data.survey import could_be_label, label_key
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
@@ -86,10 +87,31 @@ class OwnRows:
 
     def find_training(self) -> Datasets | None:
         """None if the run's files have gone or changed."""
-        for folder in self._folders():
+        for folder in self._folders() if self.saved.origin.settings else []:
             with suppress(UserError, OSError), chdir(folder):
                 return self._rebuilt()
         return None
+
+    def in_trained_spelling(self, accounts: list[SourceReport], args: TrainArgs) -> list[SourceReport]:
+        """Reads eval files again if they spell a label otherwise than the training data does."""
+        surveys = [account.source.cached.survey for account in accounts]
+        answers = [text for survey in surveys for values in survey.answers.values() for text in values]
+        if args.data.version == 1 or not any(map(could_be_label, answers)):
+            return accounts
+        training = self.find_training()
+        if not training:
+            if all(map(could_be_label, answers)) and len(trained_prompts(self.saved)):
+                logger.warning(
+                    "The training data was not found, so the spelling of its labels is not known. "
+                    "The loss is of the answers as they are written"
+                )
+            return accounts
+        listed = set(map(label_key, args.data.spellings))
+        found = [
+            each for each in spellings_for(training.accounts + accounts) if label_key(each) not in listed
+        ]
+        args = replace(args, data=replace(args.data, spellings=args.data.spellings + found))
+        return [load_source(each.spec, args, self.tokenizer) for each in accounts] if found else accounts
 
     def _folders(self) -> list[Path]:
         folders = [*self.saved.origin.folders, Path.cwd()]
@@ -106,6 +128,7 @@ class OwnRows:
             accounts = self._select(accounts, stored["listed"])
         elif accounts:
             self._vouch_for(accounts)
+            accounts = self.in_trained_spelling(accounts, self.args)
         if self.args.data.eval_fraction or (stored and len(stored["held_out"])):
             hashes = stored or eval_rows_of(self._rebuilt())
             accounts += self._select(self._read("data") + self._read("instruct_data"), hashes["held_out"])
@@ -126,7 +149,10 @@ class OwnRows:
 
     def _rebuilt(self) -> Datasets:
         assert self.saved.origin.checkpoint
-        changed = {key: self._place(key) for key in PLACES} | {"cache_dir": self.args.cache_dir}
+        changed = {key: self._place(key) for key in PLACES} | {
+            "cache_dir": self.args.cache_dir,
+            "no_eval": True,
+        }
         return datasets_of(self.saved.origin.checkpoint, changed)
 
     def _select(self, accounts: list[SourceReport], hashes: np.ndarray) -> list[SourceReport]:
@@ -193,6 +219,7 @@ def load_held_out(
         accounts = read_accounts(args, tokenizer, data, "eval_instruct_data")
         for account in accounts:
             require_clear_columns(account, args.data)
+        accounts = OwnRows(saved, tokenizer, given).in_trained_spelling(accounts, args)
         if "seq_len" not in given:
             args = replace(args, seq_len=seq_len_to_fit([each.source for each in accounts], args.seq_len))
         accounts = [fitted(account, args) for account in accounts]

@@ -309,7 +309,10 @@ def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping
     overrides: dict[str, Any] = {"chat_template": "", "param_dtype": "auto", **given}
     columns = _columns_of(stored, given)
     wording = {key: stored.get(key, "") for key in TEXT_SETTINGS if stored}
-    overrides = {"data": {"columns": columns}} | wording | _preference_of(stored, given) | overrides
+    spellings = {key: stored[key] for key in stored.keys() & {"data.spellings"}}
+    overrides = (
+        {"data": {"columns": columns}} | spellings | wording | _preference_of(stored, given) | overrides
+    )
     if file is None:
         overrides = {"seq_len": "8192", "preference.loss": stored.get("preference.loss", ""), **overrides}
     settings = load_config(file, overrides)

@@ -5,6 +5,7 @@ import errno
 import json
 import shutil
 from collections import Counter
+from contextlib import chdir
 from html.parser import HTMLParser
 
 import pytest
@@ -17,7 +18,7 @@ from finetune.inference.session import Session
 from finetune.monitoring.scores import share
 from finetune.run.folder import SCORES_FILE
 from tests.inference.test_generate import finetune
-from tests.test_utils import MODEL_PATH, run_training, tiny_args
+from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
 
 TRAINED = ["card"] * 2 + ["fee"] * 5 + ["pin"] * 3 + ["loan"] * 2
 # The prompt, the wanted label and the model's answer. Only training has `loan`, and `fee` leads only there.
@@ -139,6 +140,27 @@ def test_spellings_of_a_label_are_one_and_a_cut_off_answer_is_none():
     assert mistakes == ["", "no label", "no label"]
     assert list(scores["labels"]) == ["Top up", "fee"]
     assert labels.baseline()["label"] == "Top up"
+
+
+def test_new_data_is_scored_in_the_spelling_that_was_trained(run, tmp_path, caplog):
+    def loss(label, path=run):
+        data = write_csv(tmp_path / "new.csv", [("prompt", "answer"), ("new", label), ("newer", "pin")])
+        session = Session(str(path), "", False, 1, "", {})
+        return evaluate(session, str(data), generate=False)["tuned"]["loss"]
+
+    caplog.set_level("INFO", "finetune")
+    trained = loss("card")
+    assert loss("CARD") == trained
+    assert "the label `CARD` is read as `card`" in caplog.text
+    (run.parent / "test.csv").unlink()  # only the training data is needed
+    assert loss("Card") == trained
+    with chdir(run.parent):
+        assert loss("CARD", shutil.copytree(last_checkpoint(run), tmp_path / "alone")) == trained
+    assert "spelling" not in caplog.text
+
+    (run.parent / "train.csv").unlink()
+    assert loss("CARD") != trained
+    assert "the spelling of its labels is not known" in caplog.text
 
 
 ORDER = '{"to": {"city": "Oslo"}, "items": [{"n": 1}, {"n": 2}]}'
