@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from finetune.config import MODEL_SETTINGS, require_known
+from finetune.console import console_logging
 from finetune.data.types import Conversation, Message
 from finetune.errors import UserError
 from finetune.inference.output import say
@@ -97,6 +98,7 @@ def _as_message(text: str, functions: list[dict[str, Any]], number: int) -> Mess
 # --- `finetune chat`: a conversation in the terminal.
 
 
+@console_logging(to_stderr=True)
 def chat(
     path: str,
     *,

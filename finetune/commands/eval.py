@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from finetune.args import require
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
+from finetune.console import console_logging
 from finetune.data.findings import printable
 from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.graders import Kind
@@ -22,6 +23,7 @@ CELL_CHARS = 50
 SHOWN_ROWS = 15
 
 
+@console_logging(to_stderr=True)
 def eval(
     path: str,
     *,

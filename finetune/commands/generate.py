@@ -1,5 +1,6 @@
 """`finetune generate`: answers to one prompt, or to a file of them."""
 
+import inspect
 import json
 import logging
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from finetune.args import TEXT_SETTINGS, require
 from finetune.build.base_model import is_pipeline
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
+from finetune.console import console_logging
 from finetune.inference.output import (
     cells_of,
     generated_as_csv,
@@ -26,6 +28,7 @@ from finetune.ranks.group import fail_on_all_ranks
 logger = logging.getLogger(__name__)
 
 
+@console_logging(to_stderr=True)
 def generate(
     path: str,
     *,
@@ -77,7 +80,7 @@ def generate(
         )
         from finetune.inference.media import generate_media
 
-        defaults = generate.__kwdefaults__ or {}
+        defaults = inspect.unwrap(generate).__kwdefaults__
         given = {key: arguments[key] for key in defaults if arguments[key] != defaults[key]}
         return generate_media(path, given | settings)
 

@@ -189,7 +189,7 @@ def evaluate(
     }
     if ties and origin.run_dir:
         is_as_trained = session.saved.is_as_trained and session.base_dtype not in QUANTISED
-        write_scores(origin.run_dir, result, ties | {"is_as_trained": is_as_trained})
+        write_scores(origin.run_dir, result, ties | {"is_as_trained": is_as_trained, "is_own_data": not data})
     return result
 
 
