@@ -44,6 +44,7 @@ MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "inpu
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]+)\}")
 GETS_TEMPLATE = "has its prompt built from its columns"  # a note
+GETS_SYSTEM = "gets `data.system`"  # a note
 
 
 class Wording(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from finetune.args import DataArgs
 from finetune.data.accounts import SourceReport
-from finetune.data.findings import printable
+from finetune.data.findings import count_of, printable
 from finetune.data.read.records import suffix_of
 from finetune.data.survey import (
     MAX_LABEL_CHARS,
@@ -24,6 +24,8 @@ from finetune.errors import UserError
 from finetune.field_names import Columns, fold, is_bookkeeping, meaning_of
 
 MOST_LISTED = 30
+MAX_RIVAL = 1 / 2  # the rows of another spelling, over those of the usual one
+MAX_RESPELT = 1 / 3  # of all rows with labels
 TAG_WORDS = 3  # a cell with more is free text, even if it repeats
 _UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where two characters are a word
 WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
@@ -42,6 +44,10 @@ Name the columns with --data.columns.prompt NAME --data.columns.completion NAME,
 LABEL_FLAGS = """\
 If labels rate the answers, add --data.columns.label NAME: rows with false or 0 are then left out.
 If they do not, add --data.columns.label ''"""
+SPELLING_FLAGS = """\
+Some answers differ only in case or spacing, and too often to be slips: {} and {}. Set `data.spellings`:
+  To train every answer as it is written: --data.spellings '[""]'
+  To train each label in one spelling, list those: --data.spellings '[{}]'"""
 
 
 def evident_columns(survey: Survey, known: Columns) -> Columns:
@@ -77,7 +83,7 @@ def require_clear_columns(account: SourceReport, data: DataArgs) -> None:
     elif survey.doubt:
         doubt = survey.doubt
     elif unused and not is_named:
-        doubt = f"`{unused[0]}` would be left out."
+        doubt = ", ".join(f"`{name}`" for name in unused[:MOST_LISTED]) + " would be left out."
     elif labels and not meanings.isdisjoint(("completion", "messages", "chosen")):
         doubt = f"`{labels[0]}` may or may not rate the answers."
     else:
@@ -85,25 +91,44 @@ def require_clear_columns(account: SourceReport, data: DataArgs) -> None:
 
     lines = [f"{spec.name} does not make clear which columns to train on. {doubt} The columns:"]
     for name, values in list(survey.columns.items())[:MOST_LISTED]:
-        lines.append(f"  {name:24}  {json.dumps(next(iter(values))[:60], ensure_ascii=False)}")
+        lines.append(f"  {name:24}  {_quoted(next(iter(values))[:60])}")
     if not any(meanings) and suffix_of(spec.files[0]) not in NAMED_FIELDS:
         lines.append("The first row is taken for the header. If it is a row of data, add a header above it.")
     lines += [FLAGS, LABEL_FLAGS] if labels else [FLAGS]
     raise UserError(printable("\n".join(lines)))
 
 
-def spellings_for(accounts: list[SourceReport]) -> list[str]:
-    """The training data's commonest spelling of each label that has several, in any source."""
+def new_spellings(accounts: list[SourceReport], data: DataArgs) -> list[str]:
+    """To add to `data.spellings`: the training data's usual spelling of each label that has several."""
+    if "" in data.spellings:
+        return []
+    settled = {"", *map(label_key, data.spellings)}
     labels: Values = Counter()
-    written: list[str] = []
-    for spec, source, _ in accounts:
-        for values in source.cached.survey.answers.values():
-            written += values
-            if not spec.is_eval and _share(values, could_be_label) >= MOST and are_few(values):
+    written: set[str] = set()
+    for account in accounts:
+        for values in account.source.cached.survey.answers.values():
+            written.update(values)
+            if not account.spec.is_eval and _share(values, could_be_label) >= MOST and are_few(values):
                 labels += values
-    commonest = commonest_spellings(labels)
-    spellings = {text: commonest.get(label_key(text), text) for text in written}
-    return sorted({spelling for text, spelling in spellings.items() if spelling != text})
+    usual = {key: label for key, label in commonest_spellings(labels).items() if key not in settled}
+    respelt = {text: usual[label_key(text)] for text in written if usual.get(label_key(text), text) != text}
+
+    # A slip is rare. A spelling that is nearly as common as the usual one may be a different answer.
+    slips = sorted((text for text in respelt if labels[text]), key=lambda text: (-labels[text], text))
+    rivals = [text for text in slips if labels[text] > MAX_RIVAL * labels[respelt[text]]]
+    if rivals or sum(labels[text] for text in slips) > MAX_RESPELT * labels.total():
+        rival = (rivals or slips)[0]
+        shown = [f"{_quoted(text)} ({count_of(labels[text], 'row')})" for text in (respelt[rival], rival)]
+        raise UserError(printable(SPELLING_FLAGS.format(*shown, _quoted(respelt[rival]))))
+    return sorted(set(respelt.values()))
+
+
+def spellings_for(accounts: list[SourceReport]) -> list[str]:
+    return new_spellings(accounts, DataArgs(spellings=list(accounts[0].spec.spellings)))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _share(values: Values, has_trait: Callable[[str], object]) -> float:
@@ -130,7 +155,8 @@ def _holds_labels(values: Values, survey: Survey) -> bool:
 
 
 def _is_id_or_date(name: str, survey: Survey) -> bool:
-    return is_bookkeeping(name) or _share(survey.columns[name], DATE.fullmatch) > 0.5
+    values = survey.columns[name]
+    return (is_bookkeeping(name) and not _is_media(values)) or _share(values, DATE.fullmatch) > 0.5
 
 
 def _is_content(values: Values, survey: Survey) -> bool:

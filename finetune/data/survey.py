@@ -1,24 +1,31 @@
-"""What a source's columns and answers hold, counted as it is tokenised."""
+"""What a source's columns and answers hold. It is counted as the rows are read, and kept in the cache."""
 
 import json
 import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from finetune.field_names import Columns, meaning_of, unused_note
-
-# --- Answers that are one of a small set of labels, and their spellings.
+from finetune.data.forms.examples import Example, flattened, parse_row, read_example
+from finetune.data.forms.rows import TEXT_OR_ANSWER
+from finetune.data.forms.values import is_blank
+from finetune.data.read.records import AmbiguousRow, ReadOptions
+from finetune.data.types import RowError, is_trained
+from finetune.field_names import Columns, is_bookkeeping, meaning_of, unused_note
 
 MAX_LABELS = 500
 MAX_LABEL_CHARS = 80
-MOST = 0.9  # a few odd answers do not change what the others are
-# Where a label stands in a reply: it is the whole, or a text in the JSON of several columns.
+MOST = 0.9  # of a column's values: a few odd ones do not change what the others are
+MAX_VALUES = 4 * MAX_LABELS  # that are kept of one column
+MAX_COLUMNS = 1000
+# Where a label stands in a reply: it is the whole reply, or a string in the JSON of several columns.
 WHOLE_REPLY = re.compile(r"(?P<key>)(?P<label>.+)", re.DOTALL)
 JSON_MEMBER = re.compile(r'(?P<key>"(?:[^"\\]|\\.)*+": ")(?P<label>(?:[^"\\]|\\.)*+)')
+
+Values = Counter[str]  # how many rows hold each value
 
 
 def could_be_label(reply: str) -> bool:
@@ -30,25 +37,22 @@ def label_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def are_few(replies: Counter[str]) -> bool:
+def are_few(replies: Values) -> bool:
     """Whether there are few enough different ones for labels: on average, each comes at least twice."""
     return len({label_key(reply) for reply in replies}) <= min(MAX_LABELS, replies.total() / 2)
 
 
-def commonest_spellings(labels: Counter[str]) -> dict[str, str]:
+def commonest_spellings(labels: Values) -> dict[str, str]:
     """By `label_key`."""
-    spellings: dict[str, str] = {}
-    for label, _ in labels.most_common():
-        spellings.setdefault(label_key(label), label)
-    return spellings
+    return {label_key(label): label for label, _ in reversed(labels.most_common())}
 
 
 class Speller:
     """Gives a reply's labels the spelling that `data.spellings` lists."""
 
-    def __init__(self, spellings: Sequence[str], is_json: bool) -> None:
+    def __init__(self, spellings: tuple[str, ...], is_json: bool) -> None:
         self.listed = set(spellings)
-        self.by_key = {label_key(spelling): spelling for spelling in reversed(spellings)}
+        self.by_key = {label_key(spelling): spelling for spelling in reversed(spellings) if spelling}
         self.places = JSON_MEMBER if is_json else WHOLE_REPLY
 
     def respell(self, reply: str, notes: set[str]) -> str:
@@ -64,11 +68,7 @@ class Speller:
         return self.places.sub(spell, reply) if self.listed else reply
 
 
-# --- What a source's columns and answers hold. It is counted as the rows are read, and kept in the cache.
-
-MAX_VALUES = 4 * MAX_LABELS  # that are kept of one column
-MAX_COLUMNS = 1000
-Values = Counter[str]  # a long one is cut, and gets a line with its hash and its end
+_speller = lru_cache(maxsize=1)(Speller)
 
 
 @dataclass
@@ -76,15 +76,47 @@ class Survey:
     columns: dict[str, Values] = field(default_factory=dict)
     answers: dict[str, Values] = field(default_factory=dict)  # the trained replies, or each key of their JSON
     used: Counter[str] = field(default_factory=Counter)  # rows, by column
-    unused: Counter[str] = field(default_factory=Counter)  # rows of a table, less those in which it is a copy
+    unused: Counter[str] = field(default_factory=Counter)  # rows, less those in which it repeats the others
     doubts: Counter[str] = field(default_factory=Counter)  # rows, by why they are ambiguous; "" if not
     systems: list[str] = field(default_factory=list)  # two of the conversations' system prompts; "" for none
 
     @property
     def doubt(self) -> str:
-        """About most rows. Fewer ambiguous ones are only bad rows."""
+        """Why most rows are ambiguous, if they are. Fewer ambiguous ones are only bad rows."""
         doubts = Counter({doubt: rows for doubt, rows in self.doubts.items() if doubt})
         return doubts.most_common(1)[0][0] if doubts.total() > self.doubts[""] else ""
+
+    def read(self, value: Any, options: ReadOptions, notes: set[str]) -> Example:
+        """Reads a record's value for training, counts its cells, and respells its labels."""
+        row = parse_row(value)
+        fields = flattened(row, options) if isinstance(row, dict) else {}
+        cells = {name: cell for name, cell in fields.items() if not is_blank(cell)}
+        try:
+            example = read_example(row, options, notes)
+        except RowError as error:
+            is_ambiguous = isinstance(error, AmbiguousRow)
+            self.count_cells(cells, opens_objects=is_ambiguous)
+            self.doubts[error.cause] += is_ambiguous
+            raise
+
+        # Eval data may be of either kind, so a text's other field may be its answer.
+        is_ambiguous = (
+            not example.answers
+            and options.setting == "eval_instruct_data"
+            and "text" not in options.columns
+            and any(unused_note(name) in notes and not is_bookkeeping(name) for name in cells)
+        )
+        self.doubts[TEXT_OR_ANSWER if is_ambiguous else ""] += 1
+        if is_ambiguous or example.answers:
+            self.count_cells(cells)
+            self.count_uses(cells, options.known_columns, notes)
+        if len(example.answers) == 1:
+            speller = _speller(options.spellings, bool(options.wording.answers))
+            for reply in filter(is_trained, example.answers[0].messages):
+                for found in speller.places.finditer(reply["content"]):
+                    count_value(self.answers, found["key"], found["label"])
+                reply["content"] = speller.respell(reply["content"], notes)
+        return example
 
     def count_cells(self, cells: dict[str, Any], prefix: str = "", opens_objects: bool = False) -> None:
         for name, cell in cells.items():
@@ -94,11 +126,10 @@ class Survey:
                 count_value(self.columns, f"{prefix}{name}", _text(cell))
 
     def count_uses(self, cells: dict[str, Any], columns: Columns, notes: set[str]) -> None:
-        """For a row that was read. `notes` say which of its fields were not."""
         unused = [name for name in cells if unused_note(name) in notes]
         used = [name for name in cells if name not in unused and not isinstance(cells[name], list | dict)]
         self.used.update(cells.keys() - unused)
-        # Without a prompt of text, it is a conversation with extra fields.
+        # A row without a prompt of text is a conversation, whose extra fields are harmless.
         if unused and any(meaning_of(name, columns) in ("prompt", "input") for name in used):
             for name in unused:
                 text = _text(cells[name])
@@ -109,12 +140,11 @@ class Survey:
         self.systems = list(dict.fromkeys([*self.systems, *prompts]))[:2]
 
     def add(self, other: dict[str, Any]) -> None:
-        """Takes the fields of another survey, which may have been through JSON."""
+        """Adds the fields of another survey, which may have been through JSON."""
         for group, tallies in (("columns", self.columns), ("answers", self.answers)):
             for name, values in other[group].items():
-                if len(tallies.get(name, ())) < MAX_VALUES and (
-                    name in tallies or len(tallies) < MAX_COLUMNS
-                ):
+                has_room = len(tallies[name]) < MAX_VALUES if name in tallies else len(tallies) < MAX_COLUMNS
+                if has_room:
                     tallies.setdefault(name, Counter()).update(values)
         for group in ("used", "unused", "doubts"):
             getattr(self, group).update(other[group])
@@ -122,8 +152,10 @@ class Survey:
 
 
 def count_value(tallies: dict[str, Values], name: str, text: str) -> None:
+    """A long text is cut. A hash keeps it distinct, and its end shows a file's suffix, even in a URL."""
     if len(text) > MAX_LABEL_CHARS:
-        text = f"{text[:MAX_LABEL_CHARS]}\n{zlib.crc32(text.encode(errors='replace'))}{text[-8:]}"
+        end = text.partition("?")[0][-8:]
+        text = f"{text[:MAX_LABEL_CHARS]}\n{zlib.crc32(text.encode(errors='replace'))}{end}"
     tallies.setdefault(name, Counter())[text] += 1
 
 

@@ -18,6 +18,7 @@ NOTES = [f"Ferry {number} is painted blue." for number in range(6)]
 TEAMS = ["deck", "galley"] * 3
 DIGITS = list("012345")
 IMAGES = [f"img/r{number}.png" for number in range(6)]
+LINKS = [f"https://example.com/p/{number}.jpg?w=200" for number in range(6)]
 QA = {"question": FERRIES, "answer": TIMES}
 QUIZ = {"A": ["Oak", "Elm"] * 3, "B": ["Tin", "Zinc"] * 3}
 CHATS = [chat(*pair)["messages"] for pair in zip(FERRIES, TIMES, strict=True)]
@@ -56,10 +57,13 @@ AMBIGUOUS = {
     "a shared passage": ({"passage": NOTES[:1] * 6, **QA}, "`passage` would"),
     "a passage called text": ({"text": NOTES, **QA}, "`text` would"),
     "a body without spaces": ({"本文": [f"船{n}は青く塗られている" for n in DIGITS], **QA}, "`本文` would"),
-    "lettered choices": ({"question": FERRIES, **QUIZ, "answer": list("AB") * 3}, "`A` would"),
-    "choices by place": ({"question": FERRIES, **QUIZ, "answer": [0, 1] * 3}, "`A` would"),
+    "lettered choices": ({"question": FERRIES, **QUIZ, "answer": list("AB") * 3}, "`A`, `B` would"),
+    "choices by place": ({"question": FERRIES, **QUIZ, "answer": [0, 1] * 3}, "`A`, `B` would"),
     "a list of choices": (QA | {"alternatives": [["a", "b"]] * 6}, "`alternatives` would"),
     "an unused image": ({"file": IMAGES, **QA}, "`file` would"),
+    "images under an id's name": ({"url": LINKS, **QA}, "`url` would"),
+    "images with long links": ({"id": [link + "&key=" + "f" * 90 for link in LINKS], **QA}, "`id` would"),
+    "images beside labels": ({"url": LINKS, "text": FERRIES, "team": TEAMS}, "could be plain text"),
     "the repeating one first": ({"mr": TEAMS, "ref": TIMES}, "first row is taken for the header"),
     "two texts": ({"source": FERRIES, "target": TIMES}, "no `prompt`"),
     "two kinds of label": ({"text": FERRIES, "deck": TEAMS, "team": TEAMS[::-1]}, "could be plain text"),
@@ -91,7 +95,7 @@ def test_ambiguous_columns_are_listed_and_no_flag_is_filled_in(tmp_path, kind, t
     assert flags.startswith("--data.columns.prompt NAME --data.columns.completion NAME")
     for name, cells in table.items():
         [line] = [line for line in listing.splitlines() if line.startswith(f"  {name} ")]
-        assert not isinstance(cells[0], str) or cells[0] in line
+        assert not isinstance(cells[0], str) or cells[0].partition("?")[0] in line
 
 
 ALPACA_TEXTS = [f"### Asked: {asked} ### Said: {said}" for asked, said in zip(FERRIES, TIMES, strict=True)]
@@ -171,6 +175,15 @@ def test_the_names_of_images_are_not_trained_even_if_asked_for(tmp_path, setting
         load_table(tmp_path, {"image": IMAGES, **QA}, **settings)
 
 
+def test_the_refusals_of_an_image_column_and_of_splits_say_what_to_do(tmp_path):
+    with pytest.raises(UserError, match="Remove the column `image`"):
+        load_table(tmp_path, {"image": IMAGES, **QA})
+    for split in ("train", "test"):
+        write(tmp_path / f"set/{split}.csv", as_csv(QA))
+    with pytest.raises(UserError, match="several splits.*`data.eval_instruct_data`"):
+        load(tmp_path, instruct_data=str(tmp_path / "set"))
+
+
 def test_other_forms_of_pairs_and_a_label_that_may_name_the_winner(tmp_path):
     clean = load_pairs(tmp_path, {"prompt": FERRIES, "chosen": TIMES, "rejected": NOTES}).fingerprint
     worse = [chat(*pair)["messages"] for pair in zip(FERRIES, NOTES, strict=True)]
@@ -212,6 +225,18 @@ def test_listed_spellings_and_answers_that_are_no_labels_stay(tmp_path):
     assert trained_texts(datasets) == [symbol + END for symbol in symbols]
     answers = [*TIMES[:5], TIMES[0].upper()]
     assert trained_texts(load_table(tmp_path, QA | {"answer": answers})) == [each + END for each in answers]
+
+
+@pytest.mark.parametrize("cases", ["lower upper title", "lower lower upper title"])
+def test_spellings_that_may_be_meant_stop_the_run_until_the_setting_decides(tmp_path, cases):
+    asked = [(city, case) for city in ("paris", "oslo") for case in cases.split() * 2]
+    answers = [getattr(city, case)() for city, case in asked]
+    table = {"question": [f"{n}: {city} in {case} case" for n, (city, case) in enumerate(asked)]}
+    table["answer"] = answers
+    with pytest.raises(UserError, match='(?s)"oslo".*"OSLO".*data.spellings'):
+        load_table(tmp_path, table)
+    for spellings, wanted in [([""], answers), (["Paris", "Oslo"], map(str.title, answers))]:
+        assert trained_texts(load_table(tmp_path, table, spellings=spellings)) == [a + END for a in wanted]
 
 
 def test_version_1_reads_rows_as_its_runs_did(tmp_path):

@@ -53,6 +53,15 @@ def test_a_code_page_is_found_without_a_setting(text, encodings):
         assert records(csv_of(text, encoding), ".csv")[1].value["completion"] == text, encoding
 
 
+def test_a_detected_code_page_that_gives_control_characters_is_refused(tmp_path):
+    text = "Proszę o zwrot pieniędzy za zamówienie źle działa"
+    rows = [f"{text} {n};płatność\nMoja karta {n} się zgubiła, śpieszę się;karta\n" for n in range(20)]
+    content = "".join(["prompt;completion\n", *rows]).encode("cp852")
+    with pytest.raises(UserError, match=r"(?s)data\.encoding.*control characters"):
+        load_file(tmp_path, content, "a.csv", on_error="skip")
+    assert trained_texts(load_file(tmp_path, content, "a.csv", encoding="cp852"))[0].startswith("płatność")
+
+
 def test_the_summary_shows_a_line_and_the_setting_overrides_what_was_found(tmp_path):
     summary = load_file(tmp_path, csv_of(CZECH, "cp1250"), "a.csv").summary()
     assert all(part in summary for part in ("line 3", "`data.encoding: cp1250`", "Dobrý večer"))

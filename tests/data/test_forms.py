@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from finetune.data.cache import Encoder
 from finetune.data.forms.rows import normalise
-from finetune.data.read.records import Record
+from finetune.data.read.records import ReadOptions
+from finetune.data.survey import Survey
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
@@ -34,8 +34,16 @@ def with_reply(**fields):
 
 
 def encoded(row, columns):
-    arrays, events, _ = Encoder(tokenizer(), columns, "instruct_data")([(0, Record(1, json.dumps(row)))])
-    return arrays["tokens"], arrays["trained"], [event for event in events if event[0] != "note"]
+    """Each sample's tokens and mask. Nothing, if the row is refused."""
+    try:
+        example = Survey().read(json.dumps(row), ReadOptions(columns=columns), set())
+        if example.answers:
+            samples = tokenizer().encode_conversation(example.answers[0], set())
+        else:
+            samples = [tokenizer().encode_text(example.text, set())]
+    except RowError:
+        return []
+    return [(tokens.tolist(), trained.tolist()) for tokens, trained in samples]
 
 
 def test_a_random_conversation_gives_the_same_tokens_and_mask_in_every_form():
@@ -44,7 +52,7 @@ def test_a_random_conversation_gives_the_same_tokens_and_mask_in_every_form():
     for _ in range(50):
         row = random_row(rng)
         expected = encoded(row, {})
-        assert expected[0] and not expected[2]
+        assert expected
         for name, writer in WRITERS.items():
             written = writer(row)
             if written:
@@ -94,9 +102,7 @@ def test_a_damaged_row_is_read_or_refused():
     for _ in range(30):
         row = random_row(rng)
         for written, columns in filter(None, (writer(row) for writer in WRITERS.values())):
-            tokens, _, errors = encoded(damaged(written, rng), columns)
-            assert len(errors) == (0 if tokens else 1)
-            outcomes[len(errors)] += 1
+            outcomes[bool(encoded(damaged(written, rng), columns))] += 1
     assert len(outcomes) == 2 and min(outcomes.values()) > 10
 
 

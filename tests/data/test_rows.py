@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data.cache import Encoder
 from finetune.data.forms.rows import normalise
-from finetune.data.read.records import Record
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from finetune.field_names import FIELDS
+from tests.data.test_forms import encoded
 from tests.data.test_support import as_lists, chat, jsonl, load_file, tokenizer, trained_texts
 
 END = "<|im_end|>"
@@ -220,7 +219,7 @@ def test_a_row_with_any_value_replaced_is_encoded_or_refused(seed):
         "[1]",
         "tool",
     ]
-    encoder, refused = Encoder(tokenizer(), {}, "instruct_data"), 0
+    refused = 0
     for _ in range(400):
         node = row = copy.deepcopy(rng.choice(rows))
         while True:
@@ -229,8 +228,5 @@ def test_a_row_with_any_value_replaced_is_encoded_or_refused(seed):
                 break
             node = node[key]
         node[key] = rng.choice(junk)
-        arrays, events, _ = encoder([(0, Record(1, json.dumps(row)))])
-        errors = [event for event in events if event[0] != "note"]
-        assert len(errors) == (0 if arrays["rows"] else 1), row
-        refused += len(errors)
+        refused += not encoded(row, {})
     assert 0 < refused < 400

@@ -116,6 +116,12 @@ def test_conversations_and_plain_text_beside_a_table(tmp_path):
         assert said in datasets.summary()
 
 
+def test_a_system_prompt_that_equals_the_setting_gets_no_note(tmp_path):
+    held_out = write(tmp_path / "eval.jsonl", [prepared("c", "d", "Own")])
+    datasets = load_file(tmp_path, [prepared("a", "b", "Own")], eval_instruct_data=held_out)
+    assert "system" not in datasets.summary().replace(str(tmp_path), "")
+
+
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [

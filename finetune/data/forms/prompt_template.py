@@ -18,6 +18,7 @@ from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE
 from finetune.data.types import Conversation, RowError
 from finetune.errors import did_you_mean
 from finetune.field_names import (
+    GETS_SYSTEM,
     GETS_TEMPLATE,
     TEMPLATE_PART,
     Wording,
@@ -45,7 +46,7 @@ def read_worded(
 ) -> tuple[Conversation | str, Conversation | str]:
     """The row as it is trained, and as it is hashed."""
     built: dict[str, Built] = {}  # by meaning
-    if not _is_ready_made(row, columns, setting, wording):
+    if (wording.template or wording.answers) and not _is_ready_made(row, columns, setting, wording):
         if wording.template and not _asks_in_messages(row, columns, wording):
             built["prompt"] = build_prompt(row, wording)
             notes.add(GETS_TEMPLATE)
@@ -61,10 +62,11 @@ def read_worded(
         notes.add("gets a setting's \\n as two characters. For a line break in YAML, use double quotes")
     worded = _replaced(read, {each.marked: each.trained for each in built.values()})
     if wording.system and worded.messages[0]["role"] == "system":
-        notes.add("keeps its own system prompt, in place of `data.system`")
+        if worded.messages[0]["content"] != wording.system:
+            notes.add("keeps its own system prompt, in place of `data.system`")
     elif wording.system:
         worded.messages.insert(0, {"role": "system", "content": wording.system})
-        notes.add("gets `data.system`")
+        notes.add(GETS_SYSTEM)
     return worded, _replaced(read, {each.marked: each.hashed for each in built.values()})
 
 

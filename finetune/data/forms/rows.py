@@ -15,7 +15,6 @@ from finetune.data.forms.tools import (
     split_glaive_system,
 )
 from finetune.data.forms.values import (
-    NO_MEDIA,
     NOT_JSON,
     Fields,
     as_flag,
@@ -172,7 +171,9 @@ def _refuse_other_kinds(row: dict[str, Any], columns: dict[str, str]) -> None:
     filled = {fold(name): value for name, value in row.items() if not is_blank(value)}
     media = MEDIA.intersection(filled) - mapped
     if media:
-        raise RowError(NO_MEDIA, f"`{min(media)}`")
+        raise RowError(
+            f"Only text can be trained, and no image, audio or video. Remove the column `{min(media)}`."
+        )
     ratings = CHOSEN_NAMES if columns.get("rejected") == "" else CHOSEN_NAMES | REJECTED_NAMES
     if filled.keys() & ratings:
         refuse_preferences(filled, mapped)

@@ -81,7 +81,9 @@ FLAGS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "chosen", "accepted"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "rejected"), False),
 }
-NO_MEDIA = "The row holds an image, audio or video, and only text can be trained. Remove it."
+NO_MEDIA = (
+    "The row holds an image, audio or video, and only text can be trained. Remove the row, or that part."
+)
 
 
 def is_blank(value: Any) -> bool:

@@ -55,6 +55,7 @@ def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[st
         if len(splits) > SHOWN_SPLITS:
             lines.append(f"  and {len(splits) - SHOWN_SPLITS:,} more")
         advice = "Name the files of one, or their folder" + (", or a glob" if "://" in name else "")
+        advice += ". A held-out split goes in `data.eval_instruct_data`"
         raise UserError("\n".join([f"{name} has several splits, which are not mixed. {advice}:", *lines]))
     return list(distinct.pop()) if len(distinct) == 1 and not is_glob else files
 

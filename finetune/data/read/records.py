@@ -4,11 +4,14 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
-from finetune.args import WESTERN_OR_UTF8
+from finetune.args import DATA_VERSION, WESTERN_OR_UTF8, DataArgs
 from finetune.data.types import RowError
+from finetune.field_names import Columns, Wording
 
 # --- What the readers share: their limits, the records that they hand on, and a file's suffix and text.
 
@@ -19,6 +22,32 @@ MAX_MESSAGES = 2_000
 
 TOO_LARGE = f"The row has more than {MAX_ROW_CHARS:,} characters. Split it."
 TOO_DEEP = f"The row is nested more than {MAX_DEPTH} levels deep. Flatten it."
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """All the settings that decide how a file becomes examples."""
+
+    setting: str = "instruct_data"  # the one that lists the file
+    columns: Columns = field(default_factory=dict)
+    wording: Wording = Wording()
+    encoding: str = ""
+    sheet: str = ""
+    has_pairs: bool = False  # whether `preference.loss` is set
+    spellings: tuple[str, ...] = ()
+    version: int = DATA_VERSION
+
+    @classmethod
+    def of(cls, data: DataArgs, setting: str, has_pairs: bool = False) -> "ReadOptions":
+        columns = dict(sorted(data.column_names.items()))
+        spellings = tuple(data.spellings)
+        return cls(
+            setting, columns, data.wording, data.code_page, data.sheet, has_pairs, spellings, data.version
+        )
+
+    @cached_property
+    def known_columns(self) -> Columns:
+        return self.wording.known_columns(self.columns)
 
 
 class FileError(RowError):
@@ -113,7 +142,13 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
     # chardet takes UTF-8 with a stray byte for a code page, which would garble every other accent.
     runs = re.findall(rb"[\x80-\xff]+", sample)
     utf8_runs = sum(run.decode("utf-8", "ignore").encode() == run for run in runs)
-    return found if found and utf8_runs < MAX_CHANCE_UTF8 * len(runs) else UTF8
+    if not found or utf8_runs >= MAX_CHANCE_UTF8 * len(runs):
+        return UTF8
+    # No text holds C1 control characters, so they show a code page that is not among the candidates.
+    garbled = _first_line_with(r"[\x80-\x9f]", file, found)
+    if garbled:
+        raise UnicodeError(f"as {found}, line {garbled[0]} has control characters: {garbled[1]!r}")
+    return found
 
 
 def _sample(file: IO[bytes]) -> bytes:
@@ -133,13 +168,17 @@ def encoding_note(file: IO[bytes], encoding: str, given: str) -> Record | None:
         return (
             Record(1, Note("starts a file in Unicode, which needs no `data.encoding`")) if is_given else None
         )
+    accented = _first_line_with(r"[^\x00-\x7f]", file, encoding)
+    return accented and Record(accented[0], Note(f"is read with `data.encoding: {encoding}`:", accented[1]))
+
+
+def _first_line_with(pattern: str, file: IO[bytes], encoding: str) -> tuple[int, str] | None:
+    """Its number, and the text around the match."""
     with as_text_stream(file, encoding) as stream:
         number = 1
         while line := stream.readline(BLOCK):
-            accent = re.search(r"[^\x00-\x7f]", line)
-            if accent:
-                shown = line[max(0, accent.start() - 40) : accent.end() + 60]
-                return Record(number, Note(f"is read with `data.encoding: {encoding}`:", shown.strip()))
+            if found := re.search(pattern, line):
+                return number, line[max(0, found.start() - 40) : found.end() + 60].strip()
             number += line.endswith("\n")
     return None
 

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import IO, NamedTuple, TextIO, cast
 
 from finetune.args import DATA_VERSION
-from finetune.data.read.folders import fetch_files, list_folder, one_split_of
+from finetune.data.read.folders import TEXT_SUFFIXES, fetch_files, list_folder, one_split_of
 from finetune.data.read.json_rows import PANDAS_START, read_json, unfold_tables
 from finetune.data.read.records import (
     ADVICE,
     FileError,
+    NoHeader,
     Note,
+    ReadOptions,
     Record,
     as_text_stream,
     encoding_note,
@@ -199,6 +201,15 @@ NOT_DATA = "The file is not JSON, CSV, TSV, text, Parquet, Arrow or a workbook. 
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _JSON_START = re.compile(r"""\s*(\[\s*)*(\{\s*["'}]|\[\s*\]\s*$|\[\s*"[^\n]*"\s*[,\]])""")
+
+
+def read_rows(file: IO[bytes], suffix: str, options: ReadOptions) -> Iterator[Record]:
+    rest = (options.setting, options.encoding, options.sheet)
+    for record in read_records(file, suffix, options.known_columns, *rest):
+        if isinstance(record.value, NoHeader) and record.value.first_name and suffix not in TEXT_SUFFIXES:
+            yield from read_records(file, suffix, {"completion": record.value.first_name}, *rest)
+        else:
+            yield record
 
 
 def read_records(
