@@ -1,7 +1,6 @@
 """The `finetune` command. Only the chosen command is imported, which keeps `--help` quick."""
 
 import sys
-from collections.abc import Callable
 from importlib import import_module
 
 from finetune.commands import ROOT, TRAIN, import_train
@@ -35,17 +34,17 @@ def main() -> None:
     if name not in COMMANDS:
         sys.exit(f"Error: `{name}` is not a command.{did_you_mean(name, COMMANDS)} See `finetune --help`.")
     if "--help" in argv or argv == ["-h"]:
-        from finetune.commands.cli import help_text
+        from finetune.commands.help import help_text
 
         source = TRAIN if name == "train" else ROOT / f"finetune/commands/{name}.py"
         print(help_text(source, name, f"finetune {name}"))
-        sys.exit(0)
+        return
 
     with ending_at_once():  # the imports take seconds
         from finetune.commands.cli import run_command
 
-        command = _import_command(name)
-    run_command(command, f"finetune {name}", argv)
+        module = import_train() if name == "train" else import_module(f"finetune.commands.{name}")
+    run_command(getattr(module, name), f"finetune {name}", argv)
 
 
 def _version() -> str:
@@ -56,15 +55,6 @@ def _version() -> str:
     file = ROOT / "pyproject.toml"
     project = tomllib.loads(file.read_text()).get("project", {}) if file.exists() else {}
     return project["version"] if project.get("name") == "lean-finetune" else version("lean-finetune")
-
-
-def _import_command(name: str) -> Callable[..., None]:
-    if name == "train":
-        return import_train().train
-    module = import_module(f"finetune.commands.{name}")
-    if name in ("cv", "sweep"):
-        return module.command(import_train()._train)
-    return getattr(module, name)
 
 
 if __name__ == "__main__":

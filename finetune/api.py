@@ -19,7 +19,7 @@ from finetune.args import DataArgs, TrainArgs, require
 from finetune.commands import import_train
 from finetune.commands.eval import DATA_SETTINGS
 from finetune.commands.export import export
-from finetune.config import MODEL_SETTINGS, Verbatim, convert, load_config, require_known
+from finetune.config import MODEL_SETTINGS, Verbatim, convert, require_known
 from finetune.console import console_logging
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.forms.values import is_message
@@ -31,7 +31,7 @@ from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.graders import Kind
 from finetune.evaluate.held_out import PLACES
 from finetune.field_names import meaning_of
-from finetune.files import read_json
+from finetune.files import read_json, write_atomically
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.replies import without_empty_thoughts
 from finetune.inference.runner import Runner
@@ -40,7 +40,7 @@ from finetune.inference.saved import open_saved
 from finetune.inference.session import Session
 from finetune.ranks.group import alone, fail_on_all_ranks, from_all_ranks, get_rank, join_ranks
 from finetune.run.folder import require_our_folder, require_sound_places
-from finetune.run.record import dotted_settings, steps_on_disk, write_atomically
+from finetune.run.record import dotted_settings, steps_on_disk
 from finetune.run.settings import refuse_own
 from finetune.run_dir import read_metrics
 from finetune.tuning.choose import choose
@@ -105,7 +105,7 @@ def _carried_on(
     forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
     kept = {key: value for key, value in stored.items() if key not in forgotten and not _is_free(key)}
     data_key = "data.instruct_data" if stored["data.instruct_data"] else "data.data"
-    args = load_config(None, as_overrides(kept | {data_key: data, "model_id_or_path": model}) | given)
+    args = TrainArgs.load(None, as_overrides(kept | {data_key: data, "model_id_or_path": model}) | given)
 
     before = stored | earlier["given"]
     changes = {key: f"`{key}` was {json.dumps(before[key])} and is now left out" for key in dropped}
@@ -137,7 +137,7 @@ def as_a_library(is_loaded: bool = False) -> Iterator[None]:
     """Shows the log for the time of a call. Messages are the commands', and may name their flags."""
     join_ranks()
     try:
-        with console_logging(get_rank()):
+        with console_logging():
             yield
     except UserError as error:
         message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))

@@ -3,21 +3,40 @@
 import json
 import os
 import re
-from dataclasses import InitVar, dataclass, field
+from collections.abc import Mapping
+from dataclasses import InitVar, asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from simple_parsing.helpers import Serializable
-
-from finetune.errors import SettingError, UserError, did_you_mean
+from finetune.config import TEXT_SETTINGS, RawSettings, bounded, check_bounds, convert
+from finetune.errors import SettingError, did_you_mean, require
 from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
 
-# --- The `data` settings.
-
-TEXT_SETTINGS = ("data.system", "data.prompt_template")  # on the command line, never read as YAML
-MAX_NAMED_COLUMNS = 1000
 DATA_VERSION = 2  # of the rules by which files become rows. A run keeps those that it started under
 WESTERN_OR_UTF8 = "western or utf-8"  # how version 1 read a file without `data.encoding`
+
+# Far above real use. Past these limits, planning a run would not end, or a number would overflow.
+MAX_SEQ_LEN = 2**24
+MAX_PACKS = 2**16
+MAX_STEP_TOKENS = 2**28
+MAX_COUNT = 10**15
+MAX_RANKS = 2**16
+MAX_SEED = 2**64 - 1
+MAX_NAMED_COLUMNS = 1000
+MAX_FACTOR = 10**6  # for a number that is multiplied by another
+SMALLEST, LARGEST = 1e-30, 1e30  # for what is computed in fp32
+
+
+def require_at_least(group: object, least: float, *keys: str, prefix: str = "") -> None:
+    for key in keys:
+        value = getattr(group, key)
+        require(value is None or value >= least, prefix + key, f"must be at least {least}, not {value}")
+
+
+def require_at_most(group: object, most: float, *keys: str, prefix: str = "") -> None:
+    for key in keys:
+        value = getattr(group, key)
+        require(value is None or value <= most, prefix + key, f"must be at most {most:,}")
 
 
 def require_encoding(name: str) -> None:
@@ -59,40 +78,29 @@ class DataArgs:
     prompt_template: str = ""
     spellings: list[str] = field(default_factory=list)  # of labels that have several; a run fills it in
     version: int = DATA_VERSION
-    inherited: list[str] = field(default_factory=list)  # the wording settings that a run filled in
+    inherited: list[str] = field(default_factory=list)  # `system` or `prompt_template`, if a run set them
 
     def __post_init__(self) -> None:
-        if not 0 <= self.eval_fraction < 1:
-            raise UserError(
-                f"`data.eval_fraction` is {self.eval_fraction}. It must be at least 0 and below 1: "
-                "0.05 holds out 5% of the rows."
-            )
-        if not 1 <= self.version <= DATA_VERSION:
-            raise SettingError("data.version", f"must be from 1 to {DATA_VERSION}. For a later one, upgrade")
+        require(
+            0 <= self.eval_fraction < 1, "data.eval_fraction", "must be at least 0 and below 1: 0.05 is 5%"
+        )
+        problem = f"must be from 1 to {DATA_VERSION}. For a later one, upgrade"
+        require(1 <= self.version <= DATA_VERSION, "data.version", problem)
         require_encoding(self.encoding)
         for pin in self.hub_commits:
-            if not re.fullmatch(r"[^=]+/.+=[0-9a-f]{40}", pin):
-                raise UserError(
-                    f"`data.hub_commits` has `{pin}`. Write OWNER/NAME=COMMIT, with all 40 digits."
-                )
-        for ours, theirs in self.column_names.items():
-            if ours not in MAPPABLE:
-                hint = did_you_mean(ours, MAPPABLE)
-                if theirs in MAPPABLE:
-                    hint += f" {'Or' if hint else 'Did you mean'} `{theirs}: {ours}`?"
-                raise UserError(
-                    f"`data.columns` has the unknown key `{ours}`. Its keys are {', '.join(MAPPABLE)}; "
-                    f"its values are the names in your files.{hint}"
-                )
-        named = [name for name in self.column_names.values() if name]
-        if len(set(named)) < len(named):
-            raise UserError(f"`data.columns` gives one name two meanings: {self.columns}. Remove one.")
-        self._require_sound_lists()
-        self._require_sound_template()
+            problem = f"has `{pin}`. Write OWNER/NAME=COMMIT, with all 40 digits"
+            require(bool(re.fullmatch(r"[^=]+/.+=[0-9a-f]{40}", pin)), "data.hub_commits", problem)
+        self._check_columns()
+        for key, text in zip(TEXT_SETTINGS, (self.system, self.prompt_template), strict=True):
+            require(
+                not re.search("[\ud800-\udfff]", text), key, "has bytes that cannot be decoded. Use UTF-8"
+            )
+        if self.wording.template:
+            self._check_template()
 
     @property
     def column_names(self) -> dict[str, str]:
-        """`columns`, in which a list stands for one column, named by its JSON."""
+        """`columns`, with each list of names turned into one name: its JSON."""
         return {
             ours: theirs if isinstance(theirs, str) else json.dumps(theirs, ensure_ascii=False)
             for ours, theirs in self.columns.items()
@@ -100,7 +108,7 @@ class DataArgs:
 
     @property
     def code_page(self) -> str:
-        """For `find_encoding`."""
+        """The encoding to assume for a file that is not Unicode. Empty means that it is detected."""
         return self.encoding or (WESTERN_OR_UTF8 if self.version == 1 else "")
 
     @property
@@ -116,24 +124,34 @@ class DataArgs:
         theirs = self.columns.get(ours, "")
         return () if isinstance(theirs, str) else tuple(theirs)
 
-    def _require_sound_lists(self) -> None:
-        for ours, theirs in self.columns.items():
-            if isinstance(theirs, str):
+    def _check_columns(self) -> None:
+        for ours, theirs in self.column_names.items():
+            if ours not in MAPPABLE:
+                hint = (
+                    f" Did you mean `{theirs}: {ours}`?"
+                    if theirs in MAPPABLE
+                    else did_you_mean(ours, MAPPABLE)
+                )
+                problem = f"Its keys are {', '.join(MAPPABLE)}; its values are the names in your files"
+                raise SettingError("data.columns", f"has the unknown key `{ours}`. {problem}.{hint}")
+        named = [name for name in self.column_names.values() if name]
+        problem = f"gives one name two meanings: {self.columns}. Remove one"
+        require(len(set(named)) == len(named), "data.columns", problem)
+        for ours, names in self.columns.items():
+            if isinstance(names, str):
                 continue
             key = f"data.columns.{ours}"
-            if ours not in ("prompt", "completion"):
-                raise SettingError(key, "is one name. Only `prompt` and `completion` take a list")
-            if ours == "prompt" and re.search("[{}]", "".join(theirs)):
+            require(
+                ours in ("prompt", "completion"),
+                key,
+                "is one name. Only `prompt` and `completion` take a list",
+            )
+            if ours == "prompt" and re.search("[{}]", "".join(names)):
                 raise SettingError(key, "lists a name with a brace. Rename that column")
-            if not 0 < len(set(theirs) - {""}) == len(theirs) <= MAX_NAMED_COLUMNS:
+            if not 0 < len(set(names) - {""}) == len(names) <= MAX_NAMED_COLUMNS:
                 raise SettingError(key, f"must list from 1 to {MAX_NAMED_COLUMNS} columns, each once")
 
-    def _require_sound_template(self) -> None:
-        for key, text in zip(TEXT_SETTINGS, (self.system, self.prompt_template), strict=True):
-            if re.search("[\ud800-\udfff]", text):
-                raise SettingError(key, "has bytes that cannot be decoded. Write it in UTF-8")
-        if not self.wording.template:
-            return
+    def _check_template(self) -> None:
         key = "data.prompt_template" if self.prompt_template else "data.columns.prompt"
         if re.search("[{}]", TEMPLATE_PART.sub("", self.prompt_template)):
             raise SettingError(key, "has a brace that holds no column's name. For a brace, write {{ or }}")
@@ -150,79 +168,35 @@ class DataArgs:
             raise SettingError(key, "names the answer, so the prompt would contain it. Take it out")
 
 
-# --- The settings tree. docs/settings.md says what each key means.
-
-# Far above real use. Past them, planning a run would not end, or a number would overflow.
-MAX_SEQ_LEN = 2**24
-MAX_PACKS = 2**16
-MAX_STEP_TOKENS = 2**28
-MAX_EPOCHS = 100_000
-MAX_COUNT = 10**15
-MAX_RANKS = 2**16
-MAX_LORA_RANK = 2**14
-MAX_SEED = 2**64 - 1
-SMALLEST, LARGEST = 1e-30, 1e30  # for what is computed in fp32
-SMALLEST_BETA = 1e-6  # IPO squares its inverse
-
-
-def require(holds: bool, key: str, problem: str) -> None:
-    if not holds:
-        raise SettingError(key, problem)
-
-
-def require_at_least(group: object, least: float, *keys: str, prefix: str = "") -> None:
-    for key in keys:
-        value = getattr(group, key)
-        require(value is None or value >= least, prefix + key, f"must be at least {least}, not {value}")
-
-
-def require_at_most(group: object, most: float, *keys: str, prefix: str = "") -> None:
-    for key in keys:
-        value = getattr(group, key)
-        require(value is None or value <= most, prefix + key, f"must be at most {most:,}")
-
-
 @dataclass
 class LoraArgs:
     enable: bool = True
-    rank: int = 16
-    scaling: float = 2.0
+    rank: int = bounded(16, least=1, most=2**14)
+    scaling: float = bounded(2.0, least=SMALLEST, most=LARGEST)
     dropout: float = 0.0
     target_modules: list[str] = field(default_factory=list)  # empty: all but the router
     train_tokens: list[int | str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "rank", prefix="lora.")
-        require(self.scaling > 0, "lora.scaling", "must be above 0")
-        require_at_most(self, MAX_LORA_RANK, "rank", prefix="lora.")
-        require_at_least(self, SMALLEST, "scaling", prefix="lora.")
-        require_at_most(self, LARGEST, "scaling", prefix="lora.")
+        check_bounds(self, "lora.")
         require(0 <= self.dropout < 1, "lora.dropout", "must be at least 0 and below 1")
         for key in ("dropout", "target_modules", "train_tokens"):
-            require(
-                self.enable or not getattr(self, key),
-                f"lora.{key}",
-                "applies only with `lora.enable: true`. Remove it for a full fine-tune",
-            )
+            problem = "applies only with `lora.enable: true`. Remove it for a full fine-tune"
+            require(self.enable or not getattr(self, key), f"lora.{key}", problem)
 
 
 @dataclass
 class OptimArgs:
-    lr: float = 1e-4
-    weight_decay: float = 0.1
-    pct_start: float = 0.05
+    lr: float = bounded(1e-4, least=0, most=LARGEST)
+    weight_decay: float = bounded(0.1, least=0, most=MAX_FACTOR)
+    pct_start: float = bounded(0.05, least=0, most=1)
     name: Literal["adamw", "schedule_free"] = "adamw"
     schedule: Literal["", "one_cycle", "linear", "constant"] = ""  # empty: as suits `name`
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    eps: float = 1e-8
+    eps: float = bounded(1e-8, least=SMALLEST, most=LARGEST)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "lr", "weight_decay", prefix="optim.")
-        require(self.eps > 0, "optim.eps", "must be above 0")
-        require_at_least(self, SMALLEST, "eps", prefix="optim.")
-        require_at_most(self, LARGEST, "lr", "eps", prefix="optim.")
-        require_at_most(self, 10**6, "weight_decay", prefix="optim.")  # its product with `lr` must fit too
-        require(0 <= self.pct_start <= 1, "optim.pct_start", "is a share of the steps, from 0 to 1")
+        check_bounds(self, "optim.")
         two_betas = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_betas, "optim.betas", "must be two numbers, each at least 0 and below 1")
         if not self.schedule:
@@ -234,12 +208,11 @@ class OptimArgs:
 
 @dataclass
 class EarlyStoppingArgs:
-    patience: int = 0  # 0: off
-    min_delta: float = 0.0
+    patience: int = bounded(0, least=0, most=MAX_COUNT)  # 0: off
+    min_delta: float = bounded(0.0, least=0)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 0, "patience", "min_delta", prefix="early_stopping.")
-        require_at_most(self, MAX_COUNT, "patience", prefix="early_stopping.")
+        check_bounds(self, "early_stopping.")
         require(self.patience > 0 or not self.min_delta, "early_stopping.min_delta", "needs a `patience`")
 
 
@@ -255,25 +228,18 @@ class ResumeArgs:
 
 @dataclass
 class ParallelArgs:
-    dp_degree: int | None = None  # replicas: 1, or the ranks that `dp_shards` leaves over
-    dp_shards: int | None = None  # the ranks left over
-    tp_degree: int = 1
-    cp_degree: int = 1
+    dp_degree: int | None = bounded(None, least=1, most=MAX_RANKS)  # None: 1, or what `dp_shards` leaves over
+    dp_shards: int | None = bounded(None, least=1, most=MAX_RANKS)  # None: the ranks left over
+    tp_degree: int = bounded(1, least=1, most=MAX_RANKS)
+    cp_degree: int = bounded(1, least=1, most=MAX_RANKS)
     pp_degree: int = 1
     reduce_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    local_sgd_steps: int = 0
+    local_sgd_steps: int = bounded(0, least=0, most=MAX_COUNT)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "dp_degree", "dp_shards", "tp_degree", "cp_degree", prefix="parallel.")
-        require_at_least(self, 0, "local_sgd_steps", prefix="parallel.")
-        degrees = ("dp_degree", "dp_shards", "tp_degree", "cp_degree")
-        require_at_most(self, MAX_RANKS, *degrees, prefix="parallel.")
-        require_at_most(self, MAX_COUNT, "local_sgd_steps", prefix="parallel.")
-        require(
-            self.pp_degree == 1,
-            "parallel.pp_degree",
-            "is not for training: use `dp_shards` or `tp_degree`. Give --pp_degree to eval and generate",
-        )
+        check_bounds(self, "parallel.")
+        problem = "is not for training: use `dp_shards` or `tp_degree`. Give --pp_degree to eval and generate"
+        require(self.pp_degree == 1, "parallel.pp_degree", problem)
 
 
 @dataclass
@@ -295,92 +261,76 @@ class MlflowArgs:
     experiment_name: str = ""
 
     def __post_init__(self) -> None:
-        require(
-            not re.search(r"://.*[@?]", self.tracking_uri),
-            "mlflow.tracking_uri",
-            "would be written to the run's files, and may hold a password. Set MLFLOW_TRACKING_URI instead",
-        )
+        problem = "would be written to the run's files, and may hold a password. Set MLFLOW_TRACKING_URI"
+        require(not re.search(r"://.*[@?]", self.tracking_uri), "mlflow.tracking_uri", problem)
 
 
 @dataclass
 class ProfileArgs:
     steps: list[int] = field(default_factory=list)
-    top: int = 15
+    top: int = bounded(15, least=1)
 
     def __post_init__(self) -> None:
         require(all(step >= 1 for step in self.steps), "profile.steps", "are counted from 1")
-        require_at_least(self, 1, "top", prefix="profile.")
+        check_bounds(self, "profile.")
 
 
 @dataclass
 class PreferenceArgs:
     loss: Literal["", "dpo", "ipo", "simpo", "orpo"] = ""  # empty: supervised training
-    beta: float = 0.1
-    gamma: float = 0.5
-    sft_weight: float = 0.0
+    beta: float = bounded(0.1, least=1e-6, most=MAX_FACTOR)  # IPO squares its inverse
+    gamma: float = bounded(0.5, least=0, most=MAX_FACTOR)
+    sft_weight: float = bounded(0.0, least=0, most=MAX_FACTOR)
 
     def __post_init__(self) -> None:
-        require(self.beta > 0, "preference.beta", "must be above 0")
-        require_at_least(self, SMALLEST_BETA, "beta", prefix="preference.")
-        require_at_least(self, 0, "gamma", "sft_weight", prefix="preference.")
-        require_at_most(self, 10**6, "beta", "gamma", "sft_weight", prefix="preference.")
+        check_bounds(self, "preference.")
         for key in ("beta", "gamma", "sft_weight"):
             is_default = getattr(self, key) == getattr(PreferenceArgs, key)
             require(bool(self.loss) or is_default, f"preference.{key}", "needs `preference.loss`")
         has_gamma = self.gamma != PreferenceArgs.gamma
         require(self.loss == "simpo" or not has_gamma, "preference.gamma", "is the margin of `simpo` alone")
-        require(
-            self.loss != "orpo" or not self.sft_weight,
-            "preference.sft_weight",
-            "is not for `orpo`, which has its own supervised term. Lower `preference.beta` for more of it",
-        )
-
-    def require_fitting(self, data: DataArgs) -> None:
-        if self.loss:
-            require(not data.data, "data.data", "is plain text, and `preference.loss` trains on pairs only")
-            problem = "names the answer of a supervised row. For pairs, name `chosen` and `rejected`"
-            require(not data.columns.get("completion"), "data.columns.completion", problem)
-        else:
-            for side in ("chosen", "rejected"):
-                require(not data.columns.get(side), f"data.columns.{side}", "needs `preference.loss`")
+        problem = "is not for `orpo`, which has its own supervised term"
+        require(self.loss != "orpo" or not self.sft_weight, "preference.sft_weight", problem)
 
 
 @dataclass
-class TrainArgs(Serializable):
+class TrainArgs:
     data: DataArgs = field(default_factory=DataArgs)
     model_id_or_path: str = ""
     run_dir: str = ""
-    seed: int = 0
+    seed: int = bounded(0, least=0, most=MAX_SEED)
     cache_dir: str = ""
 
-    seq_len: int = 0  # 0: `open_inputs` fits it to the rows
-    batch_size: int = 1
-    num_microbatches: int = 1
-    packs_per_step: int | None = None
-    max_steps: int | None = None  # without this or `epochs`, `open_inputs` chooses the epochs
-    epochs: float | None = None
+    seq_len: int = bounded(0, least=0, most=MAX_SEQ_LEN)  # 0: fitted to the rows
+    batch_size: int = bounded(1, least=1, most=MAX_PACKS)
+    num_microbatches: int = bounded(1, least=1, most=MAX_PACKS)
+    packs_per_step: int | None = bounded(None, least=1, most=MAX_PACKS)
+    max_steps: int | None = bounded(None, least=1, most=MAX_COUNT)
+    epochs: float | None = bounded(
+        None, least=0, most=100_000
+    )  # with neither length, it is fitted to the data
 
     chat_template: str = ""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     lora: LoraArgs = field(default_factory=LoraArgs)
     optim: OptimArgs = field(default_factory=OptimArgs)
-    max_norm: float = 1.0
+    max_norm: float = bounded(1.0, least=SMALLEST)
 
     param_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     base_dtype: Literal["", "bfloat16", "float16", "float32", "float8", "nf4"] = ""  # empty: as `param_dtype`
     checkpoint: bool | Literal["auto", "offload"] = "auto"
     compile: bool | Literal["auto"] = "auto"
 
-    eval_freq: int = 0
+    eval_freq: int = bounded(0, least=0)
     no_eval: bool = False
-    eval_fold: int = 0  # from 1, of 1 / `data.eval_fraction` folds
+    eval_fold: int = bounded(0, least=0)  # from 1, of 1 / `data.eval_fraction` folds
     early_stopping: EarlyStoppingArgs = field(default_factory=EarlyStoppingArgs)
 
-    ckpt_freq: int | Literal["epoch"] = 0
-    ckpt_minutes: float = 30.0
+    ckpt_freq: int | Literal["epoch"] = bounded(0, least=0)
+    ckpt_minutes: float = bounded(30.0, least=0)
     ckpt_store: str = ""
-    num_ckpt_keep: int | None = 3
+    num_ckpt_keep: int | None = bounded(3, least=1)
     no_ckpt: bool = False
     ckpt_only_lora: bool | None = None  # follows `lora.enable`
     save_adapters: bool | None = None  # another spelling of `ckpt_only_lora`
@@ -388,37 +338,47 @@ class TrainArgs(Serializable):
 
     parallel: ParallelArgs = field(default_factory=ParallelArgs)
 
-    log_freq: int = 1
+    log_freq: int = bounded(1, least=1)
     tensorboard: bool = False
     wandb: WandbArgs = field(default_factory=WandbArgs)
     mlflow: MlflowArgs = field(default_factory=MlflowArgs)
     profile: ProfileArgs = field(default_factory=ProfileArgs)
 
-    # New settings go last, so that a call by position keeps its meaning.
     cuda_graphs: bool | Literal["auto"] = "auto"
     backend: Literal["auto", "own", "transformers"] = "auto"
     model_revision: str = ""  # on the Hub: a branch, a tag or a commit
     preference: PreferenceArgs = field(default_factory=PreferenceArgs)
 
-    # No setting: the dotted keys in the file and the flags. It tells a given default from one left out.
+    # Not a setting. The dotted keys of the file and the flags, which tell a typed default from an absent key.
     given: InitVar[frozenset[str]] = frozenset()
 
     def __post_init__(self, given: frozenset[str]) -> None:
-        self.given = given  # type: ignore[attr-defined]  # under this name, `replace` hands it on
-        require_at_least(self, 1, "batch_size", "num_microbatches", "packs_per_step", "max_steps")
-        require_at_least(self, 1, "num_ckpt_keep", "log_freq")
-        require_at_least(self, 0, "seq_len", "seed", "eval_freq", "eval_fold", "ckpt_minutes")
-        require_at_most(self, MAX_SEQ_LEN, "seq_len")
-        require_at_most(self, MAX_PACKS, "batch_size", "num_microbatches", "packs_per_step")
-        require_at_most(self, MAX_COUNT, "max_steps")
-        require_at_most(self, MAX_EPOCHS, "epochs")
-        require_at_most(self, MAX_SEED, "seed")
-        self.preference.require_fitting(self.data)
-        if self.preference.loss:
-            problem = "would part a pair's answers, which `preference.loss` needs together. Use `tp_degree`"
-            require(self.parallel.cp_degree == 1, "parallel.cp_degree", problem)
-            problem = "cannot replay a pass with `preference.loss`. Remove it"
-            require(self.cuda_graphs is not True, "cuda_graphs", problem)
+        self.given = given  # type: ignore[attr-defined]  # `dataclasses.replace` copies it by this name
+        check_bounds(self)
+        if self.epochs is not None:
+            require(self.epochs > 0, "epochs", "must be above 0")
+            require(self.max_steps is None, "epochs", "and `max_steps` both set the length. Keep one")
+        require(
+            self.lora.enable or not self.base_dtype, "base_dtype", "is for frozen weights, so it needs LoRA"
+        )
+        self._check_preference()
+        self._check_evaluation()
+        self._check_saving()
+
+    def _check_preference(self) -> None:
+        columns = self.data.columns
+        if not self.preference.loss:
+            for side in ("chosen", "rejected"):
+                require(not columns.get(side), f"data.columns.{side}", "needs `preference.loss`")
+            return
+        require(not self.data.data, "data.data", "is plain text, and `preference.loss` trains on pairs only")
+        problem = "names the answer of a supervised row. For pairs, name `chosen` and `rejected`"
+        require(not columns.get("completion"), "data.columns.completion", problem)
+        problem = "would split a pair's answers, which `preference.loss` needs together. Use `tp_degree`"
+        require(self.parallel.cp_degree == 1, "parallel.cp_degree", problem)
+        require(self.cuda_graphs is not True, "cuda_graphs", "cannot replay a pass with `preference.loss`")
+
+    def _check_evaluation(self) -> None:
         if self.eval_fold:
             fits = self.eval_fold <= self.folds and abs(self.folds * self.data.eval_fraction - 1) < 0.02
             require(fits, "eval_fold", "must be from 1 to K, with a `data.eval_fraction` of 1/K")
@@ -426,26 +386,14 @@ class TrainArgs(Serializable):
             require(self.eval_freq > 0, "early_stopping.patience", "counts evaluations. Set `eval_freq`")
             for key in ("no_eval", "no_ckpt"):
                 require(not getattr(self, key), key, "cannot be used with `early_stopping`. Remove one")
-        require(self.ckpt_freq == "epoch" or self.ckpt_freq >= 0, "ckpt_freq", "must be at least 0")
+
+    def _check_saving(self) -> None:
         require(not (self.no_ckpt and self.ckpt_store), "ckpt_store", "cannot be used with `no_ckpt`")
-        require(self.max_norm > 0, "max_norm", "must be above 0. Use a large value to turn clipping off")
-        require_at_least(self, SMALLEST, "max_norm")
-        require(
-            self.lora.enable or not self.base_dtype, "base_dtype", "is for frozen weights, so it needs LoRA"
-        )
-        if self.epochs is not None:
-            require(self.epochs > 0, "epochs", "must be above 0")
-            require(self.max_steps is None, "epochs", "and `max_steps` both set the length. Keep one")
-        require(
-            {self.ckpt_only_lora, self.save_adapters} != {True, False},
-            "save_adapters",
-            "is another spelling of `ckpt_only_lora`, and the two disagree. Keep one",
-        )
-        require(
-            self.lora.enable or not self.saves_adapter_only,
-            "save_adapters" if self.save_adapters else "ckpt_only_lora",
-            "is true, but a full fine-tune has no adapter. Remove it or set `lora.enable: true`",
-        )
+        problem = "is another spelling of `ckpt_only_lora`, and the two disagree. Keep one"
+        require({self.ckpt_only_lora, self.save_adapters} != {True, False}, "save_adapters", problem)
+        key = "save_adapters" if self.save_adapters else "ckpt_only_lora"
+        problem = "is true, but a full fine-tune has no adapter. Remove it or set `lora.enable: true`"
+        require(self.lora.enable or not self.saves_adapter_only, key, problem)
 
     @property
     def given_keys(self) -> frozenset[str]:
@@ -467,8 +415,19 @@ class TrainArgs(Serializable):
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lean-finetune"
 
     @classmethod
-    def load(cls, path: Any, *_: Any, **__: Any) -> "TrainArgs":
-        """The inherited loader drops unknown keys and rounds numbers, with only a warning."""
-        from finetune.config import load_config
+    def load(
+        cls, path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None = None
+    ) -> "TrainArgs":
+        """Reads a YAML file, with overrides by dotted key. Without a file, they apply to the defaults."""
+        raw = RawSettings(path)
+        overrides = overrides or {}
+        for length, other in (("epochs", "max_steps"), ("max_steps", "epochs")):
+            if length in overrides:  # a length in the flags replaces the file's, in either unit
+                raw.tree.pop(other, None)
+        for key, value in overrides.items():
+            raw.override(key, value)
+        return replace(raw.build(cls), given=raw.given_keys())
 
-        return load_config(path)
+    def checked_copy(self) -> "TrainArgs":
+        """Puts settings that were built or changed in Python through the checks that a file gets."""
+        return replace(convert(asdict(self), TrainArgs, ""), given=self.given_keys)

@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend. Commands show these without a traceback."""
+"""Mistakes that the user can fix. Commands show these without a traceback."""
 
 import difflib
 import importlib
@@ -16,19 +16,19 @@ def hide_secrets(text: str) -> str:
 
 
 def key_alone(key: str) -> str:
-    """A slip such as `key:VALUE` makes the value, which may be a secret, a part of the key."""
+    """A typo such as `key:VALUE` makes the value, which may be a secret, a part of the key."""
     return re.sub(r"(?s)([\s:=]).+", r"\1***", key)
 
 
 class UserError(ValueError):
-    """The message names the cause and the mend."""
+    """The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return hide_secrets(super().__str__())
 
 
 class SharedError(UserError):
-    """Raised on every rank at the same point, so one of them can speak for all."""
+    """Raised on every rank at the same point, so only one of them prints it."""
 
 
 class SettingError(UserError):
@@ -43,14 +43,19 @@ class SettingError(UserError):
         return hide_secrets(f"`{self.key}` {self.problem}")
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def require(holds: bool, key: str, problem: str) -> None:
+    if not holds:
+        raise SettingError(key, problem)
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to an error, or nothing when no known word is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
 def in_brief(error: BaseException) -> str:
-    """Enough of another library's error to look it up. The compiler's run to pages."""
+    """Enough of another library's error to look it up. The compiler's errors run to pages."""
     error = getattr(error, "inner_exception", error)
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:240]
 

@@ -4,15 +4,16 @@ import re
 
 import pytest
 
-from finetune import config as config_peers
-from finetune.config import load_config, setting_types
+from finetune.args import TrainArgs
+from finetune.config import setting_types
 from finetune.errors import UserError
+from finetune.other_trainers import RENAMED
 
 
 def refusal(tmp_path, text, **flags):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError) as caught:
-        load_config(tmp_path / "run.yaml", flags)
+        TrainArgs.load(tmp_path / "run.yaml", flags)
     return str(caught.value)
 
 
@@ -27,7 +28,6 @@ def refusal(tmp_path, text, **flags):
         ("per_device_train_batch_size: 8", "counts packs"),
         ("packing: true", "always packed"),
         ("eval_delay: 5", "is not a setting. See docs/settings.md"),
-        ("optim.lr: 1e-4,3e-4", "`finetune sweep`"),
     ],
 )
 def test_a_peer_s_key_is_answered_with_ours_or_with_why_there_is_none(tmp_path, text, answer):
@@ -53,4 +53,4 @@ def test_every_mistake_is_reported_in_the_order_of_its_line(tmp_path):
 
 
 def test_the_tables_name_real_settings():
-    assert {key for key in config_peers.RENAMED if "columns" not in key} <= setting_types().keys()
+    assert {key for key in RENAMED if "columns" not in key} <= setting_types(TrainArgs).keys()

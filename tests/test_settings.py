@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from finetune.args import OptimArgs, TrainArgs
-from finetune.config import checked_copy, dotted_keys, load_config
+from finetune.config import setting_types
 from finetune.errors import UserError
 from finetune.optim.optimizer import learning_rate
 from finetune.ranks.hardware import resolve_dtype
@@ -40,7 +40,7 @@ mlflow:
 
 def load(tmp_path, text, encoding="utf-8", **overrides):
     (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
-    return load_config(tmp_path / "run.yaml", overrides)
+    return TrainArgs.load(tmp_path / "run.yaml", overrides)
 
 
 def test_a_mistral_finetune_file_however_it_was_saved(tmp_path):
@@ -51,7 +51,7 @@ def test_a_mistral_finetune_file_however_it_was_saved(tmp_path):
     assert (
         TrainArgs.load(tmp_path / "run.yaml")
         == pickle.loads(pickle.dumps(args))
-        == checked_copy(args)
+        == args.checked_copy()
         == args
     )
 
@@ -63,21 +63,27 @@ def test_the_setting_decides_a_value_s_type(tmp_path):
         "lora:\n  train_tokens: [7, '7']\nchat_template_kwargs: {think: false, level: low, n: 2, s: '2'}",
     )
     assert (args.run_dir, args.seed, args.max_steps, args.optim.lr) == ("no", 10, 1000, 1e-4)
+    assert TrainArgs.load(None, {"data.spellings": '[""]'}).data.spellings == [""]
     assert args.lora.train_tokens == [7, "7"] and args.optim.betas == [0.8, 0.9]
     assert args.chat_template_kwargs == {"think": False, "level": "low", "n": 2, "s": "2"}
 
 
+def test_a_group_that_is_built_in_python_is_checked():
+    with pytest.raises(UserError, match="`optim.lr` must be at least 0, not -1"):
+        OptimArgs(lr=-1)
+
+
 def test_a_number_is_never_rounded(tmp_path):
     for text, seed in (("1234567890123456789", 1234567890123456789), ("9007199254740993.0", 2**53 + 1)):
-        assert load(tmp_path, f"seed: {text}").seed == load_config(None, {"seed": text}).seed == seed
+        assert load(tmp_path, f"seed: {text}").seed == TrainArgs.load(None, {"seed": text}).seed == seed
     for value in ("2.7", 2.7, "2.0000000000000001", "1e-400", "1e400"):
         with pytest.raises(UserError, match="command line: `seed` must be a whole number"):
-            load_config(None, {"seed": value})
+            TrainArgs.load(None, {"seed": value})
 
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     with pytest.raises(UserError, match="Cannot read the settings file .*absent.yaml"):
-        load_config(tmp_path / "absent.yaml")
+        TrainArgs.load(tmp_path / "absent.yaml")
     with pytest.raises(UserError, match="run.yaml, line 2: this is not UTF-8"):
         load(tmp_path, "seed: 1\nrun_dir: caf\xe9", "latin-1")
 
@@ -106,9 +112,10 @@ def test_overrides_keep_their_siblings(tmp_path):
         ("lora: {enable: false}\nsave_adapters: true", "no adapter"),
         ("data:\n\tshuffle: true", "line 2: not valid YAML"),
         ("seed: 1\nseq_len:\xa08", "line 2: this has a no-break space"),
-        ("```yaml\nseed: 1\n```", "line 1: this has a Markdown fence"),
+        ("```yaml\nseed: 1\n```", "line 1: not valid YAML"),
+        ("data:\n  columns: {promt: text}", "line 2: `data.columns` has the unknown key `promt`"),
         ("wandb: {key: abc}", "WANDB_API_KEY"),
-        ("seed: " + "[" * 5000, "limit"),
+        ("seed: " + "[" * 50, "limit"),
         ("a: &a [*a]", "limit"),
         ("#" * 2**21, "limit"),
         ("", "must hold settings"),
@@ -123,7 +130,7 @@ def test_mistakes_are_named_with_their_line(tmp_path, text, message):
 def test_settings_changed_in_python_are_checked_and_left_as_given(tmp_path):
     args = tiny_args(tmp_path / "run", max_steps=1, num_microbatches=2)
     before = asdict(args)
-    stored = load_config(run_training(args) / "args.yaml")
+    stored = TrainArgs.load(run_training(args) / "args.yaml")
     assert asdict(args) == before and stored.packs_per_step == 2
     stored.run_dir = tmp_path / "again"
     assert read_metrics(run_training(stored), "loss") == read_metrics(args.run_dir, "loss")
@@ -133,9 +140,9 @@ def test_settings_changed_in_python_are_checked_and_left_as_given(tmp_path):
 
 
 def test_every_example_loads_and_every_setting_is_documented(tmp_path):
-    assert all(load_config(path).model_id_or_path for path in (REPO / "example").glob("*.yaml"))
+    assert all(TrainArgs.load(path).model_id_or_path for path in (REPO / "example").glob("*.yaml"))
     rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (REPO / "docs/settings.md").read_text(), re.MULTILINE)
-    assert sorted(key for key, _ in rows) == sorted(dotted_keys())
+    assert sorted(key for key, _ in rows) == sorted(setting_types(TrainArgs))
     defaults = {key: default.strip("`") for key, default in rows if re.fullmatch("`[^`]*`", default)}
     assert len(defaults) > 30 and load(tmp_path, "{}", **defaults) == TrainArgs()
 

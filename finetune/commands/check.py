@@ -18,7 +18,6 @@ from torch import nn
 from finetune.args import MAX_RANKS, DataArgs, TrainArgs, require
 from finetune.build.adapters import add_adapters, read_adapter_file
 from finetune.build.base_model import revision_to_use, trains_diffusion
-from finetune.config import load_config
 from finetune.console import console_logging, show_sections, titled
 from finetune.data.accounts import TRAINING_DATA, DataError, Datasets, why_unusable
 from finetune.data.batches import plan_run, steps_of
@@ -252,7 +251,7 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
     require(0 <= gpu_gib <= MAX_GPU_GIB, "--gpu_gib", f"must be above 0 and at most {MAX_GPU_GIB:,}")
     require(gpus is None or 0 < gpus <= MAX_RANKS, "--gpus", f"must be above 0 and at most {MAX_RANKS:,}")
     warn_of_unusable_gpu()
-    args = load_config(config, overrides)
+    args = TrainArgs.load(config, overrides)
     ranks = gpus or fewest_ranks(args.parallel)
     degrees = fit_degrees(args.parallel, ranks)
     with console_logging():

@@ -1,11 +1,11 @@
 """`finetune sweep`: an ordinary run for each point of a grid, and a table of their scores."""
 
 import io
-from collections.abc import Callable
 from contextlib import redirect_stdout
 
 from finetune.args import TrainArgs
 from finetune.build.base_model import revision_to_use, trains_diffusion
+from finetune.commands import import_train
 from finetune.commands.check import finish_language
 from finetune.parts import DryRun
 from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
@@ -13,23 +13,20 @@ from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from finetune.ranks.mesh import fit_degrees
 from finetune.run.stopping import exiting_when_stopped
 from finetune.tasks.inputs import open_inputs
-from finetune.tuning.sweep import Train, Vetted, grid_of, run_sweep
+from finetune.tuning.sweep import Vetted, grid_of, run_sweep
 
 
-def command(train: Train) -> Callable[..., None]:
-    def sweep(config: str, **overrides: str) -> None:
-        """Train once for each combination of the values given with commas, and name the best run.
+def sweep(config: str, **overrides: str) -> None:
+    """Train once for each combination of the values given with commas, and name the best run.
 
-        Example:
-            finetune sweep config.yaml --optim.lr 1e-4,3e-4,1e-3 --lora.rank 8,32
-        """
-        join_ranks()
-        with fail_on_all_ranks():
-            points = grid_of(config, overrides)
-        with exiting_when_stopped():
-            run_sweep(points, vet, train)
-
-    return sweep
+    Example:
+        finetune sweep config.yaml --optim.lr 1e-4,3e-4,1e-3 --lora.rank 8,32
+    """
+    join_ranks()
+    with fail_on_all_ranks():
+        points = grid_of(config, overrides)
+    with exiting_when_stopped():
+        run_sweep(points, vet, import_train()._train)
 
 
 def vet(args: TrainArgs) -> Vetted:

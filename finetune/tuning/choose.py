@@ -15,7 +15,7 @@ import yaml
 from finetune.args import LoraArgs, TrainArgs, require
 from finetune.build.adapters import check_base_dtype
 from finetune.build.base_model import ModelSource, find_model, revision_to_use, trains_diffusion
-from finetune.config import NULLS, Verbatim, load_config
+from finetune.config import NULLS, Verbatim
 from finetune.data.accounts import DataError, Datasets, why_unusable
 from finetune.data.batches import plan_run
 from finetune.data.findings import count_of
@@ -117,7 +117,7 @@ class Draft:
 
     @property
     def args(self) -> TrainArgs:
-        return load_config(None, self.chosen | self.given)
+        return TrainArgs.load(None, self.chosen | self.given)
 
     def is_given(self, *keys: str) -> bool:
         return any(key in self.given for key in keys)

@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_origin
 
 from finetune.args import TrainArgs, require
-from finetune.config import choices_of, load_config, setting_types
-from finetune.console import recorded_log
+from finetune.config import choices_of, setting_types
+from finetune.console import recorded_log, say
 from finetune.data.dataset import with_hub_commits
 from finetune.errors import SettingError, SharedError, UserError
-from finetune.files import read_json
-from finetune.inference.output import say
+from finetune.files import read_json, write_atomically
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 from finetune.ranks.mesh import fit_degrees
 from finetune.run.folder import require_sound_places
@@ -31,7 +30,6 @@ from finetune.run.record import (
     Record,
     dotted_settings,
     read_record,
-    write_atomically,
 )
 from finetune.run.settings import changed_settings, with_stored_choices, with_stored_data_choices
 from finetune.run.stopping import Diverged
@@ -59,7 +57,7 @@ def spelt(value: Any) -> str:
 def grid_of(config: str, overrides: Mapping[str, Any]) -> list[Point]:
     axes = {key: _split(key, text) for key, text in overrides.items() if _is_swept(key, text)}
     if not axes:
-        load_config(config, overrides)  # a mistyped key is the likelier cause
+        TrainArgs.load(config, overrides)  # a mistyped key is the likelier cause
         raise UserError(
             "No setting has several values. Give some, as in `--optim.lr 1e-4,3e-4`. "
             "Commas split only numbers, booleans and choices"
@@ -70,7 +68,7 @@ def grid_of(config: str, overrides: Mapping[str, Any]) -> list[Point]:
 
     points: list[Point] = []
     for texts in itertools.product(*axes.values()):
-        args = load_config(config, {**overrides, **dict(zip(axes, texts, strict=True))})
+        args = TrainArgs.load(config, {**overrides, **dict(zip(axes, texts, strict=True))})
         settings = dotted_settings(args)
         point = Point({key: settings[key] for key in axes}, args)
         if point in points:
@@ -81,7 +79,7 @@ def grid_of(config: str, overrides: Mapping[str, Any]) -> list[Point]:
 
 def _is_swept(key: str, text: Any) -> bool:
     """In a text, a path or a list, a comma already has a meaning."""
-    kinds = choices_of(setting_types().get(key, str))
+    kinds = choices_of(setting_types(TrainArgs).get(key, str))
     takes_one_word = any(kind in (int, float, bool) or get_origin(kind) is Literal for kind in kinds)
     return takes_one_word and str not in kinds and isinstance(text, str) and "," in text
 

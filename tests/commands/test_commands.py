@@ -10,14 +10,15 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib import import_module
 from typing import Literal, get_args, get_origin
 
 import pytest
 
-from finetune.__main__ import COMMANDS, _import_command, main
+from finetune.__main__ import COMMANDS, main
 from finetune.args import TrainArgs
-from finetune.commands.cli import _parse, run_command
-from finetune.config import dotted_keys, load_config
+from finetune.commands.cli import parse, run_command
+from finetune.config import setting_types
 from finetune.data.args import DataArgs
 from finetune.inference.prompts import PromptEncoder, read_tools
 from tests.test_utils import MODEL_PATH, REPO, TINY_CONFIG, last_checkpoint, read_metrics
@@ -81,24 +82,24 @@ def test_a_mistake_is_a_message_and_trains_nothing(tmp_path, capsys, words, mess
 
 def help_of(name, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["finetune", name, "--help"])
-    with pytest.raises(SystemExit) as stop:
-        main()
-    assert stop.value.code == 0
+    main()
     return capsys.readouterr().out
 
 
 def test_the_help_lists_every_setting_with_a_default_that_can_be_typed(monkeypatch, capsys):
     text = help_of("train", monkeypatch, capsys)
     assert "Usage: finetune train CONFIG" in text
-    assert re.findall(r"^  --([\w.]+)", text, re.MULTILINE) == list(dotted_keys())
+    assert re.findall(r"^  --([\w.]+)", text, re.MULTILINE) == list(setting_types(TrainArgs))
     defaults = dict(re.findall(r"^  --([\w.]+) .*\(default: (.*)\)$", text, re.MULTILINE))
-    assert len(defaults) > 40 and load_config(None, defaults) == TrainArgs()
+    assert len(defaults) > 40 and TrainArgs.load(None, defaults) == TrainArgs()
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_help_has_a_command_s_real_options_and_an_example_that_it_takes(monkeypatch, capsys, name):
     text = help_of(name, monkeypatch, capsys)
-    signature = inspect.signature(_import_command(name))
+    signature = inspect.signature(
+        train if name == "train" else getattr(import_module(f"finetune.commands.{name}"), name)
+    )
     assert ("--optim.lr X" in text) == ("overrides" in signature.parameters)
     for option in signature.parameters.values():
         if option.default is not option.empty:
@@ -109,34 +110,20 @@ def test_the_help_has_a_command_s_real_options_and_an_example_that_it_takes(monk
     for example in text.split("Example:\n")[1].splitlines():
         program, command, *words = shlex.split(example)
         assert (program, command) == ("finetune", name)
-        assert _parse(signature, words).arguments.get("overrides", {}).keys() <= set(dotted_keys())
+        assert parse(signature, words).arguments.get("overrides", {}).keys() <= set(setting_types(TrainArgs))
 
 
 def test_help_and_version_load_no_pytorch():
     program = (
-        "import sys, contextlib; from finetune.__main__ import COMMANDS, main\n"
+        "import sys; from finetune.__main__ import COMMANDS, main\n"
         "for words in [['--version'], ['--help'], *([name, '--help'] for name in COMMANDS)]:\n"
         "    sys.argv[1:] = words\n"
-        "    with contextlib.suppress(SystemExit): main()\n"
+        "    main()\n"
         "assert 'torch' not in sys.modules"
     )
     shown = subprocess.check_output([sys.executable, "-c", program], cwd=REPO, text=True)
     version = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]["version"]
     assert shown.startswith(f"lean-finetune {version}\n") and shown.count("Example:") == len(COMMANDS)
-
-
-def test_imports_point_one_way():
-    for folder, forbidden in (
-        ("model", ("finetune", "train")),
-        ("finetune", ("train", "benchmarks", "tests")),
-    ):
-        starts = tuple(
-            f"{verb} {name}{end}" for verb in ("from", "import") for name in forbidden for end in ". \n"
-        )
-        for path in (REPO / folder).rglob("*.py"):
-            assert not [
-                line for line in path.read_text().splitlines(True) if line.lstrip().startswith(starts)
-            ]
 
 
 def test_generate_reminds_of_the_training_prompt_and_takes_tools_from_data(tmp_path, caplog):

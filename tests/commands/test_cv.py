@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from finetune.commands import sweep
-from finetune.commands.cv import command
+from finetune.commands.cv import cv
+from finetune.commands.sweep import sweep
 from finetune.errors import UserError
 from finetune.run.stopping import Stopped
 from tests.test_utils import DATA_PATH, TINY_CONFIG
 from train import _train
 
 
-def test_a_signal_ends_the_folds_with_its_exit_status(tmp_path):
+def test_a_signal_ends_the_folds_with_its_exit_status(tmp_path, monkeypatch):
     closed = []
 
     def train(args, exit_stack):
@@ -22,15 +22,16 @@ def test_a_signal_ends_the_folds_with_its_exit_status(tmp_path):
         if args.eval_fold == 2:
             raise Stopped(signal.SIGTERM)
 
+    monkeypatch.setattr("train._train", train)
     with pytest.raises(SystemExit) as stop:
-        command(train)(TINY_CONFIG, run_dir=str(tmp_path))
+        cv(TINY_CONFIG, run_dir=str(tmp_path))
     assert stop.value.code == 143 and closed == [1, 2]
 
 
 @pytest.mark.parametrize(
-    ("make", "flags"), [(command, {"folds": 2}), (sweep.command, {"seed": "0,1"})], ids=["cv", "sweep"]
+    ("run", "flags"), [(cv, {"folds": 2}), (sweep, {"seed": "0,1"})], ids=["cv", "sweep"]
 )
-def test_runs_with_other_data_or_settings_are_not_compared(tmp_path, make, flags):
+def test_runs_with_other_data_or_settings_are_not_compared(tmp_path, monkeypatch, run, flags):
     data = Path(shutil.copy(DATA_PATH, tmp_path))
     rows = data.read_text()
     flags = flags | {"run_dir": str(tmp_path / "runs"), "data.instruct_data": str(data), "max_steps": "1"}
@@ -41,7 +42,7 @@ def test_runs_with_other_data_or_settings_are_not_compared(tmp_path, make, flags
         _train(args, exit_stack)
         data.write_text(rows.replace("Count", "Tally", 1))
 
-    run = make(train_and_edit)
+    monkeypatch.setattr("train._train", train_and_edit)
     with pytest.raises(UserError, match="data.* changed"):
         run(TINY_CONFIG, **flags)
     with pytest.raises(UserError, match="`resume.strict` must be true"):

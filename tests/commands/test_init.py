@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 import yaml
 
-from finetune.args import LoraArgs
+from finetune.args import LoraArgs, TrainArgs
 from finetune.commands.check import check
 from finetune.commands.cli import run_command
 from finetune.commands.export import export
 from finetune.commands.init import init
-from finetune.config import load_config
 from finetune.data.batches import plan_run
 from finetune.data.packing import length_warnings
 from finetune.errors import UserError
@@ -45,7 +44,7 @@ def table(columns, name="tickets.csv"):
 
 def command(line):
     run_command(init, "finetune init", shlex.split(f"{line} --model {MODEL_PATH}"))
-    return load_config("config.yaml")
+    return TrainArgs.load("config.yaml")
 
 
 def updates_of(args):
@@ -68,7 +67,7 @@ def test_a_spreadsheet_gets_a_file_that_trains_as_it_says(capsys):
         command("tickets.csv --epochs 1")
     assert Path("config.yaml").read_text() == written
 
-    losses = read_metrics(run_training(load_config("config.yaml", {"max_steps": 5})), "eval_loss", "eval")
+    losses = read_metrics(run_training(TrainArgs.load("config.yaml", {"max_steps": 5})), "eval_loss", "eval")
     assert losses[-1] < losses[0]
     assert choose("tickets.csv", MODEL_PATH, {}).args.run_dir == "runs/tickets-2"
 
@@ -80,7 +79,7 @@ def test_an_earlier_adapter_s_shape_is_followed():
     )
     data = table({"text": TEXTS, "label": LABELS})
     args = command(f"{data} --resume.path {first} --max_steps 1")
-    assert (args.lora, args.data.system) == (load_config(first / "args.yaml").lora, "Sort.")
+    assert (args.lora, args.data.system) == (TrainArgs.load(first / "args.yaml").lora, "Sort.")
     assert (args.chat_template, args.resume.load) == ("chatml", "weights")
     export(str(run_training(args)), "merged")
     assert choose(data, "merged", {}).args.data.system == "Sort."
@@ -116,7 +115,7 @@ def test_overrides_win_and_come_back_from_the_file_as_they_were_typed():
     overrides |= {"lora.target_modules": "wq,wv", "batch_size": "2", "seed": "0", "lora.rank": 4}
     choice = choose(table({"text": TEXTS, "label": LABELS}), MODEL_PATH, overrides)
     Path("config.yaml").write_text(choice.yaml)
-    args = load_config("config.yaml")
+    args = TrainArgs.load("config.yaml")
     assert args == choice.args
     assert (args.optim.lr, args.max_steps, args.epochs, args.eval_freq) == (1e-4, 40, None, 8)
     by_another_reader = yaml.safe_load(choice.yaml)
@@ -202,7 +201,7 @@ def test_one_outlier_does_not_set_the_size_of_every_step():
 )
 def test_a_given_length_that_does_not_fit_the_data_is_warned_of(rows, settings, warning):
     data = write_chats("chats.jsonl", zip(TEXTS[:rows], LABELS, strict=False))
-    args = load_config(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data} | settings)
+    args = TrainArgs.load(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data} | settings)
     sources = open_inputs(args).datasets.train
     [message] = length_warnings(args, sources, plan_run(args, sources))
     assert re.search(warning, message)

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from finetune.args import TrainArgs
 from finetune.commands.check import check
 from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as evaluate
 from finetune.commands.export import export
 from finetune.commands.generate import generate
-from finetune.config import dotted_keys, load_config
+from finetune.config import setting_types
 from finetune.errors import UserError
 from finetune.run import store
 from finetune.run.folder import RunDir
@@ -149,10 +150,10 @@ def test_the_largest_numbers_train():
 
 def test_every_other_number_is_bounded():
     accepted = set()
-    for key in dotted_keys():
+    for key in setting_types(TrainArgs):
         for value in ("nan", "inf", "-inf", "-1e300", "1e300"):
             try:
-                args = load_config(None, {key: value})
+                args = TrainArgs.load(None, {key: value})
             except UserError:
                 continue
             for part in key.split("."):

@@ -5,11 +5,12 @@ import re
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from finetune.commands.report import report
-from finetune.commands.sweep import command
+from finetune.commands.sweep import sweep as sweep_command
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.run.stopping import Stopped
@@ -32,7 +33,8 @@ DIVERGES = "1e30"
 def sweep(folder, flags, train=_train):
     words = flags.split()
     overrides = {key[2:]: value for key, value in zip(words[::2], words[1::2], strict=True)}
-    command(train)(TINY_CONFIG, run_dir=str(folder), **overrides)
+    with patch("train._train", train):
+        sweep_command(TINY_CONFIG, run_dir=str(folder), **overrides)
 
 
 def results(folder):
