@@ -27,7 +27,7 @@ def report(*run_dirs: str, out: str = "") -> None:
         with whole_text_file(path, may_replace=True) as output:
             output.write(page(runs))
     except OSError as error:
-        raise UserError(f"Cannot make {path}: {error}. Mend that, or name another file with --out") from error
+        raise UserError(f"Cannot make {path}: {error}. Fix that, or name another file with --out") from error
     print(f"Wrote {path}")
 
 

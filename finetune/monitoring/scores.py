@@ -6,23 +6,7 @@ from typing import Any, NamedTuple
 
 from finetune.data.findings import count_of
 
-# --- A count out of a total, with how far it can be trusted.
-
 Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations
-
-
-def share(count: int, total: int) -> dict[str, Any]:
-    """With Wilson's 95% interval, which also holds for few rows and near 0% and 100%."""
-    if not total:
-        return {"count": 0, "of": 0, "share": None, "interval": None}
-    centre = (count + Z**2 / 2) / (total + Z**2)
-    margin = Z * math.sqrt(count * (total - count) / total + Z**2 / 4) / (total + Z**2)
-    interval = [round(abs(centre - margin), 6), round(centre + margin, 6)]
-    return {"count": count, "of": total, "share": count / total, "interval": interval}
-
-
-# --- `eval`'s scores as tables of plain text, which the terminal and the report each draw in their way.
-
 MEANS = {
     "loss": "Loss",
     "perplexity": "Perplexity",
@@ -44,7 +28,7 @@ COUNTS = {
 }
 INTERVAL = "95% interval"
 WITH_INTERVAL = ("rewards/accuracies", "accuracy", "exact_answers", "right_calls", "exact_calls")
-FAULTS = ("no_label", "cut_off")  # shown only if there are any
+HIDDEN_IF_ZERO = ("no_label", "cut_off")
 
 
 class Table(NamedTuple):
@@ -52,6 +36,16 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]  # what most needs a look comes first
     text_columns: int = 1  # the rest hold figures
+
+
+def share(count: int, total: int) -> dict[str, Any]:
+    """A count out of a total, with Wilson's 95% interval, which also holds for few rows."""
+    if not total:
+        return {"count": 0, "of": 0, "share": None, "interval": None}
+    centre = (count + Z**2 / 2) / (total + Z**2)
+    margin = Z * math.sqrt(count * (total - count) / total + Z**2 / 4) / (total + Z**2)
+    interval = [round(abs(centre - margin), 6), round(centre + margin, 6)]
+    return {"count": count, "of": total, "share": count / total, "interval": interval}
 
 
 def summary_table(result: dict[str, Any]) -> Table:
@@ -62,20 +56,20 @@ def summary_table(result: dict[str, Any]) -> Table:
     if result.get("trained_on"):
         rows[0][0] = "Training loss"
     for key, title in COUNTS.items():
-        if key in models[0] and not _says_nothing(key, models):
+        if key in models[0] and not _is_redundant(key, models):
             rows.append([title, *(_count(model[key]) for model in models)])
             if key in WITH_INTERVAL:
                 rows.append([INTERVAL, *(_interval(model[key]) for model in models)])
-    return Table("", ["", *names] if len(names) > 1 else [], rows)
+    return Table("Overall", ["", *names] if len(names) > 1 else [], rows)
 
 
-def _says_nothing(key: str, models: list[dict[str, Any]]) -> bool:
+def _is_redundant(key: str, models: list[dict[str, Any]]) -> bool:
     is_free_text = "labels" not in models[0] and "fields" not in models[0]
     if key == "accuracy":
-        return is_free_text  # it is the sum of the counts below
+        return is_free_text  # it is the sum of the other counts
     if key == "exact_answers" and not is_free_text:
         return all(model[key]["count"] == model["accuracy"]["count"] for model in models)
-    return key in FAULTS and not any(model[key]["count"] for model in models)
+    return key in HIDDEN_IF_ZERO and not any(model[key]["count"] for model in models)
 
 
 def headline(result: dict[str, Any]) -> str:
@@ -86,17 +80,14 @@ def headline(result: dict[str, Any]) -> str:
 
 def caption(result: dict[str, Any]) -> str:
     """What was scored, and how. It names no folders."""
-    data = " and ".join(
-        f"{count_of(each['rows'], 'row')} of {PurePath(each['name']).name}" for each in result["data"]
-    )
-    flags = " ".join(
-        f"--{key} {value if value != '' else repr(value)}" for key, value in result["options"].items()
-    )
+    sources = [f"{count_of(each['rows'], 'row')} of {PurePath(each['name']).name}" for each in result["data"]]
+    data = " and ".join(sources)
+    flags = " ".join(f"--{key} {value or repr(value)}" for key, value in result["options"].items())
     return f"Step {result['step']}, on {data}" + (f", with {flags}." if flags else ".")
 
 
 def remarks(result: dict[str, Any]) -> list[str]:
-    """What a reader needs, to judge the summary."""
+    """Sentences that go below the summary table."""
     lines = []
     if result.get("reference") == "base":
         lines.append("Rewards are gains over the base model, so its own are 0 and rank nothing.")
@@ -115,29 +106,22 @@ def remarks(result: dict[str, Any]) -> list[str]:
         trained = count_of(result["trained_on"], "row")
         lines.append(f"The model was trained on the prompts of {trained} here, so no figure is held out.")
     if result.get("left_out"):
-        lines.append(
-            f"Left out: {count_of(result['left_out'], 'row')} whose prompts the model was trained on."
-        )
+        left_out = count_of(result["left_out"], "row")
+        lines.append(f"Left out: {left_out} whose prompts the model was trained on.")
     return lines
 
 
 def detail_tables(result: dict[str, Any]) -> list[Table]:
-    """Of the tuned model. None is empty."""
+    """Of the tuned model. Empty tables are left out."""
     tuned = result["tuned"]
     fields = sorted(tuned.get("fields", {}).items(), key=lambda item: item[1]["share"])
+    field_rows = [[name, _count(field), _interval(field)] for name, field in fields]
+    label_rows = _label_rows(tuned.get("labels", {}))
     confusions = [[row["expected"], row["answer"], str(row["count"])] for row in tuned.get("confusions", [])]
     others = [[row["answer"] or "(nothing)", str(row["count"])] for row in tuned.get("other_answers", [])]
     tables = [
-        Table(
-            "Labels, worst first",
-            ["Label", "Precision", INTERVAL, "Recall", INTERVAL],
-            _label_rows(tuned.get("labels", {})),
-        ),
-        Table(
-            "Fields, worst first",
-            ["Field", "Accuracy", INTERVAL],
-            [[name, _count(field), _interval(field)] for name, field in fields],
-        ),
+        Table("Labels, worst first", ["Label", "Precision", INTERVAL, "Recall", INTERVAL], label_rows),
+        Table("Fields, worst first", ["Field", "Accuracy", INTERVAL], field_rows),
         Table("Commonest confusions", ["Expected", "Answered", "Times"], confusions, text_columns=2),
         Table("Commonest answers that are no label", ["Answer", "Times"], others),
     ]
@@ -171,7 +155,7 @@ def _interval(part: dict[str, Any]) -> str:
 
 
 def _percent(part: float) -> str:
-    """Only all is 100, and only none is 0."""
+    """It is never rounded to 0 or to 100."""
     if 0 < part < 0.01 or 0.99 < part < 1:
         return f"{min(max(100 * part, 0.1), 99.9):.1f}"
     return f"{100 * part:.0f}"

@@ -12,7 +12,7 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.monitoring.report import MAX_POINTS, chart
-from finetune.monitoring.trackers import NO_TELEMETRY, Trackers
+from finetune.monitoring.trackers import NO_TELEMETRY
 from tests.run.test_pick import finetune
 from tests.run.test_resume import after_step, snapshot
 from tests.test_utils import read_metrics, run_training, tiny_args
@@ -85,7 +85,7 @@ def test_a_tracker_that_fails_or_hangs_ends_no_run(tmp_path, monkeypatch, caplog
 
     released = threading.Event()
     monkeypatch.setattr("mlflow.MlflowClient.log_batch", refuse)
-    monkeypatch.setattr(Trackers, "_to_tensorboard", lambda *_: released.wait())
+    monkeypatch.setattr("finetune.monitoring.trackers._to_tensorboard", lambda *_: released.wait())
     monkeypatch.setattr("finetune.monitoring.trackers.CLOSE_SECONDS", 1)
     run = run_training(tiny_args(tmp_path / "run", {"mlflow.tracking_uri": tmp_path / "m"}, tensorboard=True))
     released.set()
