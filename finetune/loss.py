@@ -137,3 +137,55 @@ def summed_loss(
     """The loss of `targets` under `logits_of(hidden, head, softcap)`, each row taken `counts` times."""
     weight = head.rows if isinstance(head, PatchedTable) else head
     return _ChunkedLoss.apply(hidden, weight, head, targets, counts, score_function(compiled, softcap))
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """A row's weight in the loss is known only once every row is scored.
+
+    So each hidden state's gradient is taken while its logits exist, and weighted later. The head's gradient
+    mixes the rows, so only a head that is trained in full has its logits computed a second time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, head: Table, targets: Tensor, score: Score
+    ) -> Tensor:
+        """`weight` is the part of `head` that can learn: autograd sees only tensors that are arguments."""
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        ones = torch.ones_like(losses)
+        hidden_grad = torch.empty_like(hidden) if hidden.requires_grad else None
+        trained_columns = (
+            hidden.new_empty(len(hidden), len(weight)) if isinstance(head, PatchedTable) else None
+        )
+        for chunk in chunks_of(hidden, head):
+            losses[chunk], logit_grad = score(logits_of(hidden[chunk], head), targets[chunk], ones[chunk])
+            if hidden_grad is not None:
+                logit_grad = back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
+                if trained_columns is not None:
+                    trained_columns[chunk] = logit_grad
+        ctx.score = score
+        ctx.save_for_backward(hidden, weight, targets, hidden_grad, trained_columns)
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, hidden_grad, trained_columns = ctx.saved_tensors
+        hidden, weight = hidden.detach(), weight.detach()  # as the compiled score knows its inputs
+        factors = -grad
+        weight_grad = None
+        if trained_columns is not None:
+            weight_grad = (trained_columns.float() * factors[:, None]).T @ hidden.float()
+        elif ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            for chunk in chunks_of(hidden, weight):
+                _, logit_grad = ctx.score(logits_of(hidden[chunk], weight), targets[chunk], factors[chunk])
+                weight_grad += logit_grad.T @ hidden[chunk]
+        return hidden_grad.float() * factors[:, None], weight_grad, None, None, None
+
+
+def target_log_probs(
+    hidden: Tensor, head: Table, targets: Tensor, compiled: bool = False, softcap: float | None = None
+) -> Tensor:
+    """(rows,), in fp32: of `targets` under `logits_of(hidden, head, softcap)`."""
+    weight = head.rows if isinstance(head, PatchedTable) else head
+    return _ChunkedLogProbs.apply(hidden, weight, head, targets, score_function(compiled, softcap))

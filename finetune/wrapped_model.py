@@ -1,10 +1,11 @@
-"""Builds the model on the meta device, adds adapters, speed-ups and sharding, then streams the weights in."""
+"""Builds a model on the meta device, adds adapters, speed-ups and sharding, then streams the weights in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from finetune.args import LoraArgs
 from finetune.build.adapters import add_adapters, quantise_frozen, token_ids_to_train
@@ -16,6 +17,7 @@ from finetune.model.args import ModelArgs
 from finetune.model.families.known import new_network
 from finetune.model.formats.reader import WeightReader
 from finetune.model.lora import initial_adapter, plain_name
+from finetune.model.quantised import QuantisedLinear
 from finetune.model.transformer import Transformer
 from finetune.ranks.group import fail_on_all_ranks, get_device
 from finetune.ranks.mesh import Parallel
@@ -45,9 +47,37 @@ def load_model(
         model = build_model(
             weights.args, lora, checkpoint, param_dtype, parallel, base_dtype, compile, token_ids
         )
-        model.to_empty(device=get_device())
         load_weights(model, weights, seed, token_ids)
     return model
+
+
+def new_model(args: ModelArgs, dtype: torch.dtype) -> Any:
+    """The model of either backend, with its parameters on the meta device."""
+    if args.is_fallback:
+        from finetune.model.fallback.network import Network
+
+        return Network(args, dtype)
+    with torch.device("meta"):
+        return new_network(args).to(dtype)
+
+
+def trainable_model(
+    args: ModelArgs, lora: LoraArgs, dtype: torch.dtype, token_ids: Sequence[int] = ()
+) -> Any:
+    """`new_model`, in which exactly the parameters that a run trains require a gradient."""
+    model = new_model(args, dtype)
+    if lora.enable:
+        add_adapters(model, lora, token_ids)
+    elif args.is_fallback:
+        model.freeze_towers()
+    cast_trainable(model, dtype)  # even those that transformers keeps in fp32: the optimizer has masters
+    return model
+
+
+def cast_trainable(model: nn.Module, dtype: torch.dtype) -> None:
+    for param in model.parameters():
+        if param.requires_grad:
+            param.data = param.data.to(dtype)
 
 
 def build_model(
@@ -60,13 +90,9 @@ def build_model(
     compile: bool = False,
     token_ids: Sequence[int] = (),
 ) -> Transformer:
-    """All but the numbers: it stays on the meta device."""
+    """Our own transformer, ready to train except that it is still on the meta device."""
     device = get_device()
-    with torch.device("meta"):
-        model = new_network(args)
-        if lora.enable:
-            add_adapters(model, lora, token_ids)
-    model.to(dtype)
+    model = trainable_model(args, lora, dtype, token_ids)
     if base_dtype and getattr(torch, base_dtype, None) != dtype:
         quantise_frozen(model.layers, base_dtype, device)
     if "tp" in parallel.axes:
@@ -77,32 +103,56 @@ def build_model(
     if compile or plan.recomputes:
         speed_up_transformer(model, plan, lora, compile, device, dtype, parallel.degrees.tp)
 
-    # Frozen tables stay whole, like the adapters: they would be gathered for all of every pass.
+    # With LoRA, the frozen token tables are not sharded: they would stay gathered for all of every pass.
     frozen_in_blocks = {param for param in model.layers.parameters() if not param.requires_grad}
     kept_whole = set(model.parameters()) - frozen_in_blocks if lora.enable else set()
     parallel.shard(model, model.layers, kept_whole)
     return model
 
 
-def load_weights(model: Transformer, weights: WeightReader, seed: int, token_ids: Sequence[int]) -> None:
+def load_weights(model: nn.Module, base: WeightReader, seed: int, token_ids: Sequence[int] = ()) -> None:
+    """The weights that a run starts from: the base model's, and a new adapter."""
     generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
+
+    def read(name: str) -> Tensor:
+        if ".lora_A." in name or ".lora_B." in name:
+            return initial_adapter(name, model.get_parameter(name).shape, generator)
+        if name.endswith(".trained_rows"):
+            return base.read(name.replace("trained_rows", "weight"))[list(token_ids)]
+        return base.read(plain_name(name))
+
+    stream_weights(model, read, base.shapes)
+
+
+def stream_weights(
+    model: nn.Module, read: Callable[[str], Tensor], stored: Container[str], prefix: str = ""
+) -> None:
+    """Moves `model` from the meta device to this rank's, and fills it one tensor at a time.
+
+    `read` takes a tensor's name, after `prefix`. Buffers that are not `stored` keep their values.
+    """
+    _allocate(model, get_device())
     for name, param in model.named_parameters():
-        if ".lora_" in name:
-            fill(param, initial_adapter(name, param.shape, generator))
-        elif name.endswith(".trained_rows"):
-            fill(param, weights.read(name.replace("trained_rows", "weight"))[list(token_ids)])
-        else:
-            load_stored(model, name, weights.read)
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if not isinstance(owner, QuantisedLinear) or param is owner.bias:
+            fill(param, read(prefix + name))
+        elif param is owner.weight:
+            codes, scales = owner.encode(read(prefix + name))
+            fill(owner.weight, codes)
+            fill(owner.scales, scales)
+    for name, buffer in model.named_buffers():
+        if prefix + name in stored:
+            fill(buffer, read(prefix + name))
 
 
-def load_stored(model: Transformer, name: str, read: Callable[[str], torch.Tensor]) -> None:
-    """Fills a parameter that a model's files hold. A quantised weight brings its scales with it."""
-    param = model.get_parameter(name)
-    module: Any = model.get_submodule(name.rpartition(".")[0])
-    is_quantised = hasattr(module, "scales") and param is not module.bias
-    if not is_quantised:
-        fill(param, read(plain_name(name)))
-    elif param is module.weight:
-        codes, scales = module.encode(read(plain_name(name)))
-        fill(module.weight, codes)
-        fill(module.scales, scales)
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    """`to_empty` alone would wipe the buffers that the model computed, and untie its weights."""
+    buffers = model.named_buffers(remove_duplicate=False)
+    kept = {name: buffer.to(device) for name, buffer in buffers if not buffer.is_meta}
+    first_names = {param: name for name, param in model.named_parameters()}
+    names = {name: first_names[param] for name, param in model.named_parameters(remove_duplicate=False)}
+    model.to_empty(device=device)
+    kept |= {name: model.get_parameter(first) for name, first in names.items() if name != first}
+    for name, tensor in kept.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)

@@ -17,7 +17,7 @@ from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as eval_command
 from finetune.data.args import DataArgs
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.model.attention import lay_out, one_document
 from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_tuned, long_document
@@ -218,16 +218,16 @@ def test_full_tuning_compiles_once_for_long_and_short_batches(tmp_path, caplog):
 @pytest.mark.parametrize("fault", ["waits for the device", "computes something else"])
 def test_a_run_goes_on_without_a_bad_recording(tmp_path, caplog, monkeypatch, fault):
     ordinary = run_training(varied_run(tmp_path / "ordinary", cuda_graphs=False))
-    plain_loss = Passes.loss_on_device
+    plain_loss = OwnEngine.loss_on_device
 
-    def loss(passes, batch):
+    def loss(engine, batch):
         if fault == "waits for the device":
             batch.counts.sum().item()
         elif torch.cuda.is_current_stream_capturing() and torch.is_grad_enabled():
-            return plain_loss(passes, batch) * 1.1
-        return plain_loss(passes, batch)
+            return plain_loss(engine, batch) * 1.1
+        return plain_loss(engine, batch)
 
-    monkeypatch.setattr(Passes, "loss_on_device", loss)
+    monkeypatch.setattr(OwnEngine, "loss_on_device", loss)
     assert_same_up_to_rounding(run_training(varied_run(tmp_path / "faulty")), ordinary)
     (warning,) = fallbacks(caplog)
     assert ("could not be recorded" if fault == "waits for the device" else "not replayed") in warning

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune.args import LoraArgs
+from finetune.args import LoraArgs, require
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import SettingError, did_you_mean, import_extra
@@ -44,8 +45,10 @@ MAX_FUSED_RANK = 64  # above it, the kernels outgrow some cards, and compiled bl
 SPELLINGS = {spelling: name for name in PROJECTIONS for spelling in (name, NAME_PARTS[name])}
 
 
-def projections_of(model: Transformer) -> dict[str, nn.Module]:
-    """All that can take an adapter, by name."""
+def projections_of(model: Any) -> dict[str, nn.Module]:
+    """The layers that can take an adapter, by name, in the model of either backend."""
+    if not isinstance(model, Transformer):
+        return model.projections()
     modules = model.layers.named_modules(prefix="layers")
     return {name: module for name, module in modules if is_projection(name, module)}
 
@@ -81,11 +84,12 @@ def target_projections(lora: LoraArgs, has_experts: bool, present: Sequence[str]
     return targets
 
 
-def targets_in(model: Transformer, lora: LoraArgs) -> dict[str, nn.Module]:
+def targets_in(model: Any, lora: LoraArgs) -> list[str]:
     projections = projections_of(model)
+    require(bool(projections), "lora.enable", "finds no matrix to adapt in this model. Set it to false")
     present = list(dict.fromkeys(map(_last_part, projections)))
     targets = target_projections(lora, model.args.moe is not None, present)
-    return {name: module for name, module in projections.items() if _last_part(name) in targets}
+    return [name for name in projections if _last_part(name) in targets]
 
 
 def can_fuse(lora: LoraArgs, model: ModelArgs, tp_degree: int) -> bool:
@@ -97,14 +101,21 @@ def can_fuse(lora: LoraArgs, model: ModelArgs, tp_degree: int) -> bool:
     return target_projections(lora, has_experts=False) == set(PROJECTIONS)
 
 
-def add_adapters(model: Transformer, lora: LoraArgs, token_ids: Sequence[int]) -> None:
-    """Freezes all that the model had."""
+def add_adapters(model: Any, lora: LoraArgs, token_ids: Sequence[int]) -> None:
+    """Freezes the model, and adds the parameters that `lora` trains, on the meta device."""
     model.requires_grad_(False)
-    for name, module in targets_in(model, lora).items():
-        model.set_submodule(name, LoRALinear(module, lora.rank, lora.scaling, lora.dropout))
+    wrap_in_adapters(model, targets_in(model, lora), lora.rank, lora.scaling, lora.dropout)
     if token_ids:
         for name in ["tok_embeddings"] if model.args.tied_embeddings else ["tok_embeddings", "output"]:
-            setattr(model, name, TrainedRows(getattr(model, name), token_ids, model.args.dim))
+            with torch.device("meta"):
+                setattr(model, name, TrainedRows(getattr(model, name), token_ids, model.args.dim))
+
+
+def wrap_in_adapters(model: Any, names: list[str], rank: int, scaling: float, dropout: float = 0) -> None:
+    wrapper = LoRALinear if isinstance(model, Transformer) else model.adapter_class
+    with torch.device("meta"):
+        for name in names:
+            model.set_submodule(name, wrapper(model.get_submodule(name), rank, scaling, dropout))
 
 
 # --- Applies `base_dtype` to the frozen linear layers of a model's blocks.

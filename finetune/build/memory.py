@@ -1,8 +1,8 @@
 """How much memory a step takes, and the fastest plan that fits."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from finetune.args import TrainArgs
-from finetune.build.adapters import add_adapters, can_fuse
-from finetune.errors import UserError
+from finetune.build.adapters import QUANTISED, add_adapters, can_fuse
+from finetune.errors import UserError, in_brief
 from finetune.loss import CHUNK_LOGITS
 from finetune.model.args import ModelArgs
 from finetune.model.attention import FLEX_BLOCK
@@ -21,34 +21,47 @@ from finetune.model.quantised import QUANTISED_BYTES, stored_as
 from finetune.model.recurrent.plain import backward_bytes
 from finetune.ranks.mesh import Degrees, split_shape
 
-# --- What to tell a user whose run does not fit.
+# --- What to tell a user who runs out of memory, in training or in inference.
 
 
-def advice(args: TrainArgs, offloads: bool = False, backend: str = "own") -> str:
+def what_helps(fixes: Mapping[str, bool]) -> str:
+    """Lists the fixes that apply."""
+    return f"What helps: {'; '.join(fix for fix, applies in fixes.items() if applies)}."
+
+
+@contextmanager
+def advise_on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        cause: BaseException | None = error
+        while cause:  # a pipeline stage wraps what its layers raise in an error of its own
+            if isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
+                cause
+            ):
+                raise UserError(f"Out of memory. {advice}\n({in_brief(cause)})") from error
+            cause = cause.__cause__
+        raise
+
+
+def training_advice(args: TrainArgs, backend: str = "own", offloads: bool = False) -> str:
     is_own = backend == "own"
     can_quantise = is_own and args.lora.enable
-    mends = {
+    fixes = {
         "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
         "set `checkpoint: offload`": is_own and args.checkpoint == "auto" and not offloads,
         "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
         "lower `seq_len`": True,
         "set `lora.enable: true`": not args.lora.enable,
-        "set `base_dtype: float8` or `nf4`": can_quantise and args.base_dtype not in ("float8", "nf4"),
+        "set `base_dtype: float8` or `nf4`": can_quantise and args.base_dtype not in QUANTISED,
         "set `base_dtype: nf4`": args.base_dtype == "float8",
         "shard over more GPUs with torchrun": True,
     }
-    helpful = "; ".join(mend for mend, applies in mends.items() if applies)
-    return f"What helps: {helpful}. Fewer steps or less data do not."
+    return f"{what_helps(fixes)} Fewer steps or less data do not."
 
 
-@contextmanager
-def explain_out_of_memory(args: TrainArgs, backend: str = "own") -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise UserError(f"Out of memory. {advice(args, backend=backend)}\n({str(error)[:240]})") from error
+def explain_out_of_memory(args: TrainArgs, backend: str = "own") -> AbstractContextManager[None]:
+    return advise_on_out_of_memory(training_advice(args, backend))
 
 
 # --- What each block keeps between the passes, and the order in which plans are tried.
@@ -312,7 +325,7 @@ class MemoryModel:
                 else " (no saving on a CPU, whatever `checkpoint` says)"
             )
         if not fitting:
-            return plan, f"{line}. This may not fit. {advice(self.args, offloads=on_host > 0)}"
+            return plan, f"{line}. This may not fit. {training_advice(self.args, offloads=on_host > 0)}"
         unsharded = replace(self, degrees=replace(self.degrees, shards=1))
         if self.args.lora.enable and self.degrees.shards > 1 and unsharded.fits(plan, available):
             line += ". The model fits unsharded too: `parallel.dp_shards: 1` is faster, "

@@ -1,6 +1,6 @@
 """Recompute, offload, tiling, compile and fused kernels, applied to a model from outside."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -232,7 +232,7 @@ def _is_whole_graph(args: ModelArgs, rank: int, device: torch.device, dtype: tor
     return has_flex_attention(device)
 
 
-def undo_speed_up(blocks: Sequence[nn.Module]) -> None:
+def undo_speed_up(blocks: Iterable[nn.Module]) -> None:
     """Each block goes back to its class's methods."""
     for block in blocks:
         for method in ("forward", "mix", "feed"):

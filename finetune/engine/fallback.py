@@ -2,90 +2,40 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from finetune.args import LoraArgs, TrainArgs, require
-from finetune.build.adapters import target_projections
-from finetune.build.base_model import as_user_errors
+from finetune.args import TrainArgs
 from finetune.build.memory import explain_out_of_memory
-from finetune.data.source import Source
-from finetune.errors import SettingError, UserError, in_brief
-from finetune.loss import summed_loss
-from finetune.model.args import ModelArgs
+from finetune.engine.base import Engine
+from finetune.errors import UserError, in_brief
+from finetune.loss import summed_loss, target_log_probs
 from finetune.model.attention import SAFE_KERNELS, branches, to_device
-from finetune.model.fallback.network import PREFIX, AdaptedLinear, Network, position_limit
-from finetune.model.fallback.probes import is_causal, keeps_samples_apart, logit_rule
+from finetune.model.fallback import probes
+from finetune.model.fallback.network import PREFIX, Network, position_limit
 from finetune.model.formats.reader import WeightReader
-from finetune.model.formats.tensors import Tensors
-from finetune.model.lora import initial_adapter, plain_name
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device
-from finetune.ranks.memory import tune_allocator
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch
-from finetune.shards import fill
+from finetune.wrapped_model import load_weights, trainable_model
 
 logger = logging.getLogger(__name__)
 
-# --- The settings that a model run by transformers cannot honour, and what it goes without.
-
-CANNOT = "is not possible for a model that transformers runs"
 LACKS = "compiled blocks, fused kernels, CUDA graphs, shared prefixes or the memory plan"
-
-
-def require_honoured(args: TrainArgs, model: ModelArgs) -> None:
-    mends = {
-        "base_dtype": (args.base_dtype, "Remove it"),
-        "lora.train_tokens": (args.lora.train_tokens, "Remove it, or set `lora.enable: false`"),
-        "checkpoint": (args.checkpoint == "offload", "Use true in place of `offload`"),
-        "compile": (args.compile is True, "Set it to `auto`"),
-        "cuda_graphs": (args.cuda_graphs is True, "Set it to `auto`"),
-        "parallel.tp_degree": (args.parallel.tp_degree > 1, "Use `parallel.dp_shards`"),
-        "parallel.cp_degree": (args.parallel.cp_degree > 1, "Use `parallel.dp_shards`"),
-    }
-    for key, (is_asked, mend) in mends.items():
-        require(not is_asked, key, f"{CANNOT}. {mend}")
-
-    with as_user_errors():
-        network = Network(model)
-    if args.checkpoint is True and not network.model.supports_gradient_checkpointing:
-        raise SettingError("checkpoint", f"is not possible for {type(network.model).__name__}. Use `auto`")
-    if args.lora.enable:
-        targets_in(network, args.lora)
-
-
-def targets_in(network: Network, lora: LoraArgs) -> dict[str, nn.Module]:
-    projections = network.projections()
-    require(bool(projections), "lora.enable", "finds no matrix to adapt in this model. Set it to false")
-    last_parts = {name: name.rpartition(".")[2] for name in projections}
-    targets = target_projections(lora, has_experts=False, present=list(dict.fromkeys(last_parts.values())))
-    return {name: module for name, module in projections.items() if last_parts[name] in targets}
-
-
-def require_positions(model: ModelArgs, sources: Sequence[Source]) -> None:
-    limit = position_limit(model)
-    longest = max(source.longest for source in sources)
-    if limit and longest - 1 > limit:  # a sample's last token is only a target
-        raise SettingError(
-            "seq_len",
-            f"lets in a sample of {longest} tokens, but this model has only {limit} positions. "
-            f"Set it to {limit}; `batch_size` can keep the step as large",
-        )
-
-
-# --- From our flat batches to the rectangles that transformers takes.
-
 PACKED_WIDTH = 512  # a row's mask is a dense square. Longer samples get a row each
+
+
+# --- From our flat batches to the padded rows that transformers takes.
 
 
 class Rows(NamedTuple):
@@ -169,79 +119,38 @@ def in_rows(batch: Batch, packed_width: int) -> Rows:
     return Rows(tokens.reshape(count, width), positions, places[batch.rows])
 
 
-# --- Builds a model of transformers, adds adapters and sharding, then streams the weights in.
+# --- The engine, and its loader for training.
 
 
-def prepare_to_train(network: Network, lora: LoraArgs, dtype: torch.dtype, parallel: Parallel) -> None:
-    if lora.enable:
-        network.requires_grad_(False)
-        for name, module in targets_in(network, lora).items():
-            with torch.device("meta"):
-                network.set_submodule(name, AdaptedLinear(module, lora.rank, lora.scaling, lora.dropout))
-    else:
-        text = {*network.decoder.parameters(), *network.model.get_output_embeddings().parameters()}
-        for param in network.parameters():
-            param.requires_grad_(param.requires_grad and param in text)
-    trained = {param for param in network.parameters() if param.requires_grad}
-    for param in trained:
-        param.data = param.data.to(dtype)  # the optimizer keeps their fp32 masters
+class TransformersEngine(Engine):
+    """Probes the model to learn how it can be run. If the model is sharded, create it on every rank."""
 
-    # A weight can belong to one sharded unit only, so blocks that share any are gathered all at once.
-    tied = {network.get_parameter(name) for name in network.tied_names()}
-    blocks = list(network.blocks) if tied.isdisjoint(network.blocks.parameters()) else []
-    parallel.shard(network, blocks, trained if lora.enable else set())
+    model: Network
+    shares_prefixes = False
 
-
-def load_weights(network: Network, weights: Tensors, seed: int = 0) -> None:
-    _allocate(network, get_device())
-    generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
-    for name, param in network.named_parameters():
-        if ".lora_A." in name or ".lora_B." in name:
-            fill(param, initial_adapter(name, param.shape, generator))
-        else:
-            fill(param, weights.read(plain_name(name)))
-    for name, buffer in network.named_buffers():
-        if name in weights.shapes:
-            fill(buffer, weights.read(name))
-
-
-def _allocate(network: Network, device: torch.device) -> None:
-    """`to_empty` alone would wipe the buffers that the model computed, and untie its weights."""
-    buffers = {name: buffer.to(device) for name, buffer in network.named_buffers(remove_duplicate=False)}
-    tied = network.tied_names()
-    network.to_empty(device=device)
-    kept = buffers | {name: network.get_parameter(first_name) for name, first_name in tied.items()}
-    for name, tensor in kept.items():
-        module, _, part = name.rpartition(".")
-        setattr(network.get_submodule(module), part, tensor)
-
-
-# --- A micro-batch on its way through a model of transformers, in the best way that the probes allow.
-
-
-class FallbackPasses:
-    def __init__(self, network: Network, dtype: torch.dtype) -> None:
-        """If the network is sharded, call it on every rank. It is probed in the mode that it is in."""
-        self.network = network
+    def __init__(self, network: Network, dtype: torch.dtype, capacity: int = 0) -> None:
+        """`capacity` is the most tokens in a micro-batch of training."""
+        super().__init__(network, get_device(), dtype)
+        self.capacity = capacity
         self.name = type(network.model).__name__
         self.position_limit = position_limit(network.args)
         is_training = network.training
 
         self._require_causal()
-        trained = {name: param for name, param in network.named_parameters() if param.requires_grad}
-        self.unused = [name for name, param in trained.items() if param.grad is None]
+        params = network.named_parameters()
+        self.unused = [name for name, param in params if param.requires_grad and param.grad is None]
         width = min(PACKED_WIDTH, self.position_limit or PACKED_WIDTH)
-        self.packed_width = width if self._keeps_samples_apart(dtype, width) else 0
-        self.logit_rule = logit_rule(network)
+        self.packed_width = width if self._can_pack(width) else 0
+        self.logit_rule = probes.logit_rule(network)
 
         if isinstance(network, FSDPModule):
-            network.reshard()  # with no backward pass to follow, it would keep its gathered copies
+            network.reshard()  # with no backward pass to follow, it would keep its gathered weights
         network.zero_grad()
         network.train(is_training)
 
     def _require_causal(self) -> None:
         try:
-            looks_only_back = is_causal(self.network)
+            is_causal = probes.is_causal(self.model)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # whatever the model's code raises
@@ -249,96 +158,129 @@ class FallbackPasses:
                 f"transformers cannot train {self.name} on plain tokens here ({in_brief(error)}). "
                 "If that is about dtypes, set `param_dtype` to float32"
             ) from error
-        if not looks_only_back:
+        if not is_causal:
             raise UserError(f"This {self.name} is not a causal language model: its tokens see later ones")
 
-    def _keeps_samples_apart(self, dtype: torch.dtype, width: int) -> bool:
+    def _can_pack(self, width: int) -> bool:
         try:
-            return keeps_samples_apart(self.network, dtype, width)
+            return probes.keeps_samples_apart(self.model, self.dtype, width)
         except (ValueError, NotImplementedError, RuntimeError, ImportError):  # some refuse packed rows
-            if isinstance(self.network, FSDPModule) and hasattr(FSDPModule, "reset_iter_state"):
-                self.network.reset_iter_state()  # after a pass that broke off
+            if isinstance(self.model, FSDPModule) and hasattr(FSDPModule, "reset_iter_state"):
+                self.model.reset_iter_state()  # the pass broke off
             return False
 
-    def inputs_of(self, batch: Batch) -> tuple[list[Tensor | None], Tensor]:
-        """The network's arguments, and the targets. The batch must be one that `cut` gave."""
-        device = get_device()
-        inputs = [
-            None if array is None else to_device(array, device) for array in in_rows(batch, self.packed_width)
-        ]
-        return inputs, to_device(batch.targets, device)
+    def cut(self, batches: list[Batch]) -> list[Batch]:
+        return cut(batches, self.capacity, self.packed_width)
 
     def loss(self, batch: Batch) -> Tensor:
+        counts = to_device(batch.counts, self.device)
+        if self.logit_rule is None:
+            return -(self.log_probs(batch) * counts).sum()
+        return self._forward(batch, partial(summed_loss, counts=counts))
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        return self._forward(batch, target_log_probs)
+
+    def _forward(self, batch: Batch, chunked_head: Callable[..., Tensor]) -> Tensor:
+        """Without a rule for the logits, the model computes them all, and the result is `log_probs`."""
         inputs, targets = self.inputs_of(batch)
-        counts = to_device(batch.counts, targets.device)
         rule = self.logit_rule
         if rule is None:
-            losses = F.cross_entropy(self.network(*inputs).float(), targets, reduction="none")
-            return (losses * counts).sum()
+            return -F.cross_entropy(self.model(*inputs).float(), targets, reduction="none")
 
         def head(states: Tensor, table: Tensor) -> Tensor:
-            return summed_loss(states * rule.scale, table, targets, counts, softcap=rule.softcap)
+            return chunked_head(states * rule.scale, table, targets, softcap=rule.softcap)
 
-        return self.network(*inputs, head)
+        return self.model(*inputs, head)
+
+    def inputs_of(self, batch: Batch) -> tuple[list[Tensor | None], Tensor]:
+        rows = in_rows(batch, self.packed_width)
+        inputs = [None if array is None else to_device(array, self.device) for array in rows]
+        return inputs, to_device(batch.targets, self.device)
+
+    def _score(self, batches: list[Batch], per_token: bool) -> list[Any]:
+        if per_token:
+            return super()._score(batches, per_token)
+        parts = cut(batches, len(batches[0].x), self.packed_width)  # there is one stage, so one batch
+        return [sum(self.loss(part).item() for part in parts)]
+
+    def decode(self, prompts: list[list[int]], max_tokens: int, choose: probes.Choose) -> None:
+        probes.run_decoding(self.model, prompts, max_tokens, choose)
+
+    @cached_property
+    def decodes_batches(self) -> bool:
+        if probes.ignores_padding(self.model, self.dtype):
+            return True
+        logger.warning(f"Padding would change what {self.name} says, so it answers one prompt at a time")
+        return False
+
+    @property
+    def network(self) -> Network:  # TEMPORARY
+        return self.model
 
 
-# --- Stands in for finetune/engine/engine.py, for a model that transformers runs.
+def load_for_training(
+    args: TrainArgs, base: WeightReader, parallel: Parallel, dtype: torch.dtype
+) -> TransformersEngine:
+    with fail_on_all_ranks(), explain_out_of_memory(args, "transformers"):
+        network = trainable_model(base.args, args.lora, dtype)
+        # Dropout in the policy but not in the reference would look like a reward. Old runs keep it.
+        network.uses_config_noise = not args.preference.loss or args.data.version == 1
+        # FSDP gives a weight to one unit only, so if blocks share any, the whole model is one unit.
+        tied = {network.get_parameter(name) for name in network.tied_names()}
+        blocks = list(network.blocks) if tied.isdisjoint(network.blocks.parameters()) else []
+        adapters = {param for param in network.parameters() if args.lora.enable and param.requires_grad}
+        parallel.shard(network, blocks, adapters)
+        load_weights(network, base, args.seed)
+    network.train()
+
+    # There is no memory estimate, so `auto` recomputes on a GPU, where memory is scarce.
+    is_wanted = get_device().type == "cuda" if args.checkpoint == "auto" else args.checkpoint
+    recomputes = is_wanted and network.model.supports_gradient_checkpointing
+    if recomputes:
+        for block in network.blocks:  # transformers' own checkpointing acts only in training mode
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=_same_kernels)
+
+    engine = TransformersEngine(network, dtype, args.batch_size * args.seq_len)
+    engine.packed_width = min(from_all_ranks(engine.packed_width))
+    lacks = LACKS if engine.logit_rule else f"the chunked loss, {LACKS}"
+    layout = "packed" if engine.packed_width else "padded, as packed ones would see each other"
+    memory = "are computed again" if recomputes else "keep everything"
+    logger.info(f"transformers runs {engine.name}, without {lacks}. Samples are {layout}; blocks {memory}.")
+    if engine.unused:
+        first = engine.unused[0].removeprefix(PREFIX)
+        logger.warning(
+            f"The model does not use {len(engine.unused)} of the tensors to train, such as {first}"
+        )
+    return engine
 
 
-def _kernels() -> tuple[AbstractContextManager, AbstractContextManager]:
-    """For a block's two passes. The second must choose the attention kernel that the first did."""
+def _same_kernels() -> tuple[AbstractContextManager, AbstractContextManager]:
+    """Contexts for a block's pass and its recomputation, which must pick the same attention kernel."""
     return nullcontext(), sdpa_kernel(SAFE_KERNELS)
 
 
-class FallbackEngine:
-    recordings = 0
+# TEMPORARY: old names, until tasks/, evaluate/ and commands/ have moved.
+FallbackPasses = TransformersEngine
 
-    def __init__(self, args: TrainArgs, base: WeightReader, parallel: Parallel, dtype: torch.dtype) -> None:
-        self.capacity = args.batch_size * args.seq_len
-        tune_allocator(get_device())
-        with fail_on_all_ranks(), explain_out_of_memory(args, "transformers"):
-            self.model = Network(base.args, dtype)
-            # Noise in the policy alone would pass for a reward. Runs of `data.version: 1` had it.
-            self.model.has_own_noise = not args.preference.loss or args.data.version == 1
-            prepare_to_train(self.model, args.lora, dtype, parallel)
-            load_weights(self.model, base, args.seed)
-        self.model.train()
 
-        # With no estimate to go by, `auto` saves memory where it is scarce.
-        is_wanted = get_device().type == "cuda" if args.checkpoint == "auto" else args.checkpoint
-        recomputes = bool(is_wanted and self.model.model.supports_gradient_checkpointing)
-        if recomputes:
-            for block in self.model.blocks:  # transformers itself would do so only in training mode
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=_kernels)
+class FallbackEngine(TransformersEngine):
+    def __new__(cls, *given: Any) -> Any:
+        return load_for_training(*given)
 
-        self.passes = FallbackPasses(self.model, dtype)
-        self.passes.packed_width = min(from_all_ranks(self.passes.packed_width))
-        self._describe(recomputes)
+    def __init__(self, *given: Any) -> None: ...
 
-    def _describe(self, recomputes: bool) -> None:
-        passes = self.passes
-        lacks = LACKS if passes.logit_rule else f"the chunked loss, {LACKS}"
-        layout = "packed" if passes.packed_width else "padded, as packed ones would not stay apart"
-        blocks = "are computed again" if recomputes else "keep everything"
-        logger.info(
-            f"transformers runs {passes.name}, without {lacks}. Samples are {layout}; blocks {blocks}."
-        )
-        if passes.unused:
-            first = passes.unused[0].removeprefix(PREFIX)
-            logger.warning(
-                f"The model does not use {len(passes.unused)} of the tensors to train, such as {first}"
-            )
+    def warm_up(self, *given: Any) -> None: ...
 
-    def cut(self, batches: list[Batch]) -> list[Batch]:
-        return cut(batches, self.capacity, self.passes.packed_width)
 
-    def warm_up(self, *_: object) -> None:
-        """Nothing is compiled."""
+def require_honoured(args: TrainArgs, model: Any) -> None:
+    __import__("finetune.engine.backends").engine.backends.check_settings(args, model)
 
-    def loss(self, batch: Batch) -> Tensor:
-        return self.passes.loss(batch)
 
-    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
-        loss = self.passes.loss(batch)
-        (loss * factor).backward()
-        return loss.detach()
+def require_positions(model: Any, sources: Any) -> None:
+    longest = max(source.longest for source in sources)
+    __import__("finetune.engine.backends").engine.backends.check_positions(model, longest)
+
+
+def prepare_to_train(network: Network, lora: Any, *_: Any) -> None:
+    network.model = trainable_model(network.args, lora, torch.float32).model

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.build.path_check import Mismatch, Result, distances, require_within, result_of
-from finetune.engine.passes import ROW_MULTIPLE, CompiledPasses, DeviceBatch, made_up_batch, round_up
+from finetune.engine.own import ROW_MULTIPLE, DeviceBatch, OwnEngine, dummy_batch, round_up
 from finetune.errors import in_brief
 from finetune.model.kernels.attention import LONG_DOCUMENT, FlexKernel
 from finetune.model.moe import has_grouped_kernel
@@ -179,17 +179,17 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 class Replayer:
-    def __init__(self, passes: CompiledPasses) -> None:
-        self.passes = passes
-        trained = {name: param for name, param in passes.model.named_parameters() if param.requires_grad}
+    def __init__(self, engine: OwnEngine) -> None:
+        self.engine = engine
+        trained = {name: param for name, param in engine.model.named_parameters() if param.requires_grad}
         self.names, self.params = list(trained), list(trained.values())
         sizes = [param.numel() for param in self.params]
-        self.gradient = torch.zeros(sum(sizes), dtype=passes.dtype, device=passes.device)
+        self.gradient = torch.zeros(sum(sizes), dtype=engine.dtype, device=engine.device)
         parts = zip(self.gradient.split(sizes), self.params, strict=True)
         self.grads = [part.view_as(param) for part, param in parts]
-        self.loss = torch.zeros((), device=passes.device)
-        self.factor = torch.ones((), device=passes.device)
-        self.row_multiple = round_up(passes.full_tokens / ROW_COUNTS, ROW_MULTIPLE)
+        self.loss = torch.zeros((), device=engine.device)
+        self.factor = torch.ones((), device=engine.device)
+        self.row_multiple = round_up(engine.full_tokens / ROW_COUNTS, ROW_MULTIPLE)
         self.recordings: dict[Size, Recording] = {}
         self.retired: list[Recording] = []
         self.attempts = 0
@@ -197,8 +197,8 @@ class Replayer:
         self.recorder = Recorder()
 
         # The largest pass goes first, so that the pool's blocks are large enough for all that follow.
-        tokens = passes.padded_length(passes.full_tokens)
-        largest = passes.to_device(passes.padded(made_up_batch(tokens, tokens), self.row_multiple))
+        tokens = engine.padded_length(engine.full_tokens)
+        largest = engine.to_device(engine.padded(dummy_batch(tokens, tokens), self.row_multiple))
         self.recorder.run(partial(self._pass, largest, trains=True))
 
     def retire_recordings(self) -> None:
@@ -222,11 +222,11 @@ class Replayer:
         return loss
 
     def _run(self, batch: Batch, trains: bool) -> Tensor:
-        batch = self.passes.padded(batch, self.row_multiple)
+        batch = self.engine.padded(batch, self.row_multiple)
         tokens = len(batch.x)
         is_long_document = tokens >= LONG_DOCUMENT and batch.positions[-1] == tokens - 1
         size = Size(tokens, len(batch.rows), bool(is_long_document), trains)
-        on_device = self.passes.to_device(batch)
+        on_device = self.engine.to_device(batch)
         if size in self.recordings:
             self.recordings[size].replay(on_device)
         else:
@@ -234,7 +234,7 @@ class Replayer:
         return self.loss.clone()
 
     def _pass(self, batch: DeviceBatch, trains: bool) -> None:
-        loss = self.passes.loss_on_device(batch)
+        loss = self.engine.loss_on_device(batch)
         self.loss.copy_(loss.detach())
         if trains:
             grads = torch.autograd.grad(loss * self.factor, self.params)
@@ -252,7 +252,7 @@ class Replayer:
         ordinary = self._result(size.trains)
 
         # Recorded on another batch, so that whatever a recording wrongly holds on to shows up.
-        other = self.passes.to_device(made_up_batch(size.tokens, size.rows, size.is_long_document))
+        other = self.engine.to_device(dummy_batch(size.tokens, size.rows, size.is_long_document))
         try:
             recording = Recording(other, self.recorder.record(partial(self._pass, other, size.trains)))
             for output in outputs:

@@ -1,4 +1,4 @@
-"""`--pp_degree`: this rank's layers as one stage of a pipeline."""
+"""`--pp_degree`: the engine of a rank that holds one stage of a pipeline."""
 
 from typing import Any
 
@@ -8,40 +8,50 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
+from finetune.engine.own import Job, OwnEngine
 from finetune.model.transformer import Transformer
-from finetune.records import Job
+from finetune.ranks.group import get_device
+from finetune.records import Batch
 
 
-class Stage(nn.Module):
-    """`group` holds the ranks of one pipeline, in the order of their layers."""
+class PipelineEngine(OwnEngine, nn.Module):
+    """It is a module because PyTorch's schedule calls one."""
 
-    def __init__(
-        self,
-        model: Transformer,
-        layers: range,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        super().__init__()
-        self.model = model
-        self.layers = layers
+    def __init__(self, model: Transformer, dtype: torch.dtype, group: dist.ProcessGroup) -> None:
+        """`group` holds the ranks of one pipeline, in the order of their layers."""
+        nn.Module.__init__(self)
+        OwnEngine.__init__(self, model, None, get_device(), dtype)
         self.group = group
-        self.device = device
-        self.dtype = dtype
-        self.is_first = group.rank() == 0
-        self.is_last = group.rank() == group.size() - 1
+        self.stages = group.size()
+        stage, count = group.rank(), model.args.n_layers
+        self.layers = range(count * stage // self.stages, count * (stage + 1) // self.stages)
+        self.is_first = stage == 0
+        self.is_last = stage == self.stages - 1
         self._schedules: dict[int, ScheduleGPipe] = {}
 
+    def own_modules(self) -> list[str]:
+        """The names of those that this stage needs. The rest stay on the meta device."""
+        outside = {name for name, _ in self.model.named_children()} - {"layers"}
+        names = set()
+        if self.is_first:
+            names |= outside - {"norm", "output"}
+        if self.is_last:
+            names |= {"norm", "tok_embeddings" if self.args.tied_embeddings else "output"}
+        return [*(f"layers.{layer}" for layer in self.layers), *sorted(names)]
+
+    def _score(self, batches: list[Batch], per_token: bool) -> list[Any]:
+        return self.run([self.to_device(batch).job(per_token) for batch in batches])
+
+    @torch.no_grad()
     def run(self, jobs: list[Job]) -> list[Any]:
         """Every stage gets every job's result."""
-        stages = self.group.size()
+        stages = self.stages
         self._jobs = jobs
         self._results: list[Any] = [None] * len(jobs)
 
         # A schedule sends one fixed shape, so states are padded to a power of two, each with its schedule.
         length = 1 << (max(len(job.tokens) for job in jobs) - 1).bit_length()
-        states = torch.zeros(length, self.model.args.dim, dtype=self.dtype, device=self.device)
+        states = torch.zeros(length, self.args.dim, dtype=self.dtype, device=self.device)
         if length not in self._schedules:
             rank = self.group.rank()
             stage = PipelineStage(self, rank, stages, self.device, states, states, group=self.group)

@@ -1,20 +1,27 @@
-"""From prompts' tokens to answers' tokens, in batches."""
+"""From prompts' tokens to answers' tokens, in batches, with a model that is already on its device."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
 from finetune.args import MAX_COUNT, require, require_at_least, require_at_most
+from finetune.engine.base import Engine, in_groups
+from finetune.engine.own import Job, OwnEngine
 from finetune.errors import SharedError
 from finetune.inference.kv_cache import KeyValueCache, RecurrentCache
-from finetune.inference.runner import Runner, in_groups
 from finetune.model.table import Table, logits_of
 from finetune.ranks.group import get_rank
-from finetune.records import Job
+
+if TYPE_CHECKING:
+    from finetune.engine.fallback import TransformersEngine
+
+logger = logging.getLogger(__name__)
 
 NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity
 NO_ROOM = -2  # and where the model has no further position
@@ -42,7 +49,7 @@ class Answer:
     finish: str = ""  # "stop", or "length" if it was cut off
 
 
-Decode = Callable[[Runner, list[list[int]], list[Answer], Sampling, Callable[[Answer, int], None]], None]
+AddToken = Callable[[Answer, int], None]  # extends an answer, or finishes it
 
 
 def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
@@ -73,12 +80,12 @@ def _head(
 
 
 def _jobs(
-    runner: Runner, prompts: list[list[int]], answers: list[Answer], sampling: Sampling
+    engine: OwnEngine, prompts: list[list[int]], answers: list[Answer], sampling: Sampling
 ) -> Iterator[tuple[Job, list[Answer]]]:
     """Each pass of one batch, with the answers that it extends. Finished answers leave the batch."""
-    cache = KeyValueCache(runner.args.windows, runner.device, runner.dtype)
-    if runner.args.linear_layers:
-        cache = RecurrentCache(runner.args, runner.device, runner.dtype)
+    cache = KeyValueCache(engine.args.windows, engine.device, engine.dtype)
+    if engine.args.linear_layers:
+        cache = RecurrentCache(engine.args, engine.device, engine.dtype)
     inputs = cache.start([prompts[answer.number] for answer in answers])
     while True:
         yield Job(*inputs, partial(_head, sampling, answers)), answers
@@ -90,26 +97,50 @@ def _jobs(
         inputs = cache.extend([answer.tokens[-1] for answer in answers])
 
 
-def decode(
-    runner: Runner,
-    prompts: list[list[int]],
-    batch: list[Answer],
-    sampling: Sampling,
-    add: Callable[[Answer, int], None],
+def _decode_own(
+    engine: OwnEngine, prompts: list[list[int]], batch: list[Answer], sampling: Sampling, add: AddToken
 ) -> None:
     """Gives each token to `add` as it is chosen, until that has finished all the answers."""
     # A lane for each stage of the pipeline keeps them all busy.
-    lane_count = min(runner.stages, len(batch))
-    lanes = [_jobs(runner, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
+    lane_count = min(engine.stages, len(batch))
+    lanes = [_jobs(engine, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
     while True:
         passes = [next(lane, None) for lane in lanes]
         unfinished = [each for each in passes if each is not None]
         if not unfinished:
             return
-        results = runner.run([job for job, _ in unfinished])
+        results = engine.run([job for job, _ in unfinished])
         for (_, answers), tokens in zip(unfinished, results, strict=True):
             for answer, token in zip(answers, tokens, strict=True):
                 add(answer, token)
+
+
+def _decode_in_transformers(
+    engine: "TransformersEngine",
+    prompts: list[list[int]],
+    batch: list[Answer],
+    sampling: Sampling,
+    add: AddToken,
+) -> None:
+    def next_tokens(answers: list[Answer], logits: Tensor) -> list[int | None]:
+        tokens = choose(logits, sampling, draws_for(answers, sampling)).tolist()
+        for answer, token in zip(answers, tokens, strict=True):
+            if not answer.finish:
+                add(answer, token)
+        return [None if answer.finish else answer.tokens[-1] for answer in answers]
+
+    limit = engine.position_limit
+    size = len(batch) if len(batch) == 1 or engine.decodes_batches else 1
+    # When the longest text reaches the last position, the others go on without it.
+    while going := [answer for answer in batch if not answer.finish][:size]:
+        texts = [prompts[answer.number] + answer.tokens for answer in going]
+        longest = max(texts, key=len)
+        room = limit + 1 - len(longest) if limit else sampling.max_tokens
+        if room > 0:
+            engine.decode(texts, min(room, sampling.max_tokens), partial(next_tokens, going))
+        else:
+            logger.warning(f"An answer was cut off, as the model has only {limit} positions")
+            add(going[texts.index(longest)], NO_ROOM)
 
 
 def _extend(answer: Answer, token: int, stop_ids: Collection[int], max_tokens: int) -> None:
@@ -126,15 +157,15 @@ def _extend(answer: Answer, token: int, stop_ids: Collection[int], max_tokens: i
 
 
 def answer_all(
-    runner: Runner,
+    engine: Engine,
     prompts: list[list[int]],
     stop_ids: Collection[int],
     sampling: Sampling,
     on_token: Callable[[Answer], None] | None = None,
-    decode: Decode = decode,
 ) -> list[Answer]:
     """Call it on every rank. Each gets all the answers, in the prompts' order."""
-    own = [Answer(number) for number in runner.own_share(range(len(prompts)))]
+    decode: Callable = _decode_own if isinstance(engine, OwnEngine) else _decode_in_transformers
+    own = [Answer(number) for number in engine.own_share(range(len(prompts)))]
     hidden = True if get_rank() or on_token else None  # None shows it on a terminal only
     with tqdm(total=len(own), unit="answer", leave=False, disable=hidden) as bar:
 
@@ -146,8 +177,8 @@ def answer_all(
                 on_token(answer)
 
         for batch in in_groups(own, sampling.batch_size):
-            decode(runner, prompts, batch, sampling, add)
-    answers = runner.gather(own)
+            decode(engine, prompts, batch, sampling, add)
+    answers = engine.gather(own)
     if any(answer.finish == "failed" for answer in answers):
         raise SharedError(
             "The model's output is not finite. Try --param_dtype float32, or another checkpoint"

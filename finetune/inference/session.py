@@ -1,68 +1,46 @@
-"""The models that `generate`, `chat` and `eval` use."""
+"""The models that `generate`, `chat` and `eval` use: checked before any weights are read, then loaded."""
 
 import gc
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
-from finetune.args import require
-from finetune.build.adapters import QUANTISED, check_base_dtype
+from finetune.args import TrainArgs, require
+from finetune.build.adapters import (
+    QUANTISED,
+    check_base_dtype,
+    import_bitsandbytes,
+    projections_of,
+    quantise_frozen,
+    wrap_in_adapters,
+)
+from finetune.build.base_model import as_user_errors
+from finetune.build.memory import advise_on_out_of_memory, what_helps
+from finetune.console import say
+from finetune.engine.backends import CANNOT, check_positions
+from finetune.engine.base import Engine
+from finetune.engine.own import OwnEngine
 from finetune.errors import SharedError, UserError
-from finetune.inference.output import GrowingText, log_to_stderr
-from finetune.inference.runner import Runner, require_base_dtype
-from finetune.inference.sampler import Answer, Decode, Sampling, answer_all, decode
-from finetune.inference.saved import SavedModel, open_saved
+from finetune.inference.output import log_to_stderr
+from finetune.inference.sampler import Answer, Sampling, answer_all
+from finetune.inference.saved import SavedModel, Weights, open_saved
 from finetune.model.families.known import FAMILIES
+from finetune.model.formats.adapters import read_adapter
+from finetune.model.lora import plain_name
 from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
 from finetune.ranks.hardware import resolve_dtype
 from finetune.tasks.preference_losses import needs_reference
+from finetune.wrapped_model import cast_trainable, new_model, stream_weights
 
 logger = logging.getLogger(__name__)
 
-# --- What to tell a user whose saved model ran out of memory.
-
-
-@contextmanager
-def advise_on_memory(mends: Iterable[str]) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        raise UserError(f"Out of memory. What helps: {'; '.join(mends)}") from error
-
-
-def mends_for_weights(
-    dtype: torch.dtype, base_dtype: str, *, is_chat: bool, compares: bool, has_layers_to_spread: bool
-) -> list[str]:
-    """What would make the model smaller on this device."""
-    mends = []
-    if base_dtype == "float8":
-        mends.append("use `--base_dtype nf4`")
-    elif base_dtype != "nf4":
-        mends.append("quantise the weights with `--base_dtype float8` or `nf4`")
-    if dtype == torch.float32:
-        mends.append("use `--param_dtype bfloat16`")
-    if is_chat:
-        if compares:
-            mends.append("leave out --compare, which holds two models")
-        mends.append("use `generate`, whose --pp_degree spreads the layers over GPUs")
-    elif has_layers_to_spread:
-        mends.append("spread the layers over more GPUs with torchrun and --pp_degree")
-    return [*mends, "use a device with more memory"]
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return True
-    # A pipeline stage wraps what its layers raise in an error of its own.
-    return error.__cause__ is not None and _is_out_of_memory(error.__cause__)
-
-
-# --- The models that `generate`, `chat` and `eval` use: checked before any weights are read, then loaded.
+BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]) if kind]
 
 
 class Session:
@@ -86,10 +64,8 @@ class Session:
         self.pp_degree = pp_degree
         self.is_chat = is_chat
         with fail_on_all_ranks():
-            require_base_dtype(base_dtype)
-            _require_whole_pipelines(pp_degree)
-            saved = open_saved(path, base, settings) if isinstance(path, str) else path
-            self.saved = saved
+            _check_options(pp_degree, base_dtype)
+            self.saved = saved = open_saved(path, base, settings) if isinstance(path, str) else path
             self.args = (saved.whole or saved.base).args
             self.dtype = resolve_dtype(saved.settings.param_dtype, get_device(), self.args.fits_float16)
             if saved.needed_dtype and saved.settings.param_dtype == "auto" and self.dtype != torch.float32:
@@ -101,23 +77,12 @@ class Session:
                 compare = bool(saved.base_name)
             uses_base = compare or bool(saved.adapter) or needs_reference(saved.settings.preference)
             require(uses_base or not base, "--base", "has no use here without --compare")
-
-            if self.args.is_fallback:
-                from finetune.engine.fallback import CANNOT
-
-                require(not self.base_dtype, "--base_dtype", f"{CANNOT}. Remove it")
-                require(pp_degree == 1, "--pp_degree", f"{CANNOT}. Remove it")
-            check_base_dtype(self.base_dtype, self.args)
-            layers = self.args.n_layers
-            require(pp_degree <= layers, "--pp_degree", f"must be at most the model's {layers} layers")
-            has_stages = pp_degree == 1 or "pp_degree" in FAMILIES[self.args.family].splits
-            require(
-                has_stages, "--pp_degree", f"cannot split a {self.args.family} model. Try --base_dtype nf4"
-            )
+            self._check_model()
             self.tokenizer = saved.tokenizer()
             if self.tokenizer.vocab_size > self.args.vocab_size:
                 raise UserError("The tokenizer of PATH has more tokens than the model. Use the model's own")
         self.names = ["base", "tuned"] if compare else ["tuned"]
+        self.shares_prefixes = not self.args.is_fallback
         self._is_first_load = True
 
         for notice in self.tokenizer.notices:
@@ -128,8 +93,27 @@ class Session:
                 f"Using the original weights. For those that it trained on, add --base_dtype {trained_on}"
             )
 
-    def load(self, name: str, adapter: Path | None = None) -> Runner:
-        """`adapter` goes on the base."""
+    def _check_model(self) -> None:
+        """Refuses the options that this model cannot honour."""
+        args = self.args
+        require(not (args.is_fallback and self.base_dtype), "--base_dtype", f"{CANNOT}. Remove it")
+        check_base_dtype(self.base_dtype, args)
+        if self.pp_degree > 1:
+            require(not args.is_fallback, "--pp_degree", f"{CANNOT}. Remove it")
+            has_enough = self.pp_degree <= args.n_layers
+            require(has_enough, "--pp_degree", f"must be at most the model's {args.n_layers} layers")
+            can_split = "pp_degree" in FAMILIES[args.family].splits
+            require(can_split, "--pp_degree", f"cannot split a {args.family} model. Try --base_dtype nf4")
+
+    def check_length(self, longest: int) -> None:
+        """Refuses to score a sample of so many tokens, if the model cannot run it. Call it on every rank."""
+        if too_long := self.args.why_too_long(longest):
+            raise SharedError(f"A sample has {longest} tokens, {too_long}. Lower --seq_len")
+        with fail_on_all_ranks():
+            check_positions(self.args, longest)
+
+    def load(self, name: str, adapter: Path | None = None) -> Engine:
+        """`name` is "tuned" or "base". An `adapter` goes on the base."""
         if self.pp_degree > 1:
             gc.collect()  # schedules refer back to their stage, which keeps the earlier model alive
         if self._is_first_load:
@@ -139,34 +123,29 @@ class Session:
             self._is_first_load = False
         with fail_on_all_ranks():
             weights = self.saved.base_weights(adapter) if name == "base" else self.saved.tuned_weights()
-        # The runner waits for other ranks only to form its group, before anything in it can fail.
         with fail_on_all_ranks(), self.explain_out_of_memory():
-            if weights.stored.args.is_fallback:
-                from finetune.inference.fallback import FallbackRunner
+            return load_engine(weights, self.dtype, self.pp_degree, self.base_dtype)
 
-                return FallbackRunner(weights, self.dtype)
-            return Runner(weights, self.dtype, self.pp_degree, self.base_dtype)
-
-    def explain_out_of_memory(self, *mends: str) -> AbstractContextManager[None]:
-        """`mends` would make the work in the body smaller. Those that make the model smaller are added."""
-        for_weights = mends_for_weights(
-            self.dtype,
-            self.base_dtype,
-            is_chat=self.is_chat,
-            compares=len(self.names) > 1,
-            has_layers_to_spread=self.pp_degree < self.args.n_layers,
-        )
-        if self.args.is_fallback:
-            for_weights = [
-                mend for mend in for_weights if "--base_dtype" not in mend and "--pp_degree" not in mend
-            ]
-        return advise_on_memory([*mends, *for_weights])
+    def explain_out_of_memory(self, *fixes: str) -> AbstractContextManager[None]:
+        """`fixes` would make the work in the body smaller. Those that make the model smaller are added."""
+        is_own = not self.args.is_fallback
+        can_spread = is_own and self.pp_degree < self.args.n_layers
+        for_the_model = {
+            "quantise the weights with `--base_dtype float8` or `nf4`": is_own
+            and self.base_dtype not in QUANTISED,
+            "use `--base_dtype nf4`": self.base_dtype == "float8",
+            "use `--param_dtype bfloat16`": self.dtype == torch.float32,
+            "leave out --compare, which holds two models": self.is_chat and len(self.names) > 1,
+            "spread the layers over GPUs with torchrun and --pp_degree of `generate` or `eval`": can_spread,
+            "use a device with more memory": True,
+        }
+        return advise_on_out_of_memory(what_helps(dict.fromkeys(fixes, True) | for_the_model))
 
     def answer(
-        self, runner: Runner, prompts: list[list[int]], sampling: Sampling, stream: bool = False
+        self, engine: Engine, prompts: list[list[int]], sampling: Sampling, stream: bool = False
     ) -> list[Answer]:
         """With `stream`, the only prompt's answer is printed as it grows."""
-        longest = max(len(prompt) for prompt in prompts)
+        longest = max(map(len, prompts))
         too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last is never fed back
         if too_long:
             raise SharedError(
@@ -175,22 +154,19 @@ class Session:
             )
         if self.args.max_positions and longest > self.args.max_positions:
             logger.warning(f"A prompt has {longest} tokens; the model was made for {self.args.max_positions}")
-        printed = GrowingText()
+        printed = 0  # characters
 
-        def show_more(answer: Answer) -> None:
-            printed.show(self.tokenizer.decode(answer.tokens), is_whole=bool(answer.finish))
+        def print_more(answer: Answer) -> None:
+            nonlocal printed
+            text = self.tokenizer.decode(answer.tokens)
+            text = text + "\n" if answer.finish else text.rstrip("\ufffd")  # a character may span tokens
+            say(text[printed:], end="")
+            printed = max(printed, len(text))
 
-        mends = ["shorten the prompts or lower --max_tokens"]
-        if min(len(prompts), sampling.batch_size) > 1:
-            mends.insert(0, "lower --batch_size")
-        on_token = show_more if stream else None
-        decoder: Decode = decode
-        if runner.args.is_fallback:
-            from finetune.inference import fallback
-
-            decoder = fallback.decode
-        with self.explain_out_of_memory(*mends):
-            answers = answer_all(runner, prompts, self.tokenizer.stop_ids, sampling, on_token, decoder)
+        fixes = ["lower --batch_size"] if min(len(prompts), sampling.batch_size) > 1 else []
+        on_token = print_more if stream else None
+        with self.explain_out_of_memory(*fixes, "shorten the prompts or lower --max_tokens"):
+            answers = answer_all(engine, prompts, self.tokenizer.stop_ids, sampling, on_token)
         if stream and len(answers[0].tokens) == sampling.max_tokens:
             logger.warning(f"(cut off at --max_tokens {sampling.max_tokens})")
         elif stream and not self.tokenizer.decode(answers[0].tokens).strip():
@@ -198,10 +174,51 @@ class Session:
         return answers
 
 
-def _require_whole_pipelines(pp_degree: int) -> None:
+def _check_options(pp_degree: int, base_dtype: str) -> None:
+    problem = f"must be one of {', '.join(BASE_DTYPES)}, not {base_dtype!r:.80}"
+    require(base_dtype in ("", *BASE_DTYPES), "--base_dtype", problem)
+    if base_dtype == "nf4":
+        import_bitsandbytes("`--base_dtype nf4`")
     ranks = get_world_size()
-    require(
-        pp_degree > 0 and ranks % pp_degree == 0,
-        "--pp_degree",
-        f"must divide the number of ranks, which is {ranks}. Launch with `torchrun --nproc-per-node`",
-    )
+    problem = f"must divide the number of ranks, which is {ranks}. Launch with `torchrun --nproc-per-node`"
+    require(pp_degree > 0 and ranks % pp_degree == 0, "--pp_degree", problem)
+
+
+def load_engine(weights: Weights, dtype: torch.dtype, stages: int = 1, base_dtype: str = "") -> Engine:
+    """A saved model on this rank's device, or its part of a pipeline. Call it on every rank."""
+    group = dist.new_subgroups(stages)[0] if stages > 1 else None  # it waits, so nothing may fail before it
+    stored = weights.stored
+    model = new_model(stored.args, dtype).requires_grad_(False)
+    # Merged into weights of fewer than 32 bits, most of a small update would round away.
+    if weights.adapter and (dtype != torch.float32 or base_dtype):
+        with as_user_errors():
+            adapter = read_adapter(weights.adapter, stored)
+        adapted = [
+            name for name in projections_of(model) if f"{name}.lora_A.weight" in adapter.weights.shapes
+        ]
+        wrap_in_adapters(model, adapted, adapter.rank, adapter.scaling)
+        cast_trainable(model, dtype)
+    if base_dtype:
+        quantise_frozen(model.layers, base_dtype, get_device())
+    model.requires_grad_(False).eval()
+
+    def read(name: str) -> Tensor:
+        if name in stored.shapes:
+            return weights.read(name)  # merged with what else the adapter changes, such as token rows
+        if plain_name(name) in stored.shapes:  # the weight under an adapter
+            return stored.read(plain_name(name))
+        return adapter.weights.read(name)
+
+    if group is not None:
+        from finetune.inference.pipeline import PipelineEngine
+
+        stage = PipelineEngine(model, dtype, group)
+        for part in stage.own_modules():
+            stream_weights(model.get_submodule(part), read, stored.shapes, prefix=f"{part}.")
+        return stage
+    stream_weights(model, read, stored.shapes)
+    if stored.args.is_fallback:
+        from finetune.engine.fallback import TransformersEngine
+
+        return TransformersEngine(model, dtype)
+    return OwnEngine(model, None, get_device(), dtype)

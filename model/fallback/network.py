@@ -128,10 +128,23 @@ def position_limit(args: ModelArgs) -> int | None:
 PREFIX = "model."  # our name for a tensor is transformers' with this before it
 
 
+class AdaptedLinear(LoRALinear):
+    """transformers' code often asks a projection for its weight's dtype or device."""
+
+    @property
+    def weight(self) -> Any:
+        return self.base.weight
+
+    @property
+    def bias(self) -> Any:
+        return self.base.bias
+
+
 class Network(nn.Module):
     """Parameters start on the meta device. Buffers, such as rotary tables, are real."""
 
-    has_own_noise = True  # whether training has the dropout and router noise that its config asks for
+    adapter_class = AdaptedLinear
+    uses_config_noise = True  # whether training has the dropout and router noise that its config asks for
 
     def __init__(self, args: ModelArgs, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -143,7 +156,7 @@ class Network(nn.Module):
                 tensor.data = tensor.data.float()
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode and self.has_own_noise)
+        super().train(mode and self.uses_config_noise)
         self.training = mode
         for module in self.modules():
             if isinstance(module, LoRALinear):
@@ -174,6 +187,11 @@ class Network(nn.Module):
     def blocks(self) -> nn.ModuleList:
         lists = [module for module in self.decoder.modules() if isinstance(module, nn.ModuleList)]
         return max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=nn.ModuleList())
+
+    def freeze_towers(self) -> None:
+        text = {*self.decoder.parameters(), *self.model.get_output_embeddings().parameters()}
+        for param in self.parameters():
+            param.requires_grad_(param.requires_grad and param in text)
 
     def tied_names(self) -> dict[str, str]:
         """From each further name of a parameter to the one that `named_parameters` gives it."""
@@ -229,18 +247,6 @@ class Network(nn.Module):
         with output.register_forward_pre_hook(take_states), sdpa_kernel(SAFE_KERNELS):
             self.model(**given)
         return head(states[0].flatten(0, 1)[places], output.weight)
-
-
-class AdaptedLinear(LoRALinear):
-    """transformers' code often asks a projection for its weight's dtype or device."""
-
-    @property
-    def weight(self) -> Any:
-        return self.base.weight
-
-    @property
-    def bias(self) -> Any:
-        return self.base.bias
 
 
 def _build(config: Any, dtype: torch.dtype) -> nn.Module:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import finetune.loss
 from finetune.args import LoraArgs
 from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.errors import UserError
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.model.formats.native import args_from_params
@@ -209,7 +209,7 @@ def test_auto_tiles_and_offloads_only_as_much_as_is_needed():
 
 
 def test_running_out_of_memory_names_what_helps(tmp_path, monkeypatch):
-    monkeypatch.setattr(Passes, "loss", lambda passes, batch: torch.empty(2**50, device=passes.device))
+    monkeypatch.setattr(OwnEngine, "loss", lambda engine, batch: torch.empty(2**50, device=engine.device))
     with pytest.raises(UserError, match="`checkpoint: auto`.*`batch_size`.*`seq_len`.*`base_dtype"):
         run_training(tiny_args(tmp_path, batch_size=2, checkpoint=False))
 
@@ -233,7 +233,7 @@ def tuned_path(monkeypatch):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager_decomp_partition")(graph, inputs)
 
-    for module in ("finetune.engine.passes", "finetune.build.speedups"):
+    for module in ("finetune.engine.own", "finetune.build.speedups"):
         monkeypatch.setattr(f"{module}.has_flex_attention", lambda device: True)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *args: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
@@ -267,7 +267,10 @@ def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeyp
         raise RuntimeError("out of resource: shared memory\nand pages more")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails))
-    monkeypatch.setattr("finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False)
+    monkeypatch.setattr(
+        "finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False, raising=False
+    )
+    monkeypatch.setattr("finetune.engine.training.resolve_compile", lambda setting, *_: setting is not False)
     fallen_back = run_training(tiny_args(tmp_path / "auto", compile="auto", checkpoint=True))
     assert_same_run(fallen_back, run_training(tiny_args(tmp_path / "plain")))
     assert "Going on by the plain path" in caplog.text and "out of resource" in caplog.text

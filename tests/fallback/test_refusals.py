@@ -39,7 +39,7 @@ def test_a_setting_is_refused_by_name(setting):
         open_inputs(tiny_args("run", setting, model_id_or_path=fallback_folder("gpt2")))
 
 
-@pytest.mark.parametrize("place", ["load_weights", "FallbackEngine.loss"])
+@pytest.mark.parametrize("place", ["load_weights", "TransformersEngine.loss"])
 def test_running_out_of_memory_suggests_nothing_that_is_refused(tmp_path, place):
     failing = patch(f"finetune.engine.fallback.{place}", side_effect=torch.OutOfMemoryError())
     with failing, pytest.raises(UserError, match="lower `seq_len`") as error:

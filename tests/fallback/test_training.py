@@ -13,7 +13,7 @@ from finetune.args import LoraArgs
 from finetune.build.base_model import find_model
 from finetune.commands.export import export
 from finetune.data.batches import build_batch
-from finetune.engine.fallback import FallbackEngine, cut, in_rows
+from finetune.engine.fallback import cut, in_rows, load_for_training
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.ranks.mesh import Parallel
@@ -50,9 +50,9 @@ def test_gradients_match_transformers_packed_or_padded(family):
     args = fallback_args("run", family, seq_len=200, checkpoint=True)
     args.lora = LoraArgs(enable=False)
     base = find_model(args.model_id_or_path, backend="auto").open_weights()
-    engine = FallbackEngine(args, base, Parallel(), torch.float32)
-    assert bool(engine.passes.packed_width) == (family not in REMEMBER)
-    assert (engine.passes.logit_rule is None) == (family == "phi")
+    engine = load_for_training(args, base, Parallel(), torch.float32)
+    assert bool(engine.packed_width) == (family not in REMEMBER)
+    assert (engine.logit_rule is None) == (family == "phi")
     batches = engine.cut([build_batch(related_samples(), share_prefixes=True)])
     assert 1 < len(batches) < 4
     loss = sum(engine.loss(batch) for batch in batches)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from finetune import load
-from finetune.inference.fallback import FallbackRunner
 from finetune.inference.saved import open_saved
+from finetune.inference.session import load_engine
 from finetune.model.formats.adapters import read_adapter
 from finetune.model.lora import plain_name
 from tests.fallback.models import fallback_folder
@@ -37,7 +37,7 @@ def test_a_model_that_transformers_runs(tmp_path, family):
     settings = SHORT_RUN | {"model_id_or_path": str(fallback_folder(family)), "optim.lr": 1e-4}
     weights = open_saved(str(run_training(tiny_args(tmp_path / "run", settings)))).tuned_weights()
     adapter = read_adapter(weights.adapter, weights.stored).weights
-    params = dict(FallbackRunner(weights, torch.bfloat16).network.named_parameters())
+    params = dict(load_engine(weights, torch.bfloat16).model.named_parameters())
     assert adapter.shapes.keys() < params.keys()
     for name, param in params.items():
         wanted = adapter.read(name) if name in adapter.shapes else weights.stored.read(plain_name(name))

@@ -18,9 +18,9 @@ from finetune.commands.cli import run_command
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
-from finetune.inference.runner import Runner
 from finetune.inference.sampler import Sampling, answer_all, choose
 from finetune.inference.saved import open_saved
+from finetune.inference.session import load_engine
 from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
 from tests.tiny_models import FAMILIES, TOKENS, family_folder, their_model
 
@@ -86,8 +86,8 @@ def test_greedy_batches_match_transformers(family, monkeypatch):
         ids[50:75],
     ]  # some share a start
     stops = [2, their_tokens(model, prompts[0], 6)[-1]]  # so that some answers leave the batch early
-    runner = Runner(open_saved(str(family_folder(family))).tuned_weights(), torch.float32)
-    answers = answer_all(runner, prompts, stops, Sampling(max_tokens=16, batch_size=5))
+    engine = load_engine(open_saved(str(family_folder(family))).tuned_weights(), torch.float32)
+    answers = answer_all(engine, prompts, stops, Sampling(max_tokens=16, batch_size=5))
     assert [answer.tokens for answer in answers] == [their_tokens(model, p, 16, stops) for p in prompts]
     assert len({len(answer.tokens) for answer in answers}) > 1
     assert all((answer.finish == "length") == (len(answer.tokens) == 16) for answer in answers)
@@ -102,14 +102,14 @@ def test_sampling_follows_the_distribution_of_transformers():
 
 
 def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
-    runner = Runner(open_saved(MODEL_PATH).tuned_weights(), torch.float32)
+    engine = load_engine(open_saved(MODEL_PATH).tuned_weights(), torch.float32)
 
     def sample(**settings):
-        answers = answer_all(runner, [[5, 6]] * 3, [], Sampling(6, 1.0, **settings))
+        answers = answer_all(engine, [[5, 6]] * 3, [], Sampling(6, 1.0, **settings))
         return [tuple(answer.tokens) for answer in answers]
 
     assert sample() == sample(batch_size=1) and len({*sample(), *sample(seed=1)}) == 6
-    runner.model.norm.weight[0] = torch.nan
+    engine.model.norm.weight[0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         sample()
 
@@ -184,7 +184,7 @@ TURNS = [user("A"), {"role": "assistant", "content": "B"}, user("C")]
 def test_forms_of_prompt_files(tmp_path, name, text, wanted):
     tokenizer = load_tokenizer(MODEL_PATH)
     (tmp_path / name).write_bytes(text.encode())
-    prompts = PromptEncoder(tokenizer, "", []).of_file(tmp_path / name, {})
+    prompts = PromptEncoder(tokenizer, "", []).of_source(str(tmp_path / name), DataArgs())
     assert [prompt.tokens for prompt in prompts] == [tokenizer.encode_prompt(turns) for turns in wanted]
 
 
@@ -194,8 +194,11 @@ def test_prompts_under_another_name_or_none_at_all(tmp_path):
     with pytest.raises(
         UserError, match="line 1: .* no column `text`.* --data.columns.prompt NAME .*Nachricht"
     ):
-        encoder.of_file(tmp_path / "a.csv", {"prompt": "text"})
-    assert [each.text for each in encoder.of_file(tmp_path / "a.csv", {"prompt": "Nachricht"})] == ["Wo?"]
+        encoder.of_source(str(tmp_path / "a.csv"), DataArgs(columns={"prompt": "text"}))
+    assert [
+        each.text
+        for each in encoder.of_source(str(tmp_path / "a.csv"), DataArgs(columns={"prompt": "Nachricht"}))
+    ] == ["Wo?"]
     with pytest.raises(UserError, match="The prompt is empty"):
         PromptEncoder(encoder.tokenizer, "", [], data=DataArgs(prompt_template="{text}")).of_row(None)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from finetune.errors import UserError
-from finetune.inference.runner import Runner
 from finetune.inference.saved import open_saved
+from finetune.inference.session import load_engine
 from finetune.model.formats.reader import WeightReader
 from finetune.model.transformer import Transformer
 from tests.build.test_speedups import Tensors
@@ -64,7 +64,7 @@ def test_the_whole_model_is_never_held_unquantised(tmp_path):
     weights = open_saved(str(folder)).tuned_weights()
     in_16_bits = 2 * sum(shape.numel() for shape in weights.stored.shapes.values())
     with Tensors() as seen:
-        Runner(weights, torch.bfloat16, base_dtype="float8")
+        load_engine(weights, torch.bfloat16, base_dtype="float8")
     assert 0.5 * in_16_bits < seen.peak < 0.7 * in_16_bits
 
 

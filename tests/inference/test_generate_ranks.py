@@ -8,8 +8,8 @@ import torch
 from finetune.commands.cli import run_command
 from finetune.commands.eval import eval
 from finetune.commands.generate import generate
-from finetune.inference.runner import Runner
 from finetune.inference.saved import open_saved
+from finetune.inference.session import load_engine
 from tests.test_utils import setup_mp_test_dist, spawn_for_all_world_sizes
 
 
@@ -17,8 +17,8 @@ def run_commands(rank, world_size, filename, filename_rpc, commands, model):
     setup_mp_test_dist(rank, world_size, filename)
     for name, *argv in commands:
         run_command({"generate": generate, "eval": eval}[name], name, list(map(str, argv)))
-    runner = Runner(open_saved(model).tuned_weights(), torch.float32, 2)
-    held = {".".join(name.split(".")[:2]) for name, p in runner.model.named_parameters() if not p.is_meta}
+    engine = load_engine(open_saved(model).tuned_weights(), torch.float32, 2)
+    held = {".".join(name.split(".")[:2]) for name, p in engine.model.named_parameters() if not p.is_meta}
     stages = [{"tok_embeddings.weight", "layers.0"}, {"layers.1", "layers.2", "norm.weight", "output.weight"}]
     assert held == stages[rank % 2]
 

@@ -9,10 +9,10 @@ import torch
 
 import finetune.loss
 from finetune.build.path_check import distances, result_of
-from finetune.engine import engine
 from finetune.engine import graphs as replay
-from finetune.engine.engine import Engine
-from finetune.engine.passes import CompiledPasses, Passes
+from finetune.engine import training
+from finetune.engine.own import OwnEngine
+from finetune.engine.training import TrainingEngine
 from finetune.errors import UserError
 from finetune.model.attention import lay_out
 from finetune.tasks.supervised import LanguageTask
@@ -42,9 +42,12 @@ def take_the_gpus_choices(patch):
     patch.setattr(torch, "compile", lambda function, **options: function)
     patch.setattr("finetune.loss._compiled_score", finetune.loss._compiled_score.__wrapped__)
     patch.setattr("finetune.build.speedups.has_flex_attention", lambda device: True)
-    patch.setattr("finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False)
+    patch.setattr(
+        "finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False, raising=False
+    )
+    patch.setattr(training, "resolve_compile", lambda setting, *_: setting is not False)
     patch.setattr(replay, "Recorder", Rerunner)
-    patch.setattr(engine, "replays", lambda memory, *_: memory.args.cuda_graphs is True)
+    patch.setattr(training, "replays", lambda memory, *_: memory.args.cuda_graphs is True)
 
 
 @pytest.fixture
@@ -77,13 +80,15 @@ def halve_the_gradient_of_a(patch):
 
 
 def let_documents_see_each_other(patch):
-    def as_one_document(passes, batch):
-        layout = Passes.layout(passes, batch)
-        whole = lay_out(np.arange(len(batch.x)), passes.model.args.windows, passes.device, passes.dtype)
-        layout.attend = whole.attend
+    def as_one_document(engine, batch):
+        layout = right(engine, batch)
+        if engine.compiled:
+            whole = lay_out(np.arange(len(batch.x)), engine.args.windows, engine.device, engine.dtype)
+            layout.attend = whole.attend
         return layout
 
-    patch.setattr(CompiledPasses, "layout", as_one_document)
+    right = OwnEngine.layout
+    patch.setattr(OwnEngine, "layout", as_one_document)
 
 
 def make_a_nan(patch):
@@ -203,8 +208,8 @@ def test_the_check_leaves_no_trace_even_on_resuming(tmp_path, monkeypatch, caplo
     checked = train("checked")
     assert len(verdicts(caplog)) == 2 and is_untouched == [True, True]
 
-    monkeypatch.setattr(engine, "Reference", lambda *_: None)
-    monkeypatch.setattr(engine, "take_first_right_path", lambda paths, *_: paths[0].take())
+    monkeypatch.setattr(training, "Reference", lambda *_: None)
+    monkeypatch.setattr(training, "take_first_right_path", lambda paths, *_: paths[0].take())
     unchecked = train("unchecked")
     assert read_metrics(checked, "loss") == read_metrics(unchecked, "loss")
     torch.testing.assert_close(saved_weights(checked), saved_weights(unchecked), atol=0, rtol=0)
@@ -217,9 +222,11 @@ def test_the_check_takes_no_more_memory_than_the_run(tmp_path, monkeypatch, as_o
         peaks.append(seen.peak)
         seen.peak = 0
 
-    peaks, warm_up = [], Engine.warm_up
-    monkeypatch.setattr(Engine, "warm_up", noting_the_peak)
-    monkeypatch.setattr(engine, "compile_ahead", lambda *_: None)  # a full micro-batch, as a step has
+    peaks, warm_up = [], TrainingEngine.warm_up
+    monkeypatch.setattr(TrainingEngine, "warm_up", noting_the_peak)
+    monkeypatch.setattr(
+        TrainingEngine, "_compile_ahead", lambda *_: None
+    )  # a full micro-batch, as a step has
     model = write_native_model(tmp_path / "model", dim=128, hidden_dim=448, n_layers=3, vocab_size=4096)
     data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 244) for i in range(8)])
     settings = settings | {"data.instruct_data": data, "data.share_prefixes": False, "no_eval": True}

@@ -28,7 +28,9 @@ class Rerunner:
 @pytest.fixture
 def without_recording(monkeypatch, tuned_path):  # noqa: F811
     monkeypatch.setattr("finetune.engine.graphs.Recorder", Rerunner)
-    monkeypatch.setattr("finetune.engine.engine.replays", lambda memory, *_: memory.args.cuda_graphs is True)
+    monkeypatch.setattr(
+        "finetune.engine.training.replays", lambda memory, *_: memory.args.cuda_graphs is True
+    )
 
 
 def settings_for(**settings):

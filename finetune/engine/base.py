@@ -1,0 +1,97 @@
+"""`Engine`: a language model on its device, as the tasks and the evaluation see it, whichever backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from finetune.model.args import ModelArgs
+from finetune.ranks.group import from_all_ranks, get_rank, get_world_size
+from finetune.records import Batch
+
+Item = TypeVar("Item")
+
+
+class Engine(ABC):
+    shares_prefixes = True  # whether a batch may hold prefix trees
+    recordings = 0  # CUDA graphs made so far
+    stages = 1  # in inference, so many neighbouring ranks form a pipeline that holds one model
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.model = model
+        self.args: ModelArgs = model.args
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor:
+        """This rank's part of the batch's summed cross-entropy."""
+
+    @abstractmethod
+    def log_probs(self, batch: Batch) -> Tensor:
+        """The log-probability of each of the batch's targets, in fp32."""
+
+    def backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        """Returns `loss`, and adds its gradient times `factor` to the parameters' gradients."""
+        loss = self.loss(batch)
+        (loss * factor).backward()
+        return loss.detach()
+
+    def cut(self, batches: list[Batch]) -> list[Batch]:
+        """The same samples, in micro-batches that this backend can run."""
+        return batches
+
+    def warm_up(  # noqa: B027
+        self, batches: Iterator[Batch], longest_sample: int, has_eval: bool, by_log_probs: bool = False
+    ) -> None:
+        """Compiles and checks the fast path, if there is one. `by_log_probs`: the run calls `log_probs`."""
+
+    # Inference on several ranks: each pipeline takes a share of the inputs, and none waits for another.
+
+    def score(self, batches: Iterable[Batch]) -> list[float]:
+        """Each batch's summed loss. Every rank gives all the batches, and gets all the results."""
+        return self._score_on_all_ranks(batches, per_token=False)
+
+    def score_tokens(self, batches: Iterable[Batch]) -> list[list[float]]:
+        """As `score`, but each batch's `log_probs`."""
+        return self._score_on_all_ranks(batches, per_token=True)
+
+    @torch.no_grad()
+    def _score_on_all_ranks(self, batches: Iterable[Batch], per_token: bool) -> list[Any]:
+        groups = in_groups(self.own_share(batches), self.stages)
+        return self.gather([result for group in groups for result in self._score(group, per_token)])
+
+    def _score(self, batches: list[Batch], per_token: bool) -> list[Any]:
+        """At most one batch for each stage."""
+        function = self.log_probs if per_token else self.loss
+        return [function(batch).tolist() for batch in batches]
+
+    def own_share(self, items: Iterable[Item]) -> Iterator[Item]:
+        return islice(items, get_rank() // self.stages, None, get_world_size() // self.stages)
+
+    def gather(self, results: list[Item]) -> list[Item]:
+        """Takes a result for each item of `own_share`. Gives those of all ranks, in the items' order."""
+        shares = from_all_ranks(results)[:: self.stages]
+        total = sum(map(len, shares))
+        return [shares[index % len(shares)][index // len(shares)] for index in range(total)]
+
+    @torch.no_grad()
+    def losses(self, batches: list[Batch]) -> list[float]:  # TEMPORARY
+        return self._score(batches, False)
+
+    @property
+    def passes(self) -> Any:  # TEMPORARY
+        return self
+
+    @passes.setter
+    def passes(self, other: Any) -> None:  # TEMPORARY
+        self.device, self.dtype = other.device, other.dtype
+
+
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while group := list(islice(rest, size)):
+        yield group

@@ -1,0 +1,138 @@
+"""The engine for our own transformer: pads a micro-batch, moves it to the device, and runs it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.engine.base import Engine
+from finetune.loss import summed_loss, target_log_probs
+from finetune.model.attention import FLEX_BLOCK, Layout, lay_out, to_device
+from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_tuned
+from finetune.model.table import Table
+from finetune.model.transformer import Transformer
+from finetune.ranks.hardware import has_flex_attention
+from finetune.ranks.mesh import Degrees, Parallel
+from finetune.ranks.splits import own_stretch
+from finetune.records import Batch
+
+# The compiled path pads to a few lengths. More would cost more CUDA graphs and cuDNN plans.
+PADDED_LENGTHS = 16
+# The compiler would make a separate graph for a single block of tokens, or for a single row.
+FEWEST_TOKENS = 2 * FLEX_BLOCK
+ROW_MULTIPLE = 16
+
+
+class Job(NamedTuple):
+    """The arguments of one call of `Transformer.forward`."""
+
+    tokens: Tensor
+    layout: Layout
+    rows: Tensor
+    head: Callable[[Tensor, Table], Tensor]  # its result must be small: a pipeline sends it to every stage
+
+
+@dataclass
+class DeviceBatch:
+    x: Tensor
+    layout: Layout
+    rows: Tensor
+    targets: Tensor
+    counts: Tensor
+
+    def job(self, per_token: bool, compiled: bool = False) -> Job:
+        """The pass that gives each target's log-probability if `per_token`, or else the summed loss."""
+        head: Callable = target_log_probs if per_token else partial(summed_loss, counts=self.counts)
+        return Job(self.x, self.layout, self.rows, partial(head, targets=self.targets, compiled=compiled))
+
+
+class OwnEngine(Engine):
+    model: Transformer
+    compiled = False  # whether the blocks are compiled now
+    full_tokens = 0  # of the largest micro-batch. Only the compiled path needs it
+
+    def __init__(
+        self, model: Transformer, parallel: Parallel | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`parallel` is None in inference, where no rank shares a pass with another."""
+        super().__init__(model, device, dtype)
+        self.degrees = parallel.degrees if parallel else Degrees()
+        self.context = parallel.context if parallel else None
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self.loss_on_device(self.to_device(self.padded(batch)))
+
+    def loss_on_device(self, batch: DeviceBatch) -> Tensor:
+        loss = self._forward(batch.job(per_token=False, compiled=self.compiled))
+        return loss / self.degrees.tp  # every tensor-parallel rank computes the whole loss
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        job = self.to_device(self.padded(batch)).job(per_token=True, compiled=self.compiled)
+        return self._forward(job)[: len(batch.rows)]
+
+    @torch.no_grad()
+    def run(self, jobs: list[Job]) -> list[Any]:
+        """Each job's result, on the host. Give at most one job for each of the `stages`."""
+        return [self._forward(job).tolist() for job in jobs]
+
+    def _forward(self, job: Job) -> Tensor:
+        return self.model(job.tokens, layout=job.layout, rows=job.rows, head=job.head)
+
+    def padded(self, batch: Batch, row_multiple: int = ROW_MULTIPLE) -> Batch:
+        if not self.compiled:
+            return batch.padded(round_up(len(batch.x), self.degrees.cp))
+        batch = batch.padded(self.padded_length(len(batch.x)))
+        added = -len(batch.rows) % row_multiple
+        # The added predictions weigh 0. Their rows differ, as a GPU serialises additions to one row.
+        rows = np.concatenate([batch.rows, np.arange(added) % len(batch.x)])
+        targets, counts = np.pad(batch.targets, (0, added)), np.pad(batch.counts, (0, added))
+        return replace(batch, rows=rows, targets=targets, counts=counts)
+
+    def padded_length(self, tokens: int) -> int:
+        """On the compiled path."""
+        multiple = math.lcm(self.degrees.cp, FLEX_BLOCK)
+        gap = round_up(self.full_tokens / PADDED_LENGTHS, multiple)
+        next_length = min(round_up(tokens, gap), self.full_tokens)
+        return round_up(max(next_length, tokens, FEWEST_TOKENS), multiple)
+
+    def to_device(self, batch: Batch) -> DeviceBatch:
+        """The batch must be `padded`."""
+        layout = self.layout(batch)
+        if self.context:
+            batch, layout = own_stretch(batch, layout, self.context)
+        arrays = (batch.x, batch.rows, batch.targets, batch.counts)
+        x, rows, targets, counts = (to_device(array, self.device) for array in arrays)
+        return DeviceBatch(x, layout, rows, targets, counts)
+
+    def layout(self, batch: Batch) -> Layout:
+        if self.compiled and self.has_flex:
+            return lay_out_tuned(batch.positions, self.args.windows, self.device, self.has_cudnn)
+        return lay_out(batch.positions, self.args.windows, self.device, self.dtype)
+
+    @cached_property
+    def has_flex(self) -> bool:
+        return has_flex_attention(self.device)
+
+    @cached_property
+    def has_cudnn(self) -> bool:
+        head_dims = {self.args.shape_of(layer).head_dim for layer in range(self.args.n_layers)}
+        fits = all(has_cudnn_kernel(self.device, self.dtype, head_dim) for head_dim in head_dims)
+        return fits and not self.args.sinks
+
+
+def round_up(size: float, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
+def dummy_batch(tokens: int, rows: int, is_one_document: bool = False) -> Batch:
+    """For compiling and recording, where only the size matters."""
+    places = np.arange(tokens)
+    x = places % 2
+    positions = places if is_one_document else places % 100
+    predictions = np.arange(rows) % tokens
+    return Batch(x, x, positions, predictions, x[predictions], np.ones(rows, np.float32))
