@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from finetune.args import DataArgs
 from finetune.data.forms.rows import normalise
 from finetune.data.read.records import ReadOptions
 from finetune.data.survey import Survey
@@ -339,5 +340,5 @@ def test_prompts_need_no_answer_in_the_other_forms(tmp_path):
         {"input": {"messages": [ASK]}},
     ]
     write(tmp_path / "asks.jsonl", rows)
-    prompts = PromptEncoder(tokenizer(), "", []).of_file(tmp_path / "asks.jsonl", {})
+    prompts = PromptEncoder(tokenizer(), "", []).of_source(str(tmp_path / "asks.jsonl"), DataArgs())
     assert [prompt.tokens for prompt in prompts] == [tokenizer().encode_prompt([ASK])] * 3

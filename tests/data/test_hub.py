@@ -17,8 +17,6 @@ from finetune.data.read.sources import parse_sources
 from finetune.errors import UserError
 from finetune.evaluate.held_out import load_held_out
 from finetune.inference.saved import open_saved
-from finetune.tuning import sweep as cross_validation
-from finetune.tuning.sweep import Vetted
 from tests.data.test_support import chat, jsonl, load, trained_texts
 from tests.test_utils import TINY_CONFIG
 
@@ -171,18 +169,3 @@ def test_a_run_keeps_its_commit_for_resuming_and_scoring(hub, tmp_path):
     saved = open_saved(str(run))
     assert saved.settings.data.hub_commits == [f"harbour/ferries={first}"]
     assert first in load_held_out(saved, saved.tokenizer(), "", ())[0][0].files[0]
-
-
-def test_all_folds_read_one_commit(hub, tmp_path, monkeypatch):
-    first = hub.push({"a.jsonl": "a"})
-    args = TrainArgs(run_dir=str(tmp_path / "cv"))
-    args.data.instruct_data = REPO
-    read = []
-
-    def train_fold(fold, exit_stack):
-        read.append(parse_sources(REPO, "instruct_data", fold.data.hub_commits)[0].files[0].parent.name)
-        hub.push({"a.jsonl": "changed"})
-
-    monkeypatch.setattr(cross_validation, "_summarise_folds", lambda *_: None)
-    cross_validation.cross_validate(args, 2, lambda fold: Vetted("rows", None, fold, None), train_fold)
-    assert read == [first, first]

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from finetune.args import TrainArgs
 from finetune.commands.cli import run_command
-from finetune.config import load_config
 from finetune.data.args import DataArgs
 from finetune.data.dataset import fold_of
 from finetune.errors import UserError
@@ -182,7 +182,7 @@ def test_typed_settings_stay_the_text_that_they_were():
     found = []
 
     def command(**settings):
-        found.append(load_config(None, settings).data)
+        found.append(TrainArgs.load(None, settings).data)
 
     words = ["--data.prompt_template", r"{a}: \n{b} \\nabla", "--data.system", r"[Be]\n{brief}: #1 \\n"]
     run_command(command, "train", [*words, "--data.columns.completion", "[no, Due date]"])
