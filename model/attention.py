@@ -1,4 +1,9 @@
-"""Who sees whom among flat tokens, and the kernels that compute it."""
+"""Which tokens attend to which, and plain PyTorch's kernels for it.
+
+The tokens of a batch are a forest laid out depth first, and a token's position is its depth.
+So the positions alone describe it: `0 1 2 0 1` is two packed samples, and in `0 1 2 1 2` two
+samples share their first token. A token attends to itself and its ancestors.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,17 +18,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cards import widest_float
 
-# --- Who sees whom among flat tokens, and the kernels that compute it.
-#
-# The tokens of a batch are a forest laid out depth first, and a token's position is its depth.
-# So the positions alone describe it: `0 1 2 0 1` is two packed samples, and in `0 1 2 1 2` two
-# samples share their first token. A token attends to itself and its ancestors.
-
 # Takes queries, keys and values as (1, heads, tokens, head_dim), and returns the queries' shape.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-FLEX_BLOCK = 128  # the tuned path's kernel takes tokens in blocks of so many
+FLEX_BLOCK = 128  # the compiled path's kernel takes tokens in blocks of so many
 WIDEST_FLASH_HEAD = 256
+ADDED_COLUMNS = 8  # for a sink, which uses one. A GPU's kernels take heads in multiples of 8
 MASKED_QUERIES = 512  # how many go through the plain kernel at a time, where they need a mask
 # All but cuDNN's, whose gradient can be wrong: model/kernels/attention.py says when.
 SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -40,9 +40,7 @@ def lay_out(
     positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, dtype: torch.dtype
 ) -> Layout:
     def kernel(reach: int) -> Attend:
-        if reach == len(positions):
-            return one_document
-        return PlainKernel(positions, reach, device, dtype)
+        return one_document if reach == len(positions) else PlainKernel(positions, reach, device, dtype)
 
     return layout_of(positions, windows, device, kernel)
 
@@ -57,6 +55,11 @@ def layout_of(
     longest = int(positions.max()) + 1
     kernels = {window: kernel(min(window or longest, longest)) for window in set(windows)}
     return Layout(to_device(positions, device), [kernels[window] for window in windows], positions)
+
+
+def attend_by_token(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Takes and gives (tokens, heads, head_dim)."""
+    return attend(_heads_first(q), _heads_first(k), _heads_first(v)).squeeze(0).transpose(0, 1)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -76,7 +79,7 @@ def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def for_every_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The one GPU kernel for any mask, dtype or head, with no square of scores, lacks grouped queries."""
+    """Repeats grouped keys and values, which a GPU's memory-efficient kernel cannot take."""
     copies = q.size(1) // k.size(1)
     if not q.is_cuda or copies == 1:
         return k, v
@@ -98,7 +101,7 @@ class PlainKernel:
         self.path_lengths = [len(path) for path in paths]
         self.paths = to_device(np.concatenate(paths), device)
         self.reach = reach
-        # After a short prefix, idle queries cost less than a mask, which stops the kernel skipping.
+        # After a short prefix, dummy queries for it cost less than a mask, with which no block is skipped.
         self.needs_mask = [
             len(path) > min(reach, 2 * length) for length, path in zip(self.lengths, paths, strict=True)
         ]
@@ -113,14 +116,14 @@ class PlainKernel:
         queries = q[0].transpose(0, 1).split(self.lengths)
         outputs = []
         for *branch, needs_mask in zip(queries, by_branch(k), by_branch(v), self.needs_mask, strict=True):
-            outputs.append(self._with_mask(*branch) if needs_mask else self._with_idle_queries(*branch))
+            outputs.append(self._with_mask(*branch) if needs_mask else self._with_dummy_queries(*branch))
         return _heads_first(torch.cat(outputs))
 
-    def _with_idle_queries(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        idle = len(k) - len(q)
-        if idle:
-            q = F.pad(q, (0, 0, 0, 0, idle, 0))
-        return one_document(*map(_heads_first, (q, k, v)))[0].transpose(0, 1)[idle:]
+    def _with_dummy_queries(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        dummies = len(k) - len(q)
+        if dummies:
+            q = F.pad(q, (0, 0, 0, 0, dummies, 0))
+        return one_document(*map(_heads_first, (q, k, v)))[0].transpose(0, 1)[dummies:]
 
     def _with_mask(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Newest token first, so that every run of queries has the same mask: a corner of `band`."""
@@ -155,27 +158,25 @@ def _band(queries: int, reach: int, device: torch.device, dtype: torch.dtype) ->
 # PyTorch's plain kernels know no sinks, so there a sink becomes one more key. Heads gain a column,
 # which holds the sink's score in every query, one in that key, and zero in all other keys.
 
-ADDED_COLUMNS = 8  # one is used. A GPU's kernels take heads in multiples of 8
-
 
 def attend_with_sinks(attend: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
     """`attend` is any of a layout's, and `sinks` is (heads,)."""
     if attend is one_document:
-        return _causal(*_widened(q, k, v, sinks))
+        return _causal(*_with_sink_column(q, k, v, sinks))
     if isinstance(attend, PlainKernel):
         return _by_branch(attend, q, k, v, sinks)
     return attend(q, k, v, sinks=sinks)  # type: ignore[call-arg]  # the other kinds take them
 
 
 def attend_to_cache(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, sinks: Tensor) -> Tensor:
-    """One new token has few scores. `queries` is (sequences, key heads, their queries, head_dim)."""
+    """For one new token each. `queries` is (sequences, key heads, their queries, head_dim)."""
     scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
     scores = scores.float().masked_fill(~seen, -torch.inf)
     log_sums = torch.logaddexp(scores.logsumexp(-1), sinks.float().view(queries.shape[1:3]))
     return (scores - log_sums[..., None]).exp().to(values.dtype) @ values
 
 
-def _widened(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _with_sink_column(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scores = sinks.float() * q.size(-1) ** 0.5  # the kernel scales them down again
     scores = scores[:, None, None].expand(*q.shape[:-1], 1).to(q.dtype)  # so the gradient adds up in fp32
     q = torch.cat([q, F.pad(scores, (0, ADDED_COLUMNS - 1))], -1)
@@ -200,15 +201,15 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The queries belong to the last keys. Idle ones stand in for the sink and the rest."""
+    """The queries belong to the last keys. Dummy ones stand in for the sink and the earlier keys."""
     k, v = for_every_head(q, *_after_a_sink(k, v))
-    idle = k.size(2) - q.size(2)
-    return _kernel(F.pad(q, (0, 0, idle, 0)), k, v, mask=None)[:, :, idle:]
+    dummies = k.size(2) - q.size(2)
+    return _kernel(F.pad(q, (0, 0, dummies, 0)), k, v, mask=None)[:, :, dummies:]
 
 
 @torch.compiler.disable
 def _by_branch(kernel: PlainKernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
-    q, k, v = _widened(q, k, v, sinks)
+    q, k, v = _with_sink_column(q, k, v, sinks)
     queries = q.split(kernel.lengths, 2)
     keys, values = (x.index_select(2, kernel.paths).split(kernel.path_lengths, 2) for x in (k, v))
     outputs = []
@@ -229,7 +230,7 @@ def _masked(kernel: PlainKernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     k, v = for_every_head(
         q, torch.cat([key for key, _ in runs], 2), torch.cat([value for _, value in runs], 2)
     )
-    mask = _with_sink_columns(kernel.band[: q.size(2), : k.size(2)], run)
+    mask = _mask_for_sinks(kernel.band[: q.size(2), : k.size(2)], run)
     outputs = []
     for number, queries in enumerate(q.split(run, 2)):
         count = queries.size(2)
@@ -241,7 +242,7 @@ def _masked(kernel: PlainKernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outputs, 2).flip(2)
 
 
-def _with_sink_columns(band: Tensor, run: int) -> Tensor:
+def _mask_for_sinks(band: Tensor, run: int) -> Tensor:
     """Queries see the first sink, and none of those in front of later runs."""
     mask = torch.cat([F.pad(part, (1, 0), value=-torch.inf) for part in band.split(run, 1)], 1)
     mask[:, 0] = 0

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from .args import MoeArgs
 from .cards import nvidia_capability
 
-# --- Mixture of experts. The experts' matrices are stacked, so an idle one still has a (zero) gradient.
-
 
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
     """It takes bf16 rows aligned to 16 bytes. On other cards PyTorch loops, and waits for the host."""
@@ -60,12 +58,15 @@ class MoeLayer(nn.Module):
         self.experts = Experts(dim, moe)
 
     def forward(self, x: Tensor) -> Tensor:
-        per_token = self.moe.num_experts_per_tok
-        weights, chosen = self.gate(x).float().softmax(-1).topk(per_token)  # (tokens, per_token)
-        if self.moe.renormalise:
-            weights = weights / weights.sum(-1, keepdim=True)
+        return through_experts(x, self.experts, self.moe.num_experts, *route(self.gate(x), self.moe))
 
-        return through_experts(x, self.experts, self.moe.num_experts, weights, chosen)
+
+def route(logits: Tensor, moe: MoeArgs) -> tuple[Tensor, Tensor]:
+    """The weights and the indices of each token's best experts."""
+    weights, chosen = logits.float().softmax(-1).topk(moe.num_experts_per_tok)
+    if moe.renormalise:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights, chosen
 
 
 def through_experts(
@@ -81,11 +82,8 @@ def through_experts(
     return (outputs.unflatten(0, (-1, per_token)) * weights[..., None].to(x.dtype)).sum(1)
 
 
-# --- Stacked experts whose gate and up matrices are one, as transformers keeps them.
-
-
 class FusedExperts(nn.Module):
-    """Its owner must call it `experts`, by which name model/formats/ knows its tensors."""
+    """Gate and up are one matrix, as in transformers. model/formats/ expects it under the name `experts`."""
 
     def __init__(self, dim: int, moe: MoeArgs, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """The decoder. Tokens are flat: (tokens, dim), with no batch axis."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .args import ModelArgs
-from .attention import Attend, Layout, lay_out
+from .attention import Attend, Layout, attend_by_token, lay_out
 from .moe import MoeLayer
 from .rope import Rotation, rotate, rotation_at
 from .table import Table, logits_of, look_up
@@ -29,13 +30,12 @@ class Attention(nn.Module):
         return self.wo(self.mix_heads(self.wq(x), self.wk(x), self.wv(x), rotation, attend))
 
     def mix_heads(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
-        """All between the projections. Each tensor is (tokens, heads x head_dim)."""
+        """All that lies between the projections. Each tensor is (tokens, heads x head_dim)."""
         q, k, v = (heads.unflatten(-1, (-1, self.head_dim)) for heads in (q, k, v))
         q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
-        return attend(q, k, v).squeeze(0).transpose(0, 1).flatten(1)
+        return attend_by_token(attend, q, k, v).flatten(1)
 
 
 class FeedForward(nn.Module):
@@ -50,26 +50,37 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """A layer in two halves, so that each can be compiled, fused or recomputed apart."""
+
+    def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend, rows: Tensor | None) -> Tensor:
+        """Gives the states of `rows`, or of all tokens."""
+        x = self.mix(x, rotation, attend)
+        return self.feed(x if rows is None else x[rows])
+
+    def mix(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        """The half in which tokens see each other."""
+        raise NotImplementedError
+
+    def feed(self, x: Tensor) -> Tensor:
+        """The half that takes each token alone, so it can be given any subset of them."""
+        raise NotImplementedError
+
+
+class PlainBlock(Block):
+    """Llama's, under Mistral's names."""
+
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
         self.attention = Attention(args)
         self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
-        self.feed_forward: nn.Module
-        if args.moe and args.has_experts(layer):
-            self.feed_forward = MoeLayer(args.dim, args.moe)
-        else:
-            self.feed_forward = FeedForward(args)
-
-    def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend, rows: Tensor | None) -> Tensor:
-        x = self.mix(x, rotation, attend)
-        return self.feed(x if rows is None else x[rows])
+        moe = args.moe if args.has_experts(layer) else None
+        self.feed_forward = MoeLayer(args.dim, moe) if moe else FeedForward(args)
 
     def mix(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
         return x + self.attention(self.attention_norm(x), rotation, attend)
 
     def feed(self, x: Tensor) -> Tensor:
-        """Each token alone, so it can be given any subset of them."""
         return x + self.feed_forward(self.ffn_norm(x))
 
 
@@ -85,9 +96,9 @@ class TokenTable(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A family with blocks of its own subclasses it, in model/blocks/."""
+    """A family with blocks of its own subclasses it, in model/families/."""
 
-    block_class: Callable[[ModelArgs, int], nn.Module] = Block
+    block_class: Callable[[ModelArgs, int], nn.Module] = PlainBlock
     norm_class: Callable[[int, float], nn.Module] = nn.RMSNorm
 
     def __init__(self, args: ModelArgs) -> None:
@@ -119,15 +130,22 @@ class Transformer(nn.Module):
         """
         layers = layers or range(self.args.n_layers)
         embeddings = self.tok_embeddings()
-        x = look_up(input_ids, embeddings) if states is None else states
+        x = self.embed(input_ids, embeddings) if states is None else states
         layout = layout or self.packed_layout(x, seqlens)
         x = self.run_layers(layers, x, layout, rows)
         if layers.stop < self.args.n_layers:
             return x
         return head(self.norm(x), embeddings if self.output is None else self.output())
 
-    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        return rotation_at(positions, self.args.rope, self.args.head_dim, dtype)
+    def embed(self, input_ids: Tensor, table: Table) -> Tensor:
+        return look_up(input_ids, table)
+
+    def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Any]:
+        """What each layer gets as its `rotation`."""
+        rotation = rotation_at(positions, self.args.rope, self.args.head_dim, dtype)
+        return [
+            None if layer in self.args.no_rope_layers else rotation for layer in range(self.args.n_layers)
+        ]
 
     def packed_layout(self, x: Tensor, seqlens: Sequence[int] | None) -> Layout:
         seqlens = [len(x)] if seqlens is None else seqlens
@@ -138,9 +156,8 @@ class Transformer(nn.Module):
 
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
         """All the blocks, or a pipeline stage's. Only the model's last block narrows to `rows`."""
-        rotation = self.rotation(layout.positions, x.dtype)
+        rotations = self.rotations(layout.positions, x.dtype)
         for layer in layers:
-            own_rotation = None if layer in self.args.no_rope_layers else rotation
             own_rows = rows if layer == self.args.n_layers - 1 else None
-            x = self.layers[layer](x, own_rotation, layout.attend[layer], own_rows)
+            x = self.layers[layer](x, rotations[layer], layout.attend[layer], own_rows)
         return x

@@ -1,11 +1,11 @@
-"""What a family's file says, and the readings of config.json that several families share."""
+"""What describes a family, and the parts of config.json that several families read and write alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Set
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..args import ModelArgs, ModelError, RopeArgs
-from ..rope import read_hf_scaling
+from ..args import ModelArgs, ModelError, RopeArgs, refuse_fields
+from ..rope import yarn_gain
 from ..transformer import Transformer
 
 Fields = dict[str, Any]
@@ -27,37 +27,85 @@ NAME_PARTS = {
     "w2": "down_proj",
     "w3": "up_proj",
 }
+ORIGINAL_LENGTH = "original_max_position_embeddings"
+ROPE_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
+}
 
 
 @dataclass(frozen=True)
 class Family:
-    """`read` and `write` add to the sizes and rotary settings, which model/formats/ handles for all."""
-
     architecture: str  # the class in transformers
     defaults: Fields  # what transformers assumes where a config is silent
-    read: Callable[[Fields], Fields]  # from config.json to fields of ModelArgs: what the layers have
-    write: Callable[[ModelArgs], Fields] | None = None  # and back. Without it, the config is handed on
-    name_parts: dict[str, str] = field(default_factory=NAME_PARTS.copy)
-    other_spellings: dict[str, str] = field(default_factory=dict)  # tried when a tensor is not found
+    read: Callable[[Fields], Fields]  # from config.json to the fields of ModelArgs, other than the sizes
+    written_keys: tuple[str, ...] = ()  # of `optional_config`. Without any, exports copy the base's config
     network: type[Transformer] = Transformer
-    own_keys: tuple[str, ...] = ()  # of a config: `read` answers for these, which are otherwise refused
-    splits: tuple[str, ...] = ("tp_degree", "cp_degree", "pp_degree")  # the rest are refused by name
-    transposes_experts: bool = False  # Hugging Face keeps its fused stacks as (experts, in, out)
+    name_parts: dict[str, str] = field(default_factory=NAME_PARTS.copy)
+    own_keys: tuple[str, ...] = ()  # keys that `read` handles, and that are refused in other families
+    splits: tuple[str, ...] = (
+        "tp_degree",
+        "cp_degree",
+        "pp_degree",
+    )  # the kinds of parallelism that it allows
+    transposes_experts: bool = False  # whether Hugging Face keeps its stacks as (experts, in, out)
     # Whether transformers skips the stored tensor of this name. Exports carry such tensors through.
     ignores: Callable[[str, ModelArgs], bool] = lambda key, args: False
     other_architecture: str = ""  # read, but not written
 
 
+def refuse_unknown(fields: Fields, known: Set[str]) -> None:
+    refuse_fields(fields, dict.fromkeys(fields.keys() - known))
+
+
+def attention_biases(config: Fields) -> Fields:
+    return dict.fromkeys(["qkv_bias", "out_bias"], bool(config.get("attention_bias")))
+
+
+def rope_settings(config: Fields) -> Fields:
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:
-    """`given` are the rotary settings of one kind of layer, if the config has several."""
-    given = given or config.get("rope_scaling") or config.get("rope_parameters") or {}
-    given = {key: value for key, value in given.items() if value is not None}
+    """`given` takes the place of the config's own rotary settings."""
+    given = {key: value for key, value in (given or rope_settings(config)).items() if value is not None}
     kind = given.pop("rope_type", given.pop("type", "default"))
     theta = float(given.pop("rope_theta", config["rope_theta"]))
-    if kind == "default" and not given:
-        return RopeArgs(theta)
+    if kind not in ROPE_KEYS:
+        raise ModelError(f"`rope_type: {kind!r}` is not supported. These are: {', '.join(ROPE_KEYS)}")
+    nested_length = given.pop(ORIGINAL_LENGTH, None)
+    refuse_fields(given, {"partial_rotary_factor": 1})
+    given.pop("partial_rotary_factor", None)
+    unknown = set(given) - ROPE_KEYS[kind]
+    if unknown:
+        raise ModelError(f"the {kind} rotary setting `{min(unknown)}` is not supported")
+    if kind in ("llama3", "yarn"):
+        length = config.get(ORIGINAL_LENGTH) or nested_length or config["max_position_embeddings"]
+        given[ORIGINAL_LENGTH] = length
+    missing = ROPE_KEYS[kind] - set(given)
+    if kind == "yarn":
+        if "factor" not in given:
+            given["factor"] = config["max_position_embeddings"] / length
+        factor = given["factor"]
+        above, below = given.pop("mscale", 0), given.pop("mscale_all_dim", 0)
+        gain = yarn_gain(factor, above) / yarn_gain(factor, below) if above and below else yarn_gain(factor)
+        given.setdefault("attention_factor", gain)
+    elif missing:
+        raise ModelError(f"{kind} rotary scaling needs `{min(missing)}`")
+    return RopeArgs(theta, kind, **given)
 
-    return read_hf_scaling(kind, theta, given, config)
+
+def write_rope(rope: RopeArgs) -> Fields | None:
+    if rope.kind == "default":
+        return None
+    scaling = {key: value for key, value in asdict(rope).items() if key in ROPE_KEYS[rope.kind]}
+    if rope.kind != "linear":
+        scaling[ORIGINAL_LENGTH] = rope.original_max_position_embeddings
+    if scaling.get("attention_factor") == yarn_gain(rope.factor):
+        del scaling["attention_factor"]  # the default, which not every server lets a config state
+    return {"rope_type": rope.kind, **scaling}
 
 
 def windows_by_layer(config: Fields, window: int | None, slides: Callable[[int], bool]) -> Windows:
@@ -80,9 +128,20 @@ def one_window_for_all(config: Fields, window: int | None) -> Windows:
     return windows
 
 
-def layer_types(args: ModelArgs) -> list[str]:
-    return ["sliding_attention" if window else "full_attention" for window in args.windows]
-
-
-def first_window(args: ModelArgs) -> int | None:
-    return next(filter(None, args.windows), None)
+def optional_config(args: ModelArgs) -> Fields:
+    """The keys of config.json that only some families have."""
+    config: Fields = {
+        "attention_bias": args.out_bias,
+        "mlp_bias": args.mlp_bias,
+        "sliding_window": next(filter(None, args.windows), None),
+        "use_sliding_window": any(args.windows),
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in args.windows],
+        "no_rope_layers": [0 if layer in args.no_rope_layers else 1 for layer in range(args.n_layers)],
+    }
+    if args.moe:
+        config["num_experts"] = config["num_local_experts"] = args.moe.num_experts
+        config["num_experts_per_tok"] = args.moe.num_experts_per_tok
+        config["moe_intermediate_size"] = args.moe.hidden_dim
+        config["norm_topk_prob"] = args.moe.renormalise
+        config["mlp_only_layers"] = list(args.moe.dense_layers)
+    return config

@@ -1,9 +1,12 @@
-"""Gemma 4."""
+"""Gemma 4. Layers without a window have wider heads, and one model has experts beside its feed-forward.
+
+The small models have an embedding for each layer, and their last layers borrow earlier keys and values.
+"""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +18,48 @@ from ..moe import FusedExperts
 from ..rope import Rotation, rotate, rotation_at
 from ..table import logits_of, look_up
 from ..transformer import Transformer
-from .family import Family, Fields, Windows, read_rope, windows_by_layer
-from .gemma3 import attend_by_token, gelu, rope_settings_by_kind, scaled
+from .family import Family, Fields, Windows, attention_biases, read_rope, windows_by_layer
+from .gemma3 import attend_scaled, gelu, rope_settings_by_kind, scaled
 from .layers import GatedFeedForward
 
-# --- A block of Gemma 4. Which of its parts exist differs from model to model, and from layer to layer.
+DEFAULTS = {
+    "vocab_size": 262_144,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+    "sliding_window": 512,
+    "vocab_size_per_layer_input": 262_144,
+    "hidden_size_per_layer_input": 256,
+}
+DEFAULT_ROPE = (
+    {"rope_theta": 1e4},
+    {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
+)
+NEUTRAL_VALUES = {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "use_bidirectional_attention": "vision",  # among the tokens of an image only
+    "attn_logit_softcapping": None,
+    "rope_scaling": None,
+}
 
 KeysAndValues = tuple[Tensor, Tensor]  # normed and rotated, each (tokens, heads, head_dim)
+
+
+@dataclass(frozen=True)
+class Details:
+    sliding_rope: tuple[RopeArgs, float]  # with the share of a head that rotates
+    full_rope: tuple[RopeArgs, float]
+    full_keys_are_values: bool  # layers without a window have one matrix for both
+    lenders: tuple[int, ...]  # for each of the last layers, whose keys and values it takes
+    dense_widths: tuple[int, ...]  # for each layer
+    per_layer_dim: int  # of a layer's own embedding; 0 if there is none
+    per_layer_vocab_size: int
 
 
 class Attention(nn.Module):
@@ -48,7 +86,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend, kv: KeysAndValues) -> Tensor:
         q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
         q = rotate(self.q_norm(q), rotation)
-        return self.o_proj(attend_by_token(attend, q, *kv, scale=1))
+        return self.o_proj(attend_scaled(attend, q, *kv, scale=1))
 
 
 class Router(nn.Module):
@@ -69,7 +107,9 @@ class Router(nn.Module):
         return weights.to(x.dtype), chosen
 
 
-class Block(nn.Module):
+class Gemma4Block(nn.Module):
+    """Like a `Block`, but with more inputs and results. Its parts differ by model, and by layer."""
+
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
 
@@ -135,9 +175,6 @@ class Block(nn.Module):
         return x * self.layer_scalar
 
 
-# --- Gemma 4's network: each layer gets an embedding of its own, and late layers borrow keys and values.
-
-
 class _ForRows(NamedTuple):
     """Attention for the queries of some `rows`. The kernels want a query for every token."""
 
@@ -157,12 +194,12 @@ def _take(heads: Tensor, tokens: Tensor) -> Tensor:
 def _query_of_token(rows: Tensor, tokens: int) -> Tensor:
     """A row that recurs takes its last copy. An unwanted token takes any, and its result is dropped."""
     places = torch.arange(rows.size(0), device=rows.device)
-    spread_out = torch.arange(tokens, device=rows.device) % rows.size(0)  # a GPU adds up like rows in turn
+    spread_out = torch.arange(tokens, device=rows.device) % rows.size(0)  # a GPU adds to one index serially
     return spread_out.scatter_reduce(0, rows, places, "amax", include_self=False)
 
 
 class Gemma4(Transformer):
-    block_class = Block
+    block_class = Gemma4Block
 
     def __init__(self, args: ModelArgs) -> None:
         super().__init__(args)
@@ -181,10 +218,9 @@ class Gemma4(Transformer):
         layout: Layout | None = None,
         rows: Tensor | None = None,
         head: Callable[..., Tensor] = logits_of,
-        layers: range | None = None,
-        states: Tensor | None = None,
+        **stage: Any,
     ) -> Tensor:
-        assert layers is None and states is None, "a pipeline's stages would have to pass keys and values"
+        assert all(value is None for value in stage.values()), "stages would have to pass keys and values"
         embeddings = self.tok_embeddings()
         x = scaled(look_up(input_ids, embeddings), self.args.dim**0.5)
         layout = layout or self.packed_layout(x, seqlens)
@@ -201,10 +237,10 @@ class Gemma4(Transformer):
         projected = self.per_layer_projection_norm(projected)
         looked_up = scaled(self.embed_tokens_per_layer(input_ids), width**0.5)
         joined = (projected + looked_up.view_as(projected)) * 0.5**0.5
-        return [part.clone() for part in joined.unbind(1)]  # a view would be compiled apart for its place
+        return [part.clone() for part in joined.unbind(1)]  # each view would need its own graph
 
     def _rotation(self, positions: Tensor, layer: int, dtype: torch.dtype) -> Rotation:
-        """Only the fastest pairs of a head may turn, at the speeds that they would have if all did."""
+        """Only a share of a head's pairs rotates: the fastest, at the frequencies of a fully rotated head."""
         details, head_dim = self.args.details, self.args.shape_of(layer).head_dim
         rope, share = details.sliding_rope if self.args.windows[layer] else details.full_rope
         cos, sin = rotation_at(positions, rope, head_dim, dtype)
@@ -241,47 +277,6 @@ class Gemma4(Transformer):
         return x
 
 
-# --- Gemma 4. Layers without a window have wider heads. The small models have an embedding for each layer,
-# and share keys and values; one has experts beside its dense feed-forward.
-
-DEFAULTS = {
-    "vocab_size": 262_144,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "global_head_dim": 512,
-    "max_position_embeddings": 131_072,
-    "tie_word_embeddings": True,
-    "sliding_window": 512,
-    "vocab_size_per_layer_input": 262_144,
-    "hidden_size_per_layer_input": 256,
-}
-DEFAULT_ROPE = (
-    {"rope_theta": 1e4},
-    {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
-)
-NEUTRAL_VALUES = {
-    "hidden_activation": "gelu_pytorch_tanh",
-    "use_bidirectional_attention": "vision",  # among the tokens of an image only
-    "attn_logit_softcapping": None,
-    "rope_scaling": None,
-}
-
-
-@dataclass(frozen=True)
-class Details:
-    sliding_rope: tuple[RopeArgs, float]  # with the share of a head that turns
-    full_rope: tuple[RopeArgs, float]
-    full_keys_are_values: bool  # layers without a window have one matrix for both
-    lenders: tuple[int, ...]  # for each of the last layers, whose keys and values it takes
-    dense_widths: tuple[int, ...]  # for each layer
-    per_layer_dim: int  # of a layer's own embedding; 0 if there is none
-    per_layer_vocab_size: int
-
-
 def read(config: Fields) -> Fields:
     refuse_fields(config, NEUTRAL_VALUES)
     window = require_count("sliding_window", config["sliding_window"])
@@ -299,8 +294,7 @@ def read(config: Fields) -> Fields:
     return {
         "windows": windows,
         "rope": details.full_rope[0],
-        "qkv_bias": bool(config.get("attention_bias")),
-        "out_bias": bool(config.get("attention_bias")),
+        **attention_biases(config),
         "qk_norm": True,
         "moe": moe,
         "own_blocks": True,
@@ -383,11 +377,9 @@ def _layer_shapes(
     dim = config["hidden_size"]
     heads = _heads_by_kind(config, windows)
     routed_width = moe.hidden_dim * moe.num_experts_per_tok if moe else 0
-    more_kept = 0
+    more_kept = 4 * dim if moe else 0
     if details.per_layer_dim:
         more_kept += 2 * dim + 2 * details.per_layer_dim
-    if moe:
-        more_kept += 4 * dim
     shapes = []
     for layer, window in enumerate(windows):
         n_kv_heads, head_dim = heads[window]
@@ -411,6 +403,12 @@ def ignores(key: str, args: ModelArgs) -> bool:
     return found is not None and args.n_layers - args.n_kv_shared_layers <= int(found[1]) < args.n_layers
 
 
+def _read_unified(config: Fields) -> Fields:
+    """The model of 12B has the same blocks, but never experts or per-layer embeddings."""
+    refuse_fields(config, {"hidden_size_per_layer_input": 0, "enable_moe_block": False})
+    return read(config)
+
+
 GEMMA4 = Family(
     "Gemma4ForCausalLM",
     DEFAULTS,
@@ -420,25 +418,10 @@ GEMMA4 = Family(
     splits=("cp_degree",),
     ignores=ignores,
 )
-
-
-# --- The Gemma 4 of 12B: the same blocks, never with experts or per-layer embeddings.
-
-GEMMA4_UNIFIED_DEFAULTS = DEFAULTS | {
-    "max_position_embeddings": 262_144,
-    "sliding_window": 1024,
-    "hidden_size_per_layer_input": 0,
-}
-
-
-def _read_gemma4_unified(config: Fields) -> Fields:
-    refuse_fields(config, {"hidden_size_per_layer_input": 0, "enable_moe_block": False})
-    return read(config)
-
-
 GEMMA4_UNIFIED = replace(
     GEMMA4,
     architecture="Gemma4UnifiedForCausalLM",
-    defaults=GEMMA4_UNIFIED_DEFAULTS,
-    read=_read_gemma4_unified,
+    defaults=DEFAULTS
+    | {"max_position_embeddings": 262_144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
+    read=_read_unified,
 )

@@ -1,20 +1,34 @@
-"""OpenAI's gpt-oss."""
+"""OpenAI's gpt-oss: attention with sinks, and experts with biases and a clamped gate."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..args import LayerShape, ModelArgs, MoeArgs, require_count
-from ..attention import Attend, attend_with_sinks
+from ..attention import Attend, attend_by_token, attend_with_sinks
 from ..moe import GroupedLinear, through_experts
 from ..rope import Rotation, rotate
 from ..transformer import Transformer
-from .family import Family, Fields, read_rope, windows_by_layer
-from .layers import FloatNorm
+from .family import ORIGINAL_LENGTH, Family, Fields, attention_biases, read_rope, windows_by_layer
+from .layers import AttentionProjections, FloatNorm, PreNormBlock
 
-# --- gpt-oss's blocks: attention with sinks, and experts with biases and a clamped gate.
+DEFAULTS = {
+    "head_dim": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150000.0,
+    "max_position_embeddings": 131072,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+}
+USUAL_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, ORIGINAL_LENGTH: 4096}
 
 
 @dataclass(frozen=True)
@@ -23,27 +37,21 @@ class Gate:
     limit: float
 
 
-class Attention(nn.Module):
+class Attention(AttentionProjections):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
-        self.head_dim = args.head_dim
-        self.q_proj = nn.Linear(args.dim, args.n_heads * args.head_dim, bias=args.qkv_bias)
-        self.k_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
-        self.v_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
-        self.o_proj = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=args.out_bias)
+        super().__init__(args)
         self.sinks = nn.Parameter(torch.empty(args.n_heads))
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
-        q, k, v = (heads.unflatten(-1, (-1, self.head_dim)) for heads in (q, k, v))
-        q, k = rotate(q, rotation), rotate(k, rotation)
-        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
-        mixed = attend_with_sinks(attend, q, k, v, self.sinks)
-        return self.o_proj(mixed.squeeze(0).transpose(0, 1).flatten(1))
+        q, k, v = self.heads(x)
+        with_sinks = partial(attend_with_sinks, attend, sinks=self.sinks)
+        return self.o_proj(
+            attend_by_token(with_sinks, rotate(q, rotation), rotate(k, rotation), v).flatten(1)
+        )
 
 
 class Experts(nn.Module):
-    """Stored and adapted as those of model/moe.py are."""
+    """Stored and adapted as `FusedExperts` are."""
 
     def __init__(self, dim: int, moe: MoeArgs, gate: Gate) -> None:
         super().__init__()
@@ -82,7 +90,7 @@ class RoutedExperts(nn.Module):
         return through_experts(x, self.experts, self.moe.num_experts, scores.float().softmax(-1), chosen)
 
 
-class Block(nn.Module):
+class GptOssBlock(PreNormBlock):
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
         assert args.moe
@@ -91,30 +99,10 @@ class Block(nn.Module):
         self.post_attention_layernorm = FloatNorm(args.dim, args.norm_eps)
         self.mlp = RoutedExperts(args.dim, args.moe, args.details)
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        x = self.mix(x, rotation, attend)
-        return self.feed(x if rows is None else x[rows])
-
-    def mix(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        return x + self.self_attn(self.input_layernorm(x), rotation, attend)
-
-    def feed(self, x: Tensor) -> Tensor:
-        return x + self.mlp(self.post_attention_layernorm(x))
-
 
 class GptOss(Transformer):
-    block_class = Block
+    block_class = GptOssBlock
     norm_class = FloatNorm
-
-
-# --- OpenAI's gpt-oss. Its blocks are in model/families/gpt_oss.py.
-
-USUAL_ROPE = {
-    "rope_type": "yarn",
-    "factor": 32.0,
-    "truncate": False,
-    "original_max_position_embeddings": 4096,
-}
 
 
 def _layer_shape(config: Fields, moe: MoeArgs) -> LayerShape:
@@ -139,8 +127,7 @@ def read(config: Fields) -> Fields:
     return {
         "windows": windows_by_layer(config, config["sliding_window"], slides=lambda layer: layer % 2 == 0),
         "rope": read_rope(config, None if has_rope else USUAL_ROPE),
-        "qkv_bias": bool(config["attention_bias"]),
-        "out_bias": bool(config["attention_bias"]),
+        **attention_biases(config),
         "moe": moe,
         "layer_shapes": (_layer_shape(config, moe),) * config["num_hidden_layers"],
         "own_blocks": True,
@@ -152,20 +139,8 @@ def read(config: Fields) -> Fields:
 
 GPT_OSS = Family(
     "GptOssForCausalLM",
-    defaults={
-        "head_dim": 64,
-        "num_key_value_heads": 8,
-        "num_local_experts": 128,
-        "num_experts_per_tok": 4,
-        "sliding_window": 128,
-        "attention_bias": True,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 150000.0,
-        "max_position_embeddings": 131072,
-        "swiglu_alpha": 1.702,
-        "swiglu_limit": 7.0,
-    },
-    read=read,
+    DEFAULTS,
+    read,
     network=GptOss,
     splits=("cp_degree", "pp_degree"),
     transposes_experts=True,

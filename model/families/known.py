@@ -1,4 +1,10 @@
-"""The families that can be run."""
+"""The families that can be run.
+
+To add one, describe it as a `Family` and name it here and in tests/tiny_models.py. If the blocks of
+model/transformer.py compute it, it goes in plain.py. If not, it gets a file with its blocks, like phi3.py.
+"""
+
+from typing import NamedTuple
 
 from ..args import ModelArgs
 from ..transformer import Transformer
@@ -25,12 +31,24 @@ FAMILIES = {
 }
 
 
+class Wrapper(NamedTuple):
+    """A model for images or sound that holds a language model, whose config is its `text_config`."""
+
+    architecture: str  # the class in transformers
+    families: tuple[str, ...]  # that it can hold. The first is assumed where `text_config` names none
+    older_prefixes: bool = False  # whether its published tensors' names begin with `language_model.`
+
+
+# By Hugging Face's `model_type`.
+WRAPPERS = {
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), older_prefixes=True),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",)),
+    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3"), older_prefixes=True),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
+}
+
+
 def new_network(args: ModelArgs) -> Transformer:
     return FAMILIES[args.family].network(args)
-
-
-def native_family(has_experts: bool, windows_differ: bool) -> str:
-    """Mistral's params.json names no family."""
-    if has_experts:
-        return "mixtral"
-    return "ministral" if windows_differ else "mistral"

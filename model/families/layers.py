@@ -1,4 +1,4 @@
-"""Layers that several families share."""
+"""Layers that the families with their own blocks share. They have Hugging Face's names."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# --- RMSNorms that multiply in fp32, before they round.
+from ..args import ModelArgs
+from ..attention import Attend
+from ..rope import Rotation
+from ..transformer import Block
 
 
 class FloatNorm(nn.Module):
+    """An RMSNorm that multiplies by its weight in fp32, before it rounds."""
+
     def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
@@ -23,13 +28,10 @@ class FloatNorm(nn.Module):
 
 
 class OffsetNorm(FloatNorm):
-    """Its weight is stored less one."""
+    """It multiplies by one plus its weight."""
 
     def gain(self) -> Tensor:
         return 1 + self.weight.float()
-
-
-# --- The gated feed-forward, under Hugging Face's names.
 
 
 class GatedFeedForward(nn.Module):
@@ -42,3 +44,36 @@ class GatedFeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class AttentionProjections(nn.Module):
+    """A family adds its norms and its `forward`."""
+
+    def __init__(self, args: ModelArgs, query_copies: int = 1) -> None:
+        super().__init__()
+        self.head_dim = args.head_dim
+        self.q_proj = nn.Linear(args.dim, query_copies * args.n_heads * args.head_dim, bias=args.qkv_bias)
+        self.k_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.v_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
+        self.o_proj = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=args.out_bias)
+
+    def heads(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each (tokens, heads, head_dim)."""
+        return [
+            proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj)
+        ]
+
+
+class PreNormBlock(Block):
+    """A family's `__init__` makes these four, in the order in which they are stored."""
+
+    input_layernorm: nn.Module
+    self_attn: nn.Module
+    post_attention_layernorm: nn.Module
+    mlp: nn.Module
+
+    def mix(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        return x + self.self_attn(self.input_layernorm(x), rotation, attend)
+
+    def feed(self, x: Tensor) -> Tensor:
+        return x + self.mlp(self.post_attention_layernorm(x))

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-4 and Phi-4-mini."""
+"""Phi-3, Phi-4 and Phi-4-mini: Llama, but projections that share an input are one matrix."""
 
 import math
 from collections.abc import Sequence
@@ -10,25 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..args import ModelArgs, ModelError, RopeArgs, refuse_fields, require_count
-from ..attention import Attend
-from ..rope import Rotation, rotate, rotation_of
+from ..attention import Attend, attend_by_token
+from ..rope import Rotation, rotate_start, rotation_of
 from ..transformer import Transformer
-from .family import Family, Fields, one_window_for_all
+from .family import ORIGINAL_LENGTH, Family, Fields, one_window_for_all, refuse_unknown, rope_settings
+from .layers import PreNormBlock
 
-# --- Phi's blocks: Llama's, but projections that share an input are one matrix, and so take one adapter.
+DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, ORIGINAL_LENGTH: 4096}
+ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL_LENGTH}
+LONG_ROPE_KEYS = {"short_factor", "long_factor", "factor", "attention_factor"}
 
 
 @dataclass(frozen=True)
 class Rotary:
-    divisors: tuple[float, ...]  # of the frequency of each pair that turns. LongRoPE's are not 1
-
-
-def _rotate_first(heads: Tensor, rotation: Rotation) -> Tensor:
-    """The rotation may be narrower than a head. The rest of the head stays as it is."""
-    width = rotation[0].size(-1)
-    if width == heads.size(-1):
-        return rotate(heads, rotation)
-    return torch.cat([rotate(heads[..., :width], rotation), heads[..., width:]], -1)
+    divisors: tuple[float, ...]  # of the frequency of each pair that rotates. LongRoPE's are not 1
 
 
 class Attention(nn.Module):
@@ -41,10 +36,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         q, k, v = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim)).split(self.head_counts, 1)
-        q, k = _rotate_first(q, rotation), _rotate_first(k, rotation)
+        q, k = rotate_start(q, rotation), rotate_start(k, rotation)
         v = v.contiguous()  # as a view, it would keep the unrotated queries and keys for the backward pass
-        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
-        return self.o_proj(attend(q, k, v).squeeze(0).transpose(0, 1).flatten(1))
+        return self.o_proj(attend_by_token(attend, q, k, v).flatten(1))
 
 
 class FeedForward(nn.Module):
@@ -58,7 +52,7 @@ class FeedForward(nn.Module):
         return self.down_proj(F.silu(gate) * up)
 
 
-class Block(nn.Module):
+class Phi3Block(PreNormBlock):
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(args.dim, args.norm_eps)
@@ -66,19 +60,9 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(args.dim, args.norm_eps)
         self.mlp = FeedForward(args)
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend, rows: Tensor | None) -> Tensor:
-        x = self.mix(x, rotation, attend)
-        return self.feed(x if rows is None else x[rows])
-
-    def mix(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        return x + self.self_attn(self.input_layernorm(x), rotation, attend)
-
-    def feed(self, x: Tensor) -> Tensor:
-        return x + self.mlp(self.post_attention_layernorm(x))
-
 
 class Phi3(Transformer):
-    block_class = Block
+    block_class = Phi3Block
     _frequencies: Tensor | None = None
 
     def forward(self, input_ids: Tensor, seqlens: Sequence[int] | None = None, **options: Any) -> Tensor:
@@ -89,26 +73,19 @@ class Phi3(Transformer):
                 raise ValueError(f"A sample has {longest} tokens, {too_long}")
         return super().forward(input_ids, seqlens, **options)
 
-    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Any:
+    def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Rotation]:
         # Made once, as a CUDA graph cannot copy from the host; and only now, when the device is known.
         if self._frequencies is None:
             divisors = torch.tensor(self.args.details.divisors, device=positions.device)
             pair = torch.arange(len(divisors), device=positions.device)
             self._frequencies = 1 / (divisors * self.args.rope.theta ** (pair / len(divisors)))
-        return rotation_of(positions, self._frequencies, self.args.rope.attention_factor, dtype)
-
-
-# --- Phi-3, Phi-4 and Phi-4-mini. Their blocks are in model/families/phi3.py.
-
-ORIGINAL_LENGTH = "original_max_position_embeddings"
-DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, ORIGINAL_LENGTH: 4096}
-ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL_LENGTH}
-LONG_ROPE_KEYS = {"short_factor", "long_factor", "factor", "attention_factor"}
+        rotation = rotation_of(positions, self._frequencies, self.args.rope.attention_factor, dtype)
+        return [rotation] * self.args.n_layers
 
 
 def read(config: Fields) -> Fields:
     refuse_fields(config, {"resid_pdrop": 0, "embd_pdrop": 0, "attention_bias": False})
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope_settings(config)
     theta = float(rope.get("rope_theta") or config["rope_theta"])
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
@@ -119,16 +96,16 @@ def read(config: Fields) -> Fields:
     fields = {"windows": one_window_for_all(config, config.get("sliding_window")), "own_blocks": True}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
-        refuse_fields(rope, dict.fromkeys(rope.keys() - ROPE_KEYS))
+        refuse_unknown(rope, ROPE_KEYS)
         return fields | {"rope": RopeArgs(theta), "details": Rotary((1.0,) * (width // 2))}
     if kind not in ("longrope", "su", "yarn"):  # in Phi's configs, the last two are older names of the first
         raise ModelError(f"`rope_type: {kind!r}` is not supported. These are: default, longrope")
-    refuse_fields(rope, dict.fromkeys(rope.keys() - ROPE_KEYS - LONG_ROPE_KEYS))
+    refuse_unknown(rope, ROPE_KEYS | LONG_ROPE_KEYS)
     return fields | _read_long_rope(config, rope, theta, width // 2)
 
 
 def _read_long_rope(config: Fields, rope: Fields, theta: float, pairs: int) -> Fields:
-    """Once a sample outgrows the original length, transformers turns all its tokens by the long factors.
+    """Once a sample outgrows the original length, transformers rotates all its tokens by the long factors.
 
     A token would then depend on what follows it, which no shared prefix or cache can allow.
     So the short factors are used, and longer samples are refused.

@@ -1,5 +1,6 @@
 """The families whose blocks are those of model/transformer.py."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,87 +9,65 @@ from torch import Tensor
 
 from ..args import ModelArgs, MoeArgs, require_count
 from ..attention import Attend
-from ..transformer import Attention, Block, Transformer
-from .family import (
-    NAME_PARTS,
-    Family,
-    Fields,
-    Windows,
-    first_window,
-    layer_types,
-    one_window_for_all,
-    read_rope,
-    windows_by_layer,
-)
+from ..transformer import Attention, PlainBlock, Transformer
+from . import family
+from .family import ORIGINAL_LENGTH, Family, Fields, attention_biases, one_window_for_all, windows_by_layer
 
-# --- Llama, and the many models that use its class, such as SmolLM2. No windows; biases are optional.
+# --- Llama, and the many models that use its class, such as SmolLM2.
+
+
+def _llama_biases(config: Fields) -> Fields:
+    return attention_biases(config) | {"mlp_bias": bool(config.get("mlp_bias"))}
 
 
 def _read_llama(config: Fields) -> Fields:
-    return {
-        "windows": one_window_for_all(config, None),
-        "qkv_bias": bool(config.get("attention_bias")),
-        "out_bias": bool(config.get("attention_bias")),
-        "mlp_bias": bool(config.get("mlp_bias")),
-    }
+    return _llama_biases(config) | {"windows": one_window_for_all(config, None)}
 
 
-def _write_llama(args: ModelArgs) -> Fields:
-    return {"attention_bias": args.out_bias, "mlp_bias": args.mlp_bias}
+LLAMA = Family("LlamaForCausalLM", {}, _read_llama, ("attention_bias", "mlp_bias"))
 
-
-LLAMA = Family("LlamaForCausalLM", {}, _read_llama, _write_llama)
-
-
-# --- Mistral: one sliding window for all layers, or none.
-
-MISTRAL_DEFAULTS = {"num_key_value_heads": 8, "sliding_window": 4096}
-
-
-def _read_mistral(config: Fields) -> Fields:
-    return {
-        "family": "ministral" if config.get("layer_types") else "mistral",  # as transformers decides
-        "windows": windows_by_layer(config, config["sliding_window"], slides=lambda layer: True),
-    }
-
-
-def _write_mistral(args: ModelArgs) -> Fields:
-    return {"sliding_window": first_window(args)}
-
-
-MISTRAL = Family("MistralForCausalLM", MISTRAL_DEFAULTS, _read_mistral, _write_mistral)
-
-
-# --- Ministral: Mistral, with a window on some layers only.
-
-MINISTRAL_DEFAULTS = {"num_key_value_heads": 8, "sliding_window": 4096}
+# --- Mistral has one sliding window for all layers, or none. Ministral has it on some layers only.
 
 
 def _read_ministral(config: Fields) -> Fields:
     return {"windows": windows_by_layer(config, config["sliding_window"], slides=lambda layer: True)}
 
 
-def _write_ministral(args: ModelArgs) -> Fields:
-    return {"sliding_window": first_window(args), "layer_types": layer_types(args)}
+def _read_mistral(config: Fields) -> Fields:
+    name = "ministral" if config.get("layer_types") else "mistral"  # as transformers decides
+    return _read_ministral(config) | {"family": name}
 
 
-# transformers goes by `model_type`. vLLM and llama.cpp go by the architecture, and know only Mistral's.
-MINISTRAL = Family(
+MISTRAL = Family(
     "MistralForCausalLM",
-    MINISTRAL_DEFAULTS,
+    {"num_key_value_heads": 8, "sliding_window": 4096},
+    _read_mistral,
+    ("sliding_window",),
+)
+MINISTRAL = Family(
+    MISTRAL.architecture,  # vLLM and llama.cpp know no other. transformers goes by `model_type`
+    MISTRAL.defaults,
     _read_ministral,
-    _write_ministral,
+    ("sliding_window", "layer_types"),
     other_architecture="MinistralForCausalLM",
 )
 
+# --- Ministral 3 and Devstral 2: Mistral with YaRN, and queries that grow with the position.
 
-# --- Ministral 3's blocks: the plain ones, with queries that grow far into a sample, as in Llama 4.
+MINISTRAL3_ROPE: Fields = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    ORIGINAL_LENGTH: 16384,
+    "attention_factor": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 
 
 @dataclass(frozen=True)
 class QueryGain:
     beta: float
-    span: int  # the gain steps up after each so many positions
+    span: int  # the gain steps up each time that this many positions have passed
 
 
 class GainedAttention(Attention):
@@ -97,7 +76,7 @@ class GainedAttention(Attention):
         return super().mix_heads(q * gain, k, v, (cos, sin), attend)
 
 
-class GainedBlock(Block):
+class GainedBlock(PlainBlock):
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__(args, layer)
         self.attention = GainedAttention(args)
@@ -106,57 +85,33 @@ class GainedBlock(Block):
 class Ministral3(Transformer):
     block_class = GainedBlock
 
-    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Any:
+    def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Any]:
         """The queries' gain, (tokens, 1), travels with the cosines and sines."""
         spans = positions[:, None] // self.args.details.span
-        gain = 1 + self.args.details.beta * spans.float().log1p()
-        return *super().rotation(positions, dtype), gain.to(dtype)
-
-
-# --- Ministral 3 and Devstral 2: Mistral with YaRN, and a gain on far queries (model/families/plain.py).
-
-MINISTRAL3_DEFAULTS = {
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 262144,
-}
-USUAL_ROPE: Fields = {
-    "rope_type": "yarn",
-    "rope_theta": 1e6,
-    "factor": 16.0,
-    "original_max_position_embeddings": 16384,
-    "attention_factor": 1.0,
-    "llama_4_scaling_beta": 0.1,
-}
+        gain = (1 + self.args.details.beta * spans.float().log1p()).to(dtype)
+        return [(cos, sin, gain) for cos, sin in super().rotations(positions, dtype)]
 
 
 def _read_ministral3(config: Fields) -> Fields:
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or USUAL_ROPE)
+    rope = dict(family.rope_settings(config) or MINISTRAL3_ROPE)
     rope.pop("max_position_embeddings", None)  # a copy that transformers saves, and never reads
     beta = float(rope.pop("llama_4_scaling_beta"))
-    key = "original_max_position_embeddings"
-    span = require_count(key, config.get(key) or rope.get(key) or config["max_position_embeddings"])
+    span = config.get(ORIGINAL_LENGTH) or rope.get(ORIGINAL_LENGTH) or config["max_position_embeddings"]
     return {
         "windows": one_window_for_all(config, config.get("sliding_window")),
-        "rope": read_rope(config | {"rope_scaling": rope, "rope_parameters": None}),
-        "details": QueryGain(beta, span),
+        "rope": family.read_rope(config | {"rope_scaling": rope, "rope_parameters": None}),
+        "details": QueryGain(beta, require_count(ORIGINAL_LENGTH, span)),
     }
 
 
-MINISTRAL3 = Family("Ministral3ForCausalLM", MINISTRAL3_DEFAULTS, _read_ministral3, network=Ministral3)
-
+MINISTRAL3 = Family(
+    "Ministral3ForCausalLM",
+    {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 262144},
+    _read_ministral3,
+    network=Ministral3,
+)
 
 # --- Mixtral: Mistral, with experts in every layer.
-
-MIXTRAL_DEFAULTS = {
-    "num_key_value_heads": 8,
-    "rope_theta": 1e6,
-    "rms_norm_eps": 1e-5,
-    "num_experts_per_tok": 2,
-}
-MIXTRAL_NAME_PARTS = NAME_PARTS | {"feed_forward": "block_sparse_moe", "w1": "w1", "w2": "w2", "w3": "w3"}
-OTHER_SPELLINGS = {"block_sparse_moe.gate": "mlp.gate"}  # the router, when saved with fused experts
 
 
 def _read_mixtral(config: Fields) -> Fields:
@@ -167,149 +122,80 @@ def _read_mixtral(config: Fields) -> Fields:
     }
 
 
-def _write_mixtral(args: ModelArgs) -> Fields:
-    config: Fields = {"sliding_window": first_window(args)}
-    if args.moe:
-        config["num_local_experts"] = args.moe.num_experts
-        config["num_experts_per_tok"] = args.moe.num_experts_per_tok
-    return config
-
-
 MIXTRAL = Family(
-    "MixtralForCausalLM", MIXTRAL_DEFAULTS, _read_mixtral, _write_mixtral, MIXTRAL_NAME_PARTS, OTHER_SPELLINGS
+    "MixtralForCausalLM",
+    {"num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+    _read_mixtral,
+    ("sliding_window", "num_local_experts", "num_experts_per_tok"),
+    name_parts=family.NAME_PARTS | {"feed_forward": "block_sparse_moe", "w1": "w1", "w2": "w2", "w3": "w3"},
 )
 
+# --- Qwen2 and 2.5 have biases, and may have a window on the later layers. Qwen3 norms queries and keys.
 
-# --- Qwen2 and 2.5: biases on queries, keys and values, and an optional window on the later layers.
-
-QWEN2_DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096}
-
-
-def read_windows(config: Fields) -> Windows:
-    window = config["sliding_window"] if config.get("use_sliding_window") else None
-    first_sliding = config.get("max_window_layers", 28)
-    return windows_by_layer(config, window, slides=lambda layer: layer >= first_sliding)
+QWEN_DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096}
+WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
 
 
 def _read_qwen2(config: Fields) -> Fields:
-    return {"windows": read_windows(config), "qkv_bias": True}
-
-
-def _write_qwen2(args: ModelArgs) -> Fields:
-    return {
-        "sliding_window": first_window(args),
-        "use_sliding_window": any(args.windows),
-        "layer_types": layer_types(args),
-    }
-
-
-QWEN2 = Family("Qwen2ForCausalLM", QWEN2_DEFAULTS, _read_qwen2, _write_qwen2)
-
-
-# --- Qwen3: Qwen2's windows, and a norm on each head's query and key. Biases are optional.
-
-QWEN3_DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}
+    window = config["sliding_window"] if config.get("use_sliding_window") else None
+    first_sliding = config.get("max_window_layers", 28)
+    windows = windows_by_layer(config, window, slides=lambda layer: layer >= first_sliding)
+    return {"windows": windows, "qkv_bias": True}
 
 
 def _read_qwen3(config: Fields) -> Fields:
-    return {
-        "windows": read_windows(config),
-        "qkv_bias": bool(config.get("attention_bias")),
-        "out_bias": bool(config.get("attention_bias")),
-        "qk_norm": True,
-    }
-
-
-def _write_qwen3(args: ModelArgs) -> Fields:
-    return {"attention_bias": args.out_bias} | _write_qwen2(args)
-
-
-QWEN3 = Family("Qwen3ForCausalLM", QWEN3_DEFAULTS, _read_qwen3, _write_qwen3)
-
-
-# --- Qwen3 with experts. Some layers may stay dense, and a window is for all layers or none.
-
-QWEN3_MOE_DEFAULTS = {"num_key_value_heads": 4, "sliding_window": 4096, "num_experts_per_tok": 8}
+    return _read_qwen2(config) | attention_biases(config) | {"qk_norm": True}
 
 
 def _read_qwen3_moe(config: Fields) -> Fields:
+    """Some layers may stay dense, and a window is for all layers or none."""
     window = config["sliding_window"] if config.get("use_sliding_window") else None
-    return {
-        "windows": one_window_for_all(config, window),
-        "qkv_bias": bool(config.get("attention_bias")),
-        "out_bias": bool(config.get("attention_bias")),
-        "qk_norm": True,
-        "moe": MoeArgs(
-            num_experts=config.get("num_experts") or config["num_local_experts"],
-            num_experts_per_tok=config["num_experts_per_tok"],
-            hidden_dim=config["moe_intermediate_size"],
-            renormalise=bool(config.get("norm_topk_prob")),
-            dense_layers=_dense_layers(config),
-        ),
-    }
-
-
-def _dense_layers(config: Fields) -> tuple[int, ...]:
-    listed = config.get("mlp_only_layers") or []
+    dense = config.get("mlp_only_layers") or []
     step = config.get("decoder_sparse_step", 1)
     layers = range(config["num_hidden_layers"])
-    return tuple(layer for layer in layers if layer in listed or (layer + 1) % step != 0)
-
-
-def _write_qwen3_moe(args: ModelArgs) -> Fields:
-    config: Fields = {
-        "attention_bias": args.out_bias,
-        "sliding_window": first_window(args),
-        "use_sliding_window": any(args.windows),
+    moe = MoeArgs(
+        num_experts=config.get("num_experts") or config["num_local_experts"],
+        num_experts_per_tok=config["num_experts_per_tok"],
+        hidden_dim=config["moe_intermediate_size"],
+        renormalise=bool(config.get("norm_topk_prob")),
+        dense_layers=tuple(layer for layer in layers if layer in dense or (layer + 1) % step != 0),
+    )
+    return attention_biases(config) | {
+        "windows": one_window_for_all(config, window),
+        "qk_norm": True,
+        "moe": moe,
     }
-    if args.moe:
-        config["num_experts"] = args.moe.num_experts
-        config["num_experts_per_tok"] = args.moe.num_experts_per_tok
-        config["moe_intermediate_size"] = args.moe.hidden_dim
-        config["norm_topk_prob"] = args.moe.renormalise
-        config["mlp_only_layers"] = list(args.moe.dense_layers)
-    return config
 
 
-QWEN3_MOE = Family("Qwen3MoeForCausalLM", QWEN3_MOE_DEFAULTS, _read_qwen3_moe, _write_qwen3_moe)
-
+QWEN2 = Family("Qwen2ForCausalLM", QWEN_DEFAULTS, _read_qwen2, WINDOW_KEYS)
+QWEN3 = Family(
+    "Qwen3ForCausalLM", QWEN_DEFAULTS | {"head_dim": 128}, _read_qwen3, ("attention_bias", *WINDOW_KEYS)
+)
+QWEN3_MOE = Family(
+    "Qwen3MoeForCausalLM",
+    QWEN_DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
+    _read_qwen3_moe,
+    ("attention_bias", "sliding_window", "use_sliding_window")
+    + ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob", "mlp_only_layers"),
+)
 
 # --- SmolLM3: Llama, but some layers have no rotary positions, and those may have a window.
 
-SMOLLM3_DEFAULTS = {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
-
 
 def _read_smollm3(config: Fields) -> Fields:
-    no_rope_layers = _no_rope_layers(config)
-    sliding = no_rope_layers if config.get("use_sliding_window") else ()
-    window = config.get("sliding_window")
-    return {
-        "windows": windows_by_layer(config, window, slides=lambda layer: layer in sliding),
-        "no_rope_layers": no_rope_layers,
-        "qkv_bias": bool(config.get("attention_bias")),
-        "out_bias": bool(config.get("attention_bias")),
-        "mlp_bias": bool(config.get("mlp_bias")),
-    }
-
-
-def _no_rope_layers(config: Fields) -> tuple[int, ...]:
     layers = range(config["num_hidden_layers"])
     uses_rope = config.get("no_rope_layers")  # despite its name, 1 means rope
-    if uses_rope is not None:
-        return tuple(layer for layer in layers if not uses_rope[layer])
-    interval = config.get("no_rope_layer_interval", 4)
-    return tuple(layer for layer in layers if (layer + 1) % interval == 0)
+    if uses_rope is None:
+        uses_rope = [(layer + 1) % config.get("no_rope_layer_interval", 4) != 0 for layer in layers]
+    no_rope_layers = tuple(layer for layer in layers if not uses_rope[layer])
+    sliding = no_rope_layers if config.get("use_sliding_window") else ()
+    windows = windows_by_layer(config, config.get("sliding_window"), slides=lambda layer: layer in sliding)
+    return _llama_biases(config) | {"windows": windows, "no_rope_layers": no_rope_layers}
 
 
-def _write_smollm3(args: ModelArgs) -> Fields:
-    return {
-        "attention_bias": args.out_bias,
-        "mlp_bias": args.mlp_bias,
-        "sliding_window": first_window(args),
-        "use_sliding_window": any(args.windows),
-        "layer_types": layer_types(args),
-        "no_rope_layers": [0 if layer in args.no_rope_layers else 1 for layer in range(args.n_layers)],
-    }
-
-
-SMOLLM3 = Family("SmolLM3ForCausalLM", SMOLLM3_DEFAULTS, _read_smollm3, _write_smollm3)
+SMOLLM3 = Family(
+    "SmolLM3ForCausalLM",
+    {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},
+    _read_smollm3,
+    (*LLAMA.written_keys, *WINDOW_KEYS, "no_rope_layers"),
+)

@@ -1,5 +1,6 @@
-"""Qwen3.5, 3.6 and 3.8."""
+"""Qwen3.5, 3.6 and 3.8: linear layers (Gated DeltaNet) among gated attention, and optionally experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,16 +9,41 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..args import LayerShape, ModelArgs, ModelError, MoeArgs, refuse_fields, require_count
-from ..attention import Attend, Layout
-from ..moe import FusedExperts
+from ..attention import Attend, Layout, attend_by_token
+from ..moe import FusedExperts, route
 from ..recurrent.forest import Forest, Recurrence
 from ..recurrent.plain import DeltaNetArgs, Inputs
-from ..rope import Rotation, rotate, rotation_at
+from ..rope import Rotation, rotate_start, rotation_at
 from ..transformer import Transformer
-from .family import Family, Fields, read_rope
-from .layers import FloatNorm, GatedFeedForward, OffsetNorm
+from .family import Family, Fields, attention_biases, read_rope, rope_settings
+from .layers import AttentionProjections, FloatNorm, GatedFeedForward, OffsetNorm, PreNormBlock
 
-# --- Gated DeltaNet: a linear layer, which keeps a state of fixed size where attention keeps every key.
+DEFAULTS = {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+MOE_DEFAULTS = DEFAULTS | {
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+# An image's tokens have three positions. For text all three are equal, which gives the plain rotation.
+FOR_IMAGES = ("mrope_section", "mrope_interleaved")
+
+
+@dataclass(frozen=True)
+class Details:
+    delta_net: DeltaNetArgs
+    rotary_dim: int  # how much of the start of a head rotates
 
 
 class Taps(nn.Module):
@@ -32,6 +58,8 @@ class Taps(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
+    """A linear layer: it keeps a state of fixed size, where attention keeps every key."""
+
     def __init__(self, dim: int, args: DeltaNetArgs, norm_eps: float) -> None:
         super().__init__()
         self.args = args
@@ -59,59 +87,34 @@ class GatedDeltaNet(nn.Module):
         return self.out_proj(mixed.flatten(1) * F.silu(self.in_proj_z(x)))
 
 
-# --- Qwen3.5's network: linear layers among gated attention, and a shared expert beside the routed ones.
-
-
-@dataclass(frozen=True)
-class Details:
-    delta_net: DeltaNetArgs
-    rotary_dim: int  # the first so many numbers of a head rotate
-
-
-class GatedAttention(nn.Module):
+class GatedAttention(AttentionProjections):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
-        self.head_dim = args.head_dim
-        self.q_proj = nn.Linear(args.dim, 2 * args.n_heads * args.head_dim, bias=args.qkv_bias)
-        self.k_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
-        self.v_proj = nn.Linear(args.dim, args.n_kv_heads * args.head_dim, bias=args.qkv_bias)
-        self.o_proj = nn.Linear(args.n_heads * args.head_dim, args.dim, bias=args.out_bias)
+        super().__init__(args, query_copies=2)
         self.q_norm = OffsetNorm(args.head_dim, args.norm_eps)
         self.k_norm = OffsetNorm(args.head_dim, args.norm_eps)
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        q, gate = self.q_proj(x).unflatten(-1, (-1, 2, self.head_dim)).unbind(2)  # each head has both
-        k = self.k_proj(x).unflatten(-1, (-1, self.head_dim))
-        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
-        q = _rotate_start(self.q_norm(q), rotation)
-        k = _rotate_start(self.k_norm(k), rotation)
-        q, k, v = (heads.transpose(0, 1)[None] for heads in (q, k, v))
-        mixed = attend(q, k, v).squeeze(0).transpose(0, 1)
-        return self.o_proj((mixed * gate.sigmoid()).flatten(1))
-
-
-def _rotate_start(x: Tensor, rotation: Rotation) -> Tensor:
-    rotary_dim = rotation[0].size(-1)
-    start, rest = x.split([rotary_dim, x.size(-1) - rotary_dim], -1)
-    return torch.cat([rotate(start, rotation), rest], -1)
+        q, k, v = self.heads(x)
+        q, gate = q.unflatten(1, (-1, 2)).unbind(2)  # each head has both
+        q, k = rotate_start(self.q_norm(q), rotation), rotate_start(self.k_norm(k), rotation)
+        return self.o_proj((attend_by_token(attend, q, k, v) * gate.sigmoid()).flatten(1))
 
 
 class SharedAndRouted(nn.Module):
     def __init__(self, dim: int, shared_dim: int, moe: MoeArgs) -> None:
         super().__init__()
-        self.per_token = moe.num_experts_per_tok
+        self.moe = moe
         self.gate = nn.Linear(dim, moe.num_experts, bias=False)
         self.experts = FusedExperts(dim, moe, F.silu)
         self.shared_expert = GatedFeedForward(dim, shared_dim, F.silu)
         self.shared_expert_gate = nn.Linear(dim, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        weights, chosen = self.gate(x).float().softmax(-1).topk(self.per_token)
-        routed = self.experts(x, weights / weights.sum(-1, keepdim=True), chosen)
+        routed = self.experts(x, *route(self.gate(x), self.moe))
         return routed + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
 
 
-class Block(nn.Module):
+class Qwen35Block(PreNormBlock):
     """A linear layer's `attend` is a Recurrence."""
 
     def __init__(self, args: ModelArgs, layer: int) -> None:
@@ -123,66 +126,52 @@ class Block(nn.Module):
         else:
             self.linear_attn = GatedDeltaNet(args.dim, args.details.delta_net, args.norm_eps)
         self.post_attention_layernorm = OffsetNorm(args.dim, args.norm_eps)
-        self.mlp: nn.Module
         if args.moe:
             self.mlp = SharedAndRouted(args.dim, args.hidden_dim, args.moe)
         else:
             self.mlp = GatedFeedForward(args.dim, args.hidden_dim, F.silu)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, attend: Any, rows: Tensor | None) -> Tensor:
-        x = self.mix(x, rotation, attend)
-        return self.feed(x if rows is None else x[rows])
-
     def mix(self, x: Tensor, rotation: Rotation | None, attend: Any) -> Tensor:
         if self.attends:
-            return x + self.self_attn(self.input_layernorm(x), rotation, attend)
+            return super().mix(x, rotation, attend)
         return x + self.linear_attn(self.input_layernorm(x), attend)
-
-    def feed(self, x: Tensor) -> Tensor:
-        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Qwen35(Transformer):
-    block_class = Block
+    block_class = Qwen35Block
     norm_class = OffsetNorm
 
+    def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Rotation | None]:
+        rotation = rotation_at(positions, self.args.rope, self.args.details.rotary_dim, dtype)
+        return [rotation if shape.attends else None for shape in self.args.layer_shapes]
+
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
-        details: Details = self.args.details
-        rotation = rotation_at(layout.positions, self.args.rope, details.rotary_dim, x.dtype)
-        forest = None
-        if layout.forest is not None:
-            forest = Forest(layout.forest, details.delta_net.conv_width, x.device)
-        for layer in layers:
-            own_rows = rows if layer == self.args.n_layers - 1 else None
-            if self.args.shape_of(layer).attends:
-                x = self.layers[layer](x, rotation, layout.attend[layer], own_rows)
-            else:  # a cache puts a Recurrence of its own in the layer's place
-                x = self.layers[layer](x, None, forest or layout.attend[layer], own_rows)
-        return x
-
-
-# --- Qwen3.5, 3.6 and 3.8: linear layers among gated attention, whose heads rotate only in part.
-
-DEFAULTS = {
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "partial_rotary_factor": 0.25,
-    "full_attention_interval": 4,
-    "linear_num_key_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_num_value_heads": 32,
-    "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4,
-}
-# An image's tokens have three positions. Text has the same one thrice, which leaves the plain rotation.
-FOR_IMAGES = ("mrope_section", "mrope_interleaved")
+        if layout.forest is not None:  # or else a cache has given each linear layer a Recurrence of its own
+            forest: Any = Forest(layout.forest, self.args.details.delta_net.conv_width, x.device)
+            linear = self.args.linear_layers
+            attend = [forest if layer in linear else own for layer, own in enumerate(layout.attend)]
+            layout = replace(layout, attend=attend)
+        return super().run_layers(layers, x, layout, rows)
 
 
 def read(config: Fields) -> Fields:
-    return read_with(config, require_count("intermediate_size", config["intermediate_size"]))
+    return _read_layers(config, require_count("intermediate_size", config["intermediate_size"]))
 
 
-def read_with(config: Fields, hidden_dim: int) -> Fields:
+def _read_moe(config: Fields) -> Fields:
+    """Its `hidden_dim` is the width of the expert that all tokens share."""
+    refuse_fields(config, {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1})
+    moe = MoeArgs(
+        num_experts=require_count("num_experts", config["num_experts"]),
+        num_experts_per_tok=config["num_experts_per_tok"],
+        hidden_dim=require_count("moe_intermediate_size", config["moe_intermediate_size"]),
+    )
+    shared_dim = require_count("shared_expert_intermediate_size", config["shared_expert_intermediate_size"])
+    fields = _read_layers(config, shared_dim + moe.num_experts_per_tok * moe.hidden_dim)
+    return fields | {"hidden_dim": shared_dim, "moe": moe}
+
+
+def _read_layers(config: Fields, hidden_dim: int) -> Fields:
     """`hidden_dim` is the feed-forward width that one token passes through."""
     # transformers ignores these two, and other servers do not.
     refuse_fields(config, {"attn_output_gate": True})
@@ -190,7 +179,7 @@ def read_with(config: Fields, hidden_dim: int) -> Fields:
         refuse_fields(config, {"output_gate_type": "silu"})
 
     require_count("head_dim", config["head_dim"])
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    given = rope_settings(config)
     rope = {"rope_theta": config["rope_theta"]} | {key: given[key] for key in given if key not in FOR_IMAGES}
     share = rope.pop("partial_rotary_factor", config["partial_rotary_factor"])
     rotary_dim = int(config["head_dim"] * share)
@@ -204,8 +193,7 @@ def read_with(config: Fields, hidden_dim: int) -> Fields:
     return {
         "windows": (None,) * len(shapes),
         "rope": read_rope(config, rope),
-        "qkv_bias": bool(config.get("attention_bias")),
-        "out_bias": bool(config.get("attention_bias")),
+        **attention_biases(config),
         "own_blocks": True,
         "layer_shapes": shapes,
         "details": Details(delta_net, rotary_dim),
@@ -279,31 +267,4 @@ QWEN3_5 = Family(
     splits=("pp_degree",),
     ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),  # mtp drafts tokens for a server
 )
-
-
-# --- Qwen3.5 with experts in every layer. `hidden_dim` is the width of the expert that all tokens share.
-
-QWEN3_5_MOE_DEFAULTS = DEFAULTS | {
-    "num_key_value_heads": 2,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-}
-
-
-def _read_qwen3_5_moe(config: Fields) -> Fields:
-    refuse_fields(config, {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1})
-    moe = MoeArgs(
-        num_experts=require_count("num_experts", config["num_experts"]),
-        num_experts_per_tok=config["num_experts_per_tok"],
-        hidden_dim=require_count("moe_intermediate_size", config["moe_intermediate_size"]),
-    )
-    shared_dim = require_count("shared_expert_intermediate_size", config["shared_expert_intermediate_size"])
-    fields = read_with(config, shared_dim + moe.num_experts_per_tok * moe.hidden_dim)
-    return fields | {"hidden_dim": shared_dim, "moe": moe}
-
-
-QWEN3_5_MOE = replace(
-    QWEN3_5, architecture="Qwen3_5MoeForCausalLM", defaults=QWEN3_5_MOE_DEFAULTS, read=_read_qwen3_5_moe
-)
+QWEN3_5_MOE = replace(QWEN3_5, architecture="Qwen3_5MoeForCausalLM", defaults=MOE_DEFAULTS, read=_read_moe)

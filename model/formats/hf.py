@@ -1,118 +1,30 @@
-"""Reads Hugging Face's format."""
+"""Hugging Face's format: config.json, and weights in one file or in shards.
+
+A language model may lie inside a model for images or sound (a wrapper), with its config as `text_config`.
+Only that part is trained. The other tensors are carried through to exports.
+"""
 
 import json
-import re
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..args import MAX_LAYERS, ModelArgs, ModelError, refuse_fields, require_count
-from ..families.family import read_rope
-from ..families.known import FAMILIES
-from .tensors import is_fused_stack
-
-# --- A language model that is published inside a model for images or sound, with its config as `text_config`.
-#
-# The text part is trained. The reader hands on the other tensors, for exports to carry through.
-
-TEXT_PREFIX = "model.language_model."  # in transformers' memory, and so in adapters and in `hf_name`
-OLDER_PREFIXES = {"language_model.model.": TEXT_PREFIX, "language_model.lm_head.": "lm_head."}
-PEFT_PREFIX = "base_model.model."
-
-
-class Wrapper(NamedTuple):
-    architecture: str  # the class in transformers
-    families: tuple[str, ...]  # that it can hold. The first is assumed where `text_config` names none
-    older_prefixes: bool = False  # whether its published files have OLDER_PREFIXES
-    not_applied: tuple[str, ...] = ()  # keys of `text_config` that this class, unlike the family's, ignores
-
-
-# By Hugging Face's `model_type`.
-WRAPPERS = {
-    "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), True, ("final_logit_softcapping",)),
-    "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",)),
-    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
-    "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3"), True),
-    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
-    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
-}
-
-
-def text_config_of(config: dict[str, Any]) -> dict[str, Any]:
-    """The config that the text part would have alone."""
-    name = config.get("model_type")
-    if name not in WRAPPERS:
-        known = ", ".join(WRAPPERS)
-        raise ModelError(
-            f"`model_type: {name!r:.80}` is not supported. With a `text_config`, these are: {known}"
-        )
-    wrapper = WRAPPERS[name]
-    for architecture in config.get("architectures") or []:
-        if architecture != wrapper.architecture:
-            raise ModelError(
-                f"`architectures` names {architecture!s:.80}; only {wrapper.architecture} is known"
-            )
-
-    text = {"model_type": wrapper.families[0]} | config["text_config"] | {"architectures": None}
-    if text["model_type"] not in wrapper.families:
-        raise ModelError(f"`model_type: {text['model_type']!r:.80}` is not supported inside {name}")
-    refuse_fields(text, dict.fromkeys(wrapper.not_applied))
-
-    # transformers ties by the outer key, but not if a head is stored, as it is when the inner key says no.
-    # The reader checks the outcome against the tensors.
-    stated = [part["tie_word_embeddings"] for part in (config, text) if "tie_word_embeddings" in part]
-    if stated:
-        text["tie_word_embeddings"] = all(stated)
-    return text
-
-
-def loaded_name(key: str) -> str:
-    """What transformers calls a tensor of the text part, once it has loaded a file that calls it `key`."""
-    for older, usual in OLDER_PREFIXES.items():
-        if key.startswith(older):
-            return usual + key.removeprefix(older)
-    return key
-
-
-def published_name(key: str, wrapper: str) -> str:
-    """The reverse of `loaded_name`."""
-    if WRAPPERS[wrapper].older_prefixes:
-        for older, usual in OLDER_PREFIXES.items():
-            if key.startswith(usual):
-                return older + key.removeprefix(usual)
-    return key
-
-
-def text_modules(last_parts: Iterable[str]) -> str:
-    """A pattern for PEFT's `target_modules`. Bare names would match in the other towers too."""
-    return rf"{re.escape(TEXT_PREFIX)}layers\..*\.({'|'.join(last_parts)})"
-
-
-def text_adapter(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A PEFT file's tensors, named as they are on the wrapper's class in today's transformers.
-
-    Others train on an older class, or on the text part's own. Their bare `target_modules` also put
-    adapters in the other towers, which text leaves at zero. Those are dropped.
-    """
-    tensors = {}
-    for key, tensor in stored.items():
-        if not key.startswith(PEFT_PREFIX):  # in Mistral's format
-            return stored
-        name = loaded_name(key.removeprefix(PEFT_PREFIX))
-        if name.startswith(("model.layers.", "model.embed_tokens.")):
-            name = TEXT_PREFIX + name.removeprefix("model.")
-        lora_b = stored.get(key.replace(".lora_A.", ".lora_B.")) if ".lora_" in key else None
-        is_in_a_tower = not name.startswith((TEXT_PREFIX, "lm_head."))
-        if is_in_a_tower and lora_b is not None and not lora_b.any():
-            continue
-        tensors[PEFT_PREFIX + name] = tensor
-    return tensors
-
-
-# --- Reads Hugging Face's config.json: here what all families share, and in model/families/ the rest.
+from ..families.family import Fields, optional_config, read_rope, write_rope
+from ..families.known import FAMILIES, WRAPPERS
+from .tensors import (
+    TEXT_PREFIX,
+    BaseModel,
+    Storage,
+    hf_name,
+    is_fused_stack,
+    usual_storage,
+    write_json,
+    write_stored,
+)
 
 NEUTRAL_VALUES = {
     "hidden_act": "silu",
@@ -127,28 +39,25 @@ NEUTRAL_VALUES = {
     "per_layer_config": {},
 }
 QUANTISATION_KEYS = ("quantization", "quantization_config", "compression_config")  # the reader checks these
-ABOUT_THE_FILES = (
-    "transformers_version",
-    "_name_or_path",
-    "auto_map",
-    "dtype",
-    "torch_dtype",
-    *QUANTISATION_KEYS,
-)
+ABOUT_THE_FILES = {"transformers_version", "_name_or_path", "auto_map", "dtype", "torch_dtype"}
+ABOUT_THE_FILES |= set(QUANTISATION_KEYS)
+OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "Classification", "ForQuestionAnswering")
+OLDER_PREFIXES = {"language_model.model.": TEXT_PREFIX, "language_model.lm_head.": "lm_head."}
+
+# --- config.json. Here is what all families share, and model/families/ has the rest.
 
 
-def args_from_config(config: dict[str, Any]) -> ModelArgs:
-    if config.get("text_config") and config.get("model_type") not in FAMILIES:
-        return _args_from_wrapper(config)
+def args_from_config(config: Fields) -> ModelArgs:
     name = config.get("model_type")
+    if name in WRAPPERS and config.get("text_config"):
+        return _args_from_wrapper(config)
     if name not in FAMILIES:
-        raise ModelError(f"`model_type: {name!r}` is not supported. These are: {', '.join(FAMILIES)}")
+        known = ", ".join(WRAPPERS if config.get("text_config") else FAMILIES)
+        raise ModelError(f"`model_type: {name!r:.80}` is not supported. These are: {known}")
     family = FAMILIES[name]
-    for architecture in config.get("architectures") or []:
-        if architecture not in (family.architecture, family.other_architecture):
-            raise ModelError(f"`architectures` names {architecture}; only {family.architecture} is known")
+    _require_architecture(config, family.architecture, family.other_architecture)
 
-    handed_on = _about_the_model(config)
+    config_json = "" if family.written_keys else json.dumps(_about_the_model(config), sort_keys=True)
     config = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | family.defaults | config
     refuse_fields(config, {key: value for key, value in NEUTRAL_VALUES.items() if key not in family.own_keys})
     n_layers = require_count("num_hidden_layers", config["num_hidden_layers"], MAX_LAYERS)
@@ -165,7 +74,7 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
         "norm_eps": float(config["rms_norm_eps"]),
         "max_positions": config.get("max_position_embeddings"),
         "tied_embeddings": bool(config.get("tie_word_embeddings")),
-        "config_json": "" if family.write else json.dumps(handed_on, sort_keys=True),
+        "config_json": config_json,
     }
     own = family.read(config)
     if "rope" not in own:
@@ -173,57 +82,34 @@ def args_from_config(config: dict[str, Any]) -> ModelArgs:
     return ModelArgs(**(shared | own))
 
 
-def _args_from_wrapper(config: dict[str, Any]) -> ModelArgs:
+def _args_from_wrapper(config: Fields) -> ModelArgs:
+    name = config["model_type"]
+    wrapper = WRAPPERS[name]
+    _require_architecture(config, wrapper.architecture)
+    text = {"model_type": wrapper.families[0]} | config["text_config"] | {"architectures": None}
+    if text["model_type"] not in wrapper.families:
+        raise ModelError(f"`model_type: {text['model_type']!r:.80}` is not supported inside {name}")
 
-    args = args_from_config(text_config_of(config))
-    tied = {"tie_word_embeddings": args.tied_embeddings}  # said twice, so that no tool has to guess
-    handed_on = _about_the_model(config) | tied
-    handed_on["text_config"] = _about_the_model(config["text_config"]) | tied
-    return replace(args, wrapper=config["model_type"], config_json=json.dumps(handed_on, sort_keys=True))
+    # transformers ties by the outer key, unless a head is stored, as it is when the inner key says no.
+    # The reader checks the outcome against the tensors.
+    stated = [part["tie_word_embeddings"] for part in (config, text) if "tie_word_embeddings" in part]
+    if stated:
+        text["tie_word_embeddings"] = all(stated)
+    args = args_from_config(text)
+
+    tied = {"tie_word_embeddings": args.tied_embeddings}  # in both places, so that no tool has to guess
+    whole = _about_the_model(config) | tied | {"text_config": _about_the_model(config["text_config"]) | tied}
+    return replace(args, wrapper=name, config_json=json.dumps(whole, sort_keys=True))
 
 
-def _about_the_model(config: dict[str, Any]) -> dict[str, Any]:
+def _require_architecture(config: Fields, *known: str) -> None:
+    for name in config.get("architectures") or []:
+        if name not in known:
+            raise ModelError(f"`architectures` names {name!s:.80}; only {known[0]} is known")
+
+
+def _about_the_model(config: Fields) -> Fields:
     return {key: value for key, value in config.items() if key not in ABOUT_THE_FILES}
-
-
-# --- How Hugging Face's files hold the stacks of model/moe.py. Ours are (experts, out, in).
-
-
-def _is_transposed(name: str, args: ModelArgs) -> bool:
-    return is_fused_stack(name) and FAMILIES[args.family].transposes_experts
-
-
-def hf_shape(name: str, shape: torch.Size, args: ModelArgs) -> torch.Size:
-    return torch.Size([shape[0], shape[2], shape[1]]) if _is_transposed(name, args) else shape
-
-
-def swap_layout(name: str, tensor: Tensor, args: ModelArgs) -> Tensor:
-    """From Hugging Face's layout to ours, or back."""
-    return tensor.mT if _is_transposed(name, args) else tensor
-
-
-def keys_by_expert(key: str, count: int) -> list[str]:
-    """transformers also saves each expert apart. In this order, their rows join into the stack's."""
-    experts, _, stack = key.rpartition(".")
-    parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-    return [f"{experts}.{expert}.{part}.weight" for expert in range(count) for part in parts]
-
-
-def shape_of_each(keys: list[str], name: str, shape: torch.Size, args: ModelArgs) -> list[int]:
-    """Of the tensors under `keys`: one whole stack, or its experts' matrices."""
-    if len(keys) == 1:
-        return list(hf_shape(name, shape, args))
-    experts, rows, columns = shape
-    return [experts * rows // len(keys), columns]
-
-
-def join_experts(tensors: list[Tensor], name: str, shape: torch.Size, args: ModelArgs) -> Tensor:
-    return swap_layout(name, tensors[0], args) if len(tensors) == 1 else torch.cat(tensors).view(shape)
-
-
-# --- What is refused before transformers is imported, since installing it would not help.
-
-OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "Classification", "ForQuestionAnswering")
 
 
 def not_causal(name: str) -> ModelError:
@@ -232,7 +118,8 @@ def not_causal(name: str) -> ModelError:
     )
 
 
-def refuse_hopeless(fields: dict[str, Any]) -> None:
+def refuse_hopeless(fields: Fields) -> None:
+    """Refuses what installing transformers would not help with."""
     architectures = fields.get("architectures") or []
     if not isinstance(architectures, list) or not all(isinstance(name, str) for name in architectures):
         raise ModelError("`architectures` must be a list of names")
@@ -241,3 +128,130 @@ def refuse_hopeless(fields: dict[str, Any]) -> None:
             raise not_causal(name)
     if fields.get("is_encoder_decoder"):
         raise not_causal(f"The encoder-decoder {fields.get('model_type')}")
+
+
+def config_from_args(args: ModelArgs) -> Fields:
+    """In the spelling of transformers 4, which version 5 and the servers read too."""
+    family = FAMILIES[args.family]
+    if args.config_json:
+        return json.loads(args.config_json)
+    config: Fields = {
+        "architectures": [family.architecture],
+        "model_type": args.family,
+        "hidden_size": args.dim,
+        "num_hidden_layers": args.n_layers,
+        "num_attention_heads": args.n_heads,
+        "num_key_value_heads": args.n_kv_heads,
+        "head_dim": args.head_dim,
+        "intermediate_size": args.hidden_dim,
+        "vocab_size": args.vocab_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": args.norm_eps,
+        "tie_word_embeddings": args.tied_embeddings,
+        "rope_theta": args.rope.theta,
+        "rope_scaling": write_rope(args.rope),
+    }
+    if args.max_positions:
+        config["max_position_embeddings"] = args.max_positions
+    optional = optional_config(args)
+    config |= {key: optional[key] for key in family.written_keys}
+
+    read_back = asdict(args_from_config(config))
+    for name, value in asdict(args).items():
+        if value != read_back[name]:
+            raise ModelError(f"a {args.family} config.json cannot hold this model's `{name}`")
+    return config
+
+
+# --- The weights.
+
+
+def hf_storage(name: str, shape: torch.Size, args: ModelArgs, stored: Container[str]) -> Storage:
+    """The form whose keys are among those `stored`, or else the usual one."""
+    forms = list(_storages(name, shape, args))
+    return next((form for form in forms if form.keys[0] in stored), forms[0])
+
+
+def _storages(name: str, shape: torch.Size, args: ModelArgs) -> Iterator[Storage]:
+    """The usual form first. transformers can save any family's experts apart, or stacked."""
+    usual = usual_storage(name, shape, args, lambda key: hf_name(key, args))
+    if is_fused_stack(name) and FAMILIES[args.family].transposes_experts:
+        yield Storage(usual.keys, (shape[0], shape[2], shape[1]), lambda x: x.mT, lambda x: x.mT)
+    else:
+        yield usual
+
+    key = usual.keys[0].replace(
+        ".block_sparse_moe.", ".mlp."
+    )  # Mixtral's names, when its experts are stacked
+    if ".experts." not in name:
+        yield usual._replace(keys=[key])
+    elif is_fused_stack(name):
+        count, rows, columns = shape
+        experts, _, stack = key.rpartition(".")
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        keys = [f"{experts}.{expert}.{part}.weight" for expert in range(count) for part in parts]
+        yield usual._replace(keys=keys, shape=(rows // len(parts), columns))
+    elif not args.own_blocks:
+        count, rows, columns = shape
+        experts = key.partition(".experts.")[0] + ".experts"
+        if ".w2." in name:
+            yield Storage([f"{experts}.down_proj"], shape)
+        else:
+            half = 0 if ".w1." in name else 1
+            yield Storage(
+                [f"{experts}.gate_up_proj"], (count, 2 * rows, columns), lambda x: x.chunk(2, 1)[half]
+            )
+
+
+def loaded_name(key: str) -> str:
+    """What transformers calls a wrapper's tensor, once it has loaded a file that calls it `key`."""
+    for older, usual in OLDER_PREFIXES.items():
+        if key.startswith(older):
+            return usual + key.removeprefix(older)
+    return key
+
+
+def _published_name(key: str, args: ModelArgs) -> str:
+    """The reverse of `loaded_name`."""
+    if args.wrapper and WRAPPERS[args.wrapper].older_prefixes:
+        for older, usual in OLDER_PREFIXES.items():
+            if key.startswith(usual):
+                return older + key.removeprefix(usual)
+    return key
+
+
+def write_hf_model(
+    folder: Path, base: BaseModel, read: Callable[[str], Tensor], dtype: torch.dtype, shard_bytes: float
+) -> None:
+    def published(name: str) -> Storage:
+        usual = next(_storages(name, base.shapes[name], base.args))
+        return usual._replace(keys=[_published_name(key, base.args) for key in usual.keys])
+
+    sizes = {name: shape.numel() * dtype.itemsize for name, shape in base.shapes.items()}
+    sizes |= {key: tensor.nbytes for key, tensor in base.carried.items()}
+    shards = _shards(sizes, shard_bytes)
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        storages = {name: published(name) for name in names if name in base.shapes}
+        carried = {_published_name(key, base.args): base.carried[key] for key in names if key in base.carried}
+        write_stored(folder / file, storages, read, dtype, carried=carried)
+        keys = [key for storage in storages.values() for key in storage.keys]
+        weight_map |= dict.fromkeys([*keys, *carried], file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+    base.write_processor_files(folder)
+
+
+def _shards(sizes: Mapping[str, int], shard_bytes: float) -> list[list[str]]:
+    """A tensor that is larger than `shard_bytes` gets a shard to itself."""
+    shards: list[list[str]] = []
+    room = 0.0
+    for name, size in sizes.items():
+        if size > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= size
+    return shards

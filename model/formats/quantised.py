@@ -17,7 +17,7 @@ from .tensors import STORED_DTYPES, Stored
 Fields = dict[str, Any]
 
 NAMES = {"gptq": "GPTQ", "awq": "AWQ", "modelopt": "ModelOpt"}
-NAMES_BY_FILE = {
+TOOLS_BY_FILE = {
     "hf_quant_config.json": "ModelOpt",
     "quantize_config.json": "GPTQ",
     "quant_config.json": "AWQ",
@@ -40,7 +40,7 @@ def side_file_refusal(file: Path, fields: Fields) -> QuantisationError:
     """Some tools describe their work in a file of their own, and leave config.json as it was."""
     inner = fields.get("quantization")
     algorithm = inner.get("quant_algo") if isinstance(inner, dict) else None
-    return refusal(file.parent, f"{NAMES_BY_FILE[file.name]} ({algorithm or file.name})")
+    return refusal(file.parent, f"{TOOLS_BY_FILE[file.name]} ({algorithm or file.name})")
 
 
 def read_quantisation(folder: Path, config: Fields, key: str, said: Fields) -> Quantisation:

@@ -11,27 +11,15 @@ from torch import Tensor
 
 from ..args import Declined, ModelArgs, ModelError, QuantisationError
 from ..families.known import FAMILIES, new_network
-from .hf import QUANTISATION_KEYS, args_from_config, join_experts, keys_by_expert, loaded_name, shape_of_each
-from .native import args_from_params, from_native_rows
-from .quantised import Quantisation, dequantised, read_quantisation, side_file_refusal
-from .tensors import (
-    STORED_DTYPES,
-    Stored,
-    hf_name,
-    is_fused_stack,
-    load,
-    load_as_declared,
-    read_header,
-    stored_names,
-    stored_shape,
-    text_prefix,
-)
+from .hf import QUANTISATION_KEYS, args_from_config, hf_storage, loaded_name
+from .native import CARRIED_PREFIX, args_from_params, native_storage
+from .quantised import TOOLS_BY_FILE, Quantisation, dequantised, read_quantisation, side_file_refusal
+from .tensors import STORED_DTYPES, TEXT_PREFIX, Storage, Stored, load, load_as_declared, read_header
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_REFUSAL = 400  # characters
-QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+QUANTISATION_FILES = list(TOOLS_BY_FILE)
 PROCESSOR_FILES = "*processor_config.json"
-CARRIED_PREFIX = "carried."  # in our own checkpoints
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -40,7 +28,7 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}. Mend it or download it again") from error
+        raise ModelError(f"{path} is not valid JSON: {error}. Fix it or download it again") from error
     if not isinstance(fields, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return fields
@@ -64,11 +52,11 @@ def read_args(folder: Path, native: bool | None = None) -> ModelArgs:
         raise ModelError(f"{folder} holds no model: it has neither config.json nor params.json")
     quantisation_of(folder, native)  # first, as that refusal holds for any family
     fields = read_config(path)
-    with _blaming(path):
+    with _naming_file(path):
         return args_from_params(fields) if native else args_from_config(fields)
 
 
-def quantisation_of(folder: Path, native: bool | None = None) -> "Quantisation | None":
+def quantisation_of(folder: Path, native: bool | None = None) -> Quantisation | None:
     """How the weights were published, if not in 16 or 32 bits. Refuses a kind that cannot be read."""
     path = folder / "config.json"
     if is_native(folder, native):
@@ -77,7 +65,7 @@ def quantisation_of(folder: Path, native: bool | None = None) -> "Quantisation |
         if (folder / name).is_file():
             raise side_file_refusal(folder / name, read_config(folder / name))
     config = read_config(path)
-    with _blaming(path):
+    with _naming_file(path):
         for part in (config, config.get("text_config") or {}):
             for key in filter(part.get, QUANTISATION_KEYS):
                 return read_quantisation(folder, config, key, part[key])
@@ -85,7 +73,8 @@ def quantisation_of(folder: Path, native: bool | None = None) -> "Quantisation |
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _naming_file(path: Path) -> Iterator[None]:
+    """Turns what goes wrong in reading a config into an error that names its file."""
     try:
         yield
     except QuantisationError:
@@ -99,7 +88,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _shortened(error: Exception) -> str:
-    """A message may quote a value of any size. The field's name comes before it, and the mend after."""
+    """A message may quote a value of any size. The field's name comes before it, and the fix after."""
     text = str(error)
     return text if len(text) <= MAX_REFUSAL else f"{text[:120]} ... {text[120 - MAX_REFUSAL :]}"
 
@@ -130,33 +119,20 @@ class WeightReader:
         self.shapes = parameter_shapes(self.args)
         self._native = is_native(folder, native)
         self._stored = self._read_headers()
-        # What we do not run, such as a vision tower, by Hugging Face's names. Whole models hand it on.
+        # What we do not run, such as a vision tower, by Hugging Face's names. Whole models keep it.
         self.carried: dict[str, Stored] = {}
         self._check_headers()
         processor_files = folder.glob(PROCESSOR_FILES) if self.args.wrapper else ()
-        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # handed on too
-        embeddings = self._keys("tok_embeddings.weight")[0]
-        self.dtype = STORED_DTYPES[self._stored[embeddings].dtype]
+        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # kept too
+        self.dtype = STORED_DTYPES[self._stored[self._table_key("tok_embeddings")].dtype]
 
     @property
     def token_tables(self) -> list[str]:
         return [name for name in ("tok_embeddings.weight", "output.weight") if name in self.shapes]
 
     def read(self, name: str) -> Tensor:
-        fused_key = self._fused_key(name)
-        if fused_key:
-            fused = self._load([fused_key])[0]
-            if ".w2." in name:
-                return fused
-            gate, up = fused.chunk(2, dim=1)
-            return up if ".w3." in name else gate
-        tensors = self._load(self._keys(name))
-        if is_fused_stack(name) and not self._native:
-            return join_experts(tensors, name, self.shapes[name], self.args)
-        if self.args.own_blocks:
-            return tensors[0]
-        tensor = torch.stack(tensors) if ".experts." in name else tensors[0]
-        return from_native_rows(name, tensor, self.args.head_dim) if self._native else tensor
+        storage = self._storage(name, self.shapes[name])
+        return storage.join(self._load(storage.keys))
 
     def leave_folder(self, hold: Callable[[Path], Path]) -> None:
         """Copies what is carried into memory, and reads each file by the path that `hold` gives for it."""
@@ -172,27 +148,13 @@ class WeightReader:
         for name, content in self.processor_files.items():
             (folder / name).write_bytes(content)
 
-    def _keys(self, name: str) -> list[str]:
-        keys = stored_names(name, self.args)
+    def _storage(self, name: str, shape: torch.Size) -> Storage:
         if self._native:
-            return keys
-        keys = [hf_name(key, self.args) for key in keys]
-        if keys[0] not in self._stored and is_fused_stack(name):
-            apart = keys_by_expert(keys[0], self.shapes[name][0])
-            return apart if apart[0] in self._stored else keys
-        if keys[0] not in self._stored:
-            for usual, other in FAMILIES[self.args.family].other_spellings.items():
-                keys = [key.replace(usual, other) for key in keys]
-        return keys
+            return native_storage(name, shape, self.args)
+        return hf_storage(name, shape, self.args, self._stored)
 
-    def _fused_key(self, name: str) -> str | None:
-        """transformers can also save a layer's experts stacked, with gate and up joined."""
-        if ".experts." not in name or self.args.own_blocks:
-            return None
-        layer = name.split(".")[1]
-        projection = "down_proj" if ".w2." in name else "gate_up_proj"
-        key = f"{text_prefix(self.args)}layers.{layer}.mlp.experts.{projection}"
-        return key if key in self._stored else None
+    def _table_key(self, table: str) -> str:
+        return self._storage(f"{table}.weight", self.shapes["tok_embeddings.weight"]).keys[0]
 
     def _load(self, keys: list[str]) -> list[Tensor]:
         return load([self._stored[key] for key in keys])
@@ -204,47 +166,33 @@ class WeightReader:
         if self.args.wrapper:
             stored = {loaded_name(key): tensor for key, tensor in stored.items()}
         elif not self._native:  # a text part that transformers took from its wrapper keeps that prefix
-            stored = {key.replace("model.language_model.", "model."): stored[key] for key in stored}
+            stored = {key.replace(TEXT_PREFIX, "model."): stored[key] for key in stored}
         quantisation = quantisation_of(self.folder, self._native)
-        if quantisation:
-            stored = dequantised(stored, quantisation)
-        return stored
+        return dequantised(stored, quantisation) if quantisation else stored
 
     def _is_carried(self, key: str) -> bool:
         if self._native:
             return key.startswith(CARRIED_PREFIX)
-        if self.args.wrapper and not key.startswith((text_prefix(self.args), "lm_head.")):
+        if self.args.wrapper and not key.startswith((TEXT_PREFIX, "lm_head.")):
             return True
         return FAMILIES[self.args.family].ignores(key, self.args)
 
     def _check_headers(self) -> None:
-        expected: dict[str, list[int]] = {}
-        for name, shape in self.shapes.items():
-            fused_key = self._fused_key(name)
-            if fused_key:
-                experts, rows, columns = shape
-                expected[fused_key] = [experts, rows if ".w2." in name else 2 * rows, columns]
-            elif is_fused_stack(name) and not self._native:
-                keys = self._keys(name)
-                expected |= dict.fromkeys(keys, shape_of_each(keys, name, shape, self.args))
-            else:
-                expected |= dict.fromkeys(self._keys(name), list(stored_shape(shape, self.args)))
-        head = self._keys("output.weight")[0]
+        storages = [self._storage(name, shape) for name, shape in self.shapes.items()]
+        expected = {key: list(storage.shape) for storage in storages for key in storage.keys}
+        head = self._table_key("output")
         for key, wanted in expected.items():
             if key not in self._stored:
-                mend = ". If it is tied, set every `tie_word_embeddings` to true" if key == head else ""
-                raise ModelError(
-                    f"{self.folder} lacks the tensor {key}, which its description calls for{mend}"
-                )
+                fix = ". If it is tied, set every `tie_word_embeddings` to true" if key == head else ""
+                raise ModelError(f"{self.folder} lacks the tensor {key}, which its config calls for{fix}")
             path, _, found, dtype, *_ = self._stored[key]
             if found != wanted or dtype not in STORED_DTYPES:
                 raise ModelError(f"{path}: {key} is {dtype} {found}; expected {wanted} in 16 or 32 bits")
 
-        embeddings = self._keys("tok_embeddings.weight")[0]
         for key in sorted(self._stored.keys() - expected.keys()):
             stored = self._stored[key]
             if key == head:
-                if not torch.equal(*self._load([head, embeddings])):
+                if not torch.equal(*self._load([head, self._table_key("tok_embeddings")])):
                     raise ModelError(f"{self.folder} says that the embeddings are tied, but {head} differs")
             elif self._is_carried(key):
                 self.carried[key.removeprefix(CARRIED_PREFIX)] = stored

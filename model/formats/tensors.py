@@ -1,4 +1,4 @@
-"""safetensors files, read and written one tensor at a time, and what each format calls our tensors."""
+"""What the formats share: safetensors files, read and written one tensor at a time, and tensors' names."""
 
 import json
 import math
@@ -15,18 +15,68 @@ from torch import Tensor
 from ..args import ModelArgs, ModelError
 from ..families.known import FAMILIES
 
-# --- What each format calls our tensors. Our own names are Mistral's.
-
-FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of model/moe.py
-PEFT_STACKS = (".experts", ".experts.base_layer")  # what PEFT calls their adapters: see peft_experts.py
-
-
-def has_fused_stacks(args: ModelArgs) -> bool:
-    return args.own_blocks and args.moe is not None
+WEIGHTS_METADATA = {"lean_finetune_version": "1"}
+STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of `moe.FusedExperts`
+TEXT_PREFIX = "model.language_model."  # of the text part of a vision model, once transformers has loaded it
 
 
-def is_fused_stack(name: str) -> bool:
-    return name.removesuffix(".weight").endswith(FUSED_STACKS)
+class Stored(NamedTuple):
+    """A tensor in a file, as its header describes it."""
+
+    path: Path
+    key: str
+    shape: list[int]
+    dtype: str  # safetensors' code
+    # A quantised tensor has the shape that it decodes to, and the dtype in which to write it out.
+    scales: "Stored | None" = None
+    decode: Callable[[Tensor, Tensor], Tensor] | None = None
+    in_memory: Tensor | None = None  # a copy of what `load_as_declared` gives
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _item_bytes(self.dtype)
+
+
+class Tensors(Protocol):
+    """Tensors by name, read one at a time: a model's, an adapter's, or those that a run trained."""
+
+    @property
+    def shapes(self) -> Mapping[str, torch.Size]: ...
+
+    def read(self, name: str, /) -> Tensor: ...
+
+
+class BaseModel(Tensors, Protocol):
+    """What a writer needs of `reader.WeightReader`."""
+
+    args: ModelArgs
+    carried: dict[str, Stored]
+
+    def write_processor_files(self, folder: Path) -> None: ...
+
+
+class Storage(NamedTuple):
+    """How a format holds one of our tensors: under one key, or cut along its first axis among several."""
+
+    keys: list[str]
+    shape: Sequence[int]  # under each key
+    decode: Callable[[Tensor], Tensor] = lambda tensor: tensor  # from the format's layout to ours
+    encode: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+    def join(self, parts: list[Tensor]) -> Tensor:
+        return self.decode(torch.stack(parts) if len(parts) > 1 else parts[0])
+
+    def split(self, tensor: Tensor) -> Sequence[Tensor]:
+        encoded = self.encode(tensor)
+        return encoded.unbind() if encoded.dim() > len(self.shape) else [encoded]
+
+
+def usual_storage(
+    name: str, shape: torch.Size, args: ModelArgs, rename: Callable[[str], str] = str
+) -> Storage:
+    keys = [rename(key) for key in stored_names(name, args)]
+    return Storage(keys, stored_shape(shape, args), decode=lambda tensor: tensor.view(shape))
 
 
 def stored_names(name: str, args: ModelArgs) -> list[str]:
@@ -41,19 +91,21 @@ def stored_shape(shape: torch.Size, args: ModelArgs) -> torch.Size:
     return shape if args.own_blocks else shape[-2:]
 
 
+def is_fused_stack(name: str) -> bool:
+    return name.removesuffix(".weight").endswith(FUSED_STACKS)
+
+
 def hf_name(name: str, args: ModelArgs) -> str:
-    """Only the name differs: our rows are in Hugging Face's order."""
+    """What transformers calls a tensor. Our names are Mistral's, and our order of rows is transformers'."""
     if args.is_fallback:
         return name.removeprefix("model.")
-    if is_fused_stack(name):  # there a bare parameter, not a module
+    if is_fused_stack(name):  # there it is a bare parameter, not a module
         name = name.removesuffix(".weight")
     parts = FAMILIES[args.family].name_parts
     renamed = ".".join(parts.get(part, part) for part in name.split("."))
-    return renamed if renamed.startswith("lm_head") else text_prefix(args) + renamed
-
-
-def text_prefix(args: ModelArgs) -> str:
-    return "model.language_model." if args.wrapper else "model."
+    if renamed.startswith("lm_head"):
+        return renamed
+    return (TEXT_PREFIX if args.wrapper else "model.") + renamed
 
 
 def peft_name(name: str, model: ModelArgs) -> str:
@@ -61,30 +113,10 @@ def peft_name(name: str, model: ModelArgs) -> str:
     return f"base_model.model.{name}"
 
 
-# --- The tensors in safetensors files: what the headers say of them, and reading a few at a time.
-
-STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-
-
-def item_bytes(code: str) -> int:
+def _item_bytes(code: str) -> int:
     """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
     bits = re.search(r"\d+", code)
     return int(bits.group()) // 8 if bits else 1
-
-
-class Stored(NamedTuple):
-    path: Path
-    key: str
-    shape: list[int]
-    dtype: str  # safetensors' code
-    # A quantised tensor has the shape that it decodes to, and the dtype in which to write it out.
-    scales: "Stored | None" = None
-    decode: Callable[[Tensor, Tensor], Tensor] | None = None
-    in_memory: Tensor | None = None  # a copy of what `load_as_declared` gives
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * item_bytes(self.dtype)
 
 
 def read_header(path: Path) -> list[Stored]:
@@ -119,20 +151,6 @@ def load_as_declared(stored: Stored) -> Tensor:
     return tensor.to(STORED_DTYPES[stored.dtype]) if stored.decode else tensor
 
 
-# --- Writes a safetensors file one tensor at a time. The library's writer needs them all in memory.
-
-WEIGHTS_VERSION = 1
-
-
-class Tensors(Protocol):
-    """Tensors by name, read one at a time: a model's, an adapter's, or those that a run trained."""
-
-    @property
-    def shapes(self) -> Mapping[str, torch.Size]: ...
-
-    def read(self, name: str, /) -> Tensor: ...
-
-
 def write_tensors(
     path: Path,
     shapes: Mapping[str, Sequence[int]],
@@ -141,20 +159,23 @@ def write_tensors(
     metadata: Mapping[str, str],
     carried: Mapping[str, Stored] | None = None,
 ) -> None:
-    """`tensors` must come in the order of `shapes`. Those that are `carried` keep their own dtypes."""
+    """One tensor at a time, where the library's writer needs them all in memory.
+
+    `tensors` must come in the order of `shapes`. Those that are `carried` keep their own dtypes.
+    """
     carried = carried or {}
     code = next(code for code, stored in STORED_DTYPES.items() if stored == dtype)
     listed = {name: (code, list(shape)) for name, shape in shapes.items()}
     listed |= {name: (tensor.dtype, tensor.shape) for name, tensor in carried.items()}
     # With the widest numbers first, every tensor is aligned for readers that map the file.
-    order = sorted(listed, key=lambda name: -item_bytes(listed[name][0]))
+    order = sorted(listed, key=lambda name: -_item_bytes(listed[name][0]))
 
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name in order:
         own_code, shape = listed[name]
         start = end
-        end += math.prod(shape) * item_bytes(own_code)
+        end += math.prod(shape) * _item_bytes(own_code)
         header[name] = {"dtype": own_code, "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -182,28 +203,20 @@ def _checked(shapes: Mapping[str, Sequence[int]], tensors: Iterable[tuple[str, T
 
 def write_stored(
     path: Path,
-    shapes: Mapping[str, torch.Size],
+    storages: Mapping[str, Storage],
     read: Callable[[str], Tensor],
-    model: ModelArgs,
     dtype: torch.dtype,
-    rename: Callable[[str], str] = str,
+    metadata: Mapping[str, str] | None = None,
     carried: Mapping[str, Stored] | None = None,
-    **metadata: str,
 ) -> None:
-    """Writes tensors as every format stores them, with each stack of experts taken apart."""
+    """Writes each of our tensors as its `Storage` says."""
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, shape in shapes.items():
-            parts = read(name).unbind() if stored_shape(shape, model) != shape else [read(name)]
-            yield from zip(map(rename, stored_names(name, model)), parts, strict=True)
+        for name, storage in storages.items():
+            yield from zip(storage.keys, storage.split(read(name)), strict=True)
 
-    stored = {
-        rename(key): stored_shape(shape, model)
-        for name, shape in shapes.items()
-        for key in stored_names(name, model)
-    }
-    metadata = {"lean_finetune_version": str(WEIGHTS_VERSION), **metadata}
-    write_tensors(path, stored, dtype, tensors(), metadata, carried)
+    shapes = {key: storage.shape for storage in storages.values() for key in storage.keys}
+    write_tensors(path, shapes, dtype, tensors(), {**WEIGHTS_METADATA, **(metadata or {})}, carried)
 
 
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:

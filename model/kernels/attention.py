@@ -107,7 +107,7 @@ def flex_options(head_dim: int, itemsize: int, shared_bytes: int) -> Any:
     return FLEX_OPTIONS | dict.fromkeys(BLOCK_OPTIONS, block) | {"num_stages": 1, "num_warps": 4}
 
 
-def lay_out_tuned(
+def lay_out_compiled(
     positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, cudnn: bool = False
 ) -> Layout:
     """For compiled blocks. The tokens must fill whole blocks of FLEX_BLOCK.
@@ -121,6 +121,9 @@ def lay_out_tuned(
         return FlexKernel(positions, reach, device)
 
     return layout_of(positions, windows, device, kernel)
+
+
+lay_out_tuned = lay_out_compiled
 
 
 class FlexKernel:

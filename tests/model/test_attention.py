@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.model.attention import FLEX_BLOCK, attend_with_sinks, lay_out, one_document
-from finetune.model.kernels.attention import lay_out_tuned
+from finetune.model.kernels.attention import lay_out_compiled
 from tests.build.test_speedups import Tensors
 
 CPU = torch.device("cpu")
@@ -104,7 +104,7 @@ def test_the_block_mask_is_the_dense_mask():
     for seed in range(12):
         random, window = np.random.default_rng(seed), [None, 50, 400][seed % 3]
         positions = random_forest(random, 8 * FLEX_BLOCK, [40, 600][seed % 2])
-        mask = lay_out_tuned(positions, (window,), CPU).attend[0].mask
+        mask = lay_out_compiled(positions, (window,), CPU).attend[0].mask
         whole = listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
         partial = listed_blocks(mask.kv_num_blocks, mask.kv_indices)
         index = torch.arange(len(positions))

@@ -10,8 +10,8 @@ from finetune.build.adapters import read_adapter_file, target_projections
 from finetune.errors import UserError
 from finetune.model.args import ModelError
 from finetune.model.formats.adapters import adapted_reader, read_adapter, write_peft
+from finetune.model.formats.hf import write_hf_model
 from finetune.model.formats.reader import WeightReader
-from finetune.model.formats.writer import write_hf_model
 from tests.model.test_model import edited_copy
 from tests.tiny_models import family_folder, their_logits, their_model, write_model
 

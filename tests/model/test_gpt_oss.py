@@ -17,7 +17,7 @@ from finetune.inference.saved import open_saved
 from finetune.model.attention import attend_with_sinks
 from finetune.model.formats.hf import args_from_config
 from finetune.model.formats.reader import parameter_shapes
-from finetune.model.kernels.attention import lay_out_tuned
+from finetune.model.kernels.attention import lay_out_compiled
 from tests.build.test_speedups import Tensors
 from tests.inference.test_eval import scores
 from tests.inference.test_generate import their_tokens
@@ -62,7 +62,7 @@ def test_the_fused_kernel_takes_sinks(monkeypatch):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, heads, 256, 16, requires_grad=True) for heads in (4, 2, 2))
     sinks = torch.randn(4, requires_grad=True)
-    (attend,) = lay_out_tuned(positions, (40,), CPU).attend
+    (attend,) = lay_out_compiled(positions, (40,), CPU).attend
     compiled = torch.compile(attend_with_sinks, backend="aot_eager", fullgraph=True, dynamic=False)
     wanted = written_out(q, k, v, dense_mask(positions, 40), sinks)
     assert_same_with_gradients(compiled(attend, q, k, v, sinks), wanted, (q, k, v, sinks))

@@ -15,7 +15,7 @@ from finetune.inference.kv_cache import RecurrentCache
 from finetune.model.args import ModelError
 from finetune.model.formats.hf import args_from_config
 from finetune.model.formats.reader import WeightReader, read_args
-from finetune.model.kernels.attention import lay_out_tuned
+from finetune.model.kernels.attention import lay_out_compiled
 from finetune.model.recurrent.forest import Forest
 from finetune.wrapped_model import load_model
 from tests.build.test_speedups import loss_and_gradients, tuned_path  # noqa: F401
@@ -92,7 +92,7 @@ def test_a_linear_block_compiles_once_for_every_forest(tmp_path, tuned_path):  #
     plain = load_model(folder, lora, False, torch.float32)
     for runs in ([(0, 200), (70, 126)], [(0, 384)]):
         positions = np.concatenate([np.arange(*run) for run in runs])
-        layout = lay_out_tuned(positions, tuned.args.windows, CPU)
+        layout = lay_out_compiled(positions, tuned.args.windows, CPU)
         tokens = TOKENS.repeat(5)[: len(positions)]
         torch.testing.assert_close(*(loss_and_gradients(m, tokens, layout=layout) for m in (tuned, plain)))
     assert len(tuned_path) == 1
