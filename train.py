@@ -14,17 +14,23 @@ import torch
 
 from finetune import parts
 from finetune.args import TrainArgs
+from finetune.build.base_model import revision_to_use, trains_diffusion
 from finetune.build.memory import explain_out_of_memory
-from finetune.config import checked_copy, load_config
 from finetune.console import console_logging, recorded_log, surviving_lost_output
 from finetune.mixed_precision import downcast_mixed_precision, set_gradients_aside, upcast_mixed_precision
-from finetune.monitoring.monitor import Monitor, announce_training, name_result
-from finetune.optim.optimizer import Optimizer, learning_rate
-from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, join_ranks, keeping_random_state
+from finetune.model.cards import widest_float
+from finetune.monitoring.monitor import Monitor, announce_training, name_result, profile_step
+from finetune.monitoring.trackers import open_trackers, require_trackers
+from finetune.optim.optimizer import Optimizer, learning_rate, open_optimizer, optimizer_class
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, join_ranks, keeping_random_state
+from finetune.ranks.mesh import Parallel
 from finetune.run.checkpoint import Checkpointer
-from finetune.run.start import Start, begin, pinned_inputs
-from finetune.run.stopping import StopRequests, evaluate, exiting_when_stopped, stop_if_bad, stop_run
+from finetune.run.folder import open_run_dir
+from finetune.run.resume import ResumePlan, plan_run
+from finetune.run.start import Start, pinned_inputs, start_run
+from finetune.run.stopping import StopRequests, exiting_when_stopped, stop_if_bad, stop_run
 from finetune.task import Task
+from finetune.tasks.inputs import open_inputs
 
 
 def train(config: str, **overrides: object) -> None:
@@ -35,44 +41,61 @@ def train(config: str, **overrides: object) -> None:
     """
     join_ranks()
     with fail_on_all_ranks():
-        args = load_config(config, overrides)
+        args = TrainArgs.load(config, overrides)
     with exiting_when_stopped(), ExitStack() as exit_stack:
         _train(args, exit_stack)
 
 
 def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     join_ranks()
-    exit_stack.enter_context(console_logging(get_rank()))
+    exit_stack.enter_context(console_logging())
     exit_stack.enter_context(keeping_random_state())
     exit_stack.enter_context(explain_out_of_memory(args))
 
     # The folder's lock and the trackers end with this call, whenever `exit_stack` does.
     with surviving_lost_output(is_log=True), ExitStack() as own_stack:
+        # Whatever can be refused, such as a missing extra, is refused before any weights are fetched.
         with fail_on_all_ranks():
-            args = checked_copy(args)
-            tracker_names = parts.import_extras(args)
-        run_dir, mirror, earlier = parts.open_run(args, own_stack)
-        args, hub_commit, date = pinned_inputs(args, earlier)
+            args = args.checked_copy()
+            require_trackers(args)
+            optimizer_class(args.optim)
+        run_dir = open_run_dir(args, own_stack)
+        plan = plan_run(args, run_dir)
+        args, hub_commit, date = pinned_inputs(args, plan)
 
         with recorded_log() as summary:  # of the data and the memory, for `finetune report`
-            task = parts.open_task(args, hub_commit, date, earlier, own_stack)
+            task = open_task(args, hub_commit, date, plan, own_stack)
         own_stack.enter_context(explain_out_of_memory(args, task.backend))  # now for this backend
-        optimizer = parts.open_optimizer(args, task.model, task.dtype)
-        start = begin(args, date, task, optimizer, run_dir, earlier, mirror)
-        trackers = parts.open_trackers(tracker_names, args, run_dir.path, start.record, own_stack)
-        if start.is_finished:
-            return name_result(run_dir, start.record)
+        optimizer = open_optimizer(args, task.model, task.dtype)
+        start = start_run(args, plan, date, run_dir, task, optimizer)
+        send_row = own_stack.enter_context(open_trackers(args, run_dir.path, start.record))
 
-        announce_training(optimizer.params, task.dtype, task.device)
-        run_dir.write_summary(summary.getvalue())
-        task.warm_up()
-        checkpointer = Checkpointer(parts.save_rules(args), run_dir, mirror, start.record, task, optimizer)
-        # The host reads each step before it scores or saves, so a bad step ends the run first.
-        check_step = partial(stop_if_bad, scales_loss=optimizer.scales_loss)
-        monitor = Monitor(run_dir.path, args.log_freq, start.record, task, trackers, on_step=check_step)
-        with StopRequests() as requests, checkpointer, monitor.bar:
-            _loop(args, start, task, optimizer, checkpointer, monitor, requests)
+        if not start.is_finished:
+            announce_training(optimizer.params, task.dtype, task.device)
+            run_dir.write_summary(summary.getvalue())
+            task.warm_up()
+            checkpointer = Checkpointer(args, run_dir, start.record, task, optimizer)
+            # The monitor reads each step before an evaluation or a save, so a bad step ends the run first.
+            check_step = partial(stop_if_bad, scales_loss=optimizer.scales_loss)
+            monitor = Monitor(run_dir.path, args.log_freq, start.record, task, send_row, on_step=check_step)
+            with StopRequests() as requests, checkpointer, monitor.bar:
+                _loop(args, start, task, optimizer, checkpointer, monitor, requests)
         name_result(run_dir, start.record)
+
+
+def open_task(args: TrainArgs, hub_commit: str | None, date: str, plan: ResumePlan, stack: ExitStack) -> Task:
+    """Reads the data, and builds the model."""
+    parallel = Parallel(args.parallel)
+    with fail_on_all_ranks():
+        hub_commit = revision_to_use(args, hub_commit)
+        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, hub_commit)
+    if is_diffusion:
+        from finetune.diffusion.task import DiffusionTask
+
+        return DiffusionTask(args, hub_commit, parallel)
+    with fail_on_all_ranks():
+        inputs = open_inputs(args, hub_commit, date, plan)
+    return parts.open_language_task(args, inputs, parallel, plan.step_from, stack)
 
 
 def _loop(
@@ -99,7 +122,7 @@ def _loop(
 
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         parallel.seed_dropout(args.seed, number)
-        with parts.profiler(args.profile, monitor.folder, number):
+        with profile_step(args.profile, monitor.folder, number):
             # Each token, or pair, weighs the same, however the step is cut into micro-batches and ranks.
             means = torch.zeros(len(task.metrics), device=task.device)
             for batch in step.batches:
@@ -107,7 +130,7 @@ def _loop(
                 means += task.backward(batch, optimizer.loss_scale / step.count) / step.count
                 optimizer.collect_gradients()
 
-            requests.listen()
+            requests.listen()  # from the first update on, a signal waits for a save
             lr = learning_rate(args.optim, number, total_steps)
             upcast_mixed_precision(params, torch.float32)
             parallel.reduce_gradients(params)
@@ -115,9 +138,10 @@ def _loop(
             is_one_model = parallel.align_replicas(optimizer.tensors, number, total_steps)
             downcast_mixed_precision(params, task.dtype)
 
-        metrics = dict(zip(task.metrics, parallel.sum_over_ranks(means), strict=True))
+        means = parallel.sum_over_ranks(means)
+        metrics = dict(zip(task.metrics, means, strict=True))
         monitor.record(number, lr, step, **metrics, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
-        if not is_one_model:
+        if not is_one_model:  # under local SGD, between two averagings
             continue
 
         is_best_or_last = False
@@ -127,17 +151,34 @@ def _loop(
                 is_best_or_last = stopping.note_eval(number, eval_loss)
 
         # Signals, clocks and failed saves differ between ranks. One message a step settles them all.
-        signals, statuses = zip(*from_all_ranks((requests.received, checkpointer.status())), strict=True)
+        reports = from_all_ranks((requests.received, checkpointer.status()))
+        signals, statuses = zip(*reports, strict=True)
         if checkpointer.is_due(number, step, statuses) or is_best_or_last or any(signals):
             with monitor.paused():
                 checkpointer.save(number, step)
         if any(signals) and number < total_steps:
             checkpointer.wait()
-            stop_run(max(signals), number, args.no_ckpt)
+            outlook = "`no_ckpt` is set, so nothing is saved" if args.no_ckpt else "The same command resumes"
+            stop_run(max(signals), f" after step {number}. {outlook}")
         if stopping and stopping.has_stopped:
             break
 
     monitor.summarise()
+
+
+@torch.no_grad()
+def evaluate(task: Task) -> dict[str, float]:
+    """The mean of each metric over all the eval data, masked and summed exactly as in training."""
+    sums = torch.zeros(len(task.metrics), dtype=widest_float(task.device), device=task.device)
+    count = 0
+    task.model.eval()
+    for step in task.eval_steps():
+        count += step.count
+        for batch in step.batches:
+            sums += task.loss(batch)
+    task.model.train()
+    means = task.parallel.sum_over_ranks(sums) / count
+    return dict(zip(task.metrics, means.tolist(), strict=True))
 
 
 if __name__ == "__main__":

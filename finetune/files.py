@@ -36,7 +36,11 @@ def require_version(found: object, newest: int, place: object) -> None:
     if not str(found).isdecimal():
         raise UserError(f"{place} is damaged: it has no valid version")
     if int(str(found)) > newest:
-        raise UserError(f"{place} has version {found}, from a newer release. Upgrade lean-finetune")
+        raise newer_release(found, place)
+
+
+def newer_release(version: object, place: object) -> UserError:
+    return UserError(f"{place} has version {version}, from a newer release. Upgrade lean-finetune")
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

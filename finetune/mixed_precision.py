@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from finetune.shards import in_groups, local_part
+from finetune.ranks.mesh import in_groups, local_part
 
 
 def _point_at(param: Tensor, data: Tensor) -> None:

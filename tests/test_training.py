@@ -10,10 +10,10 @@ from peft import PeftModel
 
 from finetune.args import LoraArgs
 from finetune.data.packing import Packer
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.errors import UserError
 from finetune.monitoring.monitor import Monitor
-from finetune.shards import gather
+from finetune.ranks.mesh import gather
 from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model
 from tests.model.test_model import our_logits
@@ -133,13 +133,13 @@ def test_every_rank_holds_its_share_of_the_right_model(tmp_path):
 
 
 def poison_gradient(monkeypatch, bad_steps):
-    plain_loss, steps = Passes.loss, []
+    plain_loss, steps = OwnEngine.loss, []
 
     def loss(task, batch):
         steps.append(task)
         return plain_loss(task, batch) * (torch.inf if len(steps) in bad_steps else 1)
 
-    monkeypatch.setattr(Passes, "loss", loss)
+    monkeypatch.setattr(OwnEngine, "loss", loss)
     return steps
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
+from finetune.args import TrainArgs
 from finetune.commands.check import check
-from finetune.config import dotted_keys
+from finetune.config import setting_types
 from finetune.errors import UserError
 from tests.test_utils import DATA_PATH, TINY_CONFIG
 from train import train
@@ -80,7 +81,7 @@ def said_by(capsys, caplog):
 
 def test_every_setting_is_accounted_for():
     tried = {key for _, values in WARNED + REFUSED for key in values}
-    assert {*tried, *NEED_THEIR_ENVIRONMENT, *ALWAYS_IN_EFFECT} == set(dotted_keys())
+    assert {*tried, *NEED_THEIR_ENVIRONMENT, *ALWAYS_IN_EFFECT} == set(setting_types(TrainArgs))
 
 
 @pytest.mark.parametrize("command", [check, train])

@@ -1,27 +1,30 @@
-"""The learning rate and the update, with clipping and loss scaling."""
+"""The learning rate, and the update: AdamW or schedule-free AdamW, with clipping and loss scaling.
+
+Schedule-free AdamW takes its gradients at the masters, y. The model to score and ship is the running
+average x, which follows from y and the optimizer's state z. The package's `eval()` and `train()` turn y
+into x and back in place, which rounds y. Here x is computed aside, so evaluating and saving change nothing.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from types import ModuleType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
-from finetune.args import OptimArgs
+from finetune.args import OptimArgs, TrainArgs
+from finetune.errors import import_extra
 from finetune.mixed_precision import master_of, prepare_mixed_precision
-from finetune.optim import adamw
-from finetune.shards import gather
+from finetune.ranks.group import get_world_size
+from finetune.ranks.mesh import gather, local_part
 
-# --- The learning rate, as a closed formula of the step.
-
-FIRST_SHARE = 1 / 25  # where `one_cycle` starts and ends, as shares of the peak
+FIRST_SHARE = 1 / 25  # where `one_cycle` starts and ends, as shares of the peak rate
 LAST_SHARE = FIRST_SHARE / 1e4
-
-
-def _cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+FIRST_LOSS_SCALE = 2.0**14
+STEPS_BEFORE_DOUBLING = 1000
+ALIGNMENT = 8  # in elements: kernels need each tensor to start on a multiple of 16 bytes
 
 
 def learning_rate(optim: OptimArgs, step: int, total_steps: int) -> float:
@@ -39,18 +42,33 @@ def learning_rate(optim: OptimArgs, step: int, total_steps: int) -> float:
     return optim.lr
 
 
-# --- Hundreds of adapters as views of one tensor, so that the swap and the update each handle only that one.
-#
-# Handling them one by one takes the host longer than a small model's whole pass takes the GPU.
-
-ALIGNMENT = 8  # numbers. Kernels need each tensor to start on a multiple of 16 bytes
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def can_join(params: Sequence[Tensor]) -> bool:
-    return all(param.is_cuda and param.numel() % ALIGNMENT == 0 for param in params)
+def optimizer_class(optim: OptimArgs) -> Any:
+    if optim.name == "schedule_free":
+        return import_extra("schedulefree", "schedulefree", "`optim.name: schedule_free`").AdamWScheduleFree
+    return torch.optim.AdamW
+
+
+def shipped_weight(name: str, read: Callable[[str], Tensor | None], betas: Sequence[float]) -> Tensor:
+    """The value of a parameter that other tools get. `read` gives a saved entry of `Optimizer.tensors`."""
+    master, z = read(f"model.{name}"), read(f"optimizer.{name}.z")
+    assert master is not None
+    return master if z is None else _running_average(master, z, betas)
+
+
+def _running_average(y: Tensor, z: Tensor, betas: Sequence[float]) -> Tensor:
+    return y.lerp(z, 1 - 1 / betas[0])
 
 
 class Joined:
+    """Hundreds of adapters as views of one tensor, which is cast and updated in their place.
+
+    Handling them one by one takes the host longer than a small model's whole pass takes the GPU.
+    """
+
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = parts
         self.whole = nn.Parameter(torch.cat([part.detach().flatten() for part in parts]))
@@ -67,29 +85,9 @@ class Joined:
         pieces = tensor.split([part.numel() for part in self.parts])
         return [piece.view(part.shape) for piece, part in zip(pieces, self.parts, strict=True)]
 
-    def collect_gradients(self) -> None:
-        """Moves the parts' gradients into the whole's."""
-        pieces = []
-        for part in self.parts:
-            pieces.append(part.new_zeros(part.numel()) if part.grad is None else part.grad.flatten())
-            part.grad = None
-        gradient = torch.cat(pieces)
-        self.whole.grad = gradient if self.whole.grad is None else self.whole.grad + gradient
 
-
-# --- The update, with clipping and loss scaling, and the state that a checkpoint keeps of it.
-
-FIRST_LOSS_SCALE = 2.0**14
-STEPS_BEFORE_DOUBLING = 1000
-
-
-def update_rule(name: str) -> ModuleType:
-    """The file that implements an `optim.name`. Each has the five functions of adamw.py."""
-    if name == "schedule_free":
-        from finetune.optim import schedule_free
-
-        return schedule_free
-    return adamw
+def can_join(params: Sequence[Tensor]) -> bool:
+    return all(param.is_cuda and param.numel() % ALIGNMENT == 0 for param in params)
 
 
 class Optimizer:
@@ -102,18 +100,20 @@ class Optimizer:
         reduce_dtype: str,
         joined: Joined | None = None,
     ) -> None:
-        """With `joined`, the trained weights are parts of the one parameter that is updated."""
-        self.trained = trained
-        self.joined = joined
+        self.trained, self.joined = trained, joined
         self.params = [joined.whole] if joined else list(trained.values())
-        self.max_norm = max_norm
-        self.betas = optim.betas
+        self.max_norm, self.betas = max_norm, optim.betas
         by_mesh: dict[Any, list[nn.Parameter]] = {}  # one kernel call cannot span two meshes
         for param in self.params:
             by_mesh.setdefault(getattr(param, "device_mesh", None), []).append(param)
         groups = [{"params": group} for group in by_mesh.values()]
-        self.rule = update_rule(optim.name)
-        self.inner: torch.optim.Optimizer = self.rule.build(groups, optim, is_lora)
+        settings = (optim.lr, tuple(optim.betas), optim.eps, optim.weight_decay)
+        if optim.name == "schedule_free":
+            # Our `constant` schedule is its warm-up. `foreach` takes a further copy of all that is trained.
+            self.inner = optimizer_class(optim)(groups, *settings, foreach=is_lora)
+            self.inner.train()
+        else:
+            self.inner = optimizer_class(optim)(groups, *settings, fused=True)
 
         first = self.params[0]
         self.scales_loss = first.dtype == torch.float16 or reduce_dtype == "float16"
@@ -121,9 +121,15 @@ class Optimizer:
         self.good_steps = torch.zeros_like(self.loss_scale)
 
     def collect_gradients(self) -> None:
-        """Call it after each backward pass."""
-        if self.joined:
-            self.joined.collect_gradients()
+        """After each backward pass: moves the gradients of joined adapters into that of the whole."""
+        if not self.joined:
+            return
+        pieces = []
+        for part in self.joined.parts:
+            pieces.append(part.new_zeros(part.numel()) if part.grad is None else part.grad.flatten())
+            part.grad = None
+        whole, gradient = self.joined.whole, torch.cat(pieces)
+        whole.grad = gradient if whole.grad is None else whole.grad + gradient
 
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
@@ -131,13 +137,15 @@ class Optimizer:
 
         A norm that is not finite leaves the weights, the moments and Adam's step count as they were.
         """
-        grads = ([p.grad for p in group["params"] if p.grad is not None] for group in self.inner.param_groups)
-        norm = torch.stack([gather(nn.utils.get_total_norm(part)) for part in grads]).norm() / self.loss_scale
-        is_bad = ~norm.isfinite()
+        norms = []
         for group in self.inner.param_groups:
             group["lr"] = lr
-        divisor = self.loss_scale * ((norm + 1e-6) / self.max_norm).clamp(min=1)
-        self.rule.step(self.inner, divisor, is_bad)
+            grads = [param.grad for param in group["params"] if param.grad is not None]
+            norms.append(gather(nn.utils.get_total_norm(grads)))
+        norm = torch.stack(norms).norm() / self.loss_scale
+        is_bad = ~norm.isfinite()
+        clipping = ((norm + 1e-6) / self.max_norm).clamp(min=1)
+        self._update(self.loss_scale * clipping, is_bad)
         self.inner.zero_grad()
 
         if self.scales_loss:
@@ -146,14 +154,34 @@ class Optimizer:
             self.loss_scale = self.loss_scale * torch.where(is_bad, 0.5, growth)
         return norm
 
-    def averaged_weights(self, model: nn.Module) -> AbstractContextManager[None]:
-        """For a while, the model holds the weights that a checkpoint would ship."""
-        return self.rule.averaged_weights(self.inner, model)
+    def _update(self, divisor: Tensor, is_bad: Tensor) -> None:
+        """Steps on the gradients divided by `divisor`, unless `is_bad`."""
+        if self.inner.defaults.get("fused") and not divisor.is_mps:
+            # The fused kernel reads these, as under torch.amp.GradScaler, so the host never waits.
+            # On Apple's GPU, some releases silently ignore them.
+            self.inner.grad_scale = divisor
+            self.inner.found_inf = is_bad.float()
+            self.inner.step()
+        elif not is_bad:
+            grads = [local_part(param.grad) for param in self.params if param.grad is not None]
+            torch._foreach_div_(grads, divisor)
+            self.inner.step()
 
-    def shipped_weight(self, name: str, read: Callable[[str], Tensor | None]) -> Tensor:
-        """What other tools get of one parameter. `read` gives a saved copy of an entry of `tensors`."""
-        master = read(f"model.{name}")
-        return self.rule.shipped_weight(master, lambda part: read(f"optimizer.{name}.{part}"), self.betas)
+    @contextmanager
+    def averaged_weights(self, model: nn.Module) -> Iterator[None]:
+        """In the body, the model holds the weights that a checkpoint would ship."""
+        kept = []
+        for param, state in self.inner.state.items():
+            if "z" in state:
+                y = master_of(param)
+                kept.append((param, y.clone() if param.dtype == y.dtype else y))  # fp32 is its own master
+                param.detach().copy_(_running_average(y, state["z"], self.betas))
+        yield
+        for module in model.modules():
+            if kept and isinstance(module, FSDPModule):
+                module.reshard()  # without a backward pass, FSDP would go on using the x that it gathered
+        for param, y in kept:
+            param.detach().copy_(y)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint saves and loads into: masters, moments and the loss scale."""
@@ -166,24 +194,49 @@ class Optimizer:
         return tensors
 
     def _states(self) -> list[dict[str, Tensor]]:
-        """For each trained weight."""
+        """One for each trained weight."""
         if not self.joined:
             return [self.inner.state[param] for param in self.params]
         views = {key: self.joined.split(value) for key, value in self.inner.state[self.joined.whole].items()}
         return [{key: views[key][index] for key in views} for index in range(len(self.trained))]
 
-    def make_room(self, name: str, key: str, like: Tensor) -> None:
-        """Creates an entry of a weight's state, as a first step would, so that it can be loaded into."""
-        param = self.joined.whole if self.joined else self.trained[name]
-        state, master = self.inner.state[param], master_of(param)
-        if key in state:
-            return
-        if like.shape == self.trained[name].shape:
-            state[key] = torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
-        else:
-            state[key] = torch.zeros_like(like, device=master.device)
-
     def values(self) -> dict[str, Any]:
-        """What the inner optimizer has changed in its group. The rest comes from the settings."""
+        """The state that is not tensors: what the inner optimizer has changed in its group."""
         group, defaults = self.inner.param_groups[0], self.inner.defaults
         return {k: v for k, v in group.items() if k not in ("params", "lr") and v != defaults.get(k)}
+
+    def prepare_to_load(self, values: dict[str, Any], stored: Mapping[str, Tensor]) -> None:
+        """Takes saved `values`, and creates the state that `stored` describes, as a first step would."""
+        for group in self.inner.param_groups:
+            group.update(values)
+        for key, like in stored.items():
+            if not key.startswith("optimizer."):
+                continue
+            name, _, part = key.removeprefix("optimizer.").rpartition(".")
+            param = self.joined.whole if self.joined else self.trained[name]
+            state, master = self.inner.state[param], master_of(param)
+            if like.shape != self.trained[name].shape:
+                state[part] = torch.zeros_like(like, device=master.device)
+            elif part not in state:
+                state[part] = torch.zeros_like(master, dtype=like.dtype)  # sharded as the weight is
+
+
+def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Optimizer:
+    """Also gives each trained weight its fp32 master."""
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    params, joined = list(trained.values()), None
+    if args.lora.enable and get_world_size() == 1 and can_join(params):
+        joined = Joined(params)
+    else:
+        prepare_mixed_precision(params, dtype, torch.float32)
+    return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype, joined)
+
+
+def update_rule(name: str) -> Any:  # until export/ reads `StateReader.shipped_weight`
+    from types import SimpleNamespace
+
+    def shipped(master: Tensor, read: Any, betas: Any) -> Tensor:
+        z = read("z")
+        return master if z is None else _running_average(master, z, betas)
+
+    return SimpleNamespace(shipped_weight=shipped)

@@ -1,26 +1,16 @@
-"""Whether a run may train on a Mac's GPU. finetune/tasks/apple_check.py then decides."""
-
-import torch
+"""Moved to hardware.py."""
 
 from finetune.args import TrainArgs
 from finetune.model.args import ModelArgs
+from finetune.ranks import hardware
 from finetune.ranks.group import get_world_size
-from finetune.ranks.hardware import cards_are_hidden
 
-DEVICE = torch.device("mps", 0)
+DEVICE = hardware.APPLE_GPU
 
 
 def is_present() -> bool:
-    return torch.backends.mps.is_available() and not cards_are_hidden()
+    return hardware.has_apple_gpu()
 
 
 def why_unused(args: TrainArgs, model: ModelArgs) -> str:
-    """What the run has that this GPU cannot do, or nothing."""
-    needs = {
-        "several ranks": get_world_size() > 1,
-        "a model that transformers runs": model.is_fallback,
-        f"`base_dtype: {args.base_dtype}`": args.base_dtype in ("float8", "nf4"),
-        "`checkpoint: offload`": args.checkpoint == "offload",
-        "`compile: true`": args.compile is True,
-    }
-    return next((need for need, applies in needs.items() if applies), "")
+    return hardware.unsupported_on_apple_gpu(args, model, get_world_size())

@@ -1,4 +1,4 @@
-"""The memory that is free on the host and on the device."""
+"""The memory that is free and in use on the host and on the device, in bytes."""
 
 import ctypes
 import os
@@ -12,50 +12,21 @@ import torch
 
 from finetune.ranks.group import get_world_size
 
-# --- The host's memory in bytes, within a container's limit.
-
+HOST_SHARE = 0.7  # the rest of a machine's memory is for the system, PyTorch's code and malloc's gaps
 # A container's limit, and the line of its statistics that counts what cannot be dropped: cgroup v2, then v1.
 CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"),
 )
+INSTALLED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _read_number(path: str, label: str = "") -> int | None:
-    """The one after `label`, or the first. None if there is no such file, or it says `max` for no limit."""
-    try:
-        text = Path(path).read_text()
-    except OSError:
-        return None
-    found = re.search(rf"^{label}\s*(\d+)", text, re.MULTILINE)
-    return int(found[1]) if found else None
-
-
-def _installed_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def total_memory() -> int:
-    limit = _read_number("/sys/fs/cgroup/memory.max")
-    return _installed_memory() if limit is None else min(_installed_memory(), limit)
-
-
-def available_memory() -> int:
-    """What can still be taken now."""
-    available_kib = _read_number("/proc/meminfo", "MemAvailable:")
-    if available_kib is None:
-        return _installed_memory() // 2
-    available = available_kib * 1024
-    for limit_file, statistics_file, held_label in CGROUPS:
-        limit = _read_number(f"/sys/fs/cgroup/{limit_file}")
-        held = _read_number(f"/sys/fs/cgroup/{statistics_file}", held_label)
-        if limit is not None and held is not None:
-            available = min(available, limit - held)
-    return available
-
-
-def process_memory() -> tuple[int, int]:
-    """What this process holds now, and held at its peak."""
+def memory_in_use(device: torch.device) -> tuple[int, int]:
+    """Now and at the peak: of tensors on a GPU, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # it keeps no peak, but its driver holds on to what was needed
+        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
     if sys.platform == "linux":
         now_kib = _read_number("/proc/self/status", "VmRSS:") or 0
         peak_kib = _read_number("/proc/self/status", "VmHWM:") or now_kib
@@ -64,33 +35,43 @@ def process_memory() -> tuple[int, int]:
     return peak, peak
 
 
-# --- The memory that tensors live in: a GPU's, or on a CPU the host's.
-
-HOST_SHARE = 0.7  # the rest of a machine's memory is for the system, PyTorch's code and malloc's gaps
-
-
-def memory_in_use(device: torch.device) -> tuple[int, int]:
-    """Bytes now and at the peak: of tensors on a GPU, of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
-    if device.type == "mps":  # it keeps no peak, but its driver holds on to what was needed
-        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
-    return process_memory()
-
-
 def memory_available(device: torch.device) -> float:
-    """Bytes that this process's tensors may take. Ranks on a CPU share their machine's memory."""
+    """What this process's tensors may take. Ranks on a CPU share their machine's memory."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return min(free + reusable, total * torch.cuda.get_per_process_memory_fraction(device))
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return HOST_SHARE * total_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    limit = _read_number("/sys/fs/cgroup/memory.max") or INSTALLED
+    return HOST_SHARE * min(INSTALLED, limit) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_host_memory() -> int:
+    """What can still be taken now, within a container's limit."""
+    free_kib = _read_number("/proc/meminfo", "MemAvailable:")
+    if free_kib is None:
+        return INSTALLED // 2
+    free = free_kib * 1024
+    for limit_file, statistics_file, held_label in CGROUPS:
+        limit = _read_number(f"/sys/fs/cgroup/{limit_file}")
+        held = _read_number(f"/sys/fs/cgroup/{statistics_file}", held_label)
+        if limit is not None and held is not None:
+            free = min(free, limit - held)
+    return free
+
+
+def _read_number(path: str, label: str = "") -> int | None:
+    """The number after `label`, or the first. None if the file is absent, or says `max` for no limit."""
+    try:
+        found = re.search(rf"^{label}\s*(\d+)", Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None
 
 
 def tune_allocator(device: torch.device) -> None:
-    """glibc hands large blocks back to the system, and then every step pays to fault them in again.
+    """Stops glibc handing large blocks back to the system, as every step would fault them in again.
 
     Among ranks it must do so: the collectives' buffers leave gaps that grow as large as the whole model.
     """

@@ -19,8 +19,8 @@ from finetune.model.lora import LoRALinear
 from finetune.model.moe import MoeLayer, grouped_product
 from finetune.model.quantised import QuantisedLinear
 from finetune.model.transformer import Transformer
+from finetune.ranks.mesh import local_part
 from finetune.records import Batch
-from finetune.shards import local_part
 
 # --- Tensor parallelism: each rank computes some of a module's heads or hidden columns.
 #

@@ -1,4 +1,9 @@
-"""Decides when to save, and writes checkpoints in the background."""
+"""Checkpoints: when one is saved, how it is written in the background, and finding the newest whole one.
+
+A checkpoint appears whole or not at all. It is written under a hidden name, synced, given a manifest of
+checksums, and renamed. Only then is it uploaded, and only then are older ones pruned.
+Its JSON files are in record.py, its tensors in state.py, and object storage in store.py.
+"""
 
 import logging
 import shutil
@@ -6,22 +11,28 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from finetune.args import TrainArgs
 from finetune.errors import SettingError, SharedError
-from finetune.optim.optimizer import Optimizer
-from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device, get_rank, in_background
-from finetune.ranks.memory import available_memory
+from finetune.files import sync, unfinished
+from finetune.optim.optimizer import Optimizer, shipped_weight
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, in_background
+from finetune.ranks.memory import free_host_memory
+from finetune.ranks.mesh import local_part
 from finetune.records import Step, TrainedWeights
 from finetune.run.folder import METRICS_FILES, RunDir
 from finetune.run.record import (
     RECORD,
+    Checkpoint,
+    Damaged,
     Manifest,
     Record,
     best_step,
@@ -29,48 +40,16 @@ from finetune.run.record import (
     checksum,
     mark_best,
     publish,
+    read_manifest,
+    read_record,
     steps_on_disk,
-    sync,
-    unfinished,
+    verify,
 )
 from finetune.run.state import SavedState, own_share
-from finetune.run.store import Mirror
-from finetune.shards import local_part
+from finetune.run.store import Store
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
-
-# --- Whether a checkpoint fits on the disk, and a copy of the state in the host's memory.
-
-
-def require_disk(run_dir: RunDir, own_bytes: int, keep: int | None) -> None:
-    sizes = zip(from_all_ranks(own_bytes), run_dir.keepers, strict=True)
-    size = sum(size for size, keeper in sizes if keeper == get_rank())
-    with fail_on_all_ranks():
-        free = shutil.disk_usage(run_dir.path).free
-        said = f"has {free / 1e9:,.3f} GB free, and a checkpoint takes {size / 1e9:,.3f} GB"
-        if size > free:
-            raise SettingError("run_dir", f"{said}. Free some space, or choose another disk")
-        # An old checkpoint goes only once the new one is whole.
-        if keep and size * (keep + 1 - len(steps_on_disk(run_dir.checkpoints))) > free:
-            logger.warning(f"`run_dir` {said}. It needs room for {keep + 1} of them, and for the best")
-
-
-def can_stage(own_bytes: int) -> bool:
-    """On every host, with as much again left for training."""
-    host = socket.gethostname()
-    needed = sum(size for other, size in from_all_ranks((host, own_bytes)) if other == host)
-    return all(from_all_ranks(2 * needed <= available_memory()))
-
-
-# --- Decides when to save, and writes in the background. A checkpoint appears whole or not at all.
-
-
-class SaveRules(NamedTuple):
-    freq: int | Literal["epoch"]
-    minutes: float
-    keep: int | None
-    is_off: bool
 
 
 class SaveStatus(NamedTuple):
@@ -83,28 +62,33 @@ class SaveStatus(NamedTuple):
 
 class Checkpointer:
     def __init__(
-        self,
-        rules: SaveRules,
-        run_dir: RunDir,
-        mirror: "Mirror | None",
-        record: Record,
-        task: Task,
-        optimizer: Optimizer,
+        self, args: TrainArgs, run_dir: RunDir, record: Record, task: Task, optimizer: Optimizer
     ) -> None:
-        self.rules, self.run_dir, self.mirror = rules, run_dir, mirror
+        self.args, self.run_dir = args, run_dir
         self.record, self.task, self.optimizer = record, task, optimizer
         self.shapes = {name: param.shape for name, param in optimizer.trained.items()}
         self.saving: Future[None] | None = None
         self.saved_at = time.monotonic()
         self.epoch = int(record.epochs_done)
-        if not rules.is_off:
+        if not args.no_ckpt:
             # An fp32 master and two moments for each trained number.
             state_bytes = 12 * sum(local_part(p).numel() for p in own_share(optimizer.trained).values())
-            weights_bytes = task.weights_bytes() if get_rank() == 0 else 0
-            require_disk(run_dir, state_bytes + weights_bytes, rules.keep)
-            self.stages = can_stage(state_bytes)
-            if not self.stages:
+            self._require_disk(state_bytes + (task.weights_bytes() if get_rank() == 0 else 0))
+            self.copies_state = _fits_twice_on_every_host(state_bytes)
+            if not self.copies_state:
                 logger.warning("A copy of the state would not fit in memory, so training waits for each save")
+
+    def _require_disk(self, own_bytes: int) -> None:
+        sizes = zip(from_all_ranks(own_bytes), self.run_dir.keepers, strict=True)
+        size = sum(size for size, keeper in sizes if keeper == get_rank())
+        keep = self.args.num_ckpt_keep
+        with fail_on_all_ranks():
+            free = shutil.disk_usage(self.run_dir.path).free
+            room = f"has {free / 1e9:,.3f} GB free, and a checkpoint takes {size / 1e9:,.3f} GB"
+            if size > free:
+                raise SettingError("run_dir", f"{room}. Free some space, or choose another disk")
+            if keep and size * (keep + 1 - len(steps_on_disk(self.run_dir.checkpoints))) > free:
+                logger.warning(f"`run_dir` {room}. It needs room for {keep + 1} of them, and for the best")
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -117,82 +101,71 @@ class Checkpointer:
             logger.error(self.saving.exception())
 
     def status(self) -> SaveStatus:
-        is_late = 0 < 60 * self.rules.minutes <= time.monotonic() - self.saved_at
+        is_late = 0 < 60 * self.args.ckpt_minutes <= time.monotonic() - self.saved_at
         is_writing = bool(self.saving and not self.saving.done())
         has_failed = bool(self.saving and not is_writing and self.saving.exception())
         return SaveStatus(is_late, is_writing, has_failed)
 
     def is_due(self, number: int, step: Step, statuses: Sequence[SaveStatus]) -> bool:
         """Asked after every step, with the status of every rank. Raises if a save has failed."""
-        if any(status.has_failed for status in statuses):
+        is_late, is_writing, has_failed = map(any, zip(*statuses, strict=True))
+        if has_failed:
             self.wait()
-        if self.rules.freq == "epoch":
+        if self.args.ckpt_freq == "epoch":
             is_periodic = int(step.epochs_done) > self.epoch
             self.epoch = int(step.epochs_done)
         else:
-            is_periodic = self.task.parallel.is_due(number, self.rules.freq)
-        is_late = any(status.is_late for status in statuses)
-        is_writing = any(status.is_writing for status in statuses)
+            is_periodic = self.task.parallel.is_due(number, self.args.ckpt_freq)
         return number == self.record.total_steps or is_periodic or (is_late and not is_writing)
-
-    def save(self, number: int, step: Step) -> None:
-        """Returns once the state is copied."""
-        if not self.rules.is_off:
-            self._start(number, step)
-        self.saved_at = time.monotonic()
 
     def wait(self) -> None:
         """Raises if the save failed."""
-        saving = self.saving
-        if saving:
+        if saving := self.saving:
             wait([saving])
             self.saving = None
             saving.result()
 
-    def _start(self, number: int, step: Step) -> None:
+    def save(self, number: int, step: Step) -> None:
+        """Returns once the state is copied to the host."""
         self.wait()  # one at a time, so there is never more than one copy
-        record = replace(
-            deepcopy(self.record),
-            step=number,
-            epochs_done=step.epochs_done,
-            position=asdict(step.position),
-            optimizer=self.optimizer.values(),
-        )
-        with fail_on_all_ranks():
-            tensors = own_share(self.optimizer.tensors())
-            if self.stages:
-                tensors = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
-            paths = [self.run_dir.path / name for name in METRICS_FILES if get_rank() == 0]
-            metrics = {path.name: path.read_bytes() for path in paths if path.exists()}
-        self.saving = in_background(lambda: self._write(record, tensors, metrics), get_device())
-        if not self.stages:
-            self.wait()
+        if not self.args.no_ckpt:
+            record = replace(deepcopy(self.record), step=number, optimizer=self.optimizer.values())
+            record.epochs_done, record.position = step.epochs_done, asdict(step.position)
+            with fail_on_all_ranks():
+                tensors = own_share(self.optimizer.tensors())
+                if self.copies_state:
+                    tensors = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+                paths = [self.run_dir.path / name for name in METRICS_FILES if get_rank() == 0]
+                metrics = {path.name: path.read_bytes() for path in paths if path.exists()}
+            self.saving = in_background(lambda: self._write(record, tensors, metrics))
+            if not self.copies_state:
+                self.wait()
+        self.saved_at = time.monotonic()
 
     def _write(self, record: Record, tensors: dict[str, Tensor], metrics: dict[str, bytes]) -> None:
-        final = self.run_dir.checkpoints / checkpoint_name(record.step)
+        run_dir, keep = self.run_dir, self.args.num_ckpt_keep
+        final = run_dir.checkpoints / checkpoint_name(record.step)
         try:
             own_files = self._write_files(unfinished(final), record, tensors, metrics)
             files = {name: digest for part in from_all_ranks(own_files) for name, digest in part.items()}
             manifest = Manifest(record.run_id, files)
             with fail_on_all_ranks():
-                if self.run_dir.is_keeper:
+                if run_dir.is_keeper:
                     publish(final, manifest)
-                    mark_best(final.parent, record)
+                    mark_best(run_dir.checkpoints, record)
         except SharedError as error:
-            raise SharedError(
-                f"Could not save {final}: {error}. Earlier checkpoints are unharmed. "
-                "Fix that, and run the same command"
-            ) from error
+            advice = "Earlier checkpoints are unharmed. Fix that, and run the same command"
+            raise SharedError(f"Could not save {final}: {error}. {advice}") from error
         finally:
             tensors.clear()
-            if self.run_dir.is_keeper:
+            if run_dir.is_keeper:
                 shutil.rmtree(unfinished(final), ignore_errors=True)
         logger.info(f"Saved {final}")
-        if self.mirror:
-            self.mirror.upload(final, record, list(own_files), manifest)
+        if run_dir.store:
+            run_dir.store.add(final, record, list(own_files), manifest, keep)
         with fail_on_all_ranks():
-            if self.run_dir.is_keeper and self.rules.keep:
-                self.run_dir.prune(self.rules.keep, best_step(record))
+            if run_dir.is_keeper and keep:
+                prune(run_dir.checkpoints, keep, best_step(record))
 
     def _write_files(
         self, folder: Path, record: Record, tensors: dict[str, Tensor], metrics: dict[str, bytes]
@@ -200,13 +173,13 @@ class Checkpointer:
         """Returns the checksums of the files that this rank wrote."""
 
         def write_the_rest(read: Callable[[str], Tensor | None]) -> None:
-            weights = TrainedWeights(self.shapes, partial(self.optimizer.shipped_weight, read=read))
-            self.task.write_weights(folder, weights)
+            read_weight = partial(shipped_weight, read=read, betas=self.optimizer.betas)
+            self.task.write_weights(folder, TrainedWeights(self.shapes, read_weight))
             (folder / RECORD).write_bytes(record.encode())
             for name, content in metrics.items():
                 (folder / "state" / name).write_bytes(content)
 
-        state = SavedState(folder / "state", tensors, on_host=self.stages)
+        state = SavedState(folder / "state", tensors, on_host=self.copies_state)
         state.use_on_rank_0(write_the_rest)
         with fail_on_all_ranks():
             paths = state.own_files
@@ -215,3 +188,69 @@ class Checkpointer:
             for path in paths:
                 sync(path)
             return {path.relative_to(folder).as_posix(): checksum(path) for path in sorted(paths)}
+
+
+def _fits_twice_on_every_host(own_bytes: int) -> bool:
+    host = socket.gethostname()
+    needed = sum(size for other, size in from_all_ranks((host, own_bytes)) if other == host)
+    return all(from_all_ranks(2 * needed <= free_host_memory()))
+
+
+def prune(checkpoints: Path, keep: int, best: int | None) -> None:
+    for step in set(steps_on_disk(checkpoints)[:-keep]) - {best}:
+        old = checkpoints / checkpoint_name(step)
+        shutil.rmtree(old.rename(unfinished(old)), ignore_errors=True)
+
+
+# --- Finding one. Rank 0 does this for all.
+
+
+def open_checkpoint(folder: Path, vet: Callable[[Record], None]) -> Checkpoint:
+    """Raises `Damaged` unless every file matches its checksum."""
+    if RECORD not in verify(folder).files:
+        raise Damaged(f"{folder} is damaged: it has no {RECORD}")
+    record = read_record(folder / RECORD)
+    vet(record)
+    return Checkpoint(folder, record)
+
+
+def newest_whole(
+    checkpoints: Path,
+    store: Store | None,
+    setting: str,
+    vet: Callable[[Record], None],
+    is_dry: bool,
+    only: int | None = None,
+) -> Checkpoint | None:
+    """Passes over damaged ones. One in the store is fetched, unless `is_dry` or `vet` refuses it."""
+    on_disk = steps_on_disk(checkpoints)
+    in_store = store.steps() if store else []
+    if store and on_disk and in_store:
+        with suppress(Damaged):
+            newest_on_disk = read_manifest(checkpoints / checkpoint_name(on_disk[-1]))
+            if newest_on_disk.run_id != store.manifest(in_store[-1]).run_id:
+                raise SettingError("ckpt_store", "and `run_dir` hold two different runs. Change one of them")
+    steps = {*on_disk, *in_store} if only is None else {only} & {*in_store}
+    for step in sorted(steps, reverse=True):
+        folder = checkpoints / checkpoint_name(step)
+        if step in on_disk:
+            try:
+                return open_checkpoint(folder, vet)
+            except Damaged as error:
+                logger.warning(f"{error}. {'Fetching it again' if step in in_store else 'Skipping it'}")
+        if store and step in in_store:
+            try:
+                record = store.record(step)
+                vet(record)
+                if not is_dry:
+                    store.download(step, folder)
+                return Checkpoint(folder, record, is_on_disk=not is_dry)
+            except Damaged as error:
+                logger.warning(f"{error}. Skipping it")
+    if steps:
+        raise SettingError(
+            setting if on_disk or not store else store.setting,
+            f"has {len(steps)} checkpoint(s), and each is damaged or holds no state. Restore one from a "
+            "copy, or choose another place",
+        )
+    return None

@@ -1,8 +1,10 @@
-"""A run's record and its checkpoints' manifests: writing them, and reading them back."""
+"""The JSON files that describe a run and its checkpoints: the record, the manifest and `best.json`.
+
+Any of them may be damaged, or come from a newer release. checkpoint.py says when they are written.
+"""
 
 import hashlib
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -12,22 +14,28 @@ from typing import Any
 
 from finetune.args import TrainArgs
 from finetune.errors import UserError
-from finetune.files import read_json, sync, unfinished, write_atomically
-
-logger = logging.getLogger(__name__)
-
-# --- What a run was given, and how far it has come.
+from finetune.files import json_bytes, newer_release, read_json, sync, unfinished, write_atomically
 
 RUN_VERSION = 1
+STATE_VERSION = 1
 RECORD = "state/run.json"  # in a checkpoint
-STARTED_IN = "started_in"  # in `extra`: the folder that the settings' relative paths start from
-NEEDED_DTYPE = "needed_dtype"  # in `extra`: that of a base model which was widened to keep its training
-DATA_SIZE = "data_size"  # in `extra`: as `RunPlan` has it
+MANIFEST = "state/manifest.json"
+MARKER = "best.json"  # beside the checkpoints: a copy of the best step, which the record holds
+MAX_JSON_BYTES = 64 * 2**20
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # from JSON of another shape
+
+# Keys of a record's `extra`.
+STARTED_IN = "started_in"  # the folder that the settings' relative paths start from
+NEEDED_DTYPE = "needed_dtype"  # that of a base model which was exported wider, to keep its training
+DATA_SIZE = "data_size"  # for a model card
+EVAL_HISTORY_KEY = "eval_data"  # the eval data's fingerprint, and the step since which it has had it
+BEST_KEY = "early_stopping"  # the search for the best checkpoint
+IS_OUTDATED = "is_outdated"  # in that search: the run trained on, with no score to compare with the best
 
 
 @dataclass
 class Record:
-    """A run's `run.json`, and each checkpoint's `state/run.json`."""
+    """What a run was given, and how far it has come: its `run.json`, and each checkpoint's copy."""
 
     run_id: str
     settings: dict[str, Any]  # by dotted key, with `auto` resolved where it affects the result
@@ -39,29 +47,54 @@ class Record:
     epochs_done: float = 0.0
     position: dict[str, Any] | None = None  # in the data, as the task describes it
     optimizer: dict[str, Any] = field(default_factory=dict)  # its state, apart from tensors
-    extra: dict[str, Any] = field(default_factory=dict)  # whatever a feature keeps, under its own name
+    extra: dict[str, Any] = field(default_factory=dict)
 
     def encode(self) -> bytes:
-        return json.dumps({"version": RUN_VERSION, **vars(self)}, indent=2).encode() + b"\n"
+        return json_bytes({"version": RUN_VERSION, **vars(self)})
+
+
+def decode_record(content: bytes, place: object) -> Record:
+    try:
+        fields = json.loads(content)
+        version = fields.pop("version")
+        if version <= RUN_VERSION:
+            record = Record(**fields)
+            kinds = (record.settings, dict), (record.fingerprints, dict), (record.step, int)
+            if all(isinstance(value, kind) for value, kind in kinds):
+                return record
+            raise TypeError
+    except MALFORMED as error:
+        raise UserError(f"{place} is not the record of a run. Choose another `run_dir`") from error
+    raise newer_release(version, place)
+
+
+def read_record(path: Path) -> Record:
+    with path.open("rb") as file:
+        return decode_record(file.read(MAX_JSON_BYTES), path)
 
 
 def dotted_settings(args: TrainArgs) -> dict[str, Any]:
+    """The settings as a record stores them."""
+
     def flat(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in tree.items():
-            if isinstance(value, dict):
-                found |= flat(value, f"{prefix}{key}.")
-            else:
-                found[prefix + key] = value
+            found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         return found
 
     return json.loads(json.dumps(flat(asdict(args), "")))
 
 
-# --- A checkpoint's folder on disk: its name, its checksums, and how it is made to appear whole.
+def first_comparable_step(extra: dict[str, Any]) -> int:
+    """Eval losses before this step were of other data. Earlier releases noted nothing in `extra`."""
+    return extra.get(EVAL_HISTORY_KEY, {}).get("from_step", 0)
 
-STATE_VERSION = 1
-MANIFEST = "state/manifest.json"
+
+# --- The manifest: the checksum of each of a checkpoint's files.
+
+
+class Damaged(UserError):
+    """A checkpoint is not as it was written, so an earlier one may be tried."""
 
 
 @dataclass
@@ -81,41 +114,6 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def checkpoint_name(step: int) -> str:
-    return f"checkpoint_{step:06d}"
-
-
-def steps_in(names: Iterable[str]) -> list[int]:
-    """Oldest first. A folder that the user has renamed is not ours to resume from or to prune."""
-    matches = (re.fullmatch(r"checkpoint_(\d{6}|[1-9]\d{6,})", name, re.ASCII) for name in names)
-    return sorted(int(match[1]) for match in matches if match)
-
-
-def steps_on_disk(checkpoints: Path) -> list[int]:
-    return steps_in(path.name for path in checkpoints.glob("checkpoint_*"))
-
-
-def publish(final: Path, manifest: Manifest) -> None:
-    """Gives an unfinished folder, whose files are synced, its name."""
-    partial = unfinished(final)
-    write_atomically(partial / MANIFEST, manifest.encode())
-    for folder, _, _ in os.walk(partial):
-        sync(Path(folder))
-    partial.rename(final)
-    sync(final.parent)
-
-
-# --- Reads manifests and records back. Any of them may be damaged, or come from a newer release.
-
-MAX_JSON_BYTES = 64 * 2**20
-# What JSON of another shape raises.
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
-
-
-class Damaged(UserError):
-    """A checkpoint is not as it was written, so an earlier one may be tried."""
-
-
 def decode_manifest(content: bytes, place: object) -> Manifest:
     try:
         fields = json.loads(content)
@@ -127,10 +125,7 @@ def decode_manifest(content: bytes, place: object) -> Manifest:
             return Manifest(fields["run_id"], files)
     except MALFORMED as error:
         raise Damaged(f"{place} is damaged: {MANIFEST} is not valid") from error
-    raise UserError(
-        f"{place} has state version {fields['version']}, and this release reads up to "
-        f"{STATE_VERSION}. Upgrade lean-finetune"
-    )
+    raise newer_release(fields["version"], place)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -148,44 +143,38 @@ def verify(folder: Path) -> Manifest:
     return manifest
 
 
-def chosen_checkpoint(checkpoints: Path) -> Path:
-    steps = steps_on_disk(checkpoints)
-    if not steps:
-        raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
-    marker = checkpoints / "best.json"
-    best = read_json(marker) if marker.is_file() else {"version": 1, "step": steps[-1]}
-    if best.get("version") != 1 or best.get("step") not in steps:
-        raise UserError(f"{marker} names no checkpoint that is there. Name a checkpoint's folder")
-    return checkpoints / checkpoint_name(int(best["step"]))
+def publish(final: Path, manifest: Manifest) -> None:
+    """Adds the manifest to an unfinished folder, whose files are synced, and gives the folder its name."""
+    partial = unfinished(final)
+    write_atomically(partial / MANIFEST, manifest.encode())
+    for folder, _, _ in os.walk(partial):
+        sync(Path(folder))
+    partial.rename(final)
+    sync(final.parent)
 
 
-def decode_record(content: bytes, place: object) -> Record:
-    try:
-        fields = json.loads(content)
-        version = fields.pop("version")
-        if version <= RUN_VERSION:
-            record = Record(**fields)
-            kinds = (record.settings, dict), (record.fingerprints, dict), (record.step, int)
-            if all(isinstance(value, kind) for value, kind in kinds):
-                return record
-            raise TypeError
-    except MALFORMED as error:
-        raise UserError(f"{place} is not the record of a run. Choose another `run_dir`") from error
-    raise UserError(f"{place} has version {version}, from a newer release. Upgrade lean-finetune")
+# --- A run's checkpoints, and which is the best. That one is never pruned.
 
 
-def read_record(path: Path) -> Record:
-    with path.open("rb") as file:
-        return decode_record(file.read(MAX_JSON_BYTES), path)
+@dataclass
+class Checkpoint:
+    folder: Path
+    record: Record
+    is_on_disk: bool = True  # a dry run does not fetch one from a store
 
 
-# --- Which checkpoint is the best. It is never pruned, and is what the run's folder means.
-#
-# The search lives in the run's record, so each checkpoint carries it. `best.json` is only a copy.
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint_{step:06d}"
 
-BEST_KEY = "early_stopping"  # in the record's `extra`
-MARKER = "best.json"
-IS_OUTDATED = "is_outdated"  # in the search: the run trained on, with no score to compare with the best
+
+def steps_in(names: Iterable[str]) -> list[int]:
+    """Oldest first. A folder that the user has renamed is not ours to resume from or to prune."""
+    matches = (re.fullmatch(r"checkpoint_(\d{6}|[1-9]\d{6,})", name, re.ASCII) for name in names)
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def steps_on_disk(checkpoints: Path) -> list[int]:
+    return steps_in(path.name for path in checkpoints.glob("checkpoint_*"))
 
 
 def best_step(record: Record) -> int | None:
@@ -193,7 +182,7 @@ def best_step(record: Record) -> int | None:
 
 
 def chosen_step(record: Record) -> int | None:
-    """The one that the run's folder means. None for the newest."""
+    """The step of the checkpoint that the run's folder stands for. None for the newest."""
     return None if record.extra.get(BEST_KEY, {}).get(IS_OUTDATED) else best_step(record)
 
 
@@ -203,30 +192,18 @@ def marker_of(record: Record) -> bytes | None:
 
 
 def mark_best(checkpoints: Path, record: Record) -> None:
-    marker = marker_of(record)
-    if marker:
+    if marker := marker_of(record):
         write_atomically(checkpoints / MARKER, marker)
     else:
         (checkpoints / MARKER).unlink(missing_ok=True)
 
 
-# --- Which of a run's eval losses can be compared. Its eval data may change between two starts.
-
-EVAL_HISTORY_KEY = "eval_data"  # in the record's `extra`
-
-
-def note_eval_data(record: Record, fingerprint: str, continued: Record | None) -> None:
-    """`fingerprint` is empty without eval data. The run keeps the metrics of `continued`."""
-    noted = continued.extra.get(EVAL_HISTORY_KEY) if continued else None
-    if fingerprint and not noted:
-        noted = {"fingerprint": fingerprint, "from_step": 0}
-    elif fingerprint and noted and fingerprint != noted["fingerprint"]:
-        logger.warning(f"The eval data changed, so losses up to step {record.step} are no longer compared")
-        noted = {"fingerprint": fingerprint, "from_step": record.step + 1}
-    if noted:
-        record.extra[EVAL_HISTORY_KEY] = noted
-
-
-def first_comparable_step(extra: dict[str, Any]) -> int:
-    """`extra` is a record's. Earlier releases noted nothing in it."""
-    return extra.get(EVAL_HISTORY_KEY, {}).get("from_step", 0)
+def chosen_checkpoint(checkpoints: Path) -> Path:
+    """The best if there is one, and else the newest."""
+    steps = steps_on_disk(checkpoints)
+    if not steps:
+        raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")
+    best = read_json(checkpoints / MARKER, version=1) or {"step": steps[-1]}
+    if best.get("step") not in steps:
+        raise UserError(f"{checkpoints / MARKER} names a missing checkpoint. Name a checkpoint's folder")
+    return checkpoints / checkpoint_name(int(best["step"]))

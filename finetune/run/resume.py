@@ -1,242 +1,242 @@
-"""What a run carries on from: its own newest checkpoint, or `resume.path`. A fresh run needs none of it."""
+"""What a run starts from: its own newest checkpoint, or else `resume.path`, or else the base model."""
 
 import logging
-from dataclasses import replace
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from finetune.args import TrainArgs, require
-from finetune.build.base_model import BASE, TOWERS, read_label
-from finetune.errors import SettingError
+import torch
+from torch import Tensor
+
+from finetune.args import ResumeArgs, TrainArgs
+from finetune.build.base_model import BASE, read_label
+from finetune.errors import SettingError, require
+from finetune.mixed_precision import master_of
 from finetune.model.lora import without_token_rows
-from finetune.optim.optimizer import Optimizer, learning_rate
+from finetune.optim.optimizer import Optimizer
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
-from finetune.run.find import Found, find_other, find_unsaved, newest_whole
-from finetune.run.folder import RunDir, is_same_place
-from finetune.run.record import Record, checkpoint_name
-from finetune.run.settings import (
-    changed_inputs,
-    changed_settings,
-    inherit,
-    refuse_other,
-    refuse_own,
-    require_same_adapter,
-    with_stored_choices,
+from finetune.ranks.mesh import fill
+from finetune.run.checkpoint import newest_whole, open_checkpoint
+from finetune.run.folder import RunDir, real_place
+from finetune.run.record import (
+    MANIFEST,
+    MARKER,
+    Checkpoint,
+    Record,
+    checkpoint_name,
+    chosen_checkpoint,
+    chosen_step,
+    read_record,
 )
-from finetune.run.state import load_adapter, load_all, load_weights, open_state
-from finetune.run.store import Mirror, split_url
+from finetune.run.settings import changed_inputs, changed_settings, refuse_other, refuse_own
+from finetune.run.state import StateReader
+from finetune.run.store import split_url
+from finetune.run_dir import read_metrics
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
+# "adapter" is another tool's, in `resume.path`. The next three are the values of `resume.load`.
+# "own_run" is like "all", and also keeps the run's id and its best checkpoint.
+Load = Literal["nothing", "adapter", "weights", "weights_and_schedule", "all", "own_run"]
 
-class Earlier:
-    """What earlier starts left. Any of the three may be None.
 
-    `own` is this run's checkpoint, and `other` is another run's. `unsaved` is the record of an earlier
-    start that logged steps but saved none. The first never comes with either of the others.
-    """
+@dataclass
+class ResumePlan:
+    source: Checkpoint | None = None
+    what_to_load: Load = "nothing"
+    previous: Record | None = None  # of an earlier start in this `run_dir`, even one that saved nothing
 
-    def __init__(self, args: TrainArgs, run_dir: RunDir, mirror: "Mirror | None") -> None:
-        self.args = args
-        with fail_on_all_ranks():
-            found = self._find(run_dir, mirror) if get_rank() == 0 else (None, None, None)
-        self.own, self.other, self.unsaved = from_all_ranks(found)[0]
-        with fail_on_all_ranks():
-            self._bring_to_this_disk(run_dir, mirror)
-        # The checkpoint that the run goes on from as if it had never stopped.
-        self.continued = self.own
-        if self.other and args.resume.load == "all":
-            self.continued = self.other
+    @property
+    def continued(self) -> Checkpoint | None:
+        """The source, if the run goes on from it as if it had never stopped."""
+        return self.source if self.what_to_load in ("all", "own_run") else None
 
-    def _find(
-        self, run_dir: RunDir, mirror: "Mirror | None"
-    ) -> tuple[Found | None, Found | None, Record | None]:
-        resume = self.args.resume
-        store = mirror.store if mirror else None
-        own = newest_whole(run_dir.checkpoints, store, self._vet_own, "run_dir", is_dry=run_dir.is_dry)
-        if own:
-            if mirror and not run_dir.is_dry:
-                mirror.repair(own.folder, own.record)
-            return own, None, None
-        unsaved = find_unsaved(run_dir.path)
-        if unsaved:
-            self._refuse_own(changed_settings(self.args, unsaved))
-        if not resume.path:
-            return None, None, unsaved
-        other = find_other(resume, run_dir.scratch, self._vet_other, run_dir.is_dry)
-        if not other and resume.load != "weights":
-            raise SettingError(
-                "resume.path",
-                f"is {resume.path}, which holds no checkpoint with a state. To start from an adapter, "
-                "set `resume.load: weights`. To start from a model, set `model_id_or_path`",
+    @property
+    def step_from(self) -> Path | None:
+        """The source's folder, if the run goes on from its step."""
+        return self.source.folder if self.source and self.what_to_load != "weights" else None
+
+    @property
+    def base_fingerprint(self) -> str:
+        """Tells which of the base model's two formats was read before."""
+        record = self.source.record if self.source else self.previous
+        return record.fingerprints.get(BASE, "") if record else ""
+
+    @property
+    def own(self) -> Checkpoint | None:  # until its callers read `source`
+        return self.source if self.what_to_load == "own_run" else None
+
+    @property
+    def other(self) -> Checkpoint | None:  # likewise
+        return self.source if self.what_to_load != "own_run" else None
+
+    @property
+    def unsaved(self) -> Record | None:  # likewise
+        return None if self.own else self.previous
+
+    def require_same_inputs(self, args: TrainArgs, fingerprints: dict[str, str]) -> None:
+        if self.previous:
+            refuse_own(changed_inputs(fingerprints, self.previous), args.resume.strict, bool(args.ckpt_store))
+        if self.source and self.what_to_load != "own_run":
+            refuse_other(changed_inputs(fingerprints, self.source.record), args)
+        if self.what_to_load == "adapter":
+            path = Path(args.resume.path).expanduser()
+            base = read_label(path.parent if path.is_file() else path).get("base")  # if we exported it
+            if base and base.digests and base.digests.get(BASE) != fingerprints.get(BASE):
+                refuse_other({BASE: f"the {BASE} changed"}, args)
+
+    def open_state(self, trained: Mapping[str, Tensor]) -> tuple[StateReader, Mapping[str, Tensor]]:
+        """The source's tensors, and those of `trained` that they fill. Refuses other shapes."""
+        assert self.source
+        if not (self.continued or self.source.record.settings["lora.train_tokens"]):
+            trained = without_token_rows(trained)  # this run may train a stop token that the source did not
+        reader = StateReader(self.source.folder / "state")
+        reader.require_fit(trained)
+        return reader, trained
+
+    @torch.no_grad()
+    def load(self, args: TrainArgs, record: Record, task: Task, optimizer: Optimizer) -> None:
+        """Loads into the model and the optimizer, and brings the new `record` up to the source's step."""
+        if self.what_to_load == "adapter":
+            for name, tensor in task.read_adapter(Path(args.resume.path).expanduser()).items():
+                fill(master_of(optimizer.trained[name]), tensor)
+                fill(optimizer.trained[name], tensor)
+            logger.info(f"Starting from the adapter in {args.resume.path}")
+        if not self.source:
+            return
+
+        saved = self.source.record
+        reader, trained = self.open_state(optimizer.trained)
+        if self.continued:
+            optimizer.prepare_to_load(saved.optimizer, reader.stored)
+            reader.load_into(
+                {key: value for key, value in optimizer.tensors().items() if key in reader.stored}
             )
-        return None, other, unsaved
+            record.epochs_done, record.position = saved.epochs_done, saved.position
+        for name, param in trained.items():
+            master = master_of(param)
+            if not self.continued:
+                master.copy_(reader.shipped_weight(name, saved.settings["optim.betas"], like=master))
+            param.copy_(master)
+        if self.step_from:
+            record.step = saved.step
+        if self.what_to_load == "own_run":
+            record.run_id, record.extra = saved.run_id, saved.extra
 
-    def _bring_to_this_disk(self, run_dir: RunDir, mirror: "Mirror | None") -> None:
-        """A fetched copy lies in this machine's own `run_dir`. Rank 0 already has its copy."""
-        fetches = run_dir.is_keeper and get_rank() > 0
-        if self.own:
-            self.own.folder = run_dir.checkpoints / self.own.folder.name
-            if fetches and mirror:
-                mirror.store.download(self.own.record.step, self.own.folder)
-        elif self.other and "://" in self.args.resume.path:
-            self.other.folder = run_dir.scratch / self.other.folder.name
-            if fetches:
-                store, _ = split_url(self.args.resume.path)
-                store.download(self.other.record.step, self.other.folder)
 
-    def _vet_own(self, record: Record) -> None:
-        resume = self.args.resume
-        as_before = (record.settings["resume.path"], record.settings["resume.load"])
-        is_new_request = resume.path and (resume.path, resume.load) != as_before
-        if is_new_request and not (resume.load == "all" and self._path_names_this_run(record.step)):
+Earlier = ResumePlan
+
+
+def plan_run(args: TrainArgs, run_dir: RunDir) -> ResumePlan:
+    """Finds what to start from, and refuses settings that do not fit it.
+
+    It only reads, but for copying checkpoints between the disk and a store, which a dry run leaves out.
+    """
+    with fail_on_all_ranks():
+        plan = _plan_on_rank_0(args, run_dir) if get_rank() == 0 else ResumePlan()
+    plan = from_all_ranks(plan)[0]
+
+    # Each disk needs its own copy of what rank 0 has fetched or found in `run_dir`.
+    with fail_on_all_ranks():
+        source, store = plan.source, None
+        if source and plan.what_to_load == "own_run":
+            source.folder, store = run_dir.checkpoints / source.folder.name, run_dir.store
+        elif source and "://" in args.resume.path:
+            source.folder, store = run_dir.scratch / source.folder.name, split_url(args.resume.path)[0]
+        if source and store and run_dir.is_keeper and get_rank() > 0:
+            store.download(source.record.step, source.folder)
+    return plan
+
+
+def _plan_on_rank_0(args: TrainArgs, run_dir: RunDir) -> ResumePlan:
+    own = newest_whole(run_dir.checkpoints, run_dir.store, "run_dir", partial(_vet_own, args), run_dir.is_dry)
+    if own:
+        if run_dir.store and not run_dir.is_dry:
+            run_dir.store.repair(own.folder, own.record)
+        return ResumePlan(own, "own_run", own.record)
+
+    previous = None
+    logged = read_metrics(run_dir.path, "train")
+    if logged and (run_dir.path / "run.json").exists():
+        previous = replace(read_record(run_dir.path / "run.json"), step=logged[-1]["step"])
+        refuse_own(changed_settings(args, previous), args.resume.strict, bool(args.ckpt_store))
+    if not args.resume.path:
+        return ResumePlan(None, "nothing", previous)
+
+    other = find_other(args.resume, run_dir.scratch, partial(_vet_other, args), run_dir.is_dry)
+    if not other and args.resume.load != "weights":
+        raise SettingError(
+            "resume.path",
+            f"is {args.resume.path}, which holds no checkpoint with a state. To start from an adapter, "
+            "set `resume.load: weights`. To start from a model, set `model_id_or_path`",
+        )
+    return ResumePlan(other, args.resume.load if other else "adapter", previous)
+
+
+def find_other(
+    resume: ResumeArgs, scratch: Path, vet: Callable[[Record], None], is_dry: bool
+) -> Checkpoint | None:
+    """The checkpoint that `resume.path` names, or None if it is a folder or file of another kind.
+
+    Of a run, that is the best if only its weights are taken, and else the newest.
+    """
+    wants_best = resume.load == "weights"
+    if "://" in resume.path:
+        if not is_dry:
+            shutil.rmtree(scratch, ignore_errors=True)  # a refused start may have left another URL's there
+        store, step = split_url(resume.path)
+        if wants_best and step is None:
+            newest = newest_whole(scratch, store, "resume.path", vet=lambda _: None, is_dry=True)
+            step = chosen_step(newest.record) if newest else None
+        found = newest_whole(scratch, store, "resume.path", vet, is_dry, only=step)
+        require(found is not None, "resume.path", f"is {resume.path}, which holds no whole checkpoint")
+        return found
+    folder = Path(resume.path).expanduser()
+    require(folder.exists(), "resume.path", f"is {folder}, which does not exist")
+    if (folder / MANIFEST).exists():
+        return open_checkpoint(folder, vet)
+    checkpoints = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    if wants_best and (checkpoints / MARKER).is_file():
+        return open_checkpoint(chosen_checkpoint(checkpoints), vet)
+    return newest_whole(checkpoints, None, "resume.path", vet, is_dry)
+
+
+def _vet_own(args: TrainArgs, record: Record) -> None:
+    """Refuses settings that do not fit the checkpoint in `run_dir`."""
+    path, load = args.resume.path, args.resume.load
+    if path and (path, load) != (record.settings["resume.path"], record.settings["resume.load"]):
+        roots = filter(None, (args.run_dir, args.ckpt_store))
+        ends = ("", "/checkpoints", f"/checkpoints/{checkpoint_name(record.step)}")
+        names_this_run = real_place(path) in {real_place(root + end) for root in roots for end in ends}
+        if not (load == "all" and names_this_run):
             raise SettingError(
                 "resume.path",
                 f"asks for another start, but `run_dir` holds a run at step {record.step}. "
                 "Remove `resume.path` to carry that run on, or choose another `run_dir`",
             )
-        self._refuse_own(changed_settings(self.args, record))
-        self._require_same_optimizer(record)
+    refuse_own(changed_settings(args, record), args.resume.strict, bool(args.ckpt_store))
+    _require_same_optimizer(args, record)
 
-    def _path_names_this_run(self, step: int) -> bool:
-        roots = [root for root in (self.args.run_dir, self.args.ckpt_store) if root]
-        ends = ("", "/checkpoints", f"/checkpoints/{checkpoint_name(step)}")
-        return any(is_same_place(self.args.resume.path, root + end) for root in roots for end in ends)
 
-    def _vet_other(self, record: Record) -> None:
-        require_same_adapter(self.args, record)
-        self._refuse_other(changed_settings(self.args, record))
-        if self.args.resume.load == "all":
-            self._require_same_optimizer(record)
-
-    def _require_same_optimizer(self, record: Record) -> None:
-        is_same = record.settings["optim.name"] == self.args.optim.name
-        require(is_same, "optim.name", "changed. Start a new `run_dir` with `resume.load: weights`")
-
-    def _refuse_own(self, changes: dict[str, str]) -> None:
-        refuse_own(changes, self.args.resume.strict, has_store=bool(self.args.ckpt_store))
-
-    def _refuse_other(self, changes: dict[str, str]) -> None:
-        refuse_other(changes, self.args.resume, is_lora=self.args.lora.enable)
-
-    def hidden_inputs(self, today: str) -> tuple[TrainArgs, str | None, str]:
-        """The settings with the choices that an earlier start made, its Hub commit, and its date."""
-        record = self.continued.record if self.continued else self.unsaved
-        if not record:
-            return inherit(self.args, self.other), None, today
-        before = (record.settings["model_id_or_path"], record.settings.get("model_revision", ""))
-        is_same_model = before == (self.args.model_id_or_path, self.args.model_revision)
-        hub_commit = record.hub_commit if is_same_model else None
-        weights = self.continued.folder / "consolidated" if self.continued else None
-        return with_stored_choices(self.args, record, weights), hub_commit, record.date
-
-    @property
-    def base_fingerprint(self) -> str:
-        """It tells which of a model's two formats was read."""
-        found = self.own or self.other
-        record = found.record if found else self.unsaved
-        return record.fingerprints.get(BASE, "") if record else ""
-
-    @property
-    def step_from(self) -> Path | None:
-        """The checkpoint whose step the run goes on from. With `resume.load: weights`, it is a new run."""
-        if self.other and self.args.resume.load != "weights":
-            return self.other.folder
-        return self.own.folder if self.own else None
-
-    def vet_inputs(self, fingerprints: dict[str, str]) -> None:
-        if self.unsaved:
-            self._refuse_own(changed_inputs(fingerprints, self.unsaved))
-        if self.own:
-            self._refuse_own(changed_inputs(fingerprints, self.own.record))
-        if self.other:
-            self._refuse_other(changed_inputs(fingerprints, self.other.record))
-        elif self.args.resume.path and not self.own:
-            path = Path(self.args.resume.path).expanduser()
-            base = read_label(path.parent if path.is_file() else path).get("base")  # of an exported adapter
-            if base and base.digests and base.digests.get(BASE) != fingerprints.get(BASE):
-                self._refuse_other({BASE: f"the {BASE} changed"})
-
-    def finished_unsaved(self, total_steps: int) -> Record | None:
-        """A run with `no_ckpt` leaves only its metrics to show that it reached its end."""
-        if not self.args.no_ckpt or self.args.resume.path:
-            return None
-        if self.unsaved and self.unsaved.step >= total_steps:
-            return replace(self.unsaved, total_steps=total_steps)
-        return None
-
-    def restore(self, record: Record, task: Task, optimizer: Optimizer) -> Any:
-        """Loads what was found, and brings `record` up to it. Returns the position in the data."""
-        path = self.args.resume.path
-        found = self.own or self.other
-        same_data = True
-        if found:
-            self._load(found, record, optimizer)
-            same_data = changed_inputs(record.fingerprints, found.record).keys() <= {BASE, TOWERS}
-        elif path:
-            load_adapter(task.read_adapter(Path(path).expanduser()), optimizer.trained)
-            logger.info(f"Starting from the adapter in {path}")
-        position = task.seek(record.step, record.position, same_data)
-        self.require_steps_left(task.plan.total_steps)
-        return position
-
-    def require_steps_left(self, total_steps: int) -> None:
-        if self.other and self.args.resume.load != "weights" and self.other.record.step >= total_steps:
-            step = self.other.record.step
+def _vet_other(args: TrainArgs, record: Record) -> None:
+    """Refuses settings that do not fit the checkpoint in `resume.path`."""
+    if args.lora.enable and record.settings["lora.enable"]:
+        rank, scaling = record.settings["lora.rank"], record.settings["lora.scaling"]
+        if args.lora.rank != rank or (args.lora.scaling != scaling and args.resume.strict):
             raise SettingError(
-                "resume.path", f"is at step {step}, so no step is left. Raise `max_steps` or `epochs`"
+                "resume.path",
+                f"names an adapter that does not fit this run's rank {args.lora.rank} and scaling "
+                f"{args.lora.scaling}. Set `lora.rank: {rank}` and `lora.scaling: {scaling}`",
             )
+    refuse_other(changed_settings(args, record), args)
+    if args.resume.load == "all":
+        _require_same_optimizer(args, record)
 
-    def _load(self, found: Found, record: Record, optimizer: Optimizer) -> None:
-        saved = found.record
-        trained = optimizer.trained
-        if not (self.continued or saved.settings["lora.train_tokens"]):  # a stop token may be new to this run
-            trained = without_token_rows(trained)
-        reader = open_state(found.folder, trained)
-        if not self.continued:
-            load_weights(reader, saved, trained)
-            if self.args.resume.load == "weights_and_schedule":
-                record.step = saved.step
-            return
-        load_all(reader, saved, optimizer)
-        record.step = saved.step
-        record.epochs_done = saved.epochs_done
-        record.position = saved.position
-        if self.own:
-            record.run_id = saved.run_id
-            record.extra = saved.extra  # not another run's: its best checkpoint is not here
 
-    def describe(self, record: Record, is_finished: bool) -> None:
-        found = self.own or self.other
-        if is_finished:
-            is_early = record.step < record.total_steps
-            limit = "`early_stopping.patience`" if is_early else "`max_steps` or `epochs`"
-            logger.info(f"This run finished at step {record.step}. Raise {limit} to go on")
-        elif found and record.step:
-            self._describe_resuming(found, record)
-        elif found:
-            logger.info(f"Starting from the weights of {found.folder}")
-        elif self.unsaved:
-            logger.warning(
-                f"An earlier start reached step {self.unsaved.step} unsaved, so the run starts again"
-            )
-
-    def _describe_resuming(self, found: Found, record: Record) -> None:
-        packs = record.settings["packs_per_step"]
-        logger.info(f"Resuming after step {record.step} from {found.folder}, with {packs} pack(s) a step")
-        before, now = found.record.total_steps, record.total_steps
-        if before != now:
-            self._describe_new_schedule(record.step, before, now)
-
-    def _describe_new_schedule(self, step: int, before: int, now: int) -> None:
-        change = f"The run's length changed from {before} to {now} steps"
-        last_rate = f"{learning_rate(self.args.optim, step, before):.3g}"
-        next_rate = f"{learning_rate(self.args.optim, step + 1, now):.3g}"
-        if last_rate == next_rate:
-            logger.info(f"{change}. The learning rate stays at {next_rate}")
-        else:
-            logger.warning(
-                f"{change}, so it now follows the schedule of a {now}-step run. "
-                f"The rate was {last_rate} at step {step}, and will be {next_rate} at step {step + 1}"
-            )
+def _require_same_optimizer(args: TrainArgs, record: Record) -> None:
+    is_same = record.settings["optim.name"] == args.optim.name
+    require(is_same, "optim.name", "changed. Start a new `run_dir` with `resume.load: weights`")

@@ -10,33 +10,58 @@ from typing import Any
 
 import torch
 
-from finetune.args import DataArgs, ResumeArgs, TrainArgs
+from finetune.args import DataArgs, TrainArgs
 from finetune.build.base_model import described_folder, read_label, revision_to_use
-from finetune.config import Verbatim, load_config
+from finetune.config import verbatim
 from finetune.data.tokenize.jinja import TEMPLATE_FILE
 from finetune.data.tokenize.tokenizer import mistral_file_in
 from finetune.errors import SettingError
 from finetune.files import read_json
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
-from finetune.run.find import Found
-from finetune.run.record import NEEDED_DTYPE, RECORD, Record, dotted_settings
+from finetune.run.record import NEEDED_DTYPE, RECORD, Checkpoint, Record, dotted_settings
 
 logger = logging.getLogger(__name__)
+
+# Every other setting counts as affecting the result, a new one included.
+MAY_CHANGE = (
+    *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
+    # These say where things lie. What they hold is compared by fingerprint.
+    *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
+    "model_revision",
+    # The rows that these give are compared too.
+    *("data.encoding", "data.sheet", "data.hub_commits", "data.too_long", "data.spellings", "data.version"),
+    "data.inherited",
+    *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
+    *("checkpoint", "compile", "cuda_graphs"),
+    *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
+    *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
+    *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
+    *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
+)
+FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # unless they are given
+# An adapter's numbers mean something else if one of these differs.
+ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
+SAVING = ("ckpt_freq", "ckpt_minutes", "num_ckpt_keep", "ckpt_only_lora", "save_adapters")
+
 
 # --- What a run takes over from the model that it starts from, where its own settings leave that open.
 
 
-def inherit(args: TrainArgs, other: "Found | None") -> TrainArgs:
-    """For a new run. `other` is the checkpoint that `resume.path` names."""
+def inherit(args: TrainArgs, other: Checkpoint | None) -> TrainArgs:
+    """The settings of a new run, filled in from its starting model. `other` is what `resume.path` names."""
     before = dotted_settings(args)
     label = model_label(args, revision_to_use(args))
     if other:
-        args = with_settings_of(args, other.record.settings, other.folder / "consolidated")
-    elif args.resume.path:
-        args = _following_adapter(args, Path(args.resume.path).expanduser())
+        args = _with_settings_of(args, other.record.settings, other.folder / "consolidated")
+    elif args.resume.path:  # an adapter with no checkpoint around it
+        path = Path(args.resume.path).expanduser()
+        folder = path.parent if path.is_file() else path
+        has_template = (folder / TEMPLATE_FILE).is_file() and not mistral_file_in(folder)
+        template = {"chat_template": str(folder / TEMPLATE_FILE) if has_template else ""}
+        args = _with_settings_of(args, template | _label_of(folder).get("settings", {}), folder)
     else:
-        args = _with_wording(args, label.get("settings", {}))
+        args = _with_prompts(args, label.get("settings", {}))
     is_rounded = args.param_dtype == "auto" and resolve_dtype("auto", get_device(), True) != torch.float32
     if label.get("dtype") and is_rounded:
         args = replace(args, param_dtype=label["dtype"])
@@ -58,23 +83,16 @@ def _label_of(weights: Path) -> dict[str, Any]:
     return {"settings": record.get("settings", {}), "dtype": record.get("extra", {}).get(NEEDED_DTYPE)}
 
 
-def _following_adapter(args: TrainArgs, path: Path) -> TrainArgs:
-    folder = path.parent if path.is_file() else path
-    template = folder / TEMPLATE_FILE
-    has_template = template.is_file() and not mistral_file_in(folder)
-    stored = _label_of(folder).get("settings", {})
-    return with_settings_of(args, {"chat_template": str(template) if has_template else ""} | stored, folder)
-
-
-def with_settings_of(args: TrainArgs, stored: Mapping[str, Any], weights: Path | None = None) -> TrainArgs:
-    """A stored run's wording, chat template and trained tokens. The folder `weights` has its tokenizer."""
+def _with_settings_of(args: TrainArgs, stored: Mapping[str, Any], weights: Path | None) -> TrainArgs:
+    """Takes a stored run's prompts, chat template and trained tokens. `weights` holds its tokenizer."""
     tokens = stored.get("lora.train_tokens", [])
     if args.lora.enable and set(args.lora.train_tokens) < set(tokens):
         args = replace(args, lora=replace(args.lora, train_tokens=list(tokens)))
-    return _with_template(_with_wording(args, stored), stored, weights)
+    return _with_chat_template(_with_prompts(args, stored), stored, weights)
 
 
-def _with_wording(args: TrainArgs, stored: Mapping[str, Any]) -> TrainArgs:
+def _with_prompts(args: TrainArgs, stored: Mapping[str, Any]) -> TrainArgs:
+    """Takes a stored run's system prompt and prompt template."""
     data = args.data
     template = stored.get("data.prompt_template")
     if isinstance(data.columns.get("prompt"), list):  # which makes a template of its own
@@ -92,18 +110,14 @@ def _with_wording(args: TrainArgs, stored: Mapping[str, Any]) -> TrainArgs:
     return replace(args, data=data)
 
 
-def _with_template(args: TrainArgs, stored: Mapping[str, Any], weights: Path | None) -> TrainArgs:
+def _with_chat_template(args: TrainArgs, stored: Mapping[str, Any], weights: Path | None) -> TrainArgs:
     template = stored.get("chat_template", "")
     is_given = bool(args.chat_template) or "chat_template" in args.given_keys
     if is_given and (args.chat_template != template or Path(template).expanduser().is_file()):
         return args
     if not (is_given or args.chat_template_kwargs or "chat_template_kwargs" in args.given_keys):
-        options = {
-            key: Verbatim(value) if isinstance(value, str) else value
-            for key, value in stored.items()
-            if key.startswith("chat_template_kwargs.")
-        }
-        args = replace(args, chat_template_kwargs=load_config(None, options).chat_template_kwargs)
+        options = verbatim({key: stored[key] for key in stored if key.startswith("chat_template_kwargs.")})
+        args = replace(args, chat_template_kwargs=TrainArgs.load(None, options).chat_template_kwargs)
     # The file may have changed or gone since. The copy beside the weights is what was trained with.
     copy = weights / TEMPLATE_FILE if weights else None
     if template not in ("", "chatml") and copy and copy.is_file():
@@ -113,30 +127,10 @@ def _with_template(args: TrainArgs, stored: Mapping[str, Any], weights: Path | N
 
 # --- Which changes would make a run another run, and what is said when one is found.
 
-# Every other setting counts as affecting the result, a new one included.
-MAY_CHANGE = (
-    *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
-    # These say where things lie. What they hold is compared by fingerprint.
-    *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
-    "model_revision",
-    # The rows that these give are compared too.
-    *("data.encoding", "data.sheet", "data.hub_commits", "data.too_long", "data.spellings", "data.version"),
-    "data.inherited",
-    *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
-    *("checkpoint", "compile", "cuda_graphs"),
-    *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
-    *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
-    *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
-    *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
-)
-FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # again, if they are not given
-# An adapter's numbers mean something else if one of these differs.
-ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
-
 
 def with_stored_choices(args: TrainArgs, record: Record, weights: Path | None = None) -> TrainArgs:
     """What the settings leave to `auto`, the hardware, the Hub or the data stays as the first start chose."""
-    args = with_settings_of(with_stored_data_choices(args, record), record.settings, weights)
+    args = _with_settings_of(with_stored_data_choices(args, record), record.settings, weights)
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
     if args.backend == "auto":
@@ -150,7 +144,7 @@ def with_stored_choices(args: TrainArgs, record: Record, weights: Path | None = 
 
 
 def with_stored_data_choices(args: TrainArgs, record: Record) -> TrainArgs:
-    """Those that decide the rows, their packs and the run's length."""
+    """The part of `with_stored_choices` that decides the rows, their packs and the run's length."""
     stored = record.settings
     data = replace(
         args.data,
@@ -165,11 +159,11 @@ def with_stored_data_choices(args: TrainArgs, record: Record) -> TrainArgs:
 
 
 def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
-    """Key: a description. A setting that is newer than the record had its default."""
+    """Describes each change that affects the result. A setting newer than the record had its default."""
     before = dotted_settings(TrainArgs(backend="own")) | record.settings
     now = dotted_settings(with_stored_choices(args, record))
     now = {key: before[key] for key in FOUND_IN_THE_DATA if key in before} | now
-    if "system" in before["data.inherited"]:  # it may be the one that the rows share
+    if "system" in before["data.inherited"]:  # it may have come from the rows, which are not read yet
         now["data.system"] = now["data.system"] or before["data.system"]
     return {
         key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
@@ -184,48 +178,30 @@ def changed_inputs(fingerprints: dict[str, str], record: Record) -> dict[str, st
 
 
 def refuse_own(changes: dict[str, str], is_strict: bool, has_store: bool) -> None:
-    """For the run that `run_dir` holds."""
+    """Refuses changes to the run that `run_dir` holds."""
     holds = "(or `ckpt_store`) holds" if has_store else "holds"
     _refuse(changes, is_strict, "run_dir", holds, "Undo the change, choose another folder")
 
 
-def require_same_adapter(args: TrainArgs, record: Record) -> None:
-    """For the run that `resume.path` names. Without `strict` another scaling may pass, but no other rank."""
-    if not (args.lora.enable and record.settings["lora.enable"]):
-        return
-    rank, scaling = record.settings["lora.rank"], record.settings["lora.scaling"]
-    if args.lora.rank != rank or (args.lora.scaling != scaling and args.resume.strict):
-        raise SettingError(
-            "resume.path",
-            f"names an adapter that does not fit this run's rank {args.lora.rank} and scaling "
-            f"{args.lora.scaling}. Set `lora.rank: {rank}` and `lora.scaling: {scaling}`",
-        )
+def refuse_other(changes: dict[str, str], args: TrainArgs) -> None:
+    """Refuses changes to the run that `resume.path` names. If only its weights are taken, few matter."""
+    fixes = "Undo the change, set `resume.load: weights`"
+    if args.resume.load != "all":
+        changes = {key: changes[key] for key in ADAPTER_RESTS_ON if key in changes and args.lora.enable}
+        fixes = "Undo the change"
+    _refuse(changes, args.resume.strict, "resume.path", "names", fixes)
 
 
-def refuse_other(changes: dict[str, str], resume: ResumeArgs, is_lora: bool) -> None:
-    """For the run that `resume.path` names. If only its weights are taken, few changes matter."""
-    if resume.load == "all":
-        _refuse(changes, resume.strict, "resume.path", "names", "Undo the change, set `resume.load: weights`")
-    elif is_lora:
-        changes = {key: changes[key] for key in ADAPTER_RESTS_ON if key in changes}
-        _refuse(changes, resume.strict, "resume.path", "names", "Undo the change")
-
-
-def _refuse(changes: dict[str, str], is_strict: bool, setting: str, verb: str, mends: str) -> None:
-    if not changes:
-        return
+def _refuse(changes: dict[str, str], is_strict: bool, setting: str, verb: str, fixes: str) -> None:
     listed = "; ".join(changes.values())
-    if is_strict:
-        raise SettingError(
-            setting,
-            f"{verb} a run that differs from this one: {listed}. {mends}, or set `resume.strict: false`",
-        )
-    logger.warning(f"Carrying on although {listed}")
+    if changes and is_strict:
+        problem = f"{verb} a run that differs from this one: {listed}"
+        raise SettingError(setting, f"{problem}. {fixes}, or set `resume.strict: false`")
+    if changes:
+        logger.warning(f"Carrying on although {listed}")
 
 
 # --- Warnings for settings that a run has no use for. One that has its default value counts as not given.
-
-SAVING = ("ckpt_freq", "ckpt_minutes", "num_ckpt_keep", "ckpt_only_lora", "save_adapters")
 
 
 def unused_settings(args: TrainArgs, has_eval: bool, ranks: int) -> list[str]:
@@ -235,11 +211,7 @@ def unused_settings(args: TrainArgs, has_eval: bool, ranks: int) -> list[str]:
         (args.no_ckpt, "with `no_ckpt`", SAVING),
         (args.no_eval, "with `no_eval`", ["data.eval_instruct_data", "eval_freq"]),
         (not has_eval and not args.no_eval, "without eval data", ["eval_freq"]),
-        (
-            not data.data,
-            "without `data.data`. Conversations follow `data.instruct.shuffle`",
-            ["data.shuffle"],
-        ),
+        (not data.data, "without `data.data`. Chats follow `data.instruct.shuffle`", ["data.shuffle"]),
         (not data.instruct_data, "without `data.instruct_data`", ["data.instruct.shuffle"]),
         (not args.profile.steps, "without `profile.steps`", ["profile.top"]),
         (ranks == 1, "on the gradients of one rank, which are not sent", ["parallel.reduce_dtype"]),

@@ -1,28 +1,36 @@
-"""A checkpoint's tensors, written and read on any layout of ranks."""
+"""A checkpoint's tensors, in PyTorch's distributed format: each rank writes its shards, any layout reads.
+
+The planners are driven from here, because `dcp.save` and `dcp.load` bury the system's errors, such as a full
+disk, in a BaseException of their own, and because `dcp.load` unpickles without restriction.
+"""
 
 import pickle
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from finetune.errors import UserError
-from finetune.mixed_precision import master_of
-from finetune.optim.optimizer import Optimizer, update_rule
-from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, receive, send
-from finetune.run.record import MAX_JSON_BYTES, Record
-from finetune.shards import fill, local_part
+from finetune.optim.optimizer import shipped_weight
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, host_group
+from finetune.ranks.mesh import local_part
 
-# --- Tensors in PyTorch's distributed checkpoint format: each rank writes its shards, and any layout reads
-# them.
-#
-# The planner and the writer are driven from here because `dcp.save` buries a full disk in a
-# BaseException of its own.
+MAX_METADATA_BYTES = 2**30
+# All that the pickle in `.metadata` may name.
+METADATA_PARTS = {
+    "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+}
 
 
 def own_share(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -32,7 +40,7 @@ def own_share(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
-        """It would pickle this machine's path."""
+        """Leaves out what the base class would store: this machine's path."""
 
 
 class SavedState:
@@ -67,17 +75,17 @@ class SavedState:
                     self.pieces.setdefault(item.index.fqn, []).append((holder, item.tensor_data.chunk))
 
     def use_on_rank_0(self, use: Callable[[Callable[[str], Tensor | None]], None]) -> None:
-        """`use` is given a reader. It names one tensor at a time, and the other ranks send their pieces."""
+        """Calls `use` with a reader of whole tensors. The other ranks send their pieces as it asks."""
         with fail_on_all_ranks():
             if get_rank() == 0:
                 try:
                     use(self._whole)
                 finally:
-                    from_all_ranks(None)
+                    from_all_ranks(None)  # no more keys
             else:
                 while key := from_all_ranks(None)[0]:
                     if any(holder == get_rank() for holder, _ in self.pieces[key]):
-                        send(local_part(self.tensors[key]).cpu().contiguous(), 0)
+                        dist.send(local_part(self.tensors[key]).cpu().contiguous(), 0, host_group())
 
     def _whole(self, key: str) -> Tensor | None:
         if key not in self.tensors:
@@ -90,24 +98,13 @@ class SavedState:
         from_all_ranks(key)
         for holder, chunk in self.pieces[key]:
             place = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
-            whole[place] = receive(chunk.sizes, own.dtype, holder) if holder else own.to_local().cpu()
+            if holder == 0:
+                piece = own.to_local().cpu()
+            else:
+                piece = torch.empty(chunk.sizes, dtype=own.dtype)
+                dist.recv(piece, holder, host_group())
+            whole[place] = piece
         return whole
-
-
-# --- Reads the tensors that state.py wrote, on any layout of ranks.
-#
-# The planner and the reader are driven from here because `dcp.load` unpickles without restriction, and
-# buries the system's errors in a BaseException of its own.
-
-METADATA_PARTS = {
-    "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "TensorStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-    },
-}
 
 
 class _MetadataOnly(pickle.Unpickler):
@@ -123,9 +120,9 @@ class StateReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
+            if (folder / ".metadata").stat().st_size > MAX_METADATA_BYTES:
+                raise ValueError("it is over the limit of 1 GiB")
             with (folder / ".metadata").open("rb") as file:
-                if (folder / ".metadata").stat().st_size > 16 * MAX_JSON_BYTES:
-                    raise ValueError("it is over the limit of 1 GiB")
                 self.metadata = _MetadataOnly(file).load()
             # key: a tensor with no data, of the stored shape and dtype
             self.stored = {
@@ -147,67 +144,32 @@ class StateReader:
         except pickle.UnpicklingError as error:
             raise self._refusal("a shard holds more than a tensor") from error
 
+    def shipped_weight(self, name: str, betas: Sequence[float], like: Tensor | None = None) -> Tensor:
+        """A parameter of the model that the run ships, in fp32: sharded as `like` is, or else whole."""
+
+        def read(key: str) -> Tensor | None:
+            if key not in self.stored:
+                return None
+            tensor = (
+                torch.empty_like(self.stored[key], device="cpu") if like is None else torch.zeros_like(like)
+            )
+            self.load_into({key: tensor})
+            return tensor
+
+        return shipped_weight(name, read, betas)
+
+    def require_fit(self, trained: Mapping[str, Tensor]) -> None:
+        """Refuses a checkpoint of other parameters than these."""
+        stored = {key.removeprefix("model.") for key in self.stored if key.startswith("model.")}
+        for name in sorted(stored | trained.keys()):
+            there = list(self.stored[f"model.{name}"].shape) if name in stored else "absent"
+            here = list(trained[name].shape) if name in trained else "absent"
+            if there != here:
+                raise UserError(
+                    f"{self.folder.parent} does not fit what this run trains: {name} is {there} there and "
+                    f"{here} here. Use its model, `lora.enable`, `lora.rank`, `lora.target_modules` and "
+                    "`lora.train_tokens`"
+                )
+
     def _refusal(self, cause: object) -> UserError:
         return UserError(f"{self.folder} was not written by lean-finetune, and is not loaded: {cause}")
-
-
-# --- Puts a checkpoint's tensors, or another tool's adapter, into the trained weights and their optimizer.
-
-
-def open_state(checkpoint: Path, trained: Mapping[str, Tensor]) -> StateReader:
-    """Refuses a checkpoint of other parameters than these."""
-    reader = StateReader(checkpoint / "state")
-    stored = {
-        key.removeprefix("model."): value for key, value in reader.stored.items() if key.startswith("model.")
-    }
-    for name in sorted(stored.keys() | trained.keys()):
-        there = list(stored[name].shape) if name in stored else "absent"
-        here = list(trained[name].shape) if name in trained else "absent"
-        if there != here:
-            raise UserError(
-                f"{checkpoint} does not fit what this run trains: {name} is {there} there and {here} here. "
-                "Use its model, `lora.enable`, `lora.rank`, `lora.target_modules` and `lora.train_tokens`"
-            )
-    return reader
-
-
-def load_all(reader: StateReader, saved: Record, optimizer: Optimizer) -> None:
-    for group in optimizer.inner.param_groups:
-        group.update(saved.optimizer)
-    for key, like in reader.stored.items():
-        if key.startswith("optimizer."):
-            name, _, part = key.removeprefix("optimizer.").rpartition(".")
-            optimizer.make_room(name, part, like)
-    reader.load_into({key: value for key, value in optimizer.tensors().items() if key in reader.stored})
-    _copy_masters(optimizer.trained)
-
-
-def load_weights(reader: StateReader, saved: Record, trained: Mapping[str, Tensor]) -> None:
-    """The model that the other run ships. Its optimizer, which may not be ours, says what that is."""
-    reader.load_into({f"model.{name}": master_of(param) for name, param in trained.items()})
-
-    def read_state(name: str, part: str) -> Tensor | None:
-        key = f"optimizer.{name}.{part}"
-        if key not in reader.stored:
-            return None
-        value = torch.zeros_like(master_of(trained[name]))
-        reader.load_into({key: value})
-        return value
-
-    rule = update_rule(saved.settings["optim.name"])
-    for name, param in trained.items():
-        master = master_of(param)
-        master.copy_(rule.shipped_weight(master, partial(read_state, name), saved.settings["optim.betas"]))
-    _copy_masters(trained)
-
-
-def load_adapter(adapter: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> None:
-    for name, tensor in adapter.items():
-        fill(master_of(trained[name]), tensor)
-        fill(trained[name], tensor)
-
-
-@torch.no_grad()
-def _copy_masters(trained: Mapping[str, Tensor]) -> None:
-    for param in trained.values():
-        param.copy_(master_of(param))

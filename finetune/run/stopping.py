@@ -1,4 +1,4 @@
-"""What ends a run early: its eval loss, a gradient that is not finite, or a signal."""
+"""What ends a run early: a gradient that is not finite, an eval loss that stopped falling, or a signal."""
 
 import logging
 import math
@@ -7,39 +7,19 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
-
-import torch
 
 from finetune.args import EarlyStoppingArgs, TrainArgs
 from finetune.errors import SharedError
 from finetune.interrupts import INTERRUPTED, STOP_SIGNALS, Stopped, handling
-from finetune.model.cards import widest_float
 from finetune.ranks.group import end_ranks, from_all_ranks, get_rank
 from finetune.run.record import BEST_KEY, IS_OUTDATED, Record, best_step
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
-# --- The loss on held-out data, masked and summed exactly as in training.
-
-
-@torch.no_grad()
-def evaluate(task: Task) -> dict[str, float]:
-    """The mean of each metric over all the eval data, on every rank."""
-    sums = torch.zeros(len(task.metrics), dtype=widest_float(task.device), device=task.device)
-    count = 0
-    task.model.eval()
-    for step in task.eval_steps():
-        count += step.count
-        for batch in step.batches:
-            sums += task.loss(batch)
-    task.model.train()
-    means = task.parallel.sum_over_ranks(sums) / count
-    return dict(zip(task.metrics, means.tolist(), strict=True))
-
-
-# --- Ends a run whose gradient is not finite. The optimizer has already left that step out.
+FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
 
 
 class Diverged(SharedError):
@@ -47,62 +27,23 @@ class Diverged(SharedError):
 
 
 def stop_if_bad(row: dict[str, float], scales_loss: bool) -> None:
-    """Given a step's metrics, which every rank reads alike. With fp16, the loss scale falls first."""
+    """Given a step's metrics, which every rank reads alike. The optimizer has skipped a bad step already."""
     if math.isfinite(row["grad_norm"]):
         return
     if scales_loss and row["loss_scale"] >= 1:
         logger.info(f"step {row['step']}: fp16 overflowed; skipped, loss scale now {row['loss_scale']:g}")
         return
-    mend = "Use `param_dtype: float32` or `bfloat16`" if scales_loss else "Try a lower `optim.lr`"
+    fix = "Use `param_dtype: float32` or `bfloat16`" if scales_loss else "Try a lower `optim.lr`"
     raise Diverged(
         f"The gradient of step {row['step']} is not finite (loss {row['loss']:g}). It was not applied, "
-        f"and saved checkpoints are unharmed. {mend}, and check that the base weights are sound"
+        f"and saved checkpoints are unharmed. {fix}, and check that the base weights are sound"
     )
 
 
-# --- Says when a run's eval loss has stopped falling, and which step was its best.
-
-FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
-
-
-def search_for_best(args: TrainArgs, record: Record, task: Task) -> "EarlyStopping | None":
-    """None if this start picks no checkpoint. Under `data.version: 1`, only `patience` begins a search."""
-    if args.no_ckpt:
-        return None
-    can_judge = task.plan.data_size.get("eval_rows", 0) >= FEWEST_ROWS_TO_JUDGE and args.data.version > 1
-    eval_data = _describe_eval_data(task)
-    goes_on = best_step(record) and _is_scored_on(record.extra[BEST_KEY], eval_data)
-    if can_judge or goes_on or args.early_stopping.patience:
-        return EarlyStopping(args.early_stopping, record, eval_data)
-    if best_step(record):
-        record.extra[BEST_KEY][IS_OUTDATED] = True
-    return None
-
-
-def _describe_eval_data(task: Task) -> dict[str, Any]:
-    sizes = [(step.count, step.tokens) for step in task.eval_steps()] if task.has_eval else []
-    totals = [sum(column) for column in zip(*sizes, strict=True)]
-    return {"eval_size": totals, "eval_fingerprint": task.plan.eval_fingerprint}
-
-
-def _is_scored_on(search: dict[str, Any], eval_data: dict[str, Any]) -> bool:
-    """A search from an earlier release has only the size."""
-    return all(search[key] == value for key, value in eval_data.items() if key in search)
-
-
+@dataclass
 class EarlyStopping:
-    def __init__(self, args: EarlyStoppingArgs, record: Record, eval_data: dict[str, Any]) -> None:
-        """Made on every rank. It keeps the search that the record holds, if that still means the same."""
-        self.args = args
-        if BEST_KEY in record.extra and not _is_scored_on(record.extra[BEST_KEY], eval_data):
-            logger.warning("The eval data changed, so the run forgets its best loss")
-            del record.extra[BEST_KEY]
-        new_search = {"step": None, "loss": None, "misses": 0}
-        self.search = record.extra.setdefault(
-            BEST_KEY, new_search
-        )  # changed in place, for the next checkpoint
-        self.search.update(eval_data)
-        self.search.pop(IS_OUTDATED, None)
+    args: EarlyStoppingArgs
+    search: dict[str, Any]  # a part of the run's record, changed in place so that checkpoints carry it
 
     @property
     def has_stopped(self) -> bool:
@@ -122,21 +63,55 @@ class EarlyStopping:
         return self.has_stopped or search["step"] == number
 
 
-# --- Turns SIGTERM, SIGHUP, SIGUSR1 and Ctrl-C into a request to stop, which the loop grants after its step.
+def search_for_best(args: TrainArgs, record: Record, task: Task) -> EarlyStopping | None:
+    """Goes on with the record's search if the eval data is the same. None if no checkpoint is picked."""
+    if args.no_ckpt:
+        return None
+    eval_data = _describe_eval_data(task)
+    search = record.extra.get(BEST_KEY, {})
+    # A search from an earlier release has only the size.
+    is_same_data = all(search.get(key, value) == value for key, value in eval_data.items())
+    # Under `data.version: 1`, only `patience` begins a search.
+    can_judge = task.plan.data_size.get("eval_rows", 0) >= FEWEST_ROWS_TO_JUDGE and args.data.version > 1
+    if not (can_judge or args.early_stopping.patience or (best_step(record) and is_same_data)):
+        if best_step(record):
+            search[IS_OUTDATED] = True
+        return None
+    if not is_same_data:
+        logger.warning("The eval data changed, so the run forgets its best loss")
+        del record.extra[BEST_KEY]
+    search = record.extra.setdefault(BEST_KEY, {"step": None, "loss": None, "misses": 0})
+    search.update(eval_data)
+    search.pop(IS_OUTDATED, None)
+    return EarlyStopping(args.early_stopping, search)
 
 
-class _GivenUp(Stopped):
-    """By a second Ctrl-C, of which the other ranks know nothing."""
+def _describe_eval_data(task: Task) -> dict[str, Any]:
+    sizes = [(step.count, step.tokens) for step in task.eval_steps()] if task.has_eval else []
+    totals = [sum(column) for column in zip(*sizes, strict=True)]
+    return {"eval_size": totals, "eval_fingerprint": task.plan.eval_fingerprint}
+
+
+class _SecondCtrlC(Stopped):
+    """Gives the step up. The other ranks know nothing of it."""
 
 
 class StopRequests:
+    """Turns SIGTERM, SIGHUP, SIGUSR1 and Ctrl-C into a request, which the loop grants after its step."""
+
     def __init__(self) -> None:
-        self.received = 0
+        self.received = 0  # the signal's number
         self._is_listening = False
         self._handlers = ExitStack()
 
     def __enter__(self) -> "StopRequests":
         return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        """A request during the last step or save still counts, or the caller would start its next run."""
+        self._handlers.close()
+        if kind is None and (number := max(from_all_ranks(self.received))):
+            stop_run(number, ". The run is finished")
 
     def listen(self) -> None:
         """Called before each update. Until the first there is nothing to save, and signals act as usual."""
@@ -150,40 +125,26 @@ class StopRequests:
     def _note(self, number: int, _frame: object) -> None:
         # Only Ctrl-C can insist: a scheduler and torchrun may each send the same SIGTERM.
         if number == self.received == signal.SIGINT:
-            raise _GivenUp(number)
+            raise _SecondCtrlC(number)
         if not self.received and get_rank() == 0:
             with suppress(OSError):  # not through logging, whose locks the interrupted code may hold
                 os.write(2, b"\nFinishing this step before stopping\n")
         self.received = number
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        """A request during the last step or save still counts, or the caller would start its next run."""
-        self._handlers.close()
-        if kind is None:
-            number = max(from_all_ranks(self.received))
-            if number:
-                logger.info(f"Stopped by {signal.Signals(number).name}. The run is finished")
-                _raise_on_every_rank(number)
 
-
-def stop_run(stop_signal: int, step: int, no_ckpt: bool) -> NoReturn:
-    """Grants the request. Called on every rank, once the step's save has ended."""
-    then = "`no_ckpt` is set, so nothing is saved" if no_ckpt else "The same command resumes"
-    logger.info(f"Stopped by {signal.Signals(stop_signal).name} after step {step}. {then}")
-    _raise_on_every_rank(stop_signal)
-
-
-def _raise_on_every_rank(number: int) -> NoReturn:
+def stop_run(stop_signal: int, detail: str) -> NoReturn:
+    """Grants a request. Called on every rank, once the step's save has ended."""
+    logger.info(f"Stopped by {signal.Signals(stop_signal).name}{detail}")
     from_all_ranks(None)  # a launcher ends all ranks when the first exits
-    raise Stopped(number)
+    raise Stopped(stop_signal)
 
 
 @contextmanager
 def exiting_when_stopped() -> Iterator[None]:
-    """With the status that the signal itself would have given."""
+    """Exits with the status that the signal itself would have given."""
     try:
         yield
     except Stopped as stop:
-        if isinstance(stop, _GivenUp):
+        if isinstance(stop, _SecondCtrlC):
             end_ranks(INTERRUPTED)
         sys.exit(128 + stop.signal)

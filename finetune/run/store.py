@@ -1,5 +1,10 @@
-"""`ckpt_store`: a run's checkpoints in object storage."""
+"""`ckpt_store`: a run's checkpoints in object storage.
 
+Nothing can be renamed there, so a checkpoint counts once its manifest exists. That is written last, and
+removed first. A store cannot tell a dead run from a live one, so the newest start claims it.
+"""
+
+import hashlib
 import logging
 import os
 import re
@@ -11,30 +16,28 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import SettingError, SharedError, UserError, hide_secrets, import_extra
+from finetune.files import sync, unfinished, write_atomically
 from finetune.ranks.group import fail_on_all_ranks, get_rank
 from finetune.run.record import (
     MANIFEST,
     MARKER,
     MAX_JSON_BYTES,
+    RECORD,
     Damaged,
     Manifest,
     Record,
     best_step,
     checkpoint_name,
     decode_manifest,
+    decode_record,
     marker_of,
     publish,
     read_manifest,
     steps_in,
-    sync,
-    unfinished,
     verify,
-    write_atomically,
 )
 
 logger = logging.getLogger(__name__)
-
-# --- A run's checkpoints in object storage. Nothing is renamed there: one counts once its manifest exists.
 
 # The client repeats a failed request, such as one part of a file. Only then is the whole action tried again.
 REQUEST_ATTEMPTS = 5
@@ -66,7 +69,7 @@ class Store:
             raise SettingError(setting, f"is {url}, which cannot be opened: {error}") from error
 
     def check_access(self) -> None:
-        """With only the client's retries: a wrong address or key should be heard of in seconds."""
+        """Uses only the client's retries, so that a wrong address or key is reported in seconds."""
         probe = f".probe-{self.token}"
         self.waits = ()
         try:
@@ -78,47 +81,23 @@ class Store:
             self.waits = RETRY_SECONDS
 
     def claim(self) -> None:
-        """A store cannot tell a dead run from a live one. So the newest start wins, and the other stops."""
         self._write("owner", self.token.encode())
 
-    def require_claim(self) -> None:
-        if self._read("owner") not in (None, self.token.encode()):
-            raise SettingError(
-                self.setting, f"is {self.url}, which another start has taken over. Give each run its own"
-            )
+    def place(self, step: int) -> str:
+        return f"{self.url}/{_folder(step)}"
 
     def steps(self) -> list[int]:
+        """Those of the committed checkpoints, oldest first."""
         return [step for step in self._folders() if self._try(self.fs.exists, self._path(step, MANIFEST))]
 
-    def place(self, step: int) -> str:
-        return f"{self.url}/checkpoints/{checkpoint_name(step)}"
-
-    def read(self, step: int, name: str) -> bytes:
-        content = self._read(f"checkpoints/{checkpoint_name(step)}/{name}")
-        if content is None:
-            raise Damaged(f"{self.place(step)} is damaged: it has no {name}")
-        return content
-
     def manifest(self, step: int) -> Manifest:
-        return decode_manifest(self.read(step, MANIFEST), self.place(step))
+        return decode_manifest(self._read(f"{_folder(step)}/{MANIFEST}") or b"", self.place(step))
 
-    def upload(self, step: int, folder: Path, names: Iterable[str]) -> None:
-        for name in names:
-            self._make_parent(self._path(step, name))
-            self._try(self.fs.put_file, str(folder / name), self._path(step, name))
-
-    def commit(self, step: int, manifest: Manifest) -> None:
-        self._write(f"checkpoints/{checkpoint_name(step)}/{MANIFEST}", manifest.encode())
-
-    def mark(self, name: str, content: bytes | None) -> None:
-        """Writes or removes a small file beside the checkpoints."""
-        if content:
-            self._write(f"checkpoints/{name}", content)
-        else:
-            self._try(self.fs.rm_file, f"{self.root}/checkpoints/{name}", may_be_absent=True)
-
-    def withdraw(self, step: int) -> None:
-        self._remove(f"checkpoints/{checkpoint_name(step)}/{MANIFEST}")
+    def record(self, step: int) -> Record:
+        content = self._read(f"{_folder(step)}/{RECORD}") or b""
+        if hashlib.sha256(content).hexdigest() != self.manifest(step).files.get(RECORD):
+            raise self._damaged(step, RECORD)
+        return decode_record(content, self.place(step))
 
     def download(self, step: int, final: Path) -> None:
         """Makes `final` a whole copy, fetching only the files that it lacks or has wrong."""
@@ -131,27 +110,105 @@ class Store:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             self._try(self.fs.get_file, self._path(step, name), str(folder / name), may_be_absent=True)
             if not manifest.holds(folder, name):
-                raise Damaged(
-                    f"{self.place(step)} is damaged: {name} is missing or does not match its checksum"
-                )
+                raise self._damaged(step, name)
             sync(folder / name)
         if folder == final:
             write_atomically(final / MANIFEST, manifest.encode())
         else:
             publish(final, manifest)
 
-    def prune(self, keep: int | None, newest: int, best: int | None = None) -> None:
+    def upload(self, step: int, folder: Path, names: Iterable[str]) -> None:
+        for name in names:
+            self._make_parent(self._path(step, name))
+            self._try(self.fs.put_file, str(folder / name), self._path(step, name))
+
+    def add(
+        self, folder: Path, record: Record, own_files: list[str], manifest: Manifest, keep: int | None
+    ) -> None:
+        """Uploads a new checkpoint and prunes older ones. Every rank sends the files that it wrote."""
+        try:
+            with fail_on_all_ranks():
+                if get_rank() == 0:
+                    self._require_claim()
+            with fail_on_all_ranks():
+                self.upload(record.step, folder, own_files)
+            with fail_on_all_ranks():
+                if get_rank() == 0:
+                    self._require_claim()
+                    self._commit(record.step, manifest)
+                    self._mark_best(record)
+                    self._prune(keep, record.step, best_step(record))
+        except SharedError as error:
+            raise SharedError(f"Saved {folder}, but the upload failed. {error}") from error
+        logger.info(f"Uploaded {self.place(record.step)}")
+
+    def take_over(self, step: int) -> None:
+        """On rank 0, for a run that goes on from `step`. Any later checkpoint is damaged."""
+        self.claim()
+        for later in self.steps():
+            if later > step:
+                self._withdraw(later)
+
+    def repair(self, newest: Path, record: Record) -> None:
+        """On rank 0: afterwards the disk and the store both hold the newest checkpoint and the best."""
+        self._upload_if_missing(newest, record.step)
+        best = best_step(record)
+        if not best:
+            return
+        folder = newest.with_name(checkpoint_name(best))
+        try:
+            if best in self.steps():
+                self.download(best, folder)  # a new machine's disk lacks it
+            else:
+                verify(folder)
+                self._upload_if_missing(folder, best)  # a new store lacks it
+            self._mark_best(record)
+        except Damaged as error:
+            logger.warning(f"The best checkpoint is lost: {error}")
+
+    def _upload_if_missing(self, folder: Path, step: int) -> None:
+        """The last start may have ended before its upload did."""
+        manifest = read_manifest(folder)
+        with suppress(Damaged):
+            if self.manifest(step) == manifest:
+                return
+        logger.info(f"Uploading {folder}, which {self.url} lacks")
+        self._withdraw(step)
+        self.upload(step, folder, manifest.files)
+        self._commit(step, manifest)
+
+    def _require_claim(self) -> None:
+        if self._read("owner") not in (None, self.token.encode()):
+            problem = f"is {self.url}, which another start has taken over. Give each run its own"
+            raise SettingError(self.setting, problem)
+
+    def _commit(self, step: int, manifest: Manifest) -> None:
+        self._write(f"{_folder(step)}/{MANIFEST}", manifest.encode())
+
+    def _withdraw(self, step: int) -> None:
+        self._remove(f"{_folder(step)}/{MANIFEST}")
+
+    def _mark_best(self, record: Record) -> None:
+        if marker := marker_of(record):
+            self._write(f"checkpoints/{MARKER}", marker)
+        else:
+            self._try(self.fs.rm_file, f"{self.root}/checkpoints/{MARKER}", may_be_absent=True)
+
+    def _prune(self, keep: int | None, newest: int, best: int | None) -> None:
         """Uploads that were cut short go too."""
         kept = [step for step in self.steps() if step <= newest]
         if keep:
             kept = kept[-keep:]
         for step in self._folders():
             if step < newest and step not in (*kept, best):
-                self.withdraw(step)
-                self._remove(f"checkpoints/{checkpoint_name(step)}")
+                self._withdraw(step)
+                self._remove(_folder(step))
+
+    def _damaged(self, step: int, name: str) -> Damaged:
+        return Damaged(f"{self.place(step)} is damaged: {name} is missing or does not match its checksum")
 
     def _path(self, step: int, name: str) -> str:
-        return f"{self.root}/checkpoints/{checkpoint_name(step)}/{name}"
+        return f"{self.root}/{_folder(step)}/{name}"
 
     def _folders(self) -> list[int]:
         paths = self._try(self.fs.ls, f"{self.root}/checkpoints", detail=False, may_be_absent=True)
@@ -195,75 +252,13 @@ class Store:
                 time.sleep(wait)
 
 
+def _folder(step: int) -> str:
+    return f"checkpoints/{checkpoint_name(step)}"
+
+
 def split_url(url: str) -> tuple[Store, int | None]:
-    """A run's URL, or that of one of its checkpoints."""
+    """The store that `resume.path` names, and the step if it names one of its checkpoints."""
     match = re.fullmatch(r"(.+?)(?:/checkpoints(?:/checkpoint_(\d+))?)?/*", url)
     assert match
     step = int(match[2]) if match[2] else None
     return Store(match[1], "resume.path"), step
-
-
-# --- Keeps `ckpt_store` in step with the checkpoints on disk.
-
-
-class Mirror:
-    def __init__(self, url: str, keep: int | None) -> None:
-        self.keep = keep
-        with fail_on_all_ranks():
-            self.store = Store(url)
-            self.store.check_access()
-
-    def upload(self, folder: Path, record: Record, own_files: list[str], manifest: Manifest) -> None:
-        """A new checkpoint. Every rank sends the files that it wrote."""
-        store = self.store
-        try:
-            with fail_on_all_ranks():
-                if get_rank() == 0:
-                    store.require_claim()
-            with fail_on_all_ranks():
-                store.upload(record.step, folder, own_files)
-            with fail_on_all_ranks():
-                if get_rank() == 0:
-                    store.require_claim()
-                    store.commit(record.step, manifest)
-                    store.mark(MARKER, marker_of(record))
-                    store.prune(self.keep, record.step, best_step(record))
-        except SharedError as error:
-            raise SharedError(f"Saved {folder}, but the upload failed. {error}") from error
-        logger.info(f"Uploaded {store.place(record.step)}")
-
-    def take_over(self, step: int, keep: int | None) -> None:
-        """On rank 0, for a run that goes on from `step`. Any later checkpoint is damaged."""
-        self.keep = keep  # which may be the stored run's
-        self.store.claim()
-        for later in self.store.steps():
-            if later > step:
-                self.store.withdraw(later)
-
-    def repair(self, newest: Path, record: Record) -> None:
-        """On rank 0: afterwards the disk and the store both hold the newest checkpoint and the best."""
-        self._catch_up(newest, record.step)
-        best = best_step(record)
-        if not best:
-            return
-        folder = newest.with_name(checkpoint_name(best))
-        try:
-            if best in self.store.steps():
-                self.store.download(best, folder)  # a new machine's disk lacks it
-            else:
-                verify(folder)
-                self._catch_up(folder, best)  # and so does a new store
-            self.store.mark(MARKER, marker_of(record))
-        except Damaged as error:
-            logger.warning(f"The best checkpoint is lost: {error}")
-
-    def _catch_up(self, folder: Path, step: int) -> None:
-        """The last start may have ended before its upload did."""
-        manifest = read_manifest(folder)
-        with suppress(Damaged):
-            if self.store.manifest(step) == manifest:
-                return
-        logger.info(f"Uploading {folder}, which {self.store.url} lacks")
-        self.store.withdraw(step)
-        self.store.upload(step, folder, manifest.files)
-        self.store.commit(step, manifest)

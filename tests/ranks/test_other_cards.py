@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from finetune.build.base_model import find_model
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.errors import UserError
 from finetune.model.kernels.attention import has_cudnn_kernel
 from finetune.model.moe import has_grouped_kernel
 from finetune.model.quantised import has_float8_kernel
-from finetune.optim import adamw
+from finetune.optim.optimizer import Optimizer
 from finetune.ranks import apple_gpu
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
@@ -106,8 +106,10 @@ def test_apples_gpu_is_checked_without_a_trace(tmp_path, monkeypatch, caplog, on
 
 
 def wrong_loss(patch):
-    right = Passes.loss
-    patch.setattr(Passes, "loss", lambda on, batch: right(on, batch) * (1.2 if on.device == STAND_IN else 1))
+    right = OwnEngine.loss
+    patch.setattr(
+        OwnEngine, "loss", lambda on, batch: right(on, batch) * (1.2 if on.device == STAND_IN else 1)
+    )
 
 
 def missing_operation(patch):
@@ -116,18 +118,18 @@ def missing_operation(patch):
             raise NotImplementedError("aten::index_copy is not implemented")
         return right(on, batch)
 
-    right = Passes.loss
-    patch.setattr(Passes, "loss", loss)
+    right = OwnEngine.loss
+    patch.setattr(OwnEngine, "loss", loss)
 
 
 def in_the_first_three_updates(change):
     def plant(patch):
-        def step(inner, divisor, is_bad):
+        def update(optimizer, divisor, is_bad):
             calls.append(None)
-            right(inner, *(change(divisor, is_bad) if len(calls) <= 3 else (divisor, is_bad)))
+            right(optimizer, *(change(divisor, is_bad) if len(calls) <= 3 else (divisor, is_bad)))
 
-        calls, right = [], adamw.step
-        patch.setattr(adamw, "step", step)
+        calls, right = [], Optimizer._update
+        patch.setattr(Optimizer, "_update", update)
 
     return plant
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from finetune.args import ParallelArgs
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.errors import UserError
 from finetune.ranks.mesh import Degrees, fit_degrees
 from finetune.tasks.inputs import open_inputs
@@ -145,9 +145,9 @@ def _slow_links(rank, world_size, filename, _, folder, settings):
 
     _stopping_after(3, tiny_args(folder / "moved", settings | FULL | TENSOR))
 
-    plain_loss = Passes.loss
+    plain_loss = OwnEngine.loss
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="step 1 is not finite"):
-        patch.setattr(Passes, "loss", lambda *given: plain_loss(*given) * (torch.inf if rank else 1))
+        patch.setattr(OwnEngine, "loss", lambda *given: plain_loss(*given) * (torch.inf if rank else 1))
         run_training(tiny_args(folder / "one bad replica", settings | SLOW_LINKS["local"]))
 
     other_data = {"data.instruct_data": EVAL_DATA_PATH} if rank else {}

@@ -14,10 +14,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-import train
 from finetune.__main__ import main
 from finetune.commands.cli import run_command
-from finetune.commands.cv import command as cv_command
+from finetune.commands.cv import cv
 from finetune.ranks.group import get_world_size
 from finetune.run.checkpoint import Checkpointer
 from finetune.run_dir import read_metrics
@@ -178,7 +177,7 @@ def test_cv_starts_no_fold_after_a_signal(tmp_path, moment):
         "last save": patch.object(Checkpointer, "__exit__", wait_for_the_save),
     }
     with trouble[moment], pytest.raises(SystemExit) as stop:
-        cv_command(train._train)(TINY_CONFIG, folds=2, run_dir=str(tmp_path))
+        cv(TINY_CONFIG, folds=2, run_dir=str(tmp_path))
     assert stop.value.code == 143
     assert os.listdir(tmp_path) == ["fold_1"] and steps_saved(tmp_path / "fold_1") == [3]
 

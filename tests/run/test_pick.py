@@ -15,14 +15,14 @@ import torch
 from schedulefree import AdamWScheduleFree
 
 from finetune.__main__ import main
+from finetune.args import TrainArgs
 from finetune.commands.export import export
-from finetune.config import load_config
 from finetune.data.packing import Packer
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.model.formats.native import to_native_rows
 from finetune.monitoring.report import page
-from finetune.parts import open_optimizer
+from finetune.optim.optimizer import open_optimizer
 from finetune.run import stopping as early_stopping
 from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model
@@ -168,7 +168,7 @@ def test_folds_part_the_rows_and_cv_resumes(tmp_path, capsys):
 
     folds, held = [tmp_path / f"cv/fold_{fold}" for fold in (1, 2, 3)], []
     for fold in folds:
-        datasets = open_inputs(load_config(fold / "args.yaml")).datasets
+        datasets = open_inputs(TrainArgs.load(fold / "args.yaml")).datasets
         trained, scored = ([line % 10 for line in s.rows["line"]] for s in (*datasets.train, *datasets.eval))
         assert len(trained + scored) == 20 and not set(trained) & set(scored) and len(scored) in (6, 8)
         held += scored

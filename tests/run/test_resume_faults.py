@@ -17,7 +17,6 @@ import torch
 
 import train
 from benchmarks.kill_and_resume import CASES, kill_and_resume
-from finetune import parts
 from finetune.errors import UserError
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.record import MANIFEST, Manifest, checksum, decode_manifest
@@ -129,7 +128,7 @@ def test_room_is_checked_at_the_start(tmp_path, finished, caplog):
     ):
         run_training(tiny_args(tmp_path))
     assert not (tmp_path / "metrics.train.jsonl").exists()
-    with patch("finetune.run.checkpoint.available_memory", return_value=1000):
+    with patch("finetune.run.checkpoint.free_host_memory", return_value=1000):
         stop_at(1, tiny_args(tmp_path))
     assert "training waits for each save" in caplog.text
     assert_identical(run_training(tiny_args(tmp_path)), finished)
@@ -182,13 +181,13 @@ def _one_rank_has_trouble(rank, world_size, filename, _, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert steps_saved(tmp_path / "run") == [1]
 
-    plain = parts.open_inputs
+    plain = train.open_inputs
 
     def slow_to_tokenise(*given):
         time.sleep(rank)
         return plain(*given)
 
-    with patch.object(parts, "open_inputs", slow_to_tokenise):
+    with patch.object(train, "open_inputs", slow_to_tokenise):
         assert_identical(run_training(args), unbroken)
 
 

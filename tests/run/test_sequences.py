@@ -48,7 +48,7 @@ DATA = {"same": ROWS, "longer": lines_of(EVAL_DATA_PATH) + ROWS, "reversed": ROW
 KILL_POINTS = [
     "finetune.run.checkpoint.publish",
     "finetune.run.checkpoint.mark_best",
-    "finetune.run.folder.RunDir.prune",
+    "finetune.run.checkpoint.prune",
     "finetune.run.folder.RunDir.restore_metrics",
     "finetune.run.folder.RunDir.tidy",
     "train.evaluate",

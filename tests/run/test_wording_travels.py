@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from finetune import load
-from finetune.config import load_config
+from finetune.args import TrainArgs
 from finetune.errors import UserError
 from tests.data.test_support import write
 from tests.inference.test_generate import finetune, script_answers
@@ -85,7 +85,7 @@ def test_a_second_run_takes_the_wording_over_and_resumes_without_the_first(paren
     if start != "hf":
         shutil.rmtree(first)
     run_training(on_rows(tmp_path, "second", ROWS, settings | {"max_steps": 2, "num_ckpt_keep": 1}))
-    run_training(load_config(run / "args.yaml", {"max_steps": 3}))
+    run_training(TrainArgs.load(run / "args.yaml", {"max_steps": 3}))
     assert read_metrics(run, "step") == [1, 2, 3]
 
 
