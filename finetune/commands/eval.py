@@ -3,14 +3,13 @@
 import json
 from typing import Any, Literal
 
-from finetune.args import require
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
-from finetune.console import console_logging
-from finetune.data.findings import printable
+from finetune.console import console_logging, format_table, printable, say
+from finetune.errors import require
 from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.graders import Kind
 from finetune.evaluate.held_out import PLACES
-from finetune.inference.output import as_csv, require_new_file, say, say_labelled, wants_csv, write_new_file
+from finetune.inference.output import as_csv, require_new_file, say_labelled, wants_csv, write_new_file
 from finetune.inference.replies import without_empty_thoughts
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
@@ -82,46 +81,43 @@ def eval(
         with_input=is_csv,
     )
 
-    _show_replies(result["replies"], show, session.names)
+    replies = result["replies"]
+    for row in [row for row in replies if row["tuned"]["mistake"]] if show == "wrong" else replies[:show]:
+        texts = {"prompt": row["prompt"], "expected": without_empty_thoughts(row["expected"])}
+        texts |= {name: without_empty_thoughts(row[name]["answer"]) for name in session.names}
+        if show == "wrong":
+            texts["mistake"] = f"{row['tuned']['mistake']} ({row['source']}, line {row['line']})"
+        say_labelled({label: _one_line(text, SHOWN_CHARS) for label, text in texts.items()})
     for table in detail_tables(result):
         say(table.title)
         _show_table(table)
-        say("")
+        say()
     _show_table(summary_table(result))  # last, so that it stays on the screen
     for remark in remarks(result):
         say(remark)
     if is_csv:
-        write_new_file(out, as_csv(result["replies"]))
+        write_new_file(out, as_csv([row["input"] for row in replies], list(map(_cells, replies))))
     elif out:
         write_new_file(out, json.dumps(result, ensure_ascii=False) + "\n")
 
 
-def _show_replies(rows: list[dict[str, Any]], show: int | Literal["wrong"], names: list[str]) -> None:
-    shown = [row for row in rows if row["tuned"]["mistake"]] if show == "wrong" else rows[:show]
-    for row in shown:
-        texts = {"prompt": row["prompt"], "expected": without_empty_thoughts(row["expected"])}
-        texts |= {name: without_empty_thoughts(row[name]["answer"]) for name in names}
-        if show == "wrong":
-            texts["mistake"] = f"{row['tuned']['mistake']} ({row['source']}, line {row['line']})"
-        say_labelled({label: _one_line(text, SHOWN_CHARS) for label, text in texts.items()})
+def _cells(reply: dict[str, Any]) -> dict[str, str]:
+    cells = {"prompt": reply["prompt"], "expected": without_empty_thoughts(reply["expected"])}
+    for model, prefix in (("tuned", ""), ("base", "base_")):
+        if model in reply:
+            cells[f"{prefix}answer"] = without_empty_thoughts(reply[model]["answer"])
+            cells[f"{prefix}right"] = "false" if reply[model]["mistake"] else "true"
+            cells[f"{prefix}mistake"] = reply[model]["mistake"]
+    return cells | {"source": reply["source"], "line": str(reply["line"])}
 
 
 def _one_line(text: str, most: int) -> str:
-    """`--out` has it whole."""
     line = printable(" ".join(text.split()))
     return f"{line[:most]} ..." if len(line) > most else line
 
 
 def _show_table(table: Table) -> None:
     rows = [[_one_line(cell, CELL_CHARS) for cell in row] for row in table.rows[:SHOWN_ROWS]]
-    if table.header:
-        rows.insert(0, table.header)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = [
-            cell.ljust(width) if index < table.text_columns else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ]
-        say("   ".join(cells))
+    say(format_table([table.header, *rows] if table.header else rows, table.text_columns))
     if len(table.rows) > SHOWN_ROWS:
         say(f"... and {len(table.rows) - SHOWN_ROWS} more, which `finetune report` and --out FILE.json list")

@@ -6,21 +6,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from finetune.args import TEXT_SETTINGS, require
+from finetune.args import TEXT_SETTINGS
 from finetune.build.base_model import is_pipeline
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
-from finetune.console import console_logging
+from finetune.console import console_logging, say
+from finetune.errors import require
 from finetune.inference.output import (
+    as_csv,
     cells_of,
-    generated_as_csv,
     require_new_file,
-    say,
     say_labelled,
     wants_csv,
     write_new_file,
 )
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls
+from finetune.inference.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.ranks.group import fail_on_all_ranks
@@ -75,9 +75,7 @@ def generate(
     """
     arguments = dict(locals())
     if _is_diffusion(path):
-        require(
-            not base_dtype, "--base_dtype", "is for language models. A diffusion model takes --param_dtype"
-        )
+        require(not base_dtype, "--base_dtype", "is for language models. Use --param_dtype")
         from finetune.inference.media import generate_media
 
         defaults = inspect.unwrap(generate).__kwdefaults__
@@ -97,17 +95,14 @@ def generate(
             require_new_file(out)
         data = session.saved.settings.data
         encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw, data)
-        if prompts:
-            asked = encoder.of_source(prompts, data)
-        else:
-            if not raw:
-                encoder.remind_of_context()
-            asked = [encoder.of_text(prompt)]
+        if prompt and not raw:
+            encoder.remind_of_context()
+        asked = encoder.of_source(prompts, data) if prompts else [encoder.of_text(prompt)]
 
     records = _answer(session, asked, sampling, stream=not (prompts or out))
     if is_csv:
         inputs = [cells_of(prompt.row, data.column_names) for prompt in asked]
-        write_new_file(out, generated_as_csv(records, inputs))
+        write_new_file(out, as_csv(inputs, list(map(_cells, records))))
     elif out:
         unread_sign = sign_of_unread_calls(session.tokenizer)
         if unread_sign and any(unread_sign in record["answer"] for record in records):
@@ -131,11 +126,11 @@ def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: b
         if prompt.source:
             record["source"] = prompt.source
     for name in session.names:
-        runner = session.load(name)
+        engine = session.load(name)
         if stream and len(session.names) > 1:
             say(f"{name.capitalize() + ':':10}", end="")
-        answers = session.answer(runner, [prompt.tokens for prompt in asked], sampling, stream)
-        del runner  # one model is in memory at a time
+        answers = session.answer(engine, [prompt.tokens for prompt in asked], sampling, stream)
+        del engine  # one model is in memory at a time
         for record, prompt, answer in zip(records, asked, answers, strict=True):
             text = session.tokenizer.decode(answer.tokens)
             calls = parse_calls(text, session.tokenizer.decode(prompt.tokens))
@@ -144,11 +139,18 @@ def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: b
     return records
 
 
+def _cells(record: dict[str, Any]) -> dict[str, str]:
+    cells: dict[str, str] = {key: str(record[key]) for key in ("source", "line", "prompt") if key in record}
+    for fields, prefix in ((record, ""), (record.get("base"), "base_")):
+        if fields:
+            cells[f"{prefix}answer"] = without_empty_thoughts(fields["answer"])
+            cells[f"{prefix}finish"] = fields["finish"]
+    return cells
+
+
 def _show(record: dict[str, Any]) -> None:
     answers = {"base": record["base"], "tuned": record} if "base" in record else {"answer": record}
     texts = {"prompt": record["prompt"]}
     for label, fields in answers.items():
-        texts[label] = fields["answer"]
-        if fields["finish"] != "stop":
-            texts[label] += " [cut off]"
+        texts[label] = fields["answer"] + ("" if fields["finish"] == "stop" else " [cut off]")
     say_labelled(texts)

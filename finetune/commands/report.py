@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from finetune.args import require
-from finetune.errors import UserError
+from finetune.errors import UserError, require
 from finetune.files import whole_text_file
 from finetune.monitoring.report import HEAD, page
 

@@ -1,30 +1,30 @@
-"""The data that `finetune eval` scores on."""
+"""The data that `finetune eval` scores on: a file, or the rows that the run evaluated on."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import chdir, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from finetune.args import TEXT_SETTINGS, TrainArgs, require
+from finetune.args import TEXT_SETTINGS
+from finetune.console import printable
 from finetune.data.accounts import Datasets, SourceReport, why_unusable
-from finetune.data.columns import require_clear_columns, spellings_for
+from finetune.data.columns import new_spellings, require_clear_columns
 from finetune.data.dataset import fitted, leave_out_seen, load_source, select_rows
-from finetune.data.findings import count_of, printable
+from finetune.data.findings import count_of
 from finetune.data.read.sources import parse_sources
 from finetune.data.source import Source, is_seen, seq_len_to_fit, whole_source
-from finetune.data.survey import could_be_label, label_key
+from finetune.data.survey import could_be_label
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.errors import UserError
+from finetune.errors import UserError, require
 from finetune.inference.saved import SavedModel
 from finetune.tasks.inputs import (
     EVAL_ROWS,
-    Hashes,
     datasets_of,
     eval_rows_of,
     hashes_of,
@@ -34,17 +34,8 @@ from finetune.tasks.inputs import (
 
 logger = logging.getLogger(__name__)
 
-# --- Finds the rows that a run evaluated on, by their hashes, in files that may have changed or moved since.
-
-PLACES = ("data.data", "data.instruct_data", "data.eval_instruct_data")
-
-
-def read_accounts(
-    args: TrainArgs, tokenizer: Tokenizer, listed: str | list[str], setting: str
-) -> list[SourceReport]:
-    """With each row at its full length."""
-    specs = parse_sources(listed, setting, args.data.hub_commits)
-    return [load_source(spec, args, tokenizer) for spec in specs]
+EVAL_FILES = "data.eval_instruct_data"
+PLACES = ("data.data", "data.instruct_data", EVAL_FILES)  # the settings that name data files
 
 
 def trained_prompts(saved: SavedModel) -> np.ndarray:
@@ -52,234 +43,200 @@ def trained_prompts(saved: SavedModel) -> np.ndarray:
     return prompts_known_to(folder, saved.settings.cache_folder, logger.warning, *saved.origin.folders)
 
 
-class OwnRows:
-    """`given` are the keys of the settings that the command line changed."""
+class RunData:
+    """Reads data as a saved model's run did. `given` are the keys of the settings that the user changed."""
 
-    def __init__(self, saved: SavedModel, tokenizer: Tokenizer, given: Collection[str]) -> None:
-        self.saved = saved
-        self.tokenizer = tokenizer
-        self.given = given
-        # args.yaml is the newest start's, which may have had other files than this checkpoint.
-        stored = saved.origin.settings
-        own_keys = [key for key in PLACES if key in stored.keys() - given]
-        places = {key.removeprefix("data."): saved.origin.moved_along(stored[key]) for key in own_keys}
-        cache_dir = str(saved.settings.cache_folder.absolute())
-        data = replace(saved.settings.data, **places, version=stored.get("data.version", 1))
-        self.args = replace(saved.settings, data=data, cache_dir=cache_dir)
+    def __init__(self, saved: SavedModel, tokenizer: Tokenizer, given: Collection[str] = ()) -> None:
+        self.saved, self.origin, self.tokenizer, self.given = saved, saved.origin, tokenizer, given
+        # args.yaml is of the newest start, which may have had other files than this checkpoint.
+        stored, data = self.origin.settings, saved.settings.data
+        own_keys = [key for key in PLACES if key in stored and key not in given]
+        places = {key.removeprefix("data."): self.origin.follow_move(stored[key]) for key in own_keys}
+        data = replace(data, **places, version=stored.get("data.version", 1) if stored else data.version)
+        self.args = replace(saved.settings, data=data, cache_dir=str(saved.settings.cache_folder.absolute()))
+        self.places = {key: getattr(data, key.removeprefix("data.")) for key in PLACES}
+        first = [Path.cwd()] if any(key in given for key in PLACES) else []
+        self.folders = list(dict.fromkeys([*first, *self.origin.folders, Path.cwd()]))  # for relative paths
 
-    def find(self) -> tuple[list[SourceReport], Path]:
-        """Also gives the folder that their relative paths start from. Their content decides which it is."""
-        stored = (
-            read_hashes(self.saved.origin.checkpoint / EVAL_ROWS) if self.saved.origin.checkpoint else None
-        )
-        problems = []
-        for folder in self._folders():
-            try:
-                with chdir(folder):
-                    return [fitted(account, self.args) for account in self._find_here(stored)], folder
-            except UserError as error:
-                problems.append(str(error).removesuffix("."))
-        moved = ", ".join(f"--{key}" for key in PLACES if self._place(key))
-        raise UserError(
-            f"Cannot find the run's eval data. {problems[0]}. Name a file to score with --data, "
-            f"or say where the run's files are now ({moved})"
-        )
-
-    def find_training(self) -> Datasets | None:
-        """None if the run's files have gone or changed."""
-        for folder in self._folders() if self.saved.origin.settings else []:
+    @cached_property
+    def training(self) -> Datasets | None:
+        """None if there was no run, or its training files have gone or changed."""
+        for folder in self.folders if self.origin.settings else []:
             with suppress(UserError, OSError), chdir(folder):
-                return self._rebuilt()
+                return self._rebuild_training()
         return None
 
-    def in_trained_spelling(self, accounts: list[SourceReport], args: TrainArgs) -> list[SourceReport]:
-        """Reads eval files again if they spell a label otherwise than the training data does."""
-        surveys = [account.source.cached.survey for account in accounts]
+    @cached_property
+    def trained_prompts(self) -> np.ndarray:
+        return trained_prompts(self.saved)
+
+    def eval_sources(self, files: str = "") -> tuple[list[Source], Path]:
+        """Of `files`, or else the run's own eval rows. Also gives the folder that their paths start from."""
+        data, is_own = self.args.data, bool(self.origin.run_dir) and not files
+        for key in PLACES:
+            has_use = is_own and (key == EVAL_FILES or data.eval_fraction > 0)
+            require(
+                has_use or key not in self.given, f"--{key}", "is for a run's moved eval rows. Use --data"
+            )
+        reports, folder = self._find_own_rows() if is_own else (self._read_new(files), Path.cwd())
+        if not reports:
+            raise UserError("PATH comes with no eval data. Name a file with --data")
+
+        # Only the settings that the user gave must be used by some row. The run's may be for other files.
+        has_columns = any(key.startswith("data.columns") for key in self.given)
+        to_be_used = replace(
+            data,
+            columns=data.columns if has_columns and (files or not data.eval_fraction) else {},
+            system=data.system if files and "data.system" in self.given else "",
+            prompt_template=data.prompt_template if files and "data.prompt_template" in self.given else "",
+            inherited=[],
+        )
+        datasets = Datasets(eval=[report.source for report in reports], accounts=reports)
+        if problem := why_unusable(datasets, to_be_used, complete=False):
+            raise UserError(problem)
+        logger.info(datasets.summary())
+        return datasets.eval, folder
+
+    def unseen_part(self, sources: list[Source], is_own: bool) -> tuple[list[Source], dict[str, int]]:
+        """The rows to score, with counts of the trained ones among them and of those that are left out.
+
+        Trained rows stay if there are no others, or if a run of an earlier release evaluated on them.
+        """
+        seen = np.concatenate([is_seen(source, self.trained_prompts) for source in sources])
+        if seen.all() or (is_own and self.args.data.version == 1):
+            return sources, {"trained_on": int(seen.sum()), "left_out": 0}
+        datasets = Datasets(eval=sources)
+        leave_out_seen(datasets, self.trained_prompts)
+        for remark in datasets.remarks:
+            logger.info(printable(remark))
+        return datasets.eval, {"trained_on": 0, "left_out": int(seen.sum())}
+
+    def _read(self, setting: str, files: str = "") -> list[SourceReport]:
+        """With each row at its full length."""
+        specs = parse_sources(files or getattr(self.args.data, setting), setting, self.args.data.hub_commits)
+        return [load_source(spec, self.args, self.tokenizer) for spec in specs]
+
+    def _read_new(self, files: str) -> list[SourceReport]:
+        reports = self._read("eval_instruct_data", files) if files else []
+        for report in reports:
+            require_clear_columns(report, self.args.data)
+        reports, args = self._in_trained_spelling(reports), self.args
+        if "seq_len" not in self.given:
+            args = replace(args, seq_len=seq_len_to_fit([report.source for report in reports], args.seq_len))
+        return [fitted(report, args) for report in reports]
+
+    def _in_trained_spelling(self, reports: list[SourceReport]) -> list[SourceReport]:
+        """Reads eval files again if they spell a label otherwise than the training data does.
+
+        `data.spellings` is not enough: it lists only the labels that the run itself met in several spellings.
+        """
+        data = self.args.data
+        surveys = [report.source.cached.survey for report in reports]
         answers = [text for survey in surveys for values in survey.answers.values() for text in values]
-        if args.data.version == 1 or not any(map(could_be_label, answers)):
-            return accounts
-        training = self.find_training()
-        if not training:
-            if all(map(could_be_label, answers)) and len(trained_prompts(self.saved)):
+        if data.version == 1 or not any(map(could_be_label, answers)):
+            return reports
+        if not self.training:
+            if all(map(could_be_label, answers)) and len(self.trained_prompts):
                 logger.warning(
                     "The training data was not found, so the spelling of its labels is not known. "
                     "The loss is of the answers as they are written"
                 )
-            return accounts
-        listed = set(map(label_key, args.data.spellings))
-        found = [
-            each for each in spellings_for(training.accounts + accounts) if label_key(each) not in listed
-        ]
-        args = replace(args, data=replace(args.data, spellings=args.data.spellings + found))
-        return [load_source(each.spec, args, self.tokenizer) for each in accounts] if found else accounts
+            return reports
+        found = new_spellings(self.training.accounts + reports, data)
+        args = replace(self.args, data=replace(data, spellings=data.spellings + found))
+        return [load_source(report.spec, args, self.tokenizer) for report in reports] if found else reports
 
-    def _folders(self) -> list[Path]:
-        folders = [*self.saved.origin.folders, Path.cwd()]
-        if any(key in self.given for key in PLACES):
-            folders.insert(0, Path.cwd())
-        return list(dict.fromkeys(folders))
+    def _rebuild_training(self) -> Datasets:
+        """From the current folder. It refuses data that has changed."""
+        changed = self.places | {"cache_dir": self.args.cache_dir, "no_eval": True}
+        return datasets_of(self.origin.checkpoint, changed)
 
-    def _place(self, key: str) -> Any:
-        return getattr(self.args.data, key.removeprefix("data."))
+    # --- The run's own rows are found by their hashes, in files that may have changed or moved since.
 
-    def _find_here(self, stored: Hashes | None) -> list[SourceReport]:
-        accounts = self._read("eval_instruct_data")
-        if stored and len(stored["listed"]):
-            accounts = self._select(accounts, stored["listed"])
-        elif accounts:
-            self._vouch_for(accounts)
-            accounts = self.in_trained_spelling(accounts, self.args)
-        if self.args.data.eval_fraction or (stored and len(stored["held_out"])):
-            hashes = stored or eval_rows_of(self._rebuilt())
-            accounts += self._select(self._read("data") + self._read("instruct_data"), hashes["held_out"])
-        return accounts
+    def _find_own_rows(self) -> tuple[list[SourceReport], Path]:
+        had_pairs = bool(self.origin.settings.get("preference.loss"))
+        kind = "are pairs" if had_pairs else "are not pairs"
+        problem = f"does not fit the run's own eval rows, which {kind}. Name others with --data"
+        require(bool(self.args.preference.loss) == had_pairs, "--preference.loss", problem)
+        stored = read_hashes(self.origin.checkpoint / EVAL_ROWS) or {}
+        problems = []
+        for folder in self.folders:
+            try:
+                with chdir(folder):
+                    return [fitted(report, self.args) for report in self._own_rows_here(stored)], folder
+            except UserError as error:
+                problems.append(str(error).removesuffix("."))
+        options = ", ".join(f"--{key}" for key in PLACES if self.places[key])
+        raise UserError(
+            f"Cannot find the run's eval data. {problems[0]}. Name a file to score with --data, "
+            f"or say where the run's files are now ({options})"
+        )
 
-    def _read(self, setting: str) -> list[SourceReport]:
-        return read_accounts(self.args, self.tokenizer, getattr(self.args.data, setting), setting)
+    def _own_rows_here(self, stored: dict[str, np.ndarray]) -> list[SourceReport]:
+        reports = self._read("eval_instruct_data")
+        if len(stored.get("listed", ())):
+            reports = self._select(reports, stored["listed"])
+        else:  # the run is older than the hashes, or had `no_eval`
+            if reports and EVAL_FILES not in self.given:
+                self._warn_of_unchecked([path for report in reports for path in report.spec.files])
+            reports = self._in_trained_spelling(reports)
+        if self.args.data.eval_fraction or len(stored.get("held_out", ())):
+            hashes = stored or eval_rows_of(self._rebuild_training())
+            reports += self._select(self._read("data") + self._read("instruct_data"), hashes["held_out"])
+        return reports
 
-    def _vouch_for(self, accounts: list[SourceReport]) -> None:
-        """For eval files of which the run has no hashes: it is older than those, or had `no_eval`."""
-        if "data.eval_instruct_data" in self.given:
-            return
-        files = [path for account in accounts for path in account.spec.files]
-        if Path.cwd() not in self.saved.origin.folders and not all(path.is_absolute() for path in files):
-            self._rebuilt()  # only the training data can show that this is the run's folder
+    def _warn_of_unchecked(self, files: list[Path]) -> None:
+        if Path.cwd() not in self.origin.folders and not all(path.is_absolute() for path in files):
+            self._rebuild_training()  # only the training data can show that this is the run's folder
         names = ", ".join(str(path.absolute()) for path in files)
         logger.warning(f"The run did not store what its eval data held, so {names} cannot be checked")
 
-    def _rebuilt(self) -> Datasets:
-        assert self.saved.origin.checkpoint
-        changed = {key: self._place(key) for key in PLACES} | {
-            "cache_dir": self.args.cache_dir,
-            "no_eval": True,
-        }
-        return datasets_of(self.saved.origin.checkpoint, changed)
-
-    def _select(self, accounts: list[SourceReport], hashes: np.ndarray) -> list[SourceReport]:
-        """Each row as often as the run had it. `seq_len` is applied afterwards, so it moves no row."""
+    def _select(self, reports: list[SourceReport], hashes: np.ndarray) -> list[SourceReport]:
+        """Each row as often as the run had it. `hashes` is [rows, 2]: of content, and of tokens."""
         wanted = Counter(hashes[:, 0].tolist())
-        masks = [_take(account.source.cached.rows["content"], wanted) for account in accounts]
-        names = ", ".join(account.spec.name for account in accounts)
+        pairs = [(report, _take(report.source.cached.rows["content"], wanted)) for report in reports]
+        names = ", ".join(report.spec.name for report in reports)
         if wanted.total():
             raise UserError(
                 f"As seen from {Path.cwd()}, {names} has lost or changed {wanted.total():,} of the "
                 f"{count_of(len(hashes), 'row')} that the run evaluated on"
             )
-        pairs = list(zip(accounts, masks, strict=True))
-        added = sum(int((~mask).sum()) for account, mask in pairs if account.spec.is_eval)
-        if added:
+        if added := sum(int((~keep).sum()) for report, keep in pairs if report.spec.is_eval):
             logger.warning(f"Leaving out {count_of(added, 'row')} added to {names}. --data scores them too")
-        found = hashes_of([account.source.cached.rows[mask] for account, mask in pairs])
+        found = hashes_of([report.source.cached.rows[keep] for report, keep in pairs])
         has_own_template = not any(key.startswith(("chat_template", *TEXT_SETTINGS)) for key in self.given)
         if has_own_template and not np.array_equal(np.sort(found[:, 1]), np.sort(hashes[:, 1])):
             logger.warning(f"Rows of {names} give other tokens or weights than they did in the run")
-        return [self._narrowed(account, mask) for account, mask in pairs if mask.any()]
-
-    def _narrowed(self, account: SourceReport, keep: np.ndarray) -> SourceReport:
-        spec, source, _ = account
-        if spec.is_eval and keep.all():
-            return account
-        name = spec.name if spec.is_eval else f"{spec.name} (held out)"
-        source = select_rows(whole_source(name, False, source.files, source.cached), keep)
-        notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
-        spec = spec._replace(name=name, setting="eval_instruct_data", left_out=[])
-        return SourceReport(spec, source, notes)
+        return [_narrowed(report, keep) for report, keep in pairs if keep.any()]
 
 
 def _take(contents: np.ndarray, wanted: Counter[int]) -> np.ndarray:
-    """Whether each row is wanted. Those that are taken are counted off."""
+    """A mask of the rows that are wanted. It counts those that it takes off `wanted`."""
     keep = np.isin(contents, np.fromiter(wanted, np.uint64))
     for index in np.flatnonzero(keep):
         content = int(contents[index])
-        if wanted[content]:
-            wanted[content] -= 1
-        else:
-            keep[index] = False
+        keep[index] = wanted[content] > 0
+        wanted[content] -= int(keep[index])
     return keep
 
 
-# --- The data that `finetune eval` scores on, and the questions that its conversations hold.
-
-
-def load_held_out(
-    saved: SavedModel, tokenizer: Tokenizer, data: str, given: Collection[str]
-) -> tuple[list[Source], Path]:
-    """The files that `data` names, or else what the run evaluated on, and the folder that their paths
-    start from. `given` are the options' keys.
-    """
-    args = saved.settings
-    if saved.origin.settings:
-        args = replace(args, data=replace(args.data, version=saved.origin.settings.get("data.version", 1)))
-    for key in PLACES:
-        has_use = saved.origin.run_dir and not data and (key == PLACES[-1] or args.data.eval_fraction)
-        require(bool(has_use) or key not in given, f"--{key}", "is for a run's moved eval rows. Use --data")
-    accounts = []
-    folder = Path.cwd()
-    if data:
-        accounts = read_accounts(args, tokenizer, data, "eval_instruct_data")
-        for account in accounts:
-            require_clear_columns(account, args.data)
-        accounts = OwnRows(saved, tokenizer, given).in_trained_spelling(accounts, args)
-        if "seq_len" not in given:
-            args = replace(args, seq_len=seq_len_to_fit([each.source for each in accounts], args.seq_len))
-        accounts = [fitted(account, args) for account in accounts]
-    elif saved.origin.run_dir:
-        had_pairs = bool(saved.origin.settings.get("preference.loss"))
-        kind = "are pairs" if had_pairs else "are not pairs"
-        problem = f"does not fit the run's own eval rows, which {kind}. Name others with --data"
-        require(bool(args.preference.loss) == had_pairs, "--preference.loss", problem)
-        accounts, folder = OwnRows(saved, tokenizer, given).find()
-    if not accounts:
-        raise UserError("PATH comes with no eval data. Name a file with --data")
-    datasets = Datasets(eval=[account.source for account in accounts], accounts=accounts)
-    # The run's columns and wording may be for other files, so they need not be used.
-    columns_given = any(key.startswith("data.columns") for key in given)
-    columns = args.data.columns if columns_given and (data or not args.data.eval_fraction) else {}
-    system = args.data.system if data and "data.system" in given else ""
-    template = args.data.prompt_template if data and "data.prompt_template" in given else ""
-    to_be_used = replace(args.data, columns=columns, system=system, prompt_template=template, inherited=[])
-    problem = why_unusable(datasets, to_be_used, complete=False)
-    if problem:
-        raise UserError(problem)
-    logger.info(datasets.summary())
-    return datasets.eval, folder
-
-
-def unseen_part(
-    sources: list[Source], saved: SavedModel, is_own_data: bool
-) -> tuple[list[Source], dict[str, int]]:
-    """The rows to score, with counts of the trained ones among them and of those that are left out.
-
-    Trained rows stay if there are no others, or if a run of an earlier release evaluated on them.
-    """
-    trained = trained_prompts(saved)
-    seen = np.concatenate([is_seen(source, trained) for source in sources])
-    if seen.all() or (is_own_data and saved.origin.settings.get("data.version", 1) == 1):
-        return sources, {"trained_on": int(seen.sum()), "left_out": 0}
-    datasets = Datasets(eval=sources)
-    leave_out_seen(datasets, trained)
-    for remark in datasets.remarks:
-        logger.info(printable(remark))
-    return datasets.eval, {"trained_on": 0, "left_out": int(seen.sum())}
-
-
-class Question(NamedTuple):
-    source: str
-    line: int
-    prompt: list[int]
-    reply: list[int]  # without its stop token
+def _narrowed(report: SourceReport, keep: np.ndarray) -> SourceReport:
+    spec, source, _ = report
+    if spec.is_eval and keep.all():
+        return report
+    name = spec.name if spec.is_eval else f"{spec.name} (held out)"
+    source = select_rows(whole_source(name, False, source.files, source.cached), keep)
+    notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
+    return SourceReport(spec._replace(name=name, setting="eval_instruct_data", left_out=[]), source, notes)
 
 
 class Reply(NamedTuple):
-    """Where a trained reply lies, without its stop token."""
+    """A trained reply, without its stop token."""
 
     source: Source
     sample: int
     prompt: np.ndarray
     tokens: list[int]
-
-    def question(self) -> Question:
-        return Question(*self.source.place(self.sample), self.prompt.tolist(), self.tokens)
 
 
 def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
@@ -289,17 +246,16 @@ def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[R
             for tokens, trained in source.answered(index):
                 edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
                 for start, end in edges.reshape(-1, 2):
-                    if tokens[end - 1] in stop_ids:  # else `data.too_long` cut it short
+                    if tokens[end - 1] in stop_ids:  # otherwise `data.too_long` cut it short
                         yield Reply(source, index, tokens[:start], tokens[start : end - 1].tolist())
 
 
-def last_user_turn(prompt: list[int], tokenizer: Tokenizer) -> str:
-    """For display. A probe shows what the chat format writes on either side of a user's words."""
-    text = tokenizer.decode(prompt)
-    with suppress(UserError):
-        probe = tokenizer.decode(tokenizer.encode_prompt([{"role": "user", "content": "PROBE"}]))
-        before, _, after = probe.partition("PROBE")
-        header = re.search(r"[<\[][^<\[]*$", before)
-        if header:
-            return text.removesuffix(after).rpartition(header[0])[2]
-    return text
+class OwnRows(RunData):
+    def find_training(self) -> Datasets | None:
+        return self.training
+
+
+def load_held_out(
+    saved: SavedModel, tokenizer: Tokenizer, data: str, given: Collection[str]
+) -> tuple[list[Source], Path]:
+    return RunData(saved, tokenizer, given).eval_sources(data)

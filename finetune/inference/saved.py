@@ -21,7 +21,6 @@ from finetune.build.base_model import (
     find_model,
     read_label,
 )
-from finetune.config import load_config
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from finetune.errors import UserError
 from finetune.files import read_json
@@ -33,16 +32,14 @@ from finetune.tasks.inputs import base_fingerprints
 
 logger = logging.getLogger(__name__)
 
-# --- What a stored run says of its inputs: where they were, and what they held.
-
 
 @dataclass
 class Origin:
-    """Empty for a model that no run of ours wrote."""
+    """The run that wrote a model. `record` is its run.json, and is empty for any other model."""
 
     record: dict[str, Any] = field(default_factory=dict)
     run_dir: Path | None = None  # where the run is now, if the checkpoint still lies in it
-    checkpoint: Path | None = None
+    checkpoint: Path = Path()  # the folder above the weights' folder
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -53,24 +50,19 @@ class Origin:
         return self.record.get("fingerprints", {})
 
     @property
-    def base_fingerprint(self) -> BaseFingerprint:
-        digests = {name: digest for name, digest in self.fingerprints.items() if name in (BASE, TOWERS)}
-        return BaseFingerprint(digests, self.settings.get("backend", "own"), self.record.get("hub_commit"))
-
-    @property
     def folders(self) -> list[Path]:
         """Where its relative paths start: where it was started, and where that folder is now if it moved."""
         started_in = self.record.get("extra", {}).get(STARTED_IN)
         folders = [Path(started_in)] if started_in else []
         written = Path(self.settings.get("run_dir", "")).parts
-        if self.run_dir:
-            above = len(self.run_dir.parts) - len(written)
-            if above > 0 and self.run_dir.parts[above:] == written:
-                folders.append(Path(*self.run_dir.parts[:above]))
+        now = self.run_dir.parts if self.run_dir else ()
+        depth = len(now) - len(written)
+        if depth > 0 and now[depth:] == written:
+            folders.append(Path(*now[:depth]))
         return [folder for folder in folders if folder.is_dir()]
 
-    def moved_along(self, place: Any) -> Any:
-        """A data file that lay in the run's folder, as those of `fit` do, is sought where that is now."""
+    def follow_move(self, place: Any) -> Any:
+        """A data file that lay in the run's folder, as those of `fit` do, has moved with that folder."""
         if not (self.run_dir and place and isinstance(place, str)):
             return place
         written = Path(place).expanduser()
@@ -96,11 +88,6 @@ def report_other_base(name: str, is_given: bool) -> None:
     logger.warning(f"{problem}. Going on, as --base names it")
 
 
-# --- What PATH means: a run folder, a checkpoint or a part of one, an adapter, a model folder or a Hub id.
-
-COLUMNS = "data.columns."
-
-
 class Weights(NamedTuple):
     stored: WeightReader
     read: Callable[[str], Tensor]  # with the adapter merged in, if there is one
@@ -118,9 +105,9 @@ class SavedModel:
     origin: Origin
     base_fingerprint: BaseFingerprint  # of the base that it was tuned from
     is_base_given: bool  # by --base
-    needed_dtype: str  # of weights whose update a coarser dtype would round away
+    needed_dtype: str  # set if a coarser dtype would round the update away
     has_base_template: bool  # `--chat_template ""` turns the run's off
-    is_as_trained: bool = True  # not if it is on another base, or rounded, so that it scores otherwise
+    is_as_trained: bool = True  # false on another base, or if it is rounded
 
     @cached_property
     def base(self) -> ModelSource:
@@ -129,7 +116,7 @@ class SavedModel:
     def _find_base(self, backend: str) -> ModelSource:
         if not self.base_name:
             raise UserError("PATH does not say which model it was tuned from. Name that with --base")
-        # It picks one of two formats. For another model on the Hub, that would download both.
+        # The fingerprint picks between two stored formats. For another Hub model, that would download both.
         may_be_same = not self.is_base_given or Path(self.base_name).expanduser().is_dir()
         fingerprint = self.base_fingerprint.digests.get(BASE, "") if may_be_same else ""
         try:
@@ -178,25 +165,17 @@ class SavedModel:
         """Of the base that is in use. The ranks share the reading."""
         stored = self.base_fingerprint
         with fail_on_all_ranks():
-            base = self.base if self.base.backend == stored.backend else self._find_base_as(stored.backend)
+            base = self.base
+            if base.backend != stored.backend:  # each backend has its own fingerprint of a model
+                with suppress(UserError):  # if the run's cannot open it, it is another model
+                    base = self._find_base(stored.backend)
             weights = None if base.commit and base.commit == stored.commit else base.open_weights()
         return BaseFingerprint(base_fingerprints(weights), base.backend, base.commit) if weights else stored
 
-    def _find_base_as(self, backend: str) -> ModelSource:
-        """Or as it is used, if `backend` cannot open it: it is then another model."""
-        try:
-            return self._find_base(backend)
-        except UserError:
-            return self.base
-
     def tokenizer(self) -> Tokenizer:
-        if self.has_base_template:
-            folder = self.base.folder
-        elif self.whole:
-            folder = self.whole.folder
-        elif self.adapter and any(file for name in TOKENIZER_FILES for file in self.adapter.glob(name)):
-            folder = self.adapter
-        else:
+        folder = self.whole.folder if self.whole else self.adapter
+        has_own = folder and (self.whole or any(any(folder.glob(name)) for name in TOKENIZER_FILES))
+        if self.has_base_template or not (folder and has_own):
             folder = self.base.folder
         settings = self.settings
         split = settings.data.instruct.dynamic_chunk_fn_call
@@ -218,44 +197,47 @@ def _with_adapter(stored: WeightReader, adapter: Path | None) -> Weights:
 
 
 def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = None) -> SavedModel:
+    """Reads what describes the model, and loads no weights. `overrides` are settings that the user gave."""
+    given = overrides or {}
     folder = _weights_folder(path)
-    if get_rank() == 0 and (folder.parent / MANIFEST).is_file():
-        _require_intact_weights(folder.parent)
-    adapter = folder.parent / "peft" if folder.name == "consolidated" else folder
+    checkpoint = folder.parent
+    if get_rank() == 0 and (checkpoint / MANIFEST).is_file():
+        _require_intact_weights(checkpoint)
+    adapter = checkpoint / "peft" if folder.name == "consolidated" else folder
     has_adapter = (adapter / "adapter_config.json").is_file()
-    only_native_adapter = (folder / "lora.safetensors").is_file()
-    if only_native_adapter and not has_adapter:
+    has_native_adapter = (folder / "lora.safetensors").is_file()
+    if has_native_adapter and not has_adapter:
         raise UserError(f"{folder} holds only lora.safetensors. Give the whole checkpoint, or its peft/")
-    needs_base = has_adapter and (adapter == folder or only_native_adapter)
 
-    run_dir = _run_dir_of(folder)
-    record = read_json(run_dir / "run.json") if run_dir else {}
-    record = read_json(folder.parent / "state/run.json") or record  # there even if the checkpoint was moved
-    settings = run_settings(run_dir, overrides or {}, record.get("settings", {}))
+    is_in_run = folder.match("checkpoints/checkpoint_*/*") and (folder.parents[2] / "args.yaml").is_file()
+    run_dir = folder.parents[2] if is_in_run else None
+    record = read_json(checkpoint / RECORD) or (read_json(run_dir / "run.json") if run_dir else {})
+    origin = Origin(record, run_dir, checkpoint)
+    settings = _settings(run_dir, given, origin.settings)
     if settings.backend == "auto":
-        settings.backend = record.get("settings", {}).get("backend", "auto")
-    revision = settings.model_revision if "model_revision" in (overrides or {}) else None
-    whole = None
-    if not needs_base:
-        whole = find_model(folder if folder.is_dir() else path, revision, settings.backend)
-    label = {} if record else read_label(whole.folder if whole else folder)
-    if label:
-        settings = run_settings(None, overrides or {}, label["settings"])
-    has_hub_base = base and not Path(base).expanduser().is_dir()
-    if revision and folder.is_dir() and not has_hub_base:
+        settings.backend = origin.settings.get("backend", "auto")
+    revision = settings.model_revision if "model_revision" in given else None
+    if revision and folder.is_dir() and (not base or Path(base).expanduser().is_dir()):
         raise UserError("--model_revision is for a Hub id, given as PATH or as --base. Remove it")
 
+    needs_base = has_adapter and (adapter == folder or has_native_adapter)
+    whole = (
+        None if needs_base else find_model(folder if folder.is_dir() else path, revision, settings.backend)
+    )
+    label = {} if record else read_label(whole.folder if whole else folder)  # an export's finetune.json
+    if label:
+        settings = _settings(None, given, label["settings"])
+
     config = read_json(adapter / "adapter_config.json")
-    origin = Origin(record, run_dir, folder.parent)
-    named = config.get("base_model_name_or_path") or ""
+    base_name = config.get("base_model_name_or_path") or ""
     commit = record.get("hub_commit") or config.get("revision")
     if base:
-        base_name = base
-        commit = revision if folder.is_dir() else None
+        base_name, commit = base, revision if folder.is_dir() else None
     elif origin.settings and not commit:
-        base_name = origin.base_folder(named)
-    else:
-        base_name = named or origin.settings.get("model_id_or_path") or settings.model_id_or_path
+        base_name = origin.base_folder(base_name)
+    base_name = base_name or origin.settings.get("model_id_or_path") or settings.model_id_or_path
+    digests = {name: digest for name, digest in origin.fingerprints.items() if name in (BASE, TOWERS)}
+    fingerprint = BaseFingerprint(digests, origin.settings.get("backend", "own"), record.get("hub_commit"))
     return SavedModel(
         whole,
         adapter if has_adapter else None,
@@ -264,10 +246,10 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
         settings,
         record.get("date", ""),
         origin,
-        label.get("base", origin.base_fingerprint),
+        label.get("base", fingerprint),
         is_base_given=bool(base),
         needed_dtype=label.get("dtype") or record.get("extra", {}).get(NEEDED_DTYPE, ""),
-        has_base_template=bool(base_name) and (overrides or {}).get("chat_template") == "",
+        has_base_template=bool(base_name) and given.get("chat_template") == "",
     )
 
 
@@ -277,64 +259,45 @@ def _weights_folder(path: str) -> Path:
     may_be_hub_id = re.fullmatch(r"\w[^/]*(/[^/]+)?", path)
     if not path or folder.is_file() or not (folder.exists() or may_be_hub_id):
         raise UserError(f"`{path}` is not a run folder, a checkpoint, a model folder or a Hub id")
+    is_run = (folder / "args.yaml").is_file()
     best = read_json(folder / "sweep.json").get("best")
-    if best and not (folder / "args.yaml").is_file():
+    if best and not is_run:
         raise UserError(f"{path} holds a sweep. Name one of its runs: the best is {Path(path) / best}")
-    if (folder / "cv.json").is_file() and not (folder / "args.yaml").is_file():
+    if (folder / "cv.json").is_file() and not is_run:
         raise UserError(f"{path} holds the folds of `cv`. Name one, such as {Path(path) / 'fold_1'}")
     if best:
         logger.warning(f"{path} means its own run, and not the best of the sweep in it, {Path(path) / best}")
-    if (folder / "args.yaml").is_file() or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
+    if is_run or any(folder.glob("checkpoints/checkpoint_*/consolidated")):
         folder = chosen_checkpoint(folder / "checkpoints")
         logger.info(f"Using {folder}")
     if (folder / "diffusers").is_dir() or (folder / "model_index.json").is_file():
         raise UserError(f"{folder} is a diffusion model, which only `finetune generate` takes")
-    if (folder / "consolidated").is_dir():
-        return folder / "consolidated"
-    return folder
+    return folder / "consolidated" if (folder / "consolidated").is_dir() else folder
 
 
-def _run_dir_of(folder: Path) -> Path | None:
-    """The run in which the weights lie, if they lie in one."""
-    if not folder.match("checkpoints/checkpoint_*/*"):
-        return None
-    run_dir = folder.parents[2]
-    return run_dir if (run_dir / "args.yaml").is_file() else None
+def _settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[str, Any]) -> TrainArgs:
+    """Those of args.yaml, under those of the checkpoint that say how to ask it, under the `given` ones."""
+    stored_loss = stored.get("preference.loss", "")
+    loss = given.get("preference.loss", stored_loss)
+    # The columns of the run's answers are turned off if the other kind of rows is now scored.
+    unfitting = ["completion"] if loss else ["chosen", "rejected"]
+    columns = {key.removeprefix("data.columns."): stored[key] for key in stored if "data.columns." in key}
+    columns = {ours: "" if ours in unfitting else theirs for ours, theirs in columns.items()}
 
-
-def run_settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[str, Any]) -> TrainArgs:
-    """`stored` are a checkpoint's settings. They say how to ask it, whatever args.yaml has become."""
-    file = run_dir / "args.yaml" if run_dir else None
     # The saved template already holds the run's choices, and this machine may prefer another dtype.
-    overrides: dict[str, Any] = {"chat_template": "", "param_dtype": "auto", **given}
-    columns = _columns_of(stored, given)
-    wording = {key: stored.get(key, "") for key in TEXT_SETTINGS if stored}
-    spellings = {key: stored[key] for key in stored.keys() & {"data.spellings"}}
-    overrides = (
-        {"data": {"columns": columns}} | spellings | wording | _preference_of(stored, given) | overrides
-    )
-    if file is None:
-        overrides = {"seq_len": "8192", "preference.loss": stored.get("preference.loss", ""), **overrides}
-    settings = load_config(file, overrides)
+    overrides: dict[str, Any] = {"data": {"columns": columns}, "chat_template": "", "param_dtype": "auto"}
+    if stored:
+        overrides |= {key: stored.get(key, "") for key in TEXT_SETTINGS}
+        overrides["data.spellings"] = stored.get("data.spellings", [])
+    for name, default in asdict(PreferenceArgs()).items():
+        key = f"preference.{name}"
+        overrides[key] = stored.get(key, default) if loss == stored_loss else default  # each loss has its own
+    if not run_dir:
+        overrides["seq_len"] = 8192
+    settings = TrainArgs.load(run_dir / "args.yaml" if run_dir else None, {**overrides, **given})
     if not any(key.startswith("chat_template_kwargs") for key in given):
         settings.chat_template_kwargs = {}
     return settings
-
-
-def _columns_of(stored: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
-    """The run's. Those of its answers are turned off if the other kind of rows is now scored."""
-    has_pairs = given.get("preference.loss", stored.get("preference.loss"))
-    unfitting = ["completion"] if has_pairs else ["chosen", "rejected"]
-    columns = {key.removeprefix(COLUMNS): stored[key] for key in stored if key.startswith(COLUMNS)}
-    return {ours: "" if ours in unfitting else theirs for ours, theirs in columns.items()}
-
-
-def _preference_of(stored: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
-    """The run's loss, with its numbers. They mean nothing to another loss."""
-    loss = stored.get("preference.loss", "")
-    kept = stored if given.get("preference.loss", loss) == loss else {}
-    defaults = {f"preference.{key}": value for key, value in asdict(PreferenceArgs()).items()}
-    return {key: kept.get(key, default) for key, default in defaults.items()}
 
 
 def _require_intact_weights(checkpoint: Path) -> None:

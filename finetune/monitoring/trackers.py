@@ -15,8 +15,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from finetune.args import TrainArgs, require
-from finetune.errors import import_extra
+from finetune.args import TrainArgs
+from finetune.errors import import_extra, require
 from finetune.ranks.group import get_rank
 from finetune.run.record import Record
 from finetune.run_dir import read_metrics

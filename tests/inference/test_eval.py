@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation
 from finetune.errors import UserError
-from finetune.evaluate.graders import is_right
+from finetune.evaluate.graders import grade_calls
 from finetune.inference.replies import parse_calls
 from tests.data.test_tokenize_mistral import NAMES, write_mistral
 from tests.inference.test_generate import (
@@ -134,7 +134,7 @@ LLAMA = '{"name": "weather", "parameters": {"city": "Oslo", "days": 1}}'
     ],
 )
 def test_what_counts_as_right(answer, reply, right):
-    assert is_right(answer, reply) == right
+    assert grade_calls(answer, reply).mistake == ("" if right else "differs")
 
 
 def test_bad_data_is_refused_unless_skipped(tmp_path):

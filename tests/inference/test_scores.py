@@ -12,7 +12,7 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.evaluate.evaluation import evaluate
-from finetune.evaluate.graders import JsonFields, Labels
+from finetune.evaluate.graders import Labels, grade_json
 from finetune.inference.sampler import Answer
 from finetune.inference.session import Session
 from finetune.monitoring.scores import share
@@ -113,7 +113,7 @@ def test_labels_are_found_and_scored_unasked(run, tmp_path, capsys):
 def test_answers_are_not_asked_for_if_declined_or_slow(run, monkeypatch, capsys, caplog):
     finetune("eval", run, "--generate", "false", "--compare", "false")
     assert "add --generate" not in caplog.text
-    monkeypatch.setattr("finetune.evaluate.graders.QUICK_REPLIES", 4)
+    monkeypatch.setattr("finetune.evaluate.evaluation.QUICK_REPLIES", 4)
     finetune("eval", run, "--compare", "false")
     assert "add --generate" in caplog.text
     assert "Accuracy" not in capsys.readouterr().out
@@ -134,12 +134,29 @@ def test_a_loaded_model_is_scored_in_silence(run, monkeypatch, capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_spellings_of_a_label_are_one_and_a_cut_off_answer_is_none():
-    labels = Labels(["top  up", "Top up", "fee"], Counter({"Top up": 2, "top up": 1, "fee": 2}))
-    scores, mistakes = labels.score(["TOP UP", "top_up", "fee"], [True, True, False])
-    assert mistakes == ["", "no label", "no label"]
-    assert list(scores["labels"]) == ["Top up", "fee"]
-    assert labels.baseline()["label"] == "Top up"
+def test_spellings_of_a_label_are_one_and_a_cut_off_answer_is_none(tmp_path, monkeypatch):
+    rows = [("prompt", "answer"), ("a", "top  up"), ("b", "Top up"), ("c", "fee"), ("d", "Top up")]
+    data = write_csv(tmp_path / "new.csv", rows)
+    session = Session(MODEL_PATH, "", False, 1, "", {})
+    said = [("TOP UP", "stop"), ("top_up", "stop"), ("fee", "length"), ("fee", "stop")]
+    answers = [Answer(0, list(session.tokenizer.vocabulary.encode(text)), finish) for text, finish in said]
+    monkeypatch.setattr(Session, "answer", lambda *_: answers)
+    result = evaluate(session, str(data))
+    assert [row["tuned"]["mistake"] for row in result["replies"]] == [
+        "",
+        "no label",
+        "cut off",
+        "wrong label",
+    ]
+    assert counts(result["tuned"]["no_label"]) == (2, 4)
+    assert list(result["tuned"]["labels"]) == ["Top up", "fee"]
+    assert result["majority_baseline"]["label"] == "Top up"
+
+
+def test_spellings_that_are_kept_apart_are_different_labels():
+    grade = Labels(Counter(["CO", "Co", "Fe"]), kept_apart=["CO", "Co", "Fe"])
+    assert [grade(answer, "Co").mistake for answer in ("Co", "CO", "co")] == ["", "wrong label", "no label"]
+    assert grade("<think>Iron.</think>FE", "Fe").mistake == ""
 
 
 def test_new_data_is_scored_in_the_spelling_that_was_trained(run, tmp_path, caplog):
@@ -183,7 +200,7 @@ ORDER = '{"to": {"city": "Oslo"}, "items": [{"n": 1}, {"n": 2}]}'
     ],
 )
 def test_what_is_wrong_in_json(answer, reply, mistake):
-    assert JsonFields([reply]).score([answer], [True])[1] == [mistake]
+    assert grade_json(answer, reply).mistake == mistake
 
 
 def test_json_fields_and_rows_that_share_a_line(tmp_path, monkeypatch):

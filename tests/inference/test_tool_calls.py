@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.evaluate.graders import is_right
+from finetune.evaluate.graders import grade_calls
 from finetune.inference.replies import parse_calls, split_thoughts, text_beside_calls
 from finetune.inference.sampler import answer_all
 from tests.data.test_tokenize_templates import encode
@@ -76,11 +76,11 @@ def test_what_a_template_writes_is_read_back(tmp_path, name, kwargs, reasons):
     def is_right_with(**changes):
         arguments = dict(reversed(BOOK["arguments"].items())) | changes
         _, answer = write(calling(*functions[1:], BOOK | {"arguments": arguments}))
-        return is_right(answer, text, prompt)
+        return not grade_calls(answer, text, prompt).mistake
 
     assert is_right_with(count=-3.0)
     assert not any([is_right_with(digits="12.0"), is_right_with(flag=0), is_right_with(extra=1)])
-    assert not is_right(tagged(*functions), text, prompt)  # the right calls, which this server would not read
+    assert grade_calls(tagged(*functions), text, prompt).mistake  # right, but not in this server's format
     assert parse_calls(text.partition("☔")[0], prompt) == []  # cut off
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.config import load_config
+from finetune.args import TrainArgs
 from finetune.errors import UserError
 from finetune.tasks.inputs import open_inputs
 from finetune.tuning.choose import choose
@@ -136,7 +136,7 @@ def test_a_run_of_an_earlier_release_is_known_by_its_data():
     shutil.copytree(RELEASED / "project/models/llama", "models/llama")
     settings = {"resume.path": "old", "resume.load": "weights", "data.eval_fraction": 0, "backend": "own"}
     settings |= {"data.instruct_data": "data/unseen.jsonl", "data.eval_instruct_data": "data/labels.jsonl"}
-    args = load_config(PROJECT / "transformers.yaml", settings | {"lora.target_modules": ["wv"]})
+    args = TrainArgs.load(PROJECT / "transformers.yaml", settings | {"lora.target_modules": ["wv"]})
     held_out = json.loads(Path("old/run.json").read_text())["extra"]["data_size"]["eval_rows"]
     assert open_inputs(args).datasets.size["eval_rows"] == held_out
 

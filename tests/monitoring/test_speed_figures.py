@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.monitoring.monitor import Monitor
 from tests.test_utils import read_metrics, run_training, tiny_args
 
 
 @pytest.mark.parametrize("lag", [0, 1])  # as on a CPU and on a GPU, where the last step is read at once
 def test_compiling_and_evaluating_are_kept_out(tmp_path, monkeypatch, lag):
-    now, passes, plain_loss = [0.0], [], Passes.loss
+    now, passes, plain_loss = [0.0], [], OwnEngine.loss
 
     def loss(task, batch):
         if torch.is_grad_enabled():
@@ -26,7 +26,7 @@ def test_compiling_and_evaluating_are_kept_out(tmp_path, monkeypatch, lag):
         return plain_loss(task, batch)
 
     torch._dynamo.reset()
-    monkeypatch.setattr(Passes, "loss", loss)
+    monkeypatch.setattr(OwnEngine, "loss", loss)
     monkeypatch.setattr(Monitor, "lag", lag)
     monkeypatch.setattr("finetune.monitoring.monitor.time", SimpleNamespace(monotonic=lambda: now[0]))
     run = run_training(tiny_args(tmp_path, max_steps=5, eval_freq=2))

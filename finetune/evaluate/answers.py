@@ -1,0 +1,193 @@
+"""Has a model answer the held-out prompts, and adds its grades up."""
+
+import logging
+import re
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from finetune.data.survey import MAX_LABELS, are_few, could_be_label
+from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.errors import UserError, require
+from finetune.evaluate.graders import (
+    NOT_JSON,
+    Grade,
+    Grader,
+    Kind,
+    Labels,
+    are_json,
+    are_short,
+    fields_of,
+    grade_calls,
+    grade_json,
+)
+from finetune.evaluate.held_out import Reply, RunData, replies_of
+from finetune.inference.replies import (
+    LLAMA,
+    call_format,
+    has_unread_reasoning,
+    parse_calls,
+    sign_of_unread_calls,
+    without_thoughts,
+)
+from finetune.inference.sampler import Answer
+from finetune.monitoring.scores import share
+
+logger = logging.getLogger(__name__)
+
+
+class GenerationEval:
+    """`rows` has the prompt and the expected text of each reply. `grade` adds each model's answer."""
+
+    def __init__(self, replies: list[Reply], kind: Kind, data: RunData) -> None:
+        self.replies, self.tokenizer = replies, data.tokenizer
+        self.rows: list[dict[str, Any]] = []
+        header, footer = _around_user_turn(self.tokenizer)
+        for reply in replies:
+            source, line = reply.source.place(reply.sample)
+            prompt = self.tokenizer.decode(reply.prompt.tolist())
+            last_turn = prompt.removesuffix(footer).rpartition(header)[2] if header else prompt
+            expected = self.tokenizer.decode(reply.tokens)
+            self.rows.append({"source": source, "line": line, "prompt": last_turn, "expected": expected})
+        self.expected = [without_thoughts(row["expected"]) for row in self.rows]
+        unread_sign = sign_of_unread_calls(self.tokenizer)
+        self.counted_as = [_count_name(text, unread_sign) for text in self.expected]
+
+        self.kind: Kind = "text"
+        self.grader: Grader = grade_calls
+        may_guess = kind == "auto" and set(self.counted_as) == {"exact_answers"}  # no tool is called
+        if kind == "json" or (may_guess and are_json(self.expected)):
+            has_json = any(fields_of(text) is not None for text in self.expected)
+            require(has_json, "--kind", "is json, but no reply is a JSON object or list. Remove it")
+            self.kind, self.grader = "json", grade_json
+        elif kind == "labels" or (may_guess and are_short(self.expected)):
+            # A few held-out rows may repeat no label, so the training data counts too.
+            trained = _short_training_replies(data)
+            self.trained = trained if kind == "labels" or are_few(trained) else Counter()
+            labels = self.trained + Counter(self.expected)
+            if kind == "labels" or are_few(labels):
+                listed = data.args.data.spellings
+                self.labels = Labels(labels, kept_apart=labels if "" in listed else listed)
+                self.kind, self.grader = "labels", self.labels
+
+    def warn_of_unread_formats(self) -> None:
+        if "exact_calls" in self.counted_as:
+            logger.warning(
+                f"The tool calls in {self.counted_as.count('exact_calls')} of the replies cannot be read. "
+                "They are compared as text, so calls that differ only in order or spacing count as wrong."
+            )
+        if has_unread_reasoning(self.tokenizer):
+            logger.warning("This model's reasoning cannot be told from its answer, so it is compared too.")
+
+    def grade(self, name: str, answers: list[Answer]) -> dict[str, Any]:
+        """Writes a model's answers into the rows, under its name, and gives its scores."""
+        grades = []
+        flags: dict[str, list[bool]] = {}
+        for row, reply, count, answer in zip(self.rows, self.replies, self.counted_as, answers, strict=True):
+            text, prompt = self.tokenizer.decode(answer.tokens), self.tokenizer.decode(reply.prompt.tolist())
+            is_whole = answer.finish == "stop"
+            grades.append(self.grader(text if is_whole else "", row["expected"], prompt))
+            is_exact = is_whole and not grade_calls(text, row["expected"], prompt).mistake
+            mistake = grades[-1].mistake if is_whole else "cut off"
+            row[name] = {"answer": text, "finish": answer.finish, "right": is_exact, "mistake": mistake}
+            flags.setdefault(count, []).append(is_exact)
+            flags.setdefault("cut_off", []).append(not is_whole)
+
+        scores: dict[str, Any] = {key: {"count": sum(each), "of": len(each)} for key, each in flags.items()}
+        scores["accuracy"] = _share_of([not row[name]["mistake"] for row in self.rows])
+        if self.kind == "labels":
+            scores |= self._label_scores(grades, [row[name]["answer"] for row in self.rows])
+        elif self.kind == "json":
+            scores |= self._json_scores(grades)
+        return scores
+
+    def _json_scores(self, grades: list[Grade]) -> dict[str, Any]:
+        """A field counts in the rows whose reply or answer has it."""
+        parses = [grade.mistake != NOT_JSON for grade in grades if grade.fields is not None]
+        fields: dict[str, list[bool]] = {name: [] for text in self.expected for name in fields_of(text) or {}}
+        for grade in grades:
+            for name in fields.keys() & (grade.fields or {}).keys():
+                fields[name].append((grade.fields or {})[name])
+        return {
+            "parses": _share_of(parses),
+            "fields": {name: _share_of(each) for name, each in fields.items()},
+        }
+
+    def _label_scores(self, grades: list[Grade], answers: list[str]) -> dict[str, Any]:
+        given = [grade.label for grade in grades]
+        pairs = Counter(zip(map(self.labels.find, self.expected), given, strict=True))
+        others = Counter(
+            without_thoughts(text) for text, label in zip(answers, given, strict=True) if label is None
+        )
+        times_wanted, times_given = self._by_label(Counter(self.expected)), Counter(given)
+        labels = {}
+        for label in sorted(times_wanted + self._by_label(self.trained)):
+            right = pairs[label, label]
+            labels[label] = {
+                "precision": share(right, times_given[label]),
+                "recall": share(right, times_wanted[label]),
+            }
+        return {
+            "no_label": share(others.total(), len(answers)),
+            "labels": labels,
+            "confusions": [
+                {"expected": wanted, "answer": label, "count": count}
+                for (wanted, label), count in pairs.most_common()
+                if label not in (wanted, None)
+            ],
+            "other_answers": [{"answer": text, "count": count} for text, count in others.most_common(20)],
+        }
+
+    def majority_baseline(self) -> dict[str, Any]:
+        """The accuracy of always giving the label that training saw most often."""
+        wanted = self._by_label(Counter(self.expected))
+        counts = self._by_label(self.trained) or wanted
+        label = max(sorted(counts), key=counts.__getitem__)
+        return share(wanted[label], wanted.total()) | {
+            "label": label,
+            "commonest_in": "the training data" if self.trained else "the scored rows",
+            "best_single_label": share(max(wanted.values()), wanted.total()),  # chosen with hindsight
+        }
+
+    def _by_label(self, spellings: Counter[str]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for text, count in spellings.items():
+            counts[self.labels.find(text) or text] += count
+        return counts
+
+
+def _share_of(flags: list[bool]) -> dict[str, Any]:
+    return share(sum(flags), len(flags))
+
+
+def _count_name(reply: str, unread_sign: str) -> str:
+    """The score that a reply is counted in. `unread_sign` stands in calls whose format cannot be read."""
+    if parse_calls(reply):
+        return "right_calls"
+    is_call = call_format(reply) is not LLAMA or (unread_sign and unread_sign in reply)
+    return "exact_calls" if is_call else "exact_answers"
+
+
+def _short_training_replies(data: RunData) -> Counter[str]:
+    """Empty if they are unknown, or far too varied for labels."""
+    counts: Counter[tuple[int, ...]] = Counter()
+    for reply in replies_of(data.training.train if data.training else [], data.tokenizer.stop_ids):
+        counts[tuple(reply.tokens)] += 1
+        if len(counts) > 100 * MAX_LABELS:  # many more than the labels, as each may have its own reasoning
+            return Counter()
+    texts: Counter[str] = Counter()
+    for tokens, count in counts.items():
+        text = without_thoughts(data.tokenizer.decode(tokens))
+        if could_be_label(text):
+            texts[text] += count
+    return texts
+
+
+def _around_user_turn(tokenizer: Tokenizer) -> tuple[str, str]:
+    """What the chat template writes just before a user's words, and all after them. Empty if unknown."""
+    with suppress(UserError):
+        probe = tokenizer.decode(tokenizer.encode_prompt([{"role": "user", "content": "PROBE"}]))
+        before, _, after = probe.partition("PROBE")
+        if header := re.search(r"[<\[][^<\[]*$", before):
+            return header[0], after
+    return "", ""
