@@ -11,12 +11,10 @@ from torch import Tensor
 from finetune.model.attention import Layout
 from finetune.model.table import Table
 
-# --- Plain records that cross between folders. They know nothing of where they come from or go.
-
 
 @dataclass(frozen=True)
 class Position:
-    """All that is needed to carry on. Samples are counted by their place in the epoch's order."""
+    """Where a run is in its data. Groups are counted by their index in the epoch's order."""
 
     epoch: int = 0
     drawn: int = 0
@@ -24,29 +22,18 @@ class Position:
 
 
 @dataclass
-class Pairs:
-    """Which of a batch's predictions make up each answer. One in the answers' common start is in both."""
-
-    ids: np.ndarray  # [pairs]: a hash of the pair's tokens, the same wherever it is met
-    entries: np.ndarray  # [answer tokens]: indices into the batch's `rows` and `targets`
-    sides: np.ndarray  # [answer tokens], ascending: 2 * pair if it is the chosen answer's, else one more
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """[pairs, 2]: the tokens of the chosen and of the rejected answer."""
-        return np.bincount(self.sides).reshape(-1, 2)
-
-
-@dataclass
 class Batch:
     x: np.ndarray  # tokens, depth first
     y: np.ndarray  # the token after each, in the first sample that runs through it
     positions: np.ndarray
-    # One entry for each distinct prediction to train. A row recurs where samples part.
-    rows: np.ndarray
+    # One entry for each distinct prediction to train:
+    rows: np.ndarray  # its index in `x`, which recurs where samples branch
     targets: np.ndarray
-    counts: np.ndarray  # how many samples make that prediction; of pairs, only the chosen sides count
-    pairs: Pairs | None = None
+    counts: np.ndarray  # how many samples make that prediction
+
+    @property  # OLD
+    def pairs(self) -> Any:  # OLD
+        return self if hasattr(self, "ids") else None  # OLD
 
     @property
     def sizes(self) -> list[int]:
@@ -58,7 +45,7 @@ class Batch:
         return np.isin(np.arange(len(self.x)), self.rows[self.counts > 0])
 
     def padded(self, length: int) -> "Batch":
-        """Padding trains nothing. It continues a lone document, which so keeps its faster kernel."""
+        """Padding trains nothing. It continues a lone document, so that it keeps its faster kernel."""
         padding = np.arange(length - len(self.x))
         start = len(self.x) if self.positions[-1] == len(self.x) - 1 else 0
         x, y = (np.pad(tokens, (0, len(padding)), mode="wrap") for tokens in (self.x, self.y))
@@ -74,7 +61,8 @@ class Step:
     position: Position  # where the next step starts
     computed_tokens: int = 0  # of all ranks, after sharing
     flops: float = 0  # of this rank, without recomputing
-    chosen_tokens: int = 0  # of pairs: the sum of the batches' `counts` over all ranks
+    chosen_tokens: int = 0  # OLD
+    count_name: str = "trained_tokens"  # what `count` counts, as the metrics name it
 
 
 @dataclass
@@ -91,9 +79,6 @@ class TrainedWeights:
 
     shapes: Mapping[str, torch.Size]
     read: Callable[[str], Tensor]
-
-
-# --- One forward pass that a runner is asked for.
 
 
 class Job(NamedTuple):

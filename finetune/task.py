@@ -33,7 +33,10 @@ class Task(Protocol):
         """Gets ready for the first step, and says what any wait is for. Called on every rank."""
 
     def train_steps(self, start: Any, /) -> Iterator[Step]:
-        """From a position that `seek` gave. Every rank gets the same number of micro-batches."""
+        """From a position that `seek` gave. Every rank gets the same number of micro-batches.
+
+        Each step is asked for after the update before it, so a task may make it with the current weights.
+        """
 
     def eval_steps(self) -> Iterator[Step]: ...
 

@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 import finetune.ranks.group
 from finetune.args import TrainArgs
-from finetune.config import load_config
 from finetune.data.args import DataArgs
 from finetune.data.batches import steps_of
 from finetune.data.packing import Packer
@@ -100,7 +99,7 @@ if not TINY_CONFIG.exists():
 
 def tiny_args(run_dir, overrides=None, **top_level):
     """A three-step fp32 run. Overrides are spelt as on the command line: {"lora.rank": 2}."""
-    return load_config(TINY_CONFIG, {"run_dir": run_dir, **(overrides or {}), **top_level})
+    return TrainArgs.load(TINY_CONFIG, {"run_dir": run_dir, **(overrides or {}), **top_level})
 
 
 def run_training(args):

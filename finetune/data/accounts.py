@@ -1,120 +1,45 @@
-"""The sources of a run, with an account of every row."""
+"""The sources of a run, a report on every row, and the faults in the data that stop the run."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from finetune.args import DataArgs
-from finetune.data.findings import EXAMPLES, Finding, count_of, printable
+from finetune.console import printable
+from finetune.data.findings import Finding, count_of
 from finetune.data.read.sources import SourceSpec
 from finetune.data.source import NO_PROMPTS, Source
+from finetune.data.types import Code
 from finetune.errors import UserError, did_you_mean
-from finetune.field_names import GETS_TEMPLATE, mapping_note
+from finetune.field_names import GETS_SYSTEM, GETS_TEMPLATE, mapping_note
 
-# --- The wording of findings: a line for each in the summary, or in full with their places.
-
+TRAINING_DATA = "training data (its rows, weights or tokens)"  # a stored key of a run's fingerprints
+FEW_ROWS = 3  # in a file of a handful of rows, losing this many is not "most of the data"
 SUMMARY_FINDINGS = 12
-OUTCOMES = {"dropped": "dropped", "rejected": "left out", "fatal": "refused"}
-_CAUSES_SHOWN = 20
-_FILES_SHOWN = 5
-
-
-def describe_account(
-    spec: SourceSpec, findings: list[Finding], complete: bool, skips_bad_rows: bool
-) -> list[str]:
-    """The lines that stand under a source in the summary."""
-    outcomes = OUTCOMES | {"bad": "skipped" if skips_bad_rows else "refused"}
-    ordered = sorted(
-        findings, key=lambda finding: (finding.kind == "note", not _detail(finding), -finding.count)
-    )
-    shown = ordered if complete else ordered[:SUMMARY_FINDINGS]
-    lines = []
-    for finding in shown:
-        rows = f"{count_of(finding.count, 'row')} {outcomes.get(finding.kind, '')}".strip()
-        file, line = finding.places[0]
-        where = f"line {line}"
-        if len(spec.files) > 1:
-            where = f"{spec.files[file]}, {where}"
-        if finding.count > 1:
-            where = f"first: {where}"
-        lines.append(f"{rows} ({where}): {finding.cause}{_detail(finding)}")
-    if len(shown) < len(ordered):
-        lines.append(f"and {len(ordered) - len(shown):,} more causes, which `finetune check` lists")
-    if spec.left_out:
-        names = ", ".join(path.name for path in spec.left_out[:_FILES_SHOWN])
-        if len(spec.left_out) > _FILES_SHOWN:
-            names += ", ..."
-        lines.append(f"{count_of(len(spec.left_out), 'other file')} in the folder not read: {names}")
-    return [f"  {line}" for line in lines]
-
-
-def _detail(finding: Finding) -> str:
-    """What a note quotes, such as a line that may be garbled. Other kinds are quoted with their places."""
-    return f' "{finding.details[0]}"' if finding.kind == "note" and finding.details[0] else ""
-
-
-def describe_problems(problems: Iterable[tuple[Finding, list[str]]], complete: bool) -> str:
-    """Each finding comes with the names of its source's files."""
-    by_cause: dict[str, list[tuple[Finding, list[str]]]] = {}
-    for finding, files in problems:
-        by_cause.setdefault(finding.cause, []).append((finding, files))
-    causes = list(by_cause)
-    shown = causes if complete else causes[:_CAUSES_SHOWN]
-    lines = []
-    for cause in shown:
-        count = sum(finding.count for finding, _ in by_cause[cause])
-        lines.append(f"{cause} ({count:,} rows)" if count > 1 else cause)
-        for finding, files in by_cause[cause]:
-            lines += _describe_places(finding, files, complete)
-    if len(shown) < len(causes):
-        lines.append(f"There are {len(causes) - len(shown):,} more causes, which `finetune check` lists.")
-    return printable("\n".join(lines))
-
-
-def _describe_places(finding: Finding, files: list[str], complete: bool) -> list[str]:
-    lines = []
-    for (file, line), detail in zip(finding.places, finding.details, strict=False):
-        lines.append(f"  {files[file]}, line {line}: {detail}".removesuffix(": "))
-    rest = finding.places[EXAMPLES:]
-    if complete:
-        for file, places in groupby(rest, key=lambda place: place[0]):
-            lines.append(f"  {files[file]}, also lines {_ranges([line for _, line in places])}")
-    elif rest:
-        lines.append(f"  and {len(rest):,} more, which `finetune check` lists")
-    return lines
-
-
-def _ranges(lines: list[int]) -> str:
-    """[3, 4, 5, 9] is "3-5, 9"."""
-    runs: list[list[int]] = []
-    for line in sorted(set(lines)):
-        if runs and line == runs[-1][-1] + 1:
-            runs[-1].append(line)
-        else:
-            runs.append([line])
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-# --- The sources of a run, with an account of every row.
-
-TRAINING_DATA = "training data (its rows, weights or tokens)"  # the fingerprint's name in a run's record
+CAUSES_SHOWN = 20
+FILES_SHOWN = 5
 
 
 class SourceReport(NamedTuple):
-    """A listed path, with its usable rows before any are held out, and what befell the others."""
+    """A listed path, its usable rows before any are held out, and what happened to the others."""
 
     spec: SourceSpec
     source: Source
     findings: list[Finding]
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether it has rows, and lost none."""
-        return len(self.source.rows) > 0 and all(finding.kind == "note" for finding in self.findings)
+    def summary(self, complete: bool, skips_bad_rows: bool) -> list[str]:
+        ordered = sorted(self.findings, key=lambda each: (each.kind == "note", not each.quote, -each.count))
+        shown = ordered if complete else ordered[:SUMMARY_FINDINGS]
+        lines = [f"  {finding.summary(self.source.files, skips_bad_rows)}" for finding in shown]
+        if len(shown) < len(ordered):
+            lines.append(f"  and {len(ordered) - len(shown):,} more causes, which `finetune check` lists")
+        if unread := [path.name for path in self.spec.left_out]:
+            names = ", ".join(unread[:FILES_SHOWN]) + (", ..." if len(unread) > FILES_SHOWN else "")
+            lines.append(f"  {count_of(len(unread), 'other file')} in the folder not read: {names}")
+        return lines
 
 
 @dataclass
@@ -125,11 +50,18 @@ class Datasets:
     remarks: list[str] = field(default_factory=list)
     skips_bad_rows: bool = False
     held_out: list[np.ndarray] = field(default_factory=list)  # the rows taken from each training source
-    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)  # also by earlier runs
+    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)  # by this run and earlier ones
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for account in self.accounts for finding in account.findings]
+
+    def has_finding(self, code: Code) -> bool:
+        return any(finding.code == code for finding in self.findings)
 
     @property
     def fingerprint(self) -> str:
-        """Of what is trained on, wherever its files lie."""
+        """A hash of what is trained on, wherever its files are."""
         digest = hashlib.sha256()
         for source in self.train:
             digest.update(repr((source.weight, source.shuffle, len(source.rows))).encode())
@@ -139,7 +71,7 @@ class Datasets:
 
     @property
     def eval_fingerprint(self) -> str:
-        """Of the rows and tokens that are scored, in whatever order. Empty if there are none."""
+        """A hash of the rows and tokens that are scored, in any order. Empty if there are none."""
         scored = sorted((sorted(each.rows["digest"].tolist()), int(each.targets.sum())) for each in self.eval)
         return hashlib.sha256(repr(scored).encode()).hexdigest() if scored else ""
 
@@ -153,29 +85,32 @@ class Datasets:
         }
 
     def summary(self, complete: bool = False) -> str:
+        """Each source's totals, and a line for each finding. Held-out rows count under their own source."""
         lines = []
-        for source in self.train:
-            lines.append(f"Train {source.name}: {_totals(source)}")
-            lines += self._account_lines(source, complete, is_eval=False)
-        for source in self.eval:
-            lines.append(f"Eval {source.name}: {_totals(source)}")
-            lines += self._account_lines(source, complete, is_eval=True)
+        for title, sources in (("Train", self.train), ("Eval", self.eval)):
+            for source in sources:
+                lines.append(f"{title} {source.name}: {_totals(source)}")
+                for account in self.accounts:
+                    if account.spec.name == source.name and account.spec.is_eval == (title == "Eval"):
+                        lines += account.summary(complete, self.skips_bad_rows)
         return printable("\n".join(lines + self.remarks))
 
-    def _account_lines(self, source: Source, complete: bool, is_eval: bool) -> list[str]:
-        """A held-out source has no account: its rows are counted with the source that they came from."""
-        lines = []
-        for spec, _, findings in self.accounts:
-            if spec.name == source.name and spec.is_eval == is_eval and (findings or spec.left_out):
-                lines += describe_account(spec, findings, complete, self.skips_bad_rows)
-        return lines
-
     def problems(self, kinds: tuple[str, ...], complete: bool) -> str:
-
-        chosen = []
+        """The findings of these kinds, by cause, with their files and lines."""
+        counts: dict[str, int] = defaultdict(int)
+        places: dict[str, list[str]] = defaultdict(list)
         for _, source, findings in self.accounts:
-            chosen += [(finding, source.files) for finding in findings if finding.kind in kinds]
-        return describe_problems(chosen, complete)
+            for finding in findings:
+                if finding.kind in kinds:
+                    counts[finding.cause] += finding.count
+                    places[finding.cause] += finding.describe_places(source.files, complete)
+        shown = list(counts)[: None if complete else CAUSES_SHOWN]
+        lines = []
+        for cause in shown:
+            lines += [f"{cause} ({counts[cause]:,} rows)" if counts[cause] > 1 else cause, *places[cause]]
+        if len(shown) < len(counts):
+            lines.append(f"There are {len(counts) - len(shown):,} more causes, which `finetune check` lists.")
+        return printable("\n".join(lines))
 
 
 def _totals(source: Source) -> str:
@@ -183,14 +118,7 @@ def _totals(source: Source) -> str:
     if len(source.sizes) > len(source.rows):
         totals += f" in {len(source.sizes):,} samples"
     totals += f", {source.sizes.sum():,} tokens, {source.targets.sum():,} trained"
-    if source.weight is not None:
-        totals += f", weight {source.weight:g}"
-    return totals
-
-
-# --- Whether lost rows, an empty source or a setting that no row uses stop the run.
-
-FEW_ROWS = 3  # in a file of a handful of rows, losing this many is not "most of the data"
+    return totals if source.weight is None else f"{totals}, weight {source.weight:g}"
 
 
 class DataError(UserError):
@@ -205,43 +133,36 @@ class DataError(UserError):
 
 
 def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
-    """Nothing, if training can start."""
-    findings = [finding for account in datasets.accounts for finding in account.findings]
+    """Bad rows, a source that lost too many rows, or a setting that no row uses. Empty if there is none."""
     stopping = ("fatal", "bad") if data.on_error == "stop" else ("fatal",)
-    kinds = {finding.kind for finding in findings if finding.kind in stopping}
+    kinds = {finding.kind for finding in datasets.findings if finding.kind in stopping}
     if kinds:
         can_skip = kinds == {"bad"} and all(len(account.source.rows) for account in datasets.accounts)
         hint = ", or leave them out with `data.on_error: skip`" if can_skip else ""
         return f"The data has bad rows. Fix each as it says{hint}.\n{datasets.problems(stopping, complete)}"
 
     for account in datasets.accounts:
-        headline = _why_too_few_rows(account)
-        if headline:
-            causes = Datasets(accounts=[account]).problems(("fatal", "bad", "dropped", "rejected"), complete)
-            return f"{headline}\n{causes}".strip()
+        name, kept = account.source.name, len(account.source.rows)
+        lost = sum(finding.count for finding in account.findings if finding.kind in ("bad", "dropped"))
+        if not kept or lost > max(kept, FEW_ROWS):
+            most = f"Most of {name} would be dropped: {lost:,} of {lost + kept:,} rows."
+            causes = Datasets(accounts=[account]).problems(("bad", "dropped", "rejected"), complete)
+            return f"{most if kept else f'{name} has no usable rows.'}\n{causes}".strip()
 
-    noted = {finding.cause for finding in findings}
-    every_file_was_read = bool(datasets.eval) or not data.eval_instruct_data
+    every_file_was_read = datasets.eval or not data.eval_instruct_data
+    return _unused_setting(datasets, data) if every_file_was_read else ""
+
+
+def _unused_setting(datasets: Datasets, data: DataArgs) -> str:
+    """Reading a row leaves a note for each of these settings that it used."""
+    notes = {finding.cause for finding in datasets.findings}
     for ours, theirs in data.column_names.items():
-        if theirs and every_file_was_read and mapping_note(ours, theirs) not in noted:
+        if theirs and mapping_note(ours, theirs) not in notes:
             names = [name for account in datasets.accounts for name in account.source.cached.survey.columns]
             problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
             return f"{problem}{did_you_mean(theirs, names)} Fix the name, or remove it."
-    system = "" if "system" in data.inherited else data.system
-    template = "" if "prompt_template" in data.inherited else data.prompt_template
-    if system and every_file_was_read and "gets `data.system`" not in noted:
+    if data.system and "system" not in data.inherited and GETS_SYSTEM not in notes:
         return "No row uses `data.system`, which is for conversations without a system prompt. Remove it."
-    if template and every_file_was_read and GETS_TEMPLATE not in noted:
+    if data.prompt_template and "prompt_template" not in data.inherited and GETS_TEMPLATE not in notes:
         return "No row uses `data.prompt_template`, which is for rows with its columns. Remove it."
-    return ""
-
-
-def _why_too_few_rows(account: SourceReport) -> str:
-    name = account.source.name
-    kept = len(account.source.rows)
-    lost = sum(finding.count for finding in account.findings if finding.kind in ("bad", "dropped"))
-    if not kept:
-        return f"{name} has no usable rows."
-    if lost > max(kept, FEW_ROWS):
-        return f"Most of {name} would be dropped: {lost:,} of {lost + kept:,} rows."
     return ""

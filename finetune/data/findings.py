@@ -1,18 +1,27 @@
-"""What happened to rows, grouped by cause. problems.py words them."""
+"""What happened to rows, grouped by cause, and how that is shown."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
+
+from finetune.console import printable  # noqa: F401  # OLD
+from finetune.data.types import Code
 
 # fatal: stops the run. bad: `on_error` decides. dropped: too long. rejected: marked so. note: still trained.
 Kind = Literal["fatal", "bad", "dropped", "rejected", "note"]
 EXAMPLES = 5
 
 
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 @dataclass
 class Finding:
     kind: Kind
     cause: str
+    code: Code = ""
     count: int = 0
     places: list[tuple[int, int]] = field(default_factory=list)  # file index, line; for a note, the first few
     details: list[str] = field(default_factory=list)  # of the first few places
@@ -24,11 +33,38 @@ class Finding:
         if self.count <= EXAMPLES or self.kind != "note":
             self.places.append((file, line))
 
+    @property
+    def quote(self) -> str:
+        """What a note shows of its first row, such as a line that may be garbled."""
+        return f' "{self.details[0]}"' if self.kind == "note" and self.details[0] else ""
 
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    def summary(self, files: Sequence[str], skips_bad_rows: bool) -> str:
+        bad = " skipped" if skips_bad_rows else " refused"
+        outcomes = {"fatal": " refused", "bad": bad, "dropped": " dropped", "rejected": " left out"}
+        file, line = self.places[0]
+        where = f"{files[file]}, line {line}" if len(files) > 1 else f"line {line}"
+        if self.count > 1:
+            where = f"first: {where}"
+        return (
+            f"{count_of(self.count, 'row')}{outcomes.get(self.kind, '')} ({where}): {self.cause}{self.quote}"
+        )
+
+    def describe_places(self, files: Sequence[str], complete: bool) -> list[str]:
+        lines = []
+        for (file, line), detail in zip(self.places, self.details, strict=False):
+            lines.append(f"  {files[file]}, line {line}: {detail}".removesuffix(": "))
+        rest = self.places[EXAMPLES:]
+        if complete:
+            for file, places in groupby(rest, key=lambda place: place[0]):
+                lines.append(f"  {files[file]}, also lines {_ranges([line for _, line in places])}")
+        elif rest:
+            lines.append(f"  and {len(rest):,} more, which `finetune check` lists")
+        return lines
 
 
-def printable(text: str) -> str:
-    """Escapes what a terminal would obey, or could not print."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda char: ascii(char[0])[1:-1], text)
+def _ranges(lines: list[int]) -> str:
+    """[3, 4, 5, 9] is "3-5, 9"."""
+    present = set(lines)
+    firsts = sorted(line for line in present if line - 1 not in present)
+    lasts = sorted(line for line in present if line + 1 not in present)
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

@@ -1,63 +1,65 @@
-"""Which samples make up each pack, and how many steps a run has."""
+"""Which groups make up each pack, and how long a run is. Only the sources, the seed and `seq_len` decide."""
 
+import logging
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from finetune.args import TrainArgs
+from finetune.args import MAX_STEP_TOKENS, TrainArgs
 from finetune.data.findings import count_of
 from finetune.data.source import Source
+from finetune.errors import SettingError
 from finetune.records import Position, RunPlan
 
-# --- Sources with weights. A source's weight is its share of the rows that are drawn.
-
-
-def weighted_draws(
-    weights: Sequence[float | None], epoch: int, epoch_rows: int
-) -> tuple[np.ndarray, list[np.ndarray], int]:
-    """Each source's share; its draws in and around the epoch; and how many of all those precede the epoch."""
-    shares = np.array(weights, float)
-    shares /= shares.sum()
-    # A margin on both sides covers the rounding of where this epoch starts and ends.
-    margin = len(weights) + 1
-    firsts = np.maximum((shares * epoch * epoch_rows).astype(int) - margin, 0)
-    lasts = (shares * (epoch + 1) * epoch_rows).astype(int) + margin
-    draws = [np.arange(first, last) for first, last in zip(firsts, lasts, strict=True)]
-    return shares, draws, epoch * epoch_rows - int(firsts.sum())
-
-
-# --- Which samples make up each pack: a function of the sources, the seed and `seq_len` alone.
+logger = logging.getLogger(__name__)
 
 ORDER_VERSION = 1  # raise it with any change to the packs that a seed gives
-LOOKAHEAD = 256  # how many samples a pack may choose among to fill its last gap
+LOOKAHEAD = 256  # how many groups a pack may choose among to fill its last gap
 
-Pack = list[tuple[int, int]]  # (source, sample)
+# For choosing `epochs`
+ENOUGH_TRAINED_TOKENS = 60_000  # a file with fewer is seen again
+LABEL_TOKENS = 12  # an answer this short says little, and bears more epochs
+FEWEST_UPDATES = 50  # if the rows allow fewer, there are more epochs
+MOST_EPOCHS = 10
+
+# For warnings about a given length
+FEW_STEPS = 30
+MANY_EPOCHS = 20
+FEW_EPOCHS = 0.5
+SIMULATED_PACKS = 100
+SIMULATED_TOKENS = 2**18
+
+Pack = list[tuple[int, int]]  # (source, group)
 
 
-def _epoch_rows(sources: Sequence[Source], epoch: int) -> tuple[np.ndarray, np.ndarray]:
+def _epoch_draws(sources: Sequence[Source], epoch: int) -> tuple[np.ndarray, np.ndarray]:
     """For each row of an epoch: its source, and its draw, which is how many rows that source gave before."""
     sizes = np.array([len(source.row_starts) - 1 for source in sources])
     total = int(sizes.sum())
     weighted = any(source.weight is not None for source in sources)
+    shares = np.array([source.weight for source in sources] if weighted else sizes, float)
+    shares /= shares.sum()
+    firsts, lasts = epoch * sizes, (epoch + 1) * sizes
     if weighted:
-        shares, draws, skipped = weighted_draws([source.weight for source in sources], epoch, total)
-    else:
-        shares = sizes / total
-        draws = [np.arange(epoch * size, (epoch + 1) * size) for size in sizes]
-        skipped = 0
-    source_of = np.repeat(np.arange(len(sources)), [len(draw) for draw in draws])
-    all_draws = np.concatenate(draws)
+        margin = len(sources) + 1  # covers the rounding of where this epoch starts and ends
+        firsts = np.maximum((shares * epoch * total).astype(int) - margin, 0)
+        lasts = (shares * (epoch + 1) * total).astype(int) + margin
+    source_of = np.repeat(np.arange(len(sources)), lasts - firsts)
+    draws = np.concatenate([np.arange(first, last) for first, last in zip(firsts, lasts, strict=True)])
     if not weighted and not any(source.shuffle for source in sources):
-        return source_of, all_draws
+        return source_of, draws
     # A source's k-th row is due at time (k + 1/2) / share, which keeps the shares exact at every length.
-    due = (all_draws + 0.5) / shares[source_of]
+    due = (draws + 0.5) / shares[source_of]
+    skipped = epoch * total - int(firsts.sum())
     order = np.argsort(due, kind="stable")[skipped : skipped + total]
-    return source_of[order], all_draws[order]
+    return source_of[order], draws[order]
 
 
 def _rows_drawn(source: Source, index: int, draws: np.ndarray, seed: int | None) -> np.ndarray:
-    """The row that each of a source's rising draws gives. Each pass over it is shuffled afresh."""
+    """The row that each of a source's rising draws gives. Each pass over the source is shuffled afresh."""
     row_count = len(source.row_starts) - 1
     passes, rows = np.divmod(draws, row_count)
     if source.shuffle and seed is not None:
@@ -69,38 +71,29 @@ def _rows_drawn(source: Source, index: int, draws: np.ndarray, seed: int | None)
     return rows
 
 
-def _epoch_samples(sources: Sequence[Source], seed: int | None, epoch: int, share: float) -> np.ndarray:
-    """[samples, 3]: (source, sample, size) for the first `share` of an epoch's rows."""
-    source_of, draws = _epoch_rows(sources, epoch)
-    kept = round(share * len(draws))
-    if epoch == 0:
-        kept = max(kept, 1)  # however short, a run trains on something
-    source_of = source_of[:kept]
-    draws = draws[:kept]
-    first_sample = np.empty(kept, np.int64)
-    sample_count = np.empty(kept, np.int64)
+def _epoch_order(sources: Sequence[Source], seed: int | None, epoch: int, share: float) -> np.ndarray:
+    """[groups, 3]: (source, group, size) for the first `share` of an epoch's rows."""
+    source_of, draws = _epoch_draws(sources, epoch)
+    kept = max(round(share * len(draws)), 1 if epoch == 0 else 0)  # however short, a run trains on something
+    source_of, draws = source_of[:kept], draws[:kept]
+    firsts, counts = np.empty((2, kept), np.int64)  # of each row's groups
     for index, source in enumerate(sources):
         own = source_of == index
         rows = _rows_drawn(source, index, draws[own], seed)
-        first_sample[own] = source.row_starts[rows]
-        sample_count[own] = source.row_starts[rows + 1] - source.row_starts[rows]
+        firsts[own] = source.row_starts[rows]
+        counts[own] = source.row_starts[rows + 1] - source.row_starts[rows]
 
-    source_of = np.repeat(source_of, sample_count)
-    row_offsets = np.cumsum(sample_count) - sample_count
-    samples = np.repeat(first_sample - row_offsets, sample_count) + np.arange(len(source_of))
-    sizes = np.empty_like(samples)
+    source_of = np.repeat(source_of, counts)
+    row_offsets = np.cumsum(counts) - counts
+    groups = np.repeat(firsts - row_offsets, counts) + np.arange(len(source_of))
+    sizes = np.empty_like(groups)
     for index, source in enumerate(sources):
-        sizes[source_of == index] = source.sizes[samples[source_of == index]]
-    return np.stack([source_of, samples, sizes], axis=1)
-
-
-def room_for(sources: Sequence[Source], seq_len: int) -> int:
-    """The size of a pack, for sources that may have been let grow past `seq_len`."""
-    return max(seq_len, *(int(source.sizes.max()) for source in sources))
+        sizes[source_of == index] = source.sizes[groups[source_of == index]]
+    return np.stack([source_of, groups, sizes], axis=1)
 
 
 class Packer(Iterator[Pack]):
-    """Whole samples, first fit. An epoch is used up before the next begins, in mid-pack if need be.
+    """Packs whole groups, first fit. An epoch is used up before the next begins, in mid-pack if need be.
 
     Without `epochs` it never ends. A `seed` of None keeps the files' order.
     """
@@ -129,72 +122,96 @@ class Packer(Iterator[Pack]):
 
     def _enter(self, position: Position) -> None:
         self._epoch = position.epoch
-        self._drawn = position.drawn
-        self._waiting = list(position.waiting)  # places in `order` that are drawn, but in no pack yet
         share = float(np.clip(self._epochs - self._epoch, 0, 1))
-        self.order = _epoch_samples(self.sources, self._seed, self._epoch, share)
-        self._epoch_length = len(self.order) / (share or 1)
+        self._order = _epoch_order(self.sources, self._seed, self._epoch, share)
+        self._epoch_length = len(self._order) / (share or 1)
+        # A stored position may lie past the end, if `epochs` was lowered since.
+        self._drawn = min(position.drawn, len(self._order))
+        self._waiting = [place for place in position.waiting if place < len(self._order)]
 
     def __next__(self) -> Pack:
         pack: Pack = []
         room = self._seq_len
         while True:
-            wanted = LOOKAHEAD - len(self._waiting)
-            fresh = range(self._drawn, min(self._drawn + wanted, len(self.order)))
+            fresh = range(self._drawn, min(self._drawn + LOOKAHEAD - len(self._waiting), len(self._order)))
             self._waiting += fresh
             self._drawn += len(fresh)
             if not self._waiting and self._epoch + 1 < self._epochs:
                 self._enter(Position(self._epoch + 1))
-                continue
-            taken = self._fill(pack, room)
-            if not taken:
-                break
-            room -= taken
-        if not pack:
-            raise StopIteration
-        return pack
+            elif taken := self._fill(pack, room):
+                room -= taken
+            elif pack:
+                return pack
+            else:
+                raise StopIteration
 
     def _fill(self, pack: Pack, room: int) -> int:
-        """Moves each waiting sample that fits into the pack, oldest first. Returns the tokens moved."""
-        sizes = self.order[self._waiting, 2]
+        """Moves each waiting group that fits into the pack, oldest first. Returns the tokens moved."""
+        sizes = self._order[self._waiting, 2]
         stays = np.ones(len(sizes), bool)
         gap = room
         moved = []
-        while True:
-            fits = np.flatnonzero(stays & (sizes <= gap))
-            if not fits.size:
-                break
-            oldest = fits[0]
-            moved.append(oldest)
-            stays[oldest] = False
-            gap -= int(sizes[oldest])
-        # One exchange for a slightly longer sample closes most of the gap. The oldest always goes.
+        while (fits := np.flatnonzero(stays & (sizes <= gap))).size:
+            moved.append(fits[0])
+            stays[fits[0]] = False
+            gap -= int(sizes[fits[0]])
+        # One exchange for a slightly longer group closes most of the gap. The oldest is never exchanged.
         gains = sizes - sizes[moved[1:], None]  # [moved - 1, waiting]
         gains[~stays | (gains > gap)] = 0
         if gains.max(initial=0) > 0:
             shorter, longer = np.unravel_index(gains.argmax(), gains.shape)
             moved[shorter + 1] = longer
             gap -= int(gains.max())
-        moved.sort()
-        places = [self._waiting[index] for index in moved]
-        for index in reversed(moved):
-            del self._waiting[index]
-        pack += [(source, sample) for source, sample, _ in self.order[places].tolist()]
+        places = [self._waiting.pop(index) for index in sorted(moved, reverse=True)]
+        pack += [(source, group) for source, group, _ in self._order[places[::-1]].tolist()]
         return room - gap
 
 
-# --- The epochs that fit the data, and warnings about a given length that does not.
+def room_for(sources: Sequence[Source], seq_len: int) -> int:
+    """The size of a pack, for sources whose rows were allowed to exceed `seq_len`."""
+    return max(seq_len, *(int(source.sizes.max()) for source in sources))
 
-ENOUGH_TRAINED_TOKENS = 60_000  # a file with fewer is seen again
-LABEL_TOKENS = 12  # an answer this short says little, and bears more epochs
-FEWEST_UPDATES = 50  # if the rows allow fewer, there are more epochs
-MOST_EPOCHS = 10
 
-FEW_STEPS = 30
-MANY_EPOCHS = 20
-SMALL_PART = 0.5  # of an epoch
-SIMULATED_PACKS = 100
-SIMULATED_TOKENS = 2**18
+# --- The length of a run
+
+
+def plan_run(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) -> RunPlan:
+    by_microbatches = args.batch_size * args.num_microbatches * data_ranks
+    if args.num_microbatches > 1 and args.packs_per_step not in (None, by_microbatches):
+        raise SettingError("num_microbatches", "and `packs_per_step` give different step sizes. Keep one")
+    packs_per_step = args.packs_per_step or by_microbatches
+    if packs_per_step * args.seq_len > MAX_STEP_TOKENS:
+        raise SettingError(
+            "seq_len",
+            f"x {packs_per_step:,} packs is over the limit of {MAX_STEP_TOKENS:,} tokens in a step. "
+            "Lower it, `batch_size`, `num_microbatches` or `packs_per_step`",
+        )
+    return RunPlan(packs_per_step, args.max_steps or steps_left(args, sources, packs_per_step, Position()))
+
+
+def steps_left(args: TrainArgs, sources: Sequence[Source], packs_per_step: int, start: Position) -> int:
+    """Until `epochs` are done."""
+    packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, start))
+    return math.ceil(packs / packs_per_step)
+
+
+def seek(
+    args: TrainArgs,
+    sources: Sequence[Source],
+    plan: RunPlan,
+    steps_done: int,
+    saved: dict[str, Any] | None,
+    same_data: bool,
+) -> Position:
+    """As `Task.seek`, for a task whose steps come from a Packer."""
+    position = Position(saved["epoch"]) if saved else Position()
+    if saved and same_data:
+        position = Position(saved["epoch"], saved["drawn"], tuple(saved["waiting"]))
+    elif saved:
+        logger.warning(f"The place in the old data means nothing now, so epoch {position.epoch + 1} restarts")
+    if args.epochs and steps_done:
+        plan.total_steps = steps_done + steps_left(args, sources, plan.packs_per_step, position)
+    return position
 
 
 def usual_epochs(sources: Sequence[Source]) -> int:
@@ -215,22 +232,19 @@ def epochs_for(args: TrainArgs, sources: Sequence[Source]) -> int:
 
 
 def length_warnings(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> list[str]:
-    epochs = args.epochs or _epochs_of(args, sources, plan)
+    epochs = args.epochs
+    if not epochs:  # estimated from the first packs
+        planned = plan.total_steps * plan.packs_per_step
+        simulated = min(planned, SIMULATED_PACKS, max(SIMULATED_TOKENS // args.seq_len, 1))
+        packer = Packer(sources, args.seq_len, args.seed)
+        list(islice(packer, simulated))
+        epochs = packer.epochs_done * planned / simulated
     if epochs > MANY_EPOCHS:
         problem = f"sees each row {epochs:,.0f} times, and may learn them by heart"
-    elif epochs < SMALL_PART:
+    elif epochs < FEW_EPOCHS:
         problem = f"sees only {epochs:.1%} of the data"
     elif plan.total_steps < FEW_STEPS:
         problem = f"makes only {count_of(plan.total_steps, 'update')}, which teaches little"
     else:
         return []
     return [f"The run {problem}. `finetune init` chooses a length and a step's size that fit the data."]
-
-
-def _epochs_of(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> float:
-    planned = plan.total_steps * plan.packs_per_step
-    simulated = min(planned, SIMULATED_PACKS, max(SIMULATED_TOKENS // args.seq_len, 1))
-    packer = Packer(sources, args.seq_len, args.seed)
-    for _ in range(simulated):
-        next(packer)
-    return packer.epochs_done * planned / simulated

@@ -1,4 +1,4 @@
-"""A source's samples: windows on its cached tokens, each of which fits `seq_len`."""
+"""A source as the packer sees it: groups of samples, which are windows on the cached tokens."""
 
 import math
 from collections.abc import Sequence
@@ -6,97 +6,206 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from finetune.args import MAX_SEQ_LEN
-from finetune.data.cache import Tokenised
+from finetune.args import MAX_SEQ_LEN, TrainArgs
+from finetune.data.cache import Tokenised, starts_of
 from finetune.data.findings import Finding, Kind
-from finetune.data.types import Sample
+from finetune.data.types import Group, Pair, Sample, unshared_size
 
-
-@dataclass(eq=False)
-class Source:
-    name: str
-    weight: float | None
-    shuffle: bool
-    files: list[str]
-    cached: Tokenised
-    rows: np.ndarray  # [rows] of the cache's ROW
-    row_starts: np.ndarray  # [rows + 1]: row r has the samples row_starts[r]:row_starts[r + 1]
-    offsets: np.ndarray  # [samples]: where each starts in the cached tokens
-    sizes: np.ndarray  # [samples]: one less than its tokens, from 1 to seq_len
-    targets: np.ndarray  # [samples]: its trained tokens, at least 1
-
-    def sample(self, index: int) -> Sample:
-        window = slice(self.offsets[index], self.offsets[index] + self.sizes[index] + 1)
-        trained = self.cached.trained[window].copy()
-        trained[0] = False  # in a split text, the sample before has this token as its last target
-        return Sample(self.cached.tokens[window], trained)
-
-    def answered(self, index: int) -> list[Sample]:
-        """The samples that hold this one's wanted replies."""
-        return [self.sample(index)]
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that the model reads in one sequence."""
-        return int(self.sizes.max(initial=0))
-
-    @property
-    def chat_sizes(self) -> np.ndarray:
-        """Of the samples that are not plain text, and so cannot be cut anywhere."""
-        return self.sizes[np.repeat(~self.rows["is_text"], np.diff(self.row_starts))]
-
-    def token_offset(self, index: int) -> int:
-        """A place in the cached tokens that lies within this sample's row."""
-        return int(self.offsets[index])
-
-    def place(self, index: int) -> tuple[str, int]:
-        """The file and the line that a sample came from."""
-        row = self.rows[np.searchsorted(self.row_starts, index, side="right") - 1]
-        return self.files[row["file"]], int(row["line"])
-
-
-def whole_source(name: str, shuffle: bool, files: list[str], cached: Tokenised) -> Source:
-    """Every cached sample at its full length. too_long.py deals with those that do not fit."""
-    lengths = cached.samples["length"].astype(np.int64)
-    sizes = lengths - 1
-    is_text = np.repeat(cached.rows["is_text"], cached.rows["samples"])
-    return Source(
-        name=name,
-        weight=None,
-        shuffle=shuffle,
-        files=files,
-        cached=cached,
-        rows=cached.rows.copy(),
-        row_starts=starts_of(cached.rows["samples"]),
-        offsets=starts_of(lengths)[:-1],
-        sizes=sizes,
-        targets=np.where(is_text, sizes, cached.samples["targets"]),
-    )
-
-
-def starts_of(counts: np.ndarray) -> np.ndarray:
-    """Where each of these runs starts, and where the last one ends."""
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-
-
-# --- Tells rows apart by what they ask, so that no prompt is both trained on and scored.
+SEQ_LEN = 2048  # unless a row needs more
+MULTIPLE = 128  # of a chosen `seq_len`
 
 NO_PROMPTS = np.empty(0, np.uint64)
 LAST_PROMPT, WHOLE_ROW = 2, 3  # columns of a row's `openings`
 FEW_ROWS = 10
 
+SPLIT = "text longer than `seq_len` is split into several samples"
+TRUNCATED = "cut at `seq_len`, which loses the end of a reply"
+TIED = "The two answers are identical once they are cut at `seq_len`."
+STILL_SHARED = "fits a micro-batch only with its prompt computed once, despite `data.share_prefixes: false`"
 
-def with_system(rows: np.ndarray) -> np.ndarray:
+
+@dataclass(eq=False)
+class Source:
+    """If it `is_grouped`, each row is one group of several answers. Otherwise each sample is a group."""
+
+    name: str
+    weight: float | None
+    shuffle: bool
+    files: list[str]
+    cached: Tokenised
+    is_grouped: bool
+    rows: np.ndarray  # [rows] of the cache's ROW
+    row_starts: np.ndarray  # [rows + 1]: row r has the groups row_starts[r]:row_starts[r + 1]
+    offsets: np.ndarray  # [groups]: where each starts in the cached tokens
+    sizes: np.ndarray  # [groups]: its input tokens, with a common prefix counted once
+    targets: np.ndarray  # [groups]: its trained tokens, at least 1
+
+    def group(self, index: int) -> Group:
+        cached, offset, size = self.cached, self.offsets[index], self.sizes[index]
+        if not self.is_grouped:
+            return Group([[cached.window(offset, offset + size + 1)]])
+        row = self.rows[index]
+        first = int(np.searchsorted(cached.sample_starts, offset))
+        answers: dict[int, list[Sample]] = {}
+        for number in range(first, first + int(row["samples"])):
+            sample = cached.window(*cached.sample_starts[number : number + 2])
+            answers.setdefault(cached.samples["answer"][number], []).append(sample)
+        group = Group(list(answers.values()))
+        return group.truncated(size) if size < row["pair_size"] else group
+
+    def sample(self, index: int) -> Sample:
+        """A group's only sample, or the last one of its first answer."""
+        return self.group(index).answers[0][-1]
+
+    def unshared_size(self, index: int) -> int:
+        return unshared_size(self.group(index).samples) if self.is_grouped else int(self.sizes[index])
+
+    def row_of(self, index: int) -> np.void:
+        return self.rows[np.searchsorted(self.row_starts, index, side="right") - 1]
+
+    def place(self, index: int) -> tuple[str, int]:
+        """The file and the line that a group came from."""
+        row = self.row_of(index)
+        return self.files[row["file"]], int(row["line"])
+
+    def per_group(self, values: np.ndarray) -> np.ndarray:
+        """[rows] -> [groups]"""
+        return np.repeat(values, np.diff(self.row_starts))
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model reads in one sequence."""
+        return int(np.minimum(self.per_group(self.rows["longest"]), self.sizes).max(initial=0))
+
+    @property
+    def chat_sizes(self) -> np.ndarray:
+        """The sizes of the groups that are not plain text, and so cannot be split."""
+        return self.sizes[self.per_group(~self.rows["is_text"])]
+
+    def select(self, keep: np.ndarray) -> "Source":
+        """The groups for which `keep` is true, and the rows that have any of them."""
+        counts = np.diff(starts_of(keep)[self.row_starts])
+        return replace(
+            self,
+            rows=self.rows[counts > 0],
+            row_starts=starts_of(counts[counts > 0]),
+            offsets=self.offsets[keep],
+            sizes=self.sizes[keep],
+            targets=self.targets[keep],
+        )
+
+    def answered(self, index: int) -> list[Sample]:  # OLD
+        return self.group(index).answers[0]  # OLD
+
+    def token_offset(self, index: int) -> int:  # OLD
+        return int(self.offsets[index])  # OLD
+
+
+class PairSource(Source):  # OLD
+    def pair(self, index: int) -> Pair:  # OLD
+        return Pair(*self.group(index).answers)  # OLD
+
+
+def whole_source(name: str, shuffle: bool, files: list[str], cached: Tokenised) -> Source:
+    """Every cached row at its full length."""
+    rows = cached.rows.copy()
+    rows["number"] = np.arange(len(rows))
+    row_starts = starts_of(rows["samples"])
+    offsets, targets = cached.sample_starts[:-1], cached.samples["targets"].astype(np.int64)
+    sizes = cached.samples["length"].astype(np.int64) - 1
+    is_grouped = bool(rows["pair_size"].any())
+    if is_grouped:
+        offsets, targets = offsets[row_starts[:-1]], np.add.reduceat(targets, row_starts[:-1])
+        sizes, row_starts = rows["pair_size"].astype(np.int64), np.arange(len(rows) + 1)
+    if is_grouped:  # OLD
+        return PairSource(name, None, shuffle, files, cached, True, rows, row_starts, offsets, sizes, targets)
+    return Source(name, None, shuffle, files, cached, is_grouped, rows, row_starts, offsets, sizes, targets)
+
+
+# --- Rows that are longer than `seq_len`
+
+
+def seq_len_to_fit(whole_sources: Sequence[Source], least: int = SEQ_LEN, context: int | None = None) -> int:
+    """For every conversation and pair, as far as the model's `context` goes. Plain text is split instead."""
+    longest = max((int(source.chat_sizes.max(initial=0)) for source in whole_sources), default=0)
+    needed = least if longest <= least else MULTIPLE * math.ceil(longest / MULTIPLE)
+    return min(needed, context or MAX_SEQ_LEN)
+
+
+def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Source, list[Finding]]:
+    """Splits long text, and truncates or drops other long rows. The findings count all those rows."""
+    seq_len, too_long, rows = args.seq_len, args.data.too_long, whole.rows
+    needed = np.maximum(rows["longest"], rows["pair_size"])  # [rows]
+    is_long = (needed > seq_len) & ~rows["is_text"]
+    is_lost = is_long.copy()
+    is_tied, stays_shared = np.zeros((2, len(rows)), bool)
+
+    source = _in_windows(whole, seq_len)
+    row_of = source.per_group(np.arange(len(rows)))
+    keep = ~is_long[row_of]  # [groups]
+    if too_long == "truncate":
+        for index in np.flatnonzero(~keep).tolist():
+            group = source.group(index)
+            targets = [sum(sample.trained.sum() for sample in answer) for answer in group.answers]
+            source.targets[index] = sum(targets)
+            if all(targets):
+                is_lost[row_of[index]] = False
+                is_tied[row_of[index]] = group.has_identical_answers
+                keep[index] = not is_tied[row_of[index]]
+    if source.is_grouped and not args.data.share_prefixes:
+        for index in np.flatnonzero(keep).tolist():
+            stays_shared[index] = source.unshared_size(index) > args.batch_size * seq_len
+
+    lost: Kind = "fatal" if too_long == "stop" else "dropped"
+    cause = f"The row is longer than `seq_len` ({seq_len:,})"
+    cause += " before its first trained token." if too_long == "truncate" else "."
+    other_fix = ", or set `data.too_long` to `drop` or `truncate`." if too_long == "stop" else "."
+    limit = context or MAX_SEQ_LEN
+    enough = needed[is_long & (needed <= limit)].max(initial=0)
+    beyond = f"The model's context is only {limit:,} tokens, so shorten the row"
+    outcomes: list[tuple[Kind, str, np.ndarray]] = [
+        (lost, f"{cause} Raise it to {enough:,} to fit these rows{other_fix}", is_lost & (needed <= limit)),
+        (lost, f"{cause} {beyond}{other_fix}", is_lost & (needed > limit)),
+        ("dropped", TIED, is_tied),
+        ("note", TRUNCATED, is_long & ~is_lost & ~is_tied),
+        ("note", SPLIT, (needed > seq_len) & rows["is_text"]),
+        ("note", STILL_SHARED, stays_shared),
+    ]
+    unit = "tokens in the prompt and both answers" if source.is_grouped else "tokens"
+    findings = [Finding(kind, text) for kind, text, _ in outcomes]
+    for finding, (_, _, applies) in zip(findings, outcomes, strict=True):
+        for row in np.flatnonzero(applies):
+            finding.add(int(rows["file"][row]), int(rows["line"][row]), f"{needed[row]:,} {unit}")
+    return source.select(keep), [finding for finding in findings if finding.count]
+
+
+def _in_windows(whole: Source, seq_len: int) -> Source:
+    """Text gets as many windows as it needs, which overlap by one token. Any other group gets its first."""
+    is_text = whole.per_group(whole.rows["is_text"])
+    counts = np.where(is_text, (whole.sizes + seq_len - 1) // seq_len, 1)
+    starts = starts_of(counts)
+    group_of = np.repeat(np.arange(len(counts)), counts)  # [windows], like all below
+    skipped = (np.arange(len(group_of)) - starts[group_of]) * seq_len
+    sizes = np.minimum(whole.sizes[group_of] - skipped, seq_len)
+    targets = np.where(is_text[group_of], sizes, whole.targets[group_of])
+    offsets = whole.offsets[group_of] + skipped
+    return replace(whole, row_starts=starts[whole.row_starts], offsets=offsets, sizes=sizes, targets=targets)
+
+
+# --- Hashes of the rows' prompts, so that no prompt is both trained on and scored
+
+
+def _with_system(rows: np.ndarray) -> np.ndarray:
     """[rows, 4]: each opening together with its row's system prompt."""
     return rows["openings"] ^ rows["system"][:, None]
 
 
 def prompts_of(source: Source) -> np.ndarray:
-    """[rows]: the first opening that sets each row apart, or else the whole row.
+    """[rows]: each row's shortest opening that is not common in the source, or else the whole row.
 
-    One that much of the source shares does not: a greeting, or "Write a poem". Nor does a lone system prompt.
+    A greeting or "Write a poem" may be common. A system prompt counts only if the source has several.
     """
-    every, own = with_system(source.cached.rows), with_system(source.rows)
+    every, own = _with_system(source.cached.rows), _with_system(source.rows)
     if len(np.unique(source.cached.rows["system"])) == 1:
         every, own = source.cached.rows["openings"], source.rows["openings"]
     _, distinct = np.unique(every[:, WHOLE_ROW], return_index=True)
@@ -109,13 +218,9 @@ def prompts_of(source: Source) -> np.ndarray:
     return prompts
 
 
-def all_prompts(sources: Sequence[Source]) -> np.ndarray:
-    return np.unique(np.concatenate([NO_PROMPTS, *map(prompts_of, sources)]))
-
-
 def is_seen(source: Source, trained: np.ndarray) -> np.ndarray:
     """[rows]: whether the row opens with one of the `trained` prompts."""
-    openings = np.hstack([source.rows["openings"], with_system(source.rows)])
+    openings = np.hstack([source.rows["openings"], _with_system(source.rows)])
     return np.isin(openings, trained).sum(axis=1) > 0
 
 
@@ -127,83 +232,6 @@ def repeats(hashes: np.ndarray) -> np.ndarray:
 
 
 def answers_otherwise(sources: Sequence[Source]) -> np.ndarray:
-    """[rows of all sources]: whether the row gives an earlier prompt a new answer."""
-    openings = np.concatenate([with_system(source.rows) for source in sources])
+    """[rows of all sources]: whether the row gives an earlier prompt a different answer."""
+    openings = np.concatenate([_with_system(source.rows) for source in sources])
     return repeats(openings[:, LAST_PROMPT]) & ~repeats(openings[:, WHOLE_ROW])
-
-
-# --- Rows that are longer than `seq_len`. Text is split; for a conversation, `data.too_long` decides.
-
-SEQ_LEN = 2048  # unless a row needs more
-MULTIPLE = 128  # of a chosen `seq_len`
-
-
-def seq_len_to_fit(whole_sources: Sequence[Source], least: int = SEQ_LEN, context: int | None = None) -> int:
-    """For every conversation and pair, as far as the model's `context` goes. Plain text is split instead."""
-    sizes = [each.chat_sizes for each in whole_sources] + [each.rows["pair_size"] for each in whole_sources]
-    longest = max((int(each.max(initial=0)) for each in sizes), default=0)
-    needed = least if longest <= least else MULTIPLE * math.ceil(longest / MULTIPLE)
-    return min(needed, context or MAX_SEQ_LEN)
-
-
-def fit_source(whole: Source, seq_len: int, too_long: str) -> tuple[Source, list[Finding]]:
-    """Splits long text, and cuts or drops long conversations. The findings count those rows."""
-    rows = whole.rows
-    row_of_sample = np.repeat(np.arange(len(rows)), rows["samples"])
-    longest = np.zeros(len(rows), np.int64)  # [rows]
-    np.maximum.at(longest, row_of_sample, whole.sizes)
-    long_text = (longest > seq_len) & rows["is_text"]
-    long_chat = (longest > seq_len) & ~rows["is_text"]
-
-    # Text gets as many windows as it needs, overlapping by one token; a conversation gets its first.
-    windows_needed = (whole.sizes + seq_len - 1) // seq_len
-    window_counts = np.where(rows["is_text"][row_of_sample], windows_needed, 1)  # [samples]
-    sample_of = np.repeat(np.arange(len(whole.sizes)), window_counts)  # [windows], like all below
-    row_of = row_of_sample[sample_of]
-    skipped = (np.arange(len(sample_of)) - starts_of(window_counts)[sample_of]) * seq_len
-    offsets = whole.offsets[sample_of] + skipped
-    sizes = np.minimum(whole.sizes[sample_of] - skipped, seq_len)
-    targets = np.where(rows["is_text"][row_of], sizes, whole.targets[sample_of])
-    if too_long == "truncate":
-        for window in np.flatnonzero(long_chat[row_of]):
-            first_target = offsets[window] + 1
-            targets[window] = whole.cached.trained[first_target : first_target + sizes[window]].sum()
-    else:
-        targets[long_chat[row_of]] = 0
-
-    kept_windows = targets > 0
-    sample_counts = np.bincount(row_of[kept_windows], minlength=len(rows))
-    kept_rows = sample_counts > 0
-    source = replace(
-        whole,
-        rows=rows[kept_rows],
-        row_starts=starts_of(sample_counts[kept_rows]),
-        offsets=offsets[kept_windows],
-        sizes=sizes[kept_windows],
-        targets=targets[kept_windows],
-    )
-
-    lost_cause = why_lost(seq_len, too_long, needed=longest[long_chat].max(initial=0))
-    outcomes: list[tuple[Kind, str, np.ndarray]] = [
-        ("fatal" if too_long == "stop" else "dropped", lost_cause, ~kept_rows),
-        ("note", "cut at `seq_len`, which loses the end of the last reply", long_chat & kept_rows),
-        ("note", "text longer than `seq_len` is split into several samples", long_text),
-    ]
-    findings = []
-    for kind, cause, chosen in outcomes:
-        finding = Finding(kind, cause)
-        for row in np.flatnonzero(chosen):
-            finding.add(int(rows["file"][row]), int(rows["line"][row]), f"{longest[row]:,} tokens")
-        if finding.count:
-            findings.append(finding)
-    return source, findings
-
-
-def why_lost(seq_len: int, too_long: str, needed: int) -> str:
-    cause = f"The row is longer than `seq_len` ({seq_len:,})"
-    fix = f"Raise it to {needed:,} to fit every row"
-    if too_long == "truncate":
-        return f"{cause} before its first trained token. {fix}."
-    if too_long == "drop":
-        return f"{cause}. {fix}."
-    return f"{cause}. {fix}, or set `data.too_long` to `drop` or `truncate`."

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,31 @@ from finetune.errors import UserError
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]]
+Code = Literal["", "needs_other_template", "unasked_reasoning"]
+
+
+class Coded(str):
+    """A cause or a note that the program acts on. It goes by the code, so the text can be reworded."""
+
+    code: Code
+
+    def __new__(cls, text: str, code: Code = "") -> Self:
+        coded = super().__new__(cls, text)
+        coded.code = code
+        return coded
+
+
+class RowError(Exception):
+    """A row that cannot be trained on. Rows are grouped by `cause`, which ends with the fix."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(cause, detail)
+        self.cause = cause
+        self.detail = detail
+
+
+def as_user_error(error: RowError) -> UserError:
+    return UserError(f"{error.cause} ({error.detail})" if error.detail else error.cause)
 
 
 @dataclass
@@ -30,11 +55,9 @@ class Conversation:
     tools: Tools = field(default_factory=list)
 
 
-class Preference(NamedTuple):
-    """Two conversations with a common start, in which no reply is trained."""
-
-    chosen: Conversation
-    rejected: Conversation
+class Preference(NamedTuple):  # OLD
+    chosen: Conversation  # OLD
+    rejected: Conversation  # OLD
 
 
 def is_trained(message: Message) -> bool:
@@ -42,10 +65,15 @@ def is_trained(message: Message) -> bool:
 
 
 class Sample(NamedTuple):
-    """One sequence. The model reads all but the last token, so it takes `len(tokens) - 1` of a pack."""
+    """One sequence. Its last token is only a target, so its size in a pack is `len(tokens) - 1`."""
 
     tokens: np.ndarray  # integers
     trained: np.ndarray  # booleans: whether each token is a target; never the first
+
+
+class Pair(NamedTuple):  # OLD
+    chosen: list[Sample]  # OLD
+    rejected: list[Sample]  # OLD
 
 
 def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
@@ -57,30 +85,20 @@ def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
     return Sample(tokens, trained)
 
 
-class RowError(Exception):
-    """A row that cannot be trained on. Rows are grouped by `cause`, which ends with the mend."""
-
-    def __init__(self, cause: str, detail: str = "") -> None:
-        super().__init__(cause, detail)
-        self.cause = cause
-        self.detail = detail
-
-
-def as_user_error(error: RowError) -> UserError:
-    return UserError(f"{error.cause} ({error.detail})" if error.detail else error.cause)
-
-
-# --- How much samples have in common. A sample's last token is only a target, and takes no place in a tree.
+def hash_samples(samples: Sequence[Sample]) -> bytes:
+    """Checkpoints store parts of this hash."""
+    return hashlib.sha256(b"".join(tokens.tobytes() + mask.tobytes() for tokens, mask in samples)).digest()
 
 
 def shared_length(first: Sample, second: Sample) -> int:
+    """The length of the common prefix of the two samples' inputs."""
     length = min(len(first.tokens), len(second.tokens)) - 1
     differences = np.flatnonzero(first.tokens[:length] != second.tokens[:length])
     return int(differences[0]) if differences.size else length
 
 
-def place_in_tree(sample: Sample) -> bytes:
-    """Sorted by this, samples are in depth-first order: relatives lie together."""
+def tree_order(sample: Sample) -> bytes:
+    """The sort key that puts samples with a common prefix together: depth first in their prefix tree."""
     return sample.tokens[:-1].astype(np.int32).tobytes()
 
 
@@ -89,49 +107,41 @@ def unshared_size(samples: Sequence[Sample]) -> int:
 
 
 def tree_size(samples: Sequence[Sample]) -> int:
-    neighbours = pairwise(sorted(samples, key=place_in_tree))
+    """The tokens to compute if each common prefix is computed once."""
+    neighbours = pairwise(sorted(samples, key=tree_order))
     return unshared_size(samples) - sum(shared_length(first, second) for first, second in neighbours)
 
 
-# --- A pair in tokens: the samples of its chosen side, and those of its rejected side.
+@dataclass
+class Group:
+    """Samples that one loss needs together, so they stay in one pack and one micro-batch.
 
+    Supervised training has one sample in a group. A preference pair has the chosen answer, then the rejected.
+    """
 
-class Pair(NamedTuple):
-    """A side is one sample, unless its chat format splits it. Only the answers are trained."""
-
-    chosen: list[Sample]
-    rejected: list[Sample]
+    answers: list[list[Sample]]  # each is one sample with its prompt, unless the chat template splits it
 
     @property
     def samples(self) -> list[Sample]:
-        return self.chosen + self.rejected
-
-    @property
-    def size(self) -> int:
-        """What it takes of a pack: the start that its sides share counts once."""
-        return tree_size(self.samples)
+        return [sample for answer in self.answers for sample in answer]
 
     @property
     def id(self) -> int:
-        """A signed 64-bit hash of its tokens and masks."""
-        digest = hashlib.sha256(b"".join(_hash_of(side) for side in self))
+        """A signed 64-bit hash of the tokens and masks. Stored reference log-probabilities go by it."""
+        digest = hashlib.sha256(b"".join(map(hash_samples, self.answers)))
         return int.from_bytes(digest.digest()[:8], signed=True)
 
     @property
-    def is_tied(self) -> bool:
-        return _hash_of(self.chosen) == _hash_of(self.rejected)
+    def has_identical_answers(self) -> bool:
+        return len(self.answers) > 1 and len(set(map(hash_samples, self.answers))) == 1
 
-    def cut_to_fit(self, size: int) -> "Pair":
-        """Ends all samples at one place, so a short answer stays whole. A side may be left with nothing."""
-        longest = max(len(sample.tokens) for sample in self.samples)
-        lengths = range(1, longest + 1)
-        length = bisect_right(lengths, size, key=lambda length: self._cut_at(length).size)
-        sides = self._cut_at(length)
-        return Pair(*([sample for sample in side if sample.trained.any()] for side in sides))
+    def truncated(self, size: int) -> "Group":
+        """Cuts all samples at one length, so that their tree fits `size`. An answer may be left empty."""
 
-    def _cut_at(self, length: int) -> "Pair":
-        return Pair(*([Sample(tokens[:length], mask[:length]) for tokens, mask in side] for side in self))
+        def cut(samples: list[Sample], length: int) -> list[Sample]:
+            return [Sample(tokens[:length], mask[:length]) for tokens, mask in samples]
 
-
-def _hash_of(side: list[Sample]) -> bytes:
-    return hashlib.sha256(b"".join(tokens.tobytes() + mask.tobytes() for tokens, mask in side)).digest()
+        lengths = range(1, max(len(sample.tokens) for sample in self.samples) + 1)
+        length = bisect_right(lengths, size, key=lambda length: tree_size(cut(self.samples, length)))
+        answers = (cut(answer, length) for answer in self.answers)
+        return Group([[sample for sample in answer if sample.trained.any()] for answer in answers])

@@ -2,18 +2,15 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from finetune.args import OptimArgs
-from finetune.build.path_check import Mismatch, Reference
-from finetune.engine.engine import Engine
-from finetune.engine.passes import Passes, trial_batches
+from finetune.build.path_check import Mismatch
+from finetune.engine.training import TrainingEngine
 from finetune.errors import UserError, in_brief
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.optim.optimizer import Optimizer
@@ -46,43 +43,14 @@ def open_on_apple_gpu(open_task: Callable[[], LanguageTask], exit_stack: ExitSta
 
 
 def _checked(task: LanguageTask) -> LanguageTask:
-    engine = task.engine
-    assert isinstance(engine, Engine)
-    model = engine.model
-    batches = trial_batches(
-        task.steps.first_batches(), engine.full_tokens, model.args.vocab_size, task.device
-    )
-    trial = partial(engine.trial, batches, task.has_eval, task.trial_loss)
-
-    with engine.on_leanest_plain_path(), _read_to_the_cpu(model):
-        engine.passes = Passes(model, task.parallel, CPU, torch.float32)
-        reference = Reference("the CPU", model, model.layers, task.dtype, trial)
-    figures = reference.compare(reference.run(trial))
-
+    assert isinstance(task.engine, TrainingEngine)
+    agreement = task.engine.check_against_cpu(task.first_batches(), task.has_eval, task.by_log_probs)
     got, wanted = (_after_updates(task.args.optim.name, device, task.dtype) for device in (task.device, CPU))
     for name, tensor in wanted.items():
         if not torch.allclose(got[name].cpu(), tensor, rtol=1e-3, atol=1e-4 * tensor.abs().max().item()):
             raise Mismatch(f"after a clipped and a skipped update, its {name} differs from that of the CPU")
-    logger.info(f"Apple's GPU {reference.agreement(*figures)}")
+    logger.info(f"Apple's GPU {agreement}")
     return task
-
-
-class _ToCpu(nn.Module):
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.to(CPU, torch.float32)  # a Mac's CPU is many times slower in 16 bits
-
-
-@contextmanager
-def _read_to_the_cpu(model: nn.Module) -> Iterator[None]:
-    """Each weight is copied when it is read, so that the model is never there twice."""
-    places = [
-        (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
-    ]
-    for module, name in places:
-        parametrize.register_parametrization(module, name, _ToCpu(), unsafe=True)
-    yield
-    for module, name in places:
-        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
 
 
 def _after_updates(optimizer_name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
-import torch
 
 from finetune.args import TrainArgs
-from finetune.build.adapters import check_base_dtype, targets_in, token_ids_to_train
+from finetune.build.adapters import token_ids_to_train
 from finetune.build.base_model import (
     BASE,
     TOWERS,
@@ -23,15 +22,16 @@ from finetune.build.base_model import (
     sum_of,
     tensor_sums,
 )
-from finetune.config import Verbatim, load_config
+from finetune.config import verbatim
 from finetune.data.accounts import TRAINING_DATA, Datasets
 from finetune.data.dataset import load_datasets
 from finetune.data.packing import ORDER_VERSION, epochs_for
 from finetune.data.source import NO_PROMPTS
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from finetune.engine.backends import check_positions, check_settings
 from finetune.errors import UserError
+from finetune.files import require_version
 from finetune.model.args import ModelArgs
-from finetune.model.families.known import new_network
 from finetune.model.formats.reader import WeightReader, quantisation_of
 from finetune.model.formats.tensors import load_as_declared
 from finetune.ranks.group import (
@@ -39,7 +39,6 @@ from finetune.ranks.group import (
     from_all_ranks,
     get_rank,
     get_world_size,
-    require_same_inputs,
 )
 from finetune.run.record import RECORD, STARTED_IN, chosen_checkpoint, read_record
 from finetune.run.settings import unused_by_plain_text
@@ -47,16 +46,14 @@ from finetune.run.settings import unused_by_plain_text
 if TYPE_CHECKING:
     from finetune.run.resume import Earlier
 
-# --- A checkpoint's hashes of its data: the rows that it was scored on, and the prompts that it knows.
-
 EVAL_ROWS = "state/eval_rows.safetensors"  # in a checkpoint
 TRAINED_PROMPTS = "trained_prompts.hashes"  # in `state/`, or an export. Servers load every *.safetensors
-HASHES_VERSION = {"version": "1"}
+HASHES_VERSION = 1
 Hashes = dict[str, np.ndarray]
 
 
 def hashes_of(rows: list[np.ndarray]) -> np.ndarray:
-    """[rows, 2]: of what each row says, and of its tokens."""
+    """[rows, 2]: the hashes of each row's content and of its tokens."""
     pairs = [np.stack([part["content"], part["digest"]], axis=1) for part in rows]
     return np.concatenate([np.empty((0, 2), np.uint64), *pairs])
 
@@ -68,7 +65,7 @@ def eval_rows_of(datasets: Datasets) -> Hashes:
 
 
 def write_hashes(path: Path, hashes: Hashes) -> None:
-    path.write_bytes(safetensors.numpy.save(hashes, HASHES_VERSION))
+    path.write_bytes(safetensors.numpy.save(hashes, {"version": str(HASHES_VERSION)}))
 
 
 def read_hashes(path: Path) -> Hashes | None:
@@ -76,8 +73,7 @@ def read_hashes(path: Path) -> Hashes | None:
         return None
     try:
         with safetensors.safe_open(path, "np") as file:
-            if file.metadata() != HASHES_VERSION:
-                raise UserError(f"{path} is from a newer release. Upgrade lean-finetune")
+            require_version((file.metadata() or {}).get("version"), HASHES_VERSION, path)
             return {name: file.get_tensor(name) for name in file.offset_keys()}
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged. Copy it again") from error
@@ -86,7 +82,7 @@ def read_hashes(path: Path) -> Hashes | None:
 def prompts_known_to(
     model: Path, cache_folder: Path, warn: Callable[[str], None], *started_in: Path
 ) -> np.ndarray:
-    """Those that a run, a checkpoint, a part of one or an export was trained on, in any of its runs.
+    """The prompts that a run, a checkpoint, a part of one or an export was ever trained on.
 
     The checkpoints of earlier releases stored none. Their data is read again, also from `started_in`.
     """
@@ -114,10 +110,7 @@ def datasets_of(checkpoint: Path, changed: Mapping[str, Any]) -> Datasets:
     record = read_record(checkpoint / RECORD)
     keys = ("data.", "preference.loss", "seq_len", "eval_fold", "no_eval")
     settings = {key: value for key, value in record.settings.items() if key.startswith(keys)}
-    settings = {"data.version": 1, **settings, **changed}
-    args = load_config(
-        None, {key: Verbatim(it) if isinstance(it, str) else it for key, it in settings.items()}
-    )
+    args = TrainArgs.load(None, verbatim({"data.version": 1, **settings, **changed}))
     split = args.data.instruct.dynamic_chunk_fn_call
     datasets = load_datasets(args, load_tokenizer(checkpoint / "consolidated", "", {}, record.date, split))
     if datasets.fingerprint != record.fingerprints.get(TRAINING_DATA):
@@ -125,7 +118,7 @@ def datasets_of(checkpoint: Path, changed: Mapping[str, Any]) -> Datasets:
     return datasets
 
 
-# --- All that a run reads before it needs weights. `finetune check` stops here.
+# --- The model's config, the tokenizer and the data. `finetune check` stops here.
 
 
 @dataclass
@@ -137,40 +130,15 @@ class Inputs:
     notices: list[str]
 
 
-def _require_settings_fit(args: TrainArgs, model: ModelArgs) -> None:
-    if model.is_fallback:
-        from finetune.engine.fallback import require_honoured
-
-        return require_honoured(args, model)
-    with torch.device("meta"):
-        targets_in(new_network(model), args.lora)
-    if args.base_dtype:
-        check_base_dtype(args.base_dtype, model)
-    if args.parallel.tp_degree > 1 or args.parallel.cp_degree > 1:
-        from finetune.ranks.mesh import require_model_splits
-
-        require_model_splits(args.parallel, model, args.base_dtype)
-
-
-def _past_the_context(datasets: Datasets, context: int) -> list[str]:
-    longest = max(data.longest for data in datasets.train)
-    if longest <= context:
-        return []
-    return [
-        f"The longest sample has {longest} tokens, but the model was made for "
-        f"{context}. Lower `seq_len` unless you mean to extend its context."
-    ]
-
-
 def context_of(model: ModelArgs) -> int | None:
-    """The longest sample that it was made for and can compute."""
+    """The longest sample that the model was made for and can compute."""
     return min(filter(None, [model.max_positions, model.length_limit]), default=None)
 
 
 def _known_prompts(
     args: TrainArgs, model: ModelSource, earlier: "Earlier | None", notices: list[str]
 ) -> np.ndarray:
-    """Those that the weights which the run starts from were trained on."""
+    """The prompts that the run's starting weights were trained on."""
     if args.data.version == 1:  # its eval rows stay as they were
         return NO_PROMPTS
     places = [model.folder]
@@ -188,7 +156,7 @@ def open_inputs(
     """It fills in what `args` leaves to the data, such as `seq_len`. The last three are a stored run's."""
     fingerprint = earlier.base_fingerprint if earlier else ""
     source = find_model(args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, fingerprint)
-    _require_settings_fit(args, source.args)
+    check_settings(args, source.args)
     tokenizer = load_tokenizer(
         source.folder,
         args.chat_template,
@@ -209,14 +177,10 @@ def open_inputs(
     datasets = load_datasets(args, tokenizer, context_of(source.args), known)
     if not (args.max_steps or args.epochs):
         args.epochs = epochs_for(args, datasets.train)
-    if source.args.is_fallback:
-        from finetune.engine.fallback import require_positions
-
-        require_positions(source.args, [*datasets.train, *datasets.eval])
 
     widest = max(data.longest for data in [*datasets.train, *datasets.eval])
-    too_long = source.args.why_too_long(widest)
-    if too_long:
+    check_positions(source.args, widest)
+    if too_long := source.args.why_too_long(widest):
         raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
 
     if all(account.source.cached.rows["is_text"].all() for account in datasets.accounts):
@@ -227,17 +191,16 @@ def open_inputs(
             f"The model's {quantisation.name} weights are widened to train on, and exports are unquantised. "
             "With LoRA, `base_dtype: float8` or `nf4` keeps them small."
         )
-    if source.args.max_positions:
-        notices += _past_the_context(datasets, source.args.max_positions)
+    longest, context = max(data.longest for data in datasets.train), source.args.max_positions
+    if context and longest > context:
+        notices.append(
+            f"The longest sample has {longest} tokens, but the model was made for "
+            f"{context}. Lower `seq_len` unless you mean to extend its context."
+        )
     return Inputs(source, tokenizer, datasets, token_ids, notices)
 
 
-# --- What a language run's inputs hold, by which other machines and later starts know them again.
-
-
-def require_same_on_all_ranks(inputs: Inputs) -> None:
-    eval_rows = [len(source.sizes) for source in inputs.datasets.eval]
-    require_same_inputs((inputs.model_source.commit, inputs.datasets.fingerprint, eval_rows))
+# --- Fingerprints, by which a resumed run knows that its inputs are the same
 
 
 def base_fingerprints(base: WeightReader) -> dict[str, str]:

@@ -50,7 +50,7 @@ def start(folder, pause):
 
 def test_settings_that_do_not_change_tokens_reuse_the_entry(tmp_path, monkeypatch):
     load_file(tmp_path, ROWS)
-    monkeypatch.setattr(writer, "_build", None)
+    monkeypatch.setattr(writer, "_build_once", None)
     options = {"seq_len": 25, "too_long": "truncate", "eval_fraction": 0.1, "on_error": "skip"}
     assert load_file(tmp_path, ROWS, "moved.jsonl", **options).train[0].sizes.max() == 25
 

@@ -1,14 +1,15 @@
 """What a run takes from its data when the settings leave it open, and keeps when it resumes."""
 
 import json
+import re
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 from finetune import fit
+from finetune.args import TrainArgs
 from finetune.commands.check import check
-from finetune.config import load_config
 from finetune.data import packing as run_length
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
@@ -34,7 +35,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def settings_for(content, name="rows.jsonl", **settings):
-    return load_config(None, QUICK | {"data.instruct_data": write(Path(name), content)} | settings)
+    return TrainArgs.load(None, QUICK | {"data.instruct_data": write(Path(name), content)} | settings)
 
 
 def test_init_fit_and_train_ask_in_the_same_words():
@@ -56,20 +57,30 @@ def test_init_fit_and_train_ask_in_the_same_words():
 def test_seq_len_grows_to_fit_every_row_and_a_given_one_stops_the_run(setting):
     files = {"data.instruct_data": write(Path("rows.jsonl"), ROWS)}
     files[f"data.{setting}"] = write(Path("long.jsonl"), [*ROWS, chat("z" * 2500, "A")])
-    args = load_config(None, QUICK | files)
+    args = TrainArgs.load(None, QUICK | files)
     assert len(open_inputs(args).datasets.accounts[-1].source.rows) == 31 and args.seq_len == 2560
     with pytest.raises(UserError, match=r"`data.too_long`.*\n  long.jsonl, line 31: 2,5\d\d tokens"):
-        open_inputs(load_config(None, QUICK | files | {"seq_len": 2048}))
+        open_inputs(TrainArgs.load(None, QUICK | files | {"seq_len": 2048}))
 
 
-def test_seq_len_holds_a_whole_pair_and_stays_within_the_context():
+def test_seq_len_holds_a_whole_pair():
     args = settings_for(
         [{"prompt": "Q", "chosen": "y" * 1100, "rejected": "n" * 1100}], preference={"loss": "dpo"}
     )
     assert len(open_inputs(args).datasets.train[0].rows) == 1 and args.seq_len == 2304
-    short = {"model_id_or_path": family_folder("qwen3")}  # of 256 positions
-    with pytest.raises(UserError, match=r"`seq_len` \(256\)"):
-        open_inputs(settings_for([*ROWS, chat("z" * 300, "A")], **short))
+
+
+@pytest.mark.parametrize("seq_len", [0, 100])
+@pytest.mark.parametrize("row", [chat("z" * 300, "A"), {"prompt": "z" * 300, "chosen": "A", "rejected": "B"}])
+def test_no_advice_goes_beyond_the_context(row, seq_len):
+    settings = {"model_id_or_path": family_folder("qwen3"), "seq_len": seq_len}  # of 256 positions
+    settings["preference.loss"] = "dpo" if "chosen" in row else ""
+    shorter = json.loads(json.dumps(row).replace("z" * 300, "z" * 150))
+    with pytest.raises(UserError, match=r"context is only 256 tokens.*\n  rows.jsonl, line 2: 3") as error:
+        open_inputs(settings_for([shorter, row], **settings))
+    assert f"`seq_len` ({seq_len or 256})" in str(error.value)
+    advised = [int(length) for length in re.findall(r"Raise it to (\d+)", str(error.value))]
+    assert len(advised) == bool(seq_len) and all(150 < length <= 256 for length in advised)
 
 
 @pytest.mark.parametrize(("rows", "seq_len", "epochs"), [(30, 2048, 10), (30, 128, 5), (450, 1024, 1)])
@@ -86,7 +97,7 @@ def test_a_run_stores_what_it_found_and_resumes_and_scores_by_it():
     table = as_csv({"text": [*FERRIES, *NOTES], "team": SPELT * 2})
     held_out = {"data.eval_instruct_data": write(Path("eval.csv"), "text,team\nWhy?,LATE\n")}
     run_training(settings_for(table, "rows.csv", max_steps=1, **held_out))
-    stored = load_config("run/args.yaml")
+    stored = TrainArgs.load("run/args.yaml")
     assert stored.data.columns == {"prompt": "text", "completion": "team"}
     assert (stored.seq_len, stored.data.spellings) == (2048, ["late", "lost card"])
 
@@ -111,7 +122,7 @@ def test_the_points_of_a_sweep_get_one_length():
     ):
         for _ in ("trained", "found again"):
             run_finetune("sweep", "config.yaml", "--packs_per_step", "1,4")
-    assert [load_config(path).epochs for path in Path("run").glob("*/args.yaml")] == [2, 2]
+    assert [TrainArgs.load(path).epochs for path in Path("run").glob("*/args.yaml")] == [2, 2]
 
 
 def test_a_token_that_is_trained_is_that_token_in_the_data_and_in_later_prompts():

@@ -5,6 +5,7 @@ import random
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,9 +18,11 @@ from finetune.data.dataset import load_datasets
 from finetune.data.forms.preferences import is_pair
 from finetune.data.packing import Packer
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.engine.fallback import cut, in_rows
+from finetune.data.types import unshared_size
+from finetune.engine.fallback import in_rows
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
+from finetune.tasks.preference import make_pair_batches, pair_batches
 from tests.data.test_support import chat, load_file, tokenizer, write
 from tests.family_tokenizers import write_family_tokenizer
 from tests.test_utils import REPO, TINY_CONFIG
@@ -40,12 +43,12 @@ def load(folder, content, using=None, **settings):
 
 
 def pairs_of(source):
-    return [source.pair(index) for index in range(len(source.sizes))]
+    return [source.group(index) for index in range(len(source.sizes))]
 
 
 def answers_of(pair, using=None):
     decode = (using or tokenizer()).decode
-    return ["".join(decode(tokens[trained]) for tokens, trained in side) for side in pair]
+    return ["".join(decode(tokens[trained]) for tokens, trained in side) for side in pair.answers]
 
 
 def test_the_manuals_examples(tmp_path):
@@ -73,12 +76,12 @@ def test_every_form_gives_the_same_pair_and_the_same_prompt(tmp_path):
     assert "`output` is not used" in datasets.summary() and "`reasoning` is not used" in datasets.summary()
 
     write(tmp_path / "asked.jsonl", [*forms, PLAIN | {"rejected": ""}, PLAIN | {"rejected": "Lima"}])
-    prompts = PromptEncoder(tokenizer(), "", []).of_file(tmp_path / "asked.jsonl", {})
+    prompts = PromptEncoder(tokenizer(), "", []).of_source(str(tmp_path / "asked.jsonl"), DataArgs())
     assert [prompt.tokens for prompt in prompts] == [tokenizer().encode_prompt(GOOD[:1])] * (len(forms) + 2)
 
     columns = {"prompt": "Frage", "chosen": "Gut", "rejected": "Schlecht"}
     [table] = load(tmp_path, "Schlecht;Frage;Gut\nQuito;Capital?;Lima\n", name="a.csv", columns=columns).train
-    assert table.pair(0).id == datasets.train[0].pair(0).id
+    assert table.group(0).id == datasets.train[0].group(0).id
 
 
 def test_the_system_prompt_and_the_template_reach_both_sides_and_move_no_row(tmp_path):
@@ -97,9 +100,9 @@ def test_the_tokens_are_those_of_transformers_up_to_the_end_token(tmp_path, fami
     folder = write_family_tokenizer(tmp_path / family, family)
     ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     sides = {"chosen": TURNS, "rejected": [*TURNS[:3], reply("The Nile.")]}
-    pair = load(tmp_path, [sides], ours).train[0].pair(0)
+    pair = load(tmp_path, [sides], ours).train[0].group(0)
     prompt = theirs.apply_chat_template(TURNS[:3], add_generation_prompt=True)["input_ids"]
-    for [(tokens, trained)], messages in zip(pair, sides.values(), strict=True):
+    for [(tokens, trained)], messages in zip(pair.answers, sides.values(), strict=True):
         whole = theirs.apply_chat_template(messages)["input_ids"]
         assert tokens[~trained].tolist() == prompt
         assert tokens.tolist() == whole[: whole.index(ours.stop_ids[0], len(prompt)) + 1]
@@ -112,20 +115,20 @@ def test_tools_and_reasoning_in_a_format_that_splits_a_side(tmp_path):
     rows = [{"chosen": chosen, "rejected": rejected, "tools": TOOLS}]
     args = pair_args(tmp_path, rows, seq_len=4096)
     sources = load_datasets(args, qwen3).train
-    pair = sources[0].pair(0)
+    pair = sources[0].group(0)
     good, bad = answers_of(pair, qwen3)
-    assert len(pair.chosen) > 1
+    assert len(pair.answers[0]) > 1
     assert all(text in good for text in ("Zürich", "Take a coat.", "It rains.", "Quite."))
     assert "No idea." in bad
     assert not any(text in good + bad for text in ("Paris", "wet outside", "Sure?"))
-    [step] = steps_of(Packer(sources, 4096, 0, 1), args, 1)
-    assert len(step.batches[0].x) == sources[0].sizes[0]
-    assert sides_of(step.batches[0]) == [predictions_of(side) for side in pair]
+    [batch] = pair_batches(sources, args, can_share=True)
+    assert len(batch.x) == sources[0].sizes[0]
+    assert sides_of(batch) == [predictions_of(side) for side in pair.answers]
 
 
 def test_a_call_that_both_sides_make_is_part_of_the_prompt(tmp_path):
     rejected = [RAIN[0], calls("b"), result("b", "wet outside"), reply("Go bare.")]
-    pair = load(tmp_path, [{"chosen": RAIN, "rejected": rejected, "tools": TOOLS}]).train[0].pair(0)
+    pair = load(tmp_path, [{"chosen": RAIN, "rejected": rejected, "tools": TOOLS}]).train[0].group(0)
     assert answers_of(pair) == ["Take a coat." + END, "Go bare." + END]
 
 
@@ -220,7 +223,7 @@ def predictions_in(batch):
 
 def sides_of(batch):
     predictions = predictions_in(batch)
-    entries = np.split(batch.pairs.entries, np.cumsum(batch.pairs.lengths)[:-1])
+    entries = np.split(batch.entries, np.cumsum(batch.lengths)[:-1])
     return [sorted((predictions[entry] for entry in side), key=len) for side in entries]
 
 
@@ -232,17 +235,20 @@ def test_steps_hold_the_same_whole_pairs_however_they_are_cut(tmp_path, loss):
     plans, computed = [], []
     for share, batch_size, ranks in [(True, 1, 1), (True, 2, 3), (False, 1, 2), (False, 3, 1)]:
         layout = replace(args, batch_size=batch_size, data=replace(args.data, share_prefixes=share))
-        own_steps = [steps_of(Packer(sources, 96, 0, 1), layout, 6, rank, ranks) for rank in range(ranks)]
+        own_steps = [
+            steps_of(Packer(sources, 96, 0, 1), layout, 6, rank, ranks, make_pair_batches)
+            for rank in range(ranks)
+        ]
         plans.append([])
         computed.append(0)
         for steps in zip(*own_steps, strict=True):
             batches = [batch for step in steps for batch in step.batches]
             for batch in batches:
                 assert len(batch.x) <= batch_size * 96
-                assert_is_right(batch, [by_id[id] for id in batch.pairs.ids], loss)
-            ids = sorted(id for batch in batches for id in batch.pairs.ids)
-            chosen_tokens = sum(batch.counts.sum() for batch in batches)
-            assert {(step.count, step.chosen_tokens) for step in steps} == {(len(ids), chosen_tokens)}
+                assert_is_right(batch, [by_id[id] for id in batch.ids], loss)
+            ids = sorted(id for batch in batches for id in batch.ids)
+            tokens = sum(unshared_size(by_id[id].samples) for id in ids)
+            assert {step.tokens for step in steps} == {tokens}
             plans[-1].append(ids)
             computed[-1] += sum(len(batch.x) for batch in batches)
     assert all(plan == plans[0] for plan in plans) and sum(map(len, plans[0])) == 44
@@ -254,19 +260,19 @@ def test_a_model_that_cannot_share_gets_whole_pairs_in_plain_rows(tmp_path):
     args = pair_args(tmp_path, random_pairs(20), seq_len=128)
     sources = load_datasets(args, tokenizer()).train
     by_id = {pair.id: pair for pair in pairs_of(sources[0])}
-    [step] = steps_of(Packer(sources, 128, 0, 1), args, 99, can_share=False)
-    batches = cut(step.batches, 128, packed_width=0)
+    [step] = steps_of(Packer(sources, 128, 0, 1), args, 99, 0, 1, partial(make_pair_batches, can_share=False))
+    batches = step.batches
     assert sum(len(batch.x) for batch in batches) == step.tokens
     for batch in batches:
-        assert_is_right(batch, [by_id[id] for id in batch.pairs.ids], "dpo")
+        assert_is_right(batch, [by_id[id] for id in batch.ids], "dpo")
         rows = in_rows(batch, packed_width=0)
-        assert rows.tokens.size <= 128 or len(batch.pairs.ids) == 1
+        assert rows.tokens.size <= 128 or len(batch.ids) == 1
         assert rows.tokens.flat[rows.places].tolist() == batch.x[batch.rows].tolist()
 
 
 def assert_is_right(batch, pairs, loss):
-    assert sides_of(batch) == [predictions_of(side) for pair in pairs for side in pair]
-    supervised = [sample for pair in pairs for sample in pair.chosen]
+    assert sides_of(batch) == [predictions_of(side) for pair in pairs for side in pair.answers]
+    supervised = [sample for pair in pairs for sample in pair.answers[0]]
     if loss == "orpo":
         supervised = [(tokens, np.arange(len(tokens)) > 0) for tokens, _ in supervised]
     counted = Counter()

@@ -24,7 +24,7 @@ def train(tmp_path, monkeypatch):
     """Trains, and gives the checkpoint with the logits of the model as it stood in memory."""
     models = []
     monkeypatch.setattr(
-        "finetune.engine.engine.load_model",
+        "finetune.engine.training.load_model",
         lambda *a, **k: models.append(load_model(*a, **k)) or models[-1],
     )
 

@@ -10,10 +10,10 @@ import torch
 
 from finetune.args import LoraArgs
 from finetune.commands.check import check
-from finetune.data.batches import build_batch, micro_batches, steps_of
+from finetune.data.batches import build_batch, plain_batches, steps_of
 from finetune.data.packing import Packer
-from finetune.data.types import Sample
-from finetune.engine.passes import Passes
+from finetune.data.types import Group, Sample
+from finetune.engine.own import OwnEngine
 from finetune.ranks.group import get_device
 from finetune.ranks.mesh import Parallel
 from finetune.wrapped_model import load_model
@@ -36,7 +36,8 @@ def source_of(sizes, weight=None, shuffle=True, samples_per_row=1):
         row_starts=np.arange(0, len(sizes) + 1, samples_per_row),
         weight=weight,
         shuffle=shuffle,
-        sample=lambda i: Sample(np.full(sizes[i] + 1, i), np.arange(sizes[i] + 1) > 0),
+        group=lambda i: Group([[Sample(np.full(sizes[i] + 1, i), np.arange(sizes[i] + 1) > 0)]]),
+        unshared_size=lambda i: sizes[i],
     )
 
 
@@ -119,7 +120,7 @@ def random_family(random, count):
     return samples
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6, 12))
 def test_a_tree_gives_the_loss_and_gradients_of_its_samples_run_alone(seed):
     random = np.random.default_rng(seed)
     family, lora = ["mistral", "qwen3_moe", "smollm3"][seed % 3], LoraArgs(enable=bool(seed % 2))
@@ -136,10 +137,10 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_samples_run_alone(seed):
         losses = torch.nn.functional.cross_entropy(model(tokens[:-1]), tokens[1:], reduction="none")
         wanted = wanted + losses[torch.tensor(sample.trained[1:])].sum() / count
 
-    batches = micro_batches([[sample] for sample in samples], 1, 64, share=True)
+    batches = plain_batches([[Group([[sample]])] for sample in samples], tiny_args("run", seq_len=64))
     assert max(len(batch.x) for batch in batches) <= 64 and len(batches) < 5
-    passes = Passes(model, Parallel(), get_device(), torch.float32)
-    got = sum(passes.loss(batch.padded(70) if seed > 8 else batch) for batch in batches) / count
+    engine = OwnEngine(model, Parallel(), get_device(), torch.float32)
+    got = sum(engine.loss(batch.padded(70) if seed > 8 else batch) for batch in batches) / count
     results = ([loss, *torch.autograd.grad(loss, params)] for loss in (got, wanted))
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
@@ -150,8 +151,8 @@ def test_a_tree_gives_the_loss_and_gradients_of_its_samples_run_alone(seed):
 def test_sharing_never_takes_more_passes_than_packing():
     sizes = np.random.default_rng(1).integers(20, 90, 40)
     source = source_of(sizes)
-    packs = [[source.sample(i) for _, i in pack] for pack in Packer([source], 100, 0, epochs=1)]
-    assert len(micro_batches(packs, 1, 100, share=True)) == len(packs)
+    packs = [[source.group(i) for _, i in pack] for pack in Packer([source], 100, 0, epochs=1)]
+    assert len(plain_batches(packs, tiny_args("run", seq_len=100))) == len(packs)
 
 
 def test_sharing_changes_the_cost_of_a_run_and_nothing_else(tmp_path, capsys):

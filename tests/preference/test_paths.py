@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 import torch
@@ -12,11 +13,11 @@ from finetune.build.memory import MemoryModel
 from finetune.data.packing import Packer
 from finetune.engine.graphs import replays
 from finetune.errors import UserError
-from finetune.loss import CHUNK_LOGITS
+from finetune.loss import CHUNK_LOGITS, target_log_probs
 from finetune.model.formats.reader import read_args
 from finetune.model.table import PatchedTable, logits_of
 from finetune.tasks.inputs import open_inputs
-from finetune.tasks.preference_losses import summed_metrics, target_log_probs
+from finetune.tasks.preference import OBJECTIVES, summed_metrics
 from tests.build.test_speedups import tuned_path  # noqa: F401 (a fixture)
 from tests.fallback.models import fallback_folder
 from tests.preference.common import pair_args
@@ -38,13 +39,17 @@ def test_chunks_give_autograds_result_and_score_each_row_once(monkeypatch, learn
     sizes = []
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 5 * 40)
     monkeypatch.setattr(
-        "finetune.tasks.preference_losses.logits_of",
+        "finetune.loss.logits_of",
         lambda x, head: sizes.append(len(x)) or logits_of(x, head),
     )
     got = target_log_probs(hidden, head, targets, softcap=softcap)
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(each, leaves, weights) for each in (got, wanted)))
     assert max(sizes) == 5 and sum(sizes) == (46 if learns == "all" else 23)
+
+
+def test_each_loss_that_the_settings_allow_is_defined():
+    assert set(get_args(get_type_hints(PreferenceArgs)["loss"])) == {"", *OBJECTIVES}
 
 
 def test_orpo_stays_finite_on_an_answer_that_is_certain():
@@ -65,7 +70,7 @@ def assert_first_step_as_transformers(tmp_path, folder):
         return -F.cross_entropy(logits, tokens[1:], reduction="none")[trained[1:]].sum()
 
     (source,) = open_inputs(args).datasets.train
-    pairs = [source.pair(index) for _, index in next(Packer([source], args.seq_len, args.seed))]
+    pairs = [source.group(index) for _, index in next(Packer([source], args.seq_len, args.seed))]
     log_probs = torch.stack([log_prob(sample) for pair in pairs for sample in pair.samples]).view(-1, 2)
     gains = log_probs - log_probs.detach()
     F.logsigmoid(0.1 * (gains[:, 0] - gains[:, 1])).mean().backward()

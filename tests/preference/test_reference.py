@@ -3,14 +3,15 @@
 import functools
 import math
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 from finetune.errors import UserError
-from finetune.tasks import preference as reference_pass
-from finetune.tasks.preference import LOG_PROBS, read_reference
+from finetune.tasks.preference import PairBatch
+from finetune.tasks.reference import LOG_PROBS, ReferencePass, read_reference
 from tests.preference.common import TRAIN_ROWS, counting_pairs, pair_args, write_pairs
 from tests.run.test_resume import after_step, assert_identical, snapshot
 from tests.test_utils import (
@@ -59,13 +60,18 @@ def unbroken(start):
     return run_training(pair_args(Path(MODEL_PATH).parent / f"dpo-{start}", starting_from(start)))
 
 
+@contextmanager
 def counting_scored_pairs():
-    """Each call's `batch` went through the reference."""
-    return patch.object(reference_pass, "sum_answers", wraps=reference_pass.sum_answers)
+    """Gives the ids of the pairs that go through the reference."""
+    scored, score, sum_answers = [], ReferencePass._score, PairBatch.sum_answers
 
+    def counted_score(self):
+        with patch.object(PairBatch, "sum_answers", autospec=True, side_effect=sum_answers) as calls:
+            score(self)
+        scored.extend(pair for call in calls.call_args_list for pair in call.args[0].ids.tolist())
 
-def scored(calls):
-    return [pair for call in calls.call_args_list for pair in call.args[1].pairs.ids.tolist()]
+    with patch.object(ReferencePass, "_score", counted_score):
+        yield scored
 
 
 @pytest.mark.parametrize(
@@ -78,14 +84,14 @@ def test_a_killed_run_ends_bit_for_bit_the_same(tmp_path, start, more):
     assert read_metrics(whole, "eval_loss", "eval")[0] == LN_2
 
     args = pair_args(tmp_path / "killed", settings | {"ckpt_store": f"file://{tmp_path}/store"})
-    in_the_reference_pass = patch.object(reference_pass, "sum_answers", side_effect=Killed)
+    in_the_reference_pass = patch.object(PairBatch, "sum_answers", side_effect=Killed)
     for moment in (in_the_reference_pass, after_step(1, kill), after_step(3, kill)):
         with moment, pytest.raises(Killed):
             run_training(args)
     shutil.rmtree(args.run_dir)  # as on a new machine
-    with counting_scored_pairs() as calls:
+    with counting_scored_pairs() as scored:
         assert_identical(run_training(args), whole)
-    assert not calls.called
+    assert not scored
 
 
 @pytest.mark.parametrize("start", STARTS)
@@ -120,17 +126,17 @@ def test_a_run_is_made_longer_on_two_ranks(tmp_path):
 
 
 def test_each_pair_is_scored_once_and_only_if_it_is_needed(tmp_path):
-    with counting_scored_pairs() as calls:
+    with counting_scored_pairs() as scored:
         run = run_training(pair_args(tmp_path / "run", max_steps=1, no_eval=True))
-        assert len(scored(calls)) <= read_metrics(run, "pairs")[0] < len(TRAIN_ROWS)
+        assert len(scored) <= read_metrics(run, "pairs")[0] < len(TRAIN_ROWS)
         run_training(pair_args(run, max_steps=8, no_eval=True))
     assert read_metrics(run, "epoch")[-1] > 2
-    assert sorted(scored(calls)) == read_reference(last_checkpoint(run)).ids.tolist()
+    assert sorted(scored) == read_reference(last_checkpoint(run)).ids.tolist()
 
     for loss in ("simpo", "orpo"):
-        with counting_scored_pairs() as calls:
+        with counting_scored_pairs() as scored:
             run = run_training(pair_args(tmp_path / loss, {"preference.loss": loss}, max_steps=1))
-        assert not calls.called and not read_reference(last_checkpoint(run))
+        assert not scored and not read_reference(last_checkpoint(run))
 
 
 def test_going_on_from_another_preference_run(tmp_path):

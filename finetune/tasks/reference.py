@@ -1,0 +1,201 @@
+"""A preference run's reference is the model that it starts from. It scores each pair once, up front."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import safetensors.numpy
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from finetune.data.packing import Pack, Packer
+from finetune.data.source import Source
+from finetune.errors import UserError
+from finetune.files import require_version
+from finetune.monitoring.monitor import progress_bar
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
+from finetune.records import Position, TrainedWeights
+from finetune.shards import fill, local_part
+from finetune.tasks.supervised import LanguageTask
+
+logger = logging.getLogger(__name__)
+
+FOLDER = "reference"  # in a checkpoint. It also holds the adapter that the run started from, if any
+LOG_PROBS = f"{FOLDER}/log_probs.safetensors"
+REFERENCE_VERSION = 1
+START_ANEW = "To make the trained model the reference of a new `run_dir`, set `resume.load: weights`"
+
+
+@dataclass
+class Reference:
+    origin: Literal["base", "adapter", "full weights"]  # only the last is too large to keep
+    base: str = ""  # identifies the base weights and their quantisation. Empty until the run has begun
+    ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of the pairs, ascending
+    log_probs: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # of their two answers
+
+    def of(self, ids: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self.ids, ids)
+        assert np.array_equal(self.ids[places], ids), "a pair has no reference"
+        return self.log_probs[places]
+
+
+def read_reference(checkpoint: Path) -> Reference | None:
+    """None if the run needed none."""
+    path = checkpoint / LOG_PROBS
+    if not path.is_file():
+        return None
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+        require_version(metadata["version"], REFERENCE_VERSION, path)
+        ids, log_probs = file.get_tensor("ids"), file.get_tensor("log_probs")
+    return Reference(metadata["origin"], metadata.get("base", ""), ids, log_probs)
+
+
+class _UnscoredPacks(Packer):
+    """These packs without the pairs in `known`, which gains the others.
+
+    So a first epoch is scored in the very batches that train it, and its rewards start at exactly 0.
+    """
+
+    def __init__(self, sources: Sequence[Source], packs: Iterable[Pack], known: set[int]) -> None:
+        super().__init__(sources, seq_len=0, seed=None)
+        unseen = {(source, index) for source, each in enumerate(sources) for index in range(len(each.sizes))}
+        self.packs = []
+        for pack in packs:
+            new = []
+            for source, index in pack:
+                if (pair_id := sources[source].group(index).id) not in known:
+                    known.add(pair_id)
+                    new.append((source, index))
+            if new:
+                self.packs.append(new)
+            unseen.difference_update(pack)
+            if not unseen:
+                break
+        self._left = iter(self.packs)
+
+    def __next__(self) -> Pack:
+        return next(self._left)
+
+
+class ReferencePass:
+    def __init__(self, task: LanguageTask, checkpoint: Path | None) -> None:
+        """`checkpoint` is the one whose step the run goes on from. It is read now, as it may be removed."""
+        self.task = task
+        stored = read_reference(checkpoint) if checkpoint else None
+        self.is_at_start = stored is None  # whether the model, once it is loaded, is the reference
+        self.reference = stored or Reference("base")
+        if self.is_at_start and task.args.resume.path:
+            self.reference.origin = "adapter" if task.args.lora.enable else "full weights"
+        self.adapter: dict[str, Tensor] = {}  # that the run started from
+        if checkpoint and stored and stored.origin == "adapter":
+            self.adapter = task.read_adapter(checkpoint / FOLDER)
+        self.unscored: list[_UnscoredPacks] = []
+        self.new_pairs = 0
+
+    def plan(self, position: Position, steps_left: int, is_continued: bool, base_digest: str) -> None:
+        """Finds the pairs to score, and refuses a run whose reference is lost."""
+        task, datasets = self.task, self.task.inputs.datasets
+        if is_continued and self.is_at_start:
+            raise UserError(f"The checkpoint was trained without a reference, and holds none. {START_ANEW}")
+        base = f"{base_digest} {task.args.base_dtype}"
+        if self.reference.base not in ("", base):
+            raise UserError(
+                "The checkpoint's reference had other base weights, or another `base_dtype`. "
+                f"Undo the change. {START_ANEW}"
+            )
+        self.reference.base = base
+
+        is_kept = self.reference.origin != "full weights"
+        reached: Iterable[Pack] = islice(task.train_packer(position), steps_left * task.plan.packs_per_step)
+        if not is_kept:  # all pairs are scored now, in case the run is made longer
+            unweighted = [replace(source, weight=None) for source in datasets.train]
+            reached = Packer(unweighted, task.args.seq_len, seed=None, epochs=1)
+        known = set(self.reference.ids.tolist())
+        self.unscored = [_UnscoredPacks(datasets.train, reached, known)]
+        if task.has_eval:
+            self.unscored.append(_UnscoredPacks(datasets.eval, task.eval_packer(), known))
+        self.new_pairs = len(known) - len(self.reference.ids)
+        if self.new_pairs and not (is_kept or self.is_at_start):
+            raise UserError(
+                f"{self.new_pairs:,} pair(s) are new to this run, and its reference cannot score them: "
+                f"the weights that it started from are not kept. Undo the change of data. {START_ANEW}"
+            )
+
+    def run(self) -> None:
+        """Call it on every rank, once the run's weights are loaded."""
+        task, origin = self.task, self.reference.origin
+        if self.is_at_start and origin == "adapter":
+            self.adapter = {name: param.detach().to("cpu", copy=True) for name, param in task.trained.items()}
+        if not self.new_pairs:
+            return
+        which = "the base model" if origin == "base" else f"the {origin} that the run started from"
+        logger.info(f"Scoring {self.new_pairs:,} pair(s) with the reference, which is {which}")
+        began = time.monotonic()
+        task.model.eval()
+        with torch.no_grad(), nullcontext() if self.is_at_start else self._starting_weights():
+            self._score()
+        task.model.train()
+        logger.info(f"The reference took {time.monotonic() - began:.2f} s")
+        self.unscored, self.new_pairs = [], 0
+
+    def _score(self) -> None:
+        task, reference = self.task, self.reference
+        own = []
+        steps = sum(math.ceil(len(packer.packs) / task.plan.packs_per_step) for packer in self.unscored)
+        with progress_bar(0, steps) as bar:
+            for step in (step for packer in self.unscored for step in task.steps(packer)):
+                for batch in step.batches:
+                    log_probs, _ = batch.sum_answers(task.engine.log_probs(batch))
+                    own.append((batch.ids, log_probs.cpu().numpy()))
+                bar.update()
+        ids, scores = zip(*sum(from_all_ranks(own), [(reference.ids, reference.log_probs)]), strict=True)
+        reference.ids, firsts = np.unique(np.concatenate(ids), return_index=True)
+        reference.log_probs = np.concatenate(scores)[firsts]
+
+    @contextmanager
+    def _starting_weights(self) -> Iterator[None]:
+        """The trained weights wait on the host meanwhile."""
+        trained = self.task.trained
+        with fail_on_all_ranks():
+            kept = {name: local_part(param).to("cpu", copy=True) for name, param in trained.items()}
+            self._drop_gathered_weights()
+            for name, param in trained.items():
+                fill(param, self.adapter[name] if self.adapter else self._base_weight(name, param))
+        yield
+        self._drop_gathered_weights()
+        for name, param in trained.items():
+            local_part(param).copy_(kept[name])
+
+    def _drop_gathered_weights(self) -> None:
+        """After a pass with no backward, FSDP would go on using what it gathered."""
+        for module in self.task.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _base_weight(self, name: str, param: Tensor) -> Tensor:
+        read = self.task.base_weights.read
+        if ".lora_" in name:
+            return torch.zeros_like(param)
+        if name.endswith(".trained_rows"):
+            return read(name.replace("trained_rows", "weight"))[self.task.token_ids]
+        return read(name)
+
+    def write(self, checkpoint: Path) -> None:
+        reference = self.reference
+        arrays = {"ids": reference.ids, "log_probs": reference.log_probs}
+        metadata = {"version": str(REFERENCE_VERSION), "origin": reference.origin, "base": reference.base}
+        (checkpoint / FOLDER).mkdir()
+        (checkpoint / LOG_PROBS).write_bytes(safetensors.numpy.save(arrays, metadata))
+        if self.adapter:
+            shapes = {name: tensor.shape for name, tensor in self.adapter.items()}
+            adapter = TrainedWeights(shapes, lambda name: self.adapter[name].float())
+            self.task.write_adapter(checkpoint / FOLDER, adapter)
