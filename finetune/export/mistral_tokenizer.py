@@ -9,13 +9,14 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from finetune.data.tokenize.mistral import MistralTokenizer
-from finetune.model.formats.tensors import write_json
+from finetune.files import json_bytes
 
 logger = logging.getLogger(__name__)
 SPACE = "▁"  # SentencePiece's
 
 
-def write_converted(folder: Path, mistral: MistralTokenizer) -> None:
+def write_converted(folder: Path, mistral: object) -> None:
+    assert isinstance(mistral, MistralTokenizer)
     text = mistral.text
     if mistral.path.name == "tekken.json":
         converted = _from_tekken(text, json.loads(mistral.content)["config"]["pattern"])
@@ -24,9 +25,8 @@ def write_converted(folder: Path, mistral: MistralTokenizer) -> None:
         (folder / "tokenizer.model").write_bytes(mistral.content)  # llama.cpp knows no other name
     controls = [text.id_to_piece(index) for index in sorted(text.special_ids)]
     converted.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in controls])
-    converted.post_processor = processors.TemplateProcessing(
-        "<s> $A", "<s> $A <s> $B", [("<s>", text.bos_id)]
-    )
+    begin = ("<s>", text.bos_id)
+    converted.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [begin])
     (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
 
     config = {
@@ -36,7 +36,7 @@ def write_converted(folder: Path, mistral: MistralTokenizer) -> None:
         "clean_up_tokenization_spaces": False,
         "fix_mistral_regex": False,  # or transformers warns of a pattern that this file does not have
     }
-    write_json(folder / "tokenizer_config.json", config)
+    (folder / "tokenizer_config.json").write_bytes(json_bytes(config))
     (folder / "chat_template.jinja").write_text(_template(mistral), encoding="utf-8")
     if mistral.version in (2, 3):
         logger.warning(
@@ -47,7 +47,7 @@ def write_converted(folder: Path, mistral: MistralTokenizer) -> None:
 
 def _template(mistral: MistralTokenizer) -> str:
     bare_prompt = mistral.decode(mistral.encode_prompt([{"role": "user", "content": "a"}]))
-    # llama.cpp picks its parser of calls by the tokens that a template spells, so only the used ones stand.
+    # llama.cpp picks its parser of calls by the tokens in a template's source, so unused ones are left out.
     values = {
         "version": mistral.version,
         "has_thoughts": mistral.holds_reasoning,

@@ -1,29 +1,48 @@
-"""Ollama's Modelfile."""
+"""Ollama's Modelfile, and how Ollama changes a request's tools.
+
+A Modelfile cannot hold Jinja. So we probe the chat template for its separators, the texts that it writes
+between one kind of message and the next, and write a Go template that looks those up. That serves plain
+chats. For tools and reasoning, Ollama 0.30 and later runs the GGUF file's own template.
+"""
 
 import json
 import logging
 import re
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from finetune.data.tokenize.jinja import MARK, ChatTemplate
 from finetune.data.tokenize.template import TemplateTokenizer
-from finetune.data.types import Message, RowError
-from finetune.export.tokenizer import parts_around_text
+from finetune.data.types import Message
+from finetune.export.tokenizer import parts_around_text, string_literal
 from finetune.field_names import Wording
 
 logger = logging.getLogger(__name__)
 
-# --- A chat template as plain text: what it writes between one kind of message and the next.
-#
-# A Modelfile cannot hold Jinja, but it can look such joints up. They are found by rendering marked chats.
-
-SYSTEM = f"{MARK}S"  # in a joint, it stands for the system prompt
+SYSTEM = f"{MARK}S"  # in a separator, it stands for the system prompt
 ROLES = {"U": "user", "A": "assistant", "S": "system"}
-SEPARATOR_CHATS = ["U", "UAUAU", "UA", "AU", "UASU", "UAUS", "USAU", "UASUAU"]
+SEPARATOR_CHATS = [
+    "U",
+    "UAUAU",
+    "UA",
+    "AU",
+    "UASU",
+    "UAUS",
+    "USAU",
+    "UASUAU",
+]  # a letter of ROLES for each message
+CHECKED_CHATS = {  # the export warns of each kind that the Go template gets wrong
+    "one question": (["U", "SU"], "Text {}"),
+    "several turns": (["UAUAUAU", "SUAUAUAU"], "Text {}"),
+    "spaces around a message": (["SUAU"], " Text {} "),
+    "a system message after the first": (["UASU"], "Text {}"),
+}
+# Go's templates cannot raise an error, but one that fails shows what it was evaluating.
+REFUSAL = '{{ index "The trained chat template has no place for this message" 99 }}'
+PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
 def chat_of(letters: str, text: str = MARK + "{}.") -> list[Message]:
@@ -38,16 +57,15 @@ class TemplateSeparators:
         text = self.render(padded) or self.render(padded[1:])
         self.trims = sorted({message["role"] for message in padded if message["content"] not in text})
 
-        # By step, such as "user>assistant", and by whether the chat has a system prompt.
+        # By step, and by whether the chat has a system prompt. A step is a change of role, such as
+        # "user>assistant". From the last user message on, it ends with "!".
         self.texts: dict[tuple[str, bool], str] = {}
         for letters, has_system in product(SEPARATOR_CHATS, (False, True)):
             self._learn(chat_of(letters), has_system)
 
     def render(self, messages: list[Message]) -> str:
-        """Empty if the template refuses. Ollama goes on with a last reply, so that gets no new header."""
-        with suppress(RowError):
-            return self.template.render(messages, [], prompt=messages[-1]["role"] != "assistant")
-        return ""
+        """Empty if the template refuses. Ollama continues a last reply, so that gets no new header."""
+        return self.template.try_render(messages, [], prompt=messages[-1]["role"] != "assistant")
 
     def _parts(self, messages: list[Message]) -> list[tuple[str, str]]:
         """Each message's step and text, and the step to the end. ollama.jinja does the same in Ollama."""
@@ -68,13 +86,15 @@ class TemplateSeparators:
         for step, text in self._parts(messages):
             if text not in rest:
                 return
-            joint, _, rest = rest.partition(text) if text else (rest, "", "")
-            found[step, has_system] = joint
-        if not any(re.search(f"{MARK}[^S]", joint) for joint in found.values()):  # or a text stands twice
+            separator, _, rest = rest.partition(text) if text else (rest, "", "")
+            found[step, has_system] = separator
+        if not any(
+            re.search(f"{MARK}[^S]", separator) for separator in found.values()
+        ):  # or a text stands twice
             self.texts = found | self.texts
 
-    def gives_the_same(self, messages: list[Message]) -> bool:
-        """Whether the joints make this chat's prompt as the template does, if the template takes it."""
+    def reproduces(self, messages: list[Message]) -> bool:
+        """Whether the separators make this chat's prompt as the template does, if the template takes it."""
         wanted = self.render(messages)
         has_system = messages[0]["role"] == "system"
         system = messages[0]["content"].strip() if "system" in self.trims else messages[0]["content"]
@@ -82,20 +102,6 @@ class TemplateSeparators:
         for step, text in self._parts(messages[1:] if has_system else messages):
             made += self.texts.get((step, has_system), MARK).replace(SYSTEM, system) + text
         return not wanted or made == wanted
-
-
-# --- Ollama's Modelfile: the trained template in Ollama's language, the stop tokens and the system prompt.
-#
-# Its template is for plain chats. For tools and reasoning, Ollama 0.30 and later takes the GGUF file's own.
-
-# Go's templates cannot raise an error, but one that fails shows what it was evaluating.
-REFUSAL = '{{ index "The trained chat template has no place for this message" 99 }}'
-CHATS = {
-    "one question": [chat_of(letters, "Text {}") for letters in ("U", "SU")],
-    "several turns": [chat_of(letters, "Text {}") for letters in ("UAUAUAU", "SUAUAUAU")],
-    "spaces around a message": [chat_of("SUAU", " Text {} ")],
-    "a system message after the first": [chat_of("UASU", "Text {}")],
-}
 
 
 def modelfile(
@@ -112,11 +118,17 @@ def modelfile(
     is_plain = '"""' not in system and re.sub("[\n\r\t]", "", system).isprintable()
     template = "{{ .Prompt }}"
     if tokenizer.template.source and has_template:
-        joints = TemplateSeparators(tokenizer.template)
-        other = [name for name, chats in CHATS.items() if not all(map(joints.gives_the_same, chats))]
+        separators = TemplateSeparators(tokenizer.template)
+        other = [
+            name
+            for name, (chats, text) in CHECKED_CHATS.items()
+            if not all(separators.reproduces(chat_of(letters, text)) for letters in chats)
+        ]
         if other:
             logger.warning(f"The Modelfile's template differs from the trained one for: {'; '.join(other)}.")
-        template = _go_template(joints, added_begin, "" if is_plain else system, parts_around_text(wording))
+        template = _go_template(
+            separators, added_begin, "" if is_plain else system, parts_around_text(wording)
+        )
     lines = [
         f"FROM ./{gguf_name}",
         "# As `finetune generate`. Ollama's own defaults sample, and penalise every repeated token.",
@@ -133,21 +145,19 @@ def modelfile(
     return "\n".join([*lines, f'TEMPLATE """{template}"""', ""])
 
 
-def _go_template(joints: TemplateSeparators, added_begin: str, system: str, parts: list[str]) -> str:
+def _go_template(separators: TemplateSeparators, added_begin: str, system: str, parts: list[str]) -> str:
     def code_of(step: str, has_system: bool) -> str:
-        text = joints.texts.get((step, has_system))
+        text = separators.texts.get((step, has_system))
         if text is None:
             return REFUSAL
         if step.startswith("start>"):
             text = text.removeprefix(added_begin)
-        pieces = filter(None, re.split(f"({SYSTEM})", text))
-        return "".join(
-            "{{ " + ("$system" if piece == SYSTEM else _go_string(piece)) + " }}" for piece in pieces
-        )
+        pieces = ["{{ " + string_literal(piece) + " }}" if piece else "" for piece in text.split(SYSTEM)]
+        return "{{ $system }}".join(pieces)
 
     middle: dict[str, list[str]] = {}  # the steps that share each code
     ends: dict[str, list[str]] = {}
-    for step in sorted({step for step, _ in joints.texts}):
+    for step in sorted({step for step, _ in separators.texts}):
         table = ends if step.endswith(">end") else middle
         code, without = code_of(step, True), code_of(step, False)
         if code != without:
@@ -155,12 +165,43 @@ def _go_template(joints: TemplateSeparators, added_begin: str, system: str, part
         table.setdefault(code, []).append(step)
 
     environment = jinja2.Environment("<%", "%>", "<<", ">>", "<#", "#>", "%", trim_blocks=True)
-    environment.filters["go"] = _go_string
+    environment.filters["go"] = string_literal
     return environment.from_string(Path(__file__).with_name("ollama.jinja").read_text()).render(
-        system=system, parts=parts, trims=joints.trims, middle=middle, ends=ends, refusal=REFUSAL
+        system=system, parts=parts, trims=separators.trims, middle=middle, ends=ends, refusal=REFUSAL
     )
 
 
-def _go_string(text: str) -> str:
-    quoted = json.dumps(text, ensure_ascii=False)
-    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)
+# --- Ollama reorders a tool's keys and drops some, so the GGUF file's template restores the trained tools
+
+
+def as_ollama_sends(function: dict[str, Any]) -> str:
+    """A tool's function as JSON, after it has been through the structs in Ollama's api/types.go."""
+    schema = _as_dict(function.get("parameters"))
+    parameters = {"type": schema.get("type", "")}
+    parameters |= {key: _sorted(schema[key]) for key in ("$defs", "items", "required") if schema.get(key)}
+    parameters["properties"] = _properties(schema) if "properties" in schema else None
+    sent = {"name": function["name"], "description": function.get("description", "")}
+    return json.dumps(sent | {"parameters": parameters}, ensure_ascii=False)
+
+
+def _properties(schema: dict[str, Any]) -> dict[str, Any]:
+    return {name: _property(value) for name, value in _as_dict(schema["properties"]).items()}
+
+
+def _property(schema: Any) -> dict[str, Any]:
+    kept = {key: schema[key] for key in PROPERTY_KEYS if _as_dict(schema).get(key)}
+    if isinstance(kept.get("anyOf"), list):
+        kept["anyOf"] = [_property(choice) for choice in kept["anyOf"]]
+    if "items" in kept:
+        kept["items"] = _sorted(kept["items"])
+    if "properties" in kept:
+        kept["properties"] = _properties(kept)
+    return kept
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _sorted(value: Any) -> Any:
+    return json.loads(json.dumps(value, sort_keys=True))

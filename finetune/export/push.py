@@ -1,21 +1,23 @@
-"""`export --push`: an upload to the Hub. What can refuse it is found out before the export starts."""
+"""`export --push`: an upload to the Hub, and the label (finetune.json) that lists an export's files."""
 
+import hashlib
 import json
 import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Any
 
-from finetune.args import require
-from finetune.build.base_model import LABEL
-from finetune.data.findings import printable
-from finetune.errors import UserError
+from finetune.build.base_model import LABEL, LABEL_VERSION
+from finetune.console import printable
+from finetune.errors import UserError, require
 from finetune.export.card import CARD
-from finetune.files import read_json, whole_text_file
+from finetune.files import json_bytes, read_json, write_atomically
+from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,43 @@ logger = logging.getLogger(__name__)
 LOADED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*.jinja", "tokenizer.*", "*tekken.json")
 PATH_KEY = r".*_(path|file|dir|folder)"
 HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
+
+
+def stamp_of(saved: SavedModel, options: list[object]) -> str:
+    """Changes with the weights or the options. It is a hash, so it reveals no path."""
+    parts = list(options)
+    files = sorted(saved.adapter.iterdir()) if saved.adapter else []
+    if saved.whole and saved.whole.commit:
+        parts.append(saved.whole.commit)
+    elif saved.whole:
+        files += sorted(saved.whole.folder.iterdir())
+    parts += [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
+    """Holds how to ask the model, and lists the files written so far, which are those to upload."""
+    data = saved.settings.data
+    settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
+    settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
+    settings |= {f"preference.{key}": value for key, value in asdict(saved.settings.preference).items()}
+    files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
+    label = {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
+    if "adapter_config.json" in files:
+        label["base"] = saved.base_fingerprint._asdict()
+        settings["lora.train_tokens"] = saved.origin.settings.get("lora.train_tokens", [])
+    if saved.needed_dtype:
+        label["dtype"] = saved.needed_dtype
+    (folder / LABEL).write_bytes(json_bytes(label))
+
+
+def require_same_export(out: Path, stamp: str, verify: bool) -> None:
+    """Before an existing folder is uploaded."""
+    label = read_json(out / LABEL)
+    if label.get("stamp") != stamp:
+        raise UserError(f"{out} already exists, and is not this export. Name a new folder")
+    if verify and not label.get("is_verified"):
+        raise UserError(f"{out} has not passed --verify. Name a new folder, or leave that option out")
 
 
 def _to_upload(file: Path) -> Path | bytes:
@@ -39,18 +78,18 @@ def _to_upload(file: Path) -> Path | bytes:
 
 
 def _without_paths(value: Any) -> Any:
+    def is_path(key: str, item: Any) -> bool:
+        may_be = re.fullmatch(PATH_KEY, key) and item and isinstance(item, str)
+        return bool(may_be) and (not re.fullmatch(HUB_ID, item) or os.path.exists(item))
+
     if not isinstance(value, dict):
         return value
-    return {key: _without_paths(item) for key, item in value.items() if not _is_path(key, item)}
-
-
-def _is_path(key: str, value: Any) -> bool:
-    if not (re.fullmatch(PATH_KEY, key) and value and isinstance(value, str)):
-        return False
-    return not re.fullmatch(HUB_ID, value) or os.path.exists(value)
+    return {key: _without_paths(item) for key, item in value.items() if not is_path(key, item)}
 
 
 class Upload:
+    """The token and the repository are checked before the export starts."""
+
     def __init__(self, repo: str, is_public: bool) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         from huggingface_hub import HfApi, get_token
@@ -59,9 +98,7 @@ class Upload:
         self.repo = repo
         self.is_public = is_public
         self.token = get_token() or ""
-        require(
-            bool(self.token), "--push", "needs a token that may write. Set HF_TOKEN, or run `hf auth login`"
-        )
+        require(bool(self.token), "--push", "needs a token. Set HF_TOKEN, or run `hf auth login`")
         self.api = HfApi(token=self.token)
         with self._explained("The Hub did not accept the token", "Check HF_TOKEN, or run `hf auth login`"):
             self.user = self.api.whoami()
@@ -89,12 +126,13 @@ class Upload:
         retry = f"{folder} is whole. To upload it, run the same command again"
         with self._explained(f"The upload to {self.repo} failed", retry):
             self._require_no_other_model(self._files_there() or [], files)  # it may have changed meanwhile
-            self._name_in_card(folder / CARD)
+            card = (folder / CARD).read_text(encoding="utf-8")
+            card = re.sub(r'(?m)^MODEL = ".*', f'MODEL = "{self.repo}"', card, count=1)
+            write_atomically(folder / CARD, card.encode())
             additions = [CommitOperationAdd(name, _to_upload(folder / name)) for name in files]
             self.api.create_commit(self.repo, additions, commit_message="Upload a lean-finetune export")
-        logger.info(
-            f"Uploaded to {self.api.endpoint}/{self.repo} ({'public' if self.is_public else 'private'})"
-        )
+        visibility = "public" if self.is_public else "private"
+        logger.info(f"Uploaded to {self.api.endpoint}/{self.repo} ({visibility})")
 
     def _files_there(self) -> list[str] | None:
         """None if there is no such repository. One of the other visibility is refused, and never changed."""
@@ -123,13 +161,8 @@ class Upload:
                 "in place of this one. Delete those files there, or --push the same OUT to a new repository"
             )
 
-    def _name_in_card(self, card: Path) -> None:
-        text = card.read_text(encoding="utf-8")
-        with whole_text_file(card, may_replace=True) as file:
-            file.write(re.sub(r'(?m)^MODEL = ".*', f'MODEL = "{self.repo}"', text, count=1))
-
     @contextmanager
-    def _explained(self, problem: str, mend: str) -> Iterator[None]:
+    def _explained(self, problem: str, fix: str) -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -137,4 +170,4 @@ class Upload:
         except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
             said = getattr(error, "server_message", None) or str(error)
             reason = printable(" ".join(said.replace(self.token, "...").split())[:300])
-            raise UserError(f"{problem} ({reason}). {mend}") from None
+            raise UserError(f"{problem} ({reason}). {fix}") from None

@@ -1,24 +1,28 @@
-"""The export formats that hold safetensors: `hf`, `mistral` and `peft`."""
+"""What an export format has to provide, and the formats that hold safetensors."""
 
-import hashlib
 import json
 import logging
 import shutil
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from finetune.build.base_model import LABEL, LABEL_VERSION, as_user_errors
-from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.errors import UserError
-from finetune.export.tokenizer import add_processor_files, prepare_for_llama_cpp
-from finetune.export.weights import RoundedWeights
-from finetune.files import read_json
-from finetune.inference.saved import SavedModel
-from finetune.model.args import ModelError
+from finetune.build.base_model import as_user_errors
+from finetune.errors import UserError, require
+from finetune.export import usage
+from finetune.export.programs import Program, ask_transformers
+from finetune.export.tokenizer import add_tokenizer_json, add_wording, prepare_for_llama_cpp
+from finetune.export.training_rows import answers_are_fixed
+from finetune.export.weights import RoundedWeights, dtype_name
+from finetune.files import json_bytes, read_json, write_atomically
+from finetune.inference.saved import open_saved
+from finetune.model.args import ModelArgs, ModelError
 from finetune.model.formats.adapters import mend_for_every_peft, read_adapter
 from finetune.model.formats.native import OUR_KEY
-from finetune.model.formats.tensors import write_json
+from finetune.model.formats.reader import PROCESSOR_FILES
 from finetune.model.formats.writer import (
     config_from_args,
     params_from_args,
@@ -28,148 +32,201 @@ from finetune.model.formats.writer import (
 
 logger = logging.getLogger(__name__)
 
-# --- An export's finetune.json: how to ask its model, and what shows that a later command means this export.
-
-
-def stamp_of(saved: SavedModel, options: list[object]) -> str:
-    """Changes with the weights or the options. It is a hash, so it gives no path away."""
-    parts = list(options)
-    folders = [saved.adapter] if saved.adapter else []
-    if saved.whole and saved.whole.commit:
-        parts.append(saved.whole.commit)
-    elif saved.whole:
-        folders.append(saved.whole.folder)
-    for folder in folders:
-        parts += [
-            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())
-        ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
-    """It lists the files that are there by now, which are those that `--push` uploads."""
-    data = saved.settings.data
-    settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
-    settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
-    settings |= {f"preference.{key}": value for key, value in asdict(saved.settings.preference).items()}
-    files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
-    label = {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
-    if "adapter_config.json" in files:
-        label["base"] = saved.base_fingerprint._asdict()
-        settings["lora.train_tokens"] = saved.origin.settings.get("lora.train_tokens", [])
-    if saved.needed_dtype:
-        label["dtype"] = saved.needed_dtype
-    write_json(folder / LABEL, label)
-
-
-def mark_verified(out: Path) -> None:
-    write_json(out / LABEL, read_json(out / LABEL) | {"is_verified": True})
-
-
-def require_same_export(out: Path, stamp: str, verify: bool) -> None:
-    """Before an existing folder is uploaded."""
-    label = read_json(out / LABEL)
-    if label.get("stamp") != stamp:
-        raise UserError(f"{out} already exists, and is not this export. Name a new folder")
-    if verify and not label.get("is_verified"):
-        raise UserError(f"{out} has not passed --verify. Name a new folder, or leave that option out")
-
-
-# --- `--format hf`: a merged model for transformers, and for the tools that read its folders.
-
+GENERATION_CONFIG = "generation_config.json"
 UNSTATED_LENGTH = 32768  # Mistral's params.json may give no context length, and llama.cpp needs one
 
 
-def describe_hf(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
-    """Writes all but the weights, so that a refusal comes before any download. `folder` has the tokenizer."""
-    args = (saved.whole or saved.base).args
-    add_processor_files(folder, saved)
-    prepare_for_llama_cpp(folder, saved, tokenizer)
-    generation = read_json(folder / "generation_config.json") | {"eos_token_id": tokenizer.stop_ids}
-    if args.is_fallback:  # it keeps its own token ids, since some models count positions from the padding's
-        write_json(folder / "generation_config.json", generation)
-        write_json(folder / "config.json", json.loads(args.config_json))
-        return
-    config = config_from_args(replace(args, max_positions=args.max_positions or UNSTATED_LENGTH))
-    ids = _bos_and_pad_ids(folder, tokenizer)
-    write_json(folder / "generation_config.json", ids | generation)
-    ids["eos_token_id"] = tokenizer.stop_ids[0]
-    config |= ids
-    if args.wrapper:
-        # Gemma 4's wrapper needs some padding id, to put in the place of image tokens.
-        needs_padding = args.family.startswith("gemma4") and ids["pad_token_id"] is None
-        config["text_config"] |= ids | ({"pad_token_id": 0} if needs_padding else {})
-    write_json(folder / "config.json", config)
+class Options(NamedTuple):
+    """Those of `finetune export` that only some formats take, with their defaults."""
+
+    dtype: str = "auto"
+    shard_gb: float | None = None
+    quant: str = "auto"
+    llama_cpp: str = ""
 
 
-def write_hf_weights(folder: Path, weights: RoundedWeights, shard_bytes: float) -> None:
-    if weights.stored.args.is_fallback:
-        from finetune.model.fallback.files import write_model
+class Target(ABC):
+    """An export of one model in one format. Making it writes nothing, and refuses what it can."""
 
-        # Unrounded, since the writer keeps some tensors in fp32.
-        return write_model(folder, weights.stored, weights.read_unrounded, weights.dtype, shard_bytes)
-    dtype = {"torch_dtype": str(weights.dtype).removeprefix("torch.")}
-    write_json(folder / "config.json", read_json(folder / "config.json") | dtype)
-    write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
+    takes: tuple[str, ...]  # of Options
+    library: str  # for the model card
+    title: str
+    is_adapter = False
+    has_fixed_date = False  # otherwise a server gives the chat template today's date
+
+    def __init__(self, path: str, base: str, options: Options) -> None:
+        self.options = options
+        self.saved = saved = open_saved(path, base)
+        if saved.adapter and self.is_adapter:
+            saved.whole = None
+        saved.prefer_adapter()
+        require(not (base and saved.whole), "--base", "has no use here: PATH is a whole model")
+        if not (saved.whole or self.is_adapter):
+            saved.check_base()
+        self.tokenizer = saved.tokenizer()
+        self.wording = saved.settings.data.wording
+
+    @property
+    def args(self) -> ModelArgs:
+        return (self.saved.whole or self.saved.base).args
+
+    @abstractmethod
+    def write(self, folder: Path) -> None:
+        """Afterwards `saved` describes the weights as they were written, which may be rounded."""
+
+    def usage(self, folder: Path, name: str) -> list[str]:
+        """The card's paragraphs on how to run it."""
+        return usage.in_transformers(self.saved, self.tokenizer, self.is_adapter)
+
+    def programs(self) -> dict[str, Program]:
+        """The installed programs that `--verify` asks, by name. Refuses if there is none."""
+        needed = ["transformers", "peft"] if self.is_adapter else ["transformers"]
+        if missing := " ".join(name for name in needed if not find_spec(name)):
+            raise UserError(f"--verify has nothing to load the export in. Run: pip install {missing}")
+        return {"PEFT" if self.is_adapter else "transformers": ask_transformers}
+
+    def say_how_to_run(self, out: Path) -> None:
+        if self.saved.needed_dtype:
+            logger.info(f"Load it in its own dtype. vLLM needs --dtype {self.saved.needed_dtype}")
+
+    def _write_tokenizer(self, folder: Path, with_tokenizer_json: bool = True) -> None:
+        self.tokenizer.save(folder)
+        if with_tokenizer_json:
+            add_tokenizer_json(folder, self.tokenizer)
+        add_wording(folder, self.wording)
+        if answers_are_fixed(self.saved, self.tokenizer):
+            make_greedy(folder)
+
+    def _copy_processor(self, folder: Path) -> None:
+        """A vision model's, from its base: adapters have none, nor have checkpoints of earlier releases."""
+        with suppress(UserError):
+            for file in self.saved.base.folder.glob(PROCESSOR_FILES):
+                shutil.copyfile(file, folder / file.name)
 
 
-def _bos_and_pad_ids(folder: Path, tokenizer: Tokenizer) -> dict[str, int | None]:
-    """Left unsaid, transformers would fill in each family's usual ids."""
-    named = read_json(folder / "tokenizer_config.json")
-    return {
-        f"{key}_id": tokenizer.token_id(named[key]) if isinstance(named.get(key), str) else None
-        for key in ("bos_token", "pad_token")
-    }
+class HfTarget(Target):
+    """A merged model for transformers, and for the tools that read its folders."""
+
+    takes: tuple[str, ...] = ("dtype", "shard_gb")
+    library = "transformers"
+    title = "A model"
+
+    def write(self, folder: Path) -> None:
+        self._write_tokenizer(folder)
+        self._write_config(folder)  # first, so that a refusal comes before any download
+        self._write_weights(folder, RoundedWeights(self.saved, self.options.dtype))
+
+    def _write_config(self, folder: Path) -> None:
+        """`folder` already holds the tokenizer."""
+        args, tokenizer = self.args, self.tokenizer
+        self._copy_processor(folder)
+        prepare_for_llama_cpp(folder, self.saved, tokenizer)
+        generation = read_json(folder / GENERATION_CONFIG) | {"eos_token_id": tokenizer.stop_ids}
+        if args.is_fallback:  # it keeps its own token ids, since some models count positions from the pad id
+            config: dict[str, Any] = json.loads(args.config_json)
+        else:
+            named = read_json(folder / "tokenizer_config.json")
+            ids: dict[str, Any] = {  # transformers would fill in a missing id with the usual one
+                f"{key}_id": tokenizer.token_id(named[key]) if isinstance(named.get(key), str) else None
+                for key in ("bos_token", "pad_token")
+            }
+            generation = ids | generation
+            ids["eos_token_id"] = tokenizer.stop_ids[0]
+            length = args.max_positions or UNSTATED_LENGTH
+            config = config_from_args(replace(args, max_positions=length)) | ids
+            if args.wrapper:
+                config["text_config"] |= ids
+                if args.family.startswith("gemma4") and ids["pad_token_id"] is None:
+                    config["text_config"]["pad_token_id"] = 0  # its wrapper replaces image tokens by this
+        (folder / GENERATION_CONFIG).write_bytes(json_bytes(generation))
+        (folder / "config.json").write_bytes(json_bytes(config))
+
+    def _write_weights(self, folder: Path, weights: RoundedWeights) -> None:
+        shard_bytes = (self.options.shard_gb or 5) * 1e9
+        if self.args.is_fallback:
+            from finetune.model.fallback.files import write_model
+
+            # Unrounded, since this writer keeps some tensors in fp32.
+            write_model(folder, weights.stored, weights.read_unrounded, weights.dtype, shard_bytes)
+        else:
+            update_json(folder / "config.json", torch_dtype=dtype_name(weights.dtype))
+            write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
+        self.saved = weights.exported()
 
 
-# --- `--format mistral`: a merged model for mistral-inference and vLLM.
+class MistralTarget(Target):
+    """A merged model for mistral-inference and vLLM."""
+
+    takes = ("dtype",)
+    library = "vllm"
+    title = "A Mistral-native model"
+
+    def write(self, folder: Path) -> None:
+        if self.args.is_fallback:
+            raise ModelError("Mistral's params.json cannot describe a model that transformers runs")
+        params = params_from_args(self.args)
+        if unsaid := sorted(params.pop(OUR_KEY).keys() - {"version", "family"}):
+            raise ModelError(f"Mistral's params.json cannot hold this model's `{'`, `'.join(unsaid)}`")
+        if "yarn" in params:
+            logger.warning("This model uses YaRN, which vLLM applies and mistral-inference ignores.")
+        (folder / "params.json").write_bytes(json_bytes(params))
+        self._write_tokenizer(folder, with_tokenizer_json=False)
+        if (folder / "tokenizer.json").is_file():
+            logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
+            (folder / "tokenizer.model").unlink(missing_ok=True)  # it would pass for Mistral's v1
+
+        weights = RoundedWeights(self.saved, self.options.dtype)
+        file = folder / "consolidated.safetensors"
+        write_native_model(file, weights.stored, weights.read, weights.dtype)
+        self.saved = weights.exported()
+
+    def usage(self, folder: Path, name: str) -> list[str]:
+        commands = ["finetune chat ."]
+        if not (folder / "tokenizer.json").is_file():
+            commands.append("mistral-chat . --instruct --max_tokens 256 --temperature 0")
+        return usage.in_shell(commands, self.wording) + usage.dtype_advice(self.saved)
+
+    def programs(self) -> dict[str, Program]:
+        raise UserError("--verify cannot run mistral-inference or vLLM. Leave it out, or verify --format hf")
 
 
-def export_mistral(folder: Path, saved: SavedModel, dtype_name: str) -> SavedModel:
-    """`folder` already holds the tokenizer. Returns the model as it was written."""
-    # The description comes first, so that a refusal comes before any download.
-    args = (saved.whole or saved.base).args
-    if args.is_fallback:
-        raise ModelError("Mistral's params.json cannot describe a model that transformers runs")
-    params = params_from_args(args)
-    ours = params.pop(OUR_KEY)
-    unsaid = sorted(ours.keys() - {"version", "family"})
-    if unsaid:
-        raise ModelError(f"Mistral's params.json cannot hold this model's `{'`, `'.join(unsaid)}`")
-    if "yarn" in params:
-        logger.warning("This model uses YaRN, which vLLM applies and mistral-inference ignores.")
-    if (folder / "tokenizer.json").is_file():
-        logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
-        (folder / "tokenizer.model").unlink(missing_ok=True)  # it would pass for Mistral's v1
+class PeftTarget(Target):
+    """The adapter alone. It can be exported without its base at hand."""
 
-    weights = RoundedWeights(saved, dtype_name)
-    write_json(folder / "params.json", params)
-    write_native_model(folder / "consolidated.safetensors", weights.stored, weights.read, weights.dtype)
-    return weights.exported()
+    takes = ()
+    library = "peft"
+    title = "A LoRA adapter"
+    is_adapter = True
+
+    def write(self, folder: Path) -> None:
+        saved = self.saved
+        if not saved.adapter:
+            raise UserError("PATH is a whole model, which has no adapter to export. Use --format hf")
+        self._write_tokenizer(folder)
+        self._copy_processor(folder)
+        config = read_json(saved.adapter / "adapter_config.json")
+        if saved.is_base_given:
+            with as_user_errors():
+                read_adapter(saved.adapter, saved.base.open_weights())  # refuses a base that does not fit
+        base = Path(saved.base_name)
+        if saved.is_base_given or (base.is_absolute() and any(base.glob("*.safetensors"))):
+            saved.check_base()  # PEFT will load whatever lies there
+            config["base_model_name_or_path"] = saved.base.name
+        config.pop("revision", None)
+        if commit := saved.base.commit if saved.is_base_given else saved.base_commit:
+            config["revision"] = commit
+        (folder / "adapter_config.json").write_bytes(json_bytes(config))
+        shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+        with suppress(UserError):
+            mend_for_every_peft(folder, saved.base.args)  # for adapters of earlier releases
 
 
-# --- `--format peft`: the adapter alone.
+def make_greedy(folder: Path) -> None:
+    """Drops the base's sampling and penalties. transformers reads `do_sample`, and servers `temperature`."""
+    file = folder / GENERATION_CONFIG
+    ids = {key: value for key, value in read_json(file).items() if key.endswith("_token_id")}
+    file.write_bytes(json_bytes(ids | {"do_sample": False, "temperature": 0.0}))
 
 
-def _is_on_disk(base_name: str) -> bool:
-    return Path(base_name).is_absolute() and any(Path(base_name).glob("*.safetensors"))
-
-
-def export_peft(folder: Path, saved: SavedModel, rename_base: bool) -> None:
-    if not saved.adapter:
-        raise UserError("PATH is a whole model, which has no adapter to export. Use --format hf")
-    config = read_json(saved.adapter / "adapter_config.json")
-    if rename_base:
-        with as_user_errors():
-            read_adapter(saved.adapter, saved.base.open_weights())  # refuses a base that does not fit
-    if rename_base or _is_on_disk(saved.base_name):  # PEFT will load whatever lies there
-        saved.check_base()
-        config["base_model_name_or_path"] = saved.base.name
-    commit = saved.base.commit if rename_base else saved.base_commit
-    config.pop("revision", None)
-    if commit:
-        config["revision"] = commit
-    write_json(folder / "adapter_config.json", config)
-    shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    with suppress(UserError):  # an adapter is exported without its base too
-        mend_for_every_peft(folder, saved.base.args)  # earlier releases did not
+def update_json(file: Path, **changes: Any) -> None:
+    write_atomically(file, json_bytes(read_json(file) | changes))

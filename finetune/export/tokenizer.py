@@ -1,5 +1,6 @@
 """An export's tokenizer and chat template, which give other tools the trained prompts."""
 
+import json
 import logging
 from contextlib import suppress
 from itertools import groupby
@@ -7,21 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from finetune.data.forms.prompt_template import build_prompt
-from finetune.data.tokenize.jinja import END_OF_WORDING, MARK, TEMPLATE_FILE, render_probe
+from finetune.data.tokenize.jinja import END_OF_WORDING, MARK, TEMPLATE_FILE
 from finetune.data.tokenize.template import TemplateTokenizer
-from finetune.data.tokenize.tokenizer import TEKKEN_ASIDE, Tokenizer
+from finetune.data.tokenize.tokenizer import EXPORTED_TEKKEN, Tokenizer
 from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.errors import UserError
 from finetune.field_names import Wording, fold
-from finetune.files import read_json
+from finetune.files import json_bytes, read_json
 from finetune.inference.saved import SavedModel
-from finetune.model.formats.reader import PROCESSOR_FILES
-from finetune.model.formats.tensors import write_json
 
 logger = logging.getLogger(__name__)
 
-# --- Puts the run's system prompt and prompt template into an export's chat template, which servers run.
-
+# These go before the model's chat template, so that servers word a bare question as the run did.
 DEFAULT_SYSTEM = """{%- if not messages or messages[0]['role'] not in ['system', 'developer'] %}
     {%- set messages = [{'role': 'system', 'content': LITERAL}] + messages %}
 {%- endif %}
@@ -82,31 +80,28 @@ def literal(value: Any) -> str:
     return f"('{value}' | float)"
 
 
-# --- What other tools need, beside the saved tokenizer, to make the trained tokens.
+def string_literal(text: str) -> str:
+    """One printable line that Python, YAML and Go all read as `text`."""
+    quoted = json.dumps(text, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)
+
+
+# --- What other tools need, beside the saved tokenizer, to make the trained tokens
 
 
 def add_tokenizer_json(folder: Path, tokenizer: Tokenizer) -> None:
     """Only Mistral's tokenizers are saved without one."""
     if not isinstance(tokenizer, TemplateTokenizer):
-        from finetune.data.tokenize.mistral import MistralTokenizer
         from finetune.export.mistral_tokenizer import write_converted
 
-        assert isinstance(tokenizer, MistralTokenizer)
         write_converted(folder, tokenizer)
-
-
-def add_processor_files(folder: Path, saved: SavedModel) -> None:
-    """A vision model's, from its base: adapters have none, nor have some checkpoints of earlier releases."""
-    with suppress(UserError):
-        for file in saved.base.folder.glob(PROCESSOR_FILES):
-            (folder / file.name).write_bytes(file.read_bytes())
 
 
 def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
     """Its converter reads a SentencePiece vocabulary from tokenizer.model, and not from tokenizer.json."""
     if (folder / "tekken.json").is_file():  # AutoTokenizer would return a class that the converter fails on
-        (folder / TEKKEN_ASIDE).parent.mkdir()
-        (folder / "tekken.json").rename(folder / TEKKEN_ASIDE)
+        (folder / EXPORTED_TEKKEN).parent.mkdir()
+        (folder / "tekken.json").rename(folder / EXPORTED_TEKKEN)
     if not isinstance(tokenizer, TemplateTokenizer):
         return
     vocabulary = tokenizer.vocabulary
@@ -120,37 +115,30 @@ def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer)
         added = vocabulary.backend.get_added_tokens_decoder()
         config["added_tokens_decoder"] = {index: added[index].__getstate__() for index in sorted(added)}
         config["add_prefix_space"] = _puts_space(tokenizer)
-    write_json(folder / "tokenizer_config.json", config)
+    (folder / "tokenizer_config.json").write_bytes(json_bytes(config))
 
 
 def _find_sentencepiece(file: Path, saved: SavedModel, vocabulary: Vocabulary) -> None:
-    if not file.is_file():  # earlier releases left it out of checkpoints
-        with suppress(UserError, FileNotFoundError):
-            file.write_bytes((saved.base.folder / file.name).read_bytes())
-    if not _has_same_pieces(file, vocabulary):
-        file.unlink(missing_ok=True)
-        logger.warning(
-            "The model has no tokenizer.model that fits its tokenizer.json, and without it llama.cpp makes "
-            "other tokens. For llama.cpp or Ollama, put the original beside the base model and export again."
-        )
-
-
-def _has_same_pieces(file: Path, vocabulary: Vocabulary) -> bool:
-    """Added tokens do not count: a publisher may have renamed spare ones."""
     from sentencepiece import SentencePieceProcessor
 
-    try:
+    with suppress(UserError, OSError, RuntimeError):
+        if not file.is_file():  # earlier releases left it out of checkpoints
+            file.write_bytes((saved.base.folder / file.name).read_bytes())
         model = SentencePieceProcessor(model_file=str(file))
-    except (OSError, RuntimeError):
-        return False
-    plain = set(range(model.vocab_size())) - set(vocabulary.added_ids.values())
-    return all(model.id_to_piece(index) == vocabulary.backend.id_to_token(index) for index in plain)
+        plain = set(range(model.vocab_size())) - set(vocabulary.added_ids.values())  # those may be renamed
+        if all(model.id_to_piece(index) == vocabulary.backend.id_to_token(index) for index in plain):
+            return
+    file.unlink(missing_ok=True)
+    logger.warning(
+        "The model has no tokenizer.model that fits its tokenizer.json, and without it llama.cpp makes "
+        "other tokens. For llama.cpp or Ollama, put the original beside the base model and export again."
+    )
 
 
 def _puts_space(tokenizer: TemplateTokenizer) -> bool:
-    """llama.cpp puts one before every text between control tokens, or before none."""
+    """Whether it puts a space before each text between control tokens. llama.cpp does so always or never."""
     chat = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-    prompt = render_probe(tokenizer.template, chat, prompt=True) or "a"
+    prompt = tokenizer.template.probe(chat, prompt=True) or "a"
     encoded = tokenizer.vocabulary.backend.encode(prompt, add_special_tokens=False)
     added = set(tokenizer.vocabulary.added_ids.values())
     n_texts = sum(not is_added for is_added, _ in groupby(encoded.ids, added.__contains__))

@@ -1,4 +1,4 @@
-"""The tuned weights in the export's dtype."""
+"""The tuned weights in the export's dtype, which by default is the narrowest that keeps the training."""
 
 import logging
 import math
@@ -17,7 +17,119 @@ from finetune.run.record import MANIFEST, read_manifest
 
 logger = logging.getLogger(__name__)
 
-# --- A full fine-tune's weights are rounded to `param_dtype`. The fp32 masters in its state hold the rest.
+ENOUGH = 0.95  # the share of the update that a dtype must keep
+SAMPLE_SIZE = 2**16  # how many numbers of each tensor are measured
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # from the coarsest
+
+
+class RetainedUpdate:
+    """The share of an update that survives rounding.
+
+    Rounding drops the changes that do not reach the next representable number, and adds noise to the rest.
+    The dot product of the rounded and the true update ignores that noise, and gives the squared norm of what
+    is left. The gain in held-out loss follows that norm.
+    """
+
+    def __init__(self) -> None:
+        self.whole = 0.0
+        self.kept: dict[torch.dtype, float] = defaultdict(float)
+
+    def add(self, base: Tensor, tuned: Tensor) -> None:
+        for dtype in DTYPES:
+            if not _fits(tuned, dtype):
+                self.kept[dtype] = math.nan
+        stride = base.numel() // SAMPLE_SIZE | 1  # odd, so that it visits many columns
+        base = base.flatten()[::stride].float()
+        tuned = tuned.flatten()[::stride].float()
+        update = tuned - base
+        self.whole += stride * float(update @ update)
+        for dtype in DTYPES:
+            rounded_update = tuned.to(dtype).float() - base.to(dtype).float()
+            self.kept[dtype] += stride * float(rounded_update @ update)
+
+    def share(self, dtype: torch.dtype) -> float:
+        """0 if a weight overflows."""
+        if not math.isfinite(self.kept[dtype]):
+            return 0.0
+        if not self.whole:
+            return 1.0
+        return math.sqrt(max(self.kept[dtype] / self.whole, 0))
+
+
+class RoundedWeights:
+    """With `auto`, the dtype is the first that keeps the update: `narrowest`, float16, float32."""
+
+    def __init__(self, saved: SavedModel, requested: str, narrowest: torch.dtype | None = None) -> None:
+        weights = saved.tuned_weights()
+        self._saved = saved
+        self._read = weights.read
+        self.stored = weights.stored
+        self.is_as_trained = saved.is_as_trained
+        name = saved.needed_dtype if requested == "auto" else requested
+        self.dtype: torch.dtype = getattr(torch, name) if name else narrowest or self.stored.dtype
+        if name and self._is_widened() and has_masters(saved):
+            self._read = masters_reader(saved, self.stored)
+            self.is_as_trained = False  # the run scored the rounded weights
+
+        share = self._measure().share
+        if share(self.dtype) >= ENOUGH:
+            return
+        lost = f"{dtype_name(self.dtype)} keeps only {share(self.dtype):.0%} of the training's update"
+        if requested != "auto":
+            self.is_as_trained = False
+            logger.warning(f"{lost}. float32 keeps all of it")
+        else:
+            is_half_enough = self.stored.args.fits_float16 and share(torch.float16) >= ENOUGH
+            self.dtype = torch.float16 if is_half_enough else torch.float32
+            logger.info(f"Writing {dtype_name(self.dtype)}, since {lost}")
+
+    def _is_widened(self) -> bool:
+        return DTYPES.index(self.dtype) > DTYPES.index(self.stored.dtype)
+
+    def _measure(self) -> RetainedUpdate:
+        """Reads every weight once more, unless nothing is rounded or the base is not at hand."""
+        retained = RetainedUpdate()
+        saved = self._saved
+        if self.dtype == torch.float32 or (saved.whole and self.dtype == self.stored.dtype):
+            return retained
+        base = saved.base_on_disk() if saved.whole else self.stored
+        if base and base.shapes == self.stored.shapes:
+            for name in base.shapes:
+                retained.add(base.read(name), self._read(name))
+        return retained
+
+    def read(self, name: str) -> Tensor:
+        return self.read_unrounded(name).to(self.dtype)
+
+    def read_unrounded(self, name: str) -> Tensor:
+        tensor = self._read(name)
+        if not _fits(tensor, self.dtype):
+            raise UserError(
+                f"{name} is not finite in {self.dtype}. Try --dtype float32 or another checkpoint"
+            )
+        return tensor
+
+    def exported(self) -> SavedModel:
+        """The saved model, with what the export's dtype changes."""
+        saved = self._saved
+        name = dtype_name(self.dtype)
+        holds_update = name == saved.needed_dtype or (saved.base_name and self._is_widened())
+        can_run = self.dtype == torch.float32 or self.stored.args.fits_float16
+        needed_dtype = name if holds_update and can_run else ""
+        return replace(saved, needed_dtype=needed_dtype, is_as_trained=self.is_as_trained)
+
+
+def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return bool(torch.stack(tensor.aminmax()).to(dtype).isfinite().all())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+# --- A full fine-tune's weights are rounded to `param_dtype`. Its state holds the fp32 masters.
 
 
 def has_masters(saved: SavedModel) -> bool:
@@ -56,118 +168,3 @@ def masters_reader(saved: SavedModel, stored: WeightReader) -> Callable[[str], T
         return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)
 
     return read
-
-
-# --- The tuned weights in the export's dtype, which by default is the narrowest that keeps the training.
-
-ENOUGH = 0.95  # of the update
-SAMPLE_SIZE = 2**16  # numbers of each tensor
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # from the coarsest
-
-
-class RetainedUpdate:
-    """The share of an update that survives rounding.
-
-    Rounding drops the changes that do not reach the next number, and adds noise to the rest. The rounded
-    update's product with the true one ignores the noise, and gives the square of the length that is left.
-    That length follows the gain in held-out loss.
-    """
-
-    def __init__(self) -> None:
-        self.whole = 0.0
-        self.kept: dict[torch.dtype, float] = defaultdict(float)
-
-    def add(self, base: Tensor, tuned: Tensor) -> None:
-        for dtype in DTYPES:
-            if not _fits(tuned, dtype):
-                self.kept[dtype] = math.nan
-        stride = base.numel() // SAMPLE_SIZE | 1  # odd, so that it visits many columns
-        base = base.flatten()[::stride].float()
-        tuned = tuned.flatten()[::stride].float()
-        update = tuned - base
-        self.whole += stride * float(update @ update)
-        for dtype in DTYPES:
-            rounded_update = tuned.to(dtype).float() - base.to(dtype).float()
-            self.kept[dtype] += stride * float(rounded_update @ update)
-
-    def share(self, dtype: torch.dtype) -> float:
-        """0 if a weight overflows."""
-        if not math.isfinite(self.kept[dtype]):
-            return 0.0
-        if not self.whole:
-            return 1.0
-        return math.sqrt(max(self.kept[dtype] / self.whole, 0))
-
-
-class RoundedWeights:
-    """With `auto`, the dtype is the first that keeps the update: `narrowest`, float16, float32."""
-
-    def __init__(self, saved: SavedModel, dtype_name: str, narrowest: torch.dtype | None = None) -> None:
-        weights = saved.tuned_weights()
-        self._saved = saved
-        self._read = weights.read
-        self.stored = weights.stored
-        self.is_as_trained = saved.is_as_trained
-        name = saved.needed_dtype if dtype_name == "auto" else dtype_name
-        self.dtype: torch.dtype = getattr(torch, name) if name else narrowest or self.stored.dtype
-        if name and self._is_finer() and has_masters(saved):
-            self._read = masters_reader(saved, self.stored)
-            self.is_as_trained = False  # the run scored the rounded weights
-
-        share = self._measure().share
-        if share(self.dtype) >= ENOUGH:
-            return
-        lost = f"{_name(self.dtype)} keeps only {share(self.dtype):.0%} of the training's update"
-        if dtype_name != "auto":
-            self.is_as_trained = False
-            logger.warning(f"{lost}. float32 keeps all of it")
-        else:
-            is_half_enough = self.stored.args.fits_float16 and share(torch.float16) >= ENOUGH
-            self.dtype = torch.float16 if is_half_enough else torch.float32
-            logger.info(f"Writing {_name(self.dtype)}, since {lost}")
-
-    def _is_finer(self) -> bool:
-        """Than the stored weights."""
-        return DTYPES.index(self.dtype) > DTYPES.index(self.stored.dtype)
-
-    def _measure(self) -> RetainedUpdate:
-        """Reads every weight once more, unless nothing is rounded or the base is not at hand."""
-        survival = RetainedUpdate()
-        saved = self._saved
-        if self.dtype == torch.float32 or (saved.whole and self.dtype == self.stored.dtype):
-            return survival
-        base = saved.base_on_disk() if saved.whole else self.stored
-        if base and base.shapes == self.stored.shapes:
-            for name in base.shapes:
-                survival.add(base.read(name), self._read(name))
-        return survival
-
-    def read(self, name: str) -> Tensor:
-        return self.read_unrounded(name).to(self.dtype)
-
-    def read_unrounded(self, name: str) -> Tensor:
-        tensor = self._read(name)
-        if not _fits(tensor, self.dtype):
-            raise UserError(
-                f"{name} is not finite in {self.dtype}. Try --dtype float32, or another checkpoint"
-            )
-        return tensor
-
-    def exported(self) -> SavedModel:
-        """The saved model, with what the export's dtype changes."""
-        saved = self._saved
-        name = _name(self.dtype)
-        holds_update = name == saved.needed_dtype or (saved.base_name and self._is_finer())
-        can_run = self.dtype == torch.float32 or self.stored.args.fits_float16
-        needed_dtype = name if holds_update and can_run else ""
-        return replace(saved, needed_dtype=needed_dtype, is_as_trained=self.is_as_trained)
-
-
-def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-    if not tensor.is_floating_point() or not tensor.numel():
-        return True
-    return bool(torch.stack(tensor.aminmax()).to(dtype).isfinite().all())
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from finetune.data.tokenize.mistral import TAGS_AS_TEXT
-from finetune.data.tokenize.replies import MOVED
+from finetune.data.tokenize.reasoning import MOVED
 from finetune.data.tokenize.template import NO_THOUGHT
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES, load_tokenizer
 from finetune.data.types import RowError
@@ -139,13 +139,13 @@ def test_think_tags_stay_where_the_format_reads_them_or_has_no_other_place(tmp_p
     "name, switch",
     [("gemma4_v5", {"enable_thinking": True}), ("mistral_medium_3_5", {"reasoning_effort": "high"})],
 )
-def test_reasoning_after_a_prompt_that_asks_for_none_is_counted_with_its_mend(tmp_path, name, switch):
+def test_reasoning_after_a_prompt_that_asks_for_none_is_counted_with_its_fix(tmp_path, name, switch):
     ((key, value),) = switch.items()
-    mend = f"`chat_template_kwargs: {{{key}: {json.dumps(value)}}}`"
+    fix = f"`chat_template_kwargs: {{{key}: {json.dumps(value)}}}`"
     for kwargs, fields, is_counted in (({}, THOUGHT, True), ({}, {}, False), (switch, THOUGHT, False)):
         notes = set()
         encode(family(tmp_path, name, **kwargs), [user("Hi"), reply("Hello", **fields)], notes=notes)
-        assert any(mend in note for note in notes) == is_counted
+        assert any(fix in note for note in notes) == is_counted
 
 
 def test_only_a_reply_without_reasoning_is_said_to_close_its_thought(tmp_path):
@@ -155,7 +155,7 @@ def test_only_a_reply_without_reasoning_is_said_to_close_its_thought(tmp_path):
         assert notes == wanted
 
 
-def test_gpt_oss_refuses_parallel_calls_with_the_mend(tmp_path):
+def test_gpt_oss_refuses_parallel_calls_with_the_fix(tmp_path):
     with pytest.raises(RowError, match="all but the first .* Give each call a reply of its own"):
         encode(family(tmp_path, "gptoss"), *CHATS["parallel"])
 

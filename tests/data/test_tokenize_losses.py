@@ -9,7 +9,7 @@ from finetune.data.read.records import Record
 from finetune.data.tokenize import sandbox
 from finetune.data.tokenize.checks import EARLIER_REASONING, TOOL_DETAILS
 from finetune.data.tokenize.mistral import EARLIER_CALLS
-from finetune.data.tokenize.replies import MOVED, TAGS_IN_ANSWER
+from finetune.data.tokenize.reasoning import MOVED, TAGS_IN_ANSWER
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import RowError
 from finetune.errors import UserError

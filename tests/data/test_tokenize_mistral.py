@@ -125,12 +125,12 @@ def test_text_before_calls_is_trained_though_v3_cannot_take_it_back(tmp_path):
 
 
 def test_call_ids_keep_their_pairs():
-    messages = with_mistral_call_ids([calls("x", "y"), result("y", "2"), result("x", "1")])
+    messages = with_mistral_call_ids([calls("x", "y"), result("y", "2"), result("x", "1")], set())
     assert [m["tool_call_id"] for m in messages[1:]] == [call["id"] for call in messages[0]["tool_calls"]][
         ::-1
     ]
     valid = [calls("a1B2c3D4e"), result("a1B2c3D4e", "1")]
-    assert with_mistral_call_ids(valid) is valid
+    assert with_mistral_call_ids(valid, set()) is valid
 
 
 @pytest.mark.parametrize(

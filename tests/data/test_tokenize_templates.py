@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from finetune.data.tokenize.jinja import ChatTemplate
-from finetune.data.tokenize.replies import MOVED
+from finetune.data.tokenize.reasoning import MOVED
 from finetune.data.tokenize.shared import JOINED, LAST_PART_ONLY, RENUMBERED, SPLIT
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation, RowError
@@ -178,7 +178,7 @@ def test_splitting_is_counted_limited_and_can_be_switched_off(tmp_path):
         ("smolvlm", CHATS["single"], "a `user` message"),
     ],
 )
-def test_a_dropped_field_is_an_error_with_its_mend(tmp_path, name, chat, field):
+def test_a_dropped_field_is_an_error_with_its_fix(tmp_path, name, chat, field):
     tokenizer = load_tokenizer(real_folder(tmp_path, name))
     for _ in range(2):  # a refusal is not remembered as a pass
         with pytest.raises(RowError) as error:

@@ -13,8 +13,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from finetune import load
-from finetune.config import load_config
-from finetune.export.card import quoted
+from finetune.args import TrainArgs
+from finetune.export.usage import quoted
 from tests.data.test_support import write
 from tests.family_tokenizers import write_family_tokenizer
 from tests.inference.test_generate import finetune, script_answers
@@ -81,8 +81,8 @@ def test_what_a_card_tells_and_what_it_keeps_back(tmp_path):
     tokens = re.search(r"9 rows, ([\d,]+) tokens", (run / "summary.txt").read_text())[1]
     assert f"9 rows of {tokens} tokens" in card.text and "Held out: 3 rows" in card.text
     assert f"{read_metrics(run, 'eval_loss', 'eval')[-1]:.4f}" in card.text
-    told = load_config(write(tmp_path / "told.yaml", blocks(card, "yaml")[0]))
-    trained = load_config(run / "args.yaml")
+    told = TrainArgs.load(write(tmp_path / "told.yaml", blocks(card, "yaml")[0]))
+    trained = TrainArgs.load(run / "args.yaml")
     assert (told.data.wording, told.lora, told.optim) == (trained.data.wording, trained.lora, trained.optim)
 
 
@@ -96,6 +96,7 @@ def test_scores_are_told_without_their_labels(tmp_path):
     loss = json.loads((tmp_path / "scores.json").read_text())["tuned"]["loss"]
     assert f"<td>{loss:.4f}</td>" in MarkdownIt().enable("table").render(card.text)
     assert "Majority baseline" in card.text and not re.search(f"finch|wren|new.jsonl|{tmp_path}", card.text)
+    assert "on 9 rows of other data than the run's own held-out rows" in card.text
     assert run_code(card)["messages"][0]["content"] == SYSTEM
 
 
@@ -118,7 +119,8 @@ def test_the_figures_are_the_exported_weights_own(tmp_path):
     load(run).evaluate()
     assert figures("put on another base", "--base", other) == []
     [told] = figures("scored")
-    data = load_config(run / "args.yaml")
+    assert "rows of eval data" in (tmp_path / "scored/README.md").read_text()
+    data = TrainArgs.load(run / "args.yaml")
     own = load(tmp_path / "scored", seq_len=data.seq_len).evaluate(data.data.eval_instruct_data)["loss"]
     assert float(told) == pytest.approx(own, abs=1e-4)
     assert float(told) != pytest.approx(read_metrics(run, "eval_loss", "eval")[-1], abs=1e-4)

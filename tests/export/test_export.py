@@ -60,7 +60,7 @@ def test_a_config_that_would_describe_another_model_is_refused():
 def test_merged_model_and_adapter_match_peft(tmp_path, kind):
     wanted = their_logits(tuned_in_peft(kind))
     finetune("export", trained(kind), tmp_path / "hf")
-    finetune("export", trained(kind), tmp_path / "peft", "-f", "peft")
+    finetune("export", trained(kind), tmp_path / "peft", "--format", "peft")
     merged = their_model(tmp_path / "hf")
     assert_same(their_logits(merged), wanted)
     assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == (kind == "lora")

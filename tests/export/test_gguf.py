@@ -17,7 +17,8 @@ from finetune.data.types import Conversation, RowError
 from finetune.errors import UserError
 from finetune.export.gguf import SCRIPT, gguf_template
 from finetune.export.ollama import modelfile
-from finetune.export.verify import Server, Verification
+from finetune.export.programs import Server
+from finetune.export.verify import Verification
 from finetune.field_names import Wording
 from tests.data.test_support import write
 from tests.export.llama_tools import write_known_model
@@ -59,12 +60,12 @@ def test_a_tuned_model_answers_in_both_servers_and_calls_its_tool(
     settings |= {"data.system": AWKWARD, "lora.enable": False, "max_steps": 50, "seq_len": 256}
     run = run_training(tiny_args(tmp_path / "run", settings, model_id_or_path=base))
 
-    def verify_the_call_too(self):
+    def verify_the_call_too(self, folder):
         """In llama.cpp alone, since Ollama takes tools only from version 0.30."""
-        verify(self)
-        self.consumers = self.consumers[:1]
+        verify(self, folder)
+        del self.programs["Ollama"]
         self.questions = [Conversation(messages, [BOOK])]
-        verify(self)
+        verify(self, folder)
 
     messages = [{"role": "system", "content": AWKWARD}, user("One, please.")]
     verify = Verification.run
@@ -150,7 +151,7 @@ def test_gemma_4_gets_the_trained_prompt_from_ollamas_own_renderer(
     """It runs in Ollama's newer engine, writes the begin token itself, and thinks by default."""
     layers = {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
     model = write_known_model(tmp_path / "model", "gemma4", "gemma", "gemma4", **layers)
-    for module in ("verify", "in_servers"):
+    for module in ("verify", "programs"):
         monkeypatch.setattr(f"finetune.export.{module}.MAX_TOKENS", 1)
     monkeypatch.setattr(
         "finetune.export.verify.NEAR_TIE", math.inf
@@ -223,7 +224,7 @@ def test_ollama_writes_the_templates_prompts_or_the_export_warns(tmp_path, ollam
 
 
 def test_the_converter_refuses_before_any_weight_is_read(tmp_path, llama_tools, monkeypatch):
-    monkeypatch.setattr("finetune.export.gguf.write_hf_weights", None)
+    monkeypatch.setattr("finetune.export.gguf.RoundedWeights", None)
     with pytest.raises(UserError, match=r"(?s)rejects this qwen3 model.*pre-tokenizer was not recognized"):
         export(trained("lora"), tmp_path / "out")
     assert not list(tmp_path.iterdir())

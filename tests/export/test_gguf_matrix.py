@@ -66,8 +66,8 @@ def test_our_tokens_and_greedy_text_in_llama_cpp(tmp_path, quick_converter, monk
         Conversation([SYSTEM, *TURNS[:3]]),
         Conversation([SYSTEM, user("Rain?")], [] if vocabulary == "*.v1" else TOOLS),
     ]
-    monkeypatch.setattr("finetune.export.examples._made_up", lambda can_chat: questions)
-    for module in ("verify", "in_servers"):  # a random model soon meets a near tie
+    monkeypatch.setattr("finetune.export.training_rows._made_up", lambda can_chat: questions)
+    for module in ("verify", "programs"):  # a random model soon meets a near tie
         monkeypatch.setattr(f"finetune.export.{module}.MAX_TOKENS", 8)
     which = shutil.which
     monkeypatch.setattr(

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from finetune.errors import UserError
-from finetune.export import in_transformers
+from finetune.export import programs
 from finetune.export.verify import Verification
 from tests.inference.test_generate import finetune, trained
 
@@ -13,7 +13,7 @@ from tests.inference.test_generate import finetune, trained
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     monkeypatch.setattr("finetune.export.verify.ROWS", 3)
-    for module in ("verify", "in_transformers"):
+    for module in ("verify", "programs"):
         monkeypatch.setattr(f"finetune.export.{module}.MAX_TOKENS", 8)
 
 
@@ -29,10 +29,8 @@ def test_a_faithful_export(tmp_path, capsys, format, consumer):
 
 def test_an_export_is_loaded_in_its_own_dtype(tmp_path, monkeypatch):
     monkeypatch.setattr("finetune.ranks.hardware.has_bfloat16", lambda device: True)
-    load, dtypes = in_transformers._load, []
-    monkeypatch.setattr(
-        in_transformers, "_load", lambda *args: dtypes.append(load(*args).dtype) or load(*args)
-    )
+    load, dtypes = programs._load, []
+    monkeypatch.setattr(programs, "_load", lambda *args: dtypes.append(load(*args).dtype) or load(*args))
     finetune("export", trained("lora"), tmp_path / "out", "--dtype", "float16", "--verify")
     assert dtypes == [torch.float16]
 
@@ -50,9 +48,9 @@ def other_weights(out):
 def test_another_model_fails_and_is_kept(tmp_path, monkeypatch, caplog, damage, kind):
     run = Verification.run
 
-    def damaged_run(self):
-        damage(tmp_path / "out")
-        run(self)
+    def damaged_run(self, folder):
+        damage(folder)
+        run(self, folder)
 
     monkeypatch.setattr(Verification, "run", damaged_run)
     with pytest.raises(UserError, match="fails --verify in transformers"):
@@ -62,7 +60,7 @@ def test_another_model_fails_and_is_kept(tmp_path, monkeypatch, caplog, damage, 
 
 
 def test_no_consumer_is_said_before_the_work(tmp_path, monkeypatch):
-    monkeypatch.setattr("finetune.export.verify.find_spec", lambda name: name != "peft")
+    monkeypatch.setattr("finetune.export.targets.find_spec", lambda name: name != "peft")
     for format, message in {"peft": "pip install peft$", "mistral": "cannot run mistral-inference"}.items():
         with pytest.raises(UserError, match=message):
             finetune("export", trained("lora"), tmp_path / "out", "--format", format, "--verify")

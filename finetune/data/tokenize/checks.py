@@ -1,27 +1,42 @@
-"""Refuses a row of which the chat template would drop a field or some text."""
+"""Refuses a row of which the chat template would drop a field or some text.
+
+Templates ignore fields that they do not know, so a copy of the row is rendered with a mark in every field.
+Templates also cut some texts, as Qwen3's does at `</think>`, so each row is searched for its own texts.
+"""
 
 import html
 import json
 import re
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
 
-from finetune.data.tokenize.jinja import USE_CHATML, ChatTemplate, advice_on_reasoning, for_template
-from finetune.data.tokenize.replies import ReplyFinder
-from finetune.data.tokenize.shared import strings_in
+from finetune.data.tokenize.jinja import USE_CHATML, ChatTemplate
+from finetune.data.tokenize.replies import ReplyFinder, reasoning_ruled_out
+from finetune.data.tokenize.shared import nested_values, strings_in
 from finetune.data.tokenize.vocabulary import Part
 from finetune.data.types import Message, RowError, Tools, is_trained
 
-# --- Templates ignore what they do not know. Mark every field of a row, render it, and look for the marks.
-
-MARKS = re.compile(r"QZ\d+XJ")
-CONTENT = {
+EARLIER_REASONING = "the reasoning of a reply that is not trained is left out, as the chat template does"
+TOOL_DETAILS = "a tool's description, parameter or choice is left out, as the chat template does"
+LATER_CALLS = "all but the first of a reply's `tool_calls`"
+CONTENT_NAMES = {
     "system": "a `system` message",
     "user": "a `user` message",
     "assistant": "a reply's `content`",
     "tool": "a `tool` result",
 }
-LATER_CALLS = "all but the first of a reply's `tool_calls`"
+MARKS = re.compile(r"QZ\d+XJ")
+# A template may write its own tags in place of these, and SmolLM3's obeys and removes the switches.
+MARKUP = re.compile("</?think>|/think|/no_think|/system_override")
+ESCAPES: list[Callable[[str], str]] = [  # the ways in which a template may write a text
+    str,
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: repr(text)[1:-1],
+    html.escape,
+]
+
+# --- Dropped fields
 
 
 def shape_of(messages: list[Message], tools: Tools) -> Hashable:
@@ -40,169 +55,126 @@ def shape_of(messages: list[Message], tools: Tools) -> Hashable:
     )
 
 
-def check_nothing_dropped(finder: ReplyFinder, messages: list[Message], tools: Tools) -> None:
-    marked, marked_tools, expected = _marked(messages, tools)
-    anywhere: set[str] = set()
-    in_replies: set[str] = set()
-    for text, replies, _ in finder.parts(marked, marked_tools):
-        anywhere.update(MARKS.findall(text))
-        for start, end in replies:
-            in_replies.update(MARKS.findall(text, start, end))
-    for text, (field, trained) in expected.items():
-        found = in_replies if trained else anywhere
-        if text not in found:
-            mend = "Remove that from the row"
-            if field == LATER_CALLS:
-                mend = "Give each call a reply of its own"
-            elif "reasoning" in field and finder.header.rstrip().endswith("</think>"):
-                mend = f"{advice_on_reasoning(finder.template)}, remove it from the row"
-            raise RowError(f"The chat template drops {field}. {mend}, or {USE_CHATML}.")
+def check_no_field_dropped(finder: ReplyFinder, messages: list[Message], tools: Tools) -> None:
+    row = MarkedRow(messages, tools)
+    parts = finder.parts(row.messages, row.tools)
+    anywhere = {mark for part in parts for mark in MARKS.findall(part.text)}
+    in_replies = {mark for text in _trained_texts(parts).values() for mark in MARKS.findall(text)}
+    for mark, (field, trained) in row.fields.items():
+        if mark in (in_replies if trained else anywhere):
+            continue
+        if "reasoning" in field and finder.template.header.rstrip().endswith("</think>"):
+            raise reasoning_ruled_out(finder.template, finder.template.header)
+        fix = "Give each call a reply of its own" if field == LATER_CALLS else "Remove that from the row"
+        raise RowError(f"The chat template drops {field}. {fix}, or {USE_CHATML}.")
 
 
 def dropped_from_prompt(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[str]:
-    marked, marked_tools, expected = _marked([message | {"weight": 0} for message in messages], tools)
-    prompt = template.render([for_template(message) for message in marked], marked_tools, prompt=True)
-    return [field for text, (field, _) in expected.items() if text not in prompt]
+    row = MarkedRow([message | {"weight": 0} for message in messages], tools)
+    prompt = template.render(row.messages, row.tools, prompt=True)
+    return [field for mark, (field, _) in row.fields.items() if mark not in prompt]
 
 
-def _marked(
-    messages: list[Message], tools: Tools
-) -> tuple[list[Message], Tools, dict[str, tuple[str, bool]]]:
-    """Copies with a mark in every field, and what each mark stands for."""
-    expected: dict[str, tuple[str, bool]] = {}  # mark -> its field, and whether it must be trained
+class MarkedRow:
+    """A copy of a row, with a different mark added to each field."""
 
-    def mark(field: str, trained: bool = False) -> str:
-        text = f"QZ{len(expected)}XJ"
-        expected[text] = (field, trained)
-        return text
+    def __init__(self, messages: list[Message], tools: Tools) -> None:
+        self.fields: dict[str, tuple[str, bool]] = {}  # mark -> its field, and whether it must be trained
+        self.tools = [
+            tool | {"function": tool["function"] | {"name": tool["function"]["name"] + self._mark("`tools`")}}
+            for tool in tools
+        ]
+        self.messages = [self._marked(dict(message)) for message in messages]
 
-    marked_tools = [
-        tool | {"function": tool["function"] | {"name": tool["function"]["name"] + mark("`tools`")}}
-        for tool in tools
-    ]
-    marked = []
-    for message in messages:
-        message = dict(message)
+    def _mark(self, field: str, trained: bool = False) -> str:
+        mark = f"QZ{len(self.fields)}XJ"
+        self.fields[mark] = field, trained
+        return mark
+
+    def _marked(self, message: Message) -> Message:
         trained = is_trained(message)
-        calls = message.get("tool_calls") or []
+        calls = list(message.get("tool_calls") or [])
         if message["content"]:
-            field = "the text beside `tool_calls`" if calls else CONTENT[message["role"]]
-            message["content"] += mark(field, trained)
-        # Leaving reasoning out of the history is deliberate, so only a trained reply needs it.
+            field = "the text beside `tool_calls`" if calls else CONTENT_NAMES[message["role"]]
+            message["content"] += self._mark(field, trained)
+        # Templates leave reasoning out of the history on purpose, so only a trained reply needs it.
         if trained and "</think>" in message["content"]:
-            ending = mark("the reasoning before `</think>`", True) + "</think>"
+            ending = self._mark("the reasoning before `</think>`", trained) + "</think>"
             message["content"] = message["content"].replace("</think>", ending, 1)
         if trained and message.get("reasoning_content"):
-            message["reasoning_content"] += mark("`reasoning_content`", True)
+            message["reasoning_content"] += self._mark("`reasoning_content`", trained)
         if message.get("name") and message["role"] != "tool":  # a result's name only repeats its call's
-            message["name"] += mark("a message's `name`")
-        if calls:
-            message["tool_calls"] = []
+            message["name"] += self._mark("a message's `name`")
         for index, call in enumerate(calls):
-            name = call["function"]["name"] + mark(LATER_CALLS if index else "`tool_calls`", trained)
-            field = LATER_CALLS if index else "a call's `arguments`"
-            arguments = call["function"]["arguments"] | {"mark": mark(field, trained)}
-            message["tool_calls"].append(call | {"function": {"name": name, "arguments": arguments}})
-        marked.append(message)
-    return marked, marked_tools, expected
+            name = call["function"]["name"] + self._mark(LATER_CALLS if index else "`tool_calls`", trained)
+            mark = self._mark(LATER_CALLS if index else "a call's `arguments`", trained)
+            arguments = call["function"]["arguments"] | {"mark": mark}
+            calls[index] = call | {"function": {"name": name, "arguments": arguments}}
+        return message | {"tool_calls": calls} if calls else message
 
 
-# --- A template may cut a text for its wording, as Qwen3's does at `</think>`. So look for every row's texts.
-
-EARLIER_REASONING = "the reasoning of a reply that is not trained is left out, as the chat template does"
-TOOL_DETAILS = "a tool's description, parameter or choice is left out, as the chat template does"
-# A template may write its own tags in place of these, and SmolLM3's obeys and removes the switches.
-MARKUP = re.compile("</?think>|/think|/no_think|/system_override")
+# --- Lost text
 
 
 def check_no_text_lost(parts: list[Part], messages: list[Message], tools: Tools, notes: set[str]) -> None:
     """A trained reply must be whole in its trained text, and every other message in some sample."""
-    trained = {
-        index: part.text[start:end]
-        for part in parts
-        for index, (start, end) in zip(part.indices, part.replies, strict=True)
-    }
+    trained = _trained_texts(parts)
     everything = "\0".join([part.text for part in parts])
     for index, message in enumerate(messages):
         written = trained.get(index, everything)
-        content = message["content"]
-        thought = message.get("reasoning_content", "")
+        texts = [message["content"], message.get("reasoning_content", "")]
         if message["role"] == "assistant" and index not in trained:
-            inline, content = _split_history(content)
-            if _missing(thought, written) or _missing(inline, written):
+            inline, answer = _split_history(message["content"])
+            if _missing(texts[1], written) or _missing(inline, written):
                 notes.add(EARLIER_REASONING)
-            thought = ""
-        texts = [content, thought]
+            texts = [answer]
         for call in message.get("tool_calls", ()):
             texts += strings_in(call["function"]["arguments"])  # templates spell other values in many ways
         for text in texts:
-            if text not in written:
-                _refuse_if_missing(text, written, index)
-    if tools and any(_missing(text, everything) for text in _details_of(tools)):
+            if text not in written and (missing := _missing(text, written)):
+                use_once = "Use `<think>` and `</think>` only once, around reasoning that opens the reply"
+                fix = use_once if "think>" in text else "Change the text"
+                cause = f"The chat template drops a part of a message. {fix}, or {USE_CHATML}."
+                raise RowError(cause, f"message {index + 1}: {missing.strip()[:60]!r}")
+    if tools and any(_missing(text, everything) for text in _tool_details(tools)):
         notes.add(TOOL_DETAILS)
 
 
+def _trained_texts(parts: list[Part]) -> dict[int, str]:
+    """By the index of their message."""
+    return {index: part.text[start:end] for part in parts for index, (start, end) in part.replies.items()}
+
+
 def _split_history(content: str) -> tuple[str, str]:
-    """The reasoning and the answer of an earlier reply, whose `<think>` may have stood in its prompt."""
+    """The reasoning and the answer of an earlier reply, whose `<think>` may have been in its prompt."""
     thought, closed, answer = content.partition("</think>")
     if closed and "<think>" not in thought.lstrip().removeprefix("<think>"):
         return thought, answer
     return "", content
 
 
-def _refuse_if_missing(text: str, written: str, index: int) -> None:
-    missing = _missing(text, written)
-    if missing:
-        mend = "Change the text"
-        if "think>" in text:
-            mend = "Use `<think>` and `</think>` only once, around reasoning that opens the reply"
-        raise RowError(
-            f"The chat template drops a part of a message. {mend}, or {USE_CHATML}.",
-            f"message {index + 1}: {missing.strip()[:60]!r}",
-        )
-
-
 def _missing(text: str, written: str) -> str:
     """The first piece of `text` that is not there, however it is spaced or escaped. "" if all are."""
     if text.strip() in written:
         return ""
-    written = _squeezed(written)
+    written = _normalised(written)
     position = 0
     for piece in MARKUP.split(text):
-        for spelling in map(_squeezed, _spellings(piece)):
-            start = written.find(spelling, position)
-            if start >= 0:
-                position = start + len(spelling)
-                break
-        else:
+        spellings = (_normalised(escape(piece.strip())) for escape in ESCAPES)
+        found = next((each for each in spellings if written.find(each, position) >= 0), None)
+        if found is None:
             return piece
+        position = written.find(found, position) + len(found)
     return ""
 
 
-def _spellings(text: str) -> Iterator[str]:
-    text = text.strip()
-    yield text
-    yield json.dumps(text, ensure_ascii=False)[1:-1]
-    yield json.dumps(text)[1:-1]
-    yield repr(text)[1:-1]
-    yield html.escape(text)
-
-
-def _squeezed(text: str) -> str:
+def _normalised(text: str) -> str:
     return "".join(html.unescape(text).replace("\\", "").casefold().split())
 
 
-def _details_of(schema: Any) -> Iterator[str]:
-    """What the user wrote in tools' definitions, without JSON Schema's own words."""
-    pending = [schema]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, list):
-            pending += item
-        elif isinstance(item, dict):
-            pending += item.values()
-            if isinstance(item.get("description"), str):
-                yield item["description"]
-            for key in ("properties", "enum"):
-                if isinstance(item.get(key), dict | list):
-                    yield from (name for name in item[key] if isinstance(name, str))
+def _tool_details(tools: Tools) -> Iterator[str]:
+    """What the user wrote in the tools' definitions, without JSON Schema's keywords."""
+    for item in nested_values(tools):
+        if isinstance(item, dict):
+            lists = [item[key] for key in ("properties", "enum") if isinstance(item.get(key), dict | list)]
+            yield from (text for text in chain([item.get("description")], *lists) if isinstance(text, str))

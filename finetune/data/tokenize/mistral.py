@@ -1,33 +1,27 @@
-"""Mistral's tokenizers, through mistral-common."""
+"""Mistral's tokenizers, through mistral-common.
+
+It does not say where a reply lies, so we validate and normalise as it does, and then encode each message.
+"""
 
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-import mistral_common
 import numpy as np
+from mistral_common import __version__ as library_version
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers import mistral
 
-from finetune.data.tokenize.shared import (
-    CONTROL_TEXT,
-    RENUMBERED,
-    check_split_size,
-    fingerprint,
-    holds_text,
-    join_replies,
-    keep_parts,
-    remembering,
-    with_mistral_call_ids,
-)
+from finetune.data.tokenize import shared
 from finetune.data.types import (
     Conversation,
     Message,
@@ -40,55 +34,15 @@ from finetune.data.types import (
 )
 from finetune.errors import SettingError, UserError
 
-# --- What Mistral's early formats lose of calls and their results.
-
 EARLIER_CALLS = "calls or results before a later user message are left out, as Mistral's v2 format does"
-
-
-def has_unseen_calls(messages: list[Message]) -> bool:
-    """v2 writes only those since the last user message, so they need a trained reply before the next one."""
-    unseen = False
-    for message in messages:
-        if is_trained(message):
-            unseen = False
-        elif message["role"] == "tool" or message.get("tool_calls"):
-            unseen = True
-        elif message["role"] == "user" and unseen:
-            return True
-    return False
-
-
-def refuse_repeated_keys(result: str) -> None:
-    """v2 and v3 parse a result that is JSON and write it anew, which keeps one value for each key."""
-    with suppress(ValueError, RecursionError):
-        json.loads(result, object_pairs_hook=_check_keys)
-
-
-def _check_keys(pairs: list[tuple[str, Any]]) -> None:
-    seen = set()
-    for key, _ in pairs:
-        if key in seen:
-            raise RowError(
-                "A tool result repeats a JSON key, and Mistral's chat format keeps only its last value. "
-                "Rename one of them.",
-                key,
-            )
-        seen.add(key)
-
-
-# --- Mistral's tokenizers, through mistral-common.
-#
-# It tells nothing of where a reply lies, so we validate and normalise as it does, and then encode each
-# message.
-
-TEXT_BESIDE_CALLS = (
-    "text beside calls trained, but left out of later prompts: this format cannot hold it there"
-)
-SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # which no chat format uses
+TEXT_BESIDE_CALLS = "text beside calls trained, but left out of later prompts, which cannot hold it"
 TAGS_AS_TEXT = "`<think>` tags trained as text: only `reasoning_content` gets Mistral's [THINK] tokens"
+SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # which no chat format uses
 
 
 class MistralTokenizer:
+    can_chat = True
+
     def __init__(self, path: Path, split_tool_chats: bool) -> None:
         self.path = path
         self.split_tool_chats = split_tool_chats
@@ -96,9 +50,7 @@ class MistralTokenizer:
             self.content = path.read_bytes()  # the file may be gone by the time we save
             library: Any = mistral.MistralTokenizer.from_file(path, mode=ValidationMode.agnostic)
         except Exception as error:  # sentencepiece, json and mistral-common each raise their own
-            raise UserError(
-                f"Cannot read {path} as a Mistral tokenizer ({error}). Download it again."
-            ) from None
+            raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
         self.validator = library._chat_completion_request_validator
         self.normalizer = library._instruct_request_normalizer
         self.instruct = library.instruct_tokenizer
@@ -110,12 +62,10 @@ class MistralTokenizer:
                 "Give it its version, as in tokenizer.model.v3."
             )
         plain_encode = self.text.encode
-        self._encode = remembering(lambda text: plain_encode(text, False, False))
-        self.text.encode = self._remembered_encode
-        # Validating takes a millisecond for each tool.
-        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)
-        controls = [self.text.id_to_piece(index) for index in self.text.special_ids]
-        self._control_text = re.compile("|".join(map(re.escape, controls)))
+        self._encode = shared.cached_encoder(lambda text: plain_encode(text, False, False))
+        self.text.encode = self._cached_encode
+        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)  # a millisecond a tool
+        self._control_text = shared.any_of(map(self.text.id_to_piece, self.text.special_ids))
 
         self.holds_reasoning = getattr(self.instruct, "BEGIN_THINK", None) is not None
         self.stop_ids = [self.text.eos_id]
@@ -124,12 +74,12 @@ class MistralTokenizer:
         if (path.parent / "tokenizer.json").is_file():
             self.notices.append(f"Tokens and chat format come from {path.name}, not from tokenizer.json.")
         digest = hashlib.sha256(self.content).hexdigest()
-        self.fingerprint = fingerprint(mistral_common.__version__, digest, self.version, split_tool_chats)
+        self.fingerprint = shared.fingerprint(library_version, digest, self.version, split_tool_chats)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MistralTokenizer, (self.path, self.split_tool_chats)
 
-    def _remembered_encode(self, text: str, bos: bool, eos: bool) -> list[int]:
+    def _cached_encode(self, text: str, bos: bool, eos: bool) -> list[int]:
         begin = [self.text.bos_id] if bos else []
         end = [self.text.eos_id] if eos else []
         return begin + self._encode(text).tolist() + end
@@ -145,22 +95,23 @@ class MistralTokenizer:
             groups = self._groups(messages, tools)
             samples: list[Sample] = []
             for group in groups:
-                check_split_size(len(groups), sum(len(sample.tokens) for sample in samples))
+                shared.check_split_size(len(groups), sum(len(sample.tokens) for sample in samples))
                 samples.append(self._sample(messages[: group[-1] + 1], tools, set(group)))
-        last_only = bool(tools) and not self.split_tool_chats
-        return keep_parts(samples, last_only, notes)
+        return shared.samples_to_keep(samples, bool(tools) and not self.split_tool_chats, notes)
 
     def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> list[Message]:
-        self._refuse_what_is_dropped(messages, tools)
-        if self.version in (2, 3) and any(message.get("tool_calls") for message in messages):
-            self._check_early_calls(messages, notes)
-        self._note_control_text([messages, tools], notes)
-        renumbered = with_mistral_call_ids(messages)
-        if renumbered is not messages and 3 <= self.version < 13:  # other versions write no ids
-            notes.add(RENUMBERED)
-        messages = join_replies(renumbered, "\n\n", notes)
-        if any(self._cannot_be_history(message) for message in messages):
-            self._refuse_what_is_dropped(messages, tools)  # joining may have put text beside calls
+        writes_ids = 3 <= self.version < 13
+        messages = shared.with_mistral_call_ids(messages, notes if writes_ids else set())
+        messages = shared.join_replies(messages, "\n\n", notes)
+        if dropped := next(self._dropped(messages, tools), None):
+            raise RowError(
+                f"Mistral's v{self.version} chat format cannot hold {dropped}. Remove that from the row, "
+                "or set `chat_template` to `chatml` (which needs the model's tokenizer.json)."
+            )
+        shared.note_control_text([messages, tools], self._control_text, notes)  # the library keeps it as text
+        if self.version == 2 and _has_unseen_calls(messages):
+            notes.add(EARLIER_CALLS)
+        if any(map(self._cannot_be_history, messages)):
             notes.add(TEXT_BESIDE_CALLS)
         if self.holds_reasoning and any(is_trained(m) and "</think>" in m["content"] for m in messages):
             notes.add(TAGS_AS_TEXT)
@@ -169,40 +120,27 @@ class MistralTokenizer:
             self._validate_tools(json.dumps(tools))
         return messages
 
-    def _refuse_what_is_dropped(self, messages: list[Message], tools: Tools) -> None:
-        def refuse(what: str) -> None:
-            raise RowError(
-                f"Mistral's v{self.version} chat format cannot hold {what}. Remove that from the row, or set "
-                "`chat_template` to `chatml` (which needs the model's tokenizer.json)."
-            )
-
+    def _dropped(self, messages: list[Message], tools: Tools) -> Iterator[str]:
+        """What the format would leave out of the conversation."""
         if self.version == 1 and (tools or any(message.get("tool_calls") for message in messages)):
-            refuse("`tools` or `tool_calls`")
+            yield "`tools` or `tool_calls`"
         if self.version >= 7 and tools and all(message["role"] != "user" for message in messages):
-            refuse("`tools` without a user message")
-        for previous, message in zip([{"role": ""}, *messages], messages, strict=False):
+            yield "`tools` without a user message"
+        for previous, message in pairwise([{"role": ""}, *messages]):
             if message.get("name") and message["role"] != "tool":
-                refuse("a message's `name`")
+                yield "a message's `name`"
             if message.get("reasoning_content") and not self.holds_reasoning:
-                refuse("`reasoning_content`")
+                yield "`reasoning_content`"
             if self.version == 2 and previous["role"] == message["role"] == "tool":
-                refuse("the results of parallel calls")
+                yield "the results of parallel calls"
             if self._cannot_be_history(message) and not is_trained(message):
-                refuse("text beside `tool_calls` in a reply that is not trained")
-
-    def _check_early_calls(self, messages: list[Message], notes: set[str]) -> None:
-
-        if self.version == 2 and has_unseen_calls(messages):
-            notes.add(EARLIER_CALLS)
-        for message in messages:
-            if message["role"] == "tool":
-                refuse_repeated_keys(message["content"])
-
-    def _note_control_text(self, value: Any, notes: set[str]) -> None:
-        if holds_text(value, self._control_text):
-            notes.add(CONTROL_TEXT)  # mistral-common itself keeps it as text
+                yield "text beside `tool_calls` in a reply that is not trained"
+            if self.version in (2, 3) and message["role"] == "tool":  # these parse JSON and write it anew
+                with suppress(ValueError, RecursionError):
+                    json.loads(message["content"], object_pairs_hook=_refuse_repeated_keys)
 
     def _cannot_be_history(self, message: Message) -> bool:
+        """Before v7, mistral-common refuses a message that has both text and calls."""
         return self.version < 7 and bool(message["content"] and message.get("tool_calls"))
 
     def _groups(self, messages: list[Message], tools: Tools) -> list[list[int]]:
@@ -224,21 +162,14 @@ class MistralTokenizer:
         return [group for group in groups if group]
 
     def _request(self, messages: list[Message], tools: Tools) -> Any:
-        plain = []
-        for message in messages:
-            message = {
-                key: value
-                for key, value in message.items()
-                if key != "weight" and (value or key == "content")
-            }
-            if self._cannot_be_history(message):
-                message["content"] = ""
-            plain.append(message)
+        plain = [
+            {key: value for key, value in message.items() if value and key != "weight"}
+            | {"content": "" if self._cannot_be_history(message) else message["content"]}
+            for message in messages
+        ]
         return ChatCompletionRequest.from_openai(plain, tools or None)
 
-    def _encode_messages(
-        self, messages: list[Message], tools: Tools
-    ) -> tuple[list[int], list[tuple[int, int]]]:
+    def _encode_chat(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens of mistral-common's `encode_chat_completion`, and the `start:end` of every reply."""
         request = self.normalizer.from_chat_completion_request(self._request(messages, tools))
         first_user, last_user = self.instruct.find_first_last_user(request)
@@ -265,7 +196,7 @@ class MistralTokenizer:
         return tokens, replies
 
     def _sample(self, messages: list[Message], tools: Tools, trained: set[int]) -> Sample:
-        tokens, replies = self._encode_messages(messages, tools)
+        tokens, replies = self._encode_chat(messages, tools)
         if self._cannot_be_history(messages[-1]):  # the model can still write it, as later versions do
             start = replies[-1][0]
             tokens[start:start] = self._encode(messages[-1]["content"].rstrip(" ")).tolist()
@@ -275,7 +206,7 @@ class MistralTokenizer:
         return make_sample(np.array(tokens, np.int32), spans)
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
-        self._note_control_text(text, notes)
+        shared.note_control_text(text, self._control_text, notes)
         tokens = np.concatenate([[self.text.bos_id], self._encode(text), [self.text.eos_id]], dtype=np.int32)
         return make_sample(tokens, [(1, len(tokens))])
 
@@ -283,22 +214,17 @@ class MistralTokenizer:
         tools = tools or []
         try:
             with _refusals():
-                messages = self._prepare(messages, tools, set())
-                tokens, _ = self._encode_messages(messages, tools)
-                return tokens
+                return self._encode_chat(self._prepare(messages, tools, set()), tools)[0]
         except RowError as error:
             raise as_user_error(error) from None
 
     def decode(self, ids: Sequence[int]) -> str:
         # SentencePiece's own way of keeping control tokens spells the rest as raw pieces.
         known = [int(i) for i in ids if i < self.vocab_size]
-        text = ""
-        for special, run in groupby(known, self.text.is_special):
-            if special:
-                text += "".join(map(self.text.id_to_piece, run))
-            else:
-                text += self.text.decode(list(run))
-        return text
+        return "".join(
+            "".join(map(self.text.id_to_piece, run)) if is_special else self.text.decode(list(run))
+            for is_special, run in groupby(known, self.text.is_special)
+        )
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -317,7 +243,6 @@ class MistralTokenizer:
                 )
 
     def save(self, folder: Path) -> None:
-        folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         # A plain tokenizer.model would pass for Mistral's only beside a params.json.
         name = "tokenizer.model.v1" if self.path.name == "tokenizer.model" else self.path.name
@@ -329,6 +254,25 @@ def _refusals() -> Iterator[None]:
     try:
         yield
     except (MistralCommonException, ValueError) as error:
-        raise RowError(
-            "Mistral's chat format refuses the conversation. Change the row.", str(error)[:300]
-        ) from None
+        cause = "Mistral's chat format refuses the conversation. Change the row."
+        raise RowError(cause, str(error)[:300]) from None
+
+
+def _has_unseen_calls(messages: list[Message]) -> bool:
+    """v2 writes only the calls since the last user message, so they need a trained reply before the next."""
+    unseen = False
+    for message in messages:
+        if is_trained(message):
+            unseen = False
+        elif message["role"] == "tool" or message.get("tool_calls"):
+            unseen = True
+        elif message["role"] == "user" and unseen:
+            return True
+    return False
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> None:
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            cause = "A tool result repeats a JSON key, and Mistral's chat format keeps only its last value."
+            raise RowError(f"{cause} Rename one of them.", key)

@@ -23,9 +23,11 @@ MAX_SECONDS = 5
 MAX_LENGTH = 100_000_000  # characters of one text
 MAX_BYTES = 1_000_000_000  # of all its values together
 MAX_DIGITS = 10_000
+CHECK_INTERVAL = 0.05  # seconds
 
+# Filters and string methods whose result can be far larger than their input.
 WIDENING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}  # to the size of an argument
-INDENTING = {"indent", "expandtabs", "wordwrap", "tojson"}  # each character may get an argument's width
+INDENTING = {"indent", "expandtabs", "wordwrap", "tojson"}  # each character by the width of an argument
 GROWING = WIDENING | INDENTING | {"replace", "join", "format"}
 DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -37,17 +39,13 @@ class LimitError(Exception):
 class Meter(threading.local):
     """What this thread's render has spent."""
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.bytes = 0
-        self.slow_from = time.monotonic() + 0.05  # CPU time costs a system call, so only slow renders ask
-        self.cpu_limit: float | None = None
+    bytes = 0
+    next_check = 0.0  # reading the CPU time costs a system call, so it is read only every CHECK_INTERVAL
+    cpu_limit: float | None = None
 
     def check_time(self) -> None:
         """Counts CPU time, so that a busy or suspended machine changes nothing."""
-        self.slow_from = time.monotonic() + 0.05
+        self.next_check = time.monotonic() + CHECK_INTERVAL
         if self.cpu_limit is None:
             self.cpu_limit = time.thread_time() + MAX_SECONDS
         elif time.thread_time() > self.cpu_limit:
@@ -57,9 +55,19 @@ class Meter(threading.local):
 METER = Meter()
 
 
+def render_limited(template: jinja2.Template, *args: Any, **variables: Any) -> str:
+    METER.bytes = 0
+    METER.next_check = time.monotonic() + CHECK_INTERVAL
+    METER.cpu_limit = None
+    try:
+        return template.render(*args, **variables)
+    except RecursionError:
+        raise LimitError(f"nests more than the limit of {sys.getrecursionlimit():,} calls") from None
+
+
 @jinja2.pass_context  # or Jinja would run it on constants once, while it compiles
 def _timed(context: Context, value: Any) -> Any:
-    if time.monotonic() > METER.slow_from:
+    if time.monotonic() > METER.next_check:
         METER.check_time()
     return value
 
@@ -72,7 +80,7 @@ def _metered(context: Context | None, value: Any) -> Any:
         _check_length(len(value))
     if METER.bytes > MAX_BYTES:
         raise LimitError(f"builds more than the limit of {MAX_BYTES:,} bytes")
-    if time.monotonic() > METER.slow_from:
+    if time.monotonic() > METER.next_check:
         METER.check_time()
     return value
 
@@ -140,10 +148,13 @@ class AddMeters(NodeTransformer):
             node.test = node.test and _through("timed", node.test)
         elif isinstance(node, nodes.Concat):  # `~` joins all its operands at once
             node.nodes = [_through("metered", operand) for operand in node.nodes]
-        elif isinstance(node, nodes.Filter | nodes.Call) or _is_slice(node):
+        elif isinstance(node, nodes.Filter | nodes.Call) or (
+            isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        ):
             return _through("metered", node)
-        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and _may_repeat(node):
-            return _through("measured", node)
+        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple):
+            variables = sum(name.ctx == "load" for name in node.find_all(nodes.Name))
+            return _through("measured", node) if variables > 1 else node
         return node
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
@@ -158,14 +169,6 @@ class AddMeters(NodeTransformer):
         self.generic_visit(node)
         node.call = node.call.node  # type: ignore[assignment]  # Jinja needs the bare call here
         return node
-
-
-def _is_slice(node: nodes.Node) -> bool:
-    return isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-
-
-def _may_repeat(literal: nodes.Node) -> bool:
-    return sum(name.ctx == "load" for name in literal.find_all(nodes.Name)) > 1
 
 
 def _through(name: str, node: nodes.Node) -> nodes.Filter:
@@ -183,7 +186,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
             self.filters[name] = _limited_filter(name, self.filters[name])
 
     def limited_template(self, source: str) -> jinja2.Template:
-        """Call `METER.reset()` before each render."""
+        """For `render_limited`."""
         tree = AddMeters().visit(self.parse(source))
         template = self.from_string(tree.set_environment(self).set_lineno(1))
         template.globals = dict(template.globals)  # each render copies them, which is slow from a ChainMap
@@ -231,7 +234,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         return wrapper
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` is most of what a template does. Jinja gets there by way of an exception."""
+        """A fast path for `message.role`, which Jinja resolves by raising and catching an exception."""
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)

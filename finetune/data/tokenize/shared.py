@@ -5,24 +5,30 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from finetune.data.types import Message, RowError, Sample, is_trained
 
-# --- What both tokenizers do alike: fingerprint themselves, remember texts, and notice control-token text.
-
 ALGORITHM_VERSION = 1  # raise it when the same inputs would give other tokens or masks
-CONTROL_TEXT = "control-token text kept as ordinary text"  # what a user wrote must never become such a token
+# Splitting a conversation repeats the history for each reply, so its cost grows with the length squared.
+MAX_SPLIT_REPLIES = 500
+MAX_SPLIT_SIZE = 100_000_000  # characters of a template's text, or tokens of Mistral's
+
+CONTROL_TEXT = "control-token text kept as ordinary text"
+SPLIT = "split into several samples, so that each reply follows its serving prompt"
+LAST_PART_ONLY = "earlier replies not trained, as `data.instruct.dynamic_chunk_fn_call` is false"
+JOINED = "replies in a row joined into one, as the chat format demands"
+RENUMBERED = "call ids replaced by the nine letters and digits that the format demands"
 
 
 def fingerprint(*parts: Any) -> str:
-    """What stands for a tokenizer in a run's record and in the token cache's key."""
     return hashlib.sha256(json.dumps([ALGORITHM_VERSION, *parts]).encode()).hexdigest()
 
 
-def remembering(encode: Callable[[str], list[int] | np.ndarray]) -> Callable[[str], np.ndarray]:
+def cached_encoder(encode: Callable[[str], list[int] | np.ndarray]) -> Callable[[str], np.ndarray]:
     """System prompts and tool lists recur from row to row, and history recurs within a split row."""
 
     def to_array(text: str) -> np.ndarray:
@@ -42,33 +48,29 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def holds_text(value: Any, pattern: re.Pattern[str]) -> bool:
-    return bool(pattern.search("\0".join(strings_in(value))))
-
-
-def strings_in(value: Any) -> list[str]:
-    """Every string in nested lists and dicts, keys included."""
-    strings = []
+def nested_values(value: Any) -> list[Any]:
+    """The value and everything in its lists and dicts, keys included."""
     items = [value]
     for item in items:  # grows as we go
         if isinstance(item, str):
-            strings.append(item)
-        elif isinstance(item, dict):
-            items += item
-            items += item.values()
+            continue
+        if isinstance(item, dict):
+            items += [*item, *item.values()]
         elif isinstance(item, list):
             items += item
-    return strings
+    return items
 
 
-# --- A conversation that becomes several samples, since its format rewrites the history as it goes on.
+def strings_in(value: Any) -> list[str]:
+    return [item for item in nested_values(value) if isinstance(item, str)]
 
-# Splitting repeats the history for each reply, so its cost grows with the square of the length.
-MAX_SPLIT_REPLIES = 500
-MAX_SPLIT_SIZE = 100_000_000  # characters of a template's text, or tokens of Mistral's
 
-SPLIT = "split into several samples, so that each reply follows its serving prompt"
-LAST_PART_ONLY = "earlier replies not trained, as `data.instruct.dynamic_chunk_fn_call` is false"
+def note_control_text(value: Any, control_text: re.Pattern[str], notes: set[str]) -> bool:
+    """Whether any string in nested data spells a control token."""
+    found = control_text.search("\0".join(strings_in(value)))
+    if found:
+        notes.add(CONTROL_TEXT)
+    return bool(found)
 
 
 def check_split_size(replies: int, size: int) -> None:
@@ -81,19 +83,14 @@ def check_split_size(replies: int, size: int) -> None:
         )
 
 
-def keep_parts(samples: list[Sample], last_only: bool, notes: set[str]) -> list[Sample]:
+def samples_to_keep(samples: list[Sample], last_only: bool, notes: set[str]) -> list[Sample]:
     if len(samples) > 1:
         notes.add(LAST_PART_ONLY if last_only else SPLIT)
     return samples[-1:] if last_only else samples
 
 
-# --- Replies in a row, for formats that write them as one.
-
-JOINED = "replies in a row joined into one, as the chat format demands"
-
-
 def join_replies(messages: list[Message], separator: str, notes: set[str]) -> list[Message]:
-    """The format would join them too, but forget the weights."""
+    """For a format that writes replies in a row as one, and would lose their weights in doing so."""
     joined: list[Message] = []
     for message in messages:
         previous = joined[-1] if joined else {}
@@ -114,34 +111,26 @@ def join_replies(messages: list[Message], separator: str, notes: set[str]) -> li
     return joined
 
 
-# --- Mistral's formats, and the templates that copy them, accept only one kind of call id.
-
-RENUMBERED = "call ids replaced by the nine letters and digits that the format demands"
-
-
-def with_mistral_call_ids(messages: list[Message]) -> list[Message]:
-    """The same list if its call ids are distinct and of nine letters or digits, else a renumbered copy."""
+def with_mistral_call_ids(messages: list[Message], notes: set[str]) -> list[Message]:
+    """Renumbers the calls, unless their ids are distinct and of nine letters or digits."""
     ids = [call["id"] for message in messages for call in message.get("tool_calls") or []]
     if len(set(ids)) == len(ids) and all(re.fullmatch("[a-zA-Z0-9]{9}", old) for old in ids):
         return messages
+    notes.add(RENUMBERED)
     renumbered = []
-    count = 0
+    new_ids = (f"call{number:05}" for number in count(1))
     unanswered: dict[str, list[str]] = {}  # old id -> new ids; parallel calls may share an old one
     for message in messages:
         if message.get("tool_calls"):
-            calls = []
+            calls = [call | {"id": next(new_ids)} for call in message["tool_calls"]]
             unanswered = {}
-            for call in message["tool_calls"]:
-                count += 1
-                new_id = f"call{count:05}"
-                calls.append(call | {"id": new_id})
-                unanswered.setdefault(call["id"], []).append(new_id)
+            for old, new in zip(message["tool_calls"], calls, strict=True):
+                unanswered.setdefault(old["id"], []).append(new["id"])
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
-            if not unanswered.get(message["tool_call_id"]):
-                raise RowError(
-                    "A tool result answers no open call. Correct its `tool_call_id`.", message["tool_call_id"]
-                )
-            message = message | {"tool_call_id": unanswered[message["tool_call_id"]].pop(0)}
+            old_id = message["tool_call_id"]
+            if not unanswered.get(old_id):
+                raise RowError("A tool result answers no open call. Correct its `tool_call_id`.", old_id)
+            message = message | {"tool_call_id": unanswered[old_id].pop(0)}
         renumbered.append(message)
     return renumbered

@@ -8,11 +8,10 @@ from typing import Any, Protocol
 from finetune.data.types import Conversation, Message, Sample, Tools
 from finetune.errors import UserError
 
-TEKKEN_ASIDE = "mistral/tekken.json"  # where an `hf` export keeps it
-# What to download from the Hub.
-TOKENIZER_FILES = [
+EXPORTED_TEKKEN = "mistral/tekken.json"  # where an `hf` export keeps it
+TOKENIZER_FILES = [  # what to download from the Hub
     "tekken.json",
-    TEKKEN_ASIDE,
+    EXPORTED_TEKKEN,
     "tokenizer.model*",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -26,11 +25,12 @@ TOKENIZER_FILES = [
 
 
 class Tokenizer(Protocol):
-    """Pickles. The encoders add to `notes` a fixed phrase for each thing worth counting about a row."""
+    """Can be pickled. The encoders add to `notes` a fixed phrase for each repair that they make to a row."""
 
     stop_ids: list[int]  # the first one ends a trained reply
     vocab_size: int  # the largest id + 1
     notices: list[str]  # to tell the user once
+    can_chat: bool  # false for a model without a chat template
 
     @property
     def fingerprint(self) -> str:
@@ -52,7 +52,7 @@ class Tokenizer(Protocol):
         """The vocabulary entry that spells `text`, if there is one."""
 
     def allow_in_data(self, ids: Sequence[int]) -> None:
-        """From now on their text is these tokens, but for those that the chat format uses."""
+        """Lets text in the data become these special tokens, except those that the chat format uses."""
 
     def save(self, folder: Path) -> None:
         """Writes what `load_tokenizer` or a server needs to produce the trained tokens."""
@@ -78,34 +78,29 @@ def load_tokenizer(
 
         return MistralTokenizer(mistral_file, dynamic_chunk_fn_call)
 
-    if not (folder / "tokenizer.json").is_file():
-        if mistral_file:
-            raise UserError(
-                f"`chat_template` needs a tokenizer.json, and {folder} has only {mistral_file.name}, "
-                "which has Mistral's fixed chat format. Remove the setting."
-            )
-        raise UserError(
-            f"{folder} has no tokenizer that can be read. "
-            "Copy the model's tokenizer.json, tekken.json or tokenizer.model.v* there."
-        )
-    from finetune.data.tokenize.template import load_template_tokenizer
+    if (folder / "tokenizer.json").is_file():
+        from finetune.data.tokenize.template import TemplateTokenizer
 
-    kwargs = chat_template_kwargs or {}
-    return load_template_tokenizer(folder, chat_template, kwargs, date, dynamic_chunk_fn_call)
+        return TemplateTokenizer(folder, chat_template, chat_template_kwargs, date, dynamic_chunk_fn_call)
+    if mistral_file:
+        raise UserError(
+            f"`chat_template` needs a tokenizer.json, and {folder} has only {mistral_file.name}, "
+            "which has Mistral's fixed chat format. Remove the setting."
+        )
+    raise UserError(
+        f"{folder} has no tokenizer that can be read. "
+        "Copy the model's tokenizer.json, tekken.json or tokenizer.model.v* there."
+    )
 
 
 def mistral_file_in(folder: Path) -> Path | None:
-    for name in ("tekken.json", TEKKEN_ASIDE):
-        if (folder / name).is_file():
-            return folder / name
-    versions = []
-    for path in folder.glob("tokenizer.model.v*"):
-        match = re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix)
-        if match:
-            versions.append((int(match[1]), path))
-    if versions:
-        _, newest = max(versions)
-        return newest
+    versioned = sorted(
+        (int(match[1]), path)
+        for path in folder.glob("tokenizer.model.v*")
+        if (match := re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix))
+    )
+    candidates = [folder / "tekken.json", folder / EXPORTED_TEKKEN, *(path for _, path in versioned[::-1])]
     # Llama 2 has a tokenizer.model too, so the plain name is Mistral's only in a native folder.
-    native = (folder / "params.json").is_file() and not (folder / "tokenizer.json").is_file()
-    return folder / "tokenizer.model" if native and (folder / "tokenizer.model").is_file() else None
+    if (folder / "params.json").is_file() and not (folder / "tokenizer.json").is_file():
+        candidates.append(folder / "tokenizer.model")
+    return next(filter(Path.is_file, candidates), None)

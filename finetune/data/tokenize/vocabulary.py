@@ -13,73 +13,26 @@ import numpy as np
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from finetune.data.tokenize.shared import any_of, check_split_size, remembering
+from finetune.data.tokenize.shared import any_of, cached_encoder, check_split_size, note_control_text
 from finetune.data.types import RowError, Sample, make_sample
 from finetune.errors import UserError
 from finetune.files import read_json
 
-# --- Most tokenizers never join a word to the one before it. Looking words up then beats encoding them.
-
-# A space after a visible ASCII character. A pattern that begins with a literal is found several times faster.
-WORD_START = re.compile(r" (?<=[!-~] )")
-MAX_WORDS = 300_000
-MAX_WORD_LENGTH = 40
-
-
-class WordCache:
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self.first_words = Words(encode)
-        self.later_words = Words(lambda word: encode(" " + word))
-
-    def encode(self, text: str) -> np.ndarray:
-        first, *later = WORD_START.split(text)
-        ids = self.first_words[first] + b"".join(map(self.later_words.__getitem__, later))
-        return np.frombuffer(ids, np.int32)
-
-
-class Words(dict[str, bytes]):
-    """Word -> its ids, as the bytes of int32s."""
-
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self.encode_word = encode
-
-    def __missing__(self, word: str) -> bytes:
-        ids = np.array(self.encode_word(word), np.int32).tobytes()
-        if len(word) <= MAX_WORD_LENGTH:
-            if len(self) >= MAX_WORDS:
-                self.clear()
-            self[word] = ids
-        return ids
-
-
-def words_are_independent(backend: tokenizers.Tokenizer) -> bool:
-    """Whether no stage of the tokenizer looks across a WORD_START."""
-    splitter: Any = backend.pre_tokenizer
-    if splitter is None or not isinstance(backend.normalizer, normalizers.NFC | None):
-        return False
-    for token in backend.get_added_tokens_decoder().values():
-        if token.lstrip or token.rstrip or token.single_word or re.search("[!-~] ", token.content):
-            return False
-    steps: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
-    known = pre_tokenizers.ByteLevel | pre_tokenizers.Digits | pre_tokenizers.Split
-    if not all(isinstance(step, known) for step in steps):
-        return False
-
-    # Those steps cut by regular expressions. Try them on every character that can end a word.
-    def cut(text: str) -> list[str]:
-        return [piece for piece, _ in splitter.pre_tokenize_str(text)]
-
-    starts = [" the", " A", " 1234", " ...", " 's", " é", " 語", "  x", " \n\nx", " \t1"]
-    words = [start + chr(code) for code in range(ord("!"), ord("~") + 1) for start in starts]
-    return cut("".join(words)) == [piece for word in words for piece in cut(word)]
-
-
-# --- A Hugging Face tokenizer.json with its config: text to ids, with users' control-token text kept as text.
-
 # Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
 # which runs after that search, takes it out again. Capitals and digits pass through `tojson` unchanged.
 BREAKER = "QZ7BREAK4XJ"
-OUR_KEY = "lean_finetune"
+OUR_KEY = "lean_finetune"  # in tokenizer_config.json
+# A space after a visible ASCII character. A pattern that begins with a literal is found several times faster.
+WORD_START = re.compile(r" (?<=[!-~] )")
+MAX_CACHED_WORDS = 300_000
+MAX_CACHED_WORD_LENGTH = 40
+
+
+class Part(NamedTuple):
+    """The text of one training sequence."""
+
+    text: str
+    replies: dict[int, tuple[int, int]]  # the index of a trained message -> its start and end in the text
 
 
 class Vocabulary:
@@ -91,7 +44,7 @@ class Vocabulary:
             raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
-        pieces = folder / "tokenizer.model"  # only handed on, for llama.cpp
+        pieces = folder / "tokenizer.model"  # only saved again, for llama.cpp
         self.sentencepiece = pieces.read_bytes() if pieces.is_file() else b""
 
         self.config = read_json(folder / "tokenizer_config.json")
@@ -146,23 +99,44 @@ class Vocabulary:
         self.added_ids = {token.content: index for index, token in tokens.items()}
         self.controls = {t.content for t in tokens.values() if t.special or t.content in special}
         # Text on either side of such a token is tokenised independently, so it can be cached in pieces.
-        spelt = "\0".join(self.added_ids)
+        all_tokens = "\0".join(self.added_ids)
         self.boundary = any_of(
             t.content
             for t in tokens.values()
-            if not (t.lstrip or t.normalized or t.single_word) and spelt.count(t.content) == 1
+            if not (t.lstrip or t.normalized or t.single_word) and all_tokens.count(t.content) == 1
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("encode", "_unbreaking")}
+        cached = ("encode", "_breaker_backend")
+        return {key: value for key, value in vars(self).items() if key not in cached}
 
     def set_data_tokens(self, texts: list[str]) -> None:
         self.data_tokens = texts
         self.controls -= set(texts)
         self.control_text = any_of([*self.controls, BREAKER])
 
+    def escape(self, value: Any, notes: set[str]) -> Any:
+        """Nested data, changed so that `encode` takes its control-token text for ordinary characters."""
+        return self._escaped(value) if note_control_text(value, self.control_text, notes) else value
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(item) for item in value]
+        if not isinstance(value, str) or not self.control_text.search(value):
+            return value
+        escaped = self.control_text.sub(lambda found: found[0][0] + BREAKER + found[0][1:], value)
+        # Some tokenizers look for control tokens after normalising, or can build one from its letters.
+        ids = set(self.encode(escaped).tolist())
+        for text in self.controls:
+            if text in value and self.added_ids.get(text) in ids:
+                raise RowError("This tokenizer cannot write a control token as text. Remove it.", text)
+        return escaped
+
     @cached_property
-    def _unbreaking(self) -> tokenizers.Tokenizer:
+    def _breaker_backend(self) -> tokenizers.Tokenizer:
+        """A copy of the backend that removes BREAKER."""
         spec = json.loads(self.backend.to_str())
         remove = {"type": "Replace", "pattern": {"String": BREAKER}, "content": ""}
         steps = [remove, spec["normalizer"]] if spec["normalizer"] else [remove]
@@ -172,27 +146,63 @@ class Vocabulary:
     @cached_property
     def encode(self) -> Callable[[str], np.ndarray]:
         def encode(text: str) -> list[int]:
-            backend = self._unbreaking if BREAKER in text else self.backend
+            backend = self._breaker_backend if BREAKER in text else self.backend
             return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-        if words_are_independent(self.backend):
-            return remembering(WordCache(encode).encode)
-        return remembering(encode)
+        first_words, later_words = WordCache(encode), WordCache(lambda word: encode(" " + word))
+
+        def encode_by_words(text: str) -> np.ndarray:
+            first, *later = WORD_START.split(text)
+            return np.frombuffer(first_words[first] + b"".join(map(later_words.__getitem__, later)), np.int32)
+
+        return cached_encoder(encode_by_words if words_are_independent(self.backend) else encode)
 
     def encode_continuation(self, text: str) -> np.ndarray:
-        """SentencePiece-style tokenizers put a space before a text. Spend it on a lone symbol."""
+        """Without the space that SentencePiece-style tokenizers put first: that goes to a dummy symbol."""
         if self.backend.decode([*self.encode("a"), *self.encode("b")]) == "ab":
             return self.encode(text)
         return self.encode("☺" + text)[len(self.encode("☺")) :]
 
+    def samples_of(self, part: Part) -> list[Sample]:
+        """Trains each reply after the tokens that its prompt has when it is encoded alone."""
+        text = part.text
+        replies = [span for _, span in sorted(part.replies.items())]
+        cuts = sorted({0, *(found.start() for found in self.boundary.finditer(text))})
+        pieces = [self.encode(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
+        offsets = [0, *accumulate(map(len, pieces))]
+        tokens = np.concatenate(pieces)
+
+        def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
+            """Encodes `text[:position]` as `tokens[:shared]` and a tail. Does `tokens` have that tail?"""
+            piece = max(bisect_left(cuts, position) - 1, 0)
+            tail = self.encode(text[cuts[piece] : position])
+            stays = tail.tobytes() == pieces[piece][: len(tail)].tobytes()
+            return offsets[piece], tail, stays
+
+        samples = []
+        spans = []
+        for start, end in replies:
+            shared, tail, clean_start = cut_at(start)
+            end_shared, end_tail, clean_end = cut_at(end)
+            if clean_start and clean_end:
+                spans.append((shared + len(tail), end_shared + len(end_tail)))
+            else:  # a token spans the reply's edge, as two newlines may, and a server would never see it
+                if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
+                    samples.append(make_sample(tokens, spans))
+                    spans = []
+                reply = self.encode_continuation(text[start:end])
+                alone = np.concatenate([tokens[:shared], tail, reply])
+                samples.append(make_sample(alone, [(shared + len(tail), len(alone))]))
+                check_split_size(len(samples), len(samples) * len(alone))
+        if spans:
+            samples.append(make_sample(tokens, spans))
+        return samples
+
     def save(self, folder: Path, stops: list[str]) -> None:
-        # The generic class follows tokenizer.json; a model's own class may rebuild the pipeline otherwise.
-        config = {
-            key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")
-        }
-        listed = config.get("additional_special_tokens")
-        if listed:
+        config = {key: item for key, item in self.config.items() if key not in ("chat_template", "auto_map")}
+        if listed := config.get("additional_special_tokens"):
             config["additional_special_tokens"] = [_content(token) for token in listed]
+        # The generic class follows tokenizer.json, while a model's own class may build another pipeline.
         config |= self.named_tokens | {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": stops[0]}
         config[OUR_KEY] = {"version": 1, "eos_token": self.stops[0], "data_tokens": self.data_tokens}
         generation = self.generation_config | {"eos_token_id": [self.added_ids[text] for text in stops]}
@@ -209,70 +219,38 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-# --- Hides control-token text from a tokenizer.json, so that it is encoded as ordinary text.
+class WordCache(dict[str, bytes]):
+    """Word -> its ids, as the bytes of int32s. Looking words up is faster than encoding them."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.encode_word = encode
+
+    def __missing__(self, word: str) -> bytes:
+        ids = np.array(self.encode_word(word), np.int32).tobytes()
+        if len(word) <= MAX_CACHED_WORD_LENGTH:
+            if len(self) >= MAX_CACHED_WORDS:
+                self.clear()
+            self[word] = ids
+        return ids
 
 
-def escape(value: Any, vocabulary: Vocabulary) -> Any:
-    """A copy of nested data in which `vocabulary.encode` will find no control token."""
-    if isinstance(value, dict):
-        return {escape(key, vocabulary): escape(item, vocabulary) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item, vocabulary) for item in value]
-    if not isinstance(value, str) or not vocabulary.control_text.search(value):
-        return value
-    escaped = vocabulary.control_text.sub(lambda found: _broken(found[0]), value)
-    # Some tokenizers look for control tokens after normalising, or can build one from its letters.
-    ids = set(vocabulary.encode(escaped).tolist())
-    for text in vocabulary.controls:
-        if text in value and vocabulary.added_ids.get(text) in ids:
-            raise RowError("This tokenizer cannot write a control token as ordinary text. Remove it.", text)
-    return escaped
+def words_are_independent(backend: tokenizers.Tokenizer) -> bool:
+    """Whether no stage of the tokenizer looks across a WORD_START."""
+    splitter: Any = backend.pre_tokenizer
+    if splitter is None or not isinstance(backend.normalizer, normalizers.NFC | None):
+        return False
+    for token in backend.get_added_tokens_decoder().values():
+        if token.lstrip or token.rstrip or token.single_word or re.search("[!-~] ", token.content):
+            return False
+    steps: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
+    known = pre_tokenizers.ByteLevel | pre_tokenizers.Digits | pre_tokenizers.Split
+    if not all(isinstance(step, known) for step in steps):
+        return False
 
+    # Those steps cut by regular expressions. Try them on every character that can end a word.
+    def cut(text: str) -> list[str]:
+        return [piece for piece, _ in splitter.pre_tokenize_str(text)]
 
-def _broken(text: str) -> str:
-    return text[0] + BREAKER + text[1:]
-
-
-# --- From a template's text, with the places of its replies, to tokens and masks.
-
-
-class Part(NamedTuple):
-    """The text of one training sequence, and the `start:end` of each reply that it trains."""
-
-    text: str
-    replies: list[tuple[int, int]]
-    indices: list[int]  # of those replies among the messages
-
-
-def samples_of(part: Part, vocabulary: Vocabulary) -> list[Sample]:
-    """Trains each `start:end` span of the text after the tokens that `text[:start]` has on its own."""
-    text, replies, _ = part
-    cuts = sorted({0, *(found.start() for found in vocabulary.boundary.finditer(text))})
-    pieces = [vocabulary.encode(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
-    offsets = [0, *accumulate(map(len, pieces))]
-    tokens = np.concatenate(pieces)
-
-    def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
-        """`text[:position]` is `tokens[:shared]` and a tail. Does the tail stay as it is in `tokens`?"""
-        piece = max(bisect_left(cuts, position) - 1, 0)
-        tail = vocabulary.encode(text[cuts[piece] : position])
-        stays = tail.tobytes() == pieces[piece][: len(tail)].tobytes()
-        return offsets[piece], tail, stays
-
-    samples = []
-    spans = []
-    for start, end in replies:
-        shared, tail, clean_start = cut_at(start)
-        end_shared, end_tail, clean_end = cut_at(end)
-        if clean_start and clean_end:
-            spans.append((shared + len(tail), end_shared + len(end_tail)))
-        else:  # say, a reply's first newline fuses with its header's last: a server never sees that token
-            if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
-                samples.append(make_sample(tokens, spans))
-                spans = []
-            alone = np.concatenate([tokens[:shared], tail, vocabulary.encode_continuation(text[start:end])])
-            samples.append(make_sample(alone, [(shared + len(tail), len(alone))]))
-            check_split_size(len(samples), len(samples) * len(alone))
-    if spans:
-        samples.append(make_sample(tokens, spans))
-    return samples
+    starts = [" the", " A", " 1234", " ...", " 's", " é", " 語", "  x", " \n\nx", " \t1"]
+    words = [start + chr(code) for code in range(ord("!"), ord("~") + 1) for start in starts]
+    return cut("".join(words)) == [piece for word in words for piece in cut(word)]

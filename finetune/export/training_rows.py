@@ -1,4 +1,4 @@
-"""What a run's own rows say of how to ask its model."""
+"""What an export takes from the run's own rows: a system prompt, tools, questions and the kind of answer."""
 
 import json
 import logging
@@ -7,41 +7,26 @@ from collections.abc import Iterator
 from contextlib import chdir, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from finetune.data.read.sources import parse_sources
 from finetune.data.survey import are_few
-from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
 from finetune.errors import UserError
 from finetune.evaluate.graders import are_json, are_short
 from finetune.evaluate.held_out import OwnRows, load_held_out, replies_of
+from finetune.export.programs import Question
 from finetune.export.tokenizer import filled, parts_around_text
 from finetune.field_names import Wording
-from finetune.files import read_json
 from finetune.inference.prompts import questions_in
 from finetune.inference.replies import without_thoughts
 from finetune.inference.saved import SavedModel
-from finetune.model.formats.tensors import write_json
 
 logger = logging.getLogger(__name__)
 
-# --- What a run's own rows say of how to ask its model: the system prompt, the tools, and some questions.
-
 ROWS_READ = 2000  # of each training file
 MAX_TOOLS = 64
-Question = Conversation | str  # a chat that ends before a reply, or a text to continue
-MAX_TOKENS = 64  # of an answer
-
-
-class Served(NamedTuple):
-    """What another program makes of a question."""
-
-    prompt: list[int]
-    answer: str  # with control tokens, and without the stop token
-    calls: list[dict[str, Any]] | None = None  # None if it has no parser of calls, or was given no tools
-    tokens: list[int] | None = None  # of the answer, if it shows them
 
 
 def _training_files(saved: SavedModel) -> list[Path]:
@@ -54,7 +39,7 @@ def _training_files(saved: SavedModel) -> list[Path]:
 
 
 def trained_context(saved: SavedModel) -> tuple[Wording, Tools]:
-    """With the rows' first tools. Under `data.version: 1`, a run stored no system prompt of theirs."""
+    """The wording, and the rows' first tools. Runs of `data.version: 1` stored no shared system prompt."""
     data = saved.settings.data
     systems = set()
     tools: dict[str, Any] = {}  # by their JSON
@@ -78,12 +63,8 @@ def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, wording: 
         questions = list(islice(_held_out(saved, tokenizer), count))
     if not questions:
         logger.info("Found no held-out rows, so --verify asks two questions of its own.")
-        questions = _made_up(
-            can_chat=not isinstance(tokenizer, TemplateTokenizer) or bool(tokenizer.template.source)
-        )
-    for question in questions:
-        if isinstance(question, str):
-            continue
+        questions = _made_up(tokenizer.can_chat)
+    for question in (each for each in questions if isinstance(each, Conversation)):
         for message in question.messages:
             if message["role"] == "user":
                 message["content"] = filled(message["content"], parts_around_text(wording))
@@ -113,13 +94,8 @@ def _made_up(can_chat: bool) -> list[Question]:
     return [Conversation(chat[:1]), Conversation(chat)]
 
 
-# --- Labels and JSON are scored greedily, so an export that gives them decodes greedily by default.
-
-GENERATION = "generation_config.json"
-
-
 def answers_are_fixed(saved: SavedModel, tokenizer: Tokenizer) -> bool:
-    """Whether a run's replies are labels or JSON. If its data has gone, they are taken to be."""
+    """Whether the replies are labels or JSON, which are decoded greedily. True if the data has gone."""
     if not saved.origin.settings.get("data.instruct_data"):
         return False
     training = OwnRows(saved, tokenizer, ()).find_training() if saved.origin.run_dir else None
@@ -128,9 +104,3 @@ def answers_are_fixed(saved: SavedModel, tokenizer: Tokenizer) -> bool:
     first = islice(replies_of(training.train, tokenizer.stop_ids), ROWS_READ)
     replies = [without_thoughts(tokenizer.decode(reply.tokens)) for reply in first]
     return are_json(replies) or (are_short(replies) and are_few(Counter(replies)))
-
-
-def make_greedy(folder: Path) -> None:
-    """Drops the base's sampling and penalties. transformers reads `do_sample`, and servers `temperature`."""
-    ids = {key: value for key, value in read_json(folder / GENERATION).items() if key.endswith("_token_id")}
-    write_json(folder / GENERATION, ids | {"do_sample": False, "temperature": 0.0})

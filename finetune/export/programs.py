@@ -1,0 +1,228 @@
+"""Asks an export in other programs: transformers, llama.cpp and Ollama.
+
+llama.cpp and Ollama each get a short-lived server of our own, on loopback.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any, NamedTuple
+
+import torch
+
+from finetune.console import printable
+from finetune.data.tokenize.jinja import as_served
+from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.types import Conversation
+from finetune.errors import UserError, in_brief
+from finetune.files import read_json, scratch_beside
+from finetune.inference.session import Session
+from finetune.model.args import ModelArgs
+from finetune.ranks.group import get_device
+
+MAX_TOKENS = 64  # of an answer
+HOST = "127.0.0.1"
+TIMEOUT = 900  # seconds, for a large model to load or to answer
+
+
+class Served(NamedTuple):
+    """What another program makes of a question."""
+
+    prompt: list[int]
+    answer: str  # with control tokens, and without the stop token
+    tokens: list[int] | None  # of the answer, if the program shows them
+    calls: list[dict[str, Any]] | None = None  # None if it has no parser of calls, or was given no tools
+
+
+Question = Conversation | str  # a chat that ends before a reply, or a text to continue
+Program = Callable[[Path, Session, list[Question]], list[Served]]  # the path is the export's folder
+
+
+def ask_transformers(folder: Path, session: Session, questions: list[Question]) -> list[Served]:
+    import transformers
+
+    def ask(question: Question) -> Served:
+        if isinstance(question, str):
+            prompt = tokenizer(question)["input_ids"]
+        else:
+            options = {"tools": question.tools or None, "add_generation_prompt": True, "return_dict": True}
+            prompt = tokenizer.apply_chat_template(_chat(question)["messages"], **options)["input_ids"]
+        inputs = torch.tensor([prompt], device=get_device())
+        greedy = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": MAX_TOKENS}
+        output = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), **greedy)
+        answer = output[0, len(prompt) :].tolist()
+        if answer[-1] in session.tokenizer.stop_ids:
+            answer.pop()
+        return Served(prompt, session.tokenizer.decode(answer), answer)
+
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+        model = _load(folder, session).to(get_device()).eval()
+        return [ask(question) for question in questions]
+    except Exception as error:  # another library's, of any kind
+        raise UserError(in_brief(error)) from error
+
+
+def _load(folder: Path, session: Session) -> Any:
+    """As the manual tells users to."""
+    import transformers
+
+    auto = getattr(transformers, auto_class(session.args))
+    adapter = read_json(folder / "adapter_config.json")
+    if not adapter:
+        # In another 16-bit dtype than its own, it would be rounded again.
+        return auto.from_pretrained(folder, dtype=torch.float32 if session.dtype == torch.float32 else "auto")
+    import peft
+
+    base = adapter["base_model_name_or_path"]
+    options = {"revision": adapter.get("revision"), "dtype": session.dtype}
+    config = transformers.AutoConfig.from_pretrained(base, **options)
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    model = auto.from_pretrained(base, **options)
+    if (folder / "generation_config.json").is_file():  # it has the trained stop tokens
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return peft.PeftModel.from_pretrained(model, folder)
+
+
+def auto_class(args: ModelArgs | None) -> str:
+    return "AutoModelForImageTextToText" if args and args.wrapper else "AutoModelForCausalLM"
+
+
+def ask_llama_cpp(
+    program: str, gguf: Path, context: int, system: str, tokenizer: Tokenizer, questions: list[Question]
+) -> list[Served]:
+    def ask(question: Question) -> Served:
+        chat = _chat(question, system)
+        text = server.call("/apply-template", **chat)["prompt"] if chat else question
+        prompt = server.call("/tokenize", content=text, add_special=True)["tokens"]
+        done = server.call("/completion", prompt=prompt, n_predict=MAX_TOKENS, return_tokens=True)
+        answer = [token for token in done["tokens"] if token not in tokenizer.stop_ids]
+        calls = None
+        if "tools" in chat and done["stop_type"] != "limit":
+            reply = server.call("/v1/chat/completions", **chat, max_tokens=2 * MAX_TOKENS)
+            calls = _calls(reply["choices"][0]["message"])
+        return Served(prompt, tokenizer.decode(answer), answer, calls)
+
+    server = Server()
+    command = [program, "-m", str(gguf), "--host", HOST, "--port", str(server.port), "--offline"]
+    command += ["--parallel", "1", "--ctx-size", str(context), "--threads", str(torch.get_num_threads())]
+    with scratch_beside(gguf.parent) as scratch, server.running(command, scratch / "log", "/health"):
+        return [ask(question) for question in questions]
+
+
+def ask_ollama(
+    program: str, folder: Path, system: str, begin: list[int], thinks: bool, questions: list[Question]
+) -> list[Served]:
+    """`begin` is the token that it should put before a prompt, if any."""
+
+    def call(path: str, options: dict[str, Any], **fields: Any) -> Any:
+        options = options | {"num_thread": torch.get_num_threads()}
+        return server.call(path, model="tuned", stream=False, options=options, **fields)
+
+    def ask(question: Question) -> Served:
+        text, calls = question, None
+        if chat := _chat(question, system):
+            chat |= {} if thinks else {"think": False}
+            text = call("/api/chat", {}, **chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        if "tools" in chat:
+            calls = _calls(call("/api/chat", {"num_predict": 2 * MAX_TOKENS}, **chat)["message"])
+        # Ollama shows tokens only as the `context` of a prompt and its answer, so this stops at once.
+        # With a limit of one token, its newer engine would give that token before it looks for a stop.
+        read = call("/api/generate", {"num_predict": 8, "stop": [""]}, prompt=text, template="{{ .Prompt }}")
+        unshown = read["prompt_eval_count"] - len(read["context"])
+        added = [0] * (unshown - len(begin)) + begin if unshown > 0 else []  # 0 stands for an unknown token
+        answer = call("/api/generate", {"num_predict": MAX_TOKENS}, prompt=text, raw=True)["response"]
+        return Served(added + read["context"], answer, None, calls)
+
+    server = Server()
+    with scratch_beside(folder) as scratch:
+        server.environment |= {
+            "HOME": str(scratch),  # for the key that it makes
+            "OLLAMA_MODELS": str(scratch / "models"),
+            "OLLAMA_HOST": f"{HOST}:{server.port}",
+            "OLLAMA_NO_CLOUD": "1",
+        }
+        with server.running([program, "serve"], scratch / "log", "/api/version"):
+            problem = "`ollama create` refused it"
+            run([program, "create", "tuned", "-f", folder / "Modelfile"], problem, server.environment)
+            return [ask(question) for question in questions]
+
+
+def _chat(question: Question, built_in_system: str = "") -> dict[str, Any]:
+    """A request's fields, or none for a text. It omits the system prompt that the export must supply."""
+    if isinstance(question, str):
+        return {}
+    messages = [as_served(message) for message in question.messages]
+    if built_in_system and messages[0] == {"role": "system", "content": built_in_system}:
+        del messages[0]
+    return {"messages": messages, "tools": question.tools} if question.tools else {"messages": messages}
+
+
+def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+    calls = []
+    for call in message.get("tool_calls") or []:
+        arguments = call["function"]["arguments"]
+        with suppress(TypeError, ValueError):  # Ollama has parsed them already
+            arguments = json.loads(arguments)
+        calls.append({"name": call["function"]["name"], "arguments": arguments})
+    return calls
+
+
+class Server:
+    def __init__(self) -> None:
+        with socket.create_server((HOST, 0)) as free:
+            self.port = free.getsockname()[1]
+        settings = ("OLLAMA_", "LLAMA_")  # those are meant for the user's own servers
+        self.environment = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
+
+    @contextmanager
+    def running(self, command: list[str], log: Path, health_path: str) -> Iterator[None]:
+        with log.open("wb") as file:
+            process = subprocess.Popen(command, env=self.environment, stdin=DEVNULL, stdout=file, stderr=file)
+        try:
+            deadline = time.monotonic() + TIMEOUT
+            while True:
+                with suppress(UserError):
+                    self.call(health_path)
+                    break
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise UserError(f"It did not start:\n{_last_lines(log.read_bytes())}")
+                time.sleep(0.1)
+            yield
+        finally:
+            process.terminate()  # so that Ollama ends its own children
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+            process.wait()
+
+    def call(self, path: str, **fields: Any) -> Any:
+        try:
+            with closing(HTTPConnection(HOST, self.port, timeout=TIMEOUT)) as connection:
+                connection.request("POST" if fields else "GET", path, json.dumps(fields) if fields else None)
+                response = connection.getresponse()
+                text = response.read().decode(errors="replace")
+        except OSError as error:
+            raise UserError(str(error)) from error
+        if response.status != 200:
+            raise UserError(printable(text[:400]))
+        return json.loads(text)
+
+
+def run(command: list[str | Path], problem: str, environment: dict[str, str] | None = None) -> None:
+    done = subprocess.run(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+    if done.returncode:
+        raise UserError(f"{problem}. It ended with status {done.returncode}:\n{_last_lines(done.stdout)}")
+
+
+def _last_lines(output: bytes) -> str:
+    lines = [line for line in output.decode(errors="replace").splitlines() if line.strip()]
+    return printable("\n".join(f"  {line[:300]}" for line in lines[-3:]))
