@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -34,17 +34,10 @@ from finetune.files import require_version
 from finetune.model.args import ModelArgs
 from finetune.model.formats.reader import WeightReader, quantisation_of
 from finetune.model.formats.tensors import load_as_declared
-from finetune.ranks.group import (
-    fail_on_all_ranks,
-    from_all_ranks,
-    get_rank,
-    get_world_size,
-)
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 from finetune.run.record import RECORD, STARTED_IN, chosen_checkpoint, read_record
+from finetune.run.resume import ResumePlan
 from finetune.run.settings import unused_by_plain_text
-
-if TYPE_CHECKING:
-    from finetune.run.resume import Earlier
 
 EVAL_ROWS = "state/eval_rows.safetensors"  # in a checkpoint
 TRAINED_PROMPTS = "trained_prompts.hashes"  # in `state/`, or an export. Servers load every *.safetensors
@@ -135,27 +128,26 @@ def context_of(model: ModelArgs) -> int | None:
     return min(filter(None, [model.max_positions, model.length_limit]), default=None)
 
 
-def _known_prompts(
-    args: TrainArgs, model: ModelSource, earlier: "Earlier | None", notices: list[str]
-) -> np.ndarray:
+def _known_prompts(args: TrainArgs, model: ModelSource, resume: ResumePlan, notices: list[str]) -> np.ndarray:
     """The prompts that the run's starting weights were trained on."""
     if args.data.version == 1:  # its eval rows stay as they were
         return NO_PROMPTS
     places = [model.folder]
-    found = earlier and (earlier.own or earlier.other)
-    if found and found.is_on_disk:
-        places.append(found.folder)
+    if resume.source and resume.source.is_on_disk:
+        places.append(resume.source.folder)
     elif args.resume.path:
         places.append(Path(args.resume.path).expanduser())
     return np.concatenate([prompts_known_to(place, args.cache_folder, notices.append) for place in places])
 
 
 def open_inputs(
-    args: TrainArgs, hub_commit: str | None = None, date: str = "", earlier: "Earlier | None" = None
+    args: TrainArgs, hub_commit: str | None = None, date: str = "", resume: ResumePlan | None = None
 ) -> Inputs:
     """It fills in what `args` leaves to the data, such as `seq_len`. The last three are a stored run's."""
-    fingerprint = earlier.base_fingerprint if earlier else ""
-    source = find_model(args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, fingerprint)
+    resume = resume or ResumePlan()
+    source = find_model(
+        args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, resume.base_fingerprint
+    )
     check_settings(args, source.args)
     tokenizer = load_tokenizer(
         source.folder,
@@ -173,7 +165,7 @@ def open_inputs(
     if args.data.version > 1:
         tokenizer.allow_in_data(token_ids)
     notices = list(tokenizer.notices)
-    known = _known_prompts(args, source, earlier, notices)
+    known = _known_prompts(args, source, resume, notices)
     datasets = load_datasets(args, tokenizer, context_of(source.args), known)
     if not (args.max_steps or args.epochs):
         args.epochs = epochs_for(args, datasets.train)

@@ -22,8 +22,8 @@ from finetune.errors import UserError
 from finetune.files import require_version
 from finetune.monitoring.monitor import progress_bar
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
+from finetune.ranks.mesh import fill, local_part
 from finetune.records import Position, TrainedWeights
-from finetune.shards import fill, local_part
 from finetune.tasks.supervised import LanguageTask
 
 logger = logging.getLogger(__name__)

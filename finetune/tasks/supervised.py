@@ -16,9 +16,9 @@ from finetune.data.packing import Packer, length_warnings, plan_run, seek
 from finetune.data.types import Group
 from finetune.engine.backends import load_for_training, peft_fields, write_model
 from finetune.engine.flops import batch_flops
-from finetune.model.formats.adapters import write_peft
+from finetune.model.formats.adapters import write_native_adapter, write_peft
+from finetune.model.formats.native import params_from_args
 from finetune.model.formats.tensors import write_json
-from finetune.model.formats.writer import params_from_args, write_native_adapter
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device, get_rank, require_same_inputs
 from finetune.ranks.hardware import resolve_dtype
 from finetune.ranks.mesh import Parallel

@@ -114,8 +114,8 @@ def test_a_run_stores_what_it_found_and_resumes_and_scores_by_it():
 
 
 def test_the_points_of_a_sweep_get_one_length():
-    args = settings_for(ROWS[:12], seq_len=40, no_ckpt=True, **{"data.eval_fraction": 0.1})
-    args.save("config.yaml")
+    data = {"instruct_data": write(Path("rows.jsonl"), ROWS[:12]), "eval_fraction": 0.1}
+    write(Path("config.yaml"), [QUICK | {"data": data, "seq_len": 40, "no_ckpt": True}])
     with (
         patch.object(run_length, "FEWEST_UPDATES", 12),
         patch.object(run_length, "usual_epochs", lambda _: 1),
