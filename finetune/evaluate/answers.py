@@ -106,8 +106,9 @@ class GenerationEval:
         parses = [grade.mistake != NOT_JSON for grade in grades if grade.fields is not None]
         fields: dict[str, list[bool]] = {name: [] for text in self.expected for name in fields_of(text) or {}}
         for grade in grades:
-            for name in fields.keys() & (grade.fields or {}).keys():
-                fields[name].append((grade.fields or {})[name])
+            for name, is_right in (grade.fields or {}).items():
+                if name in fields:
+                    fields[name].append(is_right)
         return {
             "parses": _share_of(parses),
             "fields": {name: _share_of(each) for name, each in fields.items()},

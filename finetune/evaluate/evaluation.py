@@ -14,7 +14,7 @@ from torch import Tensor
 
 from finetune.args import MAX_COUNT
 from finetune.build.adapters import QUANTISED
-from finetune.data.batches import build_batch, steps_of
+from finetune.data.batches import build_batch
 from finetune.data.packing import Packer, room_for
 from finetune.data.source import Source
 from finetune.engine.base import Engine
@@ -28,8 +28,9 @@ from finetune.inference.session import Session
 from finetune.monitoring.scores import share
 from finetune.ranks.group import fail_on_all_ranks, get_rank, require_same_inputs
 from finetune.run.folder import score_provenance, write_scores
-from finetune.tasks.preference import FOLDER, read_reference
-from finetune.tasks.preference_losses import needs_reference, sum_answers, summed_metrics
+from finetune.tasks.inputs import context_of
+from finetune.tasks.preference import needs_reference, pair_batches, summed_metrics
+from finetune.tasks.reference import FOLDER, read_reference
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def evaluate(
         generate = True
 
     origin = session.saved.origin
-    run_data = RunData(session.saved, session.tokenizer, settings)
+    run_data = RunData(session.saved, session.tokenizer, settings, context_of(session.args))
     generation = provenance = None
     with fail_on_all_ranks():
         sources, folder = run_data.eval_sources(data)
@@ -91,12 +92,11 @@ def evaluate(
 
     result: dict[str, Any] = {"version": 1}
     pairs = PairScores(session, sources) if session.saved.settings.preference.loss else None
+    seq_len = room_for(sources, run_data.args.seq_len)
     for name in session.names:
         engine = tuned if tuned and name == "tuned" else session.load(name)
         with session.explain_out_of_memory("lower --seq_len"):
-            result[name] = (
-                pairs.of(engine) if pairs else _token_scores(engine, sources, run_data.args.seq_len)
-            )
+            result[name] = pairs.of(engine) if pairs else _token_scores(engine, sources, seq_len)
         if generation:
             prompts = [reply.prompt.tolist() for reply in replies]
             result[name] |= generation.grade(name, session.answer(engine, prompts, sampling))
@@ -143,7 +143,7 @@ def _shown_options(session: Session, given: dict[str, Any]) -> dict[str, str]:
 
 
 def _token_scores(engine: Engine, sources: list[Source], seq_len: int) -> dict[str, Any]:
-    packs = Packer(sources, room_for(sources, seq_len), seed=None, epochs=1)
+    packs = Packer(sources, seq_len, seed=None, epochs=1)
     samples = ([sources[source].sample(index) for source, index in pack] for pack in packs)
     total = sum(engine.score(build_batch(each, share_prefixes=True) for each in samples))
     if not math.isfinite(total):
@@ -156,13 +156,9 @@ class PairScores:
     """Training's metrics of pairs, with rewards measured from the run's reference. Make it on every rank."""
 
     def __init__(self, session: Session, sources: list[Source]) -> None:
-        settings = session.saved.settings
-        self.preference = settings.preference
-        args = replace(settings, batch_size=1, seq_len=room_for(sources, settings.seq_len))
-        packer = Packer(sources, args.seq_len, seed=None, epochs=1)
-        steps = list(steps_of(packer, args, 1, can_share=session.shares_prefixes))
-        self.batches = [batch for step in steps for batch in step.batches]
-        self.reference: Tensor | None = None  # if it stays None, the first model that is scored is it
+        self.preference = session.saved.settings.preference
+        self.batches = pair_batches(sources, session.saved.settings, session.shares_prefixes)
+        self.reference: Tensor | None = None  # if none is found, it is the first model that is scored
         self.origin = self._find_reference(session) if needs_reference(self.preference) else ""
 
     def _find_reference(self, session: Session) -> str:
@@ -171,7 +167,7 @@ class PairScores:
         with fail_on_all_ranks():
             stored = read_reference(checkpoint)
         if stored and stored.origin == "full weights" and not session.saved.is_base_given:
-            ids = np.concatenate([batch.pairs.ids for batch in self.batches])
+            ids = np.concatenate([batch.ids for batch in self.batches])
             if not np.isin(ids, stored.ids).all():
                 raise SharedError(
                     "The run's reference did not score these pairs, and its weights are not kept. "
@@ -191,7 +187,7 @@ class PairScores:
         if self.reference is None:
             self.reference = log_probs
         pairs = len(log_probs)
-        lengths = torch.from_numpy(np.concatenate([batch.pairs.lengths for batch in self.batches]))
+        lengths = torch.from_numpy(np.concatenate([batch.lengths for batch in self.batches]))
         nll = nll * pairs / sum(int(batch.counts.sum()) for batch in self.batches)
         sums = summed_metrics(self.preference, log_probs, self.reference, lengths, nll)
         return {
@@ -202,7 +198,7 @@ class PairScores:
     def _measure(self, engine: Engine) -> tuple[Tensor, Tensor]:
         """Each answer's log-probability, as [pairs, 2], and the chosen answers' summed loss."""
         scored = zip(self.batches, engine.score_tokens(self.batches), strict=True)
-        answers, nlls = zip(*(sum_answers(torch.tensor(each), batch) for batch, each in scored), strict=True)
+        answers, nlls = zip(*(batch.sum_answers(torch.tensor(each)) for batch, each in scored), strict=True)
         log_probs = torch.cat(answers)
         if not log_probs.isfinite().all():
             raise SharedError(NOT_FINITE)

@@ -18,7 +18,7 @@ from finetune.data.columns import new_spellings, require_clear_columns
 from finetune.data.dataset import fitted, leave_out_seen, load_source, select_rows
 from finetune.data.findings import count_of
 from finetune.data.read.sources import parse_sources
-from finetune.data.source import Source, is_seen, seq_len_to_fit, whole_source
+from finetune.data.source import Source, is_seen, seq_len_to_fit
 from finetune.data.survey import could_be_label
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError, require
@@ -46,7 +46,9 @@ def trained_prompts(saved: SavedModel) -> np.ndarray:
 class RunData:
     """Reads data as a saved model's run did. `given` are the keys of the settings that the user changed."""
 
-    def __init__(self, saved: SavedModel, tokenizer: Tokenizer, given: Collection[str] = ()) -> None:
+    def __init__(
+        self, saved: SavedModel, tokenizer: Tokenizer, given: Collection[str] = (), context: int | None = None
+    ) -> None:
         self.saved, self.origin, self.tokenizer, self.given = saved, saved.origin, tokenizer, given
         # args.yaml is of the newest start, which may have had other files than this checkpoint.
         stored, data = self.origin.settings, saved.settings.data
@@ -55,6 +57,7 @@ class RunData:
         data = replace(data, **places, version=stored.get("data.version", 1) if stored else data.version)
         self.args = replace(saved.settings, data=data, cache_dir=str(saved.settings.cache_folder.absolute()))
         self.places = {key: getattr(data, key.removeprefix("data.")) for key in PLACES}
+        self.context = context  # the longest sample that the model takes
         first = [Path.cwd()] if any(key in given for key in PLACES) else []
         self.folders = list(dict.fromkeys([*first, *self.origin.folders, Path.cwd()]))  # for relative paths
 
@@ -123,7 +126,7 @@ class RunData:
         reports, args = self._in_trained_spelling(reports), self.args
         if "seq_len" not in self.given:
             args = replace(args, seq_len=seq_len_to_fit([report.source for report in reports], args.seq_len))
-        return [fitted(report, args) for report in reports]
+        return [fitted(report, args, self.context) for report in reports]
 
     def _in_trained_spelling(self, reports: list[SourceReport]) -> list[SourceReport]:
         """Reads eval files again if they spell a label otherwise than the training data does.
@@ -163,7 +166,8 @@ class RunData:
         for folder in self.folders:
             try:
                 with chdir(folder):
-                    return [fitted(report, self.args) for report in self._own_rows_here(stored)], folder
+                    reports = self._own_rows_here(stored)
+                return [fitted(report, self.args, self.context) for report in reports], folder
             except UserError as error:
                 problems.append(str(error).removesuffix("."))
         options = ", ".join(f"--{key}" for key in PLACES if self.places[key])
@@ -194,7 +198,7 @@ class RunData:
     def _select(self, reports: list[SourceReport], hashes: np.ndarray) -> list[SourceReport]:
         """Each row as often as the run had it. `hashes` is [rows, 2]: of content, and of tokens."""
         wanted = Counter(hashes[:, 0].tolist())
-        pairs = [(report, _take(report.source.cached.rows["content"], wanted)) for report in reports]
+        pairs = [(report, _take(report.source.rows["content"], wanted)) for report in reports]
         names = ", ".join(report.spec.name for report in reports)
         if wanted.total():
             raise UserError(
@@ -203,7 +207,7 @@ class RunData:
             )
         if added := sum(int((~keep).sum()) for report, keep in pairs if report.spec.is_eval):
             logger.warning(f"Leaving out {count_of(added, 'row')} added to {names}. --data scores them too")
-        found = hashes_of([report.source.cached.rows[keep] for report, keep in pairs])
+        found = hashes_of([report.source.rows[keep] for report, keep in pairs])
         has_own_template = not any(key.startswith(("chat_template", *TEXT_SETTINGS)) for key in self.given)
         if has_own_template and not np.array_equal(np.sort(found[:, 1]), np.sort(hashes[:, 1])):
             logger.warning(f"Rows of {names} give other tokens or weights than they did in the run")
@@ -225,7 +229,7 @@ def _narrowed(report: SourceReport, keep: np.ndarray) -> SourceReport:
     if spec.is_eval and keep.all():
         return report
     name = spec.name if spec.is_eval else f"{spec.name} (held out)"
-    source = select_rows(whole_source(name, False, source.files, source.cached), keep)
+    source = replace(select_rows(source, keep), name=name, shuffle=False)
     notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
     return SourceReport(spec._replace(name=name, setting="eval_instruct_data", left_out=[]), source, notes)
 
@@ -241,9 +245,8 @@ class Reply(NamedTuple):
 
 def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
     for source in sources:
-        is_text = np.repeat(source.rows["is_text"], np.diff(source.row_starts))
-        for index in np.flatnonzero(~is_text).tolist():
-            for tokens, trained in source.answered(index):
+        for index in np.flatnonzero(source.per_group(~source.rows["is_text"])).tolist():
+            for tokens, trained in source.group(index).answers[0]:  # of a pair, the chosen one
                 edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
                 for start, end in edges.reshape(-1, 2):
                     if tokens[end - 1] in stop_ids:  # otherwise `data.too_long` cut it short

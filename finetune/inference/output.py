@@ -12,15 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from finetune.args import TrainArgs
 from finetune.console import printable
 from finetune.console import say as say
 from finetune.data.forms.examples import read_examples
 from finetune.data.read.json_rows import Number
 from finetune.data.read.records import ReadOptions
-from finetune.data.source import Source, starts_of
+from finetune.data.source import Source
 from finetune.errors import UserError, require
 from finetune.field_names import meaning_of
 from finetune.files import whole_text_file
@@ -78,10 +76,7 @@ def input_cells(samples: list[tuple[Source, int]], folder: Path, args: TrainArgs
     options = ReadOptions.of(args.data, "eval_instruct_data", has_pairs=bool(args.preference.loss))
     cells = []
     for source in dict.fromkeys(source for source, _ in samples):
-        cached = source.cached
-        first_tokens = starts_of(cached.samples["length"])[starts_of(cached.rows["samples"])[:-1]]
-        offsets = [source.token_offset(index) for owner, index in samples if owner is source]
-        numbers = (np.searchsorted(first_tokens, offsets, side="right") - 1).tolist()
+        numbers = [int(source.row_of(index)["number"]) for owner, index in samples if owner is source]
         fields = _fields_of_rows(source, numbers, folder, options)
         if not fields.keys() >= set(numbers):
             logger.warning(

@@ -173,10 +173,9 @@ class SavedModel:
         return BaseFingerprint(base_fingerprints(weights), base.backend, base.commit) if weights else stored
 
     def tokenizer(self) -> Tokenizer:
-        folder = self.whole.folder if self.whole else self.adapter
-        has_own = folder and (self.whole or any(any(folder.glob(name)) for name in TOKENIZER_FILES))
-        if self.has_base_template or not (folder and has_own):
-            folder = self.base.folder
+        own = self.whole.folder if self.whole else self.adapter
+        has_files = self.whole or (own and any(any(own.glob(name)) for name in TOKENIZER_FILES))
+        folder = own if own and has_files and not self.has_base_template else self.base.folder
         settings = self.settings
         split = settings.data.instruct.dynamic_chunk_fn_call
         return load_tokenizer(folder, settings.chat_template, settings.chat_template_kwargs, self.date, split)
@@ -220,10 +219,9 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     if revision and folder.is_dir() and (not base or Path(base).expanduser().is_dir()):
         raise UserError("--model_revision is for a Hub id, given as PATH or as --base. Remove it")
 
-    needs_base = has_adapter and (adapter == folder or has_native_adapter)
-    whole = (
-        None if needs_base else find_model(folder if folder.is_dir() else path, revision, settings.backend)
-    )
+    whole = None
+    if not (has_adapter and (adapter == folder or has_native_adapter)):
+        whole = find_model(folder if folder.is_dir() else path, revision, settings.backend)
     label = {} if record else read_label(whole.folder if whole else folder)  # an export's finetune.json
     if label:
         settings = _settings(None, given, label["settings"])

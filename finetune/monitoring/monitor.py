@@ -8,7 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -66,12 +66,12 @@ class Monitor:
         log_freq: int,
         record: Record,
         task: Task,
-        trackers: SendRow | None,
+        send_row: SendRow,
         on_step: Callable[[Row], None],
     ) -> None:
         """`on_step` is given each step's row, on every rank, once the host has read it."""
         self.folder, self.log_freq, self.task = folder, log_freq, task
-        self.trackers, self.on_step = trackers, on_step
+        self.send_row, self.on_step = send_row, on_step
         self.total_steps = task.plan.total_steps
         self.pending: deque[_PendingStep] = deque()
         self.steps, self.seconds = 0, 0.0  # since this start
@@ -144,7 +144,7 @@ class Monitor:
             "epoch": step.epochs_done,
             "tokens": step.tokens,
             "computed_tokens": step.computed_tokens,
-            "pairs" if step.chosen_tokens else "trained_tokens": step.count,
+            step.count_name: step.count,
             **self._speeds(pending, seconds),
             "percent_done": 100 * number / self.total_steps,
             "allocated_mem": allocated / 2**30,
@@ -189,8 +189,7 @@ class Monitor:
                 file.write(json.dumps({key: finite.get(key) for key in row}) + "\n")  # JSON has no NaN
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error}. Fix that, and run the same command") from error
-        if self.trackers:
-            self.trackers(kind, finite)
+        self.send_row(kind, finite)
 
 
 def progress_bar(steps_done: int, total_steps: int) -> tqdm:
@@ -273,7 +272,3 @@ def profile_step(args: ProfileArgs, run_dir: Path, number: int) -> Iterator[None
         profiler.export_chrome_trace(str(path))
     except (OSError, RuntimeError) as error:
         logger.warning(f"Cannot write {path}: {error}")
-
-
-def profiled(run_dir: Path, number: int, top: int) -> "AbstractContextManager[None]":
-    return profile_step(ProfileArgs([number], top), run_dir, number)

@@ -10,10 +10,9 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 from finetune.args import TrainArgs
 from finetune.errors import import_extra, require
@@ -207,19 +206,3 @@ def _to_mlflow(feed: _Feed) -> None:
         new = [Metric(name, value, now, step) for step, name, value in batch if step > last.get(name, -1)]
         client.log_batch(run_id, new)
     client.set_terminated(run_id, "FINISHED" if feed.has_run_finished else "KILLED")
-
-
-def import_trackers(tensorboard: bool, wandb: Any, mlflow: Any) -> list[str]:
-    args = TrainArgs(tensorboard=tensorboard, wandb=wandb, mlflow=mlflow)
-    require_trackers(args)
-    return list(_writers(args))
-
-
-class Trackers(ExitStack):
-    def __init__(self, names: list[str], wandb: Any, mlflow: Any, folder: Path, record: Record) -> None:
-        super().__init__()
-        args = TrainArgs(tensorboard="tensorboard" in names, wandb=wandb, mlflow=mlflow)
-        self.send = self.enter_context(open_trackers(args, folder, record))
-
-    def __call__(self, kind: str, row: Row) -> None:
-        self.send(kind, row)
