@@ -36,19 +36,17 @@ ROLES = {
 _BOOKKEEPING = re.compile(
     r"id|idx|index|uid|uuid|url|meta|metadata|timestamp|split|row|#|n[or]\.?|unnamed:.*|.*_(id|no|nr|url)"
 )
-CHOSEN_NAMES = set(FIELDS["chosen"])
-REJECTED_NAMES = set(FIELDS["rejected"])
-PAIR_SIDE = "(the pair's answer)"  # a field's name, while one side of a pair is read as a supervised row
 MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]+)\}")
-GETS_TEMPLATE = "has its prompt built from its columns"  # a note
-GETS_SYSTEM = "gets `data.system`"  # a note
+# Notes on a row. A setting whose note no row gets is refused.
+GETS_TEMPLATE = "has its prompt built from its columns"
+GETS_SYSTEM = "gets `data.system`"
 
 
 class Wording(NamedTuple):
-    """The settings that build a conversation from a row's cells; see data/forms/wording.py."""
+    """The settings that build a conversation from a row's cells; see data/forms/prompt_template.py."""
 
     system: str = ""
     template: str = ""
@@ -59,7 +57,7 @@ class Wording(NamedTuple):
         """The columns that the template names."""
         return [name for name in TEMPLATE_PART.findall(self.template) if name]
 
-    def known_columns(self, columns: dict[str, str]) -> dict[str, str]:
+    def known_columns(self, columns: Columns) -> Columns:
         """With keys such as `prompt 0`, for the readers of files: they find a table by known names."""
         prompts = {f"prompt {index}": name for index, name in enumerate(self.cells)}
         answers = {f"completion {index}": name for index, name in enumerate(self.answers)}
@@ -72,20 +70,18 @@ def fold(name: str) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
-def meaning_of(name: str, columns: dict[str, str]) -> str | None:
+def meaning_of(name: str, columns: Columns) -> str | None:
     """A key of FIELDS, or None. Mapping a meaning to "" in `columns` turns its usual names off."""
     for ours, theirs in columns.items():
         meaning = ours.partition(" ")[0]
         if meaning in FIELDS and theirs and fold(theirs) == fold(name):
             return meaning
     usual = _MEANINGS.get(fold(name))
-    if usual and columns.get(usual) == "":
-        return None
-    return usual
+    return None if usual and columns.get(usual) == "" else usual
 
 
 def mapping_note(ours: str, theirs: str) -> str:
-    """Counted for each row that uses an entry of `data.columns`, which shows up an entry that none uses."""
+    """The note on each row that uses an entry of `data.columns`. An entry that no row uses is refused."""
     return f"`{theirs}` is read as `{ours}`"
 
 

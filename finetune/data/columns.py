@@ -1,4 +1,4 @@
-"""Which columns are trained, and how labels are spelt. Columns are known or asked for, never guessed."""
+"""Which columns are trained, and how labels are spelt. Where the data leaves doubt, the user is asked."""
 
 import json
 import re
@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from finetune.args import DataArgs
+from finetune.console import printable
 from finetune.data.accounts import SourceReport
-from finetune.data.findings import count_of, printable
+from finetune.data.findings import count_of
 from finetune.data.read.records import suffix_of
 from finetune.data.survey import (
     MAX_LABEL_CHARS,
@@ -45,7 +46,7 @@ LABEL_FLAGS = """\
 If labels rate the answers, add --data.columns.label NAME: rows with false or 0 are then left out.
 If they do not, add --data.columns.label ''"""
 SPELLING_FLAGS = """\
-Some answers differ only in case or spacing, and too often to be slips: {} and {}. Set `data.spellings`:
+Some answers differ only in case or spacing, too often for typing slips: {} and {}. Set `data.spellings`:
   To train every answer as it is written: --data.spellings '[""]'
   To train each label in one spelling, list those: --data.spellings '[{}]'"""
 
@@ -70,7 +71,7 @@ def require_clear_columns(account: SourceReport, data: DataArgs) -> None:
     if spec.is_eval and data.data and not data.instruct_data and account.source.rows["is_text"].any():
         return  # plain text, as in training
     if any(finding.kind == "fatal" for finding in account.findings):
-        return  # the file's fault is told first, as it hides rows
+        return  # the file's own fault is reported first, since it hides rows
     known = data.known_columns
     meanings = {meaning_of(name, known) for name in survey.columns}
     labels = [] if "label" in known else _unclear_labels(survey, known, spec.has_pairs)
@@ -113,7 +114,7 @@ def new_spellings(accounts: list[SourceReport], data: DataArgs) -> list[str]:
     usual = {key: label for key, label in commonest_spellings(labels).items() if key not in settled}
     respelt = {text: usual[label_key(text)] for text in written if usual.get(label_key(text), text) != text}
 
-    # A slip is rare. A spelling that is nearly as common as the usual one may be a different answer.
+    # A typing slip is rare. A spelling that is nearly as common as the usual one may be a different answer.
     slips = sorted((text for text in respelt if labels[text]), key=lambda text: (-labels[text], text))
     rivals = [text for text in slips if labels[text] > MAX_RIVAL * labels[respelt[text]]]
     if rivals or sum(labels[text] for text in slips) > MAX_RESPELT * labels.total():
@@ -121,10 +122,6 @@ def new_spellings(accounts: list[SourceReport], data: DataArgs) -> list[str]:
         shown = [f"{_quoted(text)} ({count_of(labels[text], 'row')})" for text in (respelt[rival], rival)]
         raise UserError(printable(SPELLING_FLAGS.format(*shown, _quoted(respelt[rival]))))
     return sorted(set(respelt.values()))
-
-
-def spellings_for(accounts: list[SourceReport]) -> list[str]:
-    return new_spellings(accounts, DataArgs(spellings=list(accounts[0].spec.spellings)))
 
 
 def _quoted(text: str) -> str:
@@ -148,7 +145,7 @@ def _is_nested(values: Values) -> bool:
 
 
 def _holds_labels(values: Values, survey: Survey) -> bool:
-    """Against the most varied column, and not the number of rows, as a file may hold each row many times."""
+    """Labels repeat more than the most varied column does. Rows will not do, as each may be duplicated."""
     counts = [_distinct(each) for name, each in survey.columns.items() if not is_bookkeeping(name)]
     repeats = _distinct(values) <= min(MAX_LABELS, max(counts, default=0) / 2)
     return repeats and _share(values, could_be_label) >= MOST and not _is_nested(values)
@@ -189,7 +186,7 @@ def _is_a_choice(name: str, answers: Values | None) -> bool:
 
 
 def _unclear_labels(survey: Survey, known: Columns, has_pairs: bool) -> list[str]:
-    """The columns that may say which answer is good, or may say anything else."""
+    """The columns that may rate the answers, or may mean something else, such as a topic."""
     columns = survey.columns
     labels = [name for name in columns if meaning_of(name, known) == "label"]
     if has_pairs:

@@ -1,9 +1,8 @@
-"""Rows that a program holds, as the JSONL that the readers take. It imports no library of tables."""
+"""Rows that a program holds, as the JSONL that the readers take. It imports no dataframe library."""
 
 import hashlib
 import json
 import logging
-import os
 import re
 import uuid
 from collections import Counter
@@ -21,6 +20,7 @@ from finetune.data.forms.values import is_blank
 from finetune.data.read.records import TOO_DEEP
 from finetune.data.read.tables import without_padding
 from finetune.errors import UserError
+from finetune.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +53,14 @@ class Rows:
 
     @contextmanager
     def in_file(self, folder: Path) -> Iterator[Path]:
-        """Writes them, under a name that their content decides. The body's errors name rows, not lines."""
+        """Writes the rows to a file named by their hash. Errors in the block get rows for lines."""
         if not self.values:
             raise UserError(f"`{self.name}` has no rows")
         text = "".join(self._line(number, row) for number, row in enumerate(self.values, 1))
         content = text.encode(errors="backslashreplace")  # the reader refuses a row with half a character
         path = folder / f"{self.name}-{hashlib.sha256(content).hexdigest()[:12]}.jsonl"
         if not (path.is_file() and path.read_bytes() == content):
-            draft = folder / f".{uuid.uuid4().hex}.partial"  # each rank has its own
-            try:
-                draft.write_bytes(content)
-                os.replace(draft, path)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_atomically(path, content, is_shared=True)
         try:
             yield path
         except UserError as error:
@@ -152,7 +147,7 @@ def _with_label_names(cell: Any, feature: Any) -> Any:
 
 
 def plain(value: Any, key: str = "") -> Any:
-    """As JSON can hold it. `key` is the one that it stands under."""
+    """The value in JSON's own types. `key` names it in an error."""
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, Enum):

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from finetune.data.forms.examples import Example, flattened, parse_row, read_example
+from finetune.data.forms.examples import Example, flattened, read_example
 from finetune.data.forms.rows import TEXT_OR_ANSWER
 from finetune.data.forms.values import is_blank
+from finetune.data.read.json_rows import parse_row
 from finetune.data.read.records import AmbiguousRow, ReadOptions
 from finetune.data.types import RowError, is_trained
 from finetune.field_names import Columns, is_bookkeeping, meaning_of, unused_note
@@ -47,28 +48,10 @@ def commonest_spellings(labels: Values) -> dict[str, str]:
     return {label_key(label): label for label, _ in reversed(labels.most_common())}
 
 
-class Speller:
-    """Gives a reply's labels the spelling that `data.spellings` lists."""
-
-    def __init__(self, spellings: tuple[str, ...], is_json: bool) -> None:
-        self.listed = set(spellings)
-        self.by_key = {label_key(spelling): spelling for spelling in reversed(spellings) if spelling}
-        self.places = JSON_MEMBER if is_json else WHOLE_REPLY
-
-    def respell(self, reply: str, notes: set[str]) -> str:
-        def spell(found: re.Match[str]) -> str:
-            label = found["label"]
-            if label in self.listed or not could_be_label(label.strip()):
-                return found[0]
-            spelling = self.by_key.get(label_key(label), label)
-            if spelling != label:
-                notes.add(f"the label `{label}` is read as `{spelling}`")
-            return found["key"] + spelling
-
-        return self.places.sub(spell, reply) if self.listed else reply
-
-
-_speller = lru_cache(maxsize=1)(Speller)
+@lru_cache(maxsize=1)
+def _by_key(spellings: tuple[str, ...]) -> dict[str, str]:
+    """Of several listed spellings of one label, the first is given to those that are not listed."""
+    return {label_key(spelling): spelling for spelling in reversed(spellings) if spelling}
 
 
 @dataclass
@@ -95,7 +78,7 @@ class Survey:
             example = read_example(row, options, notes)
         except RowError as error:
             is_ambiguous = isinstance(error, AmbiguousRow)
-            self.count_cells(cells, opens_objects=is_ambiguous)
+            self._count_cells(cells, opens_objects=is_ambiguous)
             self.doubts[error.cause] += is_ambiguous
             raise
 
@@ -108,24 +91,36 @@ class Survey:
         )
         self.doubts[TEXT_OR_ANSWER if is_ambiguous else ""] += 1
         if is_ambiguous or example.answers:
-            self.count_cells(cells)
-            self.count_uses(cells, options.known_columns, notes)
+            self._count_cells(cells)
+            self._count_uses(cells, options.known_columns, notes)
         if len(example.answers) == 1:
-            speller = _speller(options.spellings, bool(options.wording.answers))
             for reply in filter(is_trained, example.answers[0].messages):
-                for found in speller.places.finditer(reply["content"]):
-                    count_value(self.answers, found["key"], found["label"])
-                reply["content"] = speller.respell(reply["content"], notes)
+                reply["content"] = self._respell(reply["content"], options, notes)
         return example
 
-    def count_cells(self, cells: dict[str, Any], prefix: str = "", opens_objects: bool = False) -> None:
+    def _respell(self, reply: str, options: ReadOptions, notes: set[str]) -> str:
+        """Counts the reply's labels as they are written, and spells them as `data.spellings` does."""
+
+        def respell(found: re.Match[str]) -> str:
+            label = found["label"]
+            _count(self.answers, found["key"], label)
+            if not options.spellings or label in options.spellings or not could_be_label(label.strip()):
+                return found[0]
+            spelling = _by_key(options.spellings).get(label_key(label), label)
+            if spelling != label:
+                notes.add(f"the label `{label}` is read as `{spelling}`")
+            return found["key"] + spelling
+
+        return (JSON_MEMBER if options.wording.answers else WHOLE_REPLY).sub(respell, reply)
+
+    def _count_cells(self, cells: dict[str, Any], prefix: str = "", opens_objects: bool = False) -> None:
         for name, cell in cells.items():
             if opens_objects and isinstance(cell, dict):
-                self.count_cells(cell, f"{prefix}{name}.", opens_objects)
+                self._count_cells(cell, f"{prefix}{name}.", opens_objects)
             else:
-                count_value(self.columns, f"{prefix}{name}", _text(cell))
+                _count(self.columns, f"{prefix}{name}", _text(cell))
 
-    def count_uses(self, cells: dict[str, Any], columns: Columns, notes: set[str]) -> None:
+    def _count_uses(self, cells: dict[str, Any], columns: Columns, notes: set[str]) -> None:
         unused = [name for name in cells if unused_note(name) in notes]
         used = [name for name in cells if name not in unused and not isinstance(cells[name], list | dict)]
         self.used.update(cells.keys() - unused)
@@ -151,7 +146,7 @@ class Survey:
         self.note_system(*other["systems"])
 
 
-def count_value(tallies: dict[str, Values], name: str, text: str) -> None:
+def _count(tallies: dict[str, Values], name: str, text: str) -> None:
     """A long text is cut. A hash keeps it distinct, and its end shows a file's suffix, even in a URL."""
     if len(text) > MAX_LABEL_CHARS:
         end = text.partition("?")[0][-8:]

@@ -3,34 +3,31 @@
 import json
 import logging
 import re
-from collections.abc import Generator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.args import DataArgs
-from finetune.data.findings import printable
-from finetune.data.forms.preferences import is_pair, prompt_of
-from finetune.data.forms.prompt_template import build_prompt, read_worded
-from finetune.data.forms.providers import from_bare_items, with_our_fields
+from finetune.console import printable
+from finetune.data.forms.examples import read_example
+from finetune.data.forms.prompt_template import build_prompt
 from finetune.data.forms.tools import normalise_tools
-from finetune.data.forms.values import is_blank
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
-from finetune.data.read.json_rows import parse_json
-from finetune.data.read.records import ADVICE, NoHeader, Note, find_encoding, suffix_of
-from finetune.data.read.sources import HUB, hub_names, parse_sources, read_records
+from finetune.data.read.json_rows import parse_json, parse_row
+from finetune.data.read.records import ADVICE, NoHeader, Note, ReadOptions, find_encoding, suffix_of
+from finetune.data.read.sources import HUB, hub_names, parse_sources, read_file
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.errors import UserError
-from finetune.field_names import Wording, fold, meaning_of, with_dotted_names
+from finetune.field_names import fold, with_dotted_names
 
 logger = logging.getLogger(__name__)
 
 SETTING = "eval_instruct_data"  # reads conversations and plain text alike
-STAND_IN = "?"  # the data readers want a row to end with an answer
 
 
 class Prompt(NamedTuple):
@@ -59,7 +56,7 @@ class PromptEncoder:
         if row is None:
             raise UserError("The prompt is empty. Fill or remove it")
         try:
-            return self.encode(_ask(row, self.data.column_names, self.data.wording), line)
+            return self.encode(_question(row, _options(self.data)), line)
         except RowError as error:
             raise as_user_error(error) from None
 
@@ -125,34 +122,33 @@ class PromptEncoder:
         files = [Path(name).expanduser()]
         if name.startswith(HUB) or files[0].is_dir():
             files = parse_sources([name], SETTING, data.hub_commits)[0].files
-        prompts = []
-        for file in files:
-            of_file = self.of_file(file, data.column_names, data.encoding, data.sheet)
-            prompts += [each._replace(source=str(file)) for each in of_file] if len(files) > 1 else of_file
-        return prompts
+        elif not files[0].is_file():
+            raise UserError(f"There is no file {files[0]}. Correct --prompts")
+        return [
+            prompt._replace(source=str(file) if len(files) > 1 else "")
+            for file in files
+            for prompt in self._of_file(file, _options(data))
+        ]
 
-    def of_file(
-        self, path: Path, columns: dict[str, str], encoding: str = "", sheet: str = ""
-    ) -> list[Prompt]:
+    def _of_file(self, path: Path, options: ReadOptions) -> list[Prompt]:
         prompts = []
         notes: dict[str, str] = {}  # the first of each kind
-        wording = self.data.wording
-        for line, value in _rows(path, wording.known_columns(columns), encoding, sheet):
+        for line, row in _rows(path, options):
             try:
-                if isinstance(value, Note):
-                    notes.setdefault(value.text, value.at(path, line))
-                elif isinstance(value, NoHeader):
-                    raise UserError(f"{_lacks_columns(columns, wording)} ({value.detail})")
-                elif re.search("[\ud800-\udfff]", value if isinstance(value, str) else _cells_of(value)):
-                    raise UserError(f"It has bytes that cannot be decoded. {ADVICE}")
-                elif isinstance(value, _Line):
-                    prompts.append(self.of_text(value, line))
+                if isinstance(row, Note):
+                    notes.setdefault(row.text, row.at(path, line))
+                elif isinstance(row, NoHeader):
+                    name = (options.wording.cells or [options.columns.get("prompt") or "prompt"])[0]
+                    flag = "--data.prompt_template" if options.wording.cells else "--data.columns.prompt NAME"
+                    raise RowError(f"The file has no column `{name}`. Add it, or give {flag}", row.detail)
+                elif isinstance(row, RowError):
+                    raise row
+                elif re.search("[\ud800-\udfff]", json.dumps(row, ensure_ascii=False, default=str)):
+                    raise RowError(f"It has bytes that cannot be decoded. {ADVICE}")
+                elif isinstance(row, str):
+                    prompts.append(self.of_text(row, line))
                 else:
-                    row = _parsed(value)
-                    if isinstance(row, str) and wording.template:
-                        prompts.append(self.of_text(row, line))
-                    else:
-                        prompts.append(self.encode(_ask(row, columns, wording), line)._replace(row=row))
+                    prompts.append(self.encode(_question(row, options), line)._replace(row=row))
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None
@@ -163,103 +159,46 @@ class PromptEncoder:
         return prompts
 
 
-class _Line(str):
-    """Of a text file. Any other string from the reader is JSON."""
+def _options(data: DataArgs) -> ReadOptions:
+    """A rating means nothing to a prompt. The system prompt is added later, as --system may replace it."""
+    columns = data.column_names | {"label": ""}
+    wording = data.wording._replace(system="")
+    return ReadOptions(SETTING, columns, wording, data.encoding, data.sheet, needs_answer=False)
 
 
-def _lacks_columns(columns: dict[str, str], wording: Wording) -> str:
-    if wording.template:
-        return f"The file has no column `{wording.cells[0]}`. Add it, or give another --data.prompt_template"
-    name = columns.get("prompt") or "prompt"
-    return f"The file has no column `{name}`. Name its prompts' column with --data.columns.prompt NAME"
-
-
-def _cells_of(value: Any) -> str:
-    return "".join(map(str, value.values())) if isinstance(value, dict) else ""
-
-
-def _rows(path: Path, columns: dict[str, str], encoding: str, sheet: str) -> Generator[tuple[int, Any]]:
+def _rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, Any]]:
+    """Each line's row, note or fault. A line of a text file is a string, and so is a text for a template."""
     is_table = suffix_of(path) in ROW_SUFFIXES + SOURCE_SUFFIXES
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. Correct --prompts")
-    with path.open("rb") as file:
-        for line, value, _ in read_records(file, suffix_of(path), columns, SETTING, encoding, sheet):
-            if not is_table and isinstance(value, dict) and list(value) == ["text"]:
-                lines = enumerate(value["text"].split("\n"), line)
-                yield from ((number, _Line(text)) for number, text in lines if text.strip())
-            else:
-                yield line, value
+    for line, value, _ in read_file(path, options):
+        if not is_table and isinstance(value, dict) and list(value) == ["text"]:
+            lines = enumerate(value["text"].split("\n"), line)
+            yield from ((number, text) for number, text in lines if text.strip())
+            continue
+        try:
+            row = parse_row(value)
+        except RowError as error:
+            row = error
+        yield line, {"prompt": row} if isinstance(row, str) and not options.wording.template else row
 
 
-def _parsed(value: Any) -> Any:
-    if isinstance(value, RowError):
-        raise value
-    return parse_json(value) if isinstance(value, str) else value
+def _question(row: Any, options: ReadOptions) -> Conversation | str:
+    if not isinstance(row, dict):
+        row = {"messages" if isinstance(row, list) else "prompt": row}
+    return read_example(row, options, set()).prompt
 
 
-def _ask(row: Any, columns: dict[str, str], wording: Wording) -> Conversation | str:
-    """A row without its last answer, if it has one."""
-    if isinstance(row, list):
-        row = {"messages": row}
-    elif not isinstance(row, dict):
-        row = {"prompt": row}
-    row = with_dotted_names(row, wording.known_columns(columns))
-    asked: Conversation | str
-    unrated = columns | {"label": ""}
-    if is_pair(row, columns) and not columns.get("completion"):
-        asked = prompt_of(row, unrated, Wording(template=wording.template))
-    else:
-        row = _with_answer(row, columns, wording)
-        asked, _ = read_worded(row, unrated, SETTING, set(), Wording(template=wording.template))
-    while isinstance(asked, Conversation) and asked.messages[-1]["role"] == "assistant":
-        asked.messages.pop()
-        if not asked.messages:
-            raise RowError("The conversation has only replies. Add a user message.")
-    return asked
-
-
-def _with_answer(row: dict[str, Any], columns: dict[str, str], wording: Wording) -> dict[str, Any]:
-    cells = {fold(name) for name in wording.cells}
-    answers = {fold(name) for name in wording.answers} - cells
-    row = {name: value for name, value in row.items() if fold(name) not in answers}
-    row = with_our_fields(row, columns, set())
-    known = wording.known_columns(columns)
-    names = {meaning_of(name, known): name for name in row if not is_blank(row[name])}
-    answer_is_named = fold(names.get("completion", "?")) == fold(columns.get("completion", ""))
-    if "messages" in names and not answer_is_named:
-        row = row | {names["messages"]: _with_stand_in(row[names["messages"]])}
-    elif "completion" not in names and {meaning_of(name, known) for name in row} & {"prompt", "input"}:
-        row = row | {columns.get("completion") or "completion": STAND_IN}
-    return row
-
-
-def _with_stand_in(listed: Any) -> Any:
-    if isinstance(listed, str) and listed.startswith("["):
-        listed = parse_json(listed)
-    if not isinstance(listed, list):
-        return listed
-    if len(listed) % 2 and all(isinstance(item, str) for item in listed):
-        with suppress(RowError):  # they may name their speakers
-            return [*from_bare_items(listed), {"role": "assistant", "content": STAND_IN}]
-        return [*listed, STAND_IN]
-    return [*from_bare_items(listed), {"role": "assistant", "content": STAND_IN}]
-
-
-def questions_in(path: Path, data: DataArgs) -> Generator[tuple[int, Conversation | str]]:
+def questions_in(path: Path, data: DataArgs) -> Iterator[tuple[int, Conversation | str]]:
     """Each usable row's line, and the row without its last answer. `data.system` is not added."""
-    columns = data.column_names
-    with closing(_rows(path, data.wording.known_columns(columns), data.encoding, data.sheet)) as rows:
-        for line, value in rows:
+    options = _options(data)
+    for line, row in _rows(path, options):
+        if not isinstance(row, Note | RowError):
             with suppress(RowError):
-                if isinstance(value, _Line):
-                    yield line, str(value)
-                elif not isinstance(value, Note):
-                    yield line, _ask(_parsed(value), columns, data.wording)
+                yield line, row if isinstance(row, str) else _question(row, options)
 
 
 def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:
-    with suppress(OSError, UserError), closing(questions_in(path, data)) as questions:
-        for _, asked in questions:
+    with suppress(OSError, UserError):
+        for _, asked in questions_in(path, data):
             return asked if isinstance(asked, Conversation) else None
     return None
 

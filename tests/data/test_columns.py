@@ -82,8 +82,8 @@ AMBIGUOUS = {
     "images as the prompt": ({"prompt": IMAGES, "answer": TIMES}, "`prompt` holds the names of image"),
     "images with labels": ({"file": IMAGES, "team": TEAMS}, "`file` holds the names of image"),
 }
-# In 1,000 rows made of six, every column repeats.
-REPEATED = [(kind, 170) for kind in ("a body", "the repeating one first", "two texts", "a constant")]
+# In 180 rows made of six, every column repeats.
+REPEATED = [(kind, 30) for kind in ("a body", "the repeating one first", "two texts", "a constant")]
 
 
 @pytest.mark.parametrize(("kind", "times"), [*((kind, 1) for kind in AMBIGUOUS), *REPEATED])

@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 from finetune.args import DataArgs
-from finetune.data.forms.rows import normalise
+from finetune.data.forms.examples import read_example
+from finetune.data.forms.rows import read_row
 from finetune.data.read.records import ReadOptions
 from finetune.data.survey import Survey
 from finetune.data.types import RowError
@@ -27,7 +28,7 @@ SHAREGPT = [{"from": "human", "value": "How hot?"}, {"from": "gpt", "value": "Co
 
 
 def read(row, columns=None, setting="instruct_data"):
-    return normalise(copy.deepcopy(row), columns or {}, setting, set())
+    return read_row(copy.deepcopy(row), ReadOptions(setting, columns or {}), set())
 
 
 def with_reply(**fields):
@@ -193,7 +194,7 @@ def test_any_other_answer_stays_what_it_is(answer):
 
 def test_two_replies_in_openais_form_stay_two_and_are_counted():
     notes = set()
-    assert len(normalise({"messages": [ASK, ANSWER, CALLING]}, {}, "instruct_data", notes).messages) == 3
+    assert len(read_row({"messages": [ASK, ANSWER, CALLING]}, ReadOptions(), notes).messages) == 3
     assert any("stop between them" in note for note in notes)
 
 
@@ -342,3 +343,18 @@ def test_prompts_need_no_answer_in_the_other_forms(tmp_path):
     write(tmp_path / "asks.jsonl", rows)
     prompts = PromptEncoder(tokenizer(), "", []).of_source(str(tmp_path / "asks.jsonl"), DataArgs())
     assert [prompt.tokens for prompt in prompts] == [tokenizer().encode_prompt([ASK])] * 3
+
+
+def test_an_example_has_no_answer_or_one_or_two_and_keeps_its_row():
+    answered = {"id": 7, "prompt": "How hot?", "completion": "Cone six."}
+    pair = {"prompt": "How hot?", "chosen": "Cone six.", "rejected": "No."}
+    for row, options, answers in [
+        ({"prompt": "How hot?"}, ReadOptions(needs_answer=False), []),
+        ({"messages": [ASK, ANSWER | {"content": ""}]}, ReadOptions(needs_answer=False), []),
+        (pair, ReadOptions(needs_answer=False), []),
+        (answered, ReadOptions(), ["Cone six."]),
+        (pair, ReadOptions(has_pairs=True), ["Cone six.", "No."]),
+    ]:
+        example = read_example(row, options, set())
+        assert (example.messages, example.fields) == ([ASK], row)
+        assert [answer.messages[-1]["content"] for answer in example.answers] == answers

@@ -15,7 +15,7 @@ import train
 from finetune.args import TrainArgs
 from finetune.data.read.sources import parse_sources
 from finetune.errors import UserError
-from finetune.evaluate.held_out import load_held_out
+from finetune.evaluate.held_out import RunData
 from finetune.inference.saved import open_saved
 from tests.data.test_support import chat, jsonl, load, trained_texts
 from tests.test_utils import TINY_CONFIG
@@ -139,17 +139,17 @@ def test_splits_are_listed_before_any_download(hub, names, card):
     assert f"1 file, such as {names[1]}" in str(refusal.value) and "2 files" in str(refusal.value)
 
 
-def test_mistakes_name_their_mend(hub):
+def test_mistakes_name_their_fix(hub):
     hub.push({"train.jsonl": "a"})
-    mends = {
-        "harbour/ferries": f"write `{REPO}`",
-        "https://huggingface.co/datasets/harbour/ferries/tree/main": f"written `{REPO}`",
+    fixes = {
+        "harbour/ferries": "hf://datasets/OWNER/NAME",
+        "https://huggingface.co/datasets/harbour/ferries/tree/main": "hf://datasets/OWNER/NAME",
         "hf://harbour/ferries": "hf://datasets/OWNER/NAME",
         f"{REPO}/trian.jsonl": "Did you mean `train.jsonl`",
         "hf://datasets/harbour/boats": "HF_TOKEN",
     }
-    for source, mend in mends.items():
-        with pytest.raises(UserError, match=mend):
+    for source, fix in fixes.items():
+        with pytest.raises(UserError, match=fix):
             parse_sources(source, "instruct_data")
 
 
@@ -168,4 +168,4 @@ def test_a_run_keeps_its_commit_for_resuming_and_scoring(hub, tmp_path):
     assert (run / "checkpoints/checkpoint_000002").is_dir()
     saved = open_saved(str(run))
     assert saved.settings.data.hub_commits == [f"harbour/ferries={first}"]
-    assert first in load_held_out(saved, saved.tokenizer(), "", ())[0][0].files[0]
+    assert first in RunData(saved, saved.tokenizer(), ()).eval_sources("")[0][0].files[0]

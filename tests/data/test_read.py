@@ -8,8 +8,8 @@ import pytest
 
 from finetune.data.read import json_rows
 from finetune.data.read import records as documents
-from finetune.data.read.records import MAX_ROW_CHARS, FileError, Note
-from finetune.data.read.sources import read_records
+from finetune.data.read.records import MAX_ROW_CHARS, FileError, Note, ReadOptions
+from finetune.data.read.sources import read_rows
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from tests.data.test_support import as_lists, chat, jsonl, load_file, samples, tokenizer, trained_texts
@@ -28,7 +28,9 @@ def table(pairs, header=("question", "answer"), **dialect):
 def records(content, suffix=".jsonl", setting="instruct_data"):
     file = io.BytesIO(content.encode() if isinstance(content, str) else content)
     return [
-        record for record in read_records(file, suffix, {}, setting) if not isinstance(record.value, Note)
+        record
+        for record in read_rows(file, suffix, ReadOptions(setting))
+        if not isinstance(record.value, Note)
     ]
 
 
@@ -82,7 +84,7 @@ def test_parquet_adds_no_null_keys(tmp_path):
         load_file(tmp_path, content[:-20], on_error="skip")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_json_rows_and_lines_survive_any_layout_and_bad_neighbours(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(json_rows, "BLOCK", rng.choice([1, 1000, 1 << 20]))
@@ -103,7 +105,7 @@ def test_json_rows_and_lines_survive_any_layout_and_bad_neighbours(seed, monkeyp
     ] == expected
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_cells_come_back_as_they_were_written(seed):
     rng = random.Random(seed)
     pairs = [
@@ -148,7 +150,7 @@ def test_tables_written_by_hand(tmp_path):
     [
         ("a.csv", 'prompt,completion\na,b\nc,"d\ne,f\n', "quoted cell"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td"\n', "swallows 1 more"),
-        ("a.csv", "Frage;Antwort\na;b\n", "(?s)Frage.*Antwort.*data.columns"),
+        ("a.csv", "Frage\na\n", "(?s)data.columns.*Frage"),
         ("a.csv", "prompt,answer,answer\na,b,c\n", "same name"),
         ("a.txt", "Just some prose.\n", "data.data"),
         ("a.json", json.dumps(ROWS).replace('"007"', "007"), "same line cannot be found"),

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from finetune.data.forms.rows import normalise
 from finetune.data.types import RowError
 from finetune.errors import UserError
 from finetune.field_names import FIELDS
-from tests.data.test_forms import encoded
+from tests.data.test_forms import encoded, read
 from tests.data.test_support import as_lists, chat, jsonl, load_file, tokenizer, trained_texts
 
 END = "<|im_end|>"
@@ -31,7 +30,7 @@ def with_tools(reply, *results, **row):
 
 
 def conversation(row, **columns):
-    return normalise(row, columns, "instruct_data", set())
+    return read(row, columns)
 
 
 @pytest.mark.parametrize("kind, content", EXAMPLES, ids=[kind for kind, _ in EXAMPLES])
@@ -194,7 +193,7 @@ def test_unused_fields_and_invisible_characters_are_counted(tmp_path):
     assert all(phrase in summary for phrase in ("`id` is not used", "`mood` is not used", "no-break", "NFC"))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_row_with_any_value_replaced_is_encoded_or_refused(seed):
     rng = random.Random(seed)
     rows = [

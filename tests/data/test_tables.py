@@ -54,7 +54,7 @@ def test_what_only_resembles_a_table_or_a_message(tmp_path):
     assert len(records(jsonl([["Hi", "Hello"]] * 3))) == 3
 
 
-def test_a_table_that_cannot_be_read_names_the_mend(tmp_path):
+def test_a_table_that_cannot_be_read_names_the_fix(tmp_path):
     huge = by_column([{"question": "x" * 4_100_000, "answer": "y"}] * 2, "01")
     for table in (by_column(RECORDS, "abc"), huge):
         with pytest.raises(UserError, match='orient="records"'):

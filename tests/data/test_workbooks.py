@@ -8,8 +8,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import pytest
 
 from finetune.args import DataArgs
-from finetune.data.read import workbooks as ods
-from finetune.data.read import workbooks as workbook
+from finetune.data.read import workbooks
 from finetune.data.read.records import FileError
 from finetune.data.types import RowError
 from finetune.errors import UserError
@@ -74,7 +73,7 @@ def book_of_cells():
 
 def ods_of(rows):
     spaces = " ".join(
-        f'xmlns:{name}="{getattr(ods, name.upper())[1:-1]}"' for name in ("office", "table", "text")
+        f'xmlns:{name}="{getattr(workbooks, name.upper())[1:-1]}"' for name in ("office", "table", "text")
     )
     file = io.BytesIO()
     with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
@@ -109,6 +108,12 @@ def test_a_sheet_as_people_lay_it_out_gives_the_clean_files_tokens(tmp_path):
     assert as_lists(datasets) == as_lists(load_file(tmp_path, ROWS))
     assert datasets.train[0].rows["line"].tolist() == [4, 7, 8]
     assert "without a header" in datasets.summary()
+
+
+def test_a_sheet_of_unknown_names_is_read_under_its_first_row(tmp_path):
+    content = saved(book_of(FAQ=[("Unsere Fragen",), ("Frage", "Antwort"), *PAIRS]))
+    with pytest.raises(UserError, match="(?s)  Frage .*  Antwort .*data.columns"):
+        load_file(tmp_path, content, "a.xlsx")
 
 
 def test_excel_s_cells_are_read_as_they_are_shown():
@@ -178,7 +183,7 @@ def test_a_damaged_or_oversized_workbook_is_refused(monkeypatch):
     for whole in (excel, ods_of(ods_row(ods_cell("text"))), (REPO / "tests/data/cells.xls").read_bytes()):
         for _ in range(5):
             assert isinstance(records(whole[: rng.randrange(8, len(whole) // 2)])[-1].value, FileError)
-    monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(workbooks, "MAX_UNPACKED_BYTES", 1000)
     assert "unpacks to more" in records(excel)[0].value.cause
 
 
@@ -187,14 +192,14 @@ READ_UNDER_CAPS = """
 import json, resource, signal, sys
 import openpyxl, psutil
 import finetune.data.read.workbooks
-from finetune.data.read.sources import read_records
+from finetune.data.read.sources import ReadOptions, read_rows
 
 limit = psutil.Process().memory_info().vms + 500 * 10**6
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 for path in sys.argv[1:]:
     signal.setitimer(signal.ITIMER_PROF, 2)  # its signal ends the process
     with open(path, "rb") as file:
-        *_, last = read_records(file, "", {}, "instruct_data")
+        *_, last = read_rows(file, "", ReadOptions())
     print(json.dumps(getattr(last.value, "cause", last.value)), flush=True)
 """
 MEGABYTE = "x" * 10**6

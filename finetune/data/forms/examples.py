@@ -1,4 +1,4 @@
-"""From a row in any known form to an Example."""
+"""From a row in any known form to an Example. Training, scoring and generation all read rows here."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from finetune.args import DataArgs
-from finetune.data.forms.preferences import is_pair, read_pair
+from finetune.data.forms.messages import without_last_replies
+from finetune.data.forms.preferences import common_turns, is_pair, read_sides
 from finetune.data.forms.prompt_template import read_worded
-from finetune.data.read.json_rows import check_depth, parse_json
+from finetune.data.read.folders import TEXT_SUFFIXES
+from finetune.data.read.json_rows import parse_row
 from finetune.data.read.records import Note, ReadOptions, suffix_of
-from finetune.data.read.sources import open_input, read_rows
+from finetune.data.read.sources import read_file
 from finetune.data.types import Conversation, Message, RowError, Tools
 from finetune.field_names import fold, unused_note, with_dotted_names
 
@@ -22,60 +24,72 @@ FIRST_ROWS = 1000  # tell what kind of data a file holds
 
 @dataclass
 class Example:
-    messages: list[Message] = field(default_factory=list)
+    """A prompt with no answer, with one, or with a chosen and a rejected one. Or else plain text."""
+
+    messages: list[Message] = field(default_factory=list)  # the prompt
     tools: Tools = field(default_factory=list)
-    answers: list[Conversation] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)
+    answers: list[Conversation] = field(default_factory=list)  # each is whole: it starts with the prompt
+    fields: dict[str, Any] = field(default_factory=dict)  # the row, as its file holds it
     text: str = ""
+    # The answers without `data.system` and the template's words. These are hashed, so rewording moves no row.
     unworded: list[Conversation] = field(default_factory=list)
 
     @property
     def system(self) -> str:
-        first = self.answers[0].messages[0]
-        return first["content"] if first["role"] == "system" else ""
+        return self.messages[0]["content"] if self.messages and self.messages[0]["role"] == "system" else ""
+
+    @property
+    def prompt(self) -> Conversation | str:
+        return Conversation(self.messages, self.tools) if self.messages else self.text
 
 
-def parse_row(value: Any) -> Any:
-    if isinstance(value, RowError):
-        raise value
-    if isinstance(value, str):
-        return parse_json(value)
-    check_depth([value])
-    return value
+def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
+    """Without `options.needs_answer`, a row may be of any kind, and the answers that it has are left off."""
+    fields = row if isinstance(row, dict) else {}
+    row = flattened(row, options)
+    has_pair = options.has_pairs
+    if not options.needs_answer:
+        has_pair = not options.columns.get("completion") and is_pair(row, options.columns)
+    if has_pair:
+        sides = read_sides(row, options, notes)
+    else:
+        read = read_worded(row, options, notes)
+        if isinstance(read, str):
+            return Example(fields=fields, text=read)
+        sides = [read]
+
+    answers = [trained for trained, _ in sides]
+    messages = answers[0].messages
+    if len(answers) == 2:
+        messages = messages[: common_turns(messages, answers[1].messages)] or messages
+    example = Example(without_last_replies(messages), answers[0].tools, fields=fields)
+    if options.needs_answer:
+        example.answers = answers
+        example.unworded = [unworded for _, unworded in sides]
+        if options.version > 1:
+            _refuse_cut_off(fields, notes)
+    elif not example.messages:
+        raise RowError("The conversation has only replies. Add a user message.")
+    return example
 
 
 def flattened(row: Any, options: ReadOptions) -> Any:
+    """With a field for each nested member that `data.columns` names."""
     if options.version == 1 and isinstance(row, dict):
         unknown = NAMES_OF_VERSION_2 - set(map(fold, options.columns.values()))
         row = {name: cell for name, cell in row.items() if fold(name) not in unknown}
     return with_dotted_names(row, options.known_columns)
 
 
-def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
-    fields = row if isinstance(row, dict) else {}
-    row = flattened(row, options)
-    if options.has_pairs:
-        pair, hashed = read_pair(row, options.columns, notes, options.wording)
-        return Example(answers=list(pair), fields=fields, unworded=list(hashed))
-    read, unworded = read_worded(row, options.columns, options.setting, notes, options.wording)
-    for name in fields if options.version > 1 else ():
+def _refuse_cut_off(fields: dict[str, Any], notes: set[str]) -> None:
+    """`generate --out` writes `finish` beside each `answer`."""
+    for name in fields:
         finish = name.removesuffix("answer") + "finish"
         if name.endswith("answer") and fields.get(finish) == "length" and unused_note(name) not in notes:
             raise RowError(
                 f"The answer was cut off (`{finish}` is `length`), and would teach the model to stop there. "
                 "Generate it again with a higher --max_tokens."
             )
-    if isinstance(read, str) or isinstance(unworded, str):
-        return Example(fields=fields, text=str(read))
-    return Example(answers=[read], fields=fields, unworded=[unworded])
-
-
-def _parsed_rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, Any]]:
-    with open_input(path) as file:
-        for line, value, _ in read_rows(file, suffix_of(path), options):
-            if not isinstance(value, Note):
-                with suppress(RowError):
-                    yield line, parse_row(value)
 
 
 def read_examples(path: Path, options: ReadOptions) -> Iterator[tuple[int, Example]]:
@@ -89,13 +103,19 @@ def kind_of_rows(path: Path, data: DataArgs) -> Literal["pairs", "text", "conver
     """Judged by the file's first rows. Its faults are left for the reading of the whole file."""
     options = ReadOptions(columns=data.known_columns, encoding=data.encoding, sheet=data.sheet)
     rows = [row for _, row in islice(_parsed_rows(path, options), FIRST_ROWS) if isinstance(row, dict)]
-    if "completion" not in data.columns and any(
-        is_pair(flattened(row, options), options.columns) for row in rows
-    ):
+    has_pairs = any(is_pair(flattened(row, options), options.columns) for row in rows)
+    if has_pairs and "completion" not in data.columns:
         return "pairs"
     texts = 0
     for row in rows:
         with suppress(RowError):
             texts += not read_example(row, options, set()).answers
-    is_document = not rows and suffix_of(path) in (".txt", ".md")
+    is_document = not rows and suffix_of(path) in TEXT_SUFFIXES
     return "text" if is_document or texts > len(rows) / 2 else "conversations"
+
+
+def _parsed_rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, Any]]:
+    for line, value, _ in read_file(path, options):
+        if not isinstance(value, Note):
+            with suppress(RowError):
+                yield line, parse_row(value)

@@ -1,26 +1,24 @@
-"""From OpenAI's and ShareGPT's messages, in all their spellings, to a conversation."""
+"""From OpenAI's and ShareGPT's messages, in all their spellings, to those of a Conversation."""
 
 import re
 from typing import Any
 
-from finetune.data.forms.providers import (
-    as_messages,
-    blocks_or_text,
-    from_bare_items,
-    join_parts,
-    listed_reasoning,
-)
-from finetune.data.forms.tools import link_results, normalise_calls, order_results, split_call_text
+from finetune.data.forms.providers import HIDDEN_REASONING, as_messages, from_bare_items, typed_parts
+from finetune.data.forms.tools import link_results, normalise_calls, split_call_text, with_results_in_order
+from finetune.data.forms.transcripts import without_end_marker
 from finetune.data.forms.values import (
     MASKED_KEYS,
     NO_MEDIA,
     WEIGHT_KEYS,
+    Fields,
     as_flag,
+    as_list,
     as_text,
+    filled,
     is_blank,
+    is_call,
     refuse_mask,
 )
-from finetune.data.read.records import MAX_MESSAGES
 from finetune.data.types import Message, RowError
 from finetune.errors import did_you_mean
 from finetune.field_names import (
@@ -33,139 +31,38 @@ from finetune.field_names import (
     with_dotted_names,
 )
 
-# --- An end-of-text marker that was typed after an answer, as older trainers demanded. We add the real one.
-
-END_MARKER = re.compile(
-    r"<\|(?:endoftext|end_of_text|im_end|eot_id|end|return)\|>|</s>|<eos>|<end_of_turn>|<｜end▁of▁sentence｜>"
-)
-
-
-def without_end_marker(text: str, prompts: list[str], notes: set[str]) -> str:
-    """A marker that the row also has elsewhere is its subject, and stays."""
-    kept = text.rstrip()
-    for marker in reversed(END_MARKER.findall(text[-100:])):
-        if not kept.endswith(marker):
-            break
-        kept = kept.removesuffix(marker).rstrip()
-    removed = END_MARKER.findall(text[len(kept) :])
-    closes_a_tag = "</s>" in removed and "<s>" in kept[1:]  # HTML's strikethrough
-    if not removed or closes_a_tag or any(marker in said for marker in removed for said in (kept, *prompts)):
-        return text
-    notes.add("an end marker after the text is replaced by the model's own")
-    return kept
-
-
-def trim_reply(reply: Message, messages: list[Message], notes: set[str]) -> None:
-    """In a conversation, a marker that ends a sentence ("It is </s>") is one of its words."""
-    text = reply["content"]
-    if not re.search(r"[\w:] <[^<]*$", text[-100:]):
-        prompts = [message["content"] for message in messages if message["role"] != "assistant"]
-        reply["content"] = without_end_marker(text, prompts, notes)
-
-
-# --- One reply that is written as several messages: its reasoning, its text, and each of its calls.
-
-
-def join_pieces(messages: list[Message], notes: set[str]) -> list[Message]:
-    """Left apart, each piece would train a stop token, so the model would stop before its calls."""
-    joined: list[Message] = []
-    for message in messages:
-        is_piece = message.pop("is_piece", False)
-        previous = joined[-1] if joined else {"role": ""}
-        if not _continues(previous, message, is_piece, notes):
-            joined.append(message)
-            continue
-        if previous["weight"] != message["weight"] and not _only_thinks(previous):
-            raise RowError("A reply and the calls that follow it differ in `weight`. Give them the same.")
-        notes.add("calls or reasoning in messages of their own are joined to their reply")
-        reply = previous | message
-        for key in ("content", "reasoning_content"):
-            if key in reply:
-                reply[key] = "\n".join(piece[key] for piece in (previous, message) if piece.get(key))
-        if "tool_calls" in previous:
-            reply["tool_calls"] = previous["tool_calls"] + message["tool_calls"]
-        joined[-1] = reply
-    return joined
-
-
-def _continues(previous: Message, message: Message, is_piece: bool, notes: set[str]) -> bool:
-    """`is_piece` says that the message's calls stood in its content, and not in `tool_calls`."""
-    if not previous["role"] == message["role"] == "assistant":
-        return False
-    if previous.get("name") != message.get("name", previous.get("name")):
-        return False
-    if _only_thinks(previous):
-        return previous["weight"] >= message["weight"]
-    if "tool_calls" not in message:
-        return False
-    if "tool_calls" in previous:
-        return True
-    if is_piece:
-        return previous["weight"] >= message["weight"]
-    if previous["weight"]:  # OpenAI's form could have held both in one message, so two may be meant
-        notes.add(
-            "a reply stands right before another that calls, so the model may learn to stop between them"
-        )
-    return False
-
-
-def _only_thinks(reply: Message) -> bool:
-    return "reasoning_content" in reply and not reply["content"].strip() and "tool_calls" not in reply
-
-
-# --- From OpenAI's and ShareGPT's messages, in all their spellings, to the one form in types.py.
-
+MAX_MESSAGES = 2_000
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's, often beside a copy
+PART_KINDS = {  # by a part's `type`
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("thinking", "reasoning", "reasoning_text", "summary_text"), "thought"),
+    **dict.fromkeys(("tool_call", "tool_calls", "function_call"), "call"),
+}
+
+# --- Each message on its own.
 
 
-def read_messages(raw: list[Any], columns: dict[str, str], notes: set[str]) -> list[Message]:
-    """Each item on its own. One may give several messages."""
-    _check_length(raw)
-    if raw and not isinstance(raw[0], dict):
-        raw = from_bare_items(raw)
-    is_renamed = not columns.keys().isdisjoint(MESSAGE_COLUMNS)
+def read_messages(items: list[Any], row: Fields) -> list[Message]:
+    _check_length(items)
+    if items and not isinstance(items[0], dict):
+        items = from_bare_items(items, row.needs_answer)
+    is_renamed = not row.columns.keys().isdisjoint(MESSAGE_COLUMNS)
     messages = []
-    for number, item in enumerate(raw, 1):
-        if not is_renamed and _is_ours(item):  # as most are
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
+        if not is_renamed and _is_plain(item):  # as most are, so this is for speed
             message = {"role": item["role"], "content": item["content"]}
-            if item["role"] == "assistant":
-                message["weight"] = 1
-            messages.append(message)
+            messages.append(message | {"weight": 1} if item["role"] == "assistant" else message)
             continue
         try:
-            for written in _in_openai_form(with_dotted_names(item, columns), columns, notes):
-                messages.append(_message(written, columns, notes))
+            for written in as_messages(with_dotted_names(item, row.columns), row.columns, row.notes):
+                messages.append(_message(written, row))
         except RowError as error:
             error.detail = f"message {number}: {error.detail}".removesuffix(": ")
             raise
-    return messages
-
-
-def as_conversation(messages: list[Message], notes: set[str]) -> list[Message]:
-    """Joins the pieces of a reply, ends at the last trained one, and links results to their calls."""
-    _check_length(messages)
-    uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-    if uses_tools or any("reasoning_content" in message for message in messages):
-        messages = join_pieces(messages, notes)
-    trained = [index for index, message in enumerate(messages) if message.get("weight")]
-    if not trained:
-        if any(message["role"] == "assistant" for message in messages):
-            raise RowError("Every reply has weight 0, so nothing is trained. Give one weight 1.")
-        raise RowError("The conversation has no assistant reply to train on. Add one, or remove the row.")
-    if trained[-1] < len(messages) - 1:
-        notes.add("the turns after the last trained reply are left off")
-        del messages[trained[-1] + 1 :]
-    for index in trained:
-        reply = messages[index]
-        if ">" in reply["content"][-3:]:
-            trim_reply(reply, messages, notes)
-        if is_blank(reply["content"]) and "tool_calls" not in reply:
-            raise RowError("A reply is empty. Fill it, or give it weight 0.", f"message {index + 1}")
-    if uses_tools:
-        link_results(messages)
-        order_results(messages, notes)
     return messages
 
 
@@ -174,163 +71,61 @@ def _check_length(messages: list[Any]) -> None:
         raise RowError(f"The conversation has more than {MAX_MESSAGES:,} messages. Split it.")
 
 
-def _is_ours(item: Any) -> bool:
-    """Whether it is one of our roles and a text, with nothing to interpret or to note."""
-    if (
-        not isinstance(item, dict)
-        or len(item) != 2
-        or item.get("role") not in ("system", "user", "assistant")
-    ):
-        return False
+def _is_plain(item: dict[str, Any]) -> bool:
     content = item.get("content")
-    return isinstance(content, str) and not is_blank(content) and not content.startswith("[{")
+    is_text = isinstance(content, str) and not is_blank(content) and not content.startswith("[{")
+    return is_text and len(item) == 2 and item.get("role") in ("system", "user", "assistant")
 
 
-def _in_openai_form(item: Any, columns: dict[str, str], notes: set[str]) -> list[Any]:
-    if not isinstance(item, dict):
-        raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
-    may_spell_blocks = isinstance(item.get("content"), str) and item["content"].startswith("[{")
-    if may_spell_blocks and item.get("role") in ("user", "assistant"):
-        item = item | {"content": blocks_or_text(item["content"], notes)}
-    if item.get("role") and item.get("content") and isinstance(item["content"], str):
-        return [item]
-    if item.get("from") and isinstance(item.get("value"), str):
-        return [item]
-
-    return as_messages(item, columns, notes)
-
-
-class _MessageFields:
-    """A message's values by their folded keys. What is never taken stays in `rest`."""
-
-    def __init__(self, item: dict[str, Any], columns: dict[str, str], notes: set[str]) -> None:
-        self.rest = {fold(key): value for key, value in item.items() if value is not None}
-        if isinstance(self.rest.get("additional_kwargs"), dict):  # where LangChain keeps calls and reasoning
-            for key, value in self.rest.pop("additional_kwargs").items():
-                if is_blank(self.rest.get(fold(key))):
-                    self.rest[fold(key)] = value
-        self.columns = columns
-        self.notes = notes
-
-    def take(self, ours: str, *other_keys: str) -> Any:
-        """The field that `data.columns` names, or else the first that is filled. None if there is none."""
-        theirs = self.columns.get(ours)
-        if theirs and fold(theirs) in self.rest:
-            self.notes.add(mapping_note(ours, theirs))
-            return self.rest.pop(fold(theirs))
-        present = [key for key in (ours, *other_keys) if key in self.rest]
-        for key in present:
-            if not is_blank(self.rest[key]):
-                return self.rest.pop(key)
-        return self.rest.pop(present[0]) if present else None
-
-
-def _message(item: dict[str, Any], columns: dict[str, str], notes: set[str]) -> Message:
-    fields = _MessageFields(item, columns, notes)
-    role = _role(fields)
-    content = fields.take("content", *TEXT_KEYS)
-    if role in ("assistant", "call"):
-        message = _reply(role, content, fields)
-    else:
-        message = _other_message(role, content, fields)
-    if fields.rest:
-        _take_the_rest(message, fields)
-    return message
-
-
-def _other_message(role: str, content: Any, fields: _MessageFields) -> Message:
-    if content is None:
+def _message(item: dict[str, Any], row: Fields) -> Message:
+    rest = filled(item)  # what has not been read yet
+    if isinstance(rest.get("additional_kwargs"), dict):  # where LangChain keeps calls and reasoning
+        for key, value in rest.pop("additional_kwargs").items():
+            if is_blank(rest.get(fold(key))):
+                rest[fold(key)] = value
+    role = _role(rest, row)
+    content = _take(rest, row, "content", *TEXT_KEYS)
+    if content is None and role not in ("assistant", "call"):
         cause = "A message has no `content`. Add it, or name its key in `data.columns.content`."
-        raise RowError(cause, list_names(fields.rest))
-    text, _, _ = _content(content, role, fields)
+        raise RowError(cause, list_names(rest))
+    text, thoughts, calls = _content(content, role, row)
+    message: Message = {"role": "assistant" if role == "call" else role, "content": text}
+    weights = [rest.pop(key) for key in WEIGHT_KEYS if key in rest]
+    if message["role"] == "assistant":
+        message["weight"] = _weight(weights, rest, row.notes)
+        message |= _reasoning(thoughts, rest, row.notes) | _calls(calls, rest, row)
+    elif any(map(as_flag, weights)):
+        row.notes.add("a weight on a message that is not a reply has no effect")
     if role == "user" and is_blank(text):
-        fields.notes.add("a user message is empty")
-    message: Message = {"role": role, "content": text}
-    if role == "tool":
-        call_id = fields.take("tool_call_id", "call_id", "tool_use_id")
-        if not is_blank(call_id):
-            message["tool_call_id"] = as_text(call_id, "call id")
+        row.notes.add("a user message is empty")
+    if role == "tool" and not is_blank(call_id := _take(rest, row, "tool_call_id", "call_id", "tool_use_id")):
+        message["tool_call_id"] = as_text(call_id, "call id")
+    if not is_blank(name := _take(rest, row, "name")):
+        message["name"] = as_text(name, "name")
+    for key, value in rest.items():
+        if not is_blank(value):
+            _account_for(key, value, message, row)
     return message
 
 
-def _reply(role: str, content: Any, fields: _MessageFields) -> Message:
-    if role == "assistant":
-        text, thoughts, calls = _content(content, role, fields)
-    elif isinstance(content, str):  # ShareGPT's spelling of a reply that calls
-        thoughts, text, written = split_call_text(content)
-        calls = [written]
-    else:
-        thoughts, text, calls = "", "", [content]
-    reply: Message = {"role": "assistant", "content": text, "weight": 1}
-    if fields.rest or thoughts or calls:
-        _add_reasoning(reply, thoughts, fields)
-        _add_calls(reply, calls, fields)
-    return reply
+def _take(rest: dict[str, Any], row: Fields, ours: str, *other_keys: str) -> Any:
+    """Pops the field that `data.columns` names, or else the first that is filled. None if there is none."""
+    theirs = row.columns.get(ours)
+    if theirs and fold(theirs) in rest:
+        row.notes.add(mapping_note(ours, theirs))
+        return rest.pop(fold(theirs))
+    present = [key for key in (ours, *other_keys) if key in rest]
+    return rest.pop(min(present, key=lambda key: is_blank(rest[key]))) if present else None
 
 
-def _add_reasoning(reply: Message, thoughts: str, fields: _MessageFields) -> None:
-    written = [fields.rest.pop(key, None) for key in REASONING_KEYS]
-    texts = [as_text(value, "reasoning") for value in (*written, thoughts) if value and not is_blank(value)]
-    if not texts and any(key in fields.rest for key in REASONING_LISTS):
-        texts = listed_reasoning([fields.rest.pop(key, []) for key in REASONING_LISTS], fields.notes)
-    if len({text.strip() for text in texts}) > 1:
-        raise RowError("A reply has its reasoning in two places, which differ. Remove one.")
-    if texts:
-        reply["reasoning_content"] = texts[0]
-
-
-def _add_calls(reply: Message, in_content: list[Any], fields: _MessageFields) -> None:
-    in_field = fields.take("tool_calls", "function_call")
-    if not in_field and not in_content:
-        return
-
-    calls = [call for item in in_content for call in normalise_calls(item, fields.notes, fields.columns)]
-    listed = normalise_calls(in_field, fields.notes, fields.columns)
-    if calls and listed and [call["function"] for call in calls] != [call["function"] for call in listed]:
-        raise RowError("A reply has calls in both its content and `tool_calls`, which differ. Remove one.")
-    if calls or listed:
-        reply["tool_calls"] = listed or calls
-        reply["is_piece"] = not listed  # replies.py takes this out again
-
-
-def _take_the_rest(message: Message, fields: _MessageFields) -> None:
-    """A name and a weight. What is left then is refused or noted."""
-    name = fields.take("name")
-    if not is_blank(name):
-        message["name"] = as_text(name, "name")
-    weights = [fields.rest.pop(key) for key in WEIGHT_KEYS if key in fields.rest]
-    is_reply = message["role"] == "assistant"
-    if is_reply:
-        masked = [fields.rest.pop(key) for key in MASKED_KEYS if as_flag(fields.rest.get(key)) is not None]
-        message["weight"] = 0 if any(map(as_flag, masked)) else _weight(weights)
-        if not message["weight"]:
-            fields.notes.add("has a reply that is marked as not to be trained")
-    elif any(map(as_flag, weights)):
-        fields.notes.add("a weight on a message that is not a reply has no effect")
-    for key, value in fields.rest.items():
-        if is_blank(value):
-            continue
-        if key in MEDIA:
-            raise RowError(NO_MEDIA, f"`{key}`")
-        if key in ("tool_calls", "function_call"):
-            raise RowError("A message has calls that cannot be used. Put them in a reply's `tool_calls`.")
-        is_text = key in TEXT_KEYS and isinstance(value, str) and "content" not in fields.columns
-        if is_text and value.strip() not in message["content"]:
-            raise RowError(f"A message has a second text in `{key}`, which would be lost. Join the two.")
-        if is_reply:
-            refuse_mask(key, value, "A reply", fields.columns)
-        fields.notes.add(f"the message field `{key[:40]}` is not used")
-
-
-def _role(fields: _MessageFields) -> str:
-    role = fields.take("role", "from")
+def _role(rest: dict[str, Any], row: Fields) -> str:
+    role = _take(rest, row, "role", "from")
     if not isinstance(role, str):
         cause = "A message has no `role`. Add it, or name its key in `data.columns.role`."
-        raise RowError(cause, list_names(fields.rest))
-    columns = fields.columns
+        raise RowError(cause, list_names(rest))
     for ours in ("user", "assistant"):
-        if columns.get(ours) and fold(columns[ours]) == fold(role):
-            fields.notes.add(mapping_note(ours, columns[ours]))
+        if row.columns.get(ours) and fold(row.columns[ours]) == fold(role):
+            row.notes.add(mapping_note(ours, row.columns[ours]))
             return ours
     if fold(role) not in ROLES:
         raise RowError(
@@ -341,15 +136,202 @@ def _role(fields: _MessageFields) -> str:
     return ROLES[fold(role)]
 
 
-def _weight(values: list[Any]) -> int:
-    flags = [as_flag(value) for value in values if not is_blank(value)]
+def _weight(weights: list[Any], rest: dict[str, Any], notes: set[str]) -> int:
+    masked = [as_flag(rest.pop(key)) for key in MASKED_KEYS if as_flag(rest.get(key)) is not None]
+    flags = [False] if any(masked) else [as_flag(value) for value in weights if not is_blank(value)]
     if None in flags:
-        raise RowError("A reply's weight is neither 0 nor 1. Use one of those.", repr(values)[:60])
+        raise RowError("A reply's weight is neither 0 nor 1. Use one of those.", repr(weights)[:60])
+    if not all(flags):
+        notes.add("has a reply that is marked as not to be trained")
     return int(all(flags))
 
 
-def _content(content: Any, role: str, fields: _MessageFields) -> tuple[str, str, list[Any]]:
+def _reasoning(in_content: str, rest: dict[str, Any], notes: set[str]) -> Message:
+    written = [*(rest.pop(key, None) for key in REASONING_KEYS), in_content]
+    texts = [as_text(value, "reasoning") for value in written if value and not is_blank(value)]
+    if not texts:
+        texts = [text for key in REASONING_LISTS if (text := _listed_reasoning(rest.pop(key, []), notes))]
+    if len({text.strip() for text in texts}) > 1:
+        raise RowError("A reply has its reasoning in two places, which differ. Remove one.")
+    return {"reasoning_content": texts[0]} if texts else {}
+
+
+def _listed_reasoning(blocks: Any, notes: set[str]) -> str:
+    texts = []
+    for block in map(filled, as_list(blocks)):
+        if text := block.get("thinking") or block.get("text") or block.get("summary"):
+            texts.append(as_text(text, "reasoning"))
+        elif "data" in block or "signature" in block:
+            notes.add(HIDDEN_REASONING)
+        else:
+            raise RowError("A reply's reasoning is not text. Put its text in `reasoning_content`.")
+    return "\n".join(texts)
+
+
+def _calls(in_content: list[Any], rest: dict[str, Any], row: Fields) -> Message:
+    calls = [call for item in in_content for call in normalise_calls(item, row.notes, row.columns)]
+    listed = normalise_calls(_take(rest, row, "tool_calls", "function_call"), row.notes, row.columns)
+    if calls and listed and [call["function"] for call in calls] != [call["function"] for call in listed]:
+        raise RowError("A reply has calls in both its content and `tool_calls`, which differ. Remove one.")
+    # `_join_pieces` reads and removes `calls_in_content`.
+    return {"tool_calls": listed or calls, "calls_in_content": not listed} if calls or listed else {}
+
+
+def _account_for(key: str, value: Any, message: Message, row: Fields) -> None:
+    """A message's field that nothing has read is refused or noted."""
+    if key in MEDIA:
+        raise RowError(NO_MEDIA, f"`{key}`")
+    if key in ("tool_calls", "function_call"):
+        raise RowError("A message has calls that cannot be used. Put them in a reply's `tool_calls`.")
+    is_text = key in TEXT_KEYS and isinstance(value, str) and "content" not in row.columns
+    if is_text and value.strip() not in message["content"]:
+        raise RowError(f"A message has a second text in `{key}`, which would be lost. Join the two.")
+    if message["role"] == "assistant":
+        refuse_mask(key, value, "A reply", row.columns)
+    row.notes.add(f"the message field `{key[:40]}` is not used")
+
+
+# --- A message's content.
+
+
+def _content(content: Any, role: str, row: Fields) -> tuple[str, str, list[Any]]:
     """The text, the reasoning, and the calls as they are written."""
-    if isinstance(content, list | dict):
-        return join_parts(content, role, fields.columns, fields.notes)
-    return "" if content is None else as_text(content, "content"), "", []
+    if role == "call":
+        text, thoughts, calls = split_call_text(content) if isinstance(content, str) else ("", "", content)
+        return text, thoughts, [calls]
+    if not isinstance(content, list | dict):
+        return "" if content is None else as_text(content, "content"), "", []
+    opened = [_open(part) for part in as_list(content)]
+    kinds = {kind for kind, _, _ in opened}
+    if role == "tool" and kinds != {"text"}:
+        return as_text(content, "tool result"), "", []
+    if isinstance(content, dict) and kinds == {""}:
+        return as_text(content, "content"), "", []
+
+    found: dict[str, list[Any]] = {"text": [], "thought": [], "call": []}
+    for kind, value, rest in opened:
+        if not kind:
+            cause = "A content part is not text, reasoning or a call, so it cannot be trained. Remove it."
+            raise RowError(cause, repr(value)[:60])
+        if kind != "text" and role != "assistant":
+            raise RowError("Reasoning or a call stands outside a reply. Move it into one.", repr(value)[:60])
+        found[kind].append(value)
+        for key, unused in rest.items():
+            if role == "assistant":
+                refuse_mask(key, unused, "A part of a reply", row.columns)
+            if not is_blank(unused):
+                row.notes.add(f"the part field `{key[:40]}` is not used")
+    # Anthropic cuts a sentence into parts where a citation starts and ends.
+    separator = "" if any(rest.get("citations") for _, _, rest in opened) else "\n"
+    if len(found["text"]) > 1 and separator:
+        row.notes.add("a message's text parts are joined by line breaks")
+    text = separator.join(as_text(value, "content") for value in found["text"])
+    return text, "\n".join(only_text(value, row) for value in found["thought"]), found["call"]
+
+
+def only_text(value: Any, row: Fields) -> str:
+    """For reasoning and system prompts, which may be written in parts too."""
+    if isinstance(filled(value).get("parts"), list | dict):
+        value = as_list(filled(value)["parts"])
+    text, _, _ = _content(typed_parts(value, row.notes) if isinstance(value, list) else value, "system", row)
+    return text
+
+
+def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
+    """A part's kind ("" if it is unknown), what it holds, and its other fields."""
+    rest = filled(part)
+    written_kind = str(rest.pop("type", ""))
+    if written_kind in MEDIA:
+        raise RowError(NO_MEDIA, f"a part of type `{written_kind}`")
+    kind = PART_KINDS.get(written_kind, "")
+    keys = [key for key in (written_kind, "text", "value", "content") if key in rest]
+    if kind and keys:
+        value = rest.pop(min(keys, key=lambda key: is_blank(rest[key])))
+        if filled(value).keys() == {"value", "annotations"}:  # OpenAI's Assistants
+            rest["annotations"] = value.get("annotations")
+            value = filled(value)["value"]
+        return kind, value, rest
+    if kind == "thought":
+        return kind, "", rest
+    return "call" if is_call(part) else "", part, {}
+
+
+# --- The messages as a whole.
+
+
+def as_conversation(messages: list[Message], row: Fields) -> list[Message]:
+    """Joins the pieces of each reply, ends at the last trained one, and links results to their calls."""
+    _check_length(messages)
+    messages = _join_pieces(messages, row.notes)
+    if row.needs_answer:
+        _cut_after_last_trained(messages, row.notes)
+    for number, message in enumerate(messages if row.needs_answer else without_last_replies(messages), 1):
+        if not message.get("weight"):
+            continue
+        text = message["content"]
+        # In a conversation, a marker that ends a sentence ("It is </s>") is one of its words.
+        if ">" in text[-3:] and not re.search(r"[\w:] <[^<]*$", text[-100:]):
+            prompts = [other["content"] for other in messages if other["role"] != "assistant"]
+            message["content"] = without_end_marker(text, prompts, row.notes)
+        if is_blank(message["content"]) and "tool_calls" not in message:
+            raise RowError("A reply is empty. Fill it, or give it weight 0.", f"message {number}")
+    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        link_results(messages)
+        return with_results_in_order(messages, row.notes)
+    return messages
+
+
+def without_last_replies(messages: list[Message]) -> list[Message]:
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end]
+
+
+def _cut_after_last_trained(messages: list[Message], notes: set[str]) -> None:
+    if not any(message.get("weight") for message in messages):
+        if any(message["role"] == "assistant" for message in messages):
+            raise RowError("Every reply has weight 0, so nothing is trained. Give one weight 1.")
+        raise RowError("The conversation has no assistant reply to train on. Add one, or remove the row.")
+    while not messages[-1].get("weight"):
+        notes.add("the turns after the last trained reply are left off")
+        messages.pop()
+
+
+def _join_pieces(messages: list[Message], notes: set[str]) -> list[Message]:
+    """A reply's reasoning, text and calls may each be a message. Apart, each would train a stop token."""
+    joined: list[Message] = []
+    for message in messages:
+        calls_in_content = message.pop("calls_in_content", False)
+        if not joined or not _continues(joined[-1], message, calls_in_content, notes):
+            joined.append(message)
+            continue
+        previous = joined[-1]
+        if previous["weight"] != message["weight"] and not _only_thinks(previous):
+            raise RowError("A reply and the calls that follow it differ in `weight`. Give them the same.")
+        notes.add("calls or reasoning in messages of their own are joined to their reply")
+        reply = joined[-1] = previous | message
+        for key in reply.keys() & {"content", "reasoning_content"}:
+            reply[key] = "\n".join(piece[key] for piece in (previous, message) if piece.get(key))
+        if "tool_calls" in previous:
+            reply["tool_calls"] = previous["tool_calls"] + message["tool_calls"]
+    return joined
+
+
+def _continues(previous: Message, message: Message, calls_in_content: bool, notes: set[str]) -> bool:
+    are_replies = previous["role"] == message["role"] == "assistant"
+    if not are_replies or previous.get("name") != message.get("name", previous.get("name")):
+        return False
+    if "tool_calls" in previous:
+        return "tool_calls" in message
+    if _only_thinks(previous) or calls_in_content:
+        return previous["weight"] >= message["weight"]
+    if "tool_calls" in message and previous["weight"]:  # OpenAI's form can hold both in one: two may be meant
+        notes.add(
+            "a reply stands right before another that calls, so the model may learn to stop between them"
+        )
+    return False
+
+
+def _only_thinks(reply: Message) -> bool:
+    return "reasoning_content" in reply and not reply["content"].strip() and "tool_calls" not in reply

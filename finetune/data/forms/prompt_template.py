@@ -1,7 +1,7 @@
 """`data.system`, `data.prompt_template` and the lists in `data.columns`, applied to a row.
 
-The row is first read with a marked text in place of the built prompt or answer. So no cell is taken for
-messages, a transcript or a call, and the row can be hashed apart from the words around its cells.
+The row is first read with a placeholder for the built prompt or answer. So no cell is taken for messages,
+a transcript or a call, and the row can be hashed without the template's words.
 """
 
 import json
@@ -11,10 +11,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from finetune.data.forms.providers import with_our_fields
-from finetune.data.forms.rows import normalise
+from finetune.data.forms.rows import read_row
 from finetune.data.forms.values import Fields, as_text, is_blank, is_message
 from finetune.data.read.json_rows import Number
-from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE
+from finetune.data.read.records import MAX_ROW_CHARS, TOO_LARGE, ReadOptions
 from finetune.data.types import Conversation, RowError
 from finetune.errors import did_you_mean
 from finetune.field_names import (
@@ -37,88 +37,82 @@ class Built(NamedTuple):
     hashed: str  # the cells alone, in the order of their columns' names
 
     @property
-    def marked(self) -> str:
+    def placeholder(self) -> str:
         return f"\uffff{self.hashed}\uffff"  # a noncharacter, which Unicode keeps for a program's own use
 
 
-def read_worded(
-    row: Any, columns: dict[str, str], setting: str, notes: set[str], wording: Wording
-) -> tuple[Conversation | str, Conversation | str]:
-    """The row as it is trained, and as it is hashed."""
+def read_worded(row: Any, options: ReadOptions, notes: set[str]) -> tuple[Conversation, Conversation] | str:
+    """The conversation as it is trained and as it is hashed, or the row's plain text."""
+    wording = options.wording
     built: dict[str, Built] = {}  # by meaning
-    if (wording.template or wording.answers) and not _is_ready_made(row, columns, setting, wording):
-        if wording.template and not _asks_in_messages(row, columns, wording):
+    if (wording.template or wording.answers) and isinstance(row, dict) and not _is_plain_text(row, options):
+        if wording.template and not _asks_in_messages(row, options):
             built["prompt"] = build_prompt(row, wording)
             notes.add(GETS_TEMPLATE)
-        if wording.answers:
-            built["completion"] = _answer(row, wording.answers)
-        row, columns = _with_marks(row, built, columns, notes, wording)
-    read = normalise(row, columns, setting, notes)
+        has_answer = any(_keys(row, name) for name in wording.answers)
+        if wording.answers and options.needs_answer and (has_answer or not _asks_in_messages(row, options)):
+            built["completion"] = _build_answer(row, wording.answers)
+        row, options = _with_placeholders(row, built, options, notes)
+    read = read_row(row, options, notes)
     if isinstance(read, str):
-        return read, read
+        return read
+
     if wording.template and "prompt" not in built:
         notes.add(NO_TEMPLATE)
     if "\\n" in wording.system + wording.template:
         notes.add("gets a setting's \\n as two characters. For a line break in YAML, use double quotes")
-    worded = _replaced(read, {each.marked: each.trained for each in built.values()})
-    if wording.system and worded.messages[0]["role"] == "system":
-        if worded.messages[0]["content"] != wording.system:
-            notes.add("keeps its own system prompt, in place of `data.system`")
-    elif wording.system:
-        worded.messages.insert(0, {"role": "system", "content": wording.system})
+    trained = _replaced(read, {each.placeholder: each.trained for each in built.values()})
+    if wording.system and trained.messages[0]["role"] != "system":
+        trained.messages.insert(0, {"role": "system", "content": wording.system})
         notes.add(GETS_SYSTEM)
-    return worded, _replaced(read, {each.marked: each.hashed for each in built.values()})
+    elif wording.system and trained.messages[0]["content"] != wording.system:
+        notes.add("keeps its own system prompt, in place of `data.system`")
+    return trained, _replaced(read, {each.placeholder: each.hashed for each in built.values()})
 
 
-def _is_ready_made(row: Any, columns: dict[str, str], setting: str, wording: Wording) -> bool:
-    """Whether it is a whole conversation or plain text, as other sources beside a table may hold."""
-    if not isinstance(row, dict):
-        return True
-    if any(_keys(row, name) for name in wording.answers):
+def _is_plain_text(row: dict[str, Any], options: ReadOptions) -> bool:
+    """As another source beside the table may hold."""
+    wording = options.wording
+    named = wording.answers if options.needs_answer else (*wording.answers, *wording.cells)
+    meanings = {meaning_of(name, options.columns) for name in row}
+    if "text" not in meanings or "completion" in meanings or any(_keys(row, name) for name in named):
         return False
-    if _asks_in_messages(row, columns, wording):
-        return True
-    meanings = {meaning_of(name, columns) for name in row}
-    return "text" in meanings and "completion" not in meanings and (setting == "data" or len(row) == 1)
+    return options.setting == "data" or len(row) == 1
 
 
-def _asks_in_messages(row: dict[str, Any], columns: dict[str, str], wording: Wording) -> bool:
+def _asks_in_messages(row: dict[str, Any], options: ReadOptions) -> bool:
     """A column that the template names holds text, even if it is called `dialogue`."""
-    named = {fold(name) for name in wording.cells}
+    named = set(map(fold, options.wording.cells))
     others = {name: value for name, value in row.items() if fold(name) not in named}
-    fields = Fields(with_our_fields(others, columns, set()), columns, set())
+    fields = Fields(with_our_fields(others, options.columns, set()), options, set())
     has_cells = len(others) < len(row)
     return fields.has("messages") and not (has_cells and "completion" in fields.names)
 
 
-def _with_marks(
-    row: dict[str, Any], built: dict[str, Built], columns: dict[str, str], notes: set[str], wording: Wording
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """A row and its `columns`, in which the marked texts stand for the cells that they were built from."""
-    used = {fold(name) for name in wording.answers}
+def _with_placeholders(
+    row: dict[str, Any], built: dict[str, Built], options: ReadOptions, notes: set[str]
+) -> tuple[dict[str, Any], ReadOptions]:
+    """The placeholders take the place of the cells that they were built from."""
+    columns = options.columns
+    used = set(map(fold, options.wording.answers))
     replaced = set(built)  # the meanings that no other column may have
     if "prompt" in built:
-        used.update(map(fold, wording.cells))
+        used.update(map(fold, options.wording.cells))
         replaced.add("input")
     kept = {ours: theirs for ours, theirs in columns.items() if ours == "completion" or ours not in replaced}
     notes.update(mapping_note(ours, columns[ours]) for ours in columns.keys() - kept if columns[ours])
-    used -= {fold(theirs) for theirs in kept.values()}  # these are read a second time
-    result = {}
-    for name, value in row.items():
-        if fold(name) in used:
-            continue
-        if meaning_of(name, kept) not in replaced:
-            result[name] = value
-        elif not is_blank(value):
+    used -= set(map(fold, kept.values()))  # these are read a second time
+    others = {name: value for name, value in row.items() if fold(name) not in used}
+    for name in [name for name in others if meaning_of(name, kept) in replaced]:
+        if not is_blank(others.pop(name)):
             notes.add(unused_note(name))
-    for meaning, each in built.items():
-        result[kept.get(meaning, meaning)] = each.marked
-    return result, kept
+    placeholders = {kept.get(meaning, meaning): each.placeholder for meaning, each in built.items()}
+    return others | placeholders, replace(options, columns=kept)
 
 
 def _replaced(read: Conversation, texts: dict[str, str]) -> Conversation:
     messages = [each | {"content": texts.get(each["content"], each["content"])} for each in read.messages]
-    return replace(read, messages=messages)
+    return Conversation(messages, read.tools)
 
 
 def build_prompt(row: dict[str, Any], wording: Wording) -> Built:
@@ -135,23 +129,23 @@ def build_prompt(row: dict[str, Any], wording: Wording) -> Built:
     return Built(TEMPLATE_PART.sub(fill, wording.template), "\n\n".join(text for _, text in in_order))
 
 
-def _text(value: Any, name: str) -> str:
-    if value is None or value != value:  # the last is NaN
-        return ""
-    if isinstance(value, list) and not any(map(is_message, value)):
-        return _json(value, name)
-    if isinstance(value, list):
-        raise RowError(f"The prompt is built from `{name}`, which holds messages. Name columns of text.")
-    return as_text(value, f"cell under `{name}`")
-
-
-def _answer(row: dict[str, Any], names: tuple[str, ...]) -> Built:
+def _build_answer(row: dict[str, Any], names: tuple[str, ...]) -> Built:
     values = {name: _cell(row, name, "answer") for name in names}
     if all(map(is_blank, values.values())):
         raise RowError("The answer is empty. Fill or remove the row.")
     members = {name: f"{_json(name, name)}: {_json(value, name)}" for name, value in values.items()}
     in_order = [members[name] for name in sorted(members)]
     return Built("{" + ", ".join(members.values()) + "}", "{" + ", ".join(in_order) + "}")
+
+
+def _text(value: Any, name: str) -> str:
+    if value is None or value != value:  # the last is NaN
+        return ""
+    if not isinstance(value, list):
+        return as_text(value, f"cell under `{name}`")
+    if any(map(is_message, value)):
+        raise RowError(f"The prompt is built from `{name}`, which holds messages. Name columns of text.")
+    return _json(value, name)
 
 
 def _json(value: Any, name: str) -> str:

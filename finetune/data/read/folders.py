@@ -17,8 +17,12 @@ from finetune.data.findings import count_of
 from finetune.data.read.records import suffix_of
 from finetune.errors import UserError, did_you_mean, in_brief
 
-# --- Which files of a data set, on the Hub or in a folder, form a split, by its card or else by their names.
-
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TEXT_SUFFIXES = (".txt", ".md")
+# Read only where there is none of the above, which are often exported from these and kept beside them.
+SOURCE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".arrow", ".feather")
+NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
+DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_dict.json")  # that `save_to_disk` writes
 CARD = "README.md"
 SHOWN_SPLITS = 20
 # The words that the Hub takes for a split, in a folder's or a file's name.
@@ -26,109 +30,9 @@ _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])", re.IGNORECASE
 )
 _SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}")
+_ADDRESS = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?:/(.*))?")
 
 Splits = dict[tuple[str, str], list[str]]  # the files of each subset and split
-
-
-def matches(file: str, pattern: str) -> bool:
-    """Whether the glob names the file, or a folder above it. Only `**` reaches across folders."""
-    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    regex = ""
-    for part in re.findall(r"\*\*/?|\[!?\w[\w-]*\]|.", pattern):
-        is_class = part.startswith("[") and len(part) > 1
-        regex += part.replace("!", "^") if is_class else wildcards.get(part, re.escape(part))
-    try:
-        return not pattern or bool(re.fullmatch(f"{regex}(/.*)?", file))
-    except re.error as error:
-        raise UserError(f"`{pattern}` is not a valid glob: {error}.") from None
-
-
-def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[str]:
-    """The files to read. A glob may join subsets, such as two languages, but nothing joins splits."""
-    splits = _by_card(files, card) or _by_names(files)
-    distinct = {tuple(members) for members in splits.values()}
-    if len(distinct) > 1 and not (is_glob and len({split for _, split in splits}) == 1):
-        lines = [
-            f"  {f'{subset} {split}'.strip()}: {count_of(len(members), 'file')}, such as {members[0]}"
-            for (subset, split), members in list(splits.items())[:SHOWN_SPLITS]
-        ]
-        if len(splits) > SHOWN_SPLITS:
-            lines.append(f"  and {len(splits) - SHOWN_SPLITS:,} more")
-        advice = "Name the files of one, or their folder" + (", or a glob" if "://" in name else "")
-        advice += ". A held-out split goes in `data.eval_instruct_data`"
-        raise UserError("\n".join([f"{name} has several splits, which are not mixed. {advice}:", *lines]))
-    return list(distinct.pop()) if len(distinct) == 1 and not is_glob else files
-
-
-def _by_card(files: list[str], card: Path) -> Splits:
-    """The card's `configs` hold `data_files`: a glob, several, or a list of `split` and `path`."""
-    splits: Splits = {}
-    # A card that is missing or of another shape says nothing.
-    with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError, AttributeError):
-        front_matter = re.split(r"(?m)^---\s*$", card.read_text(encoding="utf-8-sig"))[1]
-        configs = yaml.safe_load(front_matter)["configs"]
-        for config in configs:
-            subset = str(config["config_name"]) if len(configs) > 1 else ""
-            for entry in _as_list(config.get("data_files", [])):
-                split, globs = (
-                    (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-                )
-                for glob in _as_list(globs):
-                    found = [file for file in files if matches(file, glob.removeprefix("./"))]
-                    splits.setdefault((subset, str(split)), []).extend(found)
-        return {key: sorted(set(members)) for key, members in splits.items() if members}
-    return {}
-
-
-def _as_list(value: object) -> list:
-    return value if isinstance(value, list) else [value]
-
-
-def _by_names(files: list[str]) -> Splits:
-    splits: Splits = {}
-    for file in files:
-        folder, _, file_name = file.rpartition("/")
-        shard = _SHARD.match(file_name)
-        words = _SPLIT_WORD.findall(file)
-        if shard and _SPLIT_WORD.search(shard[1]):  # the whole of `test_sft-00000-of-00002` is the split
-            key = (folder, shard[1])
-        elif words:
-            key = ("", words[-1].lower())
-        else:
-            key = (folder, shard[1]) if shard else ("", "other")
-        splits.setdefault(key, []).append(file)
-    return splits
-
-
-# --- The folders that `save_to_disk` of Hugging Face's `datasets` writes.
-
-DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_dict.json")
-
-
-def with_saved_datasets(files: list[Path], found: list[Path]) -> tuple[list[Path], list[Path]]:
-    """`files` with each saved data set's shards, and not the caches of `map` beside them; and the rest."""
-    states = [file for file in found if file.name == "state.json" and any(file.parent.glob("*.arrow"))]
-    saved = [state.parent for state in states]
-    others = [file for file in files if file.parent not in saved]
-    shards = [shard for state in states for shard in _shards(state)]
-    return others + shards, [file for file in found if file.name not in DESCRIPTIONS]
-
-
-def _shards(state: Path) -> list[Path]:
-    try:
-        listed = json.loads(state.read_bytes())["_data_files"]
-        return [state.parent / Path(entry["filename"]).name for entry in listed]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UserError(f"{state} is damaged ({in_brief(error)}). Save the data set again.") from error
-
-
-# --- A folder as a source: which of its files are data.
-
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-TEXT_SUFFIXES = (".txt", ".md")
-# Read only where there is none of the above, which are often exported from these and kept beside them.
-SOURCE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".arrow", ".feather")
-NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
 
 
 def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
@@ -138,19 +42,20 @@ def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
     if not files:
         suffixes = ", ".join(_usual_suffixes(setting) + SOURCE_SUFFIXES)
         raise UserError(f"`data.{setting}`: the folder {folder} has no file ending in {suffixes}.")
-    if any(file.suffix == ".arrow" for file in found):
-        files, found = with_saved_datasets(files, found)
+    for state in found:
+        if state.name == "state.json" and any(state.parent.glob("*.arrow")):
+            files = [file for file in files if file.parent != state.parent] + _shards(state)
     chosen = set(files)
-    return files, [file for file in found if file not in chosen]
+    return files, [file for file in found if file not in chosen and file.name not in DESCRIPTIONS]
 
 
-def one_split_of(folder: Path, files: list[Path], name: str) -> list[Path]:
-    names = [file.relative_to(folder).as_posix() for file in files]
-    are_documents = all(suffix_of(file) in TEXT_SUFFIXES for file in files)
-    if are_documents and not any(re.search(r"(?<![a-z])train(?![a-z])", each.lower()) for each in names):
-        return files  # `testing.md` is a subject
-    chosen = set(one_split(names, folder / CARD, name, is_glob=False))
-    return [file for file, each in zip(files, names, strict=True) if each in chosen]
+def _shards(state: Path) -> list[Path]:
+    """Of a folder that `save_to_disk` wrote. Its other Arrow files are caches of `map`."""
+    try:
+        listed = json.loads(state.read_bytes())["_data_files"]
+        return [state.parent / Path(entry["filename"]).name for entry in listed]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{state} is damaged ({in_brief(error)}). Save the data set again.") from error
 
 
 def _usual_suffixes(setting: str) -> tuple[str, ...]:
@@ -182,9 +87,87 @@ def walk_folder(folder: Path, seen: set[Path]) -> list[Path]:
     return files
 
 
-# --- Data sets on the Hugging Face Hub: `hf://datasets/OWNER/NAME[@REVISION][/PATH]`.
+# --- Which files form a split, by the data set's card or else by their names.
 
-_ADDRESS = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?:/(.*))?")
+
+def one_split_of(folder: Path, files: list[Path], name: str) -> list[Path]:
+    names = [file.relative_to(folder).as_posix() for file in files]
+    are_documents = all(suffix_of(file) in TEXT_SUFFIXES for file in files)
+    if are_documents and not any(re.search(r"(?<![a-z])train(?![a-z])", each.lower()) for each in names):
+        return files  # `testing.md` is about testing, and is no split
+    chosen = set(one_split(names, folder / CARD, name, is_glob=False))
+    return [file for file, each in zip(files, names, strict=True) if each in chosen]
+
+
+def matches(file: str, pattern: str) -> bool:
+    """Whether the glob names the file, or a folder above it. Only `**` reaches across folders."""
+    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    regex = ""
+    for part in re.findall(r"\*\*/?|\[!?\w[\w-]*\]|.", pattern):
+        is_class = part.startswith("[") and len(part) > 1
+        regex += part.replace("!", "^") if is_class else wildcards.get(part, re.escape(part))
+    try:
+        return not pattern or bool(re.fullmatch(f"{regex}(/.*)?", file))
+    except re.error as error:
+        raise UserError(f"`{pattern}` is not a valid glob: {error}.") from None
+
+
+def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[str]:
+    """The files to read. A glob may join subsets, such as two languages, but nothing joins splits."""
+    splits = _by_card(files, card) or _by_names(files)
+    distinct = {tuple(members) for members in splits.values()}
+    if len(distinct) > 1 and not (is_glob and len({split for _, split in splits}) == 1):
+        lines = [
+            f"  {f'{subset} {split}'.strip()}: {count_of(len(members), 'file')}, such as {members[0]}"
+            for (subset, split), members in list(splits.items())[:SHOWN_SPLITS]
+        ]
+        cause = (
+            f"{name} has several splits, which are not mixed. Name the file, folder or Hub glob of one, "
+            f"and give a held-out one as `data.eval_instruct_data`. It has {len(splits):,}:"
+        )
+        raise UserError("\n".join([cause, *lines]))
+    return list(distinct.pop()) if len(distinct) == 1 and not is_glob else files
+
+
+def _by_card(files: list[str], card: Path) -> Splits:
+    """The card's `configs` hold `data_files`: a glob, several, or a list of `split` and `path`."""
+    splits: Splits = {}
+    # A card that is missing or of another shape says nothing.
+    with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        front_matter = re.split(r"(?m)^---\s*$", card.read_text(encoding="utf-8-sig"))[1]
+        configs = yaml.safe_load(front_matter)["configs"]
+        for config in configs:
+            subset = str(config["config_name"]) if len(configs) > 1 else ""
+            for entry in _as_list(config.get("data_files", [])):
+                listed = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+                for glob in _as_list(listed["path"]):
+                    found = [file for file in files if matches(file, glob.removeprefix("./"))]
+                    splits.setdefault((subset, str(listed["split"])), []).extend(found)
+        return {key: sorted(set(members)) for key, members in splits.items() if members}
+    return {}
+
+
+def _as_list(value: object) -> list:
+    return value if isinstance(value, list) else [value]
+
+
+def _by_names(files: list[str]) -> Splits:
+    splits: Splits = {}
+    for file in files:
+        folder, _, file_name = file.rpartition("/")
+        shard = _SHARD.match(file_name)
+        words = _SPLIT_WORD.findall(file)
+        if shard and _SPLIT_WORD.search(shard[1]):  # the whole of `test_sft-00000-of-00002` is the split
+            key = (folder, shard[1])
+        elif words:
+            key = ("", words[-1].lower())
+        else:
+            key = (folder, shard[1]) if shard else ("", "other")
+        splits.setdefault(key, []).append(file)
+    return splits
+
+
+# --- Data sets on the Hugging Face Hub: `hf://datasets/OWNER/NAME[@REVISION][/PATH]`.
 
 
 class Address(NamedTuple):
@@ -231,7 +214,7 @@ def describe_commits(names: Sequence[str], pinned: Sequence[str]) -> list[str]:
 
 
 def fetch_files(name: str, setting: str, pinned: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The data files, in the Hub's cache, and the names of the others. Nothing big comes before a refusal."""
+    """The data files, in the Hub's cache, and the others' names. Splits are checked before any download."""
     from huggingface_hub import hf_hub_download
 
     address = parse_address(name)
@@ -261,14 +244,10 @@ def _snapshot(address: Address, pinned: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     revision = _by_version(pinned).get(address.version) or unquote(address.revision) or None
+    small = [CARD, ".gitattributes"]
     with _as_user_error(address):
-        small_files = [CARD, ".gitattributes"]
         folder = snapshot_download(
-            address.repo,
-            repo_type="dataset",
-            revision=revision,
-            allow_patterns=small_files,
-            tqdm_class=NoBar,
+            address.repo, repo_type="dataset", revision=revision, allow_patterns=small, tqdm_class=NoBar
         )
     return Path(str(folder))
 
@@ -278,10 +257,8 @@ def _list_files(repo: str, commit: str) -> list[str]:
     import huggingface_hub
 
     if hasattr(huggingface_hub, "get_cached_repo_tree"):
-        files = [
-            file.path
-            for file in huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset", revision=commit)
-        ]
+        tree = huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset", revision=commit)
+        files = [file.path for file in tree]
     else:
         files = huggingface_hub.list_repo_files(repo, repo_type="dataset", revision=commit)
     return sorted(file for file in files if not any(part.startswith(".") for part in file.split("/")))

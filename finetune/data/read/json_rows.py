@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from finetune.data.read.records import (
@@ -16,25 +17,26 @@ from finetune.data.read.records import (
     Record,
 )
 from finetune.data.types import RowError
-from finetune.field_names import fold, meaning_of
+from finetune.field_names import Columns, fold, meaning_of
 
-# --- JSON text to values, more carefully than `json.loads`: it minds depth, repeated keys and spellings.
-
-INVALID = "The row is not valid JSON. Mend or remove it."
+INVALID = "The row is not valid JSON. Fix or remove it."
 # Joining files leaves byte-order marks in the middle, and Windows' `copy` ends with Ctrl-Z.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
+AS_RECORDS = 'Save it with `to_json(path, orient="records", lines=True)`.'
+PANDAS_START = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{|"columns"\s*:\s*\[)')
+_SPEAKERS = {"system", "developer", "user", "human", "prompter", "assistant", "gpt", "model", "bot"}
+_PLAIN = json.JSONDecoder()
+
+Rows = list[dict[str, Any]]
+
+# --- JSON text to values. Unlike `json.loads`, it checks depth and repeated keys, and keeps spellings.
 
 
 class Number(float):
     """Remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
 
-    text: str
-
-
-def _number(text: str) -> Number:
-    number = Number(text)
-    number.text = text
-    return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def object_from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -48,13 +50,13 @@ def object_from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # pandas writes NaN for a missing value.
 _CAREFUL = json.JSONDecoder(
-    parse_float=_number,
+    parse_float=Number,
     parse_constant=lambda c: None if c == "NaN" else float(c),
     object_pairs_hook=object_from_pairs,
 )
 
 
-def gap_end(text: str, position: int) -> int:
+def _gap_end(text: str, position: int) -> int:
     """Where the next value can start."""
     gap = _GAP.match(text, position)
     return gap.end() if gap else position
@@ -63,12 +65,12 @@ def gap_end(text: str, position: int) -> int:
 def parse_values(text: str, cause: str) -> list[Any]:
     """The JSON values that stand one after another in `text`."""
     values = []
-    position = gap_end(text, 0)
+    position = _gap_end(text, 0)
     try:
         while position < len(text):
             value, end = _CAREFUL.raw_decode(text, position)
             values.append(value)
-            position = gap_end(text, end)
+            position = _gap_end(text, end)
     except RecursionError:
         raise RowError(TOO_DEEP) from None
     except ValueError as error:
@@ -85,6 +87,16 @@ def parse_json(text: str, cause: str = INVALID) -> Any:
     return values[0]
 
 
+def parse_row(value: Any) -> Any:
+    """A record's value as a row."""
+    if isinstance(value, RowError):
+        raise value
+    if isinstance(value, str):
+        return parse_json(value)
+    check_depth([value])
+    return value
+
+
 def check_depth(level: list[Any]) -> None:
     for _ in range(MAX_DEPTH + 1):
         nested = [value for value in level if isinstance(value, dict | list)]
@@ -98,18 +110,22 @@ def check_depth(level: list[Any]) -> None:
 
 # --- JSON rows, however they are laid out: one on a line, indented one after another, or in an array.
 
-AS_RECORDS = 'Save it with `to_json(path, orient="records", lines=True)`.'
-PANDAS_START = re.compile(r'\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{|"columns"\s*:\s*\[)')
-_SPEAKERS = {"system", "developer", "user", "human", "prompter", "assistant", "gpt", "model", "bot"}
-_PLAIN = json.JSONDecoder()
+
+def read_json(stream: TextIO, columns: Columns) -> Iterator[Record]:
+    records = _read_values(stream, columns)
+    first = list(islice(records, 2))
+    is_alone = len(first) == 1  # a layout of a table that a row could have too counts only then
+    may_hold_tables = is_alone or (first and PANDAS_START.match(str(first[0].value)))
+    for record in chain(first, records):
+        yield from _table_records(record, columns, is_alone) if may_hold_tables else [record]
 
 
-def read_json(stream: TextIO, columns: dict[str, str] | None = None) -> Iterator[Record]:
+def _read_values(stream: TextIO, columns: Columns) -> Iterator[Record]:
     cursor = _Cursor(stream)
     in_array = False
     last_was_bad = False
     while first := cursor.skip_gap():
-        if first == "[" and not in_array and _opens_array(cursor, columns or {}):
+        if first == "[" and not in_array and _opens_array(cursor, columns):
             in_array = True
             cursor.advance(1)
         elif first == "]" and in_array:
@@ -124,7 +140,7 @@ def read_json(stream: TextIO, columns: dict[str, str] | None = None) -> Iterator
                     yield Record(line, FileError(f"The table is too large for one JSON object. {AS_RECORDS}"))
                     return
                 if not cursor.at_line_start and (in_array or first == "{"):
-                    cause = "The rows after a bad one on the same line cannot be found. Mend that row."
+                    cause = "The rows after a bad one on the same line cannot be found. Fix that row."
                     yield Record(line, FileError(cause, f"{error.cause} {error.detail}"))
                     return
                 yield Record(line, error)
@@ -137,11 +153,11 @@ def read_json(stream: TextIO, columns: dict[str, str] | None = None) -> Iterator
         yield Record(cursor.line, RowError("The file ends before its closing `]`. Check that it is whole."))
 
 
-def _opens_array(cursor: "_Cursor", columns: dict[str, str]) -> bool:
+def _opens_array(cursor: "_Cursor", columns: Columns) -> bool:
     """Whether a list holds rows. A bare list of messages is one row, and a stray `[1, 2]` is one bad row."""
     text = cursor.peek(200)
     if re.match(r"\[\s*\{", text):
-        return not is_message(_first_item(cursor), columns)
+        return not _looks_like_a_message(_first_item(cursor), columns)
     if re.match(r"\[ *(\n|\[|$)", text):
         return True
     if cursor.line > 1 or not re.match(r'\[\s*["\]]', text):
@@ -150,7 +166,7 @@ def _opens_array(cursor: "_Cursor", columns: dict[str, str]) -> bool:
 
 
 def _first_item(cursor: "_Cursor") -> dict[str, Any]:
-    """Of the list of objects that starts here. If it is broken, its first key and text have to do."""
+    """The first object of the list that starts here. If it is broken, only its first member."""
     for size in (1024, 65_536, MAX_ROW_CHARS):
         text = cursor.peek(size)
         try:
@@ -168,8 +184,8 @@ def _ran_out(error: Exception, size: int) -> bool:
     return error.pos > size - 16 or error.msg.startswith("Unterminated")
 
 
-def is_message(item: dict[str, Any], columns: dict[str, str]) -> bool:
-    """In whatever order its keys are. A row, too, may have a `role` or a `from`, such as its source."""
+def _looks_like_a_message(item: dict[str, Any], columns: Columns) -> bool:
+    """Its keys may be in any order. A row, too, may have a `role` or a `from`, such as its source."""
     role_keys = ("role", "from", fold(columns.get("role") or "role"))
     keys = [key for key in item if fold(key) in role_keys]
     own_fields = [key for key in item if fold(key) != fold(columns.get("content", ""))]
@@ -210,7 +226,7 @@ class _Cursor:
         """Moves to the next character that matters and returns it, or "" at the end."""
         while True:
             text = self.peek(256)
-            size = gap_end(text, 0)
+            size = _gap_end(text, 0)
             if not size:
                 return text[:1]
             _, newline, tail = text[:size].rpartition("\n")
@@ -263,36 +279,26 @@ class _Cursor:
 
 # --- A whole table in one JSON object, as pandas' `to_json` and other exports write it.
 
-Rows = list[dict[str, Any]]
 
-
-def unfold_tables(records: Iterator[Record], columns: dict[str, str], is_alone: bool) -> Iterator[Record]:
-    """`is_alone`: the file holds one value. Layouts that a row could have too count only then."""
-    for record in records:
-        yield from _unfold(record, columns, is_alone) or [record]
-
-
-def _unfold(record: Record, columns: dict[str, str], is_alone: bool) -> list[Record] | None:
-    """Its rows, or None for an ordinary row."""
+def _table_records(record: Record, columns: Columns, is_alone: bool) -> list[Record]:
+    """The record itself, if it is an ordinary row."""
     try:
-        table = parse_json(record.value) if isinstance(record.value, str) else None
-        if not table or not isinstance(table, dict):
-            return None
-        rows = _pandas_rows(table, columns, is_alone)
-        if rows is None and is_alone:
-            rows = _column_lists(table, columns) or _wrapped_rows(table, columns)
-    except FileError as error:
-        return [Record(record.line, error)]
+        table = parse_row(record.value)
     except RowError:
-        return None  # the row's own reading reports it
+        return [record]  # its fault is reported when it is read as a row
+    if not table or not isinstance(table, dict):
+        return [record]
+    rows = _pandas_rows(table, columns, is_alone)
+    if rows is None and is_alone:
+        rows = _column_lists(table, columns) or _wrapped_rows(table, columns)
     if rows is None:
-        return None
+        return [record]
     note = Note("starts a table in one JSON object, in which a line is a row's number")
     size = record.size // max(1, len(rows))
     return [Record(record.line, note), *(Record(number, row, size) for number, row in enumerate(rows, 1))]
 
 
-def _pandas_rows(table: dict[str, Any], columns: dict[str, str], is_alone: bool) -> Rows | None:
+def _pandas_rows(table: dict[str, Any], columns: Columns, is_alone: bool) -> Rows | None:
     if {"columns", "data"} <= table.keys() <= {"columns", "index", "data"}:  # orient="split"
         try:
             return [dict(zip(map(str, table["columns"]), row, strict=True)) for row in table["data"]]
@@ -311,39 +317,40 @@ def _pandas_rows(table: dict[str, Any], columns: dict[str, str], is_alone: bool)
     if _is_numbered(table) or (may_have_named_rows and are_rows):
         return parts  # orient="index"
     is_regular = all(part.keys() == parts[0].keys() for part in parts)
-    if may_have_named_rows and is_regular and not is_message(parts[0], columns):
+    if may_have_named_rows and is_regular and not _looks_like_a_message(parts[0], columns):
         raise FileError(f"The file looks like a pandas table with named rows. {AS_RECORDS}")
     return None
 
 
-def _column_lists(table: dict[str, Any], columns: dict[str, str]) -> Rows | None:
+def _column_lists(table: dict[str, Any], columns: Columns) -> Rows | None:
     """`{"prompt": [...], "completion": [...]}`, as `to_dict` gives it."""
-    if not all(isinstance(column, list) for column in table.values()):
-        return None
     asked = [table[name] for name in table if meaning_of(name, columns) in ("prompt", "input", "text")]
-    if not any(column and all(isinstance(cell, str) for cell in column) for column in asked):
-        return None
-    if len({len(column) for column in table.values()}) > 1:
-        return None
-    return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
+    rows = rows_of_columns(table)
+    return rows if rows and any(all(isinstance(cell, str) for cell in column) for column in asked) else None
 
 
-def _wrapped_rows(table: dict[str, Any], columns: dict[str, str]) -> Rows | None:
+def rows_of_columns(table: dict[str, Any]) -> Rows | None:
+    """None unless its values are lists of one length."""
+    lists = table.values()
+    if not all(isinstance(column, list) for column in lists) or len(set(map(len, lists))) != 1:
+        return None
+    return [dict(zip(table, cells, strict=True)) for cells in zip(*lists, strict=True)]
+
+
+def _wrapped_rows(table: dict[str, Any], columns: Columns) -> Rows | None:
     """`{"data": [ROW, ...]}`, beside a schema or a version."""
     lists = [value for value in table.values() if isinstance(value, list)]
     if len(lists) != 1 or not isinstance(table.get("data"), list) or _has_known_name(table, columns):
         return None
     rows = table["data"]
-    are_rows = all(isinstance(row, dict) and not is_message(row, columns) for row in rows)
+    are_rows = all(isinstance(row, dict) and not _looks_like_a_message(row, columns) for row in rows)
     return rows if rows and are_rows else None
 
 
-def _has_known_name(row: dict[str, Any], columns: dict[str, str]) -> bool:
+def _has_known_name(row: dict[str, Any], columns: Columns) -> bool:
     return any(meaning_of(name, columns) for name in row)
 
 
 def _is_numbered(value: Any) -> bool:
     """Most keys are enough: a row may have been added by name."""
-    if not isinstance(value, dict):
-        return False
-    return sum(key.removeprefix("-").isdigit() for key in value) > len(value) / 2
+    return isinstance(value, dict) and sum(key.removeprefix("-").isdigit() for key in value) > len(value) / 2

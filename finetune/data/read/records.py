@@ -1,4 +1,4 @@
-"""What the readers share: their limits, the records that they give, and text from bytes."""
+"""What the readers share: their limits and options, the records that they give, and text from bytes."""
 
 import io
 import re
@@ -13,15 +13,24 @@ from finetune.args import DATA_VERSION, WESTERN_OR_UTF8, DataArgs
 from finetune.data.types import RowError
 from finetune.field_names import Columns, Wording
 
-# --- What the readers share: their limits, the records that they hand on, and a file's suffix and text.
-
 BLOCK = 1 << 20  # how much of a file is read at a time
 MAX_ROW_CHARS = 8_000_000
 MAX_DEPTH = 64
-MAX_MESSAGES = 2_000
-
+DOCUMENT_CHARS = 1_000_000
 TOO_LARGE = f"The row has more than {MAX_ROW_CHARS:,} characters. Split it."
 TOO_DEEP = f"The row is nested more than {MAX_DEPTH} levels deep. Flatten it."
+
+UTF8 = "utf-8-sig"  # with or without a byte-order mark
+UNICODE = (UTF8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Left to choose among all that it knows, chardet takes some Western files for rare pages: "½" becomes "œ".
+CODE_PAGES = (
+    *(f"cp{number}" for number in (866, 874, 932, 949, *range(1250, 1259))),
+    *("mac-roman", "mac-cyrillic", "iso8859-2", "iso8859-5", "koi8-r", "euc-jp", "gb18030", "big5"),
+)
+SAMPLE_BYTES = 200_000  # chardet reads no more
+PIECE_BYTES = 1024
+MAX_CHANCE_UTF8 = 0.05  # the share of a code page's non-ASCII runs of bytes that may pass for UTF-8
+ADVICE = "Save the file as UTF-8, or name its encoding in `data.encoding`, as in cp1250."
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class ReadOptions:
     has_pairs: bool = False  # whether `preference.loss` is set
     spellings: tuple[str, ...] = ()
     version: int = DATA_VERSION
+    needs_answer: bool = True  # false for prompts
 
     @classmethod
     def of(cls, data: DataArgs, setting: str, has_pairs: bool = False) -> "ReadOptions":
@@ -55,9 +65,7 @@ class FileError(RowError):
 
 
 class NoHeader(FileError):
-    """A table with no known column name. `first_name` is the first cell of the row that may be its header."""
-
-    first_name = ""
+    """A file that should be a table, and has no header."""
 
 
 class AmbiguousRow(RowError):
@@ -101,21 +109,6 @@ def as_text_stream(file: IO[bytes], encoding: str) -> Iterator[TextIO]:
             stream.detach()  # the caller closes the file
 
 
-# --- Finds out how a file's text is encoded.
-
-UTF8 = "utf-8-sig"  # with or without a byte-order mark
-UNICODE = (UTF8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Left to choose among all that it knows, chardet takes some Western files for rare pages: "½" becomes "œ".
-CODE_PAGES = (
-    *(f"cp{number}" for number in (866, 874, 932, 949, *range(1250, 1259))),
-    *("mac-roman", "mac-cyrillic", "iso8859-2", "iso8859-5", "koi8-r", "euc-jp", "gb18030", "big5"),
-)
-SAMPLE_BYTES = 200_000  # chardet reads no more
-PIECE_BYTES = 1024
-MAX_CHANCE_UTF8 = 0.05  # the share of a code page's non-ASCII runs of bytes that may pass for UTF-8
-ADVICE = "Save the file as UTF-8, or name its encoding in `data.encoding`, as in cp1250."
-
-
 def first_bytes(file: IO[bytes]) -> bytes:
     file.seek(0)
     start = file.read(32)
@@ -127,14 +120,19 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
     """`given` is `data.encoding`. It holds for all of a run's files, so those in Unicode keep their own."""
     import chardet
 
-    sample = _sample(file)
+    # The sample is the file's start, and the pieces that are not ASCII, however late they come.
+    file.seek(0)
+    sample = file.read(PIECE_BYTES)
+    while len(sample) < SAMPLE_BYTES and (piece := file.read(PIECE_BYTES)):
+        if not piece.isascii():
+            sample += piece
     candidates = ["ascii", "utf-8", *UNICODE, *CODE_PAGES]
     found = chardet.detect(sample, compat_names=False, include_encodings=candidates)["encoding"]
     if found == "utf-8":
         return UTF8
     if found in UNICODE:
         return found
-    if given == WESTERN_OR_UTF8:
+    if given == WESTERN_OR_UTF8:  # the rule of `data.version: 1`
         is_western = sample.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", sample)
         return "cp1252" if is_western else UTF8
     if given:
@@ -151,23 +149,11 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
     return found
 
 
-def _sample(file: IO[bytes]) -> bytes:
-    """The file's start, and the pieces that are not ASCII, however late they come."""
-    file.seek(0)
-    sample = file.read(PIECE_BYTES)
-    while len(sample) < SAMPLE_BYTES and (piece := file.read(PIECE_BYTES)):
-        if not piece.isascii():
-            sample += piece
-    return sample
-
-
 def encoding_note(file: IO[bytes], encoding: str, given: str) -> Record | None:
-    """Shows a line of a file in a code page, since only a reader can tell whether the page is right."""
+    """Shows a line of a file in a code page, since only a person can tell whether the page is right."""
     if encoding != given and encoding in UNICODE:
-        is_given = given not in ("", WESTERN_OR_UTF8)
-        return (
-            Record(1, Note("starts a file in Unicode, which needs no `data.encoding`")) if is_given else None
-        )
+        note = Note("starts a file in Unicode, which needs no `data.encoding`")
+        return None if given in ("", WESTERN_OR_UTF8) else Record(1, note)
     accented = _first_line_with(r"[^\x00-\x7f]", file, encoding)
     return accented and Record(accented[0], Note(f"is read with `data.encoding: {encoding}`:", accented[1]))
 
@@ -183,33 +169,20 @@ def _first_line_with(pattern: str, file: IO[bytes], encoding: str) -> tuple[int,
     return None
 
 
-# --- Plain text files.
-
-DOCUMENT_CHARS = 1_000_000
-
-
 def read_documents(stream: TextIO) -> Iterator[Record]:
-    """A file is one document. A very long one is cut, at a paragraph if possible, to bound memory."""
+    """A text file is one document. To bound memory, a very long one is cut at a paragraph, line or word."""
     line = 1
     text = stream.read(DOCUMENT_CHARS + 1)
     while text:
         end = len(text)
         if end > DOCUMENT_CHARS:
-            end = _last_break(text)
-            note = Note(f"starts a part of a text that is cut every {DOCUMENT_CHARS:,} characters")
-            yield Record(line, note)
+            breaks = (text.rfind(gap, len(text) // 2) + len(gap) for gap in ("\n\n", "\n", " "))
+            end = next((place for place in breaks if place > len(text) // 2), end)
+            yield Record(
+                line, Note(f"starts a part of a text that is cut every {DOCUMENT_CHARS:,} characters")
+            )
         if text[:end].strip():
             yield Record(line, {"text": text[:end]}, end)
         line += text.count("\n", 0, end)
         rest = text[end:]
         text = rest + stream.read(DOCUMENT_CHARS + 1 - len(rest))
-
-
-def _last_break(text: str) -> int:
-    """The end of the last paragraph, line or word in the second half of the text."""
-    middle = len(text) // 2
-    for gap in ("\n\n", "\n", " "):
-        end = text.rfind(gap, middle) + len(gap)
-        if end > middle:
-            return end
-    return len(text)

@@ -1,4 +1,4 @@
-"""CSV, TSV, Parquet and Arrow files."""
+"""CSV, TSV, Parquet and Arrow files. A cell of CSV or TSV stays exactly the text that it is."""
 
 import csv
 import io
@@ -14,7 +14,6 @@ from finetune.data.read.records import (
     MAX_ROW_CHARS,
     TOO_LARGE,
     FileError,
-    NoHeader,
     Note,
     Record,
     first_bytes,
@@ -23,10 +22,11 @@ from finetune.data.types import RowError
 from finetune.errors import import_extra
 from finetune.field_names import meaning_of
 
-# --- CSV and TSV. A cell stays exactly the text that it is.
-
 HEADER_SEARCH_ROWS = 20
+BATCH_ROWS = 64  # of Parquet and Arrow
+DELIMITERS = ",;\t|"
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
+MORE_CELLS = "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 NO_HEADER = (
     "The file has no header with known column names. Add one, such as `prompt,completion`, or name its "
@@ -48,7 +48,7 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
     """The row, and the delimiter, that give the most known column names. A title may stand above it."""
     best = None
     best_score = (0, 0, 0)
-    for delimiter in ",;\t|":
+    for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         for index, cells in enumerate(islice(reader, HEADER_SEARCH_ROWS)):
             known = count_known(cells, columns)
@@ -62,18 +62,22 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
     return best
 
 
-def no_header(head: str) -> NoHeader:
-    delimiter = max(",;\t|", key=head.lstrip().partition("\n")[0].count)
+def first_row_as_header(head: str) -> Header | None:
+    """For a table of unknown names, so that its columns can be listed for the user."""
+    delimiter = max(DELIMITERS, key=head.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
-    return unknown_header(list(islice(reader, HEADER_SEARCH_ROWS)), f"it starts with {head.strip()[:80]!r}")
+    rows = [[cell for cell in cells if cell.strip()] for cells in islice(reader, HEADER_SEARCH_ROWS)]
+    wide = [cells for cells in rows if len(cells) > 1]
+    return find_header(head, {"completion": wide[0][0]}) if len(wide) > 1 else None
 
 
-def unknown_header(first_rows: list[list[str]], detail: str) -> NoHeader:
-    error = NoHeader(NO_HEADER, detail)
-    rows = [cells for cells in first_rows if sum(bool(cell.strip()) for cell in cells) > 1]
-    if len(rows) > 1:
-        error.first_name = next(name.strip() for name in rows[0] if name.strip())
-    return error
+def is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:
+    """Prose, too, can have a line such as "Question, answer", or a Markdown table."""
+    could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
+    if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
+        return False
+    meanings = {meaning_of(name, columns) for name in header.names}
+    return not meanings.isdisjoint(("completion", "messages", "text", "chosen"))
 
 
 def count_known(names: Iterable[str], columns: dict[str, str]) -> int:
@@ -101,10 +105,7 @@ def read_delimited(stream: TextIO, header: Header) -> Iterator[Record]:
         elif [cell.strip('\ufeff "') for cell in cells] == names:
             yield Record(line, REPEATS_HEADER)
         elif "".join(cells[width:]).strip():
-            cause = (
-                "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
-            )
-            yield Record(line, RowError(cause, f"{len(cells)} cells for {width} columns"))
+            yield Record(line, RowError(MORE_CELLS, f"{len(cells)} cells for {width} columns"))
         else:
             cells += [""] * (width - len(cells))
             row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
@@ -173,67 +174,46 @@ def _has_lone_quotes(stream: TextIO, header: Header) -> bool:
     return False
 
 
-def is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:
-    """Prose, too, can have a line such as "Question, answer", or a Markdown table."""
-    could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
-    if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
-        return False
-    meanings = {meaning_of(name, columns) for name in header.names}
-    return not meanings.isdisjoint(("completion", "messages", "text", "chosen"))
-
-
-# --- Parquet and Arrow files.
-
-BATCH_ROWS = 64
-
-
-def read_parquet(file: IO[bytes]) -> Iterator[Record]:
-    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
-    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
-    try:
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        yield from _records(table.iter_batches(batch_size=BATCH_ROWS, use_threads=False))
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise FileError("The Parquet file is damaged. Copy or write it again.", str(error)) from error
-
-
 def read_arrow(file: IO[bytes]) -> Iterator[Record]:
-    """`save_to_disk` writes Arrow's stream format, and `to_feather` its file format."""
-    arrow = import_extra("pyarrow", "parquet", "Reading Arrow")
-    try:
-        if first_bytes(file).startswith(b"ARROW1"):
-            reader = arrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = arrow.ipc.open_stream(file)
-        yield from _records(_checked_slices(batches))
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise FileError("The Arrow file is damaged. Copy or write it again.", str(error)) from error
-
-
-def _checked_slices(batches: Iterable[Any]) -> Iterator[Any]:
-    for batch in batches:
-        batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
-        for start in range(0, len(batch), BATCH_ROWS):
-            yield batch.slice(start, BATCH_ROWS)
-
-
-def _records(batches: Iterable[Any]) -> Iterator[Record]:
+    """Parquet too, which is read into Arrow's batches."""
+    kind = "Parquet" if first_bytes(file).startswith(b"PAR1") else "Arrow"
+    arrow = import_extra("pyarrow", "parquet", f"Reading {kind}")
     number = 0
-    for batch in batches:
-        json_types = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
-        for row in batch.to_pylist():
-            number += 1
-            size = len(str(row))
-            try:
-                if size > MAX_ROW_CHARS:
-                    raise RowError(TOO_LARGE)
-                row = without_padding(row)
-                for name in json_types.keys() & row.keys():
-                    row[name] = _with_json_parsed(row[name], json_types[name])
-            except RowError as error:
-                row = error
-            yield Record(number, row, size)
+    try:
+        for batch in _batches(file, arrow):
+            batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
+            json_types = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+            for start in range(0, len(batch), BATCH_ROWS):
+                for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                    number += 1
+                    yield _arrow_record(number, row, json_types)
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise FileError(f"The {kind} file is damaged. Copy or write it again.", str(error)) from error
+
+
+def _batches(file: IO[bytes], arrow: Any) -> Iterable[Any]:
+    if first_bytes(file).startswith(b"PAR1"):
+        parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        return table.iter_batches(batch_size=BATCH_ROWS, use_threads=False)
+    if first_bytes(file).startswith(b"ARROW1"):  # `to_feather` writes this, and `save_to_disk` a stream
+        reader = arrow.ipc.open_file(file)
+        return map(reader.get_batch, range(reader.num_record_batches))
+    return arrow.ipc.open_stream(file)
+
+
+def _arrow_record(number: int, row: dict[str, Any], json_types: dict[str, Any]) -> Record:
+    size = len(str(row))
+    if size > MAX_ROW_CHARS:
+        return Record(number, RowError(TOO_LARGE), size)
+    row = without_padding(row)
+    try:
+        parsed = {
+            name: _with_json_parsed(row[name], json_types[name]) for name in json_types.keys() & row.keys()
+        }
+    except RowError as error:
+        return Record(number, error, size)
+    return Record(number, row | parsed, size)
 
 
 def without_padding(value: Any) -> Any:
