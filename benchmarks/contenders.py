@@ -69,14 +69,14 @@ def main(name: str, folder: Path, row_tokens: int, gib: float) -> None:
         from benchmarks.trl_peer import train_trl
     import_module("torch._dynamo")  # slow, and every contender's optimizer would import it later
     from benchmarks.peers import train_peer
-    from finetune.config import load_config
+    from finetune.args import TrainArgs
     from train import _train
 
     wait_for_turn(folder / "imported")
     wait_at_first_update(folder / "warm")
     if gib:
         hold_to(gib)
-    args = load_config(str(folder / "config.yaml"))
+    args = TrainArgs.load(str(folder / "config.yaml"))
     if name in PEERS:
         train_peer(name, args, row_tokens)
     elif name in TRL_WAYS:

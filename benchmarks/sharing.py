@@ -18,7 +18,7 @@ from benchmarks.measuring import COLUMNS, Measured, measure, result_cells, table
 from finetune.args import TrainArgs
 from finetune.build.base_model import find_model
 from finetune.data.args import DataArgs
-from finetune.data.batches import plan_run
+from finetune.data.packing import plan_run
 from finetune.tasks.inputs import open_inputs
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.workloads import SMOLLM2, write_chats
 from finetune.args import TrainArgs
 from finetune.data.args import DataArgs
-from finetune.data.batches import micro_batches
+from finetune.data.batches import build_batch
 from finetune.data.packing import Packer
 from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import open_inputs
@@ -31,7 +31,7 @@ def main() -> None:
             seconds = {}
             for share in (True, False) if index % 2 else (False, True):
                 started = time.monotonic()
-                (batch,) = micro_batches([[source.sample(i) for _, i in pack]], 1, args.seq_len, share)
+                batch = build_batch([source.sample(i) for _, i in pack], share)
                 loss = task.loss(batch)
                 loss.backward()
                 loss.item()  # waits for a GPU

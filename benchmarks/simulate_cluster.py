@@ -35,7 +35,7 @@ from finetune.mixed_precision import (
     upcast_mixed_precision,
 )
 from finetune.model.args import ModelArgs
-from finetune.parts import open_optimizer
+from finetune.optim.optimizer import open_optimizer
 from finetune.ranks.mesh import Parallel, require_model_splits
 from finetune.records import Batch
 from finetune.wrapped_model import build_model
@@ -143,7 +143,7 @@ def main(model: str, ranks: int, full: bool, seq_len: int, layers: int | None, *
     args = TrainArgs(seq_len=seq_len, lora=LoraArgs(enable=not full), parallel=ParallelArgs(**degrees))
     require_model_splits(args.parallel, shape, "")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    with patch("finetune.ranks.mesh.together", nullcontext):  # there is nobody to agree with
+    with patch("finetune.ranks.mesh.fail_on_all_ranks", nullcontext):  # there is nobody to agree with
         parallel = Parallel(args.parallel)
     CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
     plan = MemoryPlan((Keep.INPUT,) * shape.n_layers)

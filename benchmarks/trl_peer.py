@@ -13,8 +13,8 @@ from trl import DPOConfig, DPOTrainer
 
 from benchmarks.peers import load_peer
 from finetune.args import TrainArgs
-from finetune.data.batches import plan_run
-from finetune.data.types import Pair
+from finetune.data.packing import plan_run
+from finetune.data.types import Group
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
 from finetune.ranks.memory import memory_in_use
@@ -40,8 +40,8 @@ class TimedTrainer(DPOTrainer):
         return dataset
 
 
-def row_of(pair: Pair) -> dict[str, list[int]]:
-    (chosen,), (rejected,) = pair.chosen, pair.rejected
+def row_of(pair: Group) -> dict[str, list[int]]:
+    (chosen,), (rejected,) = pair.answers
     start = chosen.trained.argmax()
     parts = {
         "prompt": chosen.tokens[:start],
@@ -59,7 +59,7 @@ def train_trl(args: TrainArgs, precomputes: bool, pair_by_pair: bool) -> None:
     inputs.model_source.open_weights()  # fetches them, if they are on the Hub
     folder = inputs.model_source.folder
     (source,) = inputs.datasets.train
-    rows = [row_of(source.pair(index)) for index in range(len(source.sizes))]
+    rows = [row_of(source.group(index)) for index in range(len(source.sizes))]
     pairs = round(len(rows) * args.epochs)
     per_step = min(-(-pairs // plan_run(args, [source]).total_steps), len(rows))
     config = DPOConfig(
