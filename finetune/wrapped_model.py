@@ -15,7 +15,7 @@ from finetune.build.speedups import speed_up_transformer
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.model.args import ModelArgs
 from finetune.model.families.known import new_network
-from finetune.model.formats.reader import WeightReader
+from finetune.model.formats.tensors import Tensors
 from finetune.model.lora import initial_adapter, plain_name
 from finetune.model.quantised import QuantisedLinear
 from finetune.model.transformer import Transformer
@@ -110,7 +110,7 @@ def build_model(
     return model
 
 
-def load_weights(model: nn.Module, base: WeightReader, seed: int, token_ids: Sequence[int] = ()) -> None:
+def load_weights(model: nn.Module, base: Tensors, seed: int, token_ids: Sequence[int] = ()) -> None:
     """The weights that a run starts from: the base model's, and a new adapter."""
     generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
 

@@ -1,9 +1,13 @@
-"""The shape and maths of a network, whichever format described it."""
+"""The shape and maths of a network, whichever format described it.
+
+The fields of ModelArgs, RopeArgs and MoeArgs enter the digest by which a stored run knows its base model.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 FALLBACK = "transformers"  # the family of every model that model/fallback/ runs
+MAX_LAYERS = 4096
 
 
 class ModelError(ValueError):
@@ -11,7 +15,7 @@ class ModelError(ValueError):
 
 
 class Declined(ModelError):
-    """A sound description of a model that our own network does not compute."""
+    """A valid config that our own network does not compute. transformers may still run it."""
 
 
 class QuantisationError(ModelError):
@@ -50,11 +54,12 @@ class LayerShape:
     head_dim: int
     hidden_dim: int  # the feed-forward width that one token passes through
     attends: bool = True  # False for a linear layer, whose cost does not grow with the length
-    more_kept: int = 0  # numbers for each token that it keeps for the backward pass, beyond a plain block's
-    more_uncompiled: int = 0  # and those that only the compiler would drop
-    more_products: int = 0  # beside those, outputs of projections, which a leaner plan keeps too
-    more_in_full: int = 0  # beside those, what it keeps only for the gradients of its own weights
-    more_inputs: int = 0  # numbers for each token beside the residual stream, which every plan keeps
+    # Activations for each token that it saves for the backward pass, beyond a plain block's:
+    more_kept: int = 0  # when nothing is recomputed
+    more_uncompiled: int = 0  # in addition, when it is not compiled
+    more_products: int = 0  # outputs of projections, which selective recomputing saves too
+    more_in_full: int = 0  # only in a full fine-tune, for the gradients of its own weights
+    more_inputs: int = 0  # inputs beside the residual stream, which are always saved
 
 
 @dataclass(frozen=True)
@@ -79,15 +84,15 @@ class ModelArgs:
     tied_embeddings: bool = False
     moe: MoeArgs | None = None
 
-    # For a family that Mistral's params.json cannot describe. Checkpoints and exports hand its config on.
+    # For a family that Mistral's params.json cannot describe. Checkpoints and exports copy its config.
     config_json: str = field(default="", compare=False)
     wrapper: str = ""  # the `model_type` of a model for images or sound, if this is its text part
-    own_blocks: bool = False  # not model/transformer.py's. They keep Hugging Face's names and layouts
+    own_blocks: bool = False  # whether its blocks are the family's own, with Hugging Face's names
     sinks: bool = False  # whether attention has them: see model/attention.py
     layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
     length_limit: int | None = None  # beyond it LongRoPE switches factors, so longer samples are refused
-    logit_softcap: float | None = None  # the network hands it to its `head`
-    n_kv_shared_layers: int = 0  # the last so many take earlier keys and values, and run wanted rows only
+    logit_softcap: float | None = None  # the network passes it to its `head`
+    n_kv_shared_layers: int = 0  # how many of the last layers reuse earlier layers' keys and values
     fits_float16: bool = True  # False if the published weights make activations beyond its range
     details: Any = None  # a frozen dataclass of the family's, which only its own code reads
 
@@ -105,12 +110,10 @@ class ModelArgs:
             require_count("num_experts_per_tok", self.moe.num_experts_per_tok, self.moe.num_experts)
 
     def why_too_long(self, tokens: int) -> str:
-        """Completes "X has N tokens, ...". Empty if a sample of that length can be run."""
+        """The end of the message "X has N tokens, ...". Empty if a sample of that length can be run."""
         if self.length_limit is None or tokens <= self.length_limit:
             return ""
-        return (
-            f"but beyond {self.length_limit} this model switches its LongRoPE factors, which is not supported"
-        )
+        return f"but beyond {self.length_limit} this model switches LongRoPE factors, which is not supported"
 
     @property
     def is_fallback(self) -> bool:
@@ -132,9 +135,6 @@ class ModelArgs:
         return LayerShape(self.n_heads, self.n_kv_heads, self.head_dim, hidden_dim)
 
 
-MAX_LAYERS = 4096
-
-
 def require_count(name: str, value: Any, most: int = 2**31) -> int:
     if type(value) is not int or not 1 <= value <= most:
         raise ModelError(f"`{name}` must be a whole number from 1 to {most}, not {value!r:.80}")
@@ -145,6 +145,4 @@ def refuse_fields(fields: dict[str, Any], harmless: dict[str, Any]) -> None:
     """Refuse each field that is neither absent, null nor at the value which leaves the maths alone."""
     for name, neutral in harmless.items():
         if fields.get(name) not in (None, neutral):
-            raise ModelError(
-                f"`{name}: {fields[name]!r:.80}` changes the maths in a way that is not supported"
-            )
+            raise ModelError(f"`{name}: {fields[name]!r:.80}` changes the maths, and is not supported")

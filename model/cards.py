@@ -1,4 +1,4 @@
-"""What kernels need to know of a device. To PyTorch, AMD's cards are `cuda` too, with capabilities."""
+"""What kernels need to know of a device. PyTorch calls AMD's GPUs `cuda` too."""
 
 import torch
 

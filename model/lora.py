@@ -10,7 +10,7 @@ from .moe import GroupedLinear
 from .table import PatchedTable
 
 Value = TypeVar("Value")
-ROUTERS = {"gate", "router", "shared_expert_gate"}  # tiny, and a change there sends a token to another expert
+ROUTERS = {"gate", "router", "shared_expert_gate"}  # tiny, and a change there reroutes tokens
 
 
 def is_projection(name: str, module: nn.Module) -> bool:

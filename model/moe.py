@@ -11,7 +11,7 @@ from .cards import nvidia_capability
 
 
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-    """It takes bf16 rows aligned to 16 bytes. On other cards PyTorch loops, and waits for the host."""
+    """The kernel takes bf16 rows aligned to 16 bytes. On other GPUs, PyTorch loops over the experts."""
     has_card = nvidia_capability(device)[0] in (9, 10)
     return has_card and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
 

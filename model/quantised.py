@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from .cards import nvidia_capability
 from .moe import grouped_product
 
-# --- The kinds in which frozen weights can rest. model/quantised.py does the work.
-
+FLOAT8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FLOAT8).max
+NF4_PAIRS = torch.float8_e5m2  # only a container for two codes: FSDP in torch 2.11 refuses integer weights
 NF4_BLOCK = 32  # weights that share a bf16 scale
 QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def stored_as(name: str, kind: str) -> str:
-    """Keys and values are a small share of the weights, and in 4 bits cause a quarter of the error."""
+    """The kind for one layer. Keys and values are few weights, yet cause a quarter of nf4's error."""
     parts = set(name.split("."))
     # A linear layer's gates are tiny, and an error in its decay compounds from token to token.
     if kind in ("float8", "nf4") and parts & {"in_proj_a", "in_proj_b"}:
@@ -26,10 +27,7 @@ def stored_as(name: str, kind: str) -> str:
     return "float8" if kind == "nf4" and is_key_or_value else kind
 
 
-# --- Products with a frozen FP8 weight, in FP8 in both passes. Every row has its own scale.
-
-FLOAT8 = torch.float8_e4m3fn
-LARGEST = torch.finfo(FLOAT8).max
+# --- Products in FP8, in both passes. Every row has its own scale.
 
 
 def has_float8_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -69,9 +67,7 @@ class Float8Product(torch.autograd.Function):
         return _product(grad * scales.T, columns, ones, grad.dtype, fast=False), None, None
 
 
-# --- Frozen linear layers whose weights rest in fewer bits.
-
-NF4_PAIRS = torch.float8_e5m2  # only a container for two codes: FSDP in torch 2.11 refuses integer weights
+# --- Weights in any kind, which are dequantised for each product.
 
 
 def _from_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,8 +79,9 @@ def _from_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Scaling a block by its largest weight is seldom best. Each takes the best of four tries:
-    mirrored or not, as the levels are lopsided, and clipped or not; then the least-squares scale.
+    """Scaling a block by its largest weight is seldom best, so each block takes the best of four tries.
+
+    It is negated or not, as the levels are asymmetric, and clipped or not. The scale is by least squares.
     """
     blocks = blocks.float()
     tries = []
@@ -123,8 +120,8 @@ def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.mul_(scales) if codes.dtype == FLOAT8 else weight
 
 
-# Opaque to the compiler, which would otherwise see both passes widen the same weight, do that once,
-# and keep every layer's wide copy until the backward pass.
+# Opaque to the compiler, which would otherwise see both passes dequantise the same weight, do that once,
+# and keep every layer's 16-bit copy until the backward pass.
 @torch.library.custom_op("lean_finetune::widened_product", mutates_args=())
 def widened_product(
     x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None, back: bool

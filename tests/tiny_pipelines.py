@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from finetune.config import load_config
+from finetune.args import TrainArgs
 from finetune.diffusion.media import write_video
 from tests.test_utils import MODEL_PATH
 
@@ -195,4 +195,4 @@ def diffusion_args(name, run_dir, overrides=None, **top_level):
             # A larger epsilon keeps Adam from magnifying the rounding in gradients that should be zero.
             "optim: {lr: 1e-2, eps: 1e-4}\nparam_dtype: float32\ncompile: false\ncheckpoint: false\n"
         )
-    return load_config(config, {**settings, "run_dir": run_dir, **(overrides or {}), **top_level})
+    return TrainArgs.load(config, {**settings, "run_dir": run_dir, **(overrides or {}), **top_level})

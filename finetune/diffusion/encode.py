@@ -3,14 +3,13 @@
 import gc
 import logging
 import os
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -18,11 +17,10 @@ from finetune.diffusion.data import CACHE, Sample
 from finetune.diffusion.media import read_pixels
 from finetune.diffusion.pipeline import Pipeline, digest_of
 from finetune.errors import UserError
+from finetune.files import write_atomically
 from finetune.ranks.group import fail_on_all_ranks, get_device, get_rank, get_world_size
 
 logger = logging.getLogger(__name__)
-
-# --- Captions become embeddings, and pixels a distribution of latents.
 
 Encode = Callable[[Sample], dict[str, Tensor]]
 
@@ -48,6 +46,7 @@ def text_encoder(pipeline: Pipeline, dtype: torch.dtype) -> Encode:
 
 
 def latent_encoder(pipeline: Pipeline) -> Encode:
+    """Gives the distribution of the latents, from which each step draws anew."""
     family = pipeline.family
     device = get_device()
     vae = pipeline.load(torch.float32, transformer=None, **dict.fromkeys(pipeline.text_parts)).vae.to(device)
@@ -55,77 +54,70 @@ def latent_encoder(pipeline: Pipeline) -> Encode:
     @torch.no_grad()
     def encode(sample: Sample) -> dict[str, Tensor]:
         pixels = read_pixels(sample.path, sample.frames_in_file, sample.size, sample.reshape_mode)[None]
-        if family.is_video:
-            encoded = vae.encode(pixels.to(device)).latent_dist
-            mean, std = encoded.mean, encoded.std
-        else:  # this VAE has no axis for frames
-            encoded = vae.encode(pixels.squeeze(2).to(device)).latent_dist
-            mean, std = encoded.mean.unsqueeze(2), encoded.std.unsqueeze(2)
+        encoded = vae.encode((pixels if family.is_video else pixels.squeeze(2)).to(device)).latent_dist
+        # An image model's VAE has no axis for frames.
+        mean, std = (x if family.is_video else x.unsqueeze(2) for x in (encoded.mean, encoded.std))
         mean, std = family.normalise(vae, mean, std)
         return _finite({"mean": mean, "std": std}, str(sample.path))
 
     return encode
 
 
-# --- `data.precompute`: all is encoded once into a cache, so that no encoder is in memory while training.
-
-
 def cached_encoders(
     pipeline: Pipeline, samples: Sequence[Sample], dtype: torch.dtype, cache_folder: Path
 ) -> tuple[Encode, Encode]:
-    """For text and for latents. Call it on every rank."""
+    """For text and for latents. All is encoded now, and the encoders are unloaded. Call it on every rank."""
 
     def folder_for(parts: Sequence[str], *details: Any) -> Path:
         digests = [pipeline.digests[part] for part in parts]
         return cache_folder / CACHE / digest_of(pipeline.kind.__name__, digests, details)[:32]
 
-    texts = _Cache(folder_for(pipeline.text_parts, str(dtype)), lambda sample: sample.caption)
-    frames_per_patch = pipeline.family.config.get("patch_size_t")
-    latents = _Cache(folder_for(["vae"], frames_per_patch), lambda sample: sample.pixels_key)
-    texts.fill("captions", samples, lambda: text_encoder(pipeline, dtype))
-    latents.fill("files", samples, lambda: latent_encoder(pipeline))
-    return texts.read, latents.read
+    text_folder = folder_for(pipeline.text_parts, str(dtype))
+    latent_folder = folder_for(["vae"], pipeline.family.config.get("patch_size_t"))
+    return (
+        _cached(samples, text_folder, lambda sample: sample.caption, lambda: text_encoder(pipeline, dtype)),
+        _cached(samples, latent_folder, lambda sample: sample.pixels_key, lambda: latent_encoder(pipeline)),
+    )
 
 
-class _Cache:
-    """A file for each distinct `key` of a sample."""
+def _cached(
+    samples: Sequence[Sample], folder: Path, key: Callable[[Sample], Any], load_encoder: Callable[[], Encode]
+) -> Encode:
+    """Fills `folder` with a file for each distinct `key`, and gives the function that reads them."""
 
-    def __init__(self, folder: Path, key: Callable[[Sample], Any]) -> None:
-        self.folder = folder
-        self.key = key
+    def path_of(sample: Sample) -> Path:
+        return folder / f"{digest_of(key(sample))[:32]}.safetensors"
 
-    def path_of(self, sample: Sample) -> Path:
-        return self.folder / f"{digest_of(self.key(sample))[:32]}.safetensors"
-
-    def fill(self, what: str, samples: Sequence[Sample], load_encoder: Callable[[], Encode]) -> None:
-        distinct = list({self.path_of(sample): sample for sample in samples}.values())
-        with fail_on_all_ranks():
-            self._encode_missing(what, distinct[get_rank() :: get_world_size()], load_encoder)
-        # A second round finds work only where machines do not share the cache.
-        local_rank = int(os.getenv("LOCAL_RANK", get_rank()))
-        local_ranks = int(os.getenv("LOCAL_WORLD_SIZE", get_world_size()))
-        with fail_on_all_ranks():
-            self._encode_missing(what, distinct[local_rank::local_ranks], load_encoder)
-
-    def _encode_missing(self, what: str, samples: list[Sample], load_encoder: Callable[[], Encode]) -> None:
-        missing = [sample for sample in samples if not _is_whole(self.path_of(sample))]
-        if not missing:
-            return
-        logger.info(f"Encoding {len(missing):,} {what} into {self.folder}")
-        encode = load_encoder()
-        for sample in tqdm(missing, unit=f" {what}", disable=True if get_rank() else None):
-            _store(encode(sample), self.path_of(sample))
-        del encode
-        gc.collect()
-        torch.cuda.empty_cache()
-
-    def read(self, sample: Sample) -> dict[str, Tensor]:
+    def read(sample: Sample) -> dict[str, Tensor]:
         try:
-            return load_file(self.path_of(sample))
+            return load_file(path_of(sample))
         except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"The cache in {self.folder} was changed ({error}). Run the same command"
-            ) from error
+            raise UserError(f"The cache in {folder} was changed ({error}). Run the same command") from error
+
+    entries = list({path_of(sample): sample for sample in samples}.items())
+    rank, ranks = get_rank(), get_world_size()
+    local_rank, local_ranks = int(os.getenv("LOCAL_RANK", rank)), int(os.getenv("LOCAL_WORLD_SIZE", ranks))
+    # The second round finds work only where machines do not share the cache.
+    for own in (entries[rank::ranks], entries[local_rank::local_ranks]):
+        with fail_on_all_ranks():
+            missing = {path: sample for path, sample in own if not _is_whole(path)}
+            if missing:
+                logger.info(f"Encoding {len(missing):,} captions or files into {folder}")
+                _encode_into(missing, load_encoder())
+                gc.collect()
+                torch.cuda.empty_cache()
+    return read
+
+
+def _encode_into(entries: dict[Path, Sample], encode: Encode) -> None:
+    for path, sample in tqdm(entries.items(), disable=True if get_rank() else None):
+        content = save(encode(sample))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content, is_shared=True)  # another run may be writing the same entry
+        except OSError as error:
+            fix = "Set `cache_dir`, or `data.precompute: false`"
+            raise UserError(f"Cannot write {path}: {error}. {fix}") from error
 
 
 def _is_whole(path: Path) -> bool:
@@ -134,15 +126,3 @@ def _is_whole(path: Path) -> bool:
             return True
     except (OSError, SafetensorError):
         return False
-
-
-def _store(tensors: dict[str, Tensor], path: Path) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # another run may be writing the same entry
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, draft)
-        draft.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot write {path}: {error}. Set `cache_dir`, or `data.precompute: false`"
-        ) from error

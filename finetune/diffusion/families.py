@@ -1,4 +1,7 @@
-"""What differs between the model families. Each recipe mirrors the family's pipeline in diffusers."""
+"""What differs between the model families. Each class mirrors the family's pipeline in diffusers.
+
+Until `lay_out`, a batch of latents is (batch, channels, frames, height, width), and an image has one frame.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -6,11 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.errors import SettingError
-
-# --- What differs between the model families. Each recipe mirrors the family's pipeline in diffusers.
-#
-# Until `lay_out`, a batch of latents is (batch, channels, frames, height, width), and an image has one frame.
+from finetune.errors import require
 
 GUIDANCE = 1.0  # what a model that takes guidance as an input is trained at
 
@@ -24,8 +23,13 @@ class Size(NamedTuple):
         return "x".join(map(str, self))
 
 
+# Without buckets a file keeps its shape, within this many frames and this area.
+LARGEST_FOR_IMAGES = Size(1, 1024, 1024)
+LARGEST_FOR_VIDEOS = Size(49, 480, 720)
+
+
 class Family:
-    """Flow matching: the input lies between a latent and noise, and the target is the way to the noise."""
+    """Flow matching: the input lies between a latent and noise, and the target is noise minus latent."""
 
     is_video = True
     splits_context = False
@@ -67,6 +71,7 @@ class Family:
         return latents.lerp(noise, level.view(-1, 1, 1, 1, 1)), noise - latents, 1000 * level
 
     def lay_out(self, latents: Tensor) -> Tensor:
+        """In the shape that the transformer takes."""
         return latents
 
     def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
@@ -88,13 +93,10 @@ class CogVideoX(Family):
     def __init__(self, pipe: Any) -> None:
         super().__init__(pipe)
         kind = pipe.scheduler.config.prediction_type
-        if kind != "v_prediction":
-            raise SettingError(
-                "model_id_or_path", f"has a scheduler for {kind}. CogVideoX needs v_prediction"
-            )
+        require(kind == "v_prediction", "model_id_or_path", f"has a scheduler for {kind}, not v_prediction")
 
     def normalise(self, vae: Any, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        # Version 1.5 takes latent frames in pairs. Sampling drops a spare one from the front.
+        # Version 1.5 takes latent frames in pairs. Sampling drops the extra one from the front.
         spare = -mean.size(2) % (self.config.patch_size_t or 1)
         frames = [0] * spare + list(range(mean.size(2)))
         return super().normalise(vae, mean[:, :, frames], std[:, :, frames])
@@ -163,11 +165,9 @@ class Flux(Family):
     def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
         words = text["encoder_hidden_states"]
         batch, _, _, height, width = latents.shape
-        places = self.pipe._prepare_latent_image_ids(
-            batch, height // 2, width // 2, words.device, words.dtype
-        )
+        ids = self.pipe._prepare_latent_image_ids(batch, height // 2, width // 2, words.device, words.dtype)
         guidance = latents.new_full([batch], GUIDANCE) if self.config.guidance_embeds else None
-        return {"img_ids": places, "txt_ids": words.new_zeros(words.size(1), 3), "guidance": guidance}
+        return {"img_ids": ids, "txt_ids": words.new_zeros(words.size(1), 3), "guidance": guidance}
 
 
 class HunyuanVideo(Family):
@@ -222,13 +222,6 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-# --- The size at which a file is trained.
-
-# Without buckets a file keeps its shape, within this many frames and this area.
-LARGEST_FOR_IMAGES = Size(1, 1024, 1024)
-LARGEST_FOR_VIDEOS = Size(49, 480, 720)
-
-
 def choose_size(own: Size, buckets: list[Size], family: Family) -> Size:
     """The most frames that the clip can fill, then the nearest aspect ratio, then the largest."""
     if not buckets:
@@ -237,12 +230,12 @@ def choose_size(own: Size, buckets: list[Size], family: Family) -> Size:
         return Size(min(own.frames, limit.frames), round(own.height * scale), round(own.width * scale))
     frames = family.nearest_valid(own).frames
 
-    def misfit(bucket: Size) -> tuple[float, ...]:
+    def distance(bucket: Size) -> tuple[float, ...]:
         spare = frames - family.nearest_valid(bucket).frames
         stretch = abs(math.log(bucket.width * own.height / (bucket.height * own.width)))
         return spare < 0, abs(spare), round(stretch, 9), -bucket.height * bucket.width
 
-    return min(buckets, key=misfit)
+    return min(buckets, key=distance)
 
 
 def fit_size(own: Size, buckets: list[Size], family: Family) -> tuple[Size, list[str]]:

@@ -23,6 +23,7 @@ KINDS = {
 }
 # FFmpeg goes by content, and would follow a playlist to other files.
 VIDEO_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif"}
+DECODING_ERRORS = (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError, Image.DecompressionBombError)
 
 
 def kind_of(path: Path) -> str:
@@ -33,14 +34,7 @@ def kind_of(path: Path) -> str:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        IndexError,
-        av.FFmpegError,
-        Image.DecompressionBombError,
-    ) as error:
+    except DECODING_ERRORS as error:
         raise UserError(f"Cannot read {path} ({error}). Replace or remove it") from error
 
 

@@ -9,67 +9,19 @@ import torch
 from torch import nn
 from torch.nn.attention import sdpa_kernel
 
-from finetune.args import LoraArgs
+from finetune.args import LoraArgs, TrainArgs
 from finetune.build.adapters import quantise_frozen
 from finetune.build.memory import Keep, MemoryPlan
 from finetune.build.speedups import speed_up
-from finetune.diffusion.pipeline import Pipeline, TransformerWeights
+from finetune.diffusion.pipeline import Pipeline
+from finetune.diffusion.weights import TransformerWeights
 from finetune.errors import SettingError, did_you_mean
 from finetune.model.attention import SAFE_KERNELS
 from finetune.model.lora import LoRALinear
-from finetune.ranks.group import fail_on_all_ranks, get_device
+from finetune.ranks.group import fail_on_all_ranks, get_device, get_rank, get_world_size
 from finetune.ranks.mesh import Parallel
 from finetune.ranks.splits import split_module
 from finetune.wrapped_model import load_weights
-
-# --- Keeps cuDNN's attention out of the passes that take gradients.
-#
-# It keeps the backward plan from the first time that the process saw a shape, and then misreads, without an
-# error, an output's gradient that has other strides.
-
-
-def attention_layers(model: nn.Module) -> list[nn.Module]:
-    """Those that take one of diffusers' backends. Any others call PyTorch's attention directly."""
-    with_processor = [module for module in model.modules() if hasattr(module, "processor")]
-    return [layer for layer in with_processor if hasattr(layer.processor, "_attention_backend")]
-
-
-@contextmanager
-def without_cudnn_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Put it around both passes: recomputing and context parallelism run attention again going back."""
-    _replace_cudnn_backend(layers)
-    # A compiled graph has its kernel built in, but its key in the disk cache does not say which were allowed.
-    config: Any = torch.compiler.config
-    tag = f"{config.cache_key_tag}+no-cudnn-attention"
-    with sdpa_kernel(SAFE_KERNELS), config.patch(cache_key_tag=tag):
-        yield
-
-
-def _replace_cudnn_backend(layers: Sequence[nn.Module]) -> None:
-    """diffusers' own cuDNN backend overrides PyTorch's flags. A layer's choice outranks the process's."""
-    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
-
-    default, _ = _AttentionBackendRegistry.get_active_backend()
-    for layer in layers:
-        processor: Any = layer.processor
-        if (processor._attention_backend or default) == AttentionBackendName._NATIVE_CUDNN:
-            processor._attention_backend = AttentionBackendName.NATIVE
-
-
-def keep_graphs_apart(blocks: Sequence[nn.Module]) -> None:
-    """Call it before compiling. In memory, graphs are found by their function, whatever kernels were allowed.
-
-    Behind a function of ours, a block cannot get a graph that other code compiled for its class.
-    """
-    for block in blocks:
-        block.forward = partial(_own_forward, block.forward)
-
-
-def _own_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
-
-
-# --- diffusers' transformer with our adapters, quantisation, speed-ups and sharding, applied in that order.
 
 
 def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
@@ -86,10 +38,6 @@ def feed_forwards(model: nn.Module) -> list[Any]:
     return [module for module in modules if type(module).__name__ == "FeedForward"]
 
 
-def _ends_in(name: str, end: str) -> bool:
-    return f".{name}".endswith(f".{end}")
-
-
 def lora_targets(model: nn.Module, lora: LoraArgs) -> list[str]:
     """The linear layers in the blocks whose names end as `lora.target_modules` says."""
     modules = (pair for name, block in blocks_of(model).items() for pair in block.named_modules(prefix=name))
@@ -97,11 +45,11 @@ def lora_targets(model: nn.Module, lora: LoraArgs) -> list[str]:
     if lora.target_modules in ([], ["all-linear"]):
         return linear
     for end in lora.target_modules:
-        if not any(_ends_in(name, end) for name in linear):
+        if not any(f".{name}".endswith(f".{end}") for name in linear):
             known = list(dict.fromkeys(name.split(".", 2)[2] for name in linear))
-            mend = f"Choose among the ends of {', '.join(known)}.{did_you_mean(end, known)}"
-            raise SettingError("lora.target_modules", f"names {end}. {mend}")
-    return [name for name in linear if any(_ends_in(name, end) for end in lora.target_modules)]
+            fix = f"Choose among the ends of {', '.join(known)}.{did_you_mean(end, known)}"
+            raise SettingError("lora.target_modules", f"names {end}. {fix}")
+    return [name for name in linear if any(f".{name}".endswith(f".{end}") for end in lora.target_modules)]
 
 
 def add_adapters(model: nn.Module, lora: LoraArgs) -> None:
@@ -115,53 +63,95 @@ def add_adapters(model: nn.Module, lora: LoraArgs) -> None:
 def load_network(
     pipeline: Pipeline,
     weights: TransformerWeights,
-    lora: LoraArgs,
+    args: TrainArgs,
     dtype: torch.dtype,
     parallel: Parallel,
-    *,
-    base_dtype: str,
-    recompute: bool,
     compile: bool,
-    seed: int,
 ) -> Any:
     """Call it on every rank."""
     device = get_device()
     with fail_on_all_ranks():
         model = pipeline.without_weights("transformer")
     blocks = list(blocks_of(model).values())
-    if lora.enable:
-        add_adapters(model, lora)
-    _cast_parameters(model, dtype)
-    if base_dtype and getattr(torch, base_dtype, None) != dtype:
-        quantise_frozen(blocks, base_dtype, device)
+    if args.lora.enable:
+        add_adapters(model, args.lora)
+    for name, param in model.named_parameters():  # `model.to` would round the rotary tables too
+        if param.requires_grad or set(name.split(".")).isdisjoint(model._keep_in_fp32_modules or []):
+            param.data = param.data.to(dtype)
+    if args.base_dtype and getattr(torch, args.base_dtype, None) != dtype:
+        quantise_frozen(blocks, args.base_dtype, device)
     if "tp" in parallel.axes:
         for module in feed_forwards(model):
             split_module(module, ["net.0.proj"], "net.2", parallel.axes["tp"])
 
-    keep = Keep.INPUT if recompute else Keep.EVERYTHING
-    plan = MemoryPlan((keep,) * len(blocks))
+    plan = MemoryPlan((Keep.INPUT if args.checkpoint else Keep.EVERYTHING,) * len(blocks))
     if compile:
         keep_graphs_apart(blocks)
     speed_up(blocks, plan, device, compile=compile, whole_graph=compile and not parallel.context)
     if parallel.context:
-        from finetune.diffusion.context import split_context
-
-        split_context(model, parallel.context)
-    adapters = {param for param in model.parameters() if lora.enable and param.requires_grad}
+        _split_context(model, parallel.context)
+    adapters = {param for param in model.parameters() if args.lora.enable and param.requires_grad}
     parallel.shard(model, blocks, adapters)
-
     with fail_on_all_ranks():
-        buffers = dict(model.named_buffers())
-        model.to_empty(device=device)
-        for name, buffer in model.named_buffers():
-            buffer.copy_(weights.read(name) if name in weights.shapes else buffers[name])
-        load_weights(model, weights, seed, ())  # type: ignore[arg-type]
+        load_weights(model, weights, args.seed)
     return model.train()
 
 
-def _cast_parameters(model: Any, dtype: torch.dtype) -> None:
-    """Not `model.to`, which would round the rotary tables."""
-    kept_in_fp32 = model._keep_in_fp32_modules or []
-    for name, param in model.named_parameters():
-        if param.requires_grad or set(name.split(".")).isdisjoint(kept_in_fp32):
-            param.data = param.data.to(dtype)
+def _split_context(model: Any, mesh: Any) -> None:
+    """Ulysses context parallelism, as `enable_parallelism` sets it up, but on our mesh and on any device.
+
+    The output is gathered, and a rank's backward pass covers only its own tokens.
+    """
+    from diffusers.hooks.context_parallel import apply_context_parallel
+    from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
+
+    context = ContextParallelConfig(ulysses_degree=mesh.size())
+    config = ParallelConfig(context_parallel_config=context)
+    mesh = mesh._unflatten(0, (1, mesh.size()), ("ring", "ulysses"))
+    config.setup(get_rank(), get_world_size(), get_device(), mesh=mesh)
+    for processor in model.attn_processors.values():
+        processor._parallel_config = config
+    # Wan's plan also splits a timestep for each token, and would warn of ours, which is one for each sample.
+    plan = {name: how for name, how in model._cp_plan.items() if name or "timestep" not in how}
+    apply_context_parallel(model, context, plan)
+
+
+# --- Keeps cuDNN's attention out of training: its gradient can be wrong, as model/kernels/attention.py says.
+
+
+def attention_layers(model: nn.Module) -> list[nn.Module]:
+    """Those that take one of diffusers' backends. Any others call PyTorch's attention directly."""
+    with_processor = [module for module in model.modules() if hasattr(module, "processor")]
+    return [layer for layer in with_processor if hasattr(layer.processor, "_attention_backend")]
+
+
+@contextmanager
+def without_cudnn_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Put it around both passes: recomputing and context parallelism run attention again in the backward."""
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    # diffusers' own cuDNN backend overrides PyTorch's flags. A layer's choice overrides the default.
+    default, _ = _AttentionBackendRegistry.get_active_backend()
+    for layer in layers:
+        processor: Any = layer.processor
+        if (processor._attention_backend or default) == AttentionBackendName._NATIVE_CUDNN:
+            processor._attention_backend = AttentionBackendName.NATIVE
+
+    # A compiled graph has its kernel built in, but its key in the disk cache does not say which were allowed.
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag}+no-cudnn-attention"
+    with sdpa_kernel(SAFE_KERNELS), config.patch(cache_key_tag=tag):
+        yield
+
+
+def keep_graphs_apart(blocks: Sequence[nn.Module]) -> None:
+    """Call it before compiling. The compiler finds a graph by its function, whatever kernels were allowed.
+
+    Wrapped in a function of ours, a block cannot get a graph that other code compiled for its class.
+    """
+    for block in blocks:
+        block.forward = partial(_own_forward, block.forward)
+
+
+def _own_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -10,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from finetune.build.base_model import as_user_errors, download
 from finetune.diffusion.families import FAMILIES
 from finetune.errors import SettingError, UserError, import_extra
 from finetune.model.formats.reader import read_config
-from finetune.model.formats.tensors import STORED_DTYPES
 from finetune.ranks.group import (
     fail_on_all_ranks,
     from_all_ranks,
@@ -27,7 +24,7 @@ from finetune.ranks.group import (
 )
 from finetune.run.record import checksum
 
-# --- Files count by their bytes, since a size and a time can stay the same through an edit.
+TEXT_PARTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 
 
 def digest_of(*values: object) -> str:
@@ -42,11 +39,6 @@ def shared_among_ranks(work: Callable[[Path], Any], paths: Sequence[Path]) -> li
         own = list(threads.map(work, paths[get_rank() :: ranks]))
     parts = from_all_ranks(own)
     return [parts[index % ranks][index // ranks] for index in range(len(paths))]
-
-
-# --- A diffusers pipeline on disk or on the Hub. Its parts are fetched and loaded one by one, when needed.
-
-TEXT_PARTS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 
 
 def require_extra(module: str) -> Any:
@@ -86,9 +78,7 @@ class Pipeline:
             with require_extra("accelerate").init_empty_weights(include_buffers=False):
                 return kind.from_config(kind.load_config(self.folder / part))
         except (OSError, LookupError, AttributeError, TypeError, ValueError) as error:
-            raise UserError(
-                f"Cannot build the {part} of {self.name}: {error!r}. Download it again"
-            ) from error
+            raise UserError(f"Cannot build the {part} of {self.name}: {error!r}") from error
 
     @property
     def text_parts(self) -> list[str]:
@@ -101,13 +91,13 @@ class Pipeline:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Of each part's files, once they are fetched. Every rank must ask."""
+        """Of the bytes of each part's files, once they are fetched. Call it on every rank."""
         files = {part: sorted(filter(Path.is_file, self.folder.glob(f"{part}/[!.]*"))) for part in self.parts}
         return {part: digest_of(shared_among_ranks(checksum, paths)) for part, paths in files.items()}
 
     @property
     def fingerprint(self) -> str:
-        """Every rank must ask."""
+        """Call it on every rank."""
         return digest_of(sorted(self.digests.items()))
 
     def load(self, dtype: torch.dtype, **given: Any) -> Any:
@@ -116,51 +106,3 @@ class Pipeline:
             return self.kind.from_pretrained(self.folder, dtype=dtype, use_safetensors=True, **given)
         except (OSError, ValueError, SafetensorError) as error:
             raise UserError(f"Cannot load {self.name}: {error} Only safetensors weights are read") from error
-
-
-# --- The transformer's weights as the pipeline stores them.
-
-WEIGHTS = "diffusion_pytorch_model.safetensors"
-
-
-class TransformerWeights:
-    """The transformer's tensors, one at a time. Opening checks every name and shape."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.folder = pipeline.folder / "transformer"
-        self.config = (self.folder / "config.json").read_bytes()
-        model = pipeline.family.pipe.transformer
-        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self.paths: dict[str, Path] = {}
-        for name in self._file_names():
-            self._read_header(self.folder / name, model._keys_to_ignore_on_load_unexpected or [])
-        missing = self.shapes.keys() - self.paths.keys()
-        if missing:
-            raise UserError(f"{self.folder} lacks the tensor {min(missing)}. Download it again")
-
-    def _file_names(self) -> list[str]:
-        index = self.folder / f"{WEIGHTS}.index.json"
-        if not index.is_file():
-            return [WEIGHTS]
-        with as_user_errors():
-            return sorted({Path(name).name for name in read_config(index).get("weight_map", {}).values()})
-
-    def _read_header(self, path: Path, unused: list[str]) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                stored = {key: file.get_slice(key) for key in file.offset_keys()}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{path} is missing or damaged ({error}). Download it again") from error
-        for key, part in stored.items():
-            if torch.Size(part.get_shape()) == self.shapes.get(key) and part.get_dtype() in STORED_DTYPES:
-                self.paths[key] = path
-            elif not any(re.search(pattern, key) for pattern in unused):
-                found = f"{key} as {part.get_dtype()} {part.get_shape()}"
-                raise UserError(f"{path} holds {found}, which does not fit config.json in 16 or 32 bits")
-
-    def leave_folder(self, hold: Callable[[Path], Path]) -> None:
-        self.paths = {name: hold(path) for name, path in self.paths.items()}
-
-    def read(self, name: str) -> Tensor:
-        with safe_open(self.paths[name], "pt") as file:
-            return file.get_tensor(name)

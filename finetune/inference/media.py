@@ -11,19 +11,19 @@ from typing import Any, Literal
 
 import torch
 
-from finetune.args import MAX_SEED, require, require_at_least, require_at_most, require_encoding
-from finetune.config import convert, require_known
-from finetune.data.findings import printable
+from finetune.args import MAX_SEED, require_encoding
+from finetune.config import bounded, check_bounds, convert, require_known
+from finetune.console import printable
 from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
 from finetune.diffusion.data import LARGEST, read_text
 from finetune.diffusion.families import Size
 from finetune.diffusion.media import write_video
 from finetune.diffusion.pipeline import Pipeline, require_extra
 from finetune.diffusion.weights import ADAPTER, BASE, BASE_VERSION
-from finetune.errors import UserError
+from finetune.errors import UserError, require
 from finetune.files import read_json, scratch_beside
-from finetune.inference.output import explaining_write_errors, log_to_stderr, require_new_file
-from finetune.inference.saved import Origin, report_other_base
+from finetune.inference.output import explaining_write_errors, require_new_file
+from finetune.inference.saved import report_other_base
 from finetune.ranks.group import (
     fail_on_all_ranks,
     from_all_ranks,
@@ -46,29 +46,23 @@ class Options:
     prompts: str = ""
     out: str = ""
     base: str = ""
-    seed: int = 0
-    height: int | None = None
-    width: int | None = None
-    frames: int | None = None
-    steps: int | None = None
-    guidance: float | None = None
-    fps: int | None = None
+    seed: int = bounded(0, 0, MAX_SEED)
+    height: int | None = bounded(None, 1, LARGEST.height)
+    width: int | None = bounded(None, 1, LARGEST.width)
+    frames: int | None = bounded(None, 1, LARGEST.frames)
+    steps: int | None = bounded(None, 1, 1000)
+    guidance: float | None = bounded(None, 0, 1000)
+    fps: int | None = bounded(None, 1, 1000)
     param_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
 
     def __post_init__(self) -> None:
         require(bool(self.prompt) != bool(self.prompts), "--prompt TEXT", "or `--prompts FILE` is needed")
         require(bool(self.out), "--out", "is needed: a new folder for the images or videos")
-        require_at_least(self, 1, "height", "width", "frames", "steps", "fps", prefix="--")
-        require_at_least(self, 0, "seed", "guidance", prefix="--")
-        require_at_most(self, 1000, "steps", "guidance", "fps", prefix="--")
-        require_at_most(self, MAX_SEED, "seed", prefix="--")
-        for key, most in LARGEST._asdict().items():
-            require((getattr(self, key) or 0) <= most, f"--{key}", f"must be at most {most}")
+        check_bounds(self, "--")
 
 
 def generate_media(path: str, given: Mapping[str, Any]) -> None:
     join_ranks()
-    log_to_stderr()
     with fail_on_all_ranks():
         names = [field.name for field in fields(Options)]
         require_known(given, [*names, "data.encoding"] if given.get("prompts") else names, ())
@@ -159,9 +153,9 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
 def _check_base(pipeline: Pipeline, checkpoint: Path, is_given: bool) -> None:
     """Call it on every rank: they share the reading."""
     with fail_on_all_ranks():
-        origin = Origin(read_json(checkpoint / RECORD))
-    stored = origin.fingerprints.get("base weights")
-    is_same_commit = pipeline.commit and pipeline.commit == origin.record.get("hub_commit")
+        record = read_json(checkpoint / RECORD)
+    stored = record.get("fingerprints", {}).get("base weights")
+    is_same_commit = pipeline.commit and pipeline.commit == record.get("hub_commit")
     if stored and not is_same_commit and pipeline.fingerprint != stored:
         with fail_on_all_ranks():
             report_other_base(pipeline.name, is_given)
@@ -190,14 +184,13 @@ def _sampling_arguments(options: Options, pipeline: Pipeline) -> dict[str, Any]:
 
 
 def _load(pipeline: Pipeline, tuned: Path | None, dtype: torch.dtype) -> Any:
+    parts = {}
     if tuned and (tuned / "transformer").is_dir():
         kind = type(pipeline.family.pipe.transformer)
-        transformer = kind.from_pretrained(tuned / "transformer", dtype=dtype, use_safetensors=True)
-        pipe = pipeline.load(dtype, transformer=transformer)
-    else:
-        pipe = pipeline.load(dtype)
-        if tuned:
-            require_extra("peft")
-            pipe.load_lora_weights(tuned, weight_name=ADAPTER, use_safetensors=True)
+        parts["transformer"] = kind.from_pretrained(tuned / "transformer", dtype=dtype, use_safetensors=True)
+    pipe = pipeline.load(dtype, **parts)
+    if tuned and not parts:
+        require_extra("peft")
+        pipe.load_lora_weights(tuned, weight_name=ADAPTER, use_safetensors=True)
     pipe.set_progress_bar_config(disable=True if get_rank() else None)
     return pipe.to(get_device())

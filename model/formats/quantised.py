@@ -1,4 +1,4 @@
-"""Reads a model that was published in FP8 or MXFP4."""
+"""Reads a model that was published in FP8 or MXFP4, and refuses other kinds."""
 
 import math
 import re
@@ -10,18 +10,15 @@ import torch
 from torch import Tensor
 
 from ..args import ModelError, QuantisationError
+from ..families.family import Fields
 from .tensors import STORED_DTYPES, Stored
 
-# --- What a published model says of how it was quantised. FP8 and MXFP4 can be read; the rest is refused.
-
-Fields = dict[str, Any]
-
-NAMES = {"gptq": "GPTQ", "awq": "AWQ", "modelopt": "ModelOpt"}
-TOOLS_BY_FILE = {
-    "hf_quant_config.json": "ModelOpt",
-    "quantize_config.json": "GPTQ",
-    "quant_config.json": "AWQ",
-}
+FP8_CODES = ("F8_E4M3", "F8_E5M2")
+FP8_SCALES = ("_scale_inv", "_scale")  # after the weight's name. Despite the first, both multiply
+# These quantise activations or the cache when serving. Nothing here does.
+SERVING_SCALES = re.compile(r"[._](activation_scale|input_scale|input_scale_ub)$|\.(q|k|v|kv)_scale$")
+FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
+MXFP4_BLOCK = 32
 
 
 class Quantisation(NamedTuple):
@@ -36,47 +33,40 @@ def refusal(folder: Path, kind: str) -> QuantisationError:
     )
 
 
-def side_file_refusal(file: Path, fields: Fields) -> QuantisationError:
-    """Some tools describe their work in a file of their own, and leave config.json as it was."""
-    inner = fields.get("quantization")
-    algorithm = inner.get("quant_algo") if isinstance(inner, dict) else None
-    return refusal(file.parent, f"{TOOLS_BY_FILE[file.name]} ({algorithm or file.name})")
-
-
-def read_quantisation(folder: Path, config: Fields, key: str, said: Fields) -> Quantisation:
-    """`said` is the value of `key` in config.json."""
-    method = said.get("quant_method")
-    if key == "quantization" or (method is None and "group_size" in said):
+def read_quantisation(folder: Path, config: Fields, key: str, settings: Fields) -> Quantisation:
+    """`settings` is the value of `key` in config.json."""
+    method = settings.get("quant_method")
+    if key == "quantization" or (method is None and "group_size" in settings):
         raise refusal(folder, "MLX")
     if method == "mxfp4" and config.get("model_type") == "gpt_oss":
         return Quantisation("MXFP4", [])
     if method == "fbgemm_fp8":
         return Quantisation("FP8", [])
-    if method == "fp8" and said.get("expert_dtype", "fp8") == "fp8":
-        return Quantisation("FP8", _blocks([said.get("weight_block_size", (128, 128))]))
+    if method == "fp8" and settings.get("expert_dtype", "fp8") == "fp8":
+        return Quantisation("FP8", _blocks([settings.get("weight_block_size", (128, 128))]))
     if method == "compressed-tensors":
-        return _read_compressed_tensors(folder, said)
+        return _read_compressed_tensors(folder, settings)
 
-    if method is None and ("load_in_4bit" in said or "load_in_8bit" in said):
+    if method is None and ("load_in_4bit" in settings or "load_in_8bit" in settings):
         method = "bitsandbytes"
-    name = NAMES.get(str(method), str(method or f"an unnamed method (`{key}`)"))
-    variant = said.get("quant_algo") or said.get("expert_dtype")
+    name = str(method).upper() if method else f"an unnamed method (`{key}`)"
+    variant = settings.get("quant_algo") or settings.get("expert_dtype")
     raise refusal(folder, f"{name} ({variant})" if variant else name)
 
 
-def _read_compressed_tensors(folder: Path, said: Fields) -> Quantisation:
-    if said.get("transform_config"):  # the stored weights are rotated
+def _read_compressed_tensors(folder: Path, settings: Fields) -> Quantisation:
+    if settings.get("transform_config"):  # the stored weights are rotated
         raise refusal(folder, "compressed-tensors (`transform_config`)")
-    if (said.get("sparsity_config") or {}).get("format", "dense") != "dense":
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise refusal(folder, "compressed-tensors (`sparsity_config`)")
-    groups = (said.get("config_groups") or {}).values()
+    groups = (settings.get("config_groups") or {}).values()
     schemes = [group["weights"] for group in groups if group.get("weights")]
     for scheme in schemes:
         is_fp8 = (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
         has_plain_scales = scheme.get("strategy") in ("tensor", "channel", "block")
         if not (is_fp8 and has_plain_scales and scheme.get("symmetric", True)):
             numbers = f"{scheme.get('type')}{scheme.get('num_bits')}"
-            raise refusal(folder, f"compressed-tensors ({numbers}, {said.get('format')})")
+            raise refusal(folder, f"compressed-tensors ({numbers}, {settings.get('format')})")
     return Quantisation("FP8", _blocks([scheme.get("block_structure") for scheme in schemes]))
 
 
@@ -87,14 +77,7 @@ def _blocks(sizes: list[Any]) -> list[tuple[int, int]]:
     return blocks
 
 
-# --- Presents a quantised model's codes and scales as the plain tensors that they stand for.
-
-FP8_CODES = ("F8_E4M3", "F8_E5M2")
-FP8_SCALES = ("_scale_inv", "_scale")  # after the weight's name. Despite the first, both multiply
-# These quantise activations or the cache when serving. Nothing here does.
-SERVING_SCALES = re.compile(r"[._](activation_scale|input_scale|input_scale_ub)$|\.(q|k|v|kv)_scale$")
-FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
-MXFP4_BLOCK = 32
+# --- The codes and scales, presented as the plain tensors that they stand for.
 
 
 def dequantised(stored: dict[str, Stored], quantisation: Quantisation) -> dict[str, Stored]:

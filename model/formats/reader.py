@@ -13,12 +13,13 @@ from ..args import Declined, ModelArgs, ModelError, QuantisationError
 from ..families.known import FAMILIES, new_network
 from .hf import QUANTISATION_KEYS, args_from_config, hf_storage, loaded_name
 from .native import CARRIED_PREFIX, args_from_params, native_storage
-from .quantised import TOOLS_BY_FILE, Quantisation, dequantised, read_quantisation, side_file_refusal
+from .quantised import Quantisation, dequantised, read_quantisation, refusal
 from .tensors import STORED_DTYPES, TEXT_PREFIX, Storage, Stored, load, load_as_declared, read_header
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_REFUSAL = 400  # characters
-QUANTISATION_FILES = list(TOOLS_BY_FILE)
+# ModelOpt, GPTQ and AWQ may describe their work in a file of their own, and leave config.json as it was.
+QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 PROCESSOR_FILES = "*processor_config.json"
 
 
@@ -63,7 +64,7 @@ def quantisation_of(folder: Path, native: bool | None = None) -> Quantisation | 
         return None
     for name in QUANTISATION_FILES:
         if (folder / name).is_file():
-            raise side_file_refusal(folder / name, read_config(folder / name))
+            raise refusal(folder, f"the method in {name}")
     config = read_config(path)
     with _naming_file(path):
         for part in (config, config.get("text_config") or {}):
@@ -99,6 +100,10 @@ def weight_file_names(folder: Path, native: bool | None = None) -> list[str]:
     index = folder / f"{stem}.safetensors.index.json"
     if (folder / f"{stem}.safetensors").is_file() or not index.is_file():
         return [f"{stem}.safetensors"]
+    return shard_names(index)
+
+
+def shard_names(index: Path) -> list[str]:
     names = sorted(set(map(str, read_config(index).get("weight_map", {}).values())))
     if not names or any(Path(name).name != name for name in names):
         raise ModelError(f"{index}: `weight_map` must name files in the same folder")

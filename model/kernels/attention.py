@@ -10,15 +10,18 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from ..attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
 from ..cards import nvidia_capability, shared_memory
 
+LONG_DOCUMENT = 8192  # tokens. Below this, cuDNN's gain does not pay for making a plan at each length
+OWN_MARK = 8 * 7919  # added to the keys' batch stride, which is never used, as the batch has one entry
+FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
+A100_SHARED_BYTES = 160 * 2**10
+BLOCK_OPTIONS = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
+
 # --- cuDNN's causal attention, which on Hopper is a quarter faster than the others over a long document.
 #
 # PyTorch keeps cuDNN's backward plan under the sizes and strides of the queries, keys and values. The plan
 # also fixes the strides of the output's gradient, so a later gradient with other strides is silently
 # misread. Two things make that impossible here. Every tensor is given one layout. And the keys get a
 # stride that no ordinary tensor has, so no other code in the process can have made the plan.
-
-LONG_DOCUMENT = 8192  # tokens. Below this, the gain does not pay for a plan at each length
-OWN_MARK = 8 * 7919  # added to the stride of the batch axis, which has one entry and so is never stepped
 
 
 def has_cudnn_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -91,11 +94,7 @@ def long_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _forward(q, k, v)[0]
 
 
-# --- Attention on the tuned path: one fused call over the whole forest. model/attention.py is its plain twin.
-
-FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
-A100_SHARED_BYTES = 160 * 2**10
-BLOCK_OPTIONS = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
+# --- FlexAttention: one fused call over the whole forest. model/attention.py has the plain version.
 
 
 def flex_options(head_dim: int, itemsize: int, shared_bytes: int) -> Any:

@@ -1,4 +1,4 @@
-"""Gets operands ready for a product in FP8. Several layers' are joined, so that one product serves all."""
+"""Prepares operands for a product in FP8. Several layers' are joined, so that one product serves all."""
 
 from collections.abc import Sequence
 

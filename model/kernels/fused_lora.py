@@ -1,4 +1,11 @@
-"""The two halves of a dense block with LoRA on all seven projections, each as one fused function."""
+"""The two halves of a dense block with LoRA on all seven projections, with hand-written backward passes.
+
+They read each wide tensor as seldom as they can, and save only the residual stream and the outputs of
+the large products. Any number of tokens runs the same kernels.
+
+`narrow` is always an input times an adapter's A: (tokens, rank). Some functions also return their input.
+Their backward pass then gets that input's other gradient, and adds it without a kernel of its own.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,18 +65,11 @@ def _product(codes: Tensor, scales: Tensor, weight: Tensor, row_scales: Tensor, 
 
 
 def _widened(layer: Any, dtype: torch.dtype) -> Tensor:
-    return (
-        dequantise(layer.weight, layer.scales, dtype) if isinstance(layer, QuantisedLinear) else layer.weight
-    )
+    is_quantised = isinstance(layer, QuantisedLinear)
+    return dequantise(layer.weight, layer.scales, dtype) if is_quantised else layer.weight
 
 
-# --- The two halves of a dense block with LoRA on all seven projections, with backward passes written out.
-#
-# They read each wide tensor as seldom as they can, and keep only the residual stream and the outputs of
-# the large products. Any number of tokens runs the same kernels.
-#
-# `narrow` is always an input times an adapter's A: (tokens, rank). A function that passes its input on as
-# an output does so to be handed that output's gradient, which it adds to its own at no cost.
+# --- The two halves.
 
 
 def mix(
@@ -93,7 +93,7 @@ def feed(block: Any, x: Tensor) -> Tensor:
 
 
 def _missing_ranks(layer: Any) -> int:
-    """Zeros fill an adapter up to a rank that the kernels take."""
+    """An adapter is padded with zeros to a rank that the kernels take."""
     rank = len(layer.lora_A.weight)
     return next((size - rank for size in RANKS if size >= rank), 0)
 
@@ -114,7 +114,7 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _enter(ctx: Any, x: Tensor, norm: Any, layers: Sequence[Any], all_a: Tensor) -> tuple[Tensor, ...]:
-    """How both halves begin. Gives `narrow`, scaled, and each layer's frozen product of the normed input."""
+    """The start of both halves: `narrow`, scaled, and each layer's frozen product of the normed input."""
     ctx.norm, ctx.layers = norm, layers
     normed = rms_norm(x, norm.weight, norm.eps)
     narrow = _scaled_product(normed, all_a.T, layers[0].scaling)
@@ -194,15 +194,15 @@ class _Narrow(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, x_grad: Tensor, narrow_grad: Tensor) -> tuple[Tensor, Tensor]:
         x, a = ctx.saved_tensors
-        return add_low_rank(x_grad, narrow_grad, a), narrow_grad.T @ x  # `_Output` made `x_grad` for us alone
+        return add_low_rank(x_grad, narrow_grad, a), narrow_grad.T @ x  # in place: nothing else uses `x_grad`
 
 
 class _Output(torch.autograd.Function):
-    """How both halves end: the residual, plus an adapted layer whose `narrow` is given, not yet scaled."""
+    """The end of both halves: the residual, plus an adapted layer. Its `narrow` is given unscaled."""
 
     @staticmethod
     def forward(ctx: Any, residual: Tensor, x: Tensor, narrow: Tensor, layer: Any, b: Tensor) -> Tensor:
-        # Not `save_for_backward`. Recomputing stops at the last tensor saved that way, and so before w2.
+        # Recomputing stops at the last `save_for_backward`. Not calling it here spares w2 a second run.
         ctx.layer, ctx.narrow, ctx.b = layer, narrow, b
         (output,) = frozen_outputs(x, [layer.base])
         return add_low_rank(output, narrow, b.T, layer.scaling, residual)

@@ -1,4 +1,4 @@
-"""SwiGLU between adapted layers. The adapters' small products ride along while the wide tensors are read.
+"""SwiGLU between adapted layers. The adapters' small products are fused into the same pass.
 
     gate, up    (tokens, width)     the frozen products of w1 and w3
     narrow      (tokens, 2 x rank)  the input times the A of w1 and of w3, scaled
@@ -57,9 +57,9 @@ def gate_backward(
     narrow_parts = gate.new_empty(grid[0], tokens, 2 * rank)
     matrix_parts = gate.new_empty(grid[1], 3, width * rank, dtype=torch.float32)
     inputs, sizes = (gate, up, narrow, b1, b3, a2), (tokens, width, rank, BACKWARD_TOKENS)
-    tuning = BACKWARD if rank == RANKS[0] else BACKWARD | {"num_stages": 2}  # for shared memory's sake
+    tuning = BACKWARD if rank == RANKS[0] else BACKWARD | {"num_stages": 2}  # to fit shared memory
     _backward[grid](*inputs, *grads, narrow_parts, matrix_parts, *sizes, **tuning)
-    torch.autograd.graph.increment_version([gate, up])  # a second backward pass is refused, not wrong
+    torch.autograd.graph.increment_version([gate, up])  # so a second backward pass raises
     b1_grad, b3_grad, a2_grad = matrix_parts.sum(0).to(gate.dtype)
     return gate, up, narrow_parts.sum(0), b1_grad.view_as(b1), b3_grad.view_as(b3), a2_grad.view_as(a2)
 
@@ -98,7 +98,7 @@ def _forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program keeps its rows, and walks across."""
+    """Each program takes a block of rows, and loops over columns."""
     rows = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     live = rows < tokens
     ranks = tl.arange(0, RANK)
@@ -137,7 +137,7 @@ def _backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program keeps its columns, and walks down. It makes the activation again as it goes."""
+    """Each program takes a block of columns, and loops over rows. It recomputes the activation."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     ranks = tl.arange(0, RANK)
     b_tile = columns[:, None] * RANK + ranks[None, :]

@@ -1,4 +1,4 @@
-"""Where the Triton kernels of this folder run. Everywhere else, each has a plain twin beside it."""
+"""Where the Triton kernels of this folder run. Everywhere else, a plain version beside each one runs."""
 
 import torch
 import triton

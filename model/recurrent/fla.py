@@ -1,4 +1,4 @@
-"""The gated delta rule by the Triton kernels of `fla-core`, an extra. plain.py is its twin."""
+"""The gated delta rule by the Triton kernels of `fla-core`, an extra. plain.py has the plain version."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -68,7 +68,7 @@ class FlaRule:
             ending_in = {sequence[-1]: index for index, sequence in enumerate(sequences)}
             order += [chunk for sequence in sequences for chunk in sequence]
 
-        # The kernels take the sequences end to end, without the filling of short chunks.
+        # The kernels take the sequences end to end, without the padding of short chunks.
         is_token = chunks.is_token[order]
         tokens = chunks.tokens[order][is_token]
         moved_to = np.empty_like(chunks.tokens)
@@ -114,7 +114,7 @@ _is_usable: dict[tuple, bool] = {}  # for each dtype and shape of the heads
 
 
 def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
-    """What `work` gives, or None if the kernels cannot be used on such inputs. That is said once."""
+    """What `work` gives, or None if the kernels cannot be used on such inputs. That is logged once."""
     kind = (inputs.v.dtype, inputs.k.shape[1:], inputs.v.shape[1:])
     if _is_usable.get(kind) is False:
         return None
@@ -143,7 +143,7 @@ def _may_corrupt_memory(device: torch.device) -> bool:
 
 
 def _first_problem(like: Inputs) -> str:
-    """Some pairs of card and Triton have miscomputed these kernels, so they must first match the twin."""
+    """Some pairs of card and Triton have miscomputed these kernels, so they must first match PlainRule."""
     if like.v.dtype == torch.float32:
         return "fla's kernels would round float32"
     if _may_corrupt_memory(like.v.device):

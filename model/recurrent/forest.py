@@ -1,4 +1,8 @@
-"""Linear attention over a forest of tokens, as one operator."""
+"""What a linear layer gets in place of `attend`: a convolution and the delta rule, over a forest of tokens.
+
+The delta rule is one operator, so that a block compiles to a single graph for every forest.
+It saves only its inputs for the backward pass, which runs it again.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +16,6 @@ from torch import Tensor
 
 from ..attention import branches, to_device
 from .plain import Inputs, PlainRule
-
-# --- The gated delta rule as one operator, so that a block compiles to a single graph for every forest.
-#
-# It keeps only its inputs for the backward pass, which runs it again.
 
 KERNEL_DEVICES = ("cuda",)  # where fla.py is tried
 
@@ -42,10 +42,10 @@ def _by_best_rule(work: Callable[[Any], Any], inputs: Inputs, host_positions: Te
 def _own_autograd(records: bool) -> Iterator[None]:
     """Inside an operator autograd is off, and `enable_grad` alone would not bring it back.
 
-    What it saves here is no concern of recomputing or offloading, whose hooks may be in force.
+    The hooks of recomputing or offloading may be active, and must not see what is saved here.
     """
-    as_it_is = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.set_grad_enabled(records), as_it_is:
+    plain_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.set_grad_enabled(records), plain_hooks:
         yield
 
 
@@ -82,12 +82,9 @@ delta_rule.register_autograd(
 )
 
 
-# --- What a linear layer is given in place of `attend`: its two ways of reading a token's ancestors.
-
-
 class Recurrence(Protocol):
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
-        """Each channel alone. `x` is (tokens, channels), and `taps` (width, channels), the oldest first."""
+        """Depthwise. `x` is (tokens, channels), and `taps` (width, channels), the oldest first."""
 
     def delta_rule(self, inputs: Inputs) -> Tensor: ...
 
@@ -102,7 +99,7 @@ class Forest:
     """Over packed samples and shared prefixes, as model/attention.py lays them out."""
 
     def __init__(self, positions: np.ndarray, width: int, device: torch.device) -> None:
-        # At the head of a branch, the tokens that lie before a token are not all its ancestors.
+        # At the start of a branch, the preceding tokens in the batch are not all ancestors.
         windows = []
         for length, path in branches(positions):
             shared = len(path) - length
@@ -120,9 +117,9 @@ class Forest:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
-        """As if the tokens were one document; then the heads of the branches are put right."""
+        """As if the tokens were one document; then the first tokens of each branch are corrected."""
         output = x * taps[0]
-        for tap in taps[1:].unbind():  # it is the sum that moves on, so that only `x` need be kept
+        for tap in taps[1:].unbind():  # the sum is shifted, and not `x`, so only `x` is saved
             output = torch.addcmul(output.roll(1, 0), x, tap)
 
         # In fp32, as the gradients of many branches add up in a fork's last tokens.

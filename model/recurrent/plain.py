@@ -1,4 +1,12 @@
-"""The gated delta rule in plain PyTorch, a chunk at a time."""
+"""The gated delta rule in plain PyTorch, a chunk at a time and in fp32.
+
+Each value head has a state S of (key_dim, value_dim). For each token, with unit q and k:
+
+    S = exp(g) S;   write = beta (v - k S);   S = S + k^T write;   output = q S / sqrt(key_dim)
+
+A token's write depends on the earlier writes of its chunk, so a chunk's writes solve one triangular system.
+Each chunk starts from the state in which its parent chunk ends.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,12 +18,35 @@ from torch import Tensor
 
 from ..attention import to_device
 
-# --- A forest of tokens, cut into chunks that each start from the state which their parent chunk ends in.
-#
-# Every path is cut at the same depths: the multiples of the chunk's size. A branch that forks between two
-# cuts runs the shared tokens since the last cut again, which costs less than a state for every fork.
+CHUNK = 64
+LEAST_LOG_DECAY = -30.0  # any less would give denormal numbers, which slow a CPU down
+# Heads run in groups, so that tokens x heads stays within this. A group has at least one key head.
+HEAD_TOKENS = {"cpu": 2**12, "mps": 2**15, "cuda": 2**17}
+FILLING = 1.25  # tokens in the chunks for each real one. Samples of 128 tokens or more stay below it
 
 Branch = tuple[int, np.ndarray]  # as `model.attention.branches` gives them
+
+
+@dataclass(frozen=True)
+class DeltaNetArgs:
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """A token's queries, keys and values, which pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+class Inputs(NamedTuple):
+    q: Tensor  # (tokens, key heads, key_dim)
+    k: Tensor
+    v: Tensor  # (tokens, value heads, value_dim). Neighbouring value heads share a key head
+    g: Tensor  # (tokens, value heads): the logarithm of the decay
+    beta: Tensor  # (tokens, value heads)
 
 
 @dataclass
@@ -31,11 +62,16 @@ class Chunks:
 
     @property
     def is_token(self) -> np.ndarray:
-        """(chunks, size): false for the repeats that fill a short chunk."""
+        """(chunks, size): false for the repeats that pad a short chunk."""
         return np.arange(self.tokens.shape[1]) < self.lengths[:, None]
 
 
 def cut(branches: Iterable[Branch], size: int) -> Chunks:
+    """Every path is cut at the same depths: the multiples of `size`.
+
+    A branch that forks between two cuts repeats the shared tokens since the last, which is cheaper than
+    keeping a state for every fork.
+    """
     tokens: list[np.ndarray] = []
     places = []
     lengths: list[int] = []
@@ -65,33 +101,11 @@ def cut(branches: Iterable[Branch], size: int) -> Chunks:
     )
 
 
-# --- The gated delta rule in plain PyTorch, a chunk at a time and in fp32.
-#
-# Each value head has a state S of (key_dim, value_dim). For each token, with unit q and k:
-#
-#     S = exp(g) S;   write = beta (v - k S);   S = S + k^T write;   output = q S / sqrt(key_dim)
-#
-# A token's write depends on the earlier writes of its chunk, so a chunk's writes solve one triangular system.
-
-CHUNK = 64
-LEAST_LOG_DECAY = -30.0  # forgets as well as any less, whose denormal numbers would slow a CPU down
-# Heads take turns, so that the tokens of the chunks times the heads stay within this, if one key head does.
-HEAD_TOKENS = {"cpu": 2**12, "mps": 2**15, "cuda": 2**17}
-
-
-class Inputs(NamedTuple):
-    q: Tensor  # (tokens, key heads, key_dim)
-    k: Tensor
-    v: Tensor  # (tokens, value heads, value_dim). Neighbouring value heads share a key head
-    g: Tensor  # (tokens, value heads): the logarithm of the decay
-    beta: Tensor  # (tokens, value heads)
-
-
 class _Level(NamedTuple):
-    """The chunks at one depth. The first `handing_on` are those whose final state is needed."""
+    """The chunks at one depth. The first `continued` are those whose final state is needed."""
 
     chunks: int
-    handing_on: int
+    continued: int
     parents: Tensor | None  # among the level before. None if they are those, in the same order
 
 
@@ -107,19 +121,19 @@ class PlainRule:
     def __init__(self, branches: Iterable[Branch], device: torch.device, keeps_states: bool = False) -> None:
         """With `keeps_states`, `with_states` gives the state in which each branch ends."""
         chunks = cut(branches, CHUNK)
-        hands_on = np.isin(np.arange(len(chunks.parents)), chunks.parents) | keeps_states
-        order = np.lexsort((~hands_on, chunks.depths))
+        is_continued = np.isin(np.arange(len(chunks.parents)), chunks.parents) | keeps_states
+        order = np.lexsort((~is_continued, chunks.depths))
         rank = np.argsort(order)  # each chunk's place in that order
 
         self.levels: list[_Level] = []
-        start_before = handed_on = 0
+        start_before = continued = 0
         for members in np.split(order, np.flatnonzero(np.diff(chunks.depths[order])) + 1):
             parents = rank[chunks.parents[members]] - start_before
-            is_in_order = not self.levels or np.array_equal(parents, np.arange(handed_on))
+            is_in_order = not self.levels or np.array_equal(parents, np.arange(continued))
             start_before = rank[members[0]]
-            handed_on = int(hands_on[members].sum())
+            continued = int(is_continued[members].sum())
             self.levels.append(
-                _Level(len(members), handed_on, None if is_in_order else to_device(parents, device))
+                _Level(len(members), continued, None if is_in_order else to_device(parents, device))
             )
 
         self.tokens = to_device(chunks.tokens[order].flatten(), device)
@@ -129,27 +143,27 @@ class PlainRule:
         self.head_tokens = HEAD_TOKENS[device.type]
 
     def output(self, inputs: Inputs) -> Tensor:
-        return torch.cat([self._run(part)[0] for part in self._turns(inputs)], 1)
+        return torch.cat([self._run(part)[0] for part in self._head_groups(inputs)], 1)
 
     def with_states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The states are (branches, value heads, key_dim, value_dim)."""
         outputs, final_states = [], []
-        for part in self._turns(inputs):
+        for part in self._head_groups(inputs):
             output, states = self._run(part)
             outputs.append(output)
             final_states.append(torch.cat(states)[self.ends].flatten(1, 2))
         return torch.cat(outputs, 1), torch.cat(final_states, 1)
 
     def gradients(self, inputs: Inputs, output_grad: Tensor) -> list[Tensor]:
-        """Each turn is run again, so only one turn's tensors are ever held."""
-        parts = list(self._turns(inputs))
+        """Each group of heads is run again, so only one group's activations are held at a time."""
+        parts = list(self._head_groups(inputs))
         output_grads = output_grad.split([part.v.size(1) for part in parts], 1)
         grads = []
         for part, grad in zip(parts, output_grads, strict=True):
             grads.append(torch.autograd.grad(self._run(part)[0], part, grad))
-        return [torch.cat(turns, 1) for turns in zip(*grads, strict=True)]
+        return [torch.cat(groups, 1) for groups in zip(*grads, strict=True)]
 
-    def _turns(self, inputs: Inputs) -> Iterator[Inputs]:
+    def _head_groups(self, inputs: Inputs) -> Iterator[Inputs]:
         key_heads, value_heads = inputs.k.size(1), inputs.v.size(1)
         group = value_heads // key_heads
         at_once = max(self.head_tokens // (len(self.tokens) * group), 1)
@@ -164,18 +178,18 @@ class PlainRule:
         return x.permute(0, 2, 3, 1, 4).contiguous()
 
     def _run(self, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
-        """The output, and for each level the states that it hands on."""
+        """The output, and for each level the final states that are needed."""
         _, key_heads, key_dim = inputs.k.shape
         q = self._chunked(unit(inputs.q.float()) * key_dim**-0.5, key_heads)
         k = self._chunked(unit(inputs.k.float()), key_heads)
         v = self._chunked(inputs.v.float(), key_heads)
-        # A short chunk's filling neither decays the state nor writes to it.
+        # A short chunk's padding neither decays the state nor writes to it.
         g = self._chunked(inputs.g.float(), key_heads) * self.is_token
         beta = self._chunked(inputs.beta.float(), key_heads) * self.is_token
 
         # Within each chunk. In a (CHUNK, CHUNK) matrix, a row's token reads from a column's.
         since_start = g.cumsum(-2)
-        # The diagonal is cut first too: its two large gradients would cancel only roughly.
+        # The diagonal is zeroed before the exp, or its two large gradients would cancel only roughly.
         between = _decay((since_start - since_start.mT).tril(-1)).tril()
         identity = torch.eye(CHUNK, device=q.device)
         solved = torch.linalg.solve_triangular(beta * (k @ k.mT), identity, upper=False, unitriangular=True)
@@ -191,7 +205,7 @@ class PlainRule:
         states: list[Tensor] = []
         for level, *tensors in zip(self.levels, *by_level, strict=True):
             q, k, v, to_writes, to_outputs, from_start, to_end = tensors
-            going = slice(level.handing_on)
+            going = slice(level.continued)
             if states:
                 state = states[-1] if level.parents is None else states[-1].index_select(0, level.parents)
                 writes = to_writes @ torch.addcmul(v, from_start, k @ state, value=-1)
@@ -216,25 +230,6 @@ def one_token(inputs: Inputs, state: Tensor) -> Tensor:
     state.addcmul_(k.mT, write)
     output = q @ state * q.size(-1) ** -0.5
     return output[:, :, 0].to(inputs.v.dtype)
-
-
-# --- The shape of a linear layer, and the memory that its backward pass works in.
-
-FILLING = 1.25  # tokens in the chunks for each real one. Samples of 128 tokens or more stay below it
-
-
-@dataclass(frozen=True)
-class DeltaNetArgs:
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    conv_width: int
-
-    @property
-    def channels(self) -> int:
-        """A token's queries, keys and values, which pass through the convolution."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 def backward_bytes(args: DeltaNetArgs, tokens: int, dtype: torch.dtype, device_type: str) -> float:

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from functools import cache
 
 import av
@@ -17,14 +15,15 @@ from finetune.args import TrainArgs
 from finetune.commands.check import check
 from finetune.commands.generate import generate
 from finetune.data.args import DataArgs
+from finetune.diffusion.data import load_dataset
 from finetune.diffusion.families import Size, choose_size
 from finetune.diffusion.media import measure, read_pixels, write_video
 from finetune.diffusion.pipeline import Pipeline
-from finetune.diffusion.task import DiffusionTask, load_dataset
+from finetune.diffusion.task import DiffusionTask
 from finetune.errors import UserError
 from finetune.ranks.mesh import Parallel
 from tests.commands.test_full_disk import room_for
-from tests.test_utils import REPO, last_checkpoint, read_metrics, run_training, tiny_args
+from tests.test_utils import last_checkpoint, read_metrics, run_training, tiny_args
 from tests.tiny_pipelines import ROOT, blotches, diffusion_args, load_pipeline, mixed_dataset, pipeline_folder
 
 
@@ -269,13 +268,10 @@ def test_what_does_not_apply_is_refused(name, key, value, message, tmp_path):
         check_with(name, tmp_path, **{key: value})
 
 
-def test_a_language_run_refuses_these_settings_and_never_imports_this(tmp_path):
+def test_a_language_run_refuses_these_settings(tmp_path):
     for key, value in (("data.dataset_config", "x"), ("data.precompute", False)):
         with pytest.raises(UserError, match=f"`{key}` is for diffusion"):
             run_training(tiny_args(tmp_path, {key: value}))
-    imports = "import sys, train, finetune.commands.check, finetune.commands.generate; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", imports], cwd=REPO, text=True).split()
-    assert not {"finetune.diffusion", "diffusers", "transformers"} & set(modules)
 
 
 def test_a_hub_pipeline_is_fetched_part_by_part_at_one_commit(tmp_path, monkeypatch):

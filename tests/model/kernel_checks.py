@@ -1,4 +1,4 @@
-"""Each Triton kernel beside its plain twin in fp32. The interpreter, the compiler and a GPU all run these."""
+"""Each Triton kernel beside its plain version in fp32, for the interpreter, the compiler and a GPU."""
 
 import torch
 
@@ -68,6 +68,6 @@ CASES = {"norm": norm_cases, "low_rank": low_rank_cases, "gate": gate_cases, "fl
 
 
 def results(name, device, dtype, tokens, width, rank):
-    """Pairs of the kernel's outputs and the twin's."""
+    """Pairs of the kernel's outputs and the plain version's."""
     torch.manual_seed(0)
     return CASES[name](lambda *shape: torch.randn(shape, device=device).to(dtype), tokens, width, rank)

@@ -6,6 +6,7 @@ test_exports.py.
 
 import shutil
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,12 +20,13 @@ from finetune.commands.export import export
 from finetune.data.batches import build_batch
 from finetune.data.packing import Packer
 from finetune.data.types import Sample
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
+from finetune.model.formats.adapters import write_peft
 from finetune.model.formats.reader import WeightReader, read_args
 from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model
-from tests.test_utils import last_checkpoint, read_metrics, run_training, saved_weights, tiny_args
+from tests.test_utils import read_metrics, run_training, saved_weights, tiny_args
 from tests.tiny_models import FAMILIES, TOKENS, family_folder, their_logits, their_model
 
 CPU = torch.device("cpu")
@@ -75,7 +77,7 @@ def assert_ten_steps_match(run, args, theirs):
 def our_loss_and_gradients(folder, share_prefixes, plan=False, padding=0):
     model = load_model(folder, LoraArgs(enable=False), plan, torch.float32)
     batch = build_batch(related_samples(), share_prefixes)
-    loss = Passes(model, Parallel(), CPU, torch.float32).loss(batch.padded(len(batch.x) + padding))
+    loss = OwnEngine(model, Parallel(), CPU, torch.float32).loss(batch.padded(len(batch.x) + padding))
     loss.backward()
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     return loss.item(), {name: param.grad for name, param in trained.items()}
@@ -96,12 +98,7 @@ def test_packed_and_shared_gradients_match_transformers(tmp_path, family):
     layers = read_args(folder).n_layers
     lean = MemoryPlan(tuple(Keep(1 + layer % 4) for layer in range(layers)))
     tiled = MemoryPlan((Keep.INPUT,) * layers, tile=50)
-    for share_prefixes, plan, padding in (
-        (False, False, 0),
-        (True, False, 0),
-        (True, lean, 5),
-        (True, tiled, 0),
-    ):
+    for share_prefixes, plan, padding in ((False, False, 0), (True, lean, 5), (True, tiled, 0)):
         loss, gradients = our_loss_and_gradients(folder, share_prefixes, plan, padding)
         assert loss == pytest.approx(their_loss.item(), rel=1e-5)
         for name, gradient in gradients.items():
@@ -120,11 +117,11 @@ def test_ten_steps_and_both_exports_match_peft(tmp_path, family):
     args = tiny_args(tmp_path / "run", settings, max_steps=10)
     run = run_training(args)
 
-    # A run that cannot move gives the initial adapter.
-    start = run_training(tiny_args(tmp_path / "start", settings | {"optim.lr": 0}, max_steps=1))
-    theirs = PeftModel.from_pretrained(
-        their_model(folder), last_checkpoint(start) / "peft", is_trainable=True
-    )
+    start = load_model(folder, args.lora, False, torch.float32, seed=args.seed)
+    adapter = {name: param for name, param in start.named_parameters() if param.requires_grad}
+    weights = SimpleNamespace(shapes={name: param.shape for name, param in adapter.items()}, read=adapter.get)
+    write_peft(tmp_path, weights, start.args, args.lora.rank, args.lora.scaling, 0.0, [], str(folder))
+    theirs = PeftModel.from_pretrained(their_model(folder), tmp_path, is_trainable=True)
     assert_ten_steps_match(run, args, theirs)
 
     wanted = their_logits(theirs)

@@ -173,14 +173,14 @@ def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
         assert_same_run(tmp_path / name, alone)
 
 
-def test_the_tuned_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, tuned_path):  # noqa: F811
+def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, tuned_path):  # noqa: F811
     kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     folder = write_model(tmp_path / "model", "gemma4", **kinds)
     settings = {"model_id_or_path": folder, "seq_len": 300, "max_steps": 2, "checkpoint": True}
     settings |= {"no_eval": True, "lora.target_modules": ["k_proj", "q_proj"]}
-    tuned = run_training(tiny_args(tmp_path / "tuned", settings, compile=True))
+    compiled = run_training(tiny_args(tmp_path / "compiled", settings, compile=True))
     plain = run_training(tiny_args(tmp_path / "plain", settings))
-    assert read_metrics(tuned, "grad_norm") == pytest.approx(read_metrics(plain, "grad_norm"), rel=1e-3)
+    assert read_metrics(compiled, "grad_norm") == pytest.approx(read_metrics(plain, "grad_norm"), rel=1e-3)
     assert sum("flex_attention" in graph.print_readable(False) for graph in tuned_path) == 2
 
 

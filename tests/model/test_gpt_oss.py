@@ -11,9 +11,9 @@ from transformers import AutoConfig
 from finetune.build.adapters import check_base_dtype
 from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
 from finetune.commands.export import export
-from finetune.inference.runner import Runner
 from finetune.inference.sampler import Sampling, answer_all
 from finetune.inference.saved import open_saved
+from finetune.inference.session import load_engine
 from finetune.model.attention import attend_with_sinks
 from finetune.model.formats.hf import args_from_config
 from finetune.model.formats.reader import parameter_shapes
@@ -51,7 +51,7 @@ def test_a_published_model_trains_generates_and_exports(tmp_path):
     torch.testing.assert_close(their_logits(merged), their_logits(theirs), atol=1e-4, rtol=0)
 
     prompt = TOKENS[:20].tolist()
-    runner = Runner(open_saved(str(run)).tuned_weights(), torch.float32)
+    runner = load_engine(open_saved(str(run)).tuned_weights(), torch.float32)
     (answer,) = answer_all(runner, [prompt], [2], Sampling(max_tokens=12))
     assert answer.tokens == their_tokens(theirs, prompt, 12)
 

@@ -86,7 +86,7 @@ def test_trained_tokens_without_their_rows_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["hf", "peft"])
-def test_a_base_that_does_not_fit_is_the_users_to_mend(tmp_path, format):
+def test_a_base_that_does_not_fit_is_the_users_to_fix(tmp_path, format):
     save_adapter(tmp_path / "adapter", UNTIED)
     with pytest.raises(UserError, match="^The adapter in .* does not fit .* merge it with PEFT$"):
         finetune("export", tmp_path / "adapter", tmp_path / "out", "--format", format, "--base", MODEL_PATH)

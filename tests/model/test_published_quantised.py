@@ -160,7 +160,7 @@ def test_other_kinds_are_refused_in_brief_whatever_the_family(tmp_path, said, na
     for config in ({"quantization_config": said | SKIPPED}, inner):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "unheard_of"} | config))
         with pytest.raises(
-            QuantisationError, match=f"quantised with {named}.*the unquantised model"
+            QuantisationError, match=f"(?i)quantised with {named}.*the unquantised model"
         ) as error:
             read_args(tmp_path)
         assert len(str(error.value)) < len(str(tmp_path)) + 240
@@ -178,7 +178,7 @@ def test_a_side_file_is_fetched_and_refused_before_the_weights(tmp_path, monkeyp
         return cache
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    with pytest.raises(UserError, match=r"ModelOpt \(NVFP4\)"):
+    with pytest.raises(UserError, match="quantised with the method in hf_quant_config.json"):
         our_logits("team/model")
     assert not (cache / "model.safetensors").exists()
 

@@ -88,13 +88,13 @@ def test_the_cache_gives_the_logits_of_whole_sequences():
 def test_a_linear_block_compiles_once_for_every_forest(tmp_path, tuned_path):  # noqa: F811
     folder = write_model(tmp_path, "qwen3_5_text", wrapper=None, num_hidden_layers=1)
     lora = LoraArgs(rank=2, target_modules=["in_proj_qkv", "in_proj_a"])
-    tuned = load_model(folder, lora, MemoryPlan((Keep.ATTENTION,)), torch.float32, compile=True)
+    compiled = load_model(folder, lora, MemoryPlan((Keep.ATTENTION,)), torch.float32, compile=True)
     plain = load_model(folder, lora, False, torch.float32)
     for runs in ([(0, 200), (70, 126)], [(0, 384)]):
         positions = np.concatenate([np.arange(*run) for run in runs])
-        layout = lay_out_compiled(positions, tuned.args.windows, CPU)
+        layout = lay_out_compiled(positions, compiled.args.windows, CPU)
         tokens = TOKENS.repeat(5)[: len(positions)]
-        torch.testing.assert_close(*(loss_and_gradients(m, tokens, layout=layout) for m in (tuned, plain)))
+        torch.testing.assert_close(*(loss_and_gradients(m, tokens, layout=layout) for m in (compiled, plain)))
     assert len(tuned_path) == 1
 
 
