@@ -47,7 +47,7 @@ def read_row(written: Any, options: ReadOptions, notes: set[str]) -> Conversatio
     for name in sorted(row.unused):
         refuse_mask(name, row.row[name], "The row", row.columns)
         notes.add(unused_note(name))
-    if isinstance(result, Conversation):
+    if row.unused and isinstance(result, Conversation):
         _refuse_lost_text(row, result)
     return result
 

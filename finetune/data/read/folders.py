@@ -123,7 +123,7 @@ def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[st
         ]
         cause = (
             f"{name} has several splits, which are not mixed. Name the file, folder or Hub glob of one, "
-            f"and give a held-out one as `data.eval_instruct_data`. It has {len(splits):,}:"
+            f"and give a held-out one as `data.eval_instruct_data`. The {len(splits):,} splits:"
         )
         raise UserError("\n".join([cause, *lines]))
     return list(distinct.pop()) if len(distinct) == 1 and not is_glob else files

@@ -134,7 +134,7 @@ def _read_values(stream: TextIO, columns: Columns) -> Iterator[Record]:
         else:
             line = cursor.line
             try:
-                text = cursor.take_value()
+                _, size = cursor.peek_value()
             except RowError as error:
                 if error.cause == TOO_LARGE and PANDAS_START.match(cursor.peek(200)):
                     yield Record(line, FileError(f"The table is too large for one JSON object. {AS_RECORDS}"))
@@ -147,7 +147,8 @@ def _read_values(stream: TextIO, columns: Columns) -> Iterator[Record]:
                 cursor.skip_row()
                 last_was_bad = True
             else:
-                yield Record(line, text, len(text))
+                yield Record(line, cursor.peek(size), size)
+                cursor.advance(size)
                 last_was_bad = False
     if in_array and not last_was_bad:
         yield Record(cursor.line, RowError("The file ends before its closing `]`. Check that it is whole."))
@@ -157,31 +158,16 @@ def _opens_array(cursor: "_Cursor", columns: Columns) -> bool:
     """Whether a list holds rows. A bare list of messages is one row, and a stray `[1, 2]` is one bad row."""
     text = cursor.peek(200)
     if re.match(r"\[\s*\{", text):
-        return not _looks_like_a_message(_first_item(cursor), columns)
+        try:
+            first, _ = cursor.peek_value(text.index("{"))
+        except RowError:  # its first member has to do
+            first = dict(re.findall(r'^\[\s*\{\s*"(\w+)"\s*:\s*"(\w*)', text))
+        return not _looks_like_a_message(first, columns)
     if re.match(r"\[ *(\n|\[|$)", text):
         return True
     if cursor.line > 1 or not re.match(r'\[\s*["\]]', text):
         return False
     return not re.match(r'\[.*"\s*\]\s*\n\[', cursor.peek(BLOCK))  # a list of texts on each line
-
-
-def _first_item(cursor: "_Cursor") -> dict[str, Any]:
-    """The first object of the list that starts here. If it is broken, only its first member."""
-    for size in (1024, 65_536, MAX_ROW_CHARS):
-        text = cursor.peek(size)
-        try:
-            return _PLAIN.raw_decode(text, text.index("{"))[0]
-        except (ValueError, RecursionError) as error:
-            if len(text) < size or not _ran_out(error, size):
-                break
-    return dict(re.findall(r'^\[\s*\{\s*"(\w+)"\s*:\s*"(\w*)', text[:200]))
-
-
-def _ran_out(error: Exception, size: int) -> bool:
-    """Whether a window of that size ended before the value did."""
-    if not isinstance(error, json.JSONDecodeError):
-        return False
-    return error.pos > size - 16 or error.msg.startswith("Unterminated")
 
 
 def _looks_like_a_message(item: dict[str, Any], columns: Columns) -> bool:
@@ -238,26 +224,24 @@ class _Cursor:
             self.advance(size)
             self.at_line_start = at_line_start
 
-    def take_value(self) -> str:
-        """Parses a window that grows until the value fits, so a bad row costs no more than a good one."""
+    def peek_value(self, start: int = 0) -> tuple[Any, int]:
+        """With its end. The window grows until the value fits, so a bad row costs no more than a good one."""
         size = 8192
         while True:
             text = self.peek(size)
-            if text[0] not in '{["':
+            if text[start] not in '{["':
                 raise RowError(INVALID, f"it starts with {text[:40].splitlines()[0]!r}")
             try:
-                end = _PLAIN.raw_decode(text)[1]
+                return _PLAIN.raw_decode(text, start)
             except RecursionError:
                 raise RowError(TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                if len(text) < size or not _ran_out(error, size):
+                ran_out = error.pos > size - 16 or error.msg.startswith("Unterminated")
+                if len(text) < size or not ran_out:
                     seen = text[max(0, error.pos - 30) : error.pos]
                     raise RowError(INVALID, f"{error.msg.removesuffix(' at')} after {seen!r}") from None
             except ValueError:
                 raise RowError(INVALID, "a number has thousands of digits") from None
-            else:
-                self.advance(end)
-                return text[:end]
             if size == MAX_ROW_CHARS:
                 raise RowError(TOO_LARGE)
             size = min(4 * size, MAX_ROW_CHARS)
