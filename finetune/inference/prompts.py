@@ -19,7 +19,6 @@ from finetune.data.read.json_rows import parse_json, parse_row
 from finetune.data.read.records import ADVICE, NoHeader, Note, ReadOptions, find_encoding, suffix_of
 from finetune.data.read.sources import HUB, hub_names, parse_sources, read_file
 from finetune.data.tokenize.jinja import USE_CHATML
-from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.errors import UserError
@@ -63,7 +62,7 @@ class PromptEncoder:
     def of_text(self, text: str, line: int = 1) -> Prompt:
         if self.raw:
             return self.encode(text, line)
-        if isinstance(self.tokenizer, TemplateTokenizer) and not self.tokenizer.template.source:
+        if not self.tokenizer.can_chat:
             raise UserError(
                 f"The model has no chat template. To continue the text, add --raw. To ask it, {USE_CHATML}."
             )

@@ -180,12 +180,3 @@ def with_results_in_order(messages: list[Message], notes: set[str]) -> list[Mess
     if ordered != messages:
         notes.add("tool results are put in the order of their calls")
     return ordered
-
-
-def without_result_tags(message: Message, notes: set[str]) -> Message:
-    """For a template that writes <tool_response> itself. The tags between several results stay."""
-    tagged = re.fullmatch(r"(?s)<tool_response>(.*)</tool_response>", message["content"].strip())
-    if message["role"] != "tool" or not tagged:
-        return message
-    notes.add("a tool result's own <tool_response> tags are left to the chat template")
-    return message | {"content": tagged[1].strip("\n")}
