@@ -106,7 +106,7 @@ def _licence_of(base: ModelSource) -> dict[str, str]:
 def _scores(saved: SavedModel) -> list[str]:
     """Only those of the exported weights, on unseen prompts."""
     origin = saved.origin
-    if not origin.record or not origin.checkpoint:
+    if not origin.record:
         return []
     losses = {row["step"]: row["eval_loss"] for row in read_metrics(origin.checkpoint / "state", "eval")}
     step = origin.record["step"]

@@ -20,15 +20,10 @@ from finetune.export.weights import RoundedWeights, dtype_name
 from finetune.files import json_bytes, read_json, write_atomically
 from finetune.inference.saved import open_saved
 from finetune.model.args import ModelArgs, ModelError
-from finetune.model.formats.adapters import mend_for_every_peft, read_adapter
-from finetune.model.formats.native import OUR_KEY
+from finetune.model.formats.adapters import make_portable, read_adapter
+from finetune.model.formats.hf import config_from_args, write_hf_model
+from finetune.model.formats.native import OUR_KEY, params_from_args, write_native_model
 from finetune.model.formats.reader import PROCESSOR_FILES
-from finetune.model.formats.writer import (
-    config_from_args,
-    params_from_args,
-    write_hf_model,
-    write_native_model,
-)
 
 logger = logging.getLogger(__name__)
 
@@ -218,7 +213,7 @@ class PeftTarget(Target):
         (folder / "adapter_config.json").write_bytes(json_bytes(config))
         shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
         with suppress(UserError):
-            mend_for_every_peft(folder, saved.base.args)  # for adapters of earlier releases
+            make_portable(folder, saved.base.args)  # for adapters of earlier releases
 
 
 def make_greedy(folder: Path) -> None:

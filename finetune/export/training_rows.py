@@ -15,7 +15,7 @@ from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
 from finetune.errors import UserError
 from finetune.evaluate.graders import are_json, are_short
-from finetune.evaluate.held_out import OwnRows, load_held_out, replies_of
+from finetune.evaluate.held_out import RunData, replies_of
 from finetune.export.programs import Question
 from finetune.export.tokenizer import filled, parts_around_text
 from finetune.field_names import Wording
@@ -74,7 +74,7 @@ def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, wording: 
 
 
 def _held_out(saved: SavedModel, tokenizer: Tokenizer) -> Iterator[Question]:
-    sources, folder = load_held_out(saved, tokenizer, "", ())
+    sources, folder = RunData(saved, tokenizer).eval_sources()
     for source in sources:
         places = {source.place(index) for index in range(len(source.sizes))}
         for name in source.files:
@@ -98,7 +98,7 @@ def answers_are_fixed(saved: SavedModel, tokenizer: Tokenizer) -> bool:
     """Whether the replies are labels or JSON, which are decoded greedily. True if the data has gone."""
     if not saved.origin.settings.get("data.instruct_data"):
         return False
-    training = OwnRows(saved, tokenizer, ()).find_training() if saved.origin.run_dir else None
+    training = RunData(saved, tokenizer).training if saved.origin.run_dir else None
     if not training:
         return True
     first = islice(replies_of(training.train, tokenizer.stop_ids), ROWS_READ)

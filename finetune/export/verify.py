@@ -44,15 +44,12 @@ class Verification:
             except (UserError, OSError) as error:
                 logger.warning(f"{name} fails: {error}")
         if served:
-            self.runner = self.session.load("tuned")
-            self.prompts = [
-                PromptEncoder(self.tokenizer, "", []).encode(row).tokens for row in self.questions
-            ]
-            self.answers = self.session.answer(self.runner, self.prompts, Sampling(MAX_TOKENS))
-        failed = [
-            name for name in self.programs if name not in served or not self._agrees(name, served[name])
-        ]
-        if failed:
+            self.engine = self.session.load("tuned")
+            encoder = PromptEncoder(self.tokenizer, "", [])
+            self.prompts = [encoder.encode(question).tokens for question in self.questions]
+            self.answers = self.session.answer(self.engine, self.prompts, Sampling(MAX_TOKENS))
+        passed = [name for name in served if self._agrees(name, served[name])]
+        if failed := [name for name in self.programs if name not in passed]:
             raise UserError(f"The export is written, but fails --verify in {' and '.join(failed)}")
 
     def _agrees(self, name: str, served: list[Served]) -> bool:
@@ -79,22 +76,16 @@ class Verification:
                     differences["calls"].append([str(calls), str(theirs.calls)])
 
         rows = len(served)
-        say(
-            f"{name}: the same prompt tokens in {rows - len(differences['prompts'])}/{rows} rows, "
-            f"the same answer in {rows - len(differences['answers']) - near_ties}"
-            + (f" (the answers diverge at a near tie in {near_ties})" if near_ties else "")
-            + (
-                f", calls parsed in {with_calls - len(differences['calls'])}/{with_calls}"
-                if with_calls
-                else ""
-            )
-        )
+        wrong_prompts, wrong_answers, wrong_calls = map(len, differences.values())
+        line = f"{name}: the same prompt tokens in {rows - wrong_prompts}/{rows} rows"
+        line += f", the same answer in {rows - wrong_answers - near_ties}"
+        line += f" (the answers diverge at a near tie in {near_ties})" if near_ties else ""
+        say(line + (f", calls parsed in {with_calls - wrong_calls}/{with_calls}" if with_calls else ""))
         for kind, found in differences.items():
-            for of_run, of_export in found[:1]:
-                logger.warning(
-                    printable(f"The {kind} differ. The first:\n  run:    {of_run}\n  export: {of_export}")
-                )
-        if differences["answers"] and not differences["prompts"]:
+            if found:
+                first = "  run:    {}\n  export: {}".format(*found[0])
+                logger.warning(printable(f"The {kind} differ. The first:\n{first}"))
+        if wrong_answers and not wrong_prompts:
             logger.warning("Rounding may be the cause. Export again with a wider --dtype or --quant.")
         return not any(differences.values())
 
@@ -105,12 +96,13 @@ class Verification:
         shared = len(commonprefix([ours, their_tokens]))
         if shared == MAX_TOKENS:
             return 0.0
-        losses = []
+        batches = []
         for answer in (their_tokens, ours):
             tokens = np.array(prompt + [*answer, stop][: shared + 1])
             sample = make_sample(tokens, [(len(tokens) - 1, len(tokens))])
-            losses += self.runner.losses([build_batch([sample], share_prefixes=False)])
-        return losses[0] - losses[1]
+            batches.append(build_batch([sample], share_prefixes=False))
+        their_loss, our_loss = self.engine.score(batches)
+        return their_loss - our_loss
 
     def _tokens_of(self, text: str, ours: list[int]) -> list[int]:
         """Ollama gives only text. It is taken to be our tokens while they fit, and then the longest token."""

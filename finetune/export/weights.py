@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from torch import Tensor
 from finetune.errors import UserError
 from finetune.inference.saved import SavedModel
 from finetune.model.formats.reader import WeightReader
-from finetune.optim.optimizer import update_rule
 from finetune.run.record import MANIFEST, read_manifest
 
 logger = logging.getLogger(__name__)
@@ -67,8 +67,8 @@ class RoundedWeights:
         self.is_as_trained = saved.is_as_trained
         name = saved.needed_dtype if requested == "auto" else requested
         self.dtype: torch.dtype = getattr(torch, name) if name else narrowest or self.stored.dtype
-        if name and self._is_widened() and has_masters(saved):
-            self._read = masters_reader(saved, self.stored)
+        if name and self._is_widened() and (read_masters := masters_reader(saved, self.stored)):
+            self._read = read_masters
             self.is_as_trained = False  # the run scored the rounded weights
 
         share = self._measure().share
@@ -129,42 +129,24 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-# --- A full fine-tune's weights are rounded to `param_dtype`. Its state holds the fp32 masters.
-
-
-def has_masters(saved: SavedModel) -> bool:
-    """The state's large files may have been deleted to save room."""
+def masters_reader(saved: SavedModel, stored: WeightReader) -> Callable[[str], Tensor] | None:
+    """Reads a full fine-tune's fp32 masters from its state. None if those files have been deleted."""
     checkpoint = saved.origin.checkpoint
-    if saved.adapter or not (checkpoint and (checkpoint / MANIFEST).is_file()):
-        return False
-    state = [name for name in read_manifest(checkpoint).files if name.startswith("state/")]
-    return all((checkpoint / name).is_file() for name in state)
-
-
-def masters_reader(saved: SavedModel, stored: WeightReader) -> Callable[[str], Tensor]:
+    if saved.adapter or not (checkpoint / MANIFEST).is_file():
+        return None
+    files = [checkpoint / name for name in read_manifest(checkpoint).files if name.startswith("state/")]
+    if not all(map(Path.is_file, files)):
+        return None
     from finetune.run.state import StateReader
 
-    assert saved.origin.checkpoint
-    state = StateReader(saved.origin.checkpoint / "state")
-    settings = saved.origin.settings
-    rule = update_rule(settings["optim.name"])
-
-    def load(key: str) -> Tensor | None:
-        if key not in state.stored:
-            return None
-        tensor = torch.empty_like(state.stored[key], device="cpu")
-        state.load_into({key: tensor})
-        return tensor
+    state = StateReader(checkpoint / "state")
 
     def read(name: str) -> Tensor:
         rounded = stored.read(name)
-        master = load(f"model.{name}")
-        if master is None:
+        if f"model.{name}" not in state.stored:
             return rounded
-        exact = rule.shipped_weight(
-            master, lambda part: load(f"optimizer.{name}.{part}"), settings["optim.betas"]
-        )
-        # So a damaged state moves no weight by more than its rounding.
+        exact = state.shipped_weight(name, saved.origin.settings["optim.betas"])
+        # Even a damaged state then moves no weight by more than its rounding.
         return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)
 
     return read

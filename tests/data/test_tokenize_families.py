@@ -1,6 +1,7 @@
 """The real templates of Qwen3.5, Gemma, gpt-oss, Phi-4 and Mistral, with each family's own tokens."""
 
 import json
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -87,13 +88,12 @@ def test_a_call_ends_with_its_own_stop_token_which_the_checkpoint_lists(tmp_path
     assert sum(token in listed for sample in samples for token in sample.tokens[sample.trained]) == 2
 
 
-@pytest.mark.parametrize("remark", ["", "Let me look"])
-@pytest.mark.parametrize("fields, thought", [({}, ""), (THOUGHT, "Recall.\n")])
-def test_gemma_closes_the_thought_that_a_tool_result_opens(tmp_path, remark, fields, thought):
+def test_gemma_closes_the_thought_that_a_tool_result_opens(tmp_path):
     tokenizer = family(tmp_path, "gemma4_v10", **THINKS)
-    messages = [RAIN[0], calls("a", text=remark, weight=0), RAIN[2], RAIN[3] | fields]
-    (answer,) = replies_of(tokenizer, encode(tokenizer, messages, TOOLS))
-    assert answer == thought + "<channel|>Take a coat.<turn|>"
+    for remark, (fields, thought) in product(["", "Let me look"], [({}, ""), (THOUGHT, "Recall.\n")]):
+        messages = [RAIN[0], calls("a", text=remark, weight=0), RAIN[2], RAIN[3] | fields]
+        (answer,) = replies_of(tokenizer, encode(tokenizer, messages, TOOLS))
+        assert answer == thought + "<channel|>Take a coat.<turn|>"
 
 
 def test_text_that_gemma_writes_after_the_results_is_not_trained_again(tmp_path):
@@ -142,16 +142,18 @@ def test_think_tags_stay_where_the_format_reads_them_or_has_no_other_place(tmp_p
 def test_reasoning_after_a_prompt_that_asks_for_none_is_counted_with_its_fix(tmp_path, name, switch):
     ((key, value),) = switch.items()
     fix = f"`chat_template_kwargs: {{{key}: {json.dumps(value)}}}`"
-    for kwargs, fields, is_counted in (({}, THOUGHT, True), ({}, {}, False), (switch, THOUGHT, False)):
+    off, on = family(tmp_path, name), family(tmp_path, name, **switch)
+    for tokenizer, fields, is_counted in ((off, THOUGHT, True), (off, {}, False), (on, THOUGHT, False)):
         notes = set()
-        encode(family(tmp_path, name, **kwargs), [user("Hi"), reply("Hello", **fields)], notes=notes)
+        encode(tokenizer, [user("Hi"), reply("Hello", **fields)], notes=notes)
         assert any(fix in note for note in notes) == is_counted
 
 
 def test_only_a_reply_without_reasoning_is_said_to_close_its_thought(tmp_path):
+    tokenizer = family(tmp_path, "qwen3_8")
     for fields, wanted in ((THOUGHT, set()), ({}, {NO_THOUGHT})):
         notes = set()
-        encode(family(tmp_path, "qwen3_8"), [user("Hi"), reply("Hello", **fields)], notes=notes)
+        encode(tokenizer, [user("Hi"), reply("Hello", **fields)], notes=notes)
         assert notes == wanted
 
 

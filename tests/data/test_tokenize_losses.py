@@ -3,9 +3,10 @@
 import pytest
 from transformers import AutoTokenizer
 
+from finetune.args import DataArgs
 from finetune.data import workers
 from finetune.data.cache import Encoder
-from finetune.data.read.records import Record
+from finetune.data.read.records import ReadOptions, Record
 from finetune.data.tokenize import sandbox
 from finetune.data.tokenize.checks import EARLIER_REASONING, TOOL_DETAILS
 from finetune.data.tokenize.mistral import EARLIER_CALLS
@@ -48,14 +49,14 @@ def test_text_that_qwen3_cuts_at_its_tags_is_refused_in_any_row(tmp_path):
             assert error.value.detail == f"message 2: {lost!r}"
 
 
-@pytest.mark.parametrize("index", range(5))
-def test_a_cut_is_found_in_every_role_even_if_the_end_survives(tmp_path, index):
+def test_a_cut_is_found_in_every_role_even_if_the_end_survives(tmp_path):
     tokenizer = own(tmp_path, writing("m.content.split('##')[-1]"))
     messages = [SYSTEM, *TURNS]
     assert len(trained(tokenizer, *messages)) == 2
-    messages[index] = messages[index] | {"content": "Title ## Body"}
-    with pytest.raises(RowError, match=f"message {index + 1}: 'Title"):
-        encode(tokenizer, messages)
+    for index, message in enumerate(messages):
+        cut = [*messages[:index], message | {"content": "Title ## Body"}, *messages[index + 1 :]]
+        with pytest.raises(RowError, match=f"message {index + 1}: 'Title"):
+            encode(tokenizer, cut)
 
 
 def test_a_reply_must_be_whole_in_its_own_trained_text(tmp_path):
@@ -247,7 +248,11 @@ def test_a_row_that_sets_a_template_off_stops_the_workers_too(tmp_path, monkeypa
     chunks = [[(0, Record(1, {"messages": [user(text), reply("Yes.")]}, 1))] for text in ("Hi", "Grow")]
     monkeypatch.setattr(workers, "_count_cores", lambda: 2)
     with pytest.raises(UserError, match="100,000,000 characters, on a conversation that ends with 'Grow'"):
-        list(workers.parallel_map(Encoder(tokenizer, {}, "instruct_data"), chunks))
+        list(
+            workers.parallel_map(
+                Encoder(tokenizer, ReadOptions.of(DataArgs(), "instruct_data", False)), chunks
+            )
+        )
 
 
 def test_the_limits_leave_jinja_as_it_is_in_transformers(tmp_path):

@@ -184,6 +184,7 @@ def test_a_dropped_field_is_an_error_with_its_fix(tmp_path, name, chat, field):
         with pytest.raises(RowError) as error:
             encode(tokenizer, *chat)
         assert f"drops {field}" in error.value.cause and "`chat_template` to `chatml`" in error.value.cause
+        assert error.value.cause.code == "needs_other_template"
 
 
 def test_replies_that_the_template_joins_are_trained_as_one(tmp_path):

@@ -88,10 +88,10 @@ def test_peft_reads_an_adapter_as_we_merge_it(tmp_path, peft, family, targets):
     torch.testing.assert_close(read_adapter_file(saved.adapter, shapes, saved.base.args, 3.0, []), tensors)
 
 
-def test_an_earlier_releases_adapter_is_read_and_is_mended_on_export(tmp_path, monkeypatch):
+def test_an_earlier_releases_adapter_is_read_and_is_fixed_on_export(tmp_path, monkeypatch):
     tensors = write_adapter(tmp_path / "new", "qwen3_moe", "w1 w3")
     with monkeypatch.context() as patch:
-        patch.setattr("finetune.model.formats.adapters.mend_for_every_peft", lambda folder, model: None)
+        patch.setattr("finetune.model.formats.adapters.make_portable", lambda folder, model: None)
         write_adapter(tmp_path / "old", "qwen3_moe", "w1 w3")
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     args = open_saved(str(tmp_path / "old")).base.args

@@ -19,8 +19,8 @@ from transformers import (
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from finetune.model.args import ModelError
+from finetune.model.formats.hf import config_from_args
 from finetune.model.formats.reader import read_args
-from finetune.model.formats.writer import config_from_args
 from tests.data.test_support import write
 from tests.data.test_tokenize_mistral import write_mistral
 from tests.inference.test_generate import RUNS, TOOL, finetune, trained, tuned_in_peft, user

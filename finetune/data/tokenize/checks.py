@@ -9,12 +9,13 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain
+from typing import Any
 
-from finetune.data.tokenize.jinja import USE_CHATML, ChatTemplate
+from finetune.data.tokenize.jinja import ChatTemplate, template_error
 from finetune.data.tokenize.replies import ReplyFinder, reasoning_ruled_out
-from finetune.data.tokenize.shared import nested_values, strings_in
+from finetune.data.tokenize.shared import strings_in
 from finetune.data.tokenize.vocabulary import Part
-from finetune.data.types import Message, RowError, Tools, is_trained
+from finetune.data.types import Message, Tools, is_trained
 
 EARLIER_REASONING = "the reasoning of a reply that is not trained is left out, as the chat template does"
 TOOL_DETAILS = "a tool's description, parameter or choice is left out, as the chat template does"
@@ -66,7 +67,7 @@ def check_no_field_dropped(finder: ReplyFinder, messages: list[Message], tools: 
         if "reasoning" in field and finder.template.header.rstrip().endswith("</think>"):
             raise reasoning_ruled_out(finder.template, finder.template.header)
         fix = "Give each call a reply of its own" if field == LATER_CALLS else "Remove that from the row"
-        raise RowError(f"The chat template drops {field}. {fix}, or {USE_CHATML}.")
+        raise template_error(f"drops {field}", fix)
 
 
 def dropped_from_prompt(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[str]:
@@ -134,8 +135,8 @@ def check_no_text_lost(parts: list[Part], messages: list[Message], tools: Tools,
             if text not in written and (missing := _missing(text, written)):
                 use_once = "Use `<think>` and `</think>` only once, around reasoning that opens the reply"
                 fix = use_once if "think>" in text else "Change the text"
-                cause = f"The chat template drops a part of a message. {fix}, or {USE_CHATML}."
-                raise RowError(cause, f"message {index + 1}: {missing.strip()[:60]!r}")
+                detail = f"message {index + 1}: {missing.strip()[:60]!r}"
+                raise template_error("drops a part of a message", fix, detail)
     if tools and any(_missing(text, everything) for text in _tool_details(tools)):
         notes.add(TOOL_DETAILS)
 
@@ -172,9 +173,11 @@ def _normalised(text: str) -> str:
     return "".join(html.unescape(text).replace("\\", "").casefold().split())
 
 
-def _tool_details(tools: Tools) -> Iterator[str]:
+def _tool_details(schema: Any) -> Iterator[str]:
     """What the user wrote in the tools' definitions, without JSON Schema's keywords."""
-    for item in nested_values(tools):
-        if isinstance(item, dict):
-            lists = [item[key] for key in ("properties", "enum") if isinstance(item.get(key), dict | list)]
-            yield from (text for text in chain([item.get("description")], *lists) if isinstance(text, str))
+    if isinstance(schema, dict):
+        lists = [schema[key] for key in ("properties", "enum") if isinstance(schema.get(key), dict | list)]
+        yield from (text for text in chain([schema.get("description")], *lists) if isinstance(text, str))
+        schema = list(schema.values())
+    for item in schema if isinstance(schema, list) else []:
+        yield from _tool_details(item)

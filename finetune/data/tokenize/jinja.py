@@ -12,7 +12,7 @@ import jinja2.ext
 import jinja2.meta
 
 from finetune.data.tokenize.sandbox import LimitedEnvironment, LimitError, render_limited
-from finetune.data.types import Message, RowError, Tools
+from finetune.data.types import Coded, Message, RowError, Tools
 from finetune.errors import UserError, did_you_mean
 from finetune.files import read_json
 
@@ -91,8 +91,7 @@ class ChatTemplate:
             chat = f", on a conversation that ends with {ending!r}" if ending else ""
             raise UserError(f"The chat template {error}{chat}. Correct it, or {USE_CHATML}.") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = f"The chat template refuses the conversation. Change the row, or {USE_CHATML}."
-            raise RowError(cause, str(error)[:300]) from None
+            raise template_error("refuses the conversation", "Change the row", str(error)[:300]) from None
 
     def try_render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         """Empty if the template refuses."""
@@ -156,6 +155,12 @@ class ChatTemplate:
 
 def switch_off(template: ChatTemplate) -> tuple[str, Any] | None:
     return template.reasoning_switch(turn_on=False)
+
+
+def template_error(problem: str, fix: str, detail: str = "") -> RowError:
+    """For a row that another template might take."""
+    cause = f"The chat template {problem}. {fix}, or {USE_CHATML}."
+    return RowError(Coded(cause, "needs_other_template"), detail)
 
 
 def as_served(message: Message) -> Message:

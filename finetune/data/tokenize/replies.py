@@ -4,7 +4,14 @@ import re
 from functools import cached_property
 from os.path import commonprefix
 
-from finetune.data.tokenize.jinja import MARK, MARKED_REPLY, PROBE_TOOL, USE_CHATML, ChatTemplate, tool_chat
+from finetune.data.tokenize.jinja import (
+    MARK,
+    MARKED_REPLY,
+    PROBE_TOOL,
+    ChatTemplate,
+    template_error,
+    tool_chat,
+)
 from finetune.data.tokenize.reasoning import ReasoningBehaviour, has_reasoning, opens_thought, split_thought
 from finetune.data.tokenize.shared import any_of, check_split_size
 from finetune.data.tokenize.vocabulary import Part
@@ -37,7 +44,10 @@ class ReplyFinder:
         """Replies share a part wherever the template lets them."""
         trained = [index for index, message in enumerate(messages) if is_trained(message)]
         messages = messages[: trained[-1] + 1]
-        if len(trained) > 1 and self._only_appends and (part := self._in_one_render(messages, tools)):
+        if len(trained) == 1:  # most rows
+            prompt, reply = self._last_turn(messages, tools)
+            return [Part(prompt + reply, {trained[0]: (len(prompt), len(prompt) + len(reply))})]
+        if self._only_appends and (part := self._in_one_render(messages, tools)):
             # The probes cannot foresee everything, so confirm the first reply, which is the cheapest.
             prompt, reply = self._last_turn(messages[: trained[0] + 1], tools)
             if part.text.startswith(prompt + reply) and part.replies[trained[0]][0] == len(prompt):
@@ -124,8 +134,8 @@ class ReplyFinder:
         _, in_prompt, header = render(history, tools, prompt=True).rpartition(MARK)
         _, in_whole, rest = render([*history, reply], tools).rpartition(MARK)
         if not (in_prompt and in_whole):
-            cause = f"The chat template drops the message before a reply. To keep it, {USE_CHATML}."
-            raise RowError(cause, f"a {history[-1]['role']} message")
+            detail = f"a {history[-1]['role']} message"
+            raise template_error("drops the message before a reply", "Remove that message", detail)
         only_in_prompt, rest = _after_shared_words(header, rest)
         if THOUGHT_TAGS.sub("", only_in_prompt).strip():
             reply_header = render([*history, MARKED_REPLY], tools).rpartition(MARK)[0].rpartition(MARK)[2]
@@ -143,10 +153,9 @@ class ReplyFinder:
 
 def reasoning_ruled_out(template: ChatTemplate, header: str) -> RowError:
     advice = template.how_to_reason or "Switch reasoning on in `chat_template_kwargs`"
-    return RowError(
-        "The reply has reasoning, but the chat template's prompt rules it out. "
-        f"{advice}, remove it from the row, or {USE_CHATML}.",
-        f"the prompt ends with {header[-60:]!r}",
+    problem = "rules reasoning out, but the reply has some"
+    return template_error(
+        problem, f"{advice}, remove it from the row", f"the prompt ends with {header[-60:]!r}"
     )
 
 
@@ -181,10 +190,9 @@ def _without_header(text: str, prompt_header: str, reply_header: str) -> str:
         return text
     ends_alike = WORD.findall(THOUGHT_TAGS.sub("", prompt_header))[-1] == WORD.findall(unshared)[-1]
     if not (ends_alike and text.startswith(unshared.rstrip())):
-        raise RowError(
-            "The chat template writes one header in its prompt and another before a reply, so the reply's "
-            f"start is unclear. Make them the same, or {USE_CHATML}.",
-            f"{prompt_header[-60:]!r} and {reply_header[-60:]!r}",
+        problem = "writes one header in its prompt and another before a reply, whose start is then unclear"
+        raise template_error(
+            problem, "Make them the same", f"{prompt_header[-60:]!r} and {reply_header[-60:]!r}"
         )
     return _after_shared_words(unshared, text)[1]
 

@@ -48,21 +48,18 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def nested_values(value: Any) -> list[Any]:
-    """The value and everything in its lists and dicts, keys included."""
+def strings_in(value: Any) -> list[str]:
+    """Every string in nested lists and dicts, keys included."""
+    strings = []
     items = [value]
     for item in items:  # grows as we go
         if isinstance(item, str):
-            continue
-        if isinstance(item, dict):
+            strings.append(item)
+        elif isinstance(item, dict):
             items += [*item, *item.values()]
         elif isinstance(item, list):
             items += item
-    return items
-
-
-def strings_in(value: Any) -> list[str]:
-    return [item for item in nested_values(value) if isinstance(item, str)]
+    return strings
 
 
 def note_control_text(value: Any, control_text: re.Pattern[str], notes: set[str]) -> bool:

@@ -26,6 +26,7 @@ from finetune.data.tokenize.reasoning import has_reasoning, opens_thought
 from finetune.data.tokenize.replies import ReplyFinder, history_probes
 from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.data.types import (
+    Coded,
     Conversation,
     Message,
     RowError,
@@ -126,7 +127,8 @@ class TemplateTokenizer:
         """Repairs what the template would refuse or write twice, and escapes control-token text."""
         template = self.template
         if not self.can_chat:
-            raise RowError(f"The model has no chat template. To use conversations, {USE_CHATML}.")
+            cause = f"The model has no chat template. To use conversations, {USE_CHATML}."
+            raise RowError(Coded(cause, "needs_other_template"))
         if any(message.get("tool_calls") for message in messages) and template.needs_mistral_ids:
             messages = shared.with_mistral_call_ids(messages, notes)
         if any("</think>" in message["content"] for message in messages):
@@ -149,7 +151,7 @@ class TemplateTokenizer:
         checks.check_no_text_lost(parts, messages, tools, notes)
         for reasons in map(has_reasoning, filter(is_trained, messages)):
             if reasons and self.template.how_to_reason:
-                notes.add(f"{ASKS_FOR_NONE}. {self.template.how_to_reason}")
+                notes.add(Coded(f"{ASKS_FOR_NONE}. {self.template.how_to_reason}", "unasked_reasoning"))
             elif not reasons and opens_thought(self.template.header):
                 notes.add(NO_THOUGHT)
         samples = [sample for part in parts for sample in self.vocabulary.samples_of(part)]
