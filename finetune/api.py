@@ -15,26 +15,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.args import DataArgs, TrainArgs, require
+from finetune.args import DataArgs, TrainArgs
 from finetune.commands import import_train
 from finetune.commands.eval import DATA_SETTINGS
 from finetune.commands.export import export
-from finetune.config import MODEL_SETTINGS, Verbatim, convert, require_known
+from finetune.config import MODEL_SETTINGS, convert, require_known, verbatim
 from finetune.console import console_logging
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.forms.values import is_message
 from finetune.data.in_memory import Rows, plain
 from finetune.data.read.sources import source_names
 from finetune.data.types import RowError, as_user_error
-from finetune.errors import UserError, did_you_mean
+from finetune.engine.base import Engine
+from finetune.errors import UserError, did_you_mean, require
 from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.graders import Kind
 from finetune.evaluate.held_out import PLACES
 from finetune.field_names import meaning_of
-from finetune.files import read_json, write_atomically
+from finetune.files import json_bytes, read_json, write_atomically
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.replies import without_empty_thoughts
-from finetune.inference.runner import Runner
 from finetune.inference.sampler import Sampling
 from finetune.inference.saved import open_saved
 from finetune.inference.session import Session
@@ -47,125 +47,77 @@ from finetune.tuning.choose import choose
 
 logger = logging.getLogger(__name__)
 
-# --- The settings of a call of `fit`: chosen if its run is new, and else the ones that the run stored.
+PathName = str | os.PathLike[str]
 
 GIVEN_FILE = "fit.json"  # the settings that the call gave, as opposed to those chosen for it
 GIVEN_VERSION = 1
 EVAL_DATA = "data.eval_instruct_data"
-# Fewer than `finetune train` lets change: who changes any other wants another model than the stored one.
-LEAVE_THE_MODEL = (
+# Stricter than `finetune train`: a call that changes any other setting asks for another model.
+MAY_CHANGE = (
     *("run_dir", "cache_dir", "resume.strict", "ckpt_*", "num_ckpt_keep"),
     *("checkpoint", "compile", "cuda_graphs", "parallel.*"),
     *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
 )
 
 
-def as_overrides(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """From nested keywords to dotted keys."""
-    overrides: dict[str, Any] = {}
-    for name, value in plain(settings).items():
-        key = prefix + name
-        if isinstance(value, dict):
-            overrides |= as_overrides(value, f"{key}.")
-            continue
-        if key.startswith("data.columns.") and value is not None:  # a frame's columns may be numbers
-            value = list(map(str, value)) if isinstance(value, list) else str(value)
-        overrides[key] = Verbatim(value) if isinstance(value, str) else value
-    return overrides
+def fit(
+    examples: Any = None,
+    /,
+    *,
+    model: PathName,
+    run_dir: PathName = "",
+    eval_data: Any = None,
+    **settings: Any,
+) -> "Tuned":
+    """Trains `model` on the examples, with settings chosen as by `finetune init`.
+
+    The examples and `eval_data` are each a path, a list of dicts, a DataFrame or a Dataset.
+    Any setting can be given, as in `optim={"lr": 3e-4}`. The same call again resumes the run.
+    """
+    with _as_a_library(), ExitStack() as stack:
+        if examples is None:
+            examples = settings.pop("data", None)
+        sources = {"data": _path_or_rows(examples, "data", is_for_training=True)}
+        given = _dotted(settings)
+        for key in ("model_id_or_path", "data.instruct_data"):
+            require(
+                key not in given, key, "is given twice: as a setting, and as an argument of fit. Remove it"
+            )
+        require(not given.get("no_ckpt"), "no_ckpt", "would leave no model to return. Remove it")
+        if eval_data is not None:
+            require(EVAL_DATA not in given, EVAL_DATA, "is the same as `eval_data`. Keep one")
+            sources["eval_data"] = _path_or_rows(eval_data, "eval_data")
+        require(isinstance(model, str | os.PathLike), "model", "must be a Hub id or a folder's path")
+        model = os.fspath(model)
+        run_dir = os.fspath(run_dir) or _run_dir_for(sources, model, given)
+        require_sound_places(TrainArgs(run_dir=run_dir))
+
+        with fail_on_all_ranks():
+            folder = require_our_folder(run_dir)
+            paths = {name: stack.enter_context(_stored_in(folder, each)) for name, each in sources.items()}
+        given |= verbatim({"run_dir": run_dir})
+        if "eval_data" in paths:
+            given |= verbatim({EVAL_DATA: paths["eval_data"]})
+        with fail_on_all_ranks():  # rank 0 chooses for all, as their machines may differ
+            args = _settings_for(folder, paths["data"], model, given) if get_rank() == 0 else None
+        args = from_all_ranks(args)[0]
+        assert args
+        import_train()._train(args, stack)
+    gc.collect()  # frees the trained model, to make room for the one that answers
+    saved = open_saved(str(folder))
+    has_moved = Path(model).expanduser().is_dir() and saved.adapter and not Path(saved.base_name).is_dir()
+    return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
 
 
-def settings_for(data: str, model: str, given: dict[str, Any]) -> TrainArgs:
-    """`given` names `run_dir`. It is `_train` that compares the data and the model with the run's."""
-    for key in ("model_id_or_path", "data.instruct_data"):
-        require(key not in given, key, "is given twice: as a setting, and as an argument of fit. Remove it")
-    require(not given.get("no_ckpt"), "no_ckpt", "would leave no model to return. Remove it")
-    folder = Path(given["run_dir"]).expanduser()
-    has_begun = steps_on_disk(folder / "checkpoints") or (folder / "metrics.train.jsonl").exists()
-    stored = read_json(folder / "run.json").get("settings")
-    if has_begun and stored:
-        args = _carried_on(folder, stored, data, model, given)
-    else:
-        choice = choose(data, model, given)
-        logger.info("\n".join(choice.reasons))
-        args = choice.args
-    folder.mkdir(parents=True, exist_ok=True)
-    content = {"version": GIVEN_VERSION, "given": _what_matters(args, given)}
-    if content != read_json(folder / GIVEN_FILE):
-        write_atomically(folder / GIVEN_FILE, json.dumps(content, indent=2).encode() + b"\n")
-    return args
-
-
-def _carried_on(
-    folder: Path, stored: dict[str, Any], data: str, model: str, given: dict[str, Any]
-) -> TrainArgs:
-    earlier = read_json(folder / GIVEN_FILE) or {"version": GIVEN_VERSION, "given": {}}
-    if earlier.get("version") != GIVEN_VERSION:
-        raise UserError(f"{folder / GIVEN_FILE} is from a newer release. Upgrade lean-finetune")
-    dropped = [key for key in earlier["given"] if key not in given]
-    forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
-    kept = {key: value for key, value in stored.items() if key not in forgotten and not _is_free(key)}
-    data_key = "data.instruct_data" if stored["data.instruct_data"] else "data.data"
-    args = TrainArgs.load(None, as_overrides(kept | {data_key: data, "model_id_or_path": model}) | given)
-
-    before = stored | earlier["given"]
-    changes = {key: f"`{key}` was {json.dumps(before[key])} and is now left out" for key in dropped}
-    for key, value in _what_matters(args, given).items():
-        if before.get(key) != value:
-            changes[key] = f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(value)}"
-    refuse_own(changes, args.resume.strict, has_store=False)
-    return args
-
-
-def _is_free(key: str) -> bool:
-    return any(fnmatchcase(key, free) for free in LEAVE_THE_MODEL)
-
-
-def _what_matters(args: TrainArgs, given: dict[str, Any]) -> dict[str, Any]:
-    """The given settings, each in its own type. Eval files count by their names, since a run may move."""
-    settings = dotted_settings(args)
-    settings[EVAL_DATA] = [Path(name).name for name in source_names(args.data.eval_instruct_data)]
-    return {key: settings.get(key) for key in given if not _is_free(key)}
-
-
-# --- What every call from Python shares: its log, its errors, and the checking of its options and data.
-
-PathName = str | os.PathLike[str]
+def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
+    """The same call gets the same folder, and so resumes."""
+    data = [each.values if isinstance(each, Rows) else each for each in sources.values()]
+    call = json.dumps([data, model, given], sort_keys=True)
+    return f"runs/fit-{hashlib.sha256(call.encode()).hexdigest()[:8]}"
 
 
 @contextmanager
-def as_a_library(is_loaded: bool = False) -> Iterator[None]:
-    """Shows the log for the time of a call. Messages are the commands', and may name their flags."""
-    join_ranks()
-    try:
-        with console_logging():
-            yield
-    except UserError as error:
-        message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))
-        if re.search(r"(?<![\w-])--[a-z]", message):
-            message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
-        if is_loaded and "`data." in message:
-            message += "\nA model takes such settings when it is opened: finetune.load(path, data={...})"
-        raise UserError(message) from None
-
-
-def checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
-    """Each as the command line would check it, by the annotation of its parameter."""
-    kinds = callee.__annotations__
-    for name in options:
-        if name not in kinds:
-            raise UserError(f"`{name}` is not an option of this call.{did_you_mean(name, kinds)}")
-    return {name: convert(value, kinds[name], name) for name, value in options.items()}
-
-
-def path_or_rows(data: Any, name: str, is_for_training: bool = False) -> str | Rows:
-    if not isinstance(data, str | os.PathLike):
-        return Rows(data, name, is_for_training)
-    require(bool(data), name, "is empty. Give a path, or rows")
-    return os.fspath(data)
-
-
-@contextmanager
-def kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
+def _stored_in(folder: Path, source: str | Rows) -> Iterator[str]:
     """A path to the data. Rows get a file in the run's folder, which stays if the run has recorded it."""
     if isinstance(source, str):
         yield source
@@ -185,13 +137,60 @@ def kept_in(folder: Path, source: str | Rows) -> Iterator[str]:
                     folder.rmdir()
 
 
-# --- `finetune.load`, and the model that it and `fit` return. docs/python.md is the manual.
+def _settings_for(folder: Path, data: str, model: str, given: dict[str, Any]) -> TrainArgs:
+    """Chosen for a new run, or else the stored ones. `_train` compares the data and the model."""
+    has_begun = steps_on_disk(folder / "checkpoints") or (folder / "metrics.train.jsonl").exists()
+    stored = read_json(folder / "run.json").get("settings")
+    given_before = read_json(folder / GIVEN_FILE, GIVEN_VERSION).get("given")
+    if has_begun and stored:
+        args = _resumed(stored, given_before or {}, data, model, given)
+    else:
+        args, _, report = choose(data, model, given)
+        logger.info(report)
+    given_now = _compared(args, given)
+    if given_now != given_before:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / GIVEN_FILE, json_bytes({"version": GIVEN_VERSION, "given": given_now}))
+    return args
+
+
+def _resumed(
+    stored: dict[str, Any], given_before: dict[str, Any], data: str, model: str, given: dict[str, Any]
+) -> TrainArgs:
+    """The stored settings under the given ones. It refuses a call that differs from the one before."""
+    dropped = [key for key in given_before if key not in given]
+    forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
+    kept = {key: value for key, value in stored.items() if key not in forgotten and not _may_change(key)}
+    data_key = "data.instruct_data" if stored["data.instruct_data"] else "data.data"
+    args = TrainArgs.load(None, _dotted(kept | {data_key: data, "model_id_or_path": model}) | given)
+
+    before = stored | given_before
+    changes = {key: f"`{key}` was {json.dumps(before[key])} and is now left out" for key in dropped}
+    for key, value in _compared(args, given).items():
+        if before.get(key) != value:
+            changes[key] = f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(value)}"
+    refuse_own(changes, args.resume.strict, has_store=False)
+    return args
+
+
+def _may_change(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)
+
+
+def _compared(args: TrainArgs, given: dict[str, Any]) -> dict[str, Any]:
+    """The given settings that a later call must repeat. Eval files count by name, since a run may move."""
+    settings = dotted_settings(args)
+    settings[EVAL_DATA] = [Path(name).name for name in source_names(args.data.eval_instruct_data)]
+    return {key: settings.get(key) for key in given if not _may_change(key)}
+
+
+# --- `finetune.load`, and the model that it and `fit` return.
 
 
 def load(path: PathName, *, base: PathName = "", base_dtype: str = "", **settings: Any) -> "Tuned":
     """Opens a run folder, a checkpoint, a model folder or a Hub id, with the settings of `finetune eval`."""
-    with as_a_library():
-        overrides = as_overrides(settings)
+    with _as_a_library():
+        overrides = _dotted(settings)
         require_known(overrides, MODEL_SETTINGS + DATA_SETTINGS + PLACES, ["base", "base_dtype"])
         return Tuned(os.fspath(path), os.fspath(base), base_dtype, overrides)
 
@@ -215,7 +214,7 @@ class Tuned:
         return f"finetune.load({self.path!r})"
 
     @cached_property
-    def _runner(self) -> Runner:
+    def _engine(self) -> Engine:
         return self._session.load("tuned")
 
     @property
@@ -237,8 +236,8 @@ class Tuned:
         `sampling` takes `max_tokens`, `temperature`, `top_p`, `seed` and `batch_size`.
         """
         session = self._session
-        with as_a_library(is_loaded=True):
-            options = Sampling(**checked(sampling, Sampling))
+        with _as_a_library(is_loaded=True):
+            options = Sampling(**_checked(sampling, Sampling))
             with fail_on_all_ranks():
                 data = session.saved.settings.data
                 data = replace(data, system="") if system == "" else data
@@ -246,12 +245,10 @@ class Tuned:
                 asked = self._encode(prompts, encoder)
             if not asked:
                 return []
-            answers = session.answer(self._runner, [prompt.tokens for prompt in asked], options)
+            answers = session.answer(self._engine, [prompt.tokens for prompt in asked], options)
             cut_off = sum(answer.finish != "stop" for answer in answers)
             if cut_off:
-                logger.warning(
-                    f"{cut_off} of {len(answers)} answers ended at max_tokens={options.max_tokens}"
-                )
+                logger.warning(f"{cut_off} of {len(answers)} answers reached max_tokens={options.max_tokens}")
         return [without_empty_thoughts(session.tokenizer.decode(answer.tokens)) for answer in answers]
 
     def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
@@ -285,15 +282,15 @@ class Tuned:
     ) -> dict[str, Any]:
         """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
         given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
-        with as_a_library(is_loaded=True), ExitStack() as stack:
-            options = checked(given | {"batch_size": batch_size}, evaluate)
-            source = "" if data is None else path_or_rows(data, "held_out")
+        with _as_a_library(is_loaded=True), ExitStack() as stack:
+            options = _checked(given | {"batch_size": batch_size}, evaluate)
+            source = "" if data is None else _path_or_rows(data, "held_out")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            path = stack.enter_context(kept_in(scratch, source))
+            path = stack.enter_context(_stored_in(scratch, source))
             session = self._session
             if compare:
                 session = Session(self.path, self._base, True, 1, session.base_dtype, self._settings)
-            result = evaluate(session, path, tuned=self._runner, settings=self._settings, **options)
+            result = evaluate(session, path, tuned=self._engine, settings=self._settings, **options)
         if isinstance(source, Rows):
             for reply in result["replies"]:
                 reply["row"] = source.label(reply.pop("line"))
@@ -302,8 +299,8 @@ class Tuned:
 
     def export(self, out: PathName, **options: Any) -> Path:
         """Writes the new folder `out`, with the options of `finetune export`, such as `format="peft"`."""
-        with as_a_library():
-            options = checked({"base": self._base} | options, export)
+        with _as_a_library():
+            options = _checked({"base": self._base} | options, export)
             with fail_on_all_ranks():
                 if get_rank() == 0:
                     with alone():
@@ -347,55 +344,50 @@ def _flattened(result: dict[str, Any]) -> dict[str, Any]:
     return result["tuned"] | kept
 
 
-# --- `finetune.fit`. docs/python.md is the manual.
+# --- What every call from Python shares: its log, its errors, and the checks of its options.
 
 
-def fit(
-    examples: Any = None,
-    /,
-    *,
-    model: PathName,
-    run_dir: PathName = "",
-    eval_data: Any = None,
-    **settings: Any,
-) -> Tuned:
-    """Trains `model` on the examples, with settings chosen as by `finetune init`.
-
-    The examples and `eval_data` are each a path, a list of dicts, a DataFrame or a Dataset.
-    Any setting can be given, as in `optim={"lr": 3e-4}`. The same call again resumes the run.
-    """
-    with as_a_library(), ExitStack() as stack:
-        if examples is None:
-            examples = settings.pop("data", None)
-        sources = {"data": path_or_rows(examples, "data", is_for_training=True)}
-        given = as_overrides(settings)
-        if eval_data is not None:
-            require(EVAL_DATA not in given, EVAL_DATA, "is the same as `eval_data`. Keep one")
-            sources["eval_data"] = path_or_rows(eval_data, "eval_data")
-        require(isinstance(model, str | os.PathLike), "model", "must be a Hub id or a folder's path")
-        model = os.fspath(model)
-        run_dir = os.fspath(run_dir) or _run_dir_for(sources, model, given)
-        require_sound_places(TrainArgs(run_dir=run_dir))
-
-        with fail_on_all_ranks():
-            folder = require_our_folder(run_dir)
-            paths = {name: stack.enter_context(kept_in(folder, each)) for name, each in sources.items()}
-        given |= as_overrides({"run_dir": run_dir})
-        if "eval_data" in paths:
-            given |= as_overrides({EVAL_DATA: paths["eval_data"]})
-        with fail_on_all_ranks():  # rank 0 chooses for all, as their machines may differ
-            args = settings_for(paths["data"], model, given) if get_rank() == 0 else None
-        args = from_all_ranks(args)[0]
-        assert args
-        import_train()._train(args, stack)
-    gc.collect()  # the trained model makes room for the one that answers
-    saved = open_saved(str(folder))
-    has_moved = Path(model).expanduser().is_dir() and saved.adapter and not Path(saved.base_name).is_dir()
-    return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
+@contextmanager
+def _as_a_library(is_loaded: bool = False) -> Iterator[None]:
+    """Shows the log during a call. Errors come from the commands' code, so their flags are explained."""
+    join_ranks()
+    try:
+        with console_logging():
+            yield
+    except UserError as error:
+        message = re.sub(r"(?m)^( *)command line: ", r"\1", str(error))
+        if re.search(r"(?<![\w-])--[a-z]", message):
+            message += "\nIn Python, --name VALUE is name=VALUE, and --group.name is group={'name': ...}"
+        if is_loaded and "`data." in message:
+            message += "\nA model takes such settings when it is opened: finetune.load(path, data={...})"
+        raise UserError(message) from None
 
 
-def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
-    """The same call gets the same folder, and so resumes."""
-    data = [each.values if isinstance(each, Rows) else each for each in sources.values()]
-    call = json.dumps([data, model, given], sort_keys=True)
-    return f"runs/fit-{hashlib.sha256(call.encode()).hexdigest()[:8]}"
+def _checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
+    """Each as the command line would check it, by the annotation of its parameter."""
+    kinds = callee.__annotations__
+    for name in options:
+        if name not in kinds:
+            raise UserError(f"`{name}` is not an option of this call.{did_you_mean(name, kinds)}")
+    return {name: convert(value, kinds[name], name) for name, value in options.items()}
+
+
+def _path_or_rows(data: Any, name: str, is_for_training: bool = False) -> str | Rows:
+    if not isinstance(data, str | os.PathLike):
+        return Rows(data, name, is_for_training)
+    require(bool(data), name, "is empty. Give a path, or rows")
+    return os.fspath(data)
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """From nested keywords to dotted keys."""
+    overrides: dict[str, Any] = {}
+    for name, value in plain(settings).items():
+        key = prefix + name
+        if isinstance(value, dict):
+            overrides |= _dotted(value, f"{key}.")
+            continue
+        if key.startswith("data.columns.") and value is not None:  # a frame's columns may be numbers
+            value = list(map(str, value)) if isinstance(value, list) else str(value)
+        overrides[key] = value
+    return verbatim(overrides)

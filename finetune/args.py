@@ -43,9 +43,7 @@ def require_encoding(name: str) -> None:
     try:
         "a".encode(name or "utf-8")
     except (LookupError, ValueError):
-        raise SettingError(
-            "data.encoding", f"is `{name}`, which Python does not know. Write one like cp1250 or shift_jis"
-        ) from None
+        raise SettingError("data.encoding", f"is `{name}`, which is unknown. Write one like cp1250") from None
 
 
 @dataclass
@@ -81,9 +79,7 @@ class DataArgs:
     inherited: list[str] = field(default_factory=list)  # `system` or `prompt_template`, if a run set them
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.eval_fraction < 1, "data.eval_fraction", "must be at least 0 and below 1: 0.05 is 5%"
-        )
+        require(0 <= self.eval_fraction < 1, "data.eval_fraction", "must be at least 0 and below 1")
         problem = f"must be from 1 to {DATA_VERSION}. For a later one, upgrade"
         require(1 <= self.version <= DATA_VERSION, "data.version", problem)
         require_encoding(self.encoding)
@@ -92,9 +88,7 @@ class DataArgs:
             require(bool(re.fullmatch(r"[^=]+/.+=[0-9a-f]{40}", pin)), "data.hub_commits", problem)
         self._check_columns()
         for key, text in zip(TEXT_SETTINGS, (self.system, self.prompt_template), strict=True):
-            require(
-                not re.search("[\ud800-\udfff]", text), key, "has bytes that cannot be decoded. Use UTF-8"
-            )
+            require(not re.search("[\ud800-\udfff]", text), key, "has bytes that cannot be decoded")
         if self.wording.template:
             self._check_template()
 
@@ -127,11 +121,8 @@ class DataArgs:
     def _check_columns(self) -> None:
         for ours, theirs in self.column_names.items():
             if ours not in MAPPABLE:
-                hint = (
-                    f" Did you mean `{theirs}: {ours}`?"
-                    if theirs in MAPPABLE
-                    else did_you_mean(ours, MAPPABLE)
-                )
+                swapped = f" Did you mean `{theirs}: {ours}`?"
+                hint = swapped if theirs in MAPPABLE else did_you_mean(ours, MAPPABLE)
                 problem = f"Its keys are {', '.join(MAPPABLE)}; its values are the names in your files"
                 raise SettingError("data.columns", f"has the unknown key `{ours}`. {problem}.{hint}")
         named = [name for name in self.column_names.values() if name]
@@ -141,11 +132,8 @@ class DataArgs:
             if isinstance(names, str):
                 continue
             key = f"data.columns.{ours}"
-            require(
-                ours in ("prompt", "completion"),
-                key,
-                "is one name. Only `prompt` and `completion` take a list",
-            )
+            if ours not in ("prompt", "completion"):
+                raise SettingError(key, "is one name. Only `prompt` and `completion` take a list")
             if ours == "prompt" and re.search("[{}]", "".join(names)):
                 raise SettingError(key, "lists a name with a brace. Rename that column")
             if not 0 < len(set(names) - {""}) == len(names) <= MAX_NAMED_COLUMNS:
@@ -277,7 +265,8 @@ class ProfileArgs:
 
 @dataclass
 class PreferenceArgs:
-    loss: Literal["", "dpo", "ipo", "simpo", "orpo"] = ""  # empty: supervised training
+    # Each is defined in OBJECTIVES, in tasks/preference.py. Empty means supervised training.
+    loss: Literal["", "dpo", "ipo", "simpo", "orpo"] = ""
     beta: float = bounded(0.1, least=1e-6, most=MAX_FACTOR)  # IPO squares its inverse
     gamma: float = bounded(0.5, least=0, most=MAX_FACTOR)
     sft_weight: float = bounded(0.0, least=0, most=MAX_FACTOR)

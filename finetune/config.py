@@ -348,11 +348,3 @@ def load_config(path: Any, overrides: Any = None) -> Any:
     from finetune.args import TrainArgs
 
     return TrainArgs.load(path, overrides)
-
-
-def checked_copy(args: Any) -> Any:
-    return args.checked_copy()
-
-
-def dotted_keys() -> list[str]:
-    return list(setting_types(type(load_config(None))))

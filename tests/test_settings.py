@@ -115,7 +115,7 @@ def test_overrides_keep_their_siblings(tmp_path):
         ("```yaml\nseed: 1\n```", "line 1: not valid YAML"),
         ("data:\n  columns: {promt: text}", "line 2: `data.columns` has the unknown key `promt`"),
         ("wandb: {key: abc}", "WANDB_API_KEY"),
-        ("seed: " + "[" * 50, "limit"),
+        ("seed: " + "[" * 50 + "]" * 50, "limit"),
         ("a: &a [*a]", "limit"),
         ("#" * 2**21, "limit"),
         ("", "must hold settings"),

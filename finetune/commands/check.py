@@ -4,180 +4,206 @@ import json
 import math
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
-from finetune.args import MAX_RANKS, DataArgs, TrainArgs, require
-from finetune.build.adapters import add_adapters, read_adapter_file
+from finetune.args import MAX_RANKS, TrainArgs
+from finetune.build.adapters import read_adapter_file
 from finetune.build.base_model import revision_to_use, trains_diffusion
-from finetune.console import console_logging, show_sections, titled
+from finetune.console import console_logging, printable, show_sections, titled
 from finetune.data.accounts import TRAINING_DATA, DataError, Datasets, why_unusable
-from finetune.data.batches import plan_run, steps_of
-from finetune.data.dataset import PairSource
-from finetune.data.findings import count_of, printable
-from finetune.data.packing import Packer, length_warnings
-from finetune.data.read.sources import SourceSpec, parse_sources
-from finetune.data.source import Source, answers_otherwise, repeats
+from finetune.data.batches import steps_of
+from finetune.data.findings import count_of
+from finetune.data.packing import Packer, length_warnings, plan_run
+from finetune.data.read.sources import parse_sources
+from finetune.data.source import Source, answers_otherwise, repeats, whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Sample
-from finetune.errors import UserError
+from finetune.errors import UserError, require
 from finetune.files import whole_text_file
 from finetune.model.args import ModelArgs, ModelError
-from finetune.model.families.known import new_network
 from finetune.model.formats.reader import weight_file_names
-from finetune.parts import DryRun
+from finetune.monitoring.trackers import require_trackers
+from finetune.optim.optimizer import optimizer_class
+from finetune.ranks.group import fail_on_all_ranks
 from finetune.ranks.hardware import warn_of_unusable_gpu
-from finetune.ranks.mesh import Degrees, Parallel, fit_degrees
+from finetune.ranks.mesh import Degrees, fit_degrees
+from finetune.records import RunPlan
+from finetune.run import resume
+from finetune.run.folder import open_run_dir, require_sound_places
+from finetune.run.record import Record
+from finetune.run.start import check_start, pinned_inputs
 from finetune.tasks.inputs import Inputs, fingerprints_of, open_inputs
-from finetune.tuning.machine import fewest_ranks, memory_on, require_memory
-
-# --- What `finetune check` shows of the data: its lengths, its duplicates, and its first sample.
+from finetune.tuning.machine import fewest_ranks, memory_on, require_gpu_size, require_memory
+from finetune.wrapped_model import trainable_model
 
 SHOWN_CHARS = 1_200  # of each trained or untrained stretch of the sample
 SHOWN_STRETCHES = 12
-
-
-def lengths_section(datasets: Datasets, seq_len: int) -> str:
-    """Before anything is cut, split or dropped."""
-    sources = [source for spec, source, _ in datasets.accounts if spec.setting != "eval_instruct_data"]
-    sizes = np.concatenate([source.cached.samples["length"].astype(np.int64) - 1 for source in sources])
-    what = "Sample lengths in tokens"
-    if datasets.accounts[0].spec.has_pairs:
-        sizes = np.concatenate([source.cached.rows["pair_size"] for source in sources])
-        what = "Pair lengths in tokens (the prompt once, and both answers)"
-    if not len(sizes):
-        return ""
-    tops = sorted({max(seq_len >> halvings, 1) for halvings in range(6)})
-    labels = [f"up to {top:,}" for top in tops] + [f"over {seq_len:,}"]
-    counts = np.bincount(np.searchsorted(tops, sizes), minlength=len(labels))
-    lines = [
-        f"{label:>14} {count:>10,} {'#' * int(np.ceil(40 * count / counts.max()))}".rstrip()
-        for label, count in zip(labels, counts, strict=True)
-    ]
-    lines.append(f"shortest {sizes.min():,}, median {int(np.median(sizes)):,}, longest {sizes.max():,}")
-    return titled(f"{what}, against seq_len {seq_len:,}", "\n".join(lines))
-
-
-def duplicates_section(datasets: Datasets) -> str:
-    contents = np.concatenate([source.rows["content"] for source in datasets.train])
-    lines = _count_rows("training rows that duplicate an earlier one", datasets.train, repeats(contents))
-    differs = answers_otherwise(datasets.train)
-    lines += _count_rows("training rows that answer an earlier prompt otherwise", datasets.train, differs)
-    return titled("Duplicates", printable("\n".join(lines)))
-
-
-def _count_rows(what: str, sources: list[Source], chosen: np.ndarray) -> list[str]:
-    lines = [f"{what}: {chosen.sum():,}"]
-    masks = np.split(chosen, np.cumsum([len(source.rows) for source in sources])[:-1])
-    for source, mask in zip(sources, masks, strict=True):
-        rows = source.rows[mask]
-        lines += [f"  {source.files[row['file']]}, line {row['line']}" for row in rows[:5]]
-        if len(rows) > 5:
-            lines.append(f"  and {len(rows) - 5:,} more in {source.name}")
-    return lines
-
-
-def sample_section(source: Source, tokenizer: Tokenizer) -> str:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    before, after = ("\x1b[30;42m", "\x1b[0m") if coloured else ("[[", "]]")
-    what = "sample"
-    lines = [_marked(source.sample(0), tokenizer, before, after)]
-    if isinstance(source, PairSource):
-        what = "pair"
-        lines = []
-        for side, samples in source.pair(0)._asdict().items():
-            lines += [f"{side.title()}:", *(_marked(sample, tokenizer, before, after) for sample in samples)]
-    file, line = source.place(0)
-    title = f"The first {what} ({printable(file)}, line {line}), with {before}trained tokens{after} marked"
-    return "\n".join([title, *lines])
-
-
-def _marked(sample: Sample, tokenizer: Tokenizer, before: str, after: str) -> str:
-    stretches = []
-    for trained, run in groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
-        text = printable(tokenizer.decode([int(token) for token, _ in run]))
-        if len(text) > SHOWN_CHARS:
-            half = SHOWN_CHARS // 2
-            text = f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
-        stretches.append(before + text + after if trained else text)
-    if len(stretches) > SHOWN_STRETCHES:
-        stretches[SHOWN_STRETCHES - 2 : -2] = ["\n(... more turns ...)\n"]
-    return "".join(stretches)
-
-
-# --- `finetune check --dump`: every training sample in a file, which never takes the place of an input.
-
+SHOWN_LINES = 5
+SIMULATED_PACKS = 20_000
+SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
+SIMULATED_SHARING_TOKENS = 2**21
+SIDES = ("chosen", "rejected")  # a pair's answers, in their order
 DUMP_START = b'{"source": '
 
 
-def refuse_to_overwrite(path: Path, data: DataArgs, no_eval: bool) -> None:
-    """Only an earlier dump is replaced, which covers the settings, the template and the model too."""
-    keys = ["data", "instruct_data"]
-    if not no_eval:
-        keys.append("eval_instruct_data")
-    for key in keys:
-        for spec in parse_sources(getattr(data, key), key, data.hub_commits):
-            if _is_part_of(path, spec):
-                raise UserError(
-                    f"`--dump {path}` would write into the input {spec.name}. Choose another path."
-                )
-    if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"`--dump {path}` must name a file in a folder that exists.")
-    if path.is_file() and os.access(path, os.R_OK):
-        with path.open("rb") as file:
-            start = file.read(4096)
-        if start and not (start.startswith(DUMP_START) and b', "tokens": [' in start):
-            raise UserError(
-                f"`--dump {path}` would overwrite a file that is not a dump. Choose another path."
-            )
+class Checked(NamedTuple):
+    args: TrainArgs  # with what they leave to the data filled in
+    hub_commit: str | None
+    eval_fingerprint: str  # empty if there is no eval data
+    earlier: Record | None  # of the run that is already there, on disk or in the store
 
 
-def _is_part_of(path: Path, spec: SourceSpec) -> bool:
-    if path.resolve().is_relative_to(Path(spec.name).expanduser().resolve()):
-        return True
-    return path.exists() and any(file.exists() and path.samefile(file) for file in spec.files)
+def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = None, **overrides: str) -> None:
+    """Read and tokenise the data as training would, and report on it.
+
+    It fails if training would refuse the settings or the data, or if by its estimate no memory plan fits.
+
+    Args:
+        config: the YAML file. Any key can be overridden, as in `--seq_len 4096`.
+        dump: a file to write every training sample to.
+        gpu_gib: estimate memory for a bf16 GPU of this size, and not for this machine.
+        gpus: how many ranks the run will have; by default, the fewest that `parallel` allows.
+
+    Example:
+        finetune check config.yaml --gpu_gib 24
+    """
+    require_gpu_size(gpu_gib)
+    require(gpus is None or 0 < gpus <= MAX_RANKS, "--gpus", f"must be above 0 and at most {MAX_RANKS:,}")
+    warn_of_unusable_gpu()
+    args = TrainArgs.load(config, overrides)
+    with console_logging():
+        dry_run(args, gpus or fewest_ranks(args.parallel), shows=True, dump=dump, gpu_gib=gpu_gib)
+    print("Ready to train.")
 
 
-def write_dump(path: Path, sources: list[Source]) -> None:
+def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gpu_gib: float = 0) -> Checked:
+    """Goes through the start of a run on so many ranks, and writes nothing in it. Call it on every rank."""
+    require_sound_places(args)  # at once, as the data's cache is written there
+    plan, refusal = resume.ResumePlan(), None
     try:
-        with whole_text_file(path, may_replace=True) as output:
-            for source in sources:
-                for index in range(len(source.sizes)):
-                    file, line = source.place(index)
-                    for record in _records_of(source, index):
-                        print(json.dumps({"source": file, "line": line, **record}), file=output)
-    except OSError as error:
-        raise UserError(f"Cannot write the dump {path}: {error.strerror}.") from error
+        require_trackers(args)
+        optimizer_class(args.optim)
+        with ExitStack() as stack:
+            plan = resume.plan_run(args, open_run_dir(args, stack, is_dry=True))
+    except UserError as error:
+        refusal = error  # it waits, so that the data is reported all the same
+    args, commit, date = pinned_inputs(args, plan)
+
+    def finish(total_steps: int, has_eval: bool, *for_resuming: Any) -> None:
+        if refusal:
+            raise refusal
+        check_start(args, plan, total_steps, has_eval, ranks, *for_resuming)
+
+    with fail_on_all_ranks():
+        degrees = fit_degrees(args.parallel, ranks)
+        commit = revision_to_use(args, commit)
+        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, commit)
+    if is_diffusion:
+        from finetune.commands.check_diffusion import check_diffusion
+
+        require(not (dump or gpu_gib), "--dump", "and `--gpu_gib` are for language models. Leave them out")
+        return Checked(
+            args, commit, check_diffusion(args, commit, degrees.data_ranks, shows, finish), plan.previous
+        )
+
+    if dump:
+        _refuse_to_overwrite(dump, args)
+    with fail_on_all_ranks():
+        try:
+            inputs = open_inputs(args, commit, date, plan)
+        except DataError as error:
+            if not (shows and error.datasets):
+                raise
+            show_sections(
+                titled("Data", error.datasets.summary(complete=True)), _lengths(error.datasets, args)
+            )
+            raise UserError(why_unusable(error.datasets, args.data, complete=True)) from None
+    datasets, shape, token_ids = inputs.datasets, inputs.model_source.args, inputs.trained_token_ids
+    steps = plan_run(args, datasets.train, degrees.data_ranks)
+    if shows:
+        show_sections(*_report(args, inputs, steps, degrees, gpu_gib))
+        if dump:
+            _write_dump(dump, datasets.train)
+        require_memory(gpu_gib, args, shape, degrees)
+    finish(
+        steps.total_steps,
+        bool(datasets.eval),
+        partial(_fingerprints, inputs),
+        partial(trainable_model, shape, args.lora, torch.float32, token_ids),
+        lambda path, shapes: read_adapter_file(path, shapes, shape, args.lora.scaling, token_ids),
+    )
+    return Checked(args, inputs.model_source.commit, datasets.eval_fingerprint, plan.previous)
 
 
-def _records_of(source: Source, index: int) -> list[dict[str, Any]]:
-    if not isinstance(source, PairSource):
-        return [_arrays_of(source.sample(index))]
-    sides = source.pair(index)._asdict()
-    return [{"side": side, **_arrays_of(sample)} for side, samples in sides.items() for sample in samples]
+def _fingerprints(inputs: Inputs) -> dict[str, str]:
+    """The weights count only if they are on this disk, as nothing is fetched."""
+    source = inputs.model_source
+    with suppress(ModelError):  # a folder without weights
+        if all((source.folder / name).exists() for name in weight_file_names(source.folder, source.native)):
+            return fingerprints_of(source.open_weights(), inputs.datasets.fingerprint)
+    return {TRAINING_DATA: inputs.datasets.fingerprint}
 
 
-def _arrays_of(sample: Sample) -> dict[str, list[int]]:
-    return {"tokens": sample.tokens.tolist(), "trained": sample.trained.astype(int).tolist()}
+# --- The report.
 
 
-# --- What `finetune check` predicts about a run: its length, its memory, and the saving from shared prefixes.
+def _report(
+    args: TrainArgs, inputs: Inputs, steps: RunPlan, degrees: Degrees, gpu_gib: float
+) -> Iterator[str]:
+    datasets, shape = inputs.datasets, inputs.model_source.args
+    yield titled("Data", datasets.summary(complete=True))
+    yield titled("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True))
+    yield titled("Notices", "\n".join(inputs.notices))
+    yield _lengths(datasets, args)
+    yield titled("Run", _run(args, datasets.train, steps, degrees.data_ranks))
+    if shape.is_fallback:
+        from finetune.engine.fallback import LACKS
 
-SIMULATED_PACKS = 20_000
-SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
-SIMULATED_TOKENS = 2**21
+        yield titled(
+            "Backend", f"transformers will run this model, without {LACKS}. Memory is not estimated."
+        )
+    else:
+        packs = math.ceil(steps.packs_per_step / degrees.data_ranks)
+        yield titled("Shared prefixes", _sharing(args, datasets.train, packs))
+        yield titled("Memory", _memory(args, shape, degrees, gpu_gib))
+    yield titled("Duplicates", _duplicates(datasets.train))
+    yield _first_sample(datasets.train[0], inputs.tokenizer)
 
 
-def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
-    plan = plan_run(args, sources, gpus)
+def _lengths(datasets: Datasets, args: TrainArgs) -> str:
+    """A histogram, before anything is cut, split or dropped."""
+    sources = [account.source for account in datasets.accounts if not account.spec.is_eval]
+    sizes = np.concatenate(
+        [whole_source(each.name, False, each.files, each.cached).sizes for each in sources]
+    )
+    if not len(sizes):
+        return ""
+    tops = sorted({max(args.seq_len >> halvings, 1) for halvings in range(6)})
+    labels = [f"up to {top:,}" for top in tops] + [f"over {args.seq_len:,}"]
+    counts = np.bincount(np.searchsorted(tops, sizes), minlength=len(labels))
+    lines = [
+        f"{label:>14} {count:>10,} {'#' * math.ceil(40 * count / counts.max())}".rstrip()
+        for label, count in zip(labels, counts, strict=True)
+    ]
+    lines.append(f"shortest {sizes.min():,}, median {int(np.median(sizes)):,}, longest {sizes.max():,}")
+    title = (
+        "Pair lengths in tokens (the prompt once, and both answers)"
+        if args.preference.loss
+        else "Sample lengths in tokens"
+    )
+    return titled(f"{title}, against seq_len {args.seq_len:,}", "\n".join(lines))
+
+
+def _run(args: TrainArgs, sources: list[Source], plan: RunPlan, data_ranks: int) -> str:
     planned = plan.total_steps * plan.packs_per_step
     drawn = np.zeros(len(sources))  # samples of each source
     fills = []  # tokens of each pack
@@ -198,154 +224,117 @@ def describe_run(args: TrainArgs, sources: list[Source], gpus: int) -> str:
     ]
     if estimated:
         lines.append(f"(estimated from the first {simulated:,} packs)")
-    if args.packs_per_step is None and gpus == 1:
+    if args.packs_per_step is None and data_ranks == 1:
         effect = "fewer steps" if args.epochs else "more epochs"
         lines.append(f"This is for one GPU (see `--gpus`). More GPUs make larger steps, and so {effect}.")
     lines += [f"Warning: {warning}" for warning in length_warnings(args, sources, plan)]
     return printable("\n".join(lines))
 
 
-def describe_memory(args: TrainArgs, model: ModelArgs, gpu_gib: float, degrees: Degrees) -> str:
-    memory, available = memory_on(gpu_gib, args, model, degrees)
-    if gpu_gib:
-        where = f"On a GPU of {gpu_gib:g} GiB"
-    else:
-        device = "CPU" if memory.device_type == "cpu" else "GPU"
-        where = f"On this machine's {device} (`--gpu_gib 24` asks about a card)"
-    _, explanation = memory.choose(available)
-    return f"{where}, in {str(memory.dtype).removeprefix('torch.')}:\n{explanation}"
-
-
-def describe_sharing(args: TrainArgs, sources: list[Source], data_ranks: int) -> str:
-    packs = math.ceil(plan_run(args, sources, data_ranks).packs_per_step / data_ranks)
+def _sharing(args: TrainArgs, sources: list[Source], packs_per_rank: int) -> str:
     sharing = replace(args, data=replace(args.data, share_prefixes=True))
-    tokens = sum(int(source.sizes.sum()) for source in sources)
-    steps = max(min(SIMULATED_TOKENS, tokens) // (packs * args.seq_len), 1)
-    # One epoch at most, or rows that meet themselves would pass for a saving.
-    planned = list(islice(steps_of(Packer(sources, args.seq_len, args.seed, 1), sharing, packs), steps))
-    computed = sum(len(batch.x) for step in planned for batch in step.batches)
-    saving = sum(step.tokens for step in planned) / computed
+    tokens = min(sum(int(source.sizes.sum()) for source in sources), SIMULATED_SHARING_TOKENS)
+    # One epoch at most, or a row that meets its own repeat would pass for a saving.
+    all_steps = steps_of(Packer(sources, args.seq_len, args.seed, 1), sharing, packs_per_rank)
+    steps = list(islice(all_steps, max(tokens // (packs_per_rank * args.seq_len), 1)))
+    computed = sum(len(batch.x) for step in steps for batch in step.batches)
+    saving = sum(step.tokens for step in steps) / computed
     line = f"{saving:.2f} times fewer tokens are computed, within one epoch"
     return line if args.data.share_prefixes else f"Off. With `data.share_prefixes: true`, {line}"
 
 
-# --- `finetune check`: what a run would train on, shown without weights or a GPU.
-
-MAX_GPU_GIB = 10**6
-
-
-def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = None, **overrides: str) -> None:
-    """Reads and tokenises the data as training would, and reports on it. Fails if training would.
-
-    It also fails if, by its estimate, no memory plan fits.
-
-    Args:
-        config: the YAML file. Any key can be overridden, as in `--seq_len 4096`.
-        dump: a file to write every training sample to.
-        gpu_gib: estimate memory for a bf16 GPU of this size, and not for this machine.
-        gpus: how many ranks the run will have; by default, the fewest that `parallel` allows.
-
-    Example:
-        finetune check config.yaml --gpu_gib 24
-    """
-    require(0 <= gpu_gib <= MAX_GPU_GIB, "--gpu_gib", f"must be above 0 and at most {MAX_GPU_GIB:,}")
-    require(gpus is None or 0 < gpus <= MAX_RANKS, "--gpus", f"must be above 0 and at most {MAX_RANKS:,}")
-    warn_of_unusable_gpu()
-    args = TrainArgs.load(config, overrides)
-    ranks = gpus or fewest_ranks(args.parallel)
-    degrees = fit_degrees(args.parallel, ranks)
-    with console_logging():
-        rehearsal = DryRun(args, ranks)
-        if trains_diffusion(args.model_id_or_path, args.data, revision_to_use(args, rehearsal.hub_commit)):
-            from finetune.commands.check_diffusion import check_diffusion
-
-            check_diffusion(rehearsal.args, dump, gpu_gib, degrees.data_ranks, rehearsal)
-        else:
-            _check_language(rehearsal, dump, gpu_gib, degrees)
+def _memory(args: TrainArgs, shape: ModelArgs, degrees: Degrees, gpu_gib: float) -> str:
+    memory, available = memory_on(gpu_gib, args, shape, degrees)
+    device = "CPU" if memory.device_type == "cpu" else "GPU"
+    where = (
+        f"a GPU of {gpu_gib:g} GiB"
+        if gpu_gib
+        else f"this machine's {device} (`--gpu_gib 24` asks about a GPU)"
+    )
+    _, explanation = memory.choose(available)
+    return f"On {where}, in {str(memory.dtype).removeprefix('torch.')}:\n{explanation}"
 
 
-def _check_language(rehearsal: DryRun, dump: str, gpu_gib: float, degrees: Degrees) -> None:
-    args = rehearsal.args
-    if dump:
-        refuse_to_overwrite(Path(dump).expanduser(), args.data, args.no_eval)
+def _duplicates(sources: list[Source]) -> str:
+    masks = {
+        "duplicate an earlier one": repeats(np.concatenate([source.rows["content"] for source in sources])),
+        "answer an earlier prompt differently": answers_otherwise(sources),
+    }
+    starts = np.cumsum([len(source.rows) for source in sources])[:-1]
+    lines = []
+    for what, mask in masks.items():
+        lines.append(f"training rows that {what}: {mask.sum():,}")
+        for source, own_mask in zip(sources, np.split(mask, starts), strict=True):
+            rows = source.rows[own_mask]
+            lines += [f"  {source.files[row['file']]}, line {row['line']}" for row in rows[:SHOWN_LINES]]
+            if len(rows) > SHOWN_LINES:
+                lines.append(f"  and {len(rows) - SHOWN_LINES:,} more in {source.name}")
+    return printable("\n".join(lines))
+
+
+def _first_sample(source: Source, tokenizer: Tokenizer) -> str:
+    is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    before, after = ("\x1b[30;42m", "\x1b[0m") if is_coloured else ("[[", "]]")
+    file, line = source.place(0)
+    what = "pair" if source.is_grouped else "sample"
+    lines = [f"The first {what} ({printable(file)}, line {line}), with {before}trained tokens{after} marked"]
+    for side, samples in zip(SIDES, source.group(0).answers, strict=False):
+        if source.is_grouped:
+            lines.append(f"{side.title()}:")
+        lines += [_marked(sample, tokenizer, before, after) for sample in samples]
+    return "\n".join(lines)
+
+
+def _marked(sample: Sample, tokenizer: Tokenizer, before: str, after: str) -> str:
+    stretches = []
+    for trained, run in groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
+        text = printable(tokenizer.decode([int(token) for token, _ in run]))
+        if len(text) > SHOWN_CHARS:
+            half = SHOWN_CHARS // 2
+            text = f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
+        stretches.append(before + text + after if trained else text)
+    if len(stretches) > SHOWN_STRETCHES:
+        stretches[SHOWN_STRETCHES - 2 : -2] = ["\n(... more turns ...)\n"]
+    return "".join(stretches)
+
+
+# --- `--dump`: every training sample in a file.
+
+
+def _refuse_to_overwrite(dump: str, args: TrainArgs) -> None:
+    """Only an earlier dump is replaced, which protects the settings, the template and the model too."""
+    path, flag = Path(dump).expanduser(), f"--dump {dump}"
+    for key in ("data", "instruct_data") if args.no_eval else ("data", "instruct_data", "eval_instruct_data"):
+        for spec in parse_sources(getattr(args.data, key), key, args.data.hub_commits):
+            is_inside = path.resolve().is_relative_to(Path(spec.name).expanduser().resolve())
+            is_link = path.exists() and any(file.exists() and path.samefile(file) for file in spec.files)
+            require(
+                not (is_inside or is_link),
+                flag,
+                f"would write into the input {spec.name}. Choose another path",
+            )
+    require(path.parent.is_dir() and not path.is_dir(), flag, "must name a file in a folder that exists")
+    if path.is_file() and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            start = file.read(4096)
+        is_dump = start.startswith(DUMP_START) and b', "tokens": [' in start
+        require(is_dump or not start, flag, "would overwrite a file that is not a dump. Choose another path")
+
+
+def _write_dump(dump: str, sources: list[Source]) -> None:
     try:
-        inputs = open_inputs(args, rehearsal.hub_commit, rehearsal.date, rehearsal.earlier)
-    except DataError as error:
-        if error.datasets is None:
-            raise
-        show_sections(
-            titled("Data", error.datasets.summary(complete=True)),
-            lengths_section(error.datasets, args.seq_len),
-        )
-        raise UserError(why_unusable(error.datasets, args.data, complete=True)) from None
-    datasets = inputs.datasets
-    show_sections(
-        titled("Data", datasets.summary(complete=True)),
-        titled("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True)),
-        titled("Notices", "\n".join(inputs.notices)),
-        lengths_section(datasets, args.seq_len),
-        titled("Run", describe_run(args, datasets.train, degrees.data_ranks)),
-        *_speed_sections(args, inputs, gpu_gib, degrees),
-        duplicates_section(datasets),
-        sample_section(datasets.train[0], inputs.tokenizer),
-    )
-    if dump:
-        write_dump(Path(dump).expanduser(), datasets.train)
-        print(f"Wrote every training sample to {dump}.")
-    require_memory(gpu_gib, args, inputs.model_source.args, degrees)
-    finish_language(rehearsal, inputs, degrees)
+        with whole_text_file(Path(dump).expanduser(), may_replace=True) as output:
+            for source in sources:
+                output.writelines(json.dumps(record) + "\n" for record in _records_of(source))
+    except OSError as error:
+        raise UserError(f"Cannot write the dump {dump}: {error.strerror}.") from error
+    print(f"Wrote every training sample to {dump}.")
 
 
-def finish_language(rehearsal: DryRun, inputs: Inputs, degrees: Degrees) -> None:
-    args, datasets = rehearsal.args, inputs.datasets
-
-    def read_adapter(path: Path, shapes: dict[str, torch.Size]) -> None:
-        read_adapter_file(path, shapes, inputs.model_source.args, args.lora.scaling, inputs.trained_token_ids)
-
-    rehearsal.finish(
-        plan_run(args, datasets.train, degrees.data_ranks).total_steps,
-        bool(datasets.eval),
-        partial(_fingerprints, inputs),
-        partial(_empty_model, args, inputs),
-        read_adapter,
-    )
-
-
-def _fingerprints(inputs: Inputs) -> dict[str, str]:
-    """With the weights' only if they are here: nothing is fetched."""
-    source = inputs.model_source
-    with suppress(ModelError):  # a folder without weights
-        if all((source.folder / name).exists() for name in weight_file_names(source.folder, source.native)):
-            return fingerprints_of(source.open_weights(), inputs.datasets.fingerprint)
-    return {TRAINING_DATA: inputs.datasets.fingerprint}
-
-
-def _empty_model(args: TrainArgs, inputs: Inputs) -> nn.Module:
-    """On the meta device, for the shapes of what is trained."""
-    shape = inputs.model_source.args
-    if shape.is_fallback:
-        from finetune.engine.fallback import prepare_to_train
-        from finetune.model.fallback.network import Network
-
-        network = Network(shape)
-        prepare_to_train(network, args.lora, torch.float32, Parallel())
-        return network
-    with torch.device("meta"):
-        model = new_network(shape)
-        if args.lora.enable:
-            add_adapters(model, args.lora, inputs.trained_token_ids)
-    return model
-
-
-def _speed_sections(args: TrainArgs, inputs: Inputs, gpu_gib: float, degrees: Degrees) -> list[str]:
-    model = inputs.model_source.args
-    if model.is_fallback:
-        from finetune.engine.fallback import LACKS
-
-        return [
-            titled("Backend", f"transformers will run this model, without {LACKS}. Memory is not estimated.")
-        ]
-    return [
-        titled("Shared prefixes", describe_sharing(args, inputs.datasets.train, degrees.data_ranks)),
-        titled("Memory", describe_memory(args, model, gpu_gib, degrees)),
-    ]
+def _records_of(source: Source) -> Iterator[dict[str, Any]]:
+    for index in range(len(source.sizes)):
+        file, line = source.place(index)
+        for side, samples in zip(SIDES, source.group(index).answers, strict=False):
+            place = {"source": file, "line": line} | ({"side": side} if source.is_grouped else {})
+            for tokens, trained in samples:
+                yield place | {"tokens": tokens.tolist(), "trained": trained.astype(int).tolist()}

@@ -94,7 +94,6 @@ def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[
     rest = list(argv)
     while rest:
         word = rest.pop(0)
-        word = "--format" if word == "-f" else word
         if re.match("-[A-Za-z]", word):
             raise UserError(f"{word[:2]} is not an option. {USAGE}")
         if not FLAG.match(word):

@@ -1,20 +1,32 @@
 """`finetune cv`: an ordinary run for each fold, and their scores."""
 
-from collections.abc import Callable
+import statistics
+from dataclasses import replace
 
 from finetune.args import TrainArgs
-from finetune.commands import import_train
-from finetune.commands.sweep import vet
+from finetune.commands.series import (
+    begun_runs,
+    folder_of,
+    in_subfolder,
+    run_series,
+    score_of,
+    train_one,
+    write_result,
+)
+from finetune.console import say
+from finetune.data.dataset import with_hub_commits
+from finetune.errors import require
 from finetune.ranks.group import fail_on_all_ranks, join_ranks
-from finetune.run.stopping import exiting_when_stopped
-from finetune.tuning.sweep import cross_validate
+from finetune.run.settings import with_stored_choices
+
+MAX_FOLDS = 1000
 
 
 def cv(config: str, *, folds: int = 5, **overrides: str) -> None:
     """Hold each fold of the data out in turn, train, and score on it. Any key can be overridden.
 
     Args:
-        folds: how many parts the data is dealt into.
+        folds: how many parts the data is split into.
 
     Example:
         finetune cv config.yaml --folds 5
@@ -22,9 +34,32 @@ def cv(config: str, *, folds: int = 5, **overrides: str) -> None:
     join_ranks()
     with fail_on_all_ranks():
         args = TrainArgs.load(config, overrides)
-    with exiting_when_stopped():
-        cross_validate(args, folds, vet, import_train()._train)
+        require(2 <= folds <= MAX_FOLDS, "--folds", f"must be from 2 to {MAX_FOLDS}, not {folds}")
+        require(not args.eval_fold, "eval_fold", "cannot be used with `finetune cv`. Remove it")
+    if args.data.eval_instruct_data or args.data.eval_fraction:
+        say("The folds take the place of `data.eval_instruct_data` and `data.eval_fraction`")
+    args = replace(args, data=replace(args.data, eval_instruct_data="", eval_fraction=1 / folds))
+
+    begun = begun_runs(args, "fold_*")
+    with fail_on_all_ranks():
+        args = with_hub_commits(with_stored_choices(args, next(iter(begun.values()))) if begun else args)
+    runs = [in_subfolder(replace(args, eval_fold=fold), f"fold_{fold}") for fold in range(1, folds + 1)]
+    run_series(runs, train_one, lambda: _summarise(runs), same_eval=False)
 
 
-def command(_: object) -> Callable[..., None]:
-    return cv
+def _summarise(runs: list[TrainArgs]) -> None:
+    scores = []
+    for args in runs:
+        run = folder_of(args)
+        # The best of several scores is optimistic, so it counts only for a run that stops by them.
+        score = score_of(run, at_best=bool(args.early_stopping.patience))
+        before, after = score["eval_loss_before"], score["eval_loss"]
+        require(
+            None not in (before, after), run.name, "has an eval loss that is not finite. Lower `optim.lr`"
+        )
+        say(f"{run.name}: eval loss {after:.4f} at step {score['step']}, from {before:.4f}")
+        scores.append(score)
+    losses = [score["eval_loss"] for score in scores]
+    mean, spread = statistics.mean(losses), statistics.stdev(losses)
+    say(f"Mean {mean:.4f}, standard deviation {spread:.4f}")
+    write_result(run.parent / "cv.json", {"mean": mean, "standard_deviation": spread, "folds": scores})

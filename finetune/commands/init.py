@@ -3,13 +3,12 @@
 import shlex
 from pathlib import Path
 
-from finetune.args import require
-from finetune.commands.check import MAX_GPU_GIB
 from finetune.console import console_logging
 from finetune.files import whole_text_file
 from finetune.inference.output import explaining_write_errors, require_new_file
 from finetune.ranks.hardware import warn_of_unusable_gpu
 from finetune.tuning.choose import choose
+from finetune.tuning.machine import require_gpu_size
 
 
 def init(data: str, *, model: str, out: str = "config.yaml", gpu_gib: float = 0, **overrides: str) -> None:
@@ -24,12 +23,12 @@ def init(data: str, *, model: str, out: str = "config.yaml", gpu_gib: float = 0,
     Example:
         finetune init tickets.csv --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    require(0 <= gpu_gib <= MAX_GPU_GIB, "--gpu_gib", f"must be above 0 and at most {MAX_GPU_GIB:,}")
+    require_gpu_size(gpu_gib)
     require_new_file(out)
     warn_of_unusable_gpu()
     with console_logging():
         choice = choose(data, model, overrides, gpu_gib)
     with explaining_write_errors(out), whole_text_file(Path(out).expanduser(), may_replace=False) as file:
         file.write(choice.yaml)
-    print("\n".join(choice.reasons))
+    print(choice.report)
     print(f"Wrote {out}. Next: finetune train {shlex.quote(out)}")

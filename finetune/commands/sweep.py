@@ -1,19 +1,48 @@
 """`finetune sweep`: an ordinary run for each point of a grid, and a table of their scores."""
 
-import io
-from contextlib import redirect_stdout
+import itertools
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_origin
 
 from finetune.args import TrainArgs
-from finetune.build.base_model import revision_to_use, trains_diffusion
-from finetune.commands import import_train
-from finetune.commands.check import finish_language
-from finetune.parts import DryRun
-from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
-from finetune.ranks.hardware import resolve_compile, resolve_dtype
-from finetune.ranks.mesh import fit_degrees
-from finetune.run.stopping import exiting_when_stopped
-from finetune.tasks.inputs import open_inputs
-from finetune.tuning.sweep import Vetted, grid_of, run_sweep
+from finetune.commands.series import (
+    ACCURACY,
+    begun_runs,
+    differences,
+    folder_of,
+    in_subfolder,
+    run_series,
+    score_of,
+    train_one,
+    write_result,
+)
+from finetune.config import choices_of, setting_types
+from finetune.console import format_table, say
+from finetune.data.dataset import with_hub_commits
+from finetune.errors import UserError, require
+from finetune.files import read_json
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, join_ranks
+from finetune.run.record import Record, dotted_settings
+from finetune.run.settings import with_stored_data_choices
+from finetune.run.stopping import Diverged
+
+MAX_POINTS = 100
+DIVERGED_FILE = "point.json"  # in the folder of a point that diverged
+
+
+@dataclass
+class Point:
+    values: dict[str, Any]  # of the swept settings
+    args: TrainArgs
+
+    @property
+    def name(self) -> str:
+        return ",".join(f"{key}={_as_text(value)}" for key, value in sorted(self.values.items()))
 
 
 def sweep(config: str, **overrides: str) -> None:
@@ -25,33 +54,114 @@ def sweep(config: str, **overrides: str) -> None:
     join_ranks()
     with fail_on_all_ranks():
         points = grid_of(config, overrides)
-    with exiting_when_stopped():
-        run_sweep(points, vet, import_train()._train)
-
-
-def vet(args: TrainArgs) -> Vetted:
-    """Goes through the run's start as `finetune check` does, without its report."""
-    ranks = get_world_size()
-    rehearsal = DryRun(args, ranks)
+    begun = begun_runs(points[0].args, "*=*")
     with fail_on_all_ranks():
-        degrees = fit_degrees(args.parallel, ranks)
-        resolve_compile(args.compile, get_device(), resolve_dtype(args.param_dtype, get_device()))
-        commit = revision_to_use(args, rehearsal.hub_commit)
-        is_diffusion = trains_diffusion(args.model_id_or_path, args.data, commit)
-    earlier = rehearsal.earlier
-    with redirect_stdout(io.StringIO()):
-        if is_diffusion:
-            from finetune.commands.check_diffusion import check_diffusion
+        for point in points:
+            # What the settings leave open, such as the data's commit, is as the first run chose it.
+            point.args.data.hub_commits = points[0].args.data.hub_commits
+            if begun:
+                point.args = with_stored_data_choices(point.args, next(iter(begun.values())))
+            point.args = with_hub_commits(point.args)
+            point.args = in_subfolder(point.args, _folder_name(point, begun))
+    say(f"Checking {len(points)} points")
+    run_series([point.args for point in points], _train_point, lambda: _summarise(points), same_eval=True)
 
-            dataset = check_diffusion(rehearsal.args, "", 0, degrees.data_ranks, rehearsal)
-            digest = dataset.eval_fingerprint
-        else:
-            with fail_on_all_ranks():
-                inputs = open_inputs(rehearsal.args, commit, rehearsal.date, earlier)
-            finish_language(rehearsal, inputs, degrees)
-            digest = inputs.datasets.eval_fingerprint
-            commit = inputs.model_source.commit
 
-    if earlier and earlier.own:
-        return Vetted(digest, earlier.own.record, rehearsal.args, commit)
-    return Vetted(digest, earlier.unsaved if earlier else None, rehearsal.args, commit)
+def grid_of(config: str, overrides: Mapping[str, Any]) -> list[Point]:
+    axes = {key: _split(key, text) for key, text in overrides.items() if _is_swept(key, text)}
+    size = math.prod(map(len, axes.values()))
+    if size > MAX_POINTS:
+        raise UserError(f"The grid has {size:,} points, and the limit is {MAX_POINTS}. Give fewer values")
+    points: list[Point] = []
+    for texts in itertools.product(*axes.values()):
+        args = TrainArgs.load(config, {**overrides, **dict(zip(axes, texts, strict=True))})
+        settings = dotted_settings(args)
+        point = Point({key: settings[key] for key in axes}, args)
+        if point in points:
+            raise UserError(f"The grid has {point.name} twice. Give each value once")
+        points.append(point)
+    if not axes:
+        raise UserError(
+            "No setting has several values, as in `--optim.lr 1e-4,3e-4`. Texts and lists are not split"
+        )
+    return points
+
+
+def _is_swept(key: str, text: Any) -> bool:
+    """In a text, a path or a list, a comma already has a meaning."""
+    kinds = choices_of(setting_types(TrainArgs).get(key, str))
+    takes_one_word = any(kind in (int, float, bool) or get_origin(kind) is Literal for kind in kinds)
+    return takes_one_word and isinstance(text, str) and "," in text
+
+
+def _split(key: str, text: str) -> list[str]:
+    values = [value.strip() for value in text.split(",")]
+    require(all(values), f"--{key}", "has an empty value. Put no space after a comma, and none at the end")
+    require(
+        not re.search(r"(^|,) *0\d", text), f"--{key}", "has a comma inside a number. Write 1024, or 0.001"
+    )
+    require("[" not in text, f"--{key}", "takes its values without brackets")
+    return values
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _folder_name(point: Point, begun: dict[str, Record]) -> str:
+    """A grid with more or fewer axes may have trained the same settings under another name."""
+    for name in sorted(begun, key=lambda name: name != point.name):
+        record = begun[name]
+        has_values = all(record.settings.get(key) == value for key, value in point.values.items())
+        if has_values and not differences(point.args, record):
+            return name
+    return point.name
+
+
+def _has_diverged(args: TrainArgs) -> bool:
+    """Only rank 0 is sure to see the file."""
+    return bool(read_json(folder_of(args) / DIVERGED_FILE).get("diverged"))
+
+
+def _train_point(args: TrainArgs) -> None:
+    with fail_on_all_ranks():
+        has_diverged = _has_diverged(args)
+    if from_all_ranks(has_diverged)[0]:
+        return say(f"It diverged in an earlier start. To try it again, delete {folder_of(args)}")
+    try:
+        train_one(args)
+    except Diverged as error:
+        say(f"Failed: {error}")
+        with fail_on_all_ranks():
+            if get_rank() == 0:
+                write_result(folder_of(args) / DIVERGED_FILE, {"diverged": True})
+
+
+def _summarise(points: list[Point]) -> None:
+    scored: list[dict[str, Any]] = []
+    failed: list[dict[str, Any]] = []
+    for point in points:
+        run = folder_of(point.args)
+        score = {"eval_loss": None} if _has_diverged(point.args) else score_of(run)
+        results = failed if score["eval_loss"] is None else scored
+        results.append({"run": run.name, "settings": point.values, **score})
+    swept = points[0].values
+    by_accuracy = any(key.startswith("preference.") for key in swept)  # these change what the loss measures
+    scored.sort(key=lambda result: -result[ACCURACY] if by_accuracy else result["eval_loss"])
+    best = scored[0] if scored else {}
+    write_result(run.parent / "sweep.json", {"best": best.get("run"), "points": scored + failed})
+
+    rows = [[*swept, "pairs ranked rightly" if by_accuracy else "eval loss", "at step"]]
+    for result in scored:
+        shown = f"{result[ACCURACY]:.1%}" if by_accuracy else f"{result['eval_loss']:.4f}"
+        rows.append([*map(_as_text, result["settings"].values()), shown, str(result["step"])])
+    rows += [[*map(_as_text, result["settings"].values()), "failed", ""] for result in failed]
+    say(f"\n{format_table(rows)}\n")
+    if not best:
+        raise UserError("Every point diverged. Try lower values of `optim.lr`")
+    if "preference.loss" in swept:
+        say("Warning: each loss ranks a pair by its own reward. Compare the runs' answers too")
+    before = best["eval_loss_before"]
+    if not by_accuracy and before is not None and best["eval_loss"] >= before:
+        say(f"Warning: no point beats the model that it started from ({before:.4f})")
+    say(f"Best: {shlex.quote(str(run.parent / best['run']))}")

@@ -1,4 +1,4 @@
-"""The device that a run is planned for: the memory that it has, and the time that it will take."""
+"""The memory and the time that a planned run will take, on this machine or on a GPU of a given size."""
 
 import math
 import time
@@ -8,27 +8,41 @@ import torch
 
 from finetune.args import ParallelArgs, TrainArgs
 from finetune.build.memory import GIB, MemoryModel
+from finetune.data.accounts import Datasets
 from finetune.data.batches import steps_of
-from finetune.data.packing import Packer
-from finetune.data.source import Source
+from finetune.data.findings import count_of
+from finetune.data.packing import Packer, length_warnings, plan_run
+from finetune.data.source import answers_otherwise
 from finetune.engine.flops import batch_flops
 from finetune.engine.graphs import replays
-from finetune.errors import UserError
+from finetune.errors import UserError, require
 from finetune.model.args import ModelArgs
-from finetune.ranks import apple_gpu
 from finetune.ranks.group import get_device, get_world_size
-from finetune.ranks.hardware import resolve_compile, resolve_dtype
+from finetune.ranks.hardware import (
+    APPLE_GPU,
+    has_apple_gpu,
+    resolve_compile,
+    resolve_dtype,
+    unsupported_on_apple_gpu,
+)
 from finetune.ranks.memory import memory_available
 from finetune.ranks.mesh import Degrees, fit_degrees
-from finetune.records import RunPlan
+from finetune.records import Step
+from finetune.tasks.preference import needs_reference
 
-DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a card before any tensor
-ABSENT_CARD_FLOPS = 165e12  # an RTX 4090's, for a card that is not here to be timed
-BUSY_SHARE = {"cpu": 0.7, "mps": 0.5, "cuda": 0.5}  # of the rate of plain products, what a whole step reaches
+MAX_GPU_GIB = 10**6
+DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a GPU before any tensor
+ABSENT_GPU_FLOPS = 165e12  # an RTX 4090's, for a GPU that is not here to be timed
+UTILISATION = {"cpu": 0.7, "mps": 0.5, "cuda": 0.5}  # a whole step's FLOP/s, as a share of a plain matmul's
 CPU_GAIN_IN_16_BITS = 3
-CPU_PASS_TOKENS = 150  # a pass's fixed cost is that of so many tokens in fp32. It rules small steps
+CPU_OVERHEAD_TOKENS = 150  # each pass on a CPU costs as much as this many more tokens in fp32
+RECOMPUTE_COST = 1.4
 COMPILING_SECONDS = 60
 SAMPLED_STEPS = 8
+
+
+def require_gpu_size(gpu_gib: float) -> None:
+    require(0 <= gpu_gib <= MAX_GPU_GIB, "--gpu_gib", f"must be above 0 and at most {MAX_GPU_GIB:,}")
 
 
 def fewest_ranks(parallel: ParallelArgs) -> int:
@@ -54,15 +68,15 @@ def require_memory(gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: D
 def memory_on(
     gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees
 ) -> tuple[MemoryModel, float]:
-    """The estimate and the bytes available, on a bf16 card of that size or, with 0, on this machine."""
+    """The estimate and the bytes available, on a bf16 GPU of that size or, with 0, on this machine."""
     if gpu_gib:
         device = torch.device("cuda")
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
         compiled = args.compile is not False
         available = max(gpu_gib * GIB - DRIVER_BYTES, 0)
     else:
-        is_on_apple_gpu = apple_gpu.is_present() and not apple_gpu.why_unused(args, model)
-        device = apple_gpu.DEVICE if is_on_apple_gpu else get_device()
+        is_on_apple_gpu = has_apple_gpu() and not unsupported_on_apple_gpu(args, model, get_world_size())
+        device = APPLE_GPU if is_on_apple_gpu else get_device()
         dtype = resolve_dtype(args.param_dtype, device, model.fits_float16)
         compiled = resolve_compile(args.compile, device, dtype)
         available = memory_available(device)
@@ -72,38 +86,56 @@ def memory_on(
     return memory, available
 
 
-def describe_time(
-    gpu_gib: float, memory: MemoryModel, sources: list[Source], plan: RunPlan, passes: float
-) -> str:
-    """`passes` is the run's arithmetic over that of its training steps alone."""
-    args = memory.args
-    packer = Packer(sources, args.seq_len, args.seed, args.epochs)
-    steps = list(islice(steps_of(packer, args, plan.packs_per_step), SAMPLED_STEPS))
-    batches = [batch for step in steps for batch in step.batches]
-    flops = sum(batch_flops(memory.model, batch, args.lora.enable) for batch in batches)
-    if math.isnan(flops):  # a model of transformers, taken to have plain blocks
-        weights = memory.model.dim * (12 * memory.model.dim * memory.model.n_layers + memory.model.vocab_size)
-        flops = 6 * weights * sum(step.tokens for step in steps)
-    if memory.device_type == "cpu":
-        fixed = flops * CPU_PASS_TOKENS * len(batches) / sum(len(batch.x) for batch in batches)
-        gain = 1 if memory.dtype == torch.float32 else CPU_GAIN_IN_16_BITS
-        flops = fixed + flops / gain
-        rate = _rate_of_products(get_device(), torch.float32)
-    else:
-        rate = (
-            ABSENT_CARD_FLOPS
-            if gpu_gib
-            else _rate_of_products(torch.device(memory.device_type), memory.dtype)
+def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: float) -> list[str]:
+    """What `init` says of the run that it has planned. It raises if the run would not fit."""
+    plan = plan_run(args, datasets.train)
+    degrees = planned_degrees(args)
+    require_memory(gpu_gib, args, model, degrees)
+    memory, available = memory_on(gpu_gib, args, model, degrees)
+    lines = list(length_warnings(args, datasets.train, plan))
+    rows = int(answers_otherwise(datasets.train).sum())
+    if rows and not args.preference.loss:  # pairs often share a prompt
+        lines.append(
+            f"{count_of(rows, 'row')} answer an earlier prompt differently. `finetune check` shows where."
         )
-    flops *= passes * plan.total_steps / len(steps)
-    seconds = flops / (BUSY_SHARE[memory.device_type] * rate)
-    if memory.compiled:
-        seconds += COMPILING_SECONDS
-    where = "on a card like an RTX 4090" if gpu_gib else "here"
-    return f"Training will take roughly {_in_words(seconds)} {where}."
+
+    cost = 1.0  # of the whole run, where its plain training steps cost 1
+    if not model.is_fallback:
+        memory_plan, explanation = memory.choose(available)
+        lines.append(explanation)
+        cost = RECOMPUTE_COST if memory_plan.recomputes else 1.0
+    # A forward pass alone costs half. The reference makes one over the data, and each evaluation one.
+    if needs_reference(args.preference):
+        cost += 0.5 / max(args.epochs or 1, 1)
+    evaluations = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
+    eval_tokens = evaluations * sum(int(source.sizes.sum()) for source in datasets.eval)
+    cost += 0.5 * eval_tokens / (plan.total_steps * plan.packs_per_step * args.seq_len)
+
+    packer = Packer(datasets.train, args.seq_len, args.seed, args.epochs)
+    steps = list(islice(steps_of(packer, args, plan.packs_per_step), SAMPLED_STEPS))
+    seconds = cost * plan.total_steps * _seconds_of(steps, memory, is_absent=bool(gpu_gib)) / len(steps)
+    seconds += COMPILING_SECONDS if memory.compiled else 0
+    where = "on a GPU like an RTX 4090" if gpu_gib else "here"
+    return [*lines, f"Training will take roughly {_in_words(seconds)} {where}."]
 
 
-def _rate_of_products(device: torch.device, dtype: torch.dtype) -> float:
+def _seconds_of(steps: list[Step], memory: MemoryModel, is_absent: bool) -> float:
+    model, device = memory.model, torch.device(memory.device_type)
+    batches = [batch for step in steps for batch in step.batches]
+    flops = sum(batch_flops(model, batch, memory.args.lora.enable) for batch in batches)
+    if math.isnan(flops):  # a model of transformers, taken to have plain blocks
+        weights = model.dim * (12 * model.dim * model.n_layers + model.vocab_size)
+        flops = 6 * weights * sum(step.tokens for step in steps)
+    if device.type == "cpu":
+        overhead = CPU_OVERHEAD_TOKENS * len(batches) / sum(len(batch.x) for batch in batches)
+        flops *= overhead + (1 if memory.dtype == torch.float32 else 1 / CPU_GAIN_IN_16_BITS)
+        rate = _matmul_flops(device, torch.float32)
+    else:
+        rate = ABSENT_GPU_FLOPS if is_absent else _matmul_flops(device, memory.dtype)
+    return flops / (UTILISATION[device.type] * rate)
+
+
+def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s, at the best of a few tries."""
     side = 512 if device.type == "cpu" else 4096
     matrix = torch.ones(side, side, dtype=dtype, device=device)

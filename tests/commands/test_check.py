@@ -51,7 +51,7 @@ def test_a_prompt_with_several_answers_is_listed(tmp_path, capsys):
     write(tmp_path / "train.jsonl", [chat("a", "x"), chat("b", "x"), chat("a", "x"), chat("a", "y")])
     check("config.yaml")
     report = capsys.readouterr().out
-    assert "an earlier prompt otherwise: 1\n    train.jsonl, line 4" in report
+    assert "an earlier prompt differently: 1\n    train.jsonl, line 4" in report
 
 
 def test_epochs_of_a_mixture_counted_or_estimated(tmp_path, capsys, monkeypatch):

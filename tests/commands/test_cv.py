@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from finetune.commands.check import Checked
 from finetune.commands.cv import cv
 from finetune.commands.sweep import sweep
+from finetune.data.read.sources import parse_sources
 from finetune.errors import UserError
 from finetune.run.stopping import Stopped
+from tests.data.test_hub import REPO, hub  # noqa: F401
 from tests.test_utils import DATA_PATH, TINY_CONFIG
 from train import _train
 
@@ -26,6 +29,21 @@ def test_a_signal_ends_the_folds_with_its_exit_status(tmp_path, monkeypatch):
     with pytest.raises(SystemExit) as stop:
         cv(TINY_CONFIG, run_dir=str(tmp_path))
     assert stop.value.code == 143 and closed == [1, 2]
+
+
+def test_all_folds_read_one_commit(hub, tmp_path, monkeypatch):  # noqa: F811
+    first = hub.push({"a.jsonl": "a"})
+    read = []
+
+    def train(fold, exit_stack):
+        read.append(parse_sources(REPO, "instruct_data", fold.data.hub_commits)[0].files[0].parent.name)
+        hub.push({"a.jsonl": "changed"})
+
+    monkeypatch.setattr("train._train", train)
+    monkeypatch.setattr("finetune.commands.series.dry_run", lambda args, _: Checked(args, None, "rows", None))
+    monkeypatch.setattr("finetune.commands.cv._summarise", lambda _: None)
+    cv(TINY_CONFIG, folds=2, run_dir=str(tmp_path / "cv"), **{"data.instruct_data": REPO})
+    assert read == [first, first]
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,7 @@ from finetune.commands.check import check
 from finetune.commands.cli import run_command
 from finetune.commands.export import export
 from finetune.commands.init import init
-from finetune.data.batches import plan_run
-from finetune.data.packing import length_warnings
+from finetune.data.packing import length_warnings, plan_run
 from finetune.errors import UserError
 from finetune.tasks.inputs import open_inputs
 from finetune.tuning import choose as rules
@@ -36,9 +35,9 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def table(columns, name="tickets.csv"):
-    rows = [columns, *zip(*columns.values(), strict=True)]
-    Path(name).write_text("".join(",".join(row) + "\n" for row in rows))
+def table(columns, name="tickets.csv", rows=240):
+    lines = [columns, *zip(*columns.values(), strict=True)][: rows + 1]
+    Path(name).write_text("".join(",".join(line) + "\n" for line in lines))
     return name
 
 
@@ -77,19 +76,19 @@ def test_an_earlier_adapter_s_shape_is_followed():
     first = run_training(
         tiny_args("first", shape | {"data.system": "Sort.", "chat_template": "chatml"}, max_steps=1)
     )
-    data = table({"text": TEXTS, "label": LABELS})
+    data = table({"text": TEXTS, "label": LABELS}, rows=30)
     args = command(f"{data} --resume.path {first} --max_steps 1")
     assert (args.lora, args.data.system) == (TrainArgs.load(first / "args.yaml").lora, "Sort.")
     assert (args.chat_template, args.resume.load) == ("chatml", "weights")
     export(str(run_training(args)), "merged")
     assert choose(data, "merged", {}).args.data.system == "Sort."
-    own = table({"system": LABELS, "prompt": TEXTS, "answer": LABELS}, "own.csv")
+    own = table({"system": LABELS, "prompt": TEXTS, "answer": LABELS}, "own.csv", 30)
     assert choose(own, "merged", {}).args.data.inherited == ["system"]  # so no row need use it
 
 
 def test_a_prompt_with_two_labels_is_told_of(capsys):
     command(table({"text": TEXTS[:200] + TEXTS[:40], "label": LABELS}))
-    assert re.search(r"3\d rows answer an earlier prompt otherwise", capsys.readouterr().out)
+    assert re.search(r"3\d rows answer an earlier prompt differently", capsys.readouterr().out)
 
 
 def test_one_long_row_is_dropped_and_does_not_spoil_a_small_file():
@@ -132,23 +131,20 @@ def test_chatml_is_set_only_if_the_template_cannot_hold_the_rows():
     call = {"type": "function", "function": {"name": "track", "arguments": "{}"}}
     reply = {"role": "assistant", "tool_calls": [call]}
     tools = [{"type": "function", "function": {"name": "track", "parameters": {}}}]
-    rows = [{"messages": [{"role": "user", "content": text}, reply], "tools": tools} for text in TEXTS[:30]]
+    rows = [{"messages": [{"role": "user", "content": text}, reply], "tools": tools} for text in TEXTS[:8]]
     Path("calls.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert choose("calls.jsonl", MODEL_PATH, {}).args.chat_template == "chatml"
-    assert (
-        choose(write_chats("chats.jsonl", zip(TEXTS, LABELS, strict=True)), MODEL_PATH, {}).args.chat_template
-        == ""
-    )
+    assert choose(write_chats("chats.jsonl", [("Why?", "lost")]), MODEL_PATH, {}).args.chat_template == ""
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
 def test_reasoning_is_switched_off_only_if_no_row_has_any(template):
     model = write_model(Path("model"), "qwen3", vocab_size=512, max_position_embeddings=4096)
     shutil.copytree(write_family_tokenizer(Path("tokenizer"), template), model, dirs_exist_ok=True)
-    chats = list(zip(TEXTS[:30], LABELS, strict=False))
+    chats = list(zip(TEXTS[:8], LABELS, strict=False))
     choice = choose(write_chats("plain.jsonl", chats), str(model), {})
     assert yaml.safe_load(choice.yaml)["chat_template_kwargs"] == {"enable_thinking": False}
-    chats[20] = ("Why?", "<think>\nHmm\n</think>\n\nlost")
+    chats[5] = ("Why?", "<think>\nHmm\n</think>\n\nlost")
     assert not choose(write_chats("thoughts.jsonl", chats), str(model), {}).args.chat_template_kwargs
 
 
@@ -161,10 +157,10 @@ def test_plain_text_and_a_handful_of_rows():
 
 
 def test_the_base_is_quantised_only_as_far_as_the_card_needs():
-    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    shape = {"hidden_size": 4096, "intermediate_size": 67584, "num_hidden_layers": 8}  # a 7B's weights
     shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32000, "model_type": "llama"}
     (write_tokenizer("7B") / "config.json").write_text(json.dumps(shape))  # and no weights
-    data = table({"text": TEXTS, "label": LABELS})
+    data = table({"text": TEXTS, "label": LABELS}, rows=30)
     chosen = [choose(data, "7B", {}, gib).args for gib in (24, 12, 8)]
     assert [args.base_dtype for args in chosen] == ["", "float8", "nf4"]
     assert chosen[0].optim.lr == 3e-4
@@ -216,11 +212,11 @@ def test_training_warns_of_its_length_and_of_a_loss_that_rose(caplog):
 
 
 def test_pairs_get_a_preference_loss_and_a_lower_rate():
-    data = table({"prompt": TEXTS, "chosen": LABELS, "rejected": NUMBERS})
+    data = table({"prompt": TEXTS, "chosen": LABELS, "rejected": NUMBERS}, rows=12)
     args = choose(data, MODEL_PATH, {"preference.beta": 0.2}).args
     assert (args.preference.loss, args.preference.sft_weight, args.optim.lr) == ("dpo", 1, 5e-4)
     named = table(
-        {"Question": TEXTS, "Good answer": LABELS, "Bad answer": LABELS[1:] + LABELS[:1]}, "named.csv"
+        {"Question": TEXTS, "Good answer": LABELS, "Bad answer": LABELS[1:] + LABELS[:1]}, "named.csv", 12
     )
     mapped = command(f"{named} --data.columns.chosen 'Good answer' --data.columns.rejected 'Bad answer'")
     assert (mapped.preference.loss, mapped.data.columns["rejected"]) == ("dpo", "Bad answer")

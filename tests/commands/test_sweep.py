@@ -10,12 +10,12 @@ from unittest.mock import patch
 import pytest
 
 from finetune.commands.report import report
+from finetune.commands.sweep import grid_of
 from finetune.commands.sweep import sweep as sweep_command
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.run.stopping import Stopped
 from finetune.run_dir import read_metrics
-from finetune.tuning.sweep import grid_of
 from tests.preference.common import pair_args
 from tests.test_utils import (
     EVAL_DATA_PATH,
