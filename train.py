@@ -58,7 +58,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
         with fail_on_all_ranks():
             args = args.checked_copy()
             require_trackers(args)
-            optimizer_class(args.optim)
+            optimizer_class(args.optim)  # imports its package
         run_dir = open_run_dir(args, own_stack)
         plan = plan_run(args, run_dir)
         args, hub_commit, date = pinned_inputs(args, plan)
@@ -126,7 +126,7 @@ def _loop(
             # Each token, or pair, weighs the same, however the step is cut into micro-batches and ranks.
             means = torch.zeros(len(task.metrics), device=task.device)
             for batch in step.batches:
-                set_gradients_aside(params)  # the last micro-batch's, into a sum in fp32
+                set_gradients_aside(params)  # adds the previous micro-batch's to a sum in fp32
                 means += task.backward(batch, optimizer.loss_scale / step.count) / step.count
                 optimizer.collect_gradients()
 

@@ -1,4 +1,4 @@
-"""The signals that stop a command. They end it at once, but where it has something to save or clear away."""
+"""The signals that stop a command. They end it at once, unless it has something to save or clean up."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def heeded_signals() -> list[int]:
-    """Not SIGHUP under nohup, nor Ctrl-C in a script's background job."""
+    """Leaves out those that are ignored: SIGHUP under nohup, and Ctrl-C in a script's background job."""
     return [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
 
 
@@ -38,12 +38,12 @@ def handling(numbers: Iterable[int], handler: Any) -> Iterator[None]:
 
 
 def ending_at_once() -> AbstractContextManager[None]:
-    """The system's own way, as an exception would wait for a download, the compiler or another rank."""
+    """Lets a signal kill the process. An exception would wait for a download, the compiler or a rank."""
     if os.getpid() == 1:  # a container's first process gets only the signals that it handles
         return handling(heeded_signals(), lambda number, _frame: os._exit(128 + number))
     return handling(heeded_signals(), signal.SIG_DFL)
 
 
 def raise_stopped(number: int, _frame: object) -> NoReturn:
-    """A handler for code that clears up behind itself."""
+    """A signal handler for code that cleans up when an exception passes through it."""
     raise Stopped(number)

@@ -1,10 +1,10 @@
-"""The swap around each optimizer step, and the sum of a step's micro-batches.
+"""Mixed precision: the upcast and downcast around each optimizer step, and gradient accumulation.
 
-Forward and backward run on 16-bit weights. An update is often smaller than one step of bf16, so
-the optimizer works on an fp32 master copy, `_mp_param`. While it does, the 16-bit weights wait
+Forward and backward run on 16-bit weights. An update is often too small to change a bf16 number,
+so the optimizer works on an fp32 master copy, `_mp_param`. While it does, the 16-bit weights wait
 in `_temp`. The parameter object stays the same throughout, as FSDP and the optimizer need.
 
-A micro-batch's gradient is just as small beside the sum of many, so that sum, `_grad_sum`, has the
+Summing many micro-batches' gradients in 16 bits loses as much, so that sum, `_grad_sum`, has the
 master's dtype too. It is sharded as the gradient is, and exists only within a step.
 """
 
@@ -22,7 +22,7 @@ def _point_at(param: Tensor, data: Tensor) -> None:
     """Makes `data` the storage of a parameter that has no gradient."""
     param.data = data
     if isinstance(param, DTensor) and isinstance(data, DTensor):
-        # `.data` changes only a DTensor's outside. These two private fields hold its shard and its dtype.
+        # `.data` changes only a DTensor's wrapper. These two private fields hold its shard and its dtype.
         param._local_tensor, param._spec = data._local_tensor, data._spec
 
 
@@ -33,7 +33,7 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def _take_gradients(params: Sequence[Any], dtype: torch.dtype) -> list[Tensor | None]:
-    """All that each parameter has gathered so far, in `dtype`. The parameter is left with nothing."""
+    """Removes and returns each parameter's `grad` plus its `_grad_sum`, in `dtype`."""
     totals: list[Tensor | None] = []
     casts, originals, sums, terms = [], [], [], []
     for param in params:

@@ -1,4 +1,4 @@
-"""Splits one pass over several ranks: by heads and features, or by tokens."""
+"""Splits one pass over several ranks: tensor parallelism, and context parallelism."""
 
 import math
 from collections.abc import Sequence
@@ -88,7 +88,7 @@ def _split_linear(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
 
 
 def split_module(module: nn.Module, widening: Sequence[str], narrowing: str, mesh: DeviceMesh) -> None:
-    """Between its `widening` linear layers and the `narrowing` one, a module must treat slices apart."""
+    """Splits the `widening` outputs and the `narrowing` inputs. Nothing between them may mix the slices."""
     for name in widening:
         _split_linear(module.get_submodule(name), OUTPUTS, mesh)
     _split_linear(module.get_submodule(narrowing), INPUTS, mesh)
@@ -105,7 +105,7 @@ def split_transformer(model: Transformer, mesh: DeviceMesh) -> None:
 
 # --- Context parallelism: each rank holds a stretch of a batch's tokens.
 #
-# Around attention the ranks trade, so that each has all the tokens for some of the heads. Attention
+# Around attention they exchange these, so that each has all the tokens for some of the heads. Attention
 # itself is then unchanged, with whatever packing, window or prefix tree it had.
 
 
@@ -114,7 +114,7 @@ class _OverAllTokens:
     attend: Attend
     mesh: DeviceMesh
 
-    def _trade(self, x: Tensor) -> Tensor:
+    def _all_to_all(self, x: Tensor) -> Tensor:
         """Sends x[i] to rank i, and returns what came from each."""
         return collectives.wait_tensor(
             collectives.all_to_all_single_autograd(x.contiguous(), None, None, self.mesh)
@@ -123,12 +123,12 @@ class _OverAllTokens:
     def _to_own_heads(self, x: Tensor) -> Tensor:
         """(1, heads, tokens / ranks, head_dim) -> (1, heads / ranks, tokens, head_dim)"""
         heads_by_rank = x[0].unflatten(0, (self.mesh.size(), -1))
-        return self._trade(heads_by_rank).transpose(0, 1).flatten(1, 2)[None]
+        return self._all_to_all(heads_by_rank).transpose(0, 1).flatten(1, 2)[None]
 
     def _to_own_tokens(self, x: Tensor) -> Tensor:
-        """The way back."""
+        """The inverse of `_to_own_heads`."""
         tokens_by_rank = x[0].unflatten(1, (self.mesh.size(), -1)).transpose(0, 1)
-        return self._trade(tokens_by_rank).flatten(0, 1)[None]
+        return self._all_to_all(tokens_by_rank).flatten(0, 1)[None]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         ranks = self.mesh.size()
@@ -144,7 +144,7 @@ class _OverAllTokens:
 
 
 def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, Layout]:
-    """The ranks must divide the batch's length."""
+    """This rank's slice of the tokens. The number of ranks must divide the batch's length."""
     length = len(batch.x) // mesh.size()
     start = mesh.get_local_rank() * length
     own = slice(start, start + length)

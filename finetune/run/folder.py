@@ -18,12 +18,11 @@ import yaml
 from finetune.args import TrainArgs
 from finetune.data.read.sources import source_names
 from finetune.errors import URL_LOGIN, SettingError, UserError, hide_secrets, require
-from finetune.files import whole_text_file, write_atomically
+from finetune.files import read_json, whole_text_file, write_atomically
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 from finetune.run.record import (
     MALFORMED,
     MANIFEST,
-    MAX_JSON_BYTES,
     Damaged,
     Record,
     checkpoint_name,
@@ -245,8 +244,7 @@ def read_scores(run_dir: Path, checkpoint: Path) -> dict[str, Any] | None:
     if not (run_dir / SCORES_FILE).is_file():
         return None
     try:
-        with (run_dir / SCORES_FILE).open("rb") as file:
-            stored = json.loads(file.read(MAX_JSON_BYTES))
+        stored = read_json(run_dir / SCORES_FILE)
         problem = _why_stale(stored, checkpoint)
     except (OSError, *MALFORMED):
         problem = "cannot be read"

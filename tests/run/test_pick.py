@@ -20,7 +20,7 @@ from finetune.commands.export import export
 from finetune.data.packing import Packer
 from finetune.errors import UserError
 from finetune.inference.saved import open_saved
-from finetune.model.formats.native import to_native_rows
+from finetune.model.formats.native import native_storage
 from finetune.monitoring.report import page
 from finetune.optim.optimizer import open_optimizer
 from finetune.run import stopping as early_stopping
@@ -212,7 +212,10 @@ def test_schedule_free_matches_a_plain_loop_with_the_package(free_run):
 
     assert read_metrics(free_run, "loss") == pytest.approx(losses, abs=1e-4)
     assert read_metrics(free_run, "eval_loss", "eval")[1:] == pytest.approx(evals, abs=1e-4)
-    wanted = {name: to_native_rows(name, param, 16) for name, param in model.state_dict().items()}
+    wanted = {
+        name: native_storage(name, param.shape, model.args).encode(param)
+        for name, param in model.state_dict().items()
+    }
     torch.testing.assert_close(saved_weights(free_run), wanted, atol=1e-4, rtol=0)
 
 
