@@ -12,7 +12,6 @@ import finetune  # noqa: F401  (first, as it sets how PyTorch's threads wait)
 # isort: split
 import torch
 
-from finetune import parts
 from finetune.args import TrainArgs
 from finetune.build.base_model import revision_to_use, trains_diffusion
 from finetune.build.memory import explain_out_of_memory
@@ -31,6 +30,7 @@ from finetune.run.start import Start, pinned_inputs, start_run
 from finetune.run.stopping import StopRequests, exiting_when_stopped, stop_if_bad, stop_run
 from finetune.task import Task
 from finetune.tasks.inputs import open_inputs
+from finetune.tasks.open_task import open_language_task
 
 
 def train(config: str, **overrides: object) -> None:
@@ -95,7 +95,7 @@ def open_task(args: TrainArgs, hub_commit: str | None, date: str, plan: ResumePl
         return DiffusionTask(args, hub_commit, parallel)
     with fail_on_all_ranks():
         inputs = open_inputs(args, hub_commit, date, plan)
-    return parts.open_language_task(args, inputs, parallel, plan.step_from, stack)
+    return open_language_task(args, inputs, parallel, plan.step_from, stack)
 
 
 def _loop(

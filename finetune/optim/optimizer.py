@@ -230,13 +230,3 @@ def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Opt
     else:
         prepare_mixed_precision(params, dtype, torch.float32)
     return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype, joined)
-
-
-def update_rule(name: str) -> Any:  # until export/ reads `StateReader.shipped_weight`
-    from types import SimpleNamespace
-
-    def shipped(master: Tensor, read: Any, betas: Any) -> Tensor:
-        z = read("z")
-        return master if z is None else _running_average(master, z, betas)
-
-    return SimpleNamespace(shipped_weight=shipped)

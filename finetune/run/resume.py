@@ -71,10 +71,6 @@ class ResumePlan:
         return self.source if self.what_to_load == "own_run" else None
 
     @property
-    def other(self) -> Checkpoint | None:  # likewise
-        return self.source if self.what_to_load != "own_run" else None
-
-    @property
     def unsaved(self) -> Record | None:  # likewise
         return None if self.own else self.previous
 
@@ -126,9 +122,6 @@ class ResumePlan:
             record.step = saved.step
         if self.what_to_load == "own_run":
             record.run_id, record.extra = saved.run_id, saved.extra
-
-
-Earlier = ResumePlan
 
 
 def plan_run(args: TrainArgs, run_dir: RunDir) -> ResumePlan:

@@ -15,7 +15,7 @@ from finetune.model.kernels.attention import has_cudnn_kernel
 from finetune.model.moe import has_grouped_kernel
 from finetune.model.quantised import has_float8_kernel
 from finetune.optim.optimizer import Optimizer
-from finetune.ranks import apple_gpu
+from finetune.ranks import hardware
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
 from tests.fallback.models import fallback_folder
@@ -85,8 +85,8 @@ STAND_IN = torch.device("cpu", 1)
 def on_a_mac(monkeypatch, caplog):
     """Another name for the CPU stands in for the GPU."""
     caplog.set_level(logging.INFO, "finetune")
-    monkeypatch.setattr(apple_gpu, "is_present", lambda: True)
-    monkeypatch.setattr(apple_gpu, "DEVICE", STAND_IN)
+    monkeypatch.setattr(hardware, "has_apple_gpu", lambda: True)
+    monkeypatch.setattr(hardware, "APPLE_GPU", STAND_IN)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def on_a_mac(monkeypatch, caplog):
 def test_apples_gpu_is_checked_without_a_trace(tmp_path, monkeypatch, caplog, on_a_mac, args_of, settings):
     checked = run_training(args_of(tmp_path / "checked", settings))
     assert "Apple's GPU agrees with the CPU" in caplog.text and get_device() != STAND_IN
-    monkeypatch.setattr(apple_gpu, "is_present", lambda: False)
+    monkeypatch.setattr(hardware, "has_apple_gpu", lambda: False)
     plain = run_training(args_of(tmp_path / "plain", settings))
     torch.testing.assert_close(saved_weights(checked), saved_weights(plain), atol=0, rtol=0)
 
