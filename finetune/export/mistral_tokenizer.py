@@ -17,15 +17,15 @@ SPACE = "▁"  # SentencePiece's
 
 def write_converted(folder: Path, mistral: object) -> None:
     assert isinstance(mistral, MistralTokenizer)
-    text = mistral.text
+    backend = mistral.backend
     if mistral.path.name == "tekken.json":
-        converted = _from_tekken(text, json.loads(mistral.content)["config"]["pattern"])
+        converted = _from_tekken(backend, json.loads(mistral.content)["config"]["pattern"])
     else:
-        converted = _from_sentencepiece(text._model)
+        converted = _from_sentencepiece(backend._model)
         (folder / "tokenizer.model").write_bytes(mistral.content)  # llama.cpp knows no other name
-    controls = [text.id_to_piece(index) for index in sorted(text.special_ids)]
+    controls = [backend.id_to_piece(index) for index in sorted(backend.special_ids)]
     converted.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in controls])
-    begin = ("<s>", text.bos_id)
+    begin = ("<s>", backend.bos_id)
     converted.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [begin])
     (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
 

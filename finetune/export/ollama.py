@@ -24,16 +24,8 @@ logger = logging.getLogger(__name__)
 
 SYSTEM = f"{MARK}S"  # in a separator, it stands for the system prompt
 ROLES = {"U": "user", "A": "assistant", "S": "system"}
-SEPARATOR_CHATS = [
-    "U",
-    "UAUAU",
-    "UA",
-    "AU",
-    "UASU",
-    "UAUS",
-    "USAU",
-    "UASUAU",
-]  # a letter of ROLES for each message
+# Chats are written with a letter of ROLES for each message.
+SEPARATOR_CHATS = ["U", "UAUAU", "UA", "AU", "UASU", "UAUS", "USAU", "UASUAU"]
 CHECKED_CHATS = {  # the export warns of each kind that the Go template gets wrong
     "one question": (["U", "SU"], "Text {}"),
     "several turns": (["UAUAUAU", "SUAUAUAU"], "Text {}"),
@@ -88,9 +80,8 @@ class TemplateSeparators:
                 return
             separator, _, rest = rest.partition(text) if text else (rest, "", "")
             found[step, has_system] = separator
-        if not any(
-            re.search(f"{MARK}[^S]", separator) for separator in found.values()
-        ):  # or a text stands twice
+        repeats_a_message = any(re.search(f"{MARK}[^S]", separator) for separator in found.values())
+        if not repeats_a_message:
             self.texts = found | self.texts
 
     def reproduces(self, messages: list[Message]) -> bool:
@@ -117,7 +108,7 @@ def modelfile(
     # A Modelfile has no escapes, and drops what is not printable. A Go string holds any text.
     is_plain = '"""' not in system and re.sub("[\n\r\t]", "", system).isprintable()
     template = "{{ .Prompt }}"
-    if tokenizer.template.source and has_template:
+    if tokenizer.can_chat and has_template:
         separators = TemplateSeparators(tokenizer.template)
         other = [
             name
@@ -126,9 +117,8 @@ def modelfile(
         ]
         if other:
             logger.warning(f"The Modelfile's template differs from the trained one for: {'; '.join(other)}.")
-        template = _go_template(
-            separators, added_begin, "" if is_plain else system, parts_around_text(wording)
-        )
+        default_system = "" if is_plain else system
+        template = _go_template(separators, added_begin, default_system, parts_around_text(wording))
     lines = [
         f"FROM ./{gguf_name}",
         "# As `finetune generate`. Ollama's own defaults sample, and penalise every repeated token.",

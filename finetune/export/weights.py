@@ -31,7 +31,7 @@ class RetainedUpdate:
     """
 
     def __init__(self) -> None:
-        self.whole = 0.0
+        self.total = 0.0  # the update's squared norm
         self.kept: dict[torch.dtype, float] = defaultdict(float)
 
     def add(self, base: Tensor, tuned: Tensor) -> None:
@@ -42,7 +42,7 @@ class RetainedUpdate:
         base = base.flatten()[::stride].float()
         tuned = tuned.flatten()[::stride].float()
         update = tuned - base
-        self.whole += stride * float(update @ update)
+        self.total += stride * float(update @ update)
         for dtype in DTYPES:
             rounded_update = tuned.to(dtype).float() - base.to(dtype).float()
             self.kept[dtype] += stride * float(rounded_update @ update)
@@ -51,9 +51,9 @@ class RetainedUpdate:
         """0 if a weight overflows."""
         if not math.isfinite(self.kept[dtype]):
             return 0.0
-        if not self.whole:
+        if not self.total:
             return 1.0
-        return math.sqrt(max(self.kept[dtype] / self.whole, 0))
+        return math.sqrt(max(self.kept[dtype] / self.total, 0))
 
 
 class RoundedWeights:
@@ -104,13 +104,12 @@ class RoundedWeights:
     def read_unrounded(self, name: str) -> Tensor:
         tensor = self._read(name)
         if not _fits(tensor, self.dtype):
-            raise UserError(
-                f"{name} is not finite in {self.dtype}. Try --dtype float32 or another checkpoint"
-            )
+            problem = f"{name} is not finite in {self.dtype}"
+            raise UserError(f"{problem}. Try --dtype float32, or another checkpoint")
         return tensor
 
     def exported(self) -> SavedModel:
-        """The saved model, with what the export's dtype changes."""
+        """The saved model as written. It needs its dtype if a coarser one would round the update away."""
         saved = self._saved
         name = dtype_name(self.dtype)
         holds_update = name == saved.needed_dtype or (saved.base_name and self._is_widened())

@@ -54,7 +54,7 @@ def test_mistrals_tokenizers_without_mistral_common(tmp_path, name):
 
     draw = random.Random(0)
     for text in ("".join(draw.choices(BITS, k=12)) for _ in range(100)):
-        assert theirs.encode(text) == ours.text.encode(text, True, False)
+        assert theirs.encode(text) == ours.backend.encode(text, True, False)
         assert theirs.decode(theirs.encode(text)[1:]) == text
     compared = 0
     for messages, tools in prompts():

@@ -54,22 +54,22 @@ class MistralTokenizer:
         self.validator = library._chat_completion_request_validator
         self.normalizer = library._instruct_request_normalizer
         self.instruct = library.instruct_tokenizer
-        self.text = self.instruct.tokenizer
-        self.version = int(self.text.version.value[1:])
-        if self.version == 1 and self.text.is_special("[INST]"):
+        self.backend = self.instruct.tokenizer
+        self.version = int(self.backend.version.value[1:])
+        if self.version == 1 and self.backend.is_special("[INST]"):
             raise UserError(
                 f"{path} is newer than its name says, and the name decides the chat format. "
                 "Give it its version, as in tokenizer.model.v3."
             )
-        plain_encode = self.text.encode
+        plain_encode = self.backend.encode
         self._encode = shared.cached_encoder(lambda text: plain_encode(text, False, False))
-        self.text.encode = self._cached_encode
-        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)  # a millisecond a tool
-        self._control_text = shared.any_of(map(self.text.id_to_piece, self.text.special_ids))
+        self.backend.encode = self._cached_encode
+        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)  # each tool takes 1 ms
+        self._control_text = shared.any_of(map(self.backend.id_to_piece, self.backend.special_ids))
 
         self.holds_reasoning = getattr(self.instruct, "BEGIN_THINK", None) is not None
-        self.stop_ids = [self.text.eos_id]
-        self.vocab_size = self.text.n_words
+        self.stop_ids = [self.backend.eos_id]
+        self.vocab_size = self.backend.n_words
         self.notices = []
         if (path.parent / "tokenizer.json").is_file():
             self.notices.append(f"Tokens and chat format come from {path.name}, not from tokenizer.json.")
@@ -80,8 +80,8 @@ class MistralTokenizer:
         return MistralTokenizer, (self.path, self.split_tool_chats)
 
     def _cached_encode(self, text: str, bos: bool, eos: bool) -> list[int]:
-        begin = [self.text.bos_id] if bos else []
-        end = [self.text.eos_id] if eos else []
+        begin = [self.backend.bos_id] if bos else []
+        end = [self.backend.eos_id] if eos else []
         return begin + self._encode(text).tolist() + end
 
     def _validate_tools_json(self, tools: str) -> None:
@@ -207,7 +207,8 @@ class MistralTokenizer:
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         shared.note_control_text(text, self._control_text, notes)
-        tokens = np.concatenate([[self.text.bos_id], self._encode(text), [self.text.eos_id]], dtype=np.int32)
+        begin, end = self.backend.bos_id, self.backend.eos_id
+        tokens = np.concatenate([[begin], self._encode(text), [end]], dtype=np.int32)
         return make_sample(tokens, [(1, len(tokens))])
 
     def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
@@ -222,19 +223,19 @@ class MistralTokenizer:
         # SentencePiece's own way of keeping control tokens spells the rest as raw pieces.
         known = [int(i) for i in ids if i < self.vocab_size]
         return "".join(
-            "".join(map(self.text.id_to_piece, run)) if is_special else self.text.decode(list(run))
-            for is_special, run in groupby(known, self.text.is_special)
+            "".join(map(self.backend.id_to_piece, run)) if is_special else self.backend.decode(list(run))
+            for is_special, run in groupby(known, self.backend.is_special)
         )
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {piece: index for index, piece in reversed(list(enumerate(self.text.vocab())))}
+        return {piece: index for index, piece in reversed(list(enumerate(self.backend.vocab())))}
 
     def token_id(self, text: str) -> int | None:
         return self._ids.get(text, self._ids.get(text.replace(" ", "▁")))
 
     def allow_in_data(self, ids: Sequence[int]) -> None:
-        for piece in (self.text.id_to_piece(index) for index in ids if self.text.is_special(index)):
+        for piece in (self.backend.id_to_piece(index) for index in ids if self.backend.is_special(index)):
             if SPARE_TOKEN.fullmatch(piece):
                 raise SettingError(
                     "lora.train_tokens",

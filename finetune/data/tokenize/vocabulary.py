@@ -36,6 +36,8 @@ class Part(NamedTuple):
 
 
 class Vocabulary:
+    """`controls` are the tokens that text in the data must never become. `stops` are the model's own."""
+
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         try:
