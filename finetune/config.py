@@ -342,9 +342,3 @@ def _describe(value: Any, key: str) -> str:
         return "a group of keys (put quotes around text with braces)" if isinstance(value, dict) else "a list"
     is_short_word = re.fullmatch(r"[^:=\n]{0,16}", str(value))
     return repr(value) if is_short_word and not key.startswith(("wandb.", "mlflow.")) else "this text"
-
-
-def load_config(path: Any, overrides: Any = None) -> Any:
-    from finetune.args import TrainArgs
-
-    return TrainArgs.load(path, overrides)

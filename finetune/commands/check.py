@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -98,11 +98,6 @@ def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gp
         refusal = error  # it waits, so that the data is reported all the same
     args, commit, date = pinned_inputs(args, plan)
 
-    def finish(total_steps: int, has_eval: bool, *for_resuming: Any) -> None:
-        if refusal:
-            raise refusal
-        check_start(args, plan, total_steps, has_eval, ranks, *for_resuming)
-
     with fail_on_all_ranks():
         degrees = fit_degrees(args.parallel, ranks)
         commit = revision_to_use(args, commit)
@@ -111,46 +106,54 @@ def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gp
         from finetune.commands.check_diffusion import check_diffusion
 
         require(not (dump or gpu_gib), "--dump", "and `--gpu_gib` are for language models. Leave them out")
-        return Checked(
-            args, commit, check_diffusion(args, commit, degrees.data_ranks, shows, finish), plan.previous
-        )
-
-    if dump:
-        _refuse_to_overwrite(dump, args)
-    with fail_on_all_ranks():
-        try:
-            inputs = open_inputs(args, commit, date, plan)
-        except DataError as error:
-            if not (shows and error.datasets):
-                raise
-            show_sections(
-                titled("Data", error.datasets.summary(complete=True)), _lengths(error.datasets, args)
-            )
-            raise UserError(why_unusable(error.datasets, args.data, complete=True)) from None
-    datasets, shape, token_ids = inputs.datasets, inputs.model_source.args, inputs.trained_token_ids
-    steps = plan_run(args, datasets.train, degrees.data_ranks)
-    if shows:
-        show_sections(*_report(args, inputs, steps, degrees, gpu_gib))
+        total_steps, eval_fingerprint, for_resuming = check_diffusion(args, commit, degrees.data_ranks, shows)
+    else:
         if dump:
-            _write_dump(dump, datasets.train)
-        require_memory(gpu_gib, args, shape, degrees)
-    finish(
-        steps.total_steps,
-        bool(datasets.eval),
-        partial(_fingerprints, inputs),
-        partial(trainable_model, shape, args.lora, torch.float32, token_ids),
-        lambda path, shapes: read_adapter_file(path, shapes, shape, args.lora.scaling, token_ids),
+            _refuse_to_overwrite(dump, args)
+        with fail_on_all_ranks():
+            try:
+                inputs = open_inputs(args, commit, date, plan)
+            except DataError as error:
+                if not (shows and error.datasets):
+                    raise
+                found = error.datasets
+                show_sections(titled("Data", found.summary(complete=True)), _lengths(found, args))
+                raise UserError(why_unusable(found, args.data, complete=True)) from None
+        commit, eval_fingerprint = inputs.model_source.commit, inputs.datasets.eval_fingerprint
+        steps = plan_run(args, inputs.datasets.train, degrees.data_ranks)
+        total_steps, for_resuming = steps.total_steps, _for_resuming(args, inputs)
+        if shows:
+            show_sections(*_report(args, inputs, steps, degrees, gpu_gib))
+            if dump:
+                _write_dump(dump, inputs.datasets.train)
+            require_memory(gpu_gib, args, inputs.model_source.args, degrees)
+
+    if refusal:
+        raise refusal
+    check_start(args, plan, total_steps, bool(eval_fingerprint), ranks, *for_resuming)
+    return Checked(args, commit, eval_fingerprint, plan.previous)
+
+
+def _for_resuming(args: TrainArgs, inputs: Inputs) -> tuple[Callable[..., Any], ...]:
+    """The functions by which `check_start` compares this run with an earlier one."""
+    source, token_ids = inputs.model_source, inputs.trained_token_ids
+
+    def fingerprints() -> dict[str, str]:
+        """The weights count only if they are on this disk, as nothing is fetched."""
+        with suppress(ModelError):  # a folder without weights
+            names = weight_file_names(source.folder, source.native)
+            if all((source.folder / name).exists() for name in names):
+                return fingerprints_of(source.open_weights(), inputs.datasets.fingerprint)
+        return {TRAINING_DATA: inputs.datasets.fingerprint}
+
+    def read_adapter(path: Path, shapes: dict[str, torch.Size]) -> None:
+        read_adapter_file(path, shapes, source.args, args.lora.scaling, token_ids)
+
+    return (
+        fingerprints,
+        partial(trainable_model, source.args, args.lora, torch.float32, token_ids),
+        read_adapter,
     )
-    return Checked(args, inputs.model_source.commit, datasets.eval_fingerprint, plan.previous)
-
-
-def _fingerprints(inputs: Inputs) -> dict[str, str]:
-    """The weights count only if they are on this disk, as nothing is fetched."""
-    source = inputs.model_source
-    with suppress(ModelError):  # a folder without weights
-        if all((source.folder / name).exists() for name in weight_file_names(source.folder, source.native)):
-            return fingerprints_of(source.open_weights(), inputs.datasets.fingerprint)
-    return {TRAINING_DATA: inputs.datasets.fingerprint}
 
 
 # --- The report.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -15,9 +16,9 @@ from finetune.diffusion.weights import read_adapter
 
 
 def check_diffusion(
-    args: TrainArgs, hub_commit: str | None, data_ranks: int, shows: bool, finish: Callable[..., None]
-) -> str:
-    """Its part of `dry_run`. Returns the eval data's fingerprint."""
+    args: TrainArgs, hub_commit: str | None, data_ranks: int, shows: bool
+) -> tuple[int, str, tuple[Callable[..., Any], ...]]:
+    """The run's steps, its eval data's fingerprint, and the functions that `check_start` takes."""
     pipeline, dataset = open_pipeline_and_data(args, hub_commit)
     plan = plan_run(args, as_sources(dataset.train, args.seq_len), data_ranks)
     epochs = args.epochs or plan.total_steps * plan.packs_per_step / len(dataset.train)
@@ -47,5 +48,4 @@ def check_diffusion(
         return model
 
     read = partial(read_adapter, scaling=args.lora.scaling)
-    finish(plan.total_steps, bool(dataset.eval), fingerprints, empty_model, read)
-    return dataset.eval_fingerprint
+    return plan.total_steps, dataset.eval_fingerprint, (fingerprints, empty_model, read)

@@ -24,7 +24,6 @@ from finetune.data.forms.examples import kind_of_rows
 from finetune.data.packing import FEWEST_UPDATES, MOST_EPOCHS, epochs_for, plan_run, usual_epochs
 from finetune.data.read.sources import parse_sources, source_names
 from finetune.data.source import MULTIPLE, Source, prompts_of
-from finetune.data.tokenize.jinja import ASKS_FOR_NONE, USE_CHATML, switch_off
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.errors import SettingError, UserError, require
 from finetune.files import read_json
@@ -225,18 +224,14 @@ def _choose_template(draft: Draft) -> None:
         datasets = open_inputs(draft.args).datasets
     except DataError as error:
         datasets = error.datasets
-    if datasets and _has_finding(datasets, USE_CHATML):
+    if datasets and datasets.has_finding("needs_other_template"):
         draft.set("chat_template", "chatml", "the model has no template that can hold these rows")
-
-
-def _has_finding(datasets: Datasets, words: str) -> bool:
-    return any(words in finding.cause for account in datasets.accounts for finding in account.findings)
 
 
 def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
     """Off, if no row has any. Every answer would otherwise open with an empty reasoning block."""
     tokenizer = inputs.tokenizer
-    switch = switch_off(tokenizer.template) if isinstance(tokenizer, TemplateTokenizer) else None
+    switch = isinstance(tokenizer, TemplateTokenizer) and tokenizer.template.reasoning_switch(turn_on=False)
     if not switch or draft.args.chat_template_kwargs or not draft.args.data.instruct_data:
         return
     name, value = switch
@@ -245,7 +240,7 @@ def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
     try:
         datasets = open_inputs(draft.args).datasets
         loses_rows = datasets.size["rows"] < inputs.datasets.size["rows"]
-        fits = not (loses_rows or _has_finding(datasets, ASKS_FOR_NONE))
+        fits = not (loses_rows or datasets.has_finding("unasked_reasoning"))
     except DataError:
         fits = False
     if not fits:
