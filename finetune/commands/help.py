@@ -11,7 +11,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from finetune.args import TrainArgs
 from finetune.commands import ROOT
 from finetune.config import MODEL_SETTINGS, setting_types
 
@@ -52,6 +51,8 @@ def help_text(source: Path, function_name: str, typed_name: str) -> str:
 
 
 def _settings() -> str:
+    from finetune.args import TrainArgs  # slow to define, and half of the commands do not list it
+
     defaults = TrainArgs()
     lines = []
     for key, kind in setting_types(TrainArgs).items():
