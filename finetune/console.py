@@ -32,8 +32,12 @@ def printable(text: str) -> str:
 def say(text: str = "", end: str = "\n") -> None:
     """Prints a result to standard output, escaped so that a user's text stays text."""
     if _is_rank_0():
-        encoding = sys.stdout.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+        _print(printable(text), end)
+
+
+def _print(text: str, end: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def format_table(rows: Sequence[Sequence[str]], text_columns: int | None = None) -> str:
@@ -48,9 +52,9 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int | None = None)
 
 
 def show_sections(*sections: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
+    """They may hold colour codes, so the caller escapes a user's text."""
     for section in filter(None, sections):
-        print(section.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
+        _print(section, end="\n\n")
 
 
 def titled(title: str, body: str) -> str:
@@ -78,14 +82,14 @@ class _AboveTheBar(logging.Handler):
 
 
 @contextmanager
-def console_logging(rank: int = 0, *, to_stderr: bool = False) -> Iterator[None]:
+def console_logging(*, to_stderr: bool = False) -> Iterator[None]:
     """Shows the log during a `with` block, or a decorated function. Commands with results use stderr."""
     logger = logging.getLogger("finetune")
     handler = _AboveTheBar(to_stderr)
     level = logger.level
     if not logger.hasHandlers():  # a caller who set logging up keeps their own handlers
         logger.addHandler(handler)
-    if rank > 0 or not _is_rank_0():
+    if not _is_rank_0():
         logger.setLevel(logging.ERROR)
     elif level == logging.NOTSET:
         logger.setLevel(logging.INFO)

@@ -251,14 +251,3 @@ def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[R
                 for start, end in edges.reshape(-1, 2):
                     if tokens[end - 1] in stop_ids:  # otherwise `data.too_long` cut it short
                         yield Reply(source, index, tokens[:start], tokens[start : end - 1].tolist())
-
-
-class OwnRows(RunData):
-    def find_training(self) -> Datasets | None:
-        return self.training
-
-
-def load_held_out(
-    saved: SavedModel, tokenizer: Tokenizer, data: str, given: Collection[str]
-) -> tuple[list[Source], Path]:
-    return RunData(saved, tokenizer, given).eval_sources(data)

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.args import TrainArgs
-from finetune.console import printable
-from finetune.console import say as say
+from finetune.console import printable, say
 from finetune.data.forms.examples import read_examples
 from finetune.data.read.json_rows import Number
 from finetune.data.read.records import ReadOptions

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,17 +37,13 @@ logger = logging.getLogger(__name__)
 class Origin:
     """The run that wrote a model. `record` is its run.json, and is empty for any other model."""
 
-    record: dict[str, Any] = field(default_factory=dict)
-    run_dir: Path | None = None  # where the run is now, if the checkpoint still lies in it
-    checkpoint: Path = Path()  # the folder above the weights' folder
+    record: dict[str, Any]
+    run_dir: Path | None  # where the run is now, if the checkpoint still lies in it
+    checkpoint: Path  # the folder above the weights' folder
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.record.get("settings", {})
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        return self.record.get("fingerprints", {})
 
     @property
     def folders(self) -> list[Path]:
@@ -234,7 +230,7 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
     elif origin.settings and not commit:
         base_name = origin.base_folder(base_name)
     base_name = base_name or origin.settings.get("model_id_or_path") or settings.model_id_or_path
-    digests = {name: digest for name, digest in origin.fingerprints.items() if name in (BASE, TOWERS)}
+    digests = {name: each for name, each in record.get("fingerprints", {}).items() if name in (BASE, TOWERS)}
     fingerprint = BaseFingerprint(digests, origin.settings.get("backend", "own"), record.get("hub_commit"))
     return SavedModel(
         whole,
