@@ -19,7 +19,6 @@ from finetune.files import read_json
 TEMPLATE_FILE = "chat_template.jinja"
 END_OF_WORDING = "{#- The model's own template follows. #}\n"  # ends what an export puts before a template
 USE_CHATML = "set `chat_template` to `chatml` or to a template file"
-ASKS_FOR_NONE = "reasoning is trained after a prompt which asks for none"
 SUPPLIED_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 REASONING_SWITCHES: dict[str, tuple[Any, Any]] = {  # a template's variable -> its values for on and off
     "enable_thinking": (True, False),
@@ -151,10 +150,6 @@ class ChatTemplate:
         if not switch:
             return ""
         return f"Switch reasoning on with `chat_template_kwargs: {{{switch[0]}: {json.dumps(switch[1])}}}`"
-
-
-def switch_off(template: ChatTemplate) -> tuple[str, Any] | None:
-    return template.reasoning_switch(turn_on=False)
 
 
 def template_error(problem: str, fix: str, detail: str = "") -> RowError:

@@ -14,7 +14,6 @@ import tokenizers
 
 from finetune.data.tokenize import checks, shared
 from finetune.data.tokenize.jinja import (
-    ASKS_FOR_NONE,
     MARK,
     TEMPLATE_FILE,
     USE_CHATML,
@@ -40,6 +39,7 @@ from finetune.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+ASKS_FOR_NONE = "reasoning is trained after a prompt which asks for none"
 NO_THOUGHT = "a reply without reasoning learns to close the prompt's <think> at once"
 RESULT_TAGS = "a tool result's own <tool_response> tags are left to the chat template"
 TAGGED_RESULT = re.compile(r"<tool_response>(.*)</tool_response>", re.DOTALL)
