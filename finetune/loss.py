@@ -1,4 +1,4 @@
-"""Cross-entropy: the plain form over logits, and the form that the loop uses, which never holds them all."""
+"""Cross-entropy: from given logits, or in chunks from hidden states, so that not all logits exist at once."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -13,6 +13,7 @@ from finetune.model.table import PatchedTable, Table, logits_of
 # Logits held at once. A GPU needs large products to be busy; a CPU gains from staying near its cache.
 CHUNK_LOGITS = {"cuda": 2**26, "mps": 2**25, "cpu": 2**23}
 
+# From logits, targets and each row's weight to each row's loss, and the gradient of their sum.
 Score = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -35,9 +36,7 @@ def _score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Ten
 
 
 def _fusable_score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """`_score` with no gather or scatter. Slower as it stands, but it compiles to one kernel, in which
-    nothing of the logits' size is stored in fp32.
-    """
+    """`_score` with no gather or scatter, which compiles to one kernel that stores no fp32 logits."""
     is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
     log_probs = logits.float().log_softmax(-1)
     chosen = torch.where(is_target, log_probs, 0).sum(-1)
@@ -140,10 +139,10 @@ def summed_loss(
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """A row's weight in the loss is known only once every row is scored.
+    """As `_ChunkedLoss`, where each row's weight in the loss is known only in the backward pass.
 
-    So each hidden state's gradient is taken while its logits exist, and weighted later. The head's gradient
-    mixes the rows, so only a head that is trained in full has its logits computed a second time.
+    Each hidden state's gradient is taken while its logits exist, and weighted later.
+    The gradient of a fully trained head sums over the rows, so it needs the logits a second time.
     """
 
     @staticmethod
@@ -170,7 +169,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, hidden_grad, trained_columns = ctx.saved_tensors
-        hidden, weight = hidden.detach(), weight.detach()  # as the compiled score knows its inputs
+        hidden, weight = hidden.detach(), weight.detach()  # or the compiled score would compile again
         factors = -grad
         weight_grad = None
         if trained_columns is not None:

@@ -174,7 +174,9 @@ def fallbacks(caplog):
     """The warnings that a faster way was given up. Advice on so short a run is beside the point."""
     warnings = [log.message for log in caplog.records if log.levelno >= logging.WARNING]
     return [
-        warning for warning in warnings if re.search("tuned path|plain path|CUDA graph|cuda_graphs", warning)
+        warning
+        for warning in warnings
+        if re.search("compiled path|plain path|CUDA graph|cuda_graphs", warning)
     ]
 
 
@@ -259,7 +261,7 @@ def test_other_families_pass_the_check(tmp_path, caplog, family):
     run_training(tiny_args(tmp_path, settings, model_id_or_path=family_folder(family)))
     assert not fallbacks(caplog)
     print(*(line for line in caplog.messages if "agrees" in line))
-    assert "The tuned path agrees" in caplog.text
+    assert "The compiled path agrees" in caplog.text
 
 
 def test_a_resumed_run_is_equal_up_to_rounding(tmp_path):

@@ -1,4 +1,4 @@
-"""Applies the `lora` and `base_dtype` settings to a model."""
+"""Applies the `lora` and `base_dtype` settings to a model, and reads the adapter that a run starts from."""
 
 import logging
 import sys
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune.args import LoraArgs, require
+from finetune.args import LoraArgs
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.errors import SettingError, did_you_mean, import_extra
+from finetune.errors import SettingError, did_you_mean, import_extra, require
 from finetune.model.args import ModelArgs
 from finetune.model.families.family import NAME_PARTS
 from finetune.model.families.known import new_network
@@ -38,11 +38,23 @@ from finetune.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
-# --- Applies the `lora` settings to a model.
-
 PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")  # of the plain blocks
-MAX_FUSED_RANK = 64  # above it, the kernels outgrow some cards, and compiled blocks are faster than the twins
 SPELLINGS = {spelling: name for name in PROJECTIONS for spelling in (name, NAME_PARTS[name])}
+MAX_FUSED_RANK = 64  # above it, the kernels outgrow some cards, and compiled blocks are faster
+QUANTISED = ("float8", "nf4")
+TOKENS_AT_ONCE = 2**24
+# Token rows this near each other, as a share of their norm, count as equal. `<|im_end|>` lies 0.014 from
+# the unused rows in SmolLM2-135M, and 0.14 in its Instruct version, which has learnt to stop.
+SAME_ROW_DISTANCE = 0.06
+ADAPTER_FILES = [  # under `resume.path`, which may be the file itself
+    "",
+    "adapter_model.safetensors",
+    "peft/adapter_model.safetensors",
+    "lora.safetensors",
+    "consolidated/lora.safetensors",
+]
+
+# --- LoRA.
 
 
 def projections_of(model: Any) -> dict[str, nn.Module]:
@@ -53,14 +65,11 @@ def projections_of(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in modules if is_projection(name, module)}
 
 
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
 def target_projections(lora: LoraArgs, has_experts: bool, present: Sequence[str] = PROJECTIONS) -> set[str]:
     """Those of the `present` projections that the settings name, in Mistral's way or Hugging Face's."""
     if lora.target_modules in ([], ["all-linear"]):
         return set(present)
+    key = "lora.target_modules"
     spellings = {name: name for name in present}
     for name in present:
         spellings |= {other: name for other, ours in SPELLINGS.items() if ours == SPELLINGS.get(name)}
@@ -69,27 +78,23 @@ def target_projections(lora: LoraArgs, has_experts: bool, present: Sequence[str]
     if "gate_up_proj" in present and len({SPELLINGS[name] for name in halves}) == 2:
         # Together, gate and up also name the matrix that joins them.
         named = (named - (halves - spellings.keys())) | {"gate_up_proj"}
-    for name in sorted(named):
-        if name not in spellings:
-            hint = did_you_mean(name, spellings)
-            raise SettingError(
-                "lora.target_modules", f"names {name}. Choose among {', '.join(spellings)}.{hint}"
-            )
+    if unknown := sorted(named - spellings.keys()):
+        hint = did_you_mean(unknown[0], spellings)
+        raise SettingError(key, f"names {unknown[0]}. Choose among {', '.join(spellings)}.{hint}")
     targets = {spellings[name] for name in named}
     if has_experts and ("w1" in targets) != ("w3" in targets):
         raise SettingError(
-            "lora.target_modules",
-            "must hold both w1 and w3 (gate and up) or neither: PEFT joins them in experts",
+            key, "must hold both w1 and w3 (gate and up) or neither: PEFT joins them in experts"
         )
     return targets
 
 
 def targets_in(model: Any, lora: LoraArgs) -> list[str]:
-    projections = projections_of(model)
-    require(bool(projections), "lora.enable", "finds no matrix to adapt in this model. Set it to false")
-    present = list(dict.fromkeys(map(_last_part, projections)))
-    targets = target_projections(lora, model.args.moe is not None, present)
-    return [name for name in projections if _last_part(name) in targets]
+    """The full names of the layers that get an adapter."""
+    kinds = {name: name.rpartition(".")[2] for name in projections_of(model)}
+    require(bool(kinds), "lora.enable", "finds no matrix to adapt in this model. Set it to false")
+    targets = target_projections(lora, model.args.moe is not None, list(dict.fromkeys(kinds.values())))
+    return [name for name, kind in kinds.items() if kind in targets]
 
 
 def can_fuse(lora: LoraArgs, model: ModelArgs, tp_degree: int) -> bool:
@@ -118,9 +123,7 @@ def wrap_in_adapters(model: Any, names: list[str], rank: int, scaling: float, dr
             model.set_submodule(name, wrapper(model.get_submodule(name), rank, scaling, dropout))
 
 
-# --- Applies `base_dtype` to the frozen linear layers of a model's blocks.
-
-QUANTISED = ("float8", "nf4")
+# --- `base_dtype`, for the frozen linear layers of a model's blocks.
 
 
 def check_base_dtype(kind: str, model: ModelArgs) -> None:
@@ -128,18 +131,16 @@ def check_base_dtype(kind: str, model: ModelArgs) -> None:
         return
     with torch.device("meta"):
         projections = projections_of(new_network(model))
-    widths = [module.get_parameter("weight").size(-1) for module in projections.values()]
-    odd = [width for width in widths if width % NF4_BLOCK]
-    if odd:
-        raise SettingError(
-            "base_dtype",
-            f"nf4 needs widths divisible by {NF4_BLOCK}, and this model has {odd[0]}. Use float8",
-        )
+    for module in projections.values():
+        width = module.get_parameter("weight").size(-1)
+        problem = f"nf4 needs widths divisible by {NF4_BLOCK}, and this model has {width}. Use float8"
+        require(width % NF4_BLOCK == 0, "base_dtype", problem)
 
 
 def import_bitsandbytes(purpose: str) -> None:
-    """On a CPU with bf16, its import asks the Hub for a kernel that is never called here, and on a refusal
-    advises `trust_remote_code`. So the `kernels` package, which does the asking, is hidden meanwhile.
+    """Hides the `kernels` package meanwhile.
+
+    On a CPU with bf16, the import would use it to ask the Hub for a kernel that is never called here.
     """
     logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
     level = logger.level
@@ -162,17 +163,12 @@ def quantise_frozen(blocks: Iterable[nn.Module], kind: str, device: torch.device
         for name, layer in list(block.named_modules()):
             if is_projection(name, layer) and not layer.get_parameter("weight").requires_grad:
                 quantised = QuantisedLinear(layer, stored_as(name, kind), device)
-                if kind != "float8":  # nf4 keeps keys and values in FP8, but multiplies them widened
+                if kind != "float8":  # nf4 stores the key and value matrices in FP8, but dequantises them
                     quantised.multiplies_in_float8 = False
                 block.set_submodule(name, quantised)
 
 
 # --- `lora.train_tokens`, and the stop tokens that a run adds to it.
-
-TOKENS_AT_ONCE = 2**24
-# As a share of the row's length. `<|im_end|>` lies 0.014 from the unused rows in SmolLM2-135M,
-# and 0.14 in its Instruct version, which has learnt to stop.
-TWIN_DISTANCE = 0.06
 
 
 def token_ids_to_train(tokens: Sequence[int | str], tokenizer: Tokenizer) -> list[int]:
@@ -180,10 +176,8 @@ def token_ids_to_train(tokens: Sequence[int | str], tokenizer: Tokenizer) -> lis
     for token in tokens:
         token_id = token if isinstance(token, int) else tokenizer.token_id(token)
         if token_id is None or not 0 <= token_id < tokenizer.vocab_size:
-            raise SettingError(
-                "lora.train_tokens",
-                f"holds {token!r}, which is not one token of this vocabulary, nor the id of one",
-            )
+            problem = f"holds {token!r}, which is not one token of this vocabulary, nor the id of one"
+            raise SettingError("lora.train_tokens", problem)
         ids.add(token_id)
     return sorted(ids)
 
@@ -195,14 +189,14 @@ def looks_untrained(table: torch.Tensor, token_id: int) -> bool:
     for chunk in table.split(4096):  # a whole table in fp32 would take gigabytes
         norms.append(chunk.float().norm(dim=1))
         distances.append((chunk.float() - row).norm(dim=1))
-    twins = int((torch.cat(distances) < TWIN_DISTANCE * row.norm()).sum()) - 1
-    return bool(row.norm() < 0.1 * torch.cat(norms).median()) or twins >= 2
+    equal_rows = int((torch.cat(distances) < SAME_ROW_DISTANCE * row.norm()).sum()) - 1
+    return bool(row.norm() < 0.1 * torch.cat(norms).median()) or equal_rows >= 2
 
 
 def train_stop_tokens(
     lora: LoraArgs, weights: WeightReader, tokenizer: Tokenizer, data: list[Source]
 ) -> None:
-    """Adds each untrained one to `lora.train_tokens`. An adapter alone cannot teach such a token."""
+    """Adds each untrained stop token to `lora.train_tokens`. An adapter alone cannot teach such a token."""
     trained = token_ids_to_train(lora.train_tokens, tokenizer)
     for stop_id in tokenizer.stop_ids:
         if stop_id in trained or not any(_is_target(stop_id, source) for source in data):
@@ -228,20 +222,12 @@ def _is_target(token_id: int, source: Source) -> bool:
 
 # --- Reads a PEFT or Mistral-native adapter as the weights that a run starts from.
 
-PLACES = [
-    "",
-    "adapter_model.safetensors",
-    "peft/adapter_model.safetensors",
-    "lora.safetensors",
-    "consolidated/lora.safetensors",
-]
-
 
 def read_adapter_file(
     path: Path, shapes: dict[str, torch.Size], model: ModelArgs, scaling: float, token_ids: list[int]
 ) -> dict[str, Tensor]:
     """Under our names. B is rescaled, so that the model starts as the adapter left it at any `scaling`."""
-    file = next((path / place for place in PLACES if (path / place).is_file()), None)
+    file = next((path / place for place in ADAPTER_FILES if (path / place).is_file()), None)
     if file is None:
         raise SettingError("resume.path", f"is {path}, which holds neither a checkpoint nor an adapter")
     try:

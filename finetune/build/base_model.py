@@ -18,10 +18,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from finetune.args import DataArgs, TrainArgs, require
+from finetune.args import DataArgs, TrainArgs
 from finetune.console import NoBar
 from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
-from finetune.errors import SettingError, UserError, import_extra
+from finetune.errors import UserError, import_extra, require
 from finetune.files import read_json
 from finetune.model.args import Declined, ModelArgs, ModelError
 from finetune.model.formats.hf import refuse_hopeless
@@ -39,93 +39,22 @@ from finetune.model.formats.writer import merged_reader, params_from_args
 
 logger = logging.getLogger(__name__)
 
-# --- A digest of a base model's description and weights, by which a stored run knows it again.
-
-# Names among a run's fingerprints.
+LABEL = "finetune.json"  # an export's description of itself
+LABEL_VERSION = 1
+DESCRIPTION_FILES = [
+    "config.json",
+    "params.json",
+    "generation_config.json",
+    "*.safetensors.index.json",
+    "*processor_config.json",  # of a vision model, which exports copy
+    *QUANTISATION_FILES,
+    LABEL,
+]
+# Keys of a run's stored fingerprints. They must never be reworded.
 BASE = "base weights"
 TOWERS = "weights of the base's other towers"
 
-
-class BaseFingerprint(NamedTuple):
-    digests: dict[str, str]  # under BASE and TOWERS. Empty if unknown
-    backend: str = "own"  # which names the tensors
-    commit: str | None = None  # on the Hub
-
-
-def sum_of(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-
-
-def tensor_sums(base: Tensors, names: Iterable[str]) -> dict[str, int]:
-    return {name: sum_of(base.read(name)) for name in names}
-
-
-def base_digest(args: ModelArgs, sums: dict[str, int]) -> str:
-    described = json.dumps([params_from_args(args), sums], sort_keys=True)
-    return hashlib.sha256(described.encode()).hexdigest()
-
-
-# --- Hands a model to transformers, if the `backend` setting asks for it or our own network declines it.
-
-
-def describe_for_transformers(folder: Path, native: bool, declined: str = "") -> ModelArgs:
-    """`declined` says why our own network will not run it."""
-    path = folder / "config.json"
-    if native or not path.is_file():
-        raise SettingError("backend", f"is transformers, but {folder} is not in Hugging Face's format")
-    quantisation_of(folder, native=False)
-    fields = read_config(path)
-    try:
-        refuse_hopeless(fields)
-        purpose = f"{declined}.\nRunning it through transformers" if declined else "`backend: transformers`"
-        import_extra("transformers", "transformers", purpose)
-        reader = refuse_hopeless.__module__.replace("refusals", "reader")  # `model` may have another name
-        import_extra(reader, "transformers", purpose)  # too old a release lacks its imports
-        from finetune.model.fallback.network import describe
-
-        return describe(fields)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from error
-
-
-# --- Which format is read of a model that has both Mistral's params.json and Hugging Face's config.json.
-
-
-def is_native_on_hub(repo_id: str, commit: str, folder: Path) -> bool:
-    """By what the repository holds. Its `folder` in the cache has only what some tool has asked for."""
-    if (folder / "model.safetensors.index.json").is_file() or (folder / "model.safetensors").is_file():
-        return False
-    from huggingface_hub import file_exists
-
-    try:
-        return not file_exists(repo_id, "model.safetensors", revision=commit)
-    except Exception:  # offline, where only what the cache holds can be read
-        return is_native(folder)
-
-
-def stored_format(
-    fingerprint: str, folder: Path, usual: bool, open_as: Callable[[bool], WeightReader]
-) -> bool:
-    """Whether Mistral's format gives a run's `fingerprint`. If neither does, the `usual` answer."""
-
-    def needs_download(native: bool) -> bool:
-        return not any(folder.glob("consolidated*.safetensors" if native else "model*.safetensors"))
-
-    for native in sorted((usual, not usual), key=needs_download):
-        with suppress(UserError):
-            base = open_as(native)
-            if base_digest(base.args, tensor_sums(base, base.shapes)) == fingerprint:
-                return native
-    return usual
-
-
-# --- From `model_id_or_path` to a folder. Weights are fetched last, once all else has been checked.
-
-LABEL = "finetune.json"  # in an export
-LABEL_VERSION = 1
-DESCRIPTION_FILES = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
-DESCRIPTION_FILES += ["*processor_config.json"]  # of a vision model, for exports to hand on
-DESCRIPTION_FILES += [*QUANTISATION_FILES, LABEL]
+# --- From `model_id_or_path` to a folder. Weights are downloaded last, once all else has been checked.
 
 
 @dataclass
@@ -153,24 +82,76 @@ class ModelSource:
             return WeightReader(self.folder, self.native)
 
 
-def read_label(folder: Path) -> dict[str, Any]:
-    """What an export says of its model. Empty if `folder` is no export."""
-    label = read_json(folder / LABEL)
-    if "stamp" not in label:  # there is none, or it is another program's
-        return {}
-    match label:
-        case {"base": {"digests": dict(digests), "backend": str(backend), "commit": commit}}:
-            known = {name: digests[name] for name in (BASE, TOWERS) if name in digests}
-            label["base"] = BaseFingerprint(known, backend, commit)
-    is_sound = (
-        label.get("version") == LABEL_VERSION
-        and isinstance(label.get("settings"), dict)
-        and ("base" not in label or isinstance(label["base"], BaseFingerprint))
-        and label.get("dtype") in (None, "float16", "float32")
-    )
-    if not is_sound:
-        raise UserError(f"{folder / LABEL} is damaged, or from a newer release. Upgrade lean-finetune")
-    return label
+def find_model(
+    model_id_or_path: str | Path, commit: str | None = None, backend: str = "own", fingerprint: str = ""
+) -> ModelSource:
+    """`commit` may be any revision. `fingerprint` is that of the base weights of a stored run."""
+    name, folder = str(model_id_or_path), Path(model_id_or_path).expanduser()
+    require(bool(name), "model_id_or_path", "is missing. Give a model folder or a Hub id")
+    if folder.is_dir():
+        name, commit = str(folder.resolve()), None
+    else:
+        require(_is_hub_id(name), "model_id_or_path", f"is {name}, which is neither a folder nor a Hub id")
+        folder = download(name, commit, [*DESCRIPTION_FILES, *TOKENIZER_FILES])
+        commit = folder.name
+
+    def source(native: bool) -> ModelSource:
+        with as_user_errors():
+            return ModelSource(name, folder, commit, _describe(folder, native, backend), native)
+
+    def needs_download(native: bool) -> bool:
+        return not any(folder.glob("consolidated*.safetensors" if native else "model*.safetensors"))
+
+    if not ((folder / "config.json").is_file() and (folder / "params.json").is_file()):
+        return source(is_native(folder))
+    # The model is in both formats. A stored run goes on with the one that gives its fingerprint.
+    usual = _is_native_on_hub(name, commit, folder) if commit else is_native(folder)
+    if fingerprint:
+        for native in sorted((usual, not usual), key=needs_download):
+            with suppress(UserError):
+                base = source(native).open_weights()
+                if base_digest(base.args, tensor_sums(base, base.shapes)) == fingerprint:
+                    return source(native)
+    return source(usual)
+
+
+def _is_native_on_hub(repo_id: str, commit: str, folder: Path) -> bool:
+    """Asks the repository, since its `folder` in the cache has only the files that some tool has fetched."""
+    if (folder / "model.safetensors.index.json").is_file() or (folder / "model.safetensors").is_file():
+        return False
+    from huggingface_hub import file_exists
+
+    try:
+        return not file_exists(repo_id, "model.safetensors", revision=commit)
+    except Exception:  # offline, where only what the cache holds can be read
+        return is_native(folder)
+
+
+def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
+    """With `backend: auto`, transformers gets the models that our own families decline."""
+    purpose = "`backend: transformers`"
+    if backend != "transformers":
+        try:
+            return read_args(folder, native)
+        except Declined as error:
+            if backend == "own" or native:
+                raise
+            purpose = f"{error}.\nRunning it through transformers"
+
+    path = folder / "config.json"
+    is_hf = path.is_file() and not native
+    require(is_hf, "backend", f"is transformers, but {folder} is not in Hugging Face's format")
+    quantisation_of(folder, native=False)  # refuses a kind that cannot be read
+    fields = read_config(path)
+    try:
+        refuse_hopeless(fields)
+        for module in ("transformers", "finetune.model.fallback.files"):  # the second fails if it is too old
+            import_extra(module, "transformers", purpose)
+        from finetune.model.fallback.network import describe
+
+        return describe(fields)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from error
 
 
 def _is_hub_id(name: str) -> bool:
@@ -178,18 +159,10 @@ def _is_hub_id(name: str) -> bool:
 
 
 def revision_to_use(args: TrainArgs, hub_commit: str | None = None) -> str | None:
-    """`hub_commit` is what the revision came to at a run's first start."""
-    is_folder = Path(args.model_id_or_path).expanduser().is_dir()
-    require(
-        not (args.model_revision and is_folder), "model_revision", "is for a Hub id, not a folder. Remove it"
-    )
+    """`hub_commit` is what the revision resolved to at the run's first start."""
+    if Path(args.model_id_or_path).expanduser().is_dir():
+        require(not args.model_revision, "model_revision", "is for a Hub id, not a folder. Remove it")
     return hub_commit or args.model_revision or None
-
-
-def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
-    """Whether it names a diffusers pipeline, in a folder or on the Hub."""
-    folder = described_folder(model_id_or_path, commit)
-    return (folder / "model_index.json").is_file()
 
 
 def described_folder(model_id_or_path: str, commit: str | None) -> Path:
@@ -199,45 +172,19 @@ def described_folder(model_id_or_path: str, commit: str | None) -> Path:
     return Path(model_id_or_path).expanduser()
 
 
-def find_model(
-    model_id_or_path: str | Path, commit: str | None = None, backend: str = "own", fingerprint: str = ""
-) -> ModelSource:
-    """`commit` may be any revision. `fingerprint` is that of the base weights of a stored run."""
-    name, folder = str(model_id_or_path), Path(model_id_or_path).expanduser()
-    if not name:
-        raise SettingError("model_id_or_path", "is missing. Give a model folder or a Hub id")
-    if folder.is_dir():
-        name, commit = str(folder.resolve()), None
-    elif _is_hub_id(name):
-        folder = download(name, commit, [*DESCRIPTION_FILES, *TOKENIZER_FILES])
-        commit = folder.name
-    else:
-        raise SettingError("model_id_or_path", f"is {name}, which is neither a folder nor a Hub id")
-
-    def source(native: bool) -> ModelSource:
-        with as_user_errors():
-            return ModelSource(name, folder, commit, _describe(folder, native, backend), native)
-
-    native = is_native(folder)
-    if (folder / "config.json").is_file() and (folder / "params.json").is_file():
-        if commit:
-            native = is_native_on_hub(name, commit, folder)
-        if fingerprint:
-            native = stored_format(fingerprint, folder, native, lambda native: source(native).open_weights())
-    return source(native)
+def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
+    """Whether it names a diffusers pipeline, in a folder or on the Hub."""
+    return (described_folder(model_id_or_path, commit) / "model_index.json").is_file()
 
 
-def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
-    declined = ""
-    if backend != "transformers":
-        try:
-            return read_args(folder, native)
-        except Declined as error:
-            if backend == "own" or native:
-                raise
-            declined = str(error)
-
-    return describe_for_transformers(folder, native, declined)
+def trains_diffusion(model_id_or_path: str, data: DataArgs, hub_commit: str | None = None) -> bool:
+    """If it does not, the settings that only diffusion has are refused."""
+    if is_pipeline(model_id_or_path, hub_commit):
+        return True
+    problem = "is for diffusion, but `model_id_or_path` is not a pipeline with a model_index.json"
+    require(not data.dataset_config, "data.dataset_config", problem)
+    require(data.precompute, "data.precompute", problem)
+    return False
 
 
 def download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
@@ -267,13 +214,47 @@ def as_user_errors() -> Iterator[None]:
         raise UserError(str(error)) from error
 
 
-def trains_diffusion(model_id_or_path: str, data: DataArgs, hub_commit: str | None = None) -> bool:
-    if is_pipeline(model_id_or_path, hub_commit):
-        return True
-    problem = "is for diffusion, but `model_id_or_path` is not a pipeline with a model_index.json"
-    require(not data.dataset_config, "data.dataset_config", problem)
-    require(data.precompute, "data.precompute", problem)
-    return False
+# --- The fingerprint by which a run or an export recognises its base model.
+
+
+class BaseFingerprint(NamedTuple):
+    digests: dict[str, str]  # under BASE and TOWERS. Empty if unknown
+    backend: str = "own"  # the tensors' names depend on it
+    commit: str | None = None  # on the Hub
+
+
+def sum_of(tensor: Tensor) -> int:
+    """A checksum of its bytes."""
+    return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+
+
+def tensor_sums(base: Tensors, names: Iterable[str]) -> dict[str, int]:
+    return {name: sum_of(base.read(name)) for name in names}
+
+
+def base_digest(args: ModelArgs, sums: dict[str, int]) -> str:
+    described = json.dumps([params_from_args(args), sums], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+def read_label(folder: Path) -> dict[str, Any]:
+    """What an export says of its model. Empty if `folder` is no export."""
+    label = read_json(folder / LABEL)
+    if "stamp" not in label:  # there is none, or it is another program's
+        return {}
+    match label:
+        case {"base": {"digests": dict(digests), "backend": str(backend), "commit": commit}}:
+            known = {name: digests[name] for name in (BASE, TOWERS) if name in digests}
+            label["base"] = BaseFingerprint(known, backend, commit)
+    is_valid = (
+        label.get("version") == LABEL_VERSION
+        and isinstance(label.get("settings"), dict)
+        and ("base" not in label or isinstance(label["base"], BaseFingerprint))
+        and label.get("dtype") in (None, "float16", "float32")
+    )
+    if not is_valid:
+        raise UserError(f"{folder / LABEL} is damaged, or from a newer release. Upgrade lean-finetune")
+    return label
 
 
 # --- The base model as it was when the run started, for checkpoints that hold a whole model.
@@ -293,7 +274,7 @@ class Overwritten(Exception):
 
 
 class HeldBase:
-    """The tensors that the run does not train. The folder may be renamed, replaced or deleted meanwhile.
+    """Keeps the untrained tensors readable, even if their folder is renamed, replaced or deleted.
 
     Under LoRA they are the whole model, so they stay on disk and each is checked when it is read.
     A full fine-tune leaves only a few, which are copied.
@@ -310,7 +291,7 @@ class HeldBase:
         self._copies = {} if is_lora else {name: base.read(name).clone() for name in frozen}
 
     def _hold(self, path: Path) -> Path:
-        """An open file outlives its name."""
+        """A path that keeps working after the file is renamed or deleted, as it names an open descriptor."""
         if path not in self._held:
             descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
@@ -321,7 +302,7 @@ class HeldBase:
         if name in self._copies:
             return self._copies[name]
         try:
-            tensor = self.base.read(name).clone()  # or it would still follow the file
+            tensor = self.base.read(name).clone()  # or it would stay mapped to the file
         except (OSError, SafetensorError, RuntimeError, ValueError) as error:
             raise Overwritten from error
         if tensor.shape != self.shapes[name] or sum_of(tensor) != self._sums[name]:

@@ -25,7 +25,7 @@ class _KeepInputs(CustomGraphPass):
 # Made once, as blocks share a graph only if their options are equal.
 ANY_LENGTH_OPTIONS: dict[str, Any] = {
     "joint_custom_post_pass": _KeepInputs(),
-    # It fuses a trained norm's gradients only from some length on, and so compiles again for the others.
+    # This fusion of a norm's gradients starts at some length, so shorter inputs would compile again.
     "triton.mix_order_reduction": False,
 }
 
@@ -50,5 +50,5 @@ def compiled_for_any_length(function: Forward) -> Forward:
 
 
 def _allow_recompiles() -> None:
-    """All blocks share a few graphs: first or last, training or not, and for diffusion each size."""
+    """The graphs of all blocks count as one function's: first or last, training or not, and each size."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512

@@ -21,52 +21,11 @@ from finetune.model.quantised import QUANTISED_BYTES, stored_as
 from finetune.model.recurrent.plain import backward_bytes
 from finetune.ranks.mesh import Degrees, split_shape
 
-# --- What to tell a user who runs out of memory, in training or in inference.
-
-
-def what_helps(fixes: Mapping[str, bool]) -> str:
-    """Lists the fixes that apply."""
-    return f"What helps: {'; '.join(fix for fix, applies in fixes.items() if applies)}."
-
-
-@contextmanager
-def advise_on_out_of_memory(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        cause: BaseException | None = error
-        while cause:  # a pipeline stage wraps what its layers raise in an error of its own
-            if isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
-                cause
-            ):
-                raise UserError(f"Out of memory. {advice}\n({in_brief(cause)})") from error
-            cause = cause.__cause__
-        raise
-
-
-def training_advice(args: TrainArgs, backend: str = "own", offloads: bool = False) -> str:
-    is_own = backend == "own"
-    can_quantise = is_own and args.lora.enable
-    fixes = {
-        "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
-        "set `checkpoint: offload`": is_own and args.checkpoint == "auto" and not offloads,
-        "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
-        "lower `seq_len`": True,
-        "set `lora.enable: true`": not args.lora.enable,
-        "set `base_dtype: float8` or `nf4`": can_quantise and args.base_dtype not in QUANTISED,
-        "set `base_dtype: nf4`": args.base_dtype == "float8",
-        "shard over more GPUs with torchrun": True,
-    }
-    return f"{what_helps(fixes)} Fewer steps or less data do not."
-
-
-def explain_out_of_memory(args: TrainArgs, backend: str = "own") -> AbstractContextManager[None]:
-    return advise_on_out_of_memory(training_advice(args, backend))
-
+GIB = 2**30
+USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
+SMALL_TILE = 8192  # tokens. A tile of this size is not halved again
 
 # --- What each block keeps between the passes, and the order in which plans are tried.
-
-TILE = 8192  # tokens. Tiles are not made smaller once they are down to this
 
 
 class Keep(IntEnum):
@@ -74,7 +33,7 @@ class Keep(IntEnum):
 
     EVERYTHING = 0
     PRODUCTS = 1  # the outputs of attention and of the large products
-    ATTENTION = 2  # attention's output, the dearest byte for byte; a fused block keeps its inputs too
+    ATTENTION = 2  # attention's output, the slowest to recompute. A fused block also keeps its inputs
     INPUT = 3
     INPUT_ON_HOST = 4
 
@@ -99,7 +58,7 @@ class MemoryPlan:
 
 
 def fastest_first(checkpoint: bool | str, blocks: int, tokens: int, on_gpu: bool) -> Iterator[MemoryPlan]:
-    """The plans that the `checkpoint` setting allows. Each has one more block keep less."""
+    """The plans that the `checkpoint` setting allows. From each to the next, one block keeps less."""
     if checkpoint == "auto":
         richest = Keep.EVERYTHING
         leanest = Keep.INPUT_ON_HOST if on_gpu else Keep.INPUT
@@ -109,9 +68,9 @@ def fastest_first(checkpoint: bool | str, blocks: int, tokens: int, on_gpu: bool
     for keeps in _ever_leaner(richest, leanest, blocks):
         yield MemoryPlan(keeps)
 
-    # Every tile but the last is computed once more, so they are as few as will do.
+    # Every tile but the last is computed once more, so fewer tiles are tried first.
     tile = tokens
-    while checkpoint is not False and tile > TILE:
+    while checkpoint is not False and tile > SMALL_TILE:
         tile = FLEX_BLOCK * math.ceil(tile / 2 / FLEX_BLOCK)
         for keeps in _ever_leaner(max(richest, Keep.INPUT), leanest, blocks):
             yield MemoryPlan(keeps, tile)
@@ -124,10 +83,7 @@ def _ever_leaner(richest: Keep, leanest: Keep, blocks: int) -> Iterator[tuple[Ke
     yield (leanest,) * blocks
 
 
-# --- How much memory a step takes, and the fastest plan that fits. Nothing here needs weights or a GPU.
-
-GIB = 2**30
-USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
+# --- The estimate. It needs neither weights nor a GPU.
 
 
 class _Sizes(NamedTuple):
@@ -159,14 +115,10 @@ class MemoryModel:
         """The shape of this rank's part of the blocks."""
         return split_shape(self.model, self.degrees.tp)
 
-    @property
-    def shards(self) -> int:
-        return self.degrees.weight_shards
-
     @cached_property
     def fused(self) -> bool:
-        is_tuned = self.compiled and self.may_fuse and self.device_type == "cuda"
-        return is_tuned and can_fuse(self.args.lora, self.model, self.degrees.tp)
+        has_kernels = self.compiled and self.may_fuse and self.device_type == "cuda"
+        return has_kernels and can_fuse(self.args.lora, self.model, self.degrees.tp)
 
     @property
     def accumulates(self) -> bool:
@@ -183,7 +135,7 @@ class MemoryModel:
         in_blocks = outside = trained = 0.0
         for name, param in network.named_parameters():
             if param.requires_grad:
-                trained += param.numel() if lora.enable else param.numel() / self.shards
+                trained += param.numel() if lora.enable else param.numel() / self.degrees.weight_shards
             if not name.startswith("layers"):
                 outside += param.numel() * self.dtype.itemsize
             elif base_dtype and param.dim() > 1 and not param.requires_grad:
@@ -193,20 +145,21 @@ class MemoryModel:
         largest = max(param.numel() for param in network.layers.parameters())
         return _Sizes(in_blocks + outside, in_blocks / self.model.n_layers, trained, largest)
 
-    def _resting(self) -> float:
+    def _persistent(self) -> float:
         """Weights, their fp32 masters and Adam's two moments."""
         weights, block, trained, _ = self._sizes
         total = trained * (8 if self.dtype == torch.float32 else 12)
-        if self.shards == 1:
+        if self.degrees.weight_shards == 1:
             return total + weights
-        # Two blocks are gathered at a time. All that lies outside them is too, or with LoRA stays whole.
+        # Two blocks are gathered at a time. The weights outside the blocks are gathered, or with LoRA whole.
         outside = weights - block * self.model.n_layers
         sharded = weights - outside if self.args.lora.enable else weights
-        return total + sharded / self.shards + 2 * block + outside
+        return total + sharded / self.degrees.weight_shards + 2 * block + outside
 
     def _kept(self, layer: int, keep: Keep) -> float:
+        """What a block saves for its backward pass."""
         model, lora = self.own, self.args.lora
-        # All of these count numbers for each token.
+        # Each of these counts tensor elements per token.
         shape = model.shape_of(layer)
         queries = shape.n_heads * shape.head_dim
         keys = shape.n_kv_heads * shape.head_dim
@@ -259,20 +212,23 @@ class MemoryModel:
             total += narrow
         if plan.tile:
             total += 3 * narrow - (wide_kept + wide_in_flight) * wide * max(1 - plan.tile / self.tokens, 0)
-        if not self.own.shape_of(layer).attends:  # its turn comes when the feed-forward's tensors are gone
+        if not self.own.shape_of(
+            layer
+        ).attends:  # linear attention, after the feed-forward's tensors are freed
+            recurrence = backward_bytes(
+                self.model.details.delta_net, self.tokens, self.dtype, self.device_type
+            )
             share_at_once = min(plan.tile / self.tokens, 1) if plan.tile else 1
             feed_forward = (wide_kept + wide_in_flight) * wide * share_at_once
-            total += max(self._linear_layer_in_flight() - feed_forward, 0)
-        if self.shards > 1 and not self.args.lora.enable:  # the whole gradient, and its copy to scatter
+            total += max(recurrence - feed_forward, 0)
+        if (
+            self.degrees.weight_shards > 1 and not self.args.lora.enable
+        ):  # the whole gradient, and its copy to scatter
             reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize
             total += self._sizes.block * (1 + reduce_size / self.dtype.itemsize)
-        if self.args.base_dtype:  # one matrix, or one stack of experts, is widened at a time
+        if self.args.base_dtype:  # one matrix, or one stack of experts, is dequantised at a time
             total += self._sizes.largest * self.dtype.itemsize
         return total
-
-    def _linear_layer_in_flight(self) -> float:
-
-        return backward_bytes(self.model.details.delta_net, self.tokens, self.dtype, self.device_type)
 
     def _loss(self) -> float:
         model, size = self.model, self.dtype.itemsize
@@ -288,7 +244,9 @@ class MemoryModel:
         trained = self._sizes.trained
         gradients = trained * self.dtype.itemsize
         earlier_sum = 4 * trained if self.accumulates else 0  # of the step's micro-batches, in fp32
-        adds_in_place = self.accumulates and self.dtype == torch.float32  # autograd does, as each comes
+        adds_in_place = (
+            self.accumulates and self.dtype == torch.float32
+        )  # autograd adds to the earlier gradients
         peaks = []
         kept = 0.0
         for layer, keep in enumerate(plan.keeps):
@@ -298,13 +256,10 @@ class MemoryModel:
         one_pass = max(*peaks, kept + self._loss())
         update = 4 * trained  # the optimizer step holds fp32 gradients and no activations
         if self.replayed:
-            # The pool keeps a pass's memory for good. Beside it lie the gradient's buffer, and either
+            # The graphs' pool never frees a pass's memory. Beside it are the gradient's buffer, and either
             # the update's gradients or the two copies with which a new recording is checked.
-            return self._resting() + one_pass + gradients + max(update, earlier_sum + 2 * gradients)
-        return self._resting() + max(one_pass + earlier_sum, update)
-
-    def host_bytes(self, plan: MemoryPlan) -> float:
-        return plan.keeps.count(Keep.INPUT_ON_HOST) * self.tokens * self.dtype.itemsize * self.model.dim
+            return self._persistent() + one_pass + gradients + max(update, earlier_sum + 2 * gradients)
+        return self._persistent() + max(one_pass + earlier_sum, update)
 
     def fits(self, plan: MemoryPlan, available: float) -> bool:
         return self.peak(plan) <= USABLE_SHARE * available
@@ -317,13 +272,11 @@ class MemoryModel:
         plan = fitting or min(plans, key=self.peak)
 
         line = f"Tensors will peak near {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
-        on_host = self.host_bytes(plan)
-        if on_host:
-            line += (
-                f" ({on_host / GIB:.2f} GiB there)"
-                if on_gpu
-                else " (no saving on a CPU, whatever `checkpoint` says)"
-            )
+        on_host = plan.keeps.count(Keep.INPUT_ON_HOST) * self.tokens * self.dtype.itemsize * self.model.dim
+        if on_host and on_gpu:
+            line += f" ({on_host / GIB:.2f} GiB there)"
+        elif on_host:
+            line += " (no saving on a CPU, whatever `checkpoint` says)"
         if not fitting:
             return plan, f"{line}. This may not fit. {training_advice(self.args, offloads=on_host > 0)}"
         unsharded = replace(self, degrees=replace(self.degrees, shards=1))
@@ -331,3 +284,46 @@ class MemoryModel:
             line += ". The model fits unsharded too: `parallel.dp_shards: 1` is faster, "
             line += "as it sends only the adapter's gradients"
         return plan, f"{line}."
+
+
+# --- What to tell a user who runs out of memory, in training or in inference.
+
+
+def what_helps(fixes: Mapping[str, bool]) -> str:
+    """Lists the fixes that apply."""
+    return f"What helps: {'; '.join(fix for fix, applies in fixes.items() if applies)}."
+
+
+@contextmanager
+def advise_on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        cause: BaseException | None = error
+        while cause:  # a pipeline stage wraps what its layers raise in an error of its own
+            if isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
+                cause
+            ):
+                raise UserError(f"Out of memory. {advice}\n({in_brief(cause)})") from error
+            cause = cause.__cause__
+        raise
+
+
+def training_advice(args: TrainArgs, backend: str = "own", offloads: bool = False) -> str:
+    is_own = backend == "own"
+    can_quantise = is_own and args.lora.enable
+    fixes = {
+        "set `checkpoint: auto`": args.checkpoint not in ("auto", "offload"),
+        "set `checkpoint: offload`": is_own and args.checkpoint == "auto" and not offloads,
+        "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
+        "lower `seq_len`": True,
+        "set `lora.enable: true`": not args.lora.enable,
+        "set `base_dtype: float8` or `nf4`": can_quantise and args.base_dtype not in QUANTISED,
+        "set `base_dtype: nf4`": args.base_dtype == "float8",
+        "shard over more GPUs with torchrun": True,
+    }
+    return f"{what_helps(fixes)} Fewer steps or less data do not."
+
+
+def explain_out_of_memory(args: TrainArgs, backend: str = "own") -> AbstractContextManager[None]:
+    return advise_on_out_of_memory(training_advice(args, backend))

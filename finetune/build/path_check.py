@@ -24,17 +24,18 @@ from finetune.shards import local_part
 
 logger = logging.getLogger(__name__)
 
-# A kind of gradient may lie this far from the reference, as a share of its norm.
+# How far a kind of gradient may be from the reference, as a share of its norm.
 LIMIT_IN_16_BITS = 0.15
 LIMIT_IN_FLOAT32 = 0.015
-NOISE_FACTOR = 2  # or this multiple of what rounding alone does to the reference,
-WIDEST_LIMIT = 0.45  # but never so far that a halved gradient would pass
+NOISE_FACTOR = 2  # the limit widens to this multiple of what rounding alone does to the reference
+WIDEST_LIMIT = 0.45  # so that a halved gradient never passes
 LOSS_SHARE = 0.1  # a loss may differ by this share of the widest limit of a kind
-SMALLEST_KIND = 1e-3  # of the largest kind's norm. A gradient that should be zero is all rounding
+SMALLEST_KIND = 1e-3  # floor for a kind's norm, as a share of the largest: a zero gradient is all noise
 ADAPTER_STRENGTH = 0.08  # the noise in B changes a layer's output by about 5%
-FOLDED_LENGTH = 8191  # a prime, so that folding lines up with no row or column
+FOLDED_LENGTH = 8191  # see `_folded`. A prime, so that it lines up with no row or column
 
 PLAIN_PATH = "by the plain path, which is slower"
+FAILED = "The compiled path failed"
 
 
 class Result(NamedTuple):
@@ -69,13 +70,13 @@ def result_of(losses: dict[str, Tensor], gradients: Iterable[tuple[str, Tensor |
 
 
 def _folded(gradient: Tensor) -> Tensor:
-    """Sums of far-apart entries. They keep relative distances, and need no second copy of the gradients."""
+    """Adds up every FOLDED_LENGTH-th entry. This small sketch roughly keeps relative distances."""
     flat = F.pad(gradient.flatten(), (0, -gradient.numel() % FOLDED_LENGTH))
     return flat.view(-1, FOLDED_LENGTH).sum(0, dtype=torch.float32)
 
 
 def distances(got: Result, wanted: Result) -> dict[str, float]:
-    """Relative ones, for each loss and each kind of gradient. They are infinite where either has a NaN."""
+    """The relative distance of each loss and each kind of gradient. It is infinite if either has a NaN."""
     found = {
         name: abs(got.losses[name] - loss) / max(abs(loss), 1e-6) for name, loss in wanted.losses.items()
     }
@@ -151,7 +152,8 @@ def take_first_right_path(
 ) -> None:
     """The fastest path comes first, and the plain one last. Call it on every rank: all take the same path.
 
-    If the first `is_required`, its failure ends the run. So does an error if other `ranks_wait` in a pass.
+    With `is_required`, the first path's failure ends the run.
+    With `ranks_wait`, so does any exception: the other ranks are then stuck in the middle of a pass.
     """
     problems: list[str] = []
     for path in paths[:-1]:
@@ -159,7 +161,7 @@ def take_first_right_path(
         try:
             with keeping_random_state():
                 path.take()
-            if path.records:  # with other adapters, so that a replay which keeps them shows
+            if path.records:  # records with other adapter weights, to catch a replay that keeps using them
                 reference.run(trial, seed=1)
             figures = reference.compare(reference.run(trial))
         except Mismatch as error:
@@ -169,28 +171,22 @@ def take_first_right_path(
         except Exception as error:  # the compiler, Triton and the C compiler each raise their own kinds
             problem = in_brief(error)
             if ranks_wait:
-                raise UserError(_refusal(problem)) from error
+                raise UserError(f"{FAILED}: {problem}. Set `compile: false`") from error
 
         problem = next(filter(None, from_all_ranks(problem)), "")
         if not problem:
             of_losses, of_gradients = zip(*from_all_ranks(figures), strict=True)
             agreement = reference.agreement(max(of_losses), max(of_gradients))
             if problems:
-                logger.warning(
-                    f"The tuned path failed: {problems[0]}. Going on {path.name}, which {agreement}"
-                )
+                logger.warning(f"{FAILED}: {problems[0]}. Going on {path.name}, which {agreement}")
             else:
-                logger.info(f"The tuned path {agreement}")
+                logger.info(f"The compiled path {agreement}")
             return
         if is_required:
-            raise SharedError(_refusal(problem))
+            raise SharedError(f"{FAILED}: {problem}. Set `compile: false`")
         problems.append(problem)
     paths[-1].take()
-    logger.warning(f"The tuned path failed: {problems[-1]}. Going on {paths[-1].name}")
-
-
-def _refusal(problem: str) -> str:
-    return f"The tuned path failed: {problem}. Set `compile: false`"
+    logger.warning(f"{FAILED}: {problems[-1]}. Going on {paths[-1].name}")
 
 
 @contextmanager
@@ -219,7 +215,7 @@ def _under_trial(model: nn.Module, seed: int) -> Iterator[None]:
 def _rounding_differently(blocks: Iterable[nn.Module], dtype: torch.dtype) -> Iterator[None]:
     """Moves each block's inputs by about their last bit in `dtype`, as another kernel's rounding would.
 
-    Deep models, FP8 and near ties between experts all magnify that, each by an amount that only this shows.
+    Deep models, FP8 and close routing scores magnify that by an amount that can only be measured.
     """
 
     def moved(x: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
-"""Recompute, offload, tiling, compile and fused kernels, applied to a model from outside."""
+"""Recompute, offload, tiling, compile and fused kernels, applied to a model's blocks from outside.
+
+They replace methods in place, so parameters keep their names and FSDP's hooks still wrap them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,14 +21,19 @@ from finetune.model.transformer import Transformer
 from finetune.ranks.hardware import has_flex_attention
 from finetune.ranks.mesh import split_shape
 
-# --- Keeps block inputs in host memory between the passes. The copies run beside the blocks' own work.
+ATTENTION_OPS = ("flex_attention", "cudnn_attention", "delta_rule")
+PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
+
+Forward = Callable[..., Any]
+
+# --- Keeps block inputs in host memory between the passes. The copies overlap with the blocks' own work.
 
 
 @dataclass
-class _Parked:
+class _Offloaded:
     host: Tensor
     on_device: Tensor | None  # once fetched
-    earlier: "_Parked | None"  # the input of the block before, which the backward pass wants next
+    earlier: "_Offloaded | None"  # the input of the block before, which the backward pass wants next
 
 
 class Offloader:
@@ -36,27 +43,27 @@ class Offloader:
         self.device = device
         self.streams = torch.get_device_module(device)
         self.copy_stream = self.streams.Stream()
-        self.latest: _Parked | None = None
+        self.latest: _Offloaded | None = None
 
     def run(self, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.is_grad_enabled():
             return forward(x, *args, **kwargs)
         host = torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda)
-        parked = _Parked(host, None, self.latest)
-        self.latest = parked
+        offloaded = _Offloaded(host, None, self.latest)
+        self.latest = offloaded
         self._copy(x.detach(), host)
         place = (x.data_ptr(), x.shape, x.stride())  # the hooks outlive this call and must not hold `x`
 
-        def pack(saved: Tensor) -> Tensor | _Parked:
+        def pack(saved: Tensor) -> Tensor | _Offloaded:
             is_input = type(saved) is Tensor and (saved.data_ptr(), saved.shape, saved.stride()) == place
-            return parked if is_input else saved.detach()
+            return offloaded if is_input else saved.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
             output = forward(x, *args, **kwargs)
         self._await_copies()  # after which `x` may be freed
         return output
 
-    def _unpack(self, saved: Tensor | _Parked) -> Tensor:
+    def _unpack(self, saved: Tensor | _Offloaded) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
         self.latest = None
@@ -66,11 +73,11 @@ class Offloader:
             self._fetch(saved.earlier)
         return x
 
-    def _fetch(self, parked: _Parked) -> Tensor:
-        if parked.on_device is None:
-            parked.on_device = torch.empty_like(parked.host, device=self.device)
-            self._copy(parked.host, parked.on_device)
-        return parked.on_device
+    def _fetch(self, offloaded: _Offloaded) -> Tensor:
+        if offloaded.on_device is None:
+            offloaded.on_device = torch.empty_like(offloaded.host, device=self.device)
+            self._copy(offloaded.host, offloaded.on_device)
+        return offloaded.on_device
 
     def _copy(self, source: Tensor, target: Tensor) -> None:
         self.copy_stream.wait_stream(self.streams.current_stream())
@@ -82,27 +89,25 @@ class Offloader:
         self.streams.current_stream().wait_stream(self.copy_stream)
 
 
-# --- Recompute, offload, tiling, compile and fused kernels, applied to each block from outside.
-#
-# They replace methods in place, so parameters keep their names and FSDP's hooks stay outside.
-
-Forward = Callable[..., Any]
-
-
-MIXING_OPS = ("flex_attention", "cudnn_attention", "delta_rule")
-PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
+# --- Applying a memory plan, with or without the compiler.
 
 
 def _policy(keep: Keep, lora_rank: int, _: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """Whether a block that keeps `keep` saves this operator's output, or recomputes it."""
     name = op.__name__.partition(".")[0]
-    if name == "topk":  # the choice of experts. Made again, it could break a tie the other way
+    if name == "topk":  # the choice of experts. Recomputed, it could break a tie the other way
         return CheckpointPolicy.MUST_SAVE
-    is_dear = keep < Keep.INPUT and (name in MIXING_OPS or name.startswith("_scaled_dot_product"))
+    is_saved = keep < Keep.INPUT and (name in ATTENTION_OPS or name.startswith("_scaled_dot_product"))
     if keep == Keep.PRODUCTS and name in PRODUCT_OPS:
-        # An adapter's B widens a few columns: as large to keep as the base product, and nearly free to redo.
+        # The output of an adapter's B is as large as the base product's, but nearly free to recompute.
         left = args[1] if name == "addmm" else args[0]
-        is_dear = left.size(-1) != lora_rank
-    return CheckpointPolicy.MUST_SAVE if is_dear else CheckpointPolicy.PREFER_RECOMPUTE
+        is_saved = left.size(-1) != lora_rank
+    return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@cache  # blocks share a compiled graph only if they share this object
+def _saving(keep: Keep, lora_rank: int) -> Callable[[], Any]:
+    return partial(create_selective_checkpoint_contexts, partial(_policy, keep, lora_rank))
 
 
 def _recomputing(forward: Forward, options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +123,7 @@ def _random_state_option(block: nn.Module) -> dict[str, Any]:
 
 
 def _in_tiles(feed: Forward, tile: int, options: dict[str, Any], *inputs: Tensor) -> Tensor:
-    def feed_copies(*parts: Tensor) -> Tensor:  # a view would be compiled apart for its place in the whole
+    def feed_copies(*parts: Tensor) -> Tensor:  # a view would get a separate graph for its offset
         return feed(*(part.clone() for part in parts))
 
     tiles = zip(*(tensor.split(tile) for tensor in inputs), strict=True)
@@ -157,17 +162,13 @@ def speed_up(
             return compiling.compiled_for_any_length(function)
         return compiling.compiled_for_each_size(function)
 
-    selective = {
-        keep: {"context_fn": partial(create_selective_checkpoint_contexts, partial(_policy, keep, lora_rank))}
-        for keep in (Keep.PRODUCTS, Keep.ATTENTION)
-    }
-    if has_experts:
-        only_routing = partial(create_selective_checkpoint_contexts, partial(_policy, Keep.INPUT, lora_rank))
-        selective[Keep.INPUT] = selective[Keep.INPUT_ON_HOST] = {"context_fn": only_routing}
     for block, keep in zip(blocks, plan.keeps, strict=True):
-        random_state = _random_state_option(block)
-        options = random_state | selective.get(keep, {})
-        if plan.tile:  # compiled in halves, so that the compiler cannot overlap the tiles
+        options = _random_state_option(block)
+        if keep in (Keep.PRODUCTS, Keep.ATTENTION) or has_experts:  # it saves more than its input
+            options["context_fn"] = _saving(min(keep, Keep.INPUT), lora_rank)
+        if (
+            plan.tile
+        ):  # each half of the block is compiled alone, so that the compiler cannot overlap the tiles
             block.mix = compiled(block.mix)
             block.feed = partial(_in_tiles, compiled(block.feed), plan.tile, options)
             block.forward = partial(_recomputing, block.forward, options)
@@ -217,24 +218,18 @@ def speed_up_transformer(
 ) -> None:
     blocks = list(model.layers)
     if compile and may_fuse and fuses(lora, model.args, device, tp_degree):
-        fuse(blocks, plan, device)
-        return
+        return fuse(blocks, plan, device)
     rank = lora.rank if lora.enable else 0
-    whole_graph = compile and _is_whole_graph(split_shape(model.args, tp_degree), rank, device, dtype)
-    has_experts = model.args.moe is not None
-    speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True, has_experts=has_experts)
-
-
-def _is_whole_graph(args: ModelArgs, rank: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """The plain attention and expert loops run outside the compiler, and so break a block's graph."""
-    if args.moe and not has_grouped_kernel(device, dtype, args.dim, args.moe.hidden_dim, rank):
-        return False
-    return has_flex_attention(device)
+    # The plain attention and expert loops run outside the compiler, and so break a block's graph.
+    whole_graph = compile and has_flex_attention(device)
+    moe = split_shape(model.args, tp_degree).moe
+    if whole_graph and moe:
+        whole_graph = has_grouped_kernel(device, dtype, model.args.dim, moe.hidden_dim, rank)
+    speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True, has_experts=bool(moe))
 
 
 def undo_speed_up(blocks: Iterable[nn.Module]) -> None:
     """Each block goes back to its class's methods."""
     for block in blocks:
         for method in ("forward", "mix", "feed"):
-            with suppress(AttributeError):
-                delattr(block, method)
+            vars(block).pop(method, None)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.args import TrainArgs, require
+from finetune.args import TrainArgs
 from finetune.build.adapters import check_base_dtype, targets_in
 from finetune.build.base_model import ModelSource, as_user_errors
 from finetune.engine.base import Engine
 from finetune.engine.training import TrainingEngine
+from finetune.errors import require
 from finetune.model.args import ModelArgs
 from finetune.model.formats.reader import WeightReader
 from finetune.model.formats.tensors import write_json

@@ -16,7 +16,10 @@ FEED_FORWARDS = {"feed_forward", "mlp", "experts"}
 
 @cache
 def _weights_used(model: ModelArgs) -> tuple[float, float]:
-    """In the blocks: by every token, and by trained tokens only, which is all after the last keys."""
+    """Counts the blocks' weights that every token uses, and those that only trained tokens use.
+
+    Once the last keys and values are computed, the other tokens are dropped.
+    """
     with torch.device("meta"):
         projections = projections_of(new_network(model))
     by_all = by_trained = 0.0
@@ -35,7 +38,7 @@ def _weights_used(model: ModelArgs) -> tuple[float, float]:
 
 
 def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
-    """Two for each weight used, forward; the same for the input's gradient, and for the weight's own."""
+    """Each use of a weight costs 2 forward, 2 for the input's gradient, and 2 more unless it is `frozen`."""
     if model.is_fallback:
         return math.nan  # not known
     per_weight = 4 if frozen else 6

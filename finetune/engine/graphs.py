@@ -24,19 +24,21 @@ from finetune.records import Batch
 
 logger = logging.getLogger(__name__)
 
-# --- Whether a run's passes are replayed as CUDA graphs, and the line that says why not.
-
-# The host takes about half of this to launch a block's kernels. A card that takes longer never waits.
+# Launching a block's kernels takes about half of this. If running them takes longer, the GPU never waits.
 BUSY_BLOCK_SECONDS = 0.01
 UNKNOWN_CARD_FLOPS = 1e14
+ROW_COUNTS = 8  # trained rows are padded to a multiple of a full micro-batch's tokens divided by this
+TOLERANCE = 0.02  # a replay runs the same kernels, but a few of those add up in no fixed order
+
+# --- Whether a run uses CUDA graphs, and the log line that says why not.
 
 
 def replays(memory: MemoryModel, available: float, device: torch.device, is_absent: bool = False) -> bool:
-    """A card that `is_absent`, and only planned for, is taken to be able: that is the larger estimate."""
+    """`is_absent`: the card is only planned for. It is assumed to be capable, which needs more memory."""
     setting = memory.args.cuda_graphs
     if setting is False:
         return False
-    # `auto` gives up no speed for the graphs' buffers. `true` makes room for them.
+    # Only `true` takes a leaner, slower memory plan to make room for the graphs' buffers.
     plan, _ = replace(memory, replayed=setting is True).choose(available)
     reason = _why_impossible(memory, plan, device, is_absent)
     if setting == "auto":
@@ -101,11 +103,8 @@ def _why_useless(memory: MemoryModel, plan: MemoryPlan, available: float, device
 
 # --- Records a micro-batch's pass as a CUDA graph, so that the host launches one thing and not thousands.
 #
-# Whatever differs between micro-batches of one size is data in tensors that keep their addresses: the
-# tokens, the forest and the rows to train. The loss and the gradient come out in two more such tensors.
-
-ROW_COUNTS = 8  # the trained rows are padded to one of so many shares of a full micro-batch
-TOLERANCE = 0.02  # a replay runs the very same kernels, but a few of those add up in no fixed order
+# A replay reads and writes tensors at fixed addresses. Its inputs are the tokens, the attention layout and
+# the rows to train. Its outputs are the loss and the gradient.
 
 
 class Size(NamedTuple):
@@ -154,7 +153,7 @@ class Recorder:
             torch.cuda.current_stream().wait_stream(self.stream)
 
     def run(self, work: Callable[[], None]) -> None:
-        """An ordinary pass, in the recordings' memory. Beside it, a run would need the room twice."""
+        """An ordinary pass, in the recordings' memory. Outside that pool, a run would need the room twice."""
         with self._on_own_stream(), torch.cuda.use_mem_pool(self.pool):
             work()
 
@@ -193,7 +192,7 @@ class Replayer:
         self.recordings: dict[Size, Recording] = {}
         self.retired: list[Recording] = []
         self.attempts = 0
-        self.problem = ""  # once a recording has failed. The results so far are right all the same
+        self.problem = ""  # why a recording failed, if one did. The results so far are still right
         self.recorder = Recorder()
 
         # The largest pass goes first, so that the pool's blocks are large enough for all that follow.
@@ -202,7 +201,7 @@ class Replayer:
         self.recorder.run(partial(self._pass, largest, trains=True))
 
     def retire_recordings(self) -> None:
-        """They are never replayed again, but kept: PyTorch may refuse a pool whose last graph was freed."""
+        """Stops using them, but keeps them: PyTorch may refuse a pool whose last graph was freed."""
         self.retired += self.recordings.values()
         self.recordings = {}
 
@@ -251,7 +250,7 @@ class Replayer:
             return  # as after an overflow in fp16. A later batch can be compared
         ordinary = self._result(size.trains)
 
-        # Recorded on another batch, so that whatever a recording wrongly holds on to shows up.
+        # Recorded on another batch, to catch a recording that keeps using its own batch's data.
         other = self.engine.to_device(dummy_batch(size.tokens, size.rows, size.is_long_document))
         try:
             recording = Recording(other, self.recorder.record(partial(self._pass, other, size.trains)))

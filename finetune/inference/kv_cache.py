@@ -1,4 +1,4 @@
-"""What a model remembers of earlier tokens while it generates."""
+"""The key-value cache for a batch of prompts. The model sees it only as the `attend` of a layout."""
 
 from functools import partial
 from itertools import pairwise
@@ -8,19 +8,23 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from finetune.data.batches import grow_tree
 from finetune.model.args import ModelArgs
-from finetune.model.attention import Attend, Layout, attend_to_cache, attend_with_sinks, lay_out, to_device
+from finetune.model.attention import (
+    SAFE_KERNELS,
+    Attend,
+    Layout,
+    attend_to_cache,
+    attend_with_sinks,
+    lay_out,
+    to_device,
+)
 from finetune.model.recurrent.forest import Forest, last_tokens
 from finetune.model.recurrent.plain import Inputs, PlainRule, one_token
 
-# --- A key-value cache for a batch of prompts. The model sees it only as the `attend` of a layout.
-
 GROWTH = 128  # positions added to a full cache
-# cuDNN would plan again for each new length.
-KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KeyValueCache:
@@ -66,6 +70,7 @@ class KeyValueCache:
         return kernel(q, k, v) if sinks is None else attend_with_sinks(kernel, q, k, v, sinks)
 
     def keep(self, sequences: list[int]) -> None:
+        """Drops all other sequences."""
         if len(sequences) < len(self.lengths):
             self.lengths = self.lengths[sequences]
             for layer in self.layers:
@@ -99,10 +104,10 @@ class KeyValueCache:
             self.layers[layer] = F.pad(self.layers[layer], (0, 0, 0, GROWTH))
         self.layers[layer][:, rows, :, positions] = torch.cat([k, v]).permute(2, 0, 1, 3)
         keys, values = self.layers[layer][:, :, :, : seen.size(-1)]
-        # The heads that share a key head act as its several queries, so no key is repeated.
+        # The query heads of one key head go in the axis of positions, so no key is repeated.
         queries = q[0].transpose(0, 1).unflatten(1, (keys.size(1), -1))
         if sinks is None:
-            with sdpa_kernel(KERNELS):
+            with sdpa_kernel(SAFE_KERNELS):  # not cuDNN's, which would plan again for each length
                 mixed = F.scaled_dot_product_attention(queries, keys, values, seen)
         else:
             mixed = attend_to_cache(queries, keys, values, seen, sinks)
@@ -118,7 +123,7 @@ class _Prompts:
     def __init__(
         self, positions: np.ndarray, paths: list[np.ndarray], width: int, device: torch.device
     ) -> None:
-        # One prompt may begin another. Each is a branch of its own here, so that a chunk ends where it does.
+        # One prompt may be a prefix of another. Each gets its own branch, so that it has a final state.
         ends = np.array([path[-1] for path in paths])
         order = np.argsort(ends)
         own_lengths = np.diff(ends[order], prepend=-1)

@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from finetune.args import MAX_COUNT, require, require_at_least, require_at_most
+from finetune.args import MAX_COUNT
+from finetune.config import bounded, check_bounds
 from finetune.engine.base import Engine, in_groups
 from finetune.engine.own import Job, OwnEngine
-from finetune.errors import SharedError
+from finetune.errors import SharedError, require
 from finetune.inference.kv_cache import KeyValueCache, RecurrentCache
 from finetune.model.table import Table, logits_of
 from finetune.ranks.group import get_rank
@@ -24,21 +25,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity
-NO_ROOM = -2  # and where the model has no further position
+NO_ROOM = -2  # stands for the token where the model has no further position
 
 
 @dataclass
 class Sampling:
-    max_tokens: int = 256
-    temperature: float = 0.0  # 0 takes the likeliest token
+    max_tokens: int = bounded(256, least=1, most=MAX_COUNT)
+    temperature: float = bounded(0.0, least=0)  # 0 takes the likeliest token
     top_p: float = 1.0
-    seed: int = 0
-    batch_size: int = 32
+    seed: int = bounded(0, least=0)
+    batch_size: int = bounded(32, least=1, most=MAX_COUNT)
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "max_tokens", "batch_size", prefix="--")
-        require_at_least(self, 0, "temperature", "seed", prefix="--")
-        require_at_most(self, MAX_COUNT, "max_tokens", "batch_size", prefix="--")
+        check_bounds(self, "--")
         require(0 < self.top_p <= 1, "--top_p", "must be above 0 and at most 1")
 
 
@@ -69,7 +68,7 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
 
 
 def draws_for(answers: list[Answer], sampling: Sampling) -> list[float]:
-    """A draw depends on its place alone, so neither batches nor ranks change an answer."""
+    """A draw depends on the seed, the prompt and the token's index, and not on batches or ranks."""
     return [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
 
 
@@ -101,7 +100,7 @@ def _decode_own(
     engine: OwnEngine, prompts: list[list[int]], batch: list[Answer], sampling: Sampling, add: AddToken
 ) -> None:
     """Gives each token to `add` as it is chosen, until that has finished all the answers."""
-    # A lane for each stage of the pipeline keeps them all busy.
+    # The batch is split into a lane for each pipeline stage, which keeps all stages busy.
     lane_count = min(engine.stages, len(batch))
     lanes = [_jobs(engine, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
     while True:

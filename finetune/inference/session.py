@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from finetune.args import TrainArgs, require
+from finetune.args import TrainArgs
 from finetune.build.adapters import (
     QUANTISED,
     check_base_dtype,
@@ -26,8 +26,7 @@ from finetune.console import say
 from finetune.engine.backends import CANNOT, check_positions
 from finetune.engine.base import Engine
 from finetune.engine.own import OwnEngine
-from finetune.errors import SharedError, UserError
-from finetune.inference.output import log_to_stderr
+from finetune.errors import SharedError, UserError, require
 from finetune.inference.sampler import Answer, Sampling, answer_all
 from finetune.inference.saved import SavedModel, Weights, open_saved
 from finetune.model.families.known import FAMILIES
@@ -60,7 +59,6 @@ class Session:
         is_chat: bool = False,
     ) -> None:
         join_ranks()
-        log_to_stderr()
         self.pp_degree = pp_degree
         self.is_chat = is_chat
         with fail_on_all_ranks():

@@ -19,10 +19,11 @@ from ..attention import SAFE_KERNELS
 from ..formats.hf import ABOUT_THE_FILES, not_causal
 from ..lora import LoRALinear, is_projection
 
-# --- Which class of transformers runs a config.json. Only transformers' own classes are ever used.
-
-# These can name code on the Hub, which transformers would fetch and run.
+PREFIX = "model."  # our name for a tensor is transformers' with this before it
+# Config keys that can name code on the Hub, which transformers would fetch and run.
 NAMES_CODE = ("auto_map", "attn_implementation", "experts_implementation")
+
+# --- Which class of transformers runs a config.json. Only transformers' own classes are ever used.
 
 
 def describe(fields: dict[str, Any]) -> ModelArgs:
@@ -118,14 +119,12 @@ def class_name(config: Any) -> str:
 
 
 def position_limit(args: ModelArgs) -> int | None:
-    """Rotary positions go on past the length that a model was made for. A table of them ends there."""
+    """The most tokens that it can run. Rotary positions have no limit, unlike a table of positions."""
     text = config_of(args.config_json).get_text_config(decoder=True)
     return None if getattr(text, "rope_parameters", None) else args.max_positions
 
 
 # --- A model of transformers, built without its weights, and the parts of it that training needs to know.
-
-PREFIX = "model."  # our name for a tensor is transformers' with this before it
 
 
 class AdaptedLinear(LoRALinear):
@@ -189,12 +188,13 @@ class Network(nn.Module):
         return max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=nn.ModuleList())
 
     def freeze_towers(self) -> None:
+        """Freezes the parts for images or sound."""
         text = {*self.decoder.parameters(), *self.model.get_output_embeddings().parameters()}
         for param in self.parameters():
             param.requires_grad_(param.requires_grad and param in text)
 
     def tied_names(self) -> dict[str, str]:
-        """From each further name of a parameter to the one that `named_parameters` gives it."""
+        """Maps each alias of a tied parameter to the name that `named_parameters` gives it."""
         first_names = {param: name for name, param in self.named_parameters()}
         every = self.named_parameters(remove_duplicate=False)
         return {name: first_names[param] for name, param in every if name != first_names[param]}
@@ -209,7 +209,7 @@ class Network(nn.Module):
             if not (is_linear and module in in_blocks and is_projection(name, module)):
                 continue
             owner, _, part = name.rpartition(".")
-            # A state-space layer's kernels read its inner weights themselves, past any adapter.
+            # A state-space layer's kernels read its inner weights directly, and would skip an adapter.
             is_state_space = all(hasattr(self.get_submodule(owner), key) for key in ("A_log", "D"))
             is_bypassed = is_state_space and part != "in_proj"
             is_routed = re.search(r"\.experts\.\w*\d", name)  # may get no token, and so no gradient
@@ -228,7 +228,7 @@ class Network(nn.Module):
         """The logits at `places`, which index the flattened (rows, width) `tokens`.
 
         Without `positions`, each row is one sample. With `head`, the result is what it makes of the final
-        states at `places` and the head's matrix, and the model computes no logits to speak of.
+        states at `places` and the head's matrix, and the model computes only one logit vector for each row.
         """
         given = {"input_ids": tokens, "use_cache": False, "return_dict": True}
         if positions is not None:

@@ -1,4 +1,7 @@
-"""Probes and samples a loaded model of transformers."""
+"""Learns how a loaded model of transformers behaves by running it on a few tokens, and decodes with it.
+
+Nothing is assumed from its name or its config. If it is sharded, every rank must run the same probes.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +13,6 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from .network import Network
-
-# --- What a loaded model does with a few tokens. Nothing is assumed from its name or its config.
-#
-# If the model is sharded, every rank must run the same probes.
 
 SHORT = 13  # tokens
 
@@ -47,7 +46,7 @@ def _places(tokens: Tensor, chosen: slice) -> Tensor:
 
 
 def _sees(network: Network, tokens: Tensor, positions: Tensor | None, seeing: slice, seen: slice) -> bool:
-    """By the gradient, which is exactly zero where nothing is seen, in any dtype."""
+    """Whether the logits at `seeing` depend on the tokens at `seen`. If not, the gradient is exactly 0."""
     nudges = []
 
     def nudge(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
@@ -90,7 +89,7 @@ def keeps_samples_apart(network: Network, dtype: torch.dtype, width: int) -> boo
 
 @torch.no_grad()
 def logit_rule(network: Network) -> LogitRule | None:
-    """Puts known numbers in the place of the head's product. None if no rule gives the model's logits."""
+    """Fits the rule by replacing the head's output with known numbers. None if no such rule fits."""
     head = network.model.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None:
         return None
@@ -138,7 +137,7 @@ def run_decoding(network: Network, prompts: list[list[int]], max_tokens: int, ch
         forced = torch.tensor([token or 0 for token in chosen], device=device)
         return F.one_hot(forced, logits.size(1)).to(logits.dtype)
 
-    # A blank config, so that no penalty or stop token of the model's has a say.
+    # A blank config, so that the model's own penalties and stop tokens do not apply.
     network.model.generation_config = GenerationConfig()
     network.model.generate(
         input_ids=tokens,

@@ -1,6 +1,6 @@
 """Every fast or lean path gives the plain path's gradients, and really keeps less.
 
-Without a GPU the tuned path is still traced and partitioned as it would be there, but its graphs
+Without a GPU the compiled path is still traced and partitioned as it would be there, but its graphs
 run on PyTorch's reference kernels.
 """
 
@@ -137,7 +137,7 @@ class Tensors(TorchDispatchMode):
         self.now -= size
 
 
-WIDE = {"dim": 128, "n_layers": 8, "hidden_dim": 448, "head_dim": 32, "n_kv_heads": 1}
+WIDE = {"dim": 64, "n_layers": 6, "hidden_dim": 224, "head_dim": 16, "n_kv_heads": 1}
 
 
 @pytest.mark.parametrize(
@@ -155,12 +155,12 @@ WIDE = {"dim": 128, "n_layers": 8, "hidden_dim": 448, "head_dim": 32, "n_kv_head
 )
 def test_the_estimate_is_near_the_measured_peak(tmp_path, monkeypatch, keep, settings):
     model = write_native_model(tmp_path / "model", **WIDE)
-    data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 244) for i in range(8)])
+    data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 116) for i in range(8)])
     settings = settings | {"data.instruct_data": data, "data.share_prefixes": False, "no_eval": True}
     args = tiny_args(
-        tmp_path / "run", settings, model_id_or_path=model, seq_len=1024, max_steps=2, no_ckpt=True
+        tmp_path / "run", settings, model_id_or_path=model, seq_len=512, max_steps=2, no_ckpt=True
     )
-    plan, estimates = MemoryPlan((keep,) * 8), []
+    plan, estimates = MemoryPlan((keep,) * WIDE["n_layers"]), []
     monkeypatch.setattr(
         MemoryModel, "choose", lambda self, _: (estimates.append(self.peak(plan)), (plan, ""))[1]
     )
@@ -246,10 +246,11 @@ def tuned_path(monkeypatch):
     ("settings", "attention_graphs"),
     [
         ({}, 2),  # fused blocks: training and evaluation
-        ({"lora.target_modules": ["wq", "w2"]}, 5),  # whole blocks: first, middle and last; last and the rest
+        # Whole blocks: the last and the rest, in both modes. A trained row makes the first like the rest.
+        ({"lora.target_modules": ["wq", "w2"], "lora.train_tokens": [2]}, 4),
     ],
 )
-def test_the_tuned_path_trains_as_the_plain_one_and_compiles_only_at_the_start(
+def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(
     tmp_path, tuned_path, settings, attention_graphs
 ):
     # Packs of three padded lengths.
@@ -274,7 +275,7 @@ def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeyp
     fallen_back = run_training(tiny_args(tmp_path / "auto", compile="auto", checkpoint=True))
     assert_same_run(fallen_back, run_training(tiny_args(tmp_path / "plain")))
     assert "Going on by the plain path" in caplog.text and "out of resource" in caplog.text
-    with pytest.raises(UserError, match="The tuned path failed: .*out of resource.*Set `compile: false`"):
+    with pytest.raises(UserError, match="The compiled path failed: .*out of resource.*Set `compile: false`"):
         run_training(tiny_args(tmp_path / "true", compile=True))
 
 
@@ -332,13 +333,14 @@ def saved_bytes_per_token(model, tokens):
 def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype, fused):
     """The compiler can silently keep more, such as a widened or transposed copy of each weight."""
     monkeypatch.setattr("finetune.model.quantised.has_float8_kernel", lambda *args: True)
-    folder = write_native_model(tmp_path, dim=256, hidden_dim=896, head_dim=32, n_heads=8, n_layers=1)
-    if not fused:
-        for module in ("finetune.build.speedups", "finetune.build.memory"):
-            monkeypatch.setattr(f"{module}.can_fuse", lambda *args: False)
-    lora, plan = LoraArgs(rank=16 if fused else 2), MemoryPlan((keep,))
+    if keep != Keep.EVERYTHING:  # a symbolic length is slow to trace, so each `base_dtype` has it once
+        monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda *args: None)
+    folder = write_native_model(tmp_path, dim=128, hidden_dim=448, head_dim=32, n_heads=4, n_layers=1)
+    # The other four adapters would save the same inputs as these, and each takes long to trace.
+    lora = LoraArgs(rank=16) if fused else LoraArgs(rank=2, target_modules=["wq", "w1", "w2"])
+    plan = MemoryPlan((keep,))
     model = load_model(folder, lora, plan, torch.bfloat16, base_dtype=base_dtype, compile=True)
-    args = tiny_args("run", {"lora.rank": lora.rank}, seq_len=1)
+    args = tiny_args("run", {"lora.rank": lora.rank, "lora.target_modules": lora.target_modules}, seq_len=1)
     memory = MemoryModel(args, model.args, torch.bfloat16, "cuda", compiled=True)
     rotation = 0 if fused and keep == Keep.INPUT else 2 * 32 * 2  # saved too, but one for all blocks
     measured = saved_bytes_per_token(model, torch.arange(256)) - rotation

@@ -125,7 +125,7 @@ def replay_stale_adapters(patch):
 
 
 def verdicts(caplog):
-    return [line for line in caplog.messages if line.startswith("The tuned path")]
+    return [line for line in caplog.messages if line.startswith("The compiled path")]
 
 
 @pytest.mark.parametrize(
