@@ -54,14 +54,11 @@ def _capped_score(
     return losses, grad.mul_(slope).to(logits.dtype)
 
 
-def _with_softcap(score: Score, softcap: float | None) -> Score:
-    return partial(_capped_score, score, softcap) if softcap else score
-
-
 @cache
 def _compiled_score(softcap: float | None = None) -> Score:
     """One graph for any number of rows. The vocabulary's size is fixed in it, which makes a faster kernel."""
-    compiled = torch.compile(_with_softcap(_fusable_score, softcap), dynamic=False)
+    plain = partial(_capped_score, _fusable_score, softcap) if softcap else _fusable_score
+    compiled = torch.compile(plain, dynamic=False)
 
     def score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         if len(logits) == 1:  # the compiler would give a size of one its own graph
@@ -74,17 +71,19 @@ def _compiled_score(softcap: float | None = None) -> Score:
     return score
 
 
-def score_function(compiled: bool, softcap: float | None) -> Score:
-    return _compiled_score(softcap) if compiled else _with_softcap(_score, softcap)
+def _score_function(compiled: bool, softcap: float | None) -> Score:
+    if compiled:
+        return _compiled_score(softcap)
+    return partial(_capped_score, _score, softcap) if softcap else _score
 
 
-def chunks_of(hidden: Tensor, head: Table) -> Iterator[slice]:
+def _chunks_of(hidden: Tensor, head: Table) -> Iterator[slice]:
     vocabulary = len(head.frozen if isinstance(head, PatchedTable) else head)
     rows = max(CHUNK_LOGITS[hidden.device.type] // vocabulary, 1)
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
 
-def back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
+def _back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
     """Writes the hidden states' gradient to `out`. Gives the columns of `logit_grad` whose rows can learn."""
     if isinstance(head, Tensor):
         torch.mm(logit_grad, head, out=out)
@@ -108,11 +107,11 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if hidden.requires_grad else None
         trains_head = hidden.requires_grad and weight.requires_grad
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains_head else None
-        for chunk in chunks_of(hidden, head):
+        for chunk in _chunks_of(hidden, head):
             losses, logit_grad = score(logits_of(hidden[chunk], head), targets[chunk], counts[chunk])
             loss += losses.sum()
             if hidden_grad is not None:
-                logit_grad = back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
+                logit_grad = _back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
             if weight_grad is not None:
                 weight_grad += logit_grad.T @ hidden[chunk]
         ctx.save_for_backward(hidden_grad, weight_grad)
@@ -135,7 +134,7 @@ def summed_loss(
 ) -> Tensor:
     """The loss of `targets` under `logits_of(hidden, head, softcap)`, each row taken `counts` times."""
     weight = head.rows if isinstance(head, PatchedTable) else head
-    return _ChunkedLoss.apply(hidden, weight, head, targets, counts, score_function(compiled, softcap))
+    return _ChunkedLoss.apply(hidden, weight, head, targets, counts, _score_function(compiled, softcap))
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -156,10 +155,10 @@ class _ChunkedLogProbs(torch.autograd.Function):
         trained_columns = (
             hidden.new_empty(len(hidden), len(weight)) if isinstance(head, PatchedTable) else None
         )
-        for chunk in chunks_of(hidden, head):
+        for chunk in _chunks_of(hidden, head):
             losses[chunk], logit_grad = score(logits_of(hidden[chunk], head), targets[chunk], ones[chunk])
             if hidden_grad is not None:
-                logit_grad = back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
+                logit_grad = _back_to_hidden(logit_grad, head, out=hidden_grad[chunk])
                 if trained_columns is not None:
                     trained_columns[chunk] = logit_grad
         ctx.score = score
@@ -176,7 +175,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             weight_grad = (trained_columns.float() * factors[:, None]).T @ hidden.float()
         elif ctx.needs_input_grad[1]:
             weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-            for chunk in chunks_of(hidden, weight):
+            for chunk in _chunks_of(hidden, weight):
                 _, logit_grad = ctx.score(logits_of(hidden[chunk], weight), targets[chunk], factors[chunk])
                 weight_grad += logit_grad.T @ hidden[chunk]
         return hidden_grad.float() * factors[:, None], weight_grad, None, None, None
@@ -187,4 +186,4 @@ def target_log_probs(
 ) -> Tensor:
     """(rows,), in fp32: of `targets` under `logits_of(hidden, head, softcap)`."""
     weight = head.rows if isinstance(head, PatchedTable) else head
-    return _ChunkedLogProbs.apply(hidden, weight, head, targets, score_function(compiled, softcap))
+    return _ChunkedLogProbs.apply(hidden, weight, head, targets, _score_function(compiled, softcap))

@@ -20,9 +20,8 @@ from finetune.model.lora import initial_adapter, plain_name
 from finetune.model.quantised import QuantisedLinear
 from finetune.model.transformer import Transformer
 from finetune.ranks.group import fail_on_all_ranks, get_device
-from finetune.ranks.mesh import Parallel
+from finetune.ranks.mesh import Parallel, fill
 from finetune.ranks.splits import split_transformer
-from finetune.shards import fill
 
 
 def load_model(

@@ -20,9 +20,9 @@ from finetune.data.args import DataArgs
 from finetune.engine.own import OwnEngine
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.model.attention import lay_out, one_document
-from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_tuned, long_document
+from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled, long_document
 from finetune.optim.optimizer import Optimizer
-from finetune.ranks import apple_gpu
+from finetune.ranks import hardware
 from finetune.ranks.hardware import peak_flops
 from finetune.wrapped_model import load_model
 from tests.build.test_speedups import loss_and_gradients
@@ -120,7 +120,7 @@ def test_the_tuned_path_is_as_near_to_fp32_as_the_plain_one(tmp_path, extra, lor
         )
         if tuned:
             cudnn = has_cudnn_kernel(GPU, dtype, model.args.head_dim)
-            layout = lay_out_tuned(positions, model.args.windows, GPU, cudnn)
+            layout = lay_out_compiled(positions, model.args.windows, GPU, cudnn)
         else:
             layout = lay_out(positions, model.args.windows, GPU, dtype)
         return torch.cat([x.flatten() for x in loss_and_gradients(model, ids, None, layout=layout)[1:]])
@@ -247,8 +247,8 @@ def test_a_faulty_kernel_is_caught_and_the_run_goes_on_without_it(tmp_path, capl
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text", "gemma4"])
 def test_the_check_of_apples_gpu_works_across_two_devices(tmp_path, caplog, monkeypatch, family):
     caplog.set_level(logging.INFO, "finetune")
-    monkeypatch.setattr(apple_gpu, "is_present", lambda: True)
-    monkeypatch.setattr(apple_gpu, "DEVICE", torch.device("cuda", 0))
+    monkeypatch.setattr(hardware, "has_apple_gpu", lambda: True)
+    monkeypatch.setattr(hardware, "APPLE_GPU", torch.device("cuda", 0))
     settings = {"param_dtype": "auto", "lora.train_tokens": [2, 5] if family == "qwen3" else []}
     run_training(tiny_args(tmp_path, settings, model_id_or_path=family_folder(family)))
     assert "Apple's GPU agrees with the CPU" in caplog.text

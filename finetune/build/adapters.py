@@ -3,7 +3,6 @@
 import logging
 import sys
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +14,12 @@ from finetune.args import LoraArgs
 from finetune.data.source import Source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import SettingError, did_you_mean, import_extra, require
-from finetune.model.args import ModelArgs
+from finetune.model.args import ModelArgs, ModelError
 from finetune.model.families.family import NAME_PARTS
 from finetune.model.families.known import new_network
-from finetune.model.formats.adapters import (
-    UNREADABLE,
-    AdapterTensors,
-    Misfit,
-    Unsupported,
-    describe_native,
-    describe_peft,
-    load_peft,
-    stored_rank,
-    with_our_stacks,
-)
-from finetune.model.formats.native import from_native_rows
+from finetune.model.formats.adapters import read_start_weights
 from finetune.model.formats.reader import WeightReader
-from finetune.model.formats.tensors import peft_name
-from finetune.model.lora import LoRALinear, TrainedRows, is_projection, without_token_rows
+from finetune.model.lora import LoRALinear, TrainedRows, is_projection
 from finetune.model.quantised import NF4_BLOCK, QuantisedLinear, stored_as
 from finetune.model.transformer import Transformer
 
@@ -46,13 +33,6 @@ TOKENS_AT_ONCE = 2**24
 # Token rows this near each other, as a share of their norm, count as equal. `<|im_end|>` lies 0.014 from
 # the unused rows in SmolLM2-135M, and 0.14 in its Instruct version, which has learnt to stop.
 SAME_ROW_DISTANCE = 0.06
-ADAPTER_FILES = [  # under `resume.path`, which may be the file itself
-    "",
-    "adapter_model.safetensors",
-    "peft/adapter_model.safetensors",
-    "lora.safetensors",
-    "consolidated/lora.safetensors",
-]
 
 # --- LoRA.
 
@@ -220,48 +200,13 @@ def _is_target(token_id: int, source: Source) -> bool:
     return any(np.any(trained[part] & (tokens[part] == token_id)) for part in parts)
 
 
-# --- Reads a PEFT or Mistral-native adapter as the weights that a run starts from.
+# --- `resume.path`, if it names an adapter.
 
 
 def read_adapter_file(
     path: Path, shapes: dict[str, torch.Size], model: ModelArgs, scaling: float, token_ids: list[int]
 ) -> dict[str, Tensor]:
-    """Under our names. B is rescaled, so that the model starts as the adapter left it at any `scaling`."""
-    file = next((path / place for place in ADAPTER_FILES if (path / place).is_file()), None)
-    if file is None:
-        raise SettingError("resume.path", f"is {path}, which holds neither a checkpoint nor an adapter")
     try:
-        stored = load_peft(file, model)
-        is_peft = any(key.startswith("base_model.") for key in stored)
-        described = describe_peft(file.parent, stored, model) if is_peft else describe_native(file)
-    except Unsupported as error:
-        raise SettingError("resume.path", f"is an adapter with {error}, which is not supported") from error
-    except UNREADABLE as error:
-        raise SettingError("resume.path", f"is {path}, whose adapter cannot be read: {error!r}") from error
-
-    rank = described.rank or stored_rank(stored)
-    if not described.token_ids:  # any rows that this run trains start as the base's
-        shapes = without_token_rows(shapes)
-    elif described.token_ids != token_ids:
-        raise _misfit(file, rank, f"trains the tokens {described.token_ids}")
-    try:
-        if is_peft:
-            stored = with_our_stacks(stored, model, described.rank)
-        adapter = AdapterTensors(stored, shapes, model, partial(peft_name, model=model) if is_peft else str)
-    except Misfit as error:
-        raise _misfit(file, rank, str(error)) from error
-
-    tensors = {}
-    for name in shapes:
-        tensor = adapter.read(name).float()
-        if ".lora_B." in name:
-            tensor = tensor * (described.scaling / scaling)
-        tensors[name] = (
-            tensor if is_peft or model.own_blocks else from_native_rows(name, tensor, model.head_dim)
-        )
-    return tensors
-
-
-def _misfit(file: Path, rank: int, why: str) -> SettingError:
-    keys = f"`lora.rank: {rank}`, and its `lora.target_modules` and `lora.train_tokens`"
-    return SettingError("resume.path", f"does not fit this run: {file} {why}. Use its model, {keys}")
+        return read_start_weights(path, shapes, model, scaling, token_ids)
+    except ModelError as error:
+        raise SettingError("resume.path", f"cannot be used. {error}") from error

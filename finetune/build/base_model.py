@@ -24,7 +24,9 @@ from finetune.data.tokenize.tokenizer import TOKENIZER_FILES
 from finetune.errors import UserError, import_extra, require
 from finetune.files import read_json
 from finetune.model.args import Declined, ModelArgs, ModelError
+from finetune.model.formats.adapters import merged_reader
 from finetune.model.formats.hf import refuse_hopeless
+from finetune.model.formats.native import params_from_args
 from finetune.model.formats.reader import (
     QUANTISATION_FILES,
     WeightReader,
@@ -35,7 +37,6 @@ from finetune.model.formats.reader import (
     weight_file_names,
 )
 from finetune.model.formats.tensors import Tensors
-from finetune.model.formats.writer import merged_reader, params_from_args
 
 logger = logging.getLogger(__name__)
 

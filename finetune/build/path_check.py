@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from finetune.errors import SharedError, UserError, in_brief
 from finetune.model.lora import LoRALinear
 from finetune.ranks.group import from_all_ranks, keeping_random_state
-from finetune.shards import local_part
+from finetune.ranks.mesh import local_part
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from finetune.engine.base import Engine
 from finetune.engine.training import TrainingEngine
 from finetune.errors import require
 from finetune.model.args import ModelArgs
+from finetune.model.formats.native import params_from_args, write_native_model
 from finetune.model.formats.reader import WeightReader
 from finetune.model.formats.tensors import write_json
-from finetune.model.formats.writer import params_from_args, write_native_model
 from finetune.ranks.group import get_device
 from finetune.ranks.memory import tune_allocator
 from finetune.ranks.mesh import Parallel, require_model_splits

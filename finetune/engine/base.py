@@ -82,14 +82,6 @@ class Engine(ABC):
     def losses(self, batches: list[Batch]) -> list[float]:  # TEMPORARY
         return self._score(batches, False)
 
-    @property
-    def passes(self) -> Any:  # TEMPORARY
-        return self
-
-    @passes.setter
-    def passes(self, other: Any) -> None:  # TEMPORARY
-        self.device, self.dtype = other.device, other.dtype
-
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)

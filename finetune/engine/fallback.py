@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from finetune.wrapped_model import load_weights, trainable_model
 logger = logging.getLogger(__name__)
 
 LACKS = "compiled blocks, fused kernels, CUDA graphs, shared prefixes or the memory plan"
-PACKED_WIDTH = 512  # a row's mask is a dense square. Longer samples get a row each
+PACKED_WIDTH = 512  # kept small, as a packed row's attention mask is a dense square
 
 
 # --- From our flat batches to the padded rows that transformers takes.
@@ -41,58 +41,45 @@ PACKED_WIDTH = 512  # a row's mask is a dense square. Longer samples get a row e
 class Rows(NamedTuple):
     tokens: np.ndarray  # (rows, width). Padding comes last, where no sample sees it
     positions: np.ndarray | None  # None if each row is one sample
-    places: np.ndarray  # of the batch's `rows`, in the flattened tokens
-
-
-def samples_of(batch: Batch) -> list[Batch]:
-    """Each branch of the trees, with a copy of the prefix that it shared."""
-    samples = []
-    for length, path in branches(batch.positions):
-        first = path[-length]
-        own = (batch.rows >= first) & (batch.rows < first + length)
-        rows = batch.positions[batch.rows[own]]
-        predictions = (rows, batch.targets[own], batch.counts[own])
-        samples.append(Batch(batch.x[path], batch.y[path], batch.positions[path], *predictions))
-    return samples
-
-
-def _joined(samples: list[Batch]) -> Batch:
-    starts = np.cumsum([0, *(len(sample.x) for sample in samples[:-1])])
-    return Batch(
-        x=np.concatenate([sample.x for sample in samples]),
-        y=np.concatenate([sample.y for sample in samples]),
-        positions=np.concatenate([sample.positions for sample in samples]),
-        rows=np.concatenate([start + sample.rows for start, sample in zip(starts, samples, strict=True)]),
-        targets=np.concatenate([sample.targets for sample in samples]),
-        counts=np.concatenate([sample.counts for sample in samples]),
-    )
+    places: np.ndarray  # where the batch's predictions are made, as indices into the flattened tokens
 
 
 def cut(batches: list[Batch], capacity: int, packed_width: int) -> list[Batch]:
     """The same samples with nothing shared, in batches of `capacity` tokens at most.
 
-    Samples beyond `packed_width` need a row each. Those of like length go together, and their padding counts.
+    Samples longer than `packed_width` need a row each, so their padding counts too.
     """
-    if any(batch.pairs for batch in batches):  # those come so already, and must stay whole
-        return batches
-    samples = [sample for batch in batches for sample in samples_of(batch)]
-    samples.sort(key=lambda sample: -len(sample.x))
+    samples = [sample for batch in batches for sample in _branches_of(batch)]
     groups: list[list[Batch]] = []
     room = 0
-    for sample in samples:
+    for sample in sorted(samples, key=lambda sample: -len(sample.x)):
         longest = len(groups[-1][0].x) if groups else 0
         size = longest if longest > packed_width else len(sample.x)
         if size > room or not groups:
             groups.append([])
-            room = capacity
-            size = len(sample.x)
+            room, size = capacity, len(sample.x)
         groups[-1].append(sample)
         room -= size
     return [_joined(group) for group in groups]
 
 
+def _branches_of(batch: Batch) -> Iterator[Batch]:
+    """Each branch of the prefix trees, with a copy of the prefix that it shared."""
+    for length, path in branches(batch.positions):
+        own = np.isin(batch.rows, path[-length:])
+        predictions = (batch.positions[batch.rows[own]], batch.targets[own], batch.counts[own])
+        yield Batch(batch.x[path], batch.y[path], batch.positions[path], *predictions)
+
+
+def _joined(samples: list[Batch]) -> Batch:
+    arrays = {name: np.concatenate([vars(each)[name] for each in samples]) for name in vars(samples[0])}
+    starts = np.flatnonzero(arrays["positions"] == 0)
+    arrays["rows"] += np.repeat(starts, [len(sample.rows) for sample in samples])
+    return Batch(**arrays)
+
+
 def in_rows(batch: Batch, packed_width: int) -> Rows:
-    """The batch must be one that `cut` gave."""
+    """Packs short samples into the emptiest row, or gives each sample its own. No prefix may be shared."""
     sizes = batch.sizes
     packs = max(sizes) <= packed_width
     count = math.ceil(len(batch.x) / packed_width) if packs else len(sizes)
@@ -183,7 +170,9 @@ class TransformersEngine(Engine):
 
     def _forward(self, batch: Batch, chunked_head: Callable[..., Tensor]) -> Tensor:
         """Without a rule for the logits, the model computes them all, and the result is `log_probs`."""
-        inputs, targets = self.inputs_of(batch)
+        rows = in_rows(batch, self.packed_width)
+        inputs = [None if array is None else to_device(array, self.device) for array in rows]
+        targets = to_device(batch.targets, self.device)
         rule = self.logit_rule
         if rule is None:
             return -F.cross_entropy(self.model(*inputs).float(), targets, reduction="none")
@@ -192,11 +181,6 @@ class TransformersEngine(Engine):
             return chunked_head(states * rule.scale, table, targets, softcap=rule.softcap)
 
         return self.model(*inputs, head)
-
-    def inputs_of(self, batch: Batch) -> tuple[list[Tensor | None], Tensor]:
-        rows = in_rows(batch, self.packed_width)
-        inputs = [None if array is None else to_device(array, self.device) for array in rows]
-        return inputs, to_device(batch.targets, self.device)
 
     def _score(self, batches: list[Batch], per_token: bool) -> list[Any]:
         if per_token:
@@ -213,10 +197,6 @@ class TransformersEngine(Engine):
             return True
         logger.warning(f"Padding would change what {self.name} says, so it answers one prompt at a time")
         return False
-
-    @property
-    def network(self) -> Network:  # TEMPORARY
-        return self.model
 
 
 def load_for_training(
@@ -260,27 +240,6 @@ def _same_kernels() -> tuple[AbstractContextManager, AbstractContextManager]:
     return nullcontext(), sdpa_kernel(SAFE_KERNELS)
 
 
-# TEMPORARY: old names, until tasks/, evaluate/ and commands/ have moved.
-FallbackPasses = TransformersEngine
-
-
-class FallbackEngine(TransformersEngine):
-    def __new__(cls, *given: Any) -> Any:
-        return load_for_training(*given)
-
-    def __init__(self, *given: Any) -> None: ...
-
-    def warm_up(self, *given: Any) -> None: ...
-
-
-def require_honoured(args: TrainArgs, model: Any) -> None:
-    __import__("finetune.engine.backends").engine.backends.check_settings(args, model)
-
-
-def require_positions(model: Any, sources: Any) -> None:
-    longest = max(source.longest for source in sources)
-    __import__("finetune.engine.backends").engine.backends.check_positions(model, longest)
-
-
+# TEMPORARY
 def prepare_to_train(network: Network, lora: Any, *_: Any) -> None:
     network.model = trainable_model(network.args, lora, torch.float32).model

@@ -13,7 +13,7 @@ from torch import Tensor
 from finetune.engine.base import Engine
 from finetune.loss import summed_loss, target_log_probs
 from finetune.model.attention import FLEX_BLOCK, Layout, lay_out, to_device
-from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_tuned
+from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled
 from finetune.model.table import Table
 from finetune.model.transformer import Transformer
 from finetune.ranks.hardware import has_flex_attention
@@ -111,7 +111,7 @@ class OwnEngine(Engine):
 
     def layout(self, batch: Batch) -> Layout:
         if self.compiled and self.has_flex:
-            return lay_out_tuned(batch.positions, self.args.windows, self.device, self.has_cudnn)
+            return lay_out_compiled(batch.positions, self.args.windows, self.device, self.has_cudnn)
         return lay_out(batch.positions, self.args.windows, self.device, self.dtype)
 
     @cached_property

@@ -130,7 +130,7 @@ class TrainingEngine(OwnEngine):
             paths.append(path("without fused LoRA", replace(unreplayed, may_fuse=False)))
         paths.append(path(PLAIN_PATH, replace(unreplayed, compiled=False)))
 
-        with self.on_leanest_plain_path():
+        with self._on_leanest_plain_path():
             reference = Reference("the plain path", self.model, self.model.layers, self.dtype, trial)
         with _quiet_compiler():
             take_first_right_path(paths, reference, trial, self.settings.compile is True, self.ranks_wait)
@@ -141,7 +141,7 @@ class TrainingEngine(OwnEngine):
         """Compares this device's passes with the CPU's in fp32. Says how they agree, or raises `Mismatch`."""
         trial = partial(self._trial, self._trial_batches(batches, uses_cudnn=False), has_eval, by_log_probs)
         dtype = self.dtype
-        with self.on_leanest_plain_path(), _weights_on_cpu(self.model):
+        with self._on_leanest_plain_path(), _weights_on_cpu(self.model):
             self.device, self.dtype = CPU, torch.float32
             reference = Reference("the CPU", self.model, self.model.layers, dtype, trial)
         return reference.agreement(*reference.compare(reference.run(trial)))
@@ -161,7 +161,7 @@ class TrainingEngine(OwnEngine):
                 self.replayer = Replayer(self)
 
     @contextmanager
-    def on_leanest_plain_path(self) -> Iterator[None]:
+    def _on_leanest_plain_path(self) -> Iterator[None]:
         """The body may change `device` and `dtype` too."""
         usual = self.device, self.dtype
         keeps = tuple(max(keep, Keep.INPUT) for keep in self.plan.keeps)

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from finetune.engine.base import in_groups  # noqa: F401
 from finetune.inference.session import load_engine
 
 if TYPE_CHECKING:

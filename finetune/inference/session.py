@@ -34,7 +34,7 @@ from finetune.model.formats.adapters import read_adapter
 from finetune.model.lora import plain_name
 from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
 from finetune.ranks.hardware import resolve_dtype
-from finetune.tasks.preference_losses import needs_reference
+from finetune.tasks.preference import needs_reference
 from finetune.wrapped_model import cast_trainable, new_model, stream_weights
 
 logger = logging.getLogger(__name__)

@@ -29,7 +29,7 @@ from .network import PREFIX, Network
 # --- A folder's tensors as transformers holds them in memory, one at a time.
 #
 # Its classes often differ from the published files: in names, or by stacking experts. Its own rules for
-# that are applied here to a few tensors at a time, where its loader would hold the whole model on each rank.
+# that are applied here to a few tensors at a time. Its loader would hold the whole model on each rank.
 
 # Constants that older files store, and that the classes now compute.
 OLD_CONSTANTS = r"\.inv_freq$|position_ids$|\.masked_bias$|\.(attn|attention)\.bias$|\.causal_mask$"
@@ -47,8 +47,10 @@ class FallbackReader(WeightReader):
         self.carried = {}
         self.processor_files = {file.name: file.read_bytes() for file in folder.glob(PROCESSOR_FILES)}
 
-        self._origins: dict[str, str] = {}  # name: the first of the names that are made together with it
-        self._recipes: dict[str, tuple[Any, list[tuple[str, str]]]] = {}  # a converter, and what it takes
+        self._origins: dict[str, str] = {}  # each tensor's key in `_recipes`. One recipe may make several
+        self._recipes: dict[
+            str, tuple[Any, list[tuple[str, str]]]
+        ] = {}  # a converter, and the stored keys that it takes
         self._match_keys()
         self.shapes = self._checked_shapes()
         largest = max(self._stored.values(), key=lambda stored: torch.Size(stored.shape).numel())
@@ -60,7 +62,7 @@ class FallbackReader(WeightReader):
 
     @property
     def token_tables(self) -> list[str]:
-        """Only the head, by which a model stops."""
+        """Only the head, which decides whether the model can emit a stop token."""
         head = self.network.model.get_output_embeddings().weight
         return [name for name, param in self.network.named_parameters() if param is head]
 
@@ -94,7 +96,7 @@ class FallbackReader(WeightReader):
         self.carried[key] = self._stored[key]
 
     def _make(self, origin: str, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """By transformers' names."""
+        """The tensors that one recipe makes, by transformers' names."""
         converter, parts = self._recipes[origin]
         if converter is None:
             return {origin: load(parts[0][0])}
@@ -104,7 +106,7 @@ class FallbackReader(WeightReader):
         made = converter.convert(origin, model=self.network.model, config=self.network.model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
-    def _outline(self, key: str) -> Tensor:
+    def _meta_tensor(self, key: str) -> Tensor:
         path, _, shape, dtype, *_ = self._stored[key]
         if dtype not in STORED_DTYPES and dtype not in ("I64", "I32", "BOOL"):
             raise ModelError(f"{path}: {key} is {dtype}; expected 16 or 32 bits")
@@ -116,12 +118,12 @@ class FallbackReader(WeightReader):
         self._stored_as: dict[str, str] = {}  # a tied tensor may be stored under any of its names
         for origin in self._recipes:
             try:
-                outlines = self._make(origin, self._outline)
+                metas = self._make(origin, self._meta_tensor)
             except (RuntimeError, LookupError) as error:
                 raise ModelError(f"{self.folder}: the parts of {origin} do not fit together") from error
-            for made, outline in outlines.items():
+            for made, meta in metas.items():
                 name = tied.get(PREFIX + made, PREFIX + made)
-                found = outline.T.shape if name in self.network.transposed else outline.shape
+                found = meta.T.shape if name in self.network.transposed else meta.shape
                 if found != shapes.get(name):
                     expected = list(shapes.get(name, []))
                     raise ModelError(f"{self.folder}: {made} is {list(found)}; expected {expected}")
@@ -136,7 +138,7 @@ class FallbackReader(WeightReader):
         for name in sorted(shapes.keys() - self._origins.keys()):
             key = name.removeprefix(PREFIX)
             if name not in computed or not any(re.search(pattern, key) for pattern in may_lack):
-                raise ModelError(f"{self.folder} lacks the tensor {key}, which its description calls for")
+                raise ModelError(f"{self.folder} lacks the tensor {key}, which its config calls for")
             del shapes[name]
         return shapes
 
@@ -190,7 +192,7 @@ def _save(path: Path, tensors: dict[str, Tensor]) -> None:
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
-    path.chmod(path.with_name("config.json").stat().st_mode)  # it would be its owner's alone
+    path.chmod(path.with_name("config.json").stat().st_mode)  # safetensors makes it private
 
 
 def _as_loaded(base: FallbackReader, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

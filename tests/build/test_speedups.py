@@ -23,7 +23,7 @@ from finetune.errors import UserError
 from finetune.loss import CHUNK_LOGITS, summed_loss
 from finetune.model.formats.native import args_from_params
 from finetune.model.formats.reader import read_args
-from finetune.model.kernels.attention import lay_out_tuned
+from finetune.model.kernels.attention import lay_out_compiled
 from finetune.model.rope import rotation_at
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_compile
@@ -268,9 +268,6 @@ def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeyp
         raise RuntimeError("out of resource: shared memory\nand pages more")
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails))
-    monkeypatch.setattr(
-        "finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False, raising=False
-    )
     monkeypatch.setattr("finetune.engine.training.resolve_compile", lambda setting, *_: setting is not False)
     fallen_back = run_training(tiny_args(tmp_path / "auto", compile="auto", checkpoint=True))
     assert_same_run(fallen_back, run_training(tiny_args(tmp_path / "plain")))
@@ -309,7 +306,7 @@ def saved_bytes_per_token(model, tokens):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    layout = lay_out_tuned(np.arange(len(tokens)) % 100, model.args.windows, tokens.device)
+    layout = lay_out_compiled(np.arange(len(tokens)) % 100, model.args.windows, tokens.device)
     x = torch.randn(len(tokens), model.args.dim, dtype=torch.bfloat16, requires_grad=True)
     rotation = rotation_at(layout.positions, model.args.rope, model.args.head_dim, x.dtype)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):

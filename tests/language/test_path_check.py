@@ -42,9 +42,6 @@ def take_the_gpus_choices(patch):
     patch.setattr(torch, "compile", lambda function, **options: function)
     patch.setattr("finetune.loss._compiled_score", finetune.loss._compiled_score.__wrapped__)
     patch.setattr("finetune.build.speedups.has_flex_attention", lambda device: True)
-    patch.setattr(
-        "finetune.tasks.supervised.resolve_compile", lambda setting, *_: setting is not False, raising=False
-    )
     patch.setattr(training, "resolve_compile", lambda setting, *_: setting is not False)
     patch.setattr(replay, "Recorder", Rerunner)
     patch.setattr(training, "replays", lambda memory, *_: memory.args.cuda_graphs is True)
