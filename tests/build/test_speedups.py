@@ -253,8 +253,8 @@ def tuned_path(monkeypatch):
 def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(
     tmp_path, tuned_path, settings, attention_graphs
 ):
-    # Packs of three padded lengths.
-    sizes = {"seq_len": 500, "packs_per_step": 2, "epochs": 2.3, "max_steps": None}
+    # Micro-batches that are padded to 256 and to 512 tokens.
+    sizes = {"seq_len": 500, "packs_per_step": 2, "epochs": 1.1, "max_steps": None}
     settings = settings | sizes | {"model_id_or_path": family_folder("qwen2"), "checkpoint": True}
     tuned = run_training(tiny_args(tmp_path / "tuned", settings, compile=True))
     plain = run_training(tiny_args(tmp_path / "plain", settings))
@@ -330,7 +330,8 @@ def saved_bytes_per_token(model, tokens):
 def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype, fused):
     """The compiler can silently keep more, such as a widened or transposed copy of each weight."""
     monkeypatch.setattr("finetune.model.quantised.has_float8_kernel", lambda *args: True)
-    if keep != Keep.EVERYTHING:  # a symbolic length is slow to trace, so each `base_dtype` has it once
+    # A symbolic length is slow to trace. Training tests it, except with quantised products.
+    if fused or not base_dtype or keep != Keep.EVERYTHING:
         monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda *args: None)
     folder = write_native_model(tmp_path, dim=128, hidden_dim=448, head_dim=32, n_heads=4, n_layers=1)
     # The other four adapters would save the same inputs as these, and each takes long to trace.

@@ -149,7 +149,6 @@ def test_only_the_adapter_s_dropout_acts_in_a_preference_run(tmp_path):
             "model_id_or_path": folder,
             "max_steps": 2,
             "no_eval": True,
-            "checkpoint": True,
         } | settings
         return read_metrics(run_training(pair_args(tmp_path / name, settings, checkpoint=True)), "loss")
 

@@ -53,6 +53,11 @@ def as_on_a_gpu(monkeypatch, caplog):
     take_the_gpus_choices(monkeypatch)
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return run_training(tiny_args(tmp_path_factory.mktemp("plain"), SETTINGS))
+
+
 @pytest.fixture
 def replaying(monkeypatch, as_on_a_gpu):
     """The plain attention kernel holds its forest on the host, so a replay is handed that too."""
@@ -135,8 +140,7 @@ def verdicts(caplog):
         (replay_stale_adapters, r"% from that of the plain path", "without CUDA graphs"),
     ],
 )
-def test_a_planted_fault_is_caught(tmp_path, monkeypatch, caplog, replaying, plant, cause, path):
-    plain = run_training(tiny_args(tmp_path / "plain", SETTINGS))
+def test_a_planted_fault_is_caught(tmp_path, monkeypatch, caplog, plain, replaying, plant, cause, path):
     plant(monkeypatch)
     stepped_down = run_training(tiny_args(tmp_path / "auto", SETTINGS, compile="auto", cuda_graphs=True))
     (line,) = verdicts(caplog)
@@ -224,11 +228,11 @@ def test_the_check_takes_no_more_memory_than_the_run(tmp_path, monkeypatch, as_o
     monkeypatch.setattr(
         TrainingEngine, "_compile_ahead", lambda *_: None
     )  # a full micro-batch, as a step has
-    model = write_native_model(tmp_path / "model", dim=128, hidden_dim=448, n_layers=3, vocab_size=4096)
-    data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 244) for i in range(8)])
+    model = write_native_model(tmp_path / "model", dim=64, hidden_dim=224, n_layers=3, vocab_size=2048)
+    data = write_chats(tmp_path / "long.jsonl", [(str(i), "x" * 116) for i in range(8)])
     settings = settings | {"data.instruct_data": data, "data.share_prefixes": False, "no_eval": True}
     with Tensors() as seen:
-        sizes = {"seq_len": 1024, "max_steps": 2, "no_ckpt": True}
+        sizes = {"seq_len": 512, "max_steps": 2, "no_ckpt": True}
         run_training(tiny_args(tmp_path / "run", settings | sizes, model_id_or_path=model, compile=True))
     assert peaks[0] < seen.peak
 

@@ -74,7 +74,7 @@ def test_a_recording_that_fails_after_the_check_is_dropped(
 
     warm_up = LanguageTask.warm_up
     monkeypatch.setattr(LanguageTask, "warm_up", plant_after_warming_up)
-    settings = settings_for(epochs=0.8, no_eval=True)
+    settings = settings_for(epochs=0.8, no_eval=True, no_ckpt=True)
     run = run_training(tiny_args(tmp_path / "faulty", settings, compile=True, cuda_graphs=True))
     (warning,) = (line for line in caplog.messages if "CUDA graphs" in line)
     assert message in warning
