@@ -61,7 +61,6 @@ class Step:
     position: Position  # where the next step starts
     computed_tokens: int = 0  # of all ranks, after sharing
     flops: float = 0  # of this rank, without recomputing
-    chosen_tokens: int = 0  # OLD
     count_name: str = "trained_tokens"  # what `count` counts, as the metrics name it
 
 
@@ -79,12 +78,3 @@ class TrainedWeights:
 
     shapes: Mapping[str, torch.Size]
     read: Callable[[str], Tensor]
-
-
-class Job(NamedTuple):
-    """The arguments of `Transformer.forward`. What `head` gives is sent to every stage, so is small."""
-
-    tokens: Tensor
-    layout: Layout
-    rows: Tensor
-    head: Callable[[Tensor, Table], Tensor]

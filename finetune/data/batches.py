@@ -14,8 +14,6 @@ from finetune.data.packing import Packer, plan_run, steps_left  # noqa: F401  # 
 from finetune.data.types import Group, Sample, shared_length, tree_order, tree_size, unshared_size
 from finetune.records import Batch, Step
 
-OLD: list[Callable] = []  # OLD
-
 
 def grow_tree(
     sequences: Sequence[np.ndarray], shared_lengths: Sequence[int]
@@ -139,12 +137,8 @@ def steps_of(
     data_rank: int = 0,
     data_ranks: int = 1,
     make_batches: Callable[[list[list[Group]], TrainArgs], list[Batch]] = plain_batches,
-    can_share: bool | None = None,  # OLD
 ) -> Iterator[Step]:
     """Every rank plans and counts the whole step, and makes micro-batches only of its own packs."""
-    if can_share is not None:  # OLD
-        yield from OLD[0](packer, args, can_share)  # OLD
-        return  # OLD
     sources = packer.sources
     while packs := list(islice(packer, packs_per_step)):
         own = [[sources[source].group(i) for source, i in pack] for pack in packs[data_rank::data_ranks]]

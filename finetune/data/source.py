@@ -94,12 +94,6 @@ class Source:
             targets=self.targets[keep],
         )
 
-    def answered(self, index: int) -> list[Sample]:  # OLD
-        return self.group(index).answers[0]  # OLD
-
-    def token_offset(self, index: int) -> int:  # OLD
-        return int(self.offsets[index])  # OLD
-
 
 class PairSource(Source):  # OLD
     def pair(self, index: int) -> Pair:  # OLD

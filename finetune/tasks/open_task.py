@@ -20,7 +20,8 @@ from finetune.ranks import hardware
 from finetune.ranks.group import get_world_size, on_device
 from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import Inputs
-from finetune.tasks.preference import PreferenceTask
+from finetune.tasks.preference import PreferenceTask, needs_reference
+from finetune.tasks.reference import TaskWithReference
 from finetune.tasks.supervised import LanguageTask
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,10 @@ def open_language_task(
 ) -> LanguageTask:
     """`checkpoint` is the one whose step the run goes on from."""
     open_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
-    if args.preference.loss:
-        open_task = partial(PreferenceTask, args, inputs, parallel, checkpoint)
+    if needs_reference(args.preference):
+        open_task = partial(TaskWithReference, args, inputs, parallel, checkpoint)
+    elif args.preference.loss:
+        open_task = partial(PreferenceTask, args, inputs, parallel)
     if hardware.has_apple_gpu():
         unsupported = hardware.unsupported_on_apple_gpu(args, inputs.model_source.args, get_world_size())
         if not unsupported:

@@ -26,7 +26,6 @@ from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch, Position, Step, TrainedWeights
 from finetune.tasks.inputs import Inputs
-from finetune.tasks.reference import FOLDER, ReferencePass, read_reference  # noqa: F401  # OLD
 from finetune.tasks.supervised import LanguageTask
 
 NEARLY_CERTAIN = -1e-12  # a log-probability of 0 would have infinite odds
@@ -183,17 +182,11 @@ class PreferenceTask(LanguageTask):
     has_perplexity = False
     by_log_probs = True
 
-    def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None) -> None:
-        """`checkpoint` is the one whose step the run goes on from."""
+    def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel) -> None:
         super().__init__(args, inputs, parallel)
         self.idle_batch = PairBatch(**vars(self.idle_batch))
-        self.base_digest = ""  # known once `fingerprints` has read the weights, which is before `seek`
         none = torch.empty(0, 2)
         self.metrics = tuple(summed_metrics(args.preference, none, none, none, torch.zeros(())))
-        with fail_on_all_ranks():
-            self.reference_pass = (
-                ReferencePass(self, checkpoint) if needs_reference(args.preference) else None
-            )
 
     def make_batches(self, packs: list[list[Group]], args: TrainArgs) -> list[Batch]:
         return make_pair_batches(packs, args, self.engine.shares_prefixes)
@@ -217,7 +210,6 @@ class PreferenceTask(LanguageTask):
         batches = [
             replace(batch, pairs_per_token=pairs_per_token or pairs / tokens) for batch in step.batches
         ]
-        step.chosen_tokens = tokens  # OLD
         return replace(step, batches=batches, count=pairs, count_name="pairs")
 
     def _totals(self, batches: Iterable[PairBatch]) -> list[int]:
@@ -225,29 +217,13 @@ class PreferenceTask(LanguageTask):
         own = np.sum([(len(batch.ids), int(batch.counts.sum())) for batch in batches], axis=0)
         return (np.sum(from_all_ranks(own), axis=0) // self.parallel.degrees.tp).tolist()
 
-    def fingerprints(self) -> dict[str, str]:
-        fingerprints = super().fingerprints()
-        self.base_digest = fingerprints[BASE]
-        return fingerprints
-
-    def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
-        position = super().seek(steps_done, saved, same_data)
-        if self.reference_pass and steps_done < self.plan.total_steps:
-            self.reference_pass.plan(
-                position, self.plan.total_steps - steps_done, bool(saved), self.base_digest
-            )
-        return position
-
-    def warm_up(self, evaluates: bool = False) -> None:
-        super().warm_up(evaluates=bool(self.reference_pass))
-        if self.reference_pass:
-            self.reference_pass.run()
+    def reference_of(self, batch: PairBatch) -> np.ndarray:
+        """(pairs, 2). An objective that needs a reference gets it from the subclass in reference.py."""
+        return np.zeros((len(batch.ids), 2), np.float32)
 
     def loss(self, batch: PairBatch) -> Tensor:
         log_probs, nll = batch.sum_answers(self.engine.log_probs(batch))
-        reference = torch.zeros_like(log_probs)
-        if self.reference_pass:
-            reference = to_device(self.reference_pass.reference.of(batch.ids), self.device)
+        reference = to_device(self.reference_of(batch), self.device)
         lengths = to_device(batch.lengths, self.device)
         sums = summed_metrics(
             self.args.preference, log_probs, reference, lengths, nll * batch.pairs_per_token
@@ -258,12 +234,3 @@ class PreferenceTask(LanguageTask):
         sums = self.loss(batch)
         (sums[0] * factor).backward()
         return sums.detach()
-
-    def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
-        super().write_weights(folder, trained)
-        if self.reference_pass:
-            self.reference_pass.write(folder)
-
-    def weights_bytes(self) -> int:
-        adapter = self.reference_pass.adapter if self.reference_pass else {}
-        return super().weights_bytes() + 4 * sum(tensor.numel() for tensor in adapter.values())

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
@@ -16,15 +16,18 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from finetune.args import TrainArgs
+from finetune.build.base_model import BASE
 from finetune.data.packing import Pack, Packer
 from finetune.data.source import Source
 from finetune.errors import UserError
 from finetune.files import require_version
 from finetune.monitoring.monitor import progress_bar
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
-from finetune.ranks.mesh import fill, local_part
+from finetune.ranks.mesh import Parallel, fill, local_part
 from finetune.records import Position, TrainedWeights
-from finetune.tasks.supervised import LanguageTask
+from finetune.tasks.inputs import Inputs
+from finetune.tasks.preference import PairBatch, PreferenceTask
 
 logger = logging.getLogger(__name__)
 
@@ -86,116 +89,132 @@ class _UnscoredPacks(Packer):
         return next(self._left)
 
 
-class ReferencePass:
-    def __init__(self, task: LanguageTask, checkpoint: Path | None) -> None:
+class TaskWithReference(PreferenceTask):
+    def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None) -> None:
         """`checkpoint` is the one whose step the run goes on from. It is read now, as it may be removed."""
-        self.task = task
-        stored = read_reference(checkpoint) if checkpoint else None
+        super().__init__(args, inputs, parallel)
+        self.evaluates = True
+        self.adapter: dict[str, Tensor] = {}  # that the run started from
+        with fail_on_all_ranks():
+            stored = read_reference(checkpoint) if checkpoint else None
+            if checkpoint and stored and stored.origin == "adapter":
+                self.adapter = self.read_adapter(checkpoint / FOLDER)
         self.is_at_start = stored is None  # whether the model, once it is loaded, is the reference
         self.reference = stored or Reference("base")
-        if self.is_at_start and task.args.resume.path:
-            self.reference.origin = "adapter" if task.args.lora.enable else "full weights"
-        self.adapter: dict[str, Tensor] = {}  # that the run started from
-        if checkpoint and stored and stored.origin == "adapter":
-            self.adapter = task.read_adapter(checkpoint / FOLDER)
+        if self.is_at_start and args.resume.path:
+            self.reference.origin = "adapter" if args.lora.enable else "full weights"
+        self.base = ""  # this start's `Reference.base`
         self.unscored: list[_UnscoredPacks] = []
         self.new_pairs = 0
 
-    def plan(self, position: Position, steps_left: int, is_continued: bool, base_digest: str) -> None:
-        """Finds the pairs to score, and refuses a run whose reference is lost."""
-        task, datasets = self.task, self.task.inputs.datasets
-        if is_continued and self.is_at_start:
+    def reference_of(self, batch: PairBatch) -> np.ndarray:
+        return self.reference.of(batch.ids)
+
+    def fingerprints(self) -> dict[str, str]:
+        """The loop calls it before `seek`."""
+        fingerprints = super().fingerprints()
+        self.base = f"{fingerprints[BASE]} {self.args.base_dtype}"
+        return fingerprints
+
+    def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
+        """It also finds the pairs to score, and refuses a run whose reference is lost."""
+        position = super().seek(steps_done, saved, same_data)
+        packs_left = (self.plan.total_steps - steps_done) * self.plan.packs_per_step
+        if packs_left <= 0:
+            return position
+        if saved and self.is_at_start:
             raise UserError(f"The checkpoint was trained without a reference, and holds none. {START_ANEW}")
-        base = f"{base_digest} {task.args.base_dtype}"
-        if self.reference.base not in ("", base):
+        if self.reference.base not in ("", self.base):
             raise UserError(
                 "The checkpoint's reference had other base weights, or another `base_dtype`. "
                 f"Undo the change. {START_ANEW}"
             )
-        self.reference.base = base
+        self.reference.base = self.base
 
+        datasets = self.inputs.datasets
         is_kept = self.reference.origin != "full weights"
-        reached: Iterable[Pack] = islice(task.train_packer(position), steps_left * task.plan.packs_per_step)
+        reached: Iterable[Pack] = islice(self.train_packer(position), packs_left)
         if not is_kept:  # all pairs are scored now, in case the run is made longer
             unweighted = [replace(source, weight=None) for source in datasets.train]
-            reached = Packer(unweighted, task.args.seq_len, seed=None, epochs=1)
+            reached = Packer(unweighted, self.args.seq_len, seed=None, epochs=1)
         known = set(self.reference.ids.tolist())
         self.unscored = [_UnscoredPacks(datasets.train, reached, known)]
-        if task.has_eval:
-            self.unscored.append(_UnscoredPacks(datasets.eval, task.eval_packer(), known))
+        if self.has_eval:
+            self.unscored.append(_UnscoredPacks(datasets.eval, self.eval_packer(), known))
         self.new_pairs = len(known) - len(self.reference.ids)
         if self.new_pairs and not (is_kept or self.is_at_start):
             raise UserError(
                 f"{self.new_pairs:,} pair(s) are new to this run, and its reference cannot score them: "
                 f"the weights that it started from are not kept. Undo the change of data. {START_ANEW}"
             )
+        return position
 
-    def run(self) -> None:
-        """Call it on every rank, once the run's weights are loaded."""
-        task, origin = self.task, self.reference.origin
+    def warm_up(self) -> None:
+        super().warm_up()
+        origin = self.reference.origin
         if self.is_at_start and origin == "adapter":
-            self.adapter = {name: param.detach().to("cpu", copy=True) for name, param in task.trained.items()}
+            self.adapter = {name: param.detach().to("cpu", copy=True) for name, param in self.trained.items()}
         if not self.new_pairs:
             return
         which = "the base model" if origin == "base" else f"the {origin} that the run started from"
         logger.info(f"Scoring {self.new_pairs:,} pair(s) with the reference, which is {which}")
         began = time.monotonic()
-        task.model.eval()
+        self.model.eval()
         with torch.no_grad(), nullcontext() if self.is_at_start else self._starting_weights():
             self._score()
-        task.model.train()
+        self.model.train()
         logger.info(f"The reference took {time.monotonic() - began:.2f} s")
         self.unscored, self.new_pairs = [], 0
 
     def _score(self) -> None:
-        task, reference = self.task, self.reference
-        own = []
-        steps = sum(math.ceil(len(packer.packs) / task.plan.packs_per_step) for packer in self.unscored)
+        reference, own = self.reference, []
+        steps = sum(math.ceil(len(packer.packs) / self.plan.packs_per_step) for packer in self.unscored)
         with progress_bar(0, steps) as bar:
-            for step in (step for packer in self.unscored for step in task.steps(packer)):
+            for step in chain.from_iterable(map(self.steps, self.unscored)):
                 for batch in step.batches:
-                    log_probs, _ = batch.sum_answers(task.engine.log_probs(batch))
+                    log_probs, _ = batch.sum_answers(self.engine.log_probs(batch))
                     own.append((batch.ids, log_probs.cpu().numpy()))
                 bar.update()
-        ids, scores = zip(*sum(from_all_ranks(own), [(reference.ids, reference.log_probs)]), strict=True)
+        ids, scores = zip((reference.ids, reference.log_probs), *chain(*from_all_ranks(own)), strict=True)
         reference.ids, firsts = np.unique(np.concatenate(ids), return_index=True)
         reference.log_probs = np.concatenate(scores)[firsts]
 
     @contextmanager
     def _starting_weights(self) -> Iterator[None]:
         """The trained weights wait on the host meanwhile."""
-        trained = self.task.trained
         with fail_on_all_ranks():
-            kept = {name: local_part(param).to("cpu", copy=True) for name, param in trained.items()}
+            kept = {name: local_part(param).to("cpu", copy=True) for name, param in self.trained.items()}
             self._drop_gathered_weights()
-            for name, param in trained.items():
+            for name, param in self.trained.items():
                 fill(param, self.adapter[name] if self.adapter else self._base_weight(name, param))
         yield
         self._drop_gathered_weights()
-        for name, param in trained.items():
+        for name, param in self.trained.items():
             local_part(param).copy_(kept[name])
 
     def _drop_gathered_weights(self) -> None:
         """After a pass with no backward, FSDP would go on using what it gathered."""
-        for module in self.task.model.modules():
+        for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def _base_weight(self, name: str, param: Tensor) -> Tensor:
-        read = self.task.base_weights.read
         if ".lora_" in name:
             return torch.zeros_like(param)
         if name.endswith(".trained_rows"):
-            return read(name.replace("trained_rows", "weight"))[self.task.token_ids]
-        return read(name)
+            return self.base_weights.read(name.replace("trained_rows", "weight"))[self.token_ids]
+        return self.base_weights.read(name)
 
-    def write(self, checkpoint: Path) -> None:
+    def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
+        super().write_weights(folder, trained)
         reference = self.reference
         arrays = {"ids": reference.ids, "log_probs": reference.log_probs}
         metadata = {"version": str(REFERENCE_VERSION), "origin": reference.origin, "base": reference.base}
-        (checkpoint / FOLDER).mkdir()
-        (checkpoint / LOG_PROBS).write_bytes(safetensors.numpy.save(arrays, metadata))
+        (folder / FOLDER).mkdir()
+        (folder / LOG_PROBS).write_bytes(safetensors.numpy.save(arrays, metadata))
         if self.adapter:
             shapes = {name: tensor.shape for name, tensor in self.adapter.items()}
-            adapter = TrainedWeights(shapes, lambda name: self.adapter[name].float())
-            self.task.write_adapter(checkpoint / FOLDER, adapter)
+            self.write_adapter(folder / FOLDER, TrainedWeights(shapes, lambda name: self.adapter[name].float()))
+
+    def weights_bytes(self) -> int:
+        return super().weights_bytes() + 4 * sum(tensor.numel() for tensor in self.adapter.values())

@@ -47,6 +47,7 @@ class LanguageTask:
         self.parallel = parallel
         self.device = get_device()
         self.has_eval = bool(datasets.eval)
+        self.evaluates = self.has_eval  # whether there will be passes without a gradient
         self.hub_commit = source.commit
         self.backend = source.backend
         self.idle_batch = idle_batch()
@@ -124,10 +125,9 @@ class LanguageTask:
 
     # --- Passes
 
-    def warm_up(self, evaluates: bool = False) -> None:
-        """`evaluates`: there will be passes without a gradient, even if there is no eval data."""
+    def warm_up(self) -> None:
         longest = max(int(source.sizes.max()) for source in self.inputs.datasets.train)
-        self.engine.warm_up(self.first_batches(), longest, self.has_eval or evaluates, self.by_log_probs)
+        self.engine.warm_up(self.first_batches(), longest, self.evaluates, self.by_log_probs)
 
     @property
     def recordings(self) -> int:

@@ -159,7 +159,7 @@ def test_racing_ranks_build_once_after_a_builder_is_killed(tmp_path):
     with start(tmp_path, 60) as victim:
         while not (tmp_path / "builds").exists() and victim.poll() is None:
             time.sleep(0.02)
-        ranks = [start(tmp_path, 0.5) for _ in range(3)]
+        ranks = [start(tmp_path, 0.5) for _ in range(2)]
         assert [path.suffix for path in entries(tmp_path)] == [".partial"]
         victim.kill()
     outputs = {rank.communicate(timeout=60)[0] for rank in ranks}

@@ -11,7 +11,7 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.tasks.preference import PairBatch
-from finetune.tasks.reference import LOG_PROBS, ReferencePass, read_reference
+from finetune.tasks.reference import LOG_PROBS, TaskWithReference, read_reference
 from tests.preference.common import TRAIN_ROWS, counting_pairs, pair_args, write_pairs
 from tests.run.test_resume import after_step, assert_identical, snapshot
 from tests.test_utils import (
@@ -63,14 +63,14 @@ def unbroken(start):
 @contextmanager
 def counting_scored_pairs():
     """Gives the ids of the pairs that go through the reference."""
-    scored, score, sum_answers = [], ReferencePass._score, PairBatch.sum_answers
+    scored, score, sum_answers = [], TaskWithReference._score, PairBatch.sum_answers
 
     def counted_score(self):
         with patch.object(PairBatch, "sum_answers", autospec=True, side_effect=sum_answers) as calls:
             score(self)
         scored.extend(pair for call in calls.call_args_list for pair in call.args[0].ids.tolist())
 
-    with patch.object(ReferencePass, "_score", counted_score):
+    with patch.object(TaskWithReference, "_score", counted_score):
         yield scored
 
 
