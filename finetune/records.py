@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from finetune.model.attention import Layout
-from finetune.model.table import Table
 
 
 @dataclass(frozen=True)

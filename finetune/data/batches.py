@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 import numpy as np
 
 from finetune.args import TrainArgs
-from finetune.data.packing import Packer, plan_run, steps_left  # noqa: F401  # OLD
+from finetune.data.packing import Packer
 from finetune.data.types import Group, Sample, shared_length, tree_order, tree_size, unshared_size
 from finetune.records import Batch, Step
 
@@ -120,10 +120,6 @@ def _width(group: Group) -> int:
 
 def _passes_and_tokens(parts: list[list[Group]]) -> tuple[int, int]:
     return len(parts), sum(tree_size(samples_of(part)) for part in parts)
-
-
-def micro_batches(packs: list, batch_size: int, seq_len: int, share: bool) -> list[Batch]:  # OLD
-    return [build_batch(pack, share) for pack in packs]  # OLD
 
 
 def plain_batches(packs: list[list[Group]], args: TrainArgs) -> list[Batch]:

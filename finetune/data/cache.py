@@ -43,7 +43,7 @@ ROW = np.dtype(
         ("is_text", "?"),
         ("samples", "<u4"),
         ("longest", "<u4"),  # the size of its longest sample
-        ("pair_size", "<u4"),  # the size of its samples as one prefix tree; 0 unless it has several answers
+        ("group_size", "<u4"),  # the size of its samples as one prefix tree; 0 unless it has several answers
         # Hashes, which checkpoints store:
         ("digest", "<u8"),  # of its tokens and masks
         ("content", "<u8"),  # of what it says, whatever the tokenizer
@@ -214,10 +214,6 @@ def _chunks(spec: SourceSpec, options: ReadOptions) -> Generator[Chunk]:
 class Encoder:
     tokenizer: Tokenizer
     options: ReadOptions
-    setting: str = ""  # OLD
-
-    def __post_init__(self) -> None:  # OLD
-        self.options = self.options or ReadOptions()  # OLD
 
     def __call__(self, chunk: Chunk) -> tuple[dict[str, bytes], list[Event], Survey]:
         """The bytes to append to each of ARRAYS, what happened to the rows, and what their columns hold."""
@@ -241,9 +237,9 @@ class Encoder:
                 continue
             own = group.samples
             longest = max(len(sample.tokens) - 1 for sample in own)
-            pair_size = tree_size(own) if len(group.answers) > 1 else 0
+            group_size = tree_size(own) if len(group.answers) > 1 else 0
             digest = int.from_bytes(hash_samples(own)[:8])
-            rows.append((0, file, line, not example.answers, len(own), longest, pair_size, digest, *hashes))
+            rows.append((0, file, line, not example.answers, len(own), longest, group_size, digest, *hashes))
             samples += [(index, sample) for index, answer in enumerate(group.answers) for sample in answer]
             if example.answers:
                 survey.note_system(example.system)

@@ -21,7 +21,6 @@ from finetune.data.source import (
     seq_len_to_fit,
     whole_source,
 )
-from finetune.data.source import PairSource as PairSource  # OLD
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from finetune.console import printable  # noqa: F401  # OLD
 from finetune.data.types import Code
 
 # fatal: stops the run. bad: `on_error` decides. dropped: too long. rejected: marked so. note: still trained.

@@ -9,7 +9,7 @@ import numpy as np
 from finetune.args import MAX_SEQ_LEN, TrainArgs
 from finetune.data.cache import Tokenised, starts_of
 from finetune.data.findings import Finding, Kind
-from finetune.data.types import Group, Pair, Sample, unshared_size
+from finetune.data.types import Group, Sample, unshared_size
 
 SEQ_LEN = 2048  # unless a row needs more
 MULTIPLE = 128  # of a chosen `seq_len`
@@ -51,7 +51,7 @@ class Source:
             sample = cached.window(*cached.sample_starts[number : number + 2])
             answers.setdefault(cached.samples["answer"][number], []).append(sample)
         group = Group(list(answers.values()))
-        return group.truncated(size) if size < row["pair_size"] else group
+        return group.truncated(size) if size < row["group_size"] else group
 
     def sample(self, index: int) -> Sample:
         """A group's only sample, or the last one of its first answer."""
@@ -95,11 +95,6 @@ class Source:
         )
 
 
-class PairSource(Source):  # OLD
-    def pair(self, index: int) -> Pair:  # OLD
-        return Pair(*self.group(index).answers)  # OLD
-
-
 def whole_source(name: str, shuffle: bool, files: list[str], cached: Tokenised) -> Source:
     """Every cached row at its full length."""
     rows = cached.rows.copy()
@@ -107,12 +102,10 @@ def whole_source(name: str, shuffle: bool, files: list[str], cached: Tokenised) 
     row_starts = starts_of(rows["samples"])
     offsets, targets = cached.sample_starts[:-1], cached.samples["targets"].astype(np.int64)
     sizes = cached.samples["length"].astype(np.int64) - 1
-    is_grouped = bool(rows["pair_size"].any())
+    is_grouped = bool(rows["group_size"].any())
     if is_grouped:
         offsets, targets = offsets[row_starts[:-1]], np.add.reduceat(targets, row_starts[:-1])
-        sizes, row_starts = rows["pair_size"].astype(np.int64), np.arange(len(rows) + 1)
-    if is_grouped:  # OLD
-        return PairSource(name, None, shuffle, files, cached, True, rows, row_starts, offsets, sizes, targets)
+        sizes, row_starts = rows["group_size"].astype(np.int64), np.arange(len(rows) + 1)
     return Source(name, None, shuffle, files, cached, is_grouped, rows, row_starts, offsets, sizes, targets)
 
 
@@ -129,7 +122,7 @@ def seq_len_to_fit(whole_sources: Sequence[Source], least: int = SEQ_LEN, contex
 def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Source, list[Finding]]:
     """Splits long text, and truncates or drops other long rows. The findings count all those rows."""
     seq_len, too_long, rows = args.seq_len, args.data.too_long, whole.rows
-    needed = np.maximum(rows["longest"], rows["pair_size"])  # [rows]
+    needed = np.maximum(rows["longest"], rows["group_size"])  # [rows]
     is_long = (needed > seq_len) & ~rows["is_text"]
     is_lost = is_long.copy()
     is_tied, stays_shared = np.zeros((2, len(rows)), bool)

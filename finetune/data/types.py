@@ -55,11 +55,6 @@ class Conversation:
     tools: Tools = field(default_factory=list)
 
 
-class Preference(NamedTuple):  # OLD
-    chosen: Conversation  # OLD
-    rejected: Conversation  # OLD
-
-
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message.get("weight", 1))
 
@@ -69,11 +64,6 @@ class Sample(NamedTuple):
 
     tokens: np.ndarray  # integers
     trained: np.ndarray  # booleans: whether each token is a target; never the first
-
-
-class Pair(NamedTuple):  # OLD
-    chosen: list[Sample]  # OLD
-    rejected: list[Sample]  # OLD
 
 
 def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:

@@ -6,8 +6,7 @@ To add a loss, write its function, list it in OBJECTIVES, and allow its name in 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.args import PreferenceArgs, TrainArgs
-from finetune.build.base_model import BASE
 from finetune.data.batches import batch_with_entries, cut_packs, steps_of
 from finetune.data.packing import Packer, room_for
 from finetune.data.source import Source
 from finetune.data.types import Group, Sample
 from finetune.model.attention import to_device
 from finetune.model.cards import widest_float
-from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
+from finetune.ranks.group import from_all_ranks
 from finetune.ranks.mesh import Parallel
-from finetune.records import Batch, Position, Step, TrainedWeights
+from finetune.records import Batch, Position, Step
 from finetune.tasks.inputs import Inputs
 from finetune.tasks.supervised import LanguageTask
 

@@ -214,7 +214,9 @@ class TaskWithReference(PreferenceTask):
         (folder / LOG_PROBS).write_bytes(safetensors.numpy.save(arrays, metadata))
         if self.adapter:
             shapes = {name: tensor.shape for name, tensor in self.adapter.items()}
-            self.write_adapter(folder / FOLDER, TrainedWeights(shapes, lambda name: self.adapter[name].float()))
+            self.write_adapter(
+                folder / FOLDER, TrainedWeights(shapes, lambda name: self.adapter[name].float())
+            )
 
     def weights_bytes(self) -> int:
         return super().weights_bytes() + 4 * sum(tensor.numel() for tensor in self.adapter.values())
