@@ -222,7 +222,3 @@ def _texts_in(value: Any) -> list[str]:
     if isinstance(value, list):
         return [text for item in value for text in _texts_in(item)]
     return [value] if isinstance(value, str) else []
-
-
-def normalise(row: Any, columns: Columns, setting: str, notes: set[str]) -> Conversation | str:
-    return read_row(row, ReadOptions(setting, columns), notes)

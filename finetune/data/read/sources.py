@@ -233,9 +233,3 @@ def _read_text(stream: TextIO, suffix: str, options: ReadOptions) -> Iterator[Re
     if suffix not in TEXT_SUFFIXES and (header := first_row_as_header(head)):
         return read_delimited(stream, header)
     raise NoHeader(NO_HEADER, f"it starts with {head.strip()[:80]!r}")
-
-
-def read_records(
-    file: IO[bytes], suffix: str, columns: dict[str, str], setting: str, encoding: str = "", sheet: str = ""
-) -> Iterator[Record]:
-    return read_rows(file, suffix, ReadOptions(setting, columns, encoding=encoding, sheet=sheet))
