@@ -48,11 +48,15 @@ class RunDir:
     """Machines may each have a disk of their own. On each disk, the lowest rank is the folder's keeper."""
 
     def __init__(
-        self, run_dir: str, exit_stack: ExitStack, must_be_shared: bool, is_dry: bool = False
+        self,
+        run_dir: str,
+        exit_stack: ExitStack,
+        must_be_shared: bool,
+        store: Store | None = None,
+        is_dry: bool = False,
     ) -> None:
         """Locks the folder until `exit_stack` ends. With `is_dry` it refuses the same, and writes nothing."""
-        self.is_dry = is_dry
-        self.store: Store | None = None
+        self.store, self.is_dry = store, is_dry
         with fail_on_all_ranks():
             self.path = require_our_folder(run_dir)
             if not is_dry:
@@ -132,9 +136,8 @@ def open_run_dir(args: TrainArgs, exit_stack: ExitStack, is_dry: bool = False) -
         if args.ckpt_store:
             store = Store(args.ckpt_store)
             store.check_access()
-    run_dir = RunDir(args.run_dir, exit_stack, must_be_shared=not (store or args.no_ckpt), is_dry=is_dry)
-    run_dir.store = store
-    return run_dir
+    must_be_shared = not (store or args.no_ckpt)
+    return RunDir(args.run_dir, exit_stack, must_be_shared, store, is_dry)
 
 
 def require_our_folder(run_dir: str) -> Path:

@@ -66,14 +66,6 @@ class ResumePlan:
         record = self.source.record if self.source else self.previous
         return record.fingerprints.get(BASE, "") if record else ""
 
-    @property
-    def own(self) -> Checkpoint | None:  # until its callers read `source`
-        return self.source if self.what_to_load == "own_run" else None
-
-    @property
-    def unsaved(self) -> Record | None:  # likewise
-        return None if self.own else self.previous
-
     def require_same_inputs(self, args: TrainArgs, fingerprints: dict[str, str]) -> None:
         if self.previous:
             refuse_own(changed_inputs(fingerprints, self.previous), args.resume.strict, bool(args.ckpt_store))

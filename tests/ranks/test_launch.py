@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -71,7 +72,7 @@ def test_a_fault_on_one_rank_ends_all_and_is_shown_once(tmp_path, fault):
         process.kill()
     errors = (tmp_path / "errors").read_text()
     assert codes == [1, {"kill": -signal.SIGKILL, "silence": None}.get(fault, 1)], errors
-    assert errors.count(FAULTS[fault][-1]) == 1 and errors.count("Error: ") == 1 + ("bug" in fault), errors
+    assert errors.count(FAULTS[fault][-1]) == 1 and len(re.findall(r"\bError: ", errors)) == 1, errors
     assert errors.count("Traceback") == ("bug" in fault), errors
 
 
