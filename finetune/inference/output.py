@@ -146,13 +146,3 @@ def _as_plain_text(cell: str) -> str:
         cell = units[: 2 * MAX_CELL_UNITS].decode("utf-16-le", "ignore") + " ..."
     is_formula = FORMULA.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
-
-
-def log_to_stderr() -> None:
-    logger = logging.getLogger("finetune")
-    if not logger.hasHandlers():
-        logging.basicConfig(format="%(message)s")
-    if get_rank() > 0:
-        logger.setLevel(logging.ERROR)
-    elif logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
