@@ -14,17 +14,6 @@ from torch import Tensor
 
 from ..args import ModelArgs, ModelError
 from ..lora import merge, without_token_rows
-from .earlier import (  # noqa: F401
-    UNREADABLE,
-    AdapterTensors,
-    Misfit,
-    Unsupported,
-    describe_native,
-    describe_peft,
-    load_peft,
-    stored_rank,
-    with_our_stacks,
-)
 from .hf import loaded_name
 from .native import NATIVE_SCALING, native_storage
 from .reader import WeightReader, read_config
@@ -35,7 +24,6 @@ from .tensors import (
     Storage,
     Tensors,
     hf_name,
-    peft_name,
     usual_storage,
     write_json,
     write_stored,
@@ -193,11 +181,8 @@ def _describe_native(path: Path, stored: Mapping[str, Tensor]) -> tuple[int, flo
     with safe_open(path, "pt") as file:
         header = file.metadata() or {}
     if "scaling" in header:
-        return (
-            rank,
-            float(header["scaling"]) / float(header["folded_into_B"]),
-            json.loads(header["token_ids"]),
-        )
+        scaling = float(header["scaling"]) / float(header["folded_into_B"])
+        return rank, scaling, json.loads(header["token_ids"])
     params = path.with_name("params.json")  # another trainer may give the scaling there
     lora = dict(read_config(params).get("lora") or {}) if params.is_file() else {}
     return rank, float(lora.get("scaling", NATIVE_SCALING)), []
@@ -226,7 +211,12 @@ def _has_fused_stacks(model: ModelArgs) -> bool:
 
 def _peft_storage(name: str, shape: torch.Size, args: ModelArgs) -> Storage:
     """PEFT folds a stack's experts into the rank: A is (experts x rank, in), B (out, rank x experts)."""
-    usual = usual_storage(name, shape, args, partial(peft_name, model=args))
+
+    def peft_name(key: str) -> str:
+        key = hf_name(key, args).replace("trained_rows", "token_adapter.trainable_tokens_delta")
+        return PEFT_PREFIX + key
+
+    usual = usual_storage(name, shape, args, peft_name)
     if len(usual.shape) < 3 or not _has_fused_stacks(args):
         return usual
     experts, rows, columns = shape
@@ -242,18 +232,17 @@ def _peft_storage(name: str, shape: torch.Size, args: ModelArgs) -> Storage:
 
 def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, Tensor]:
     """A file's tensors under the keys that `_peft_storage` gives, without those that do nothing."""
-    if model.wrapper:
+    if model.wrapper and all(key.startswith(PEFT_PREFIX) for key in stored):
         stored = _text_part(stored)
     if not model.moe:
         return stored
     if not _has_fused_stacks(model):
         downs = [key for key in stored if key.endswith((".w2.lora_A.weight", ".down_proj.lora_A.weight"))]
-        if not any(
-            stored[key].any() for key in downs
-        ):  # `make_portable` added them: a trained A is never zero
-            idle = {*downs, *(key.replace(".lora_A.", ".lora_B.") for key in downs)}
-            return {key: tensor for key, tensor in stored.items() if key not in idle}
-        return stored
+        if any(stored[key].any() for key in downs):
+            return stored
+        # `make_portable` added them, as a trained A is never all zeros.
+        added = {*downs, *(key.replace(".lora_A.", ".lora_B.") for key in downs)}
+        return {key: tensor for key, tensor in stored.items() if key not in added}
 
     for module in [key.removesuffix(".lora_A.weight") for key in stored]:
         if module.endswith(PEFT_STACKS):  # only the shapes tell which stack it is
@@ -293,11 +282,8 @@ def _describe_peft(
     are_matrices = all(name.endswith(".weight") for name in config.get("target_parameters") or [])
     if _has_fused_stacks(model) or are_matrices:  # the tensors show what these name
         config.pop("target_parameters", None)
-    unsupported = [
-        key
-        for key, value in config.items()
-        if value and key not in UNDERSTOOD and value != NEUTRAL_VALUES.get(key)
-    ]
+    used = {key: value for key, value in config.items() if value and key not in UNDERSTOOD}
+    unsupported = [key for key in used if used[key] != NEUTRAL_VALUES.get(key)]
     # A list is for the embedding. Otherwise each table has a list, by name.
     tokens = config.get("trainable_token_indices") or []
     token_ids, *others = tokens.values() if isinstance(tokens, dict) else [tokens]
@@ -362,10 +348,6 @@ def write_peft(
         for name, storage in storages.items():
             storages[name] = storage._replace(keys=[key.replace(stack, wrapper) for key in storage.keys])
     write_stored(folder / PEFT_FILE, storages, trained.read, torch.float32)
-    mend_for_every_peft(folder, model)
-
-
-def mend_for_every_peft(folder: Path, model: ModelArgs) -> None:
     make_portable(folder, model)
 
 

@@ -146,16 +146,3 @@ def write_native_model(
     carried = {CARRIED_PREFIX + name: tensor for name, tensor in base.carried.items()}
     write_stored(path, storages, read_untied, dtype, carried=carried)
     base.write_processor_files(path.parent)
-
-
-def to_native_rows(name: str, tensor: Tensor, head_dim: int) -> Tensor:
-    """Mistral turns neighbouring rows together; we turn row j with row j + head_dim / 2."""
-    if not ROTATED.search(name):
-        return tensor
-    return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def from_native_rows(name: str, tensor: Tensor, head_dim: int) -> Tensor:
-    if not ROTATED.search(name):
-        return tensor
-    return tensor.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)

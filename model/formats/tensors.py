@@ -108,11 +108,6 @@ def hf_name(name: str, args: ModelArgs) -> str:
     return (TEXT_PREFIX if args.wrapper else "model.") + renamed
 
 
-def peft_name(name: str, model: ModelArgs) -> str:
-    name = hf_name(name, model).replace("trained_rows", "token_adapter.trainable_tokens_delta")
-    return f"base_model.model.{name}"
-
-
 def _item_bytes(code: str) -> int:
     """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
     bits = re.search(r"\d+", code)

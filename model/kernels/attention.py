@@ -122,9 +122,6 @@ def lay_out_compiled(
     return layout_of(positions, windows, device, kernel)
 
 
-lay_out_tuned = lay_out_compiled
-
-
 class FlexKernel:
     """One fused call. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
 
