@@ -28,10 +28,6 @@ class Batch:
     targets: np.ndarray
     counts: np.ndarray  # how many samples make that prediction
 
-    @property  # OLD
-    def pairs(self) -> Any:  # OLD
-        return self if hasattr(self, "ids") else None  # OLD
-
     @property
     def sizes(self) -> list[int]:
         """The length of each tree. With `y` and `y_mask`, this describes a batch that shares nothing."""

@@ -78,10 +78,6 @@ class Engine(ABC):
         total = sum(map(len, shares))
         return [shares[index % len(shares)][index // len(shares)] for index in range(total)]
 
-    @torch.no_grad()
-    def losses(self, batches: list[Batch]) -> list[float]:  # TEMPORARY
-        return self._score(batches, False)
-
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)

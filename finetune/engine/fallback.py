@@ -238,8 +238,3 @@ def load_for_training(
 def _same_kernels() -> tuple[AbstractContextManager, AbstractContextManager]:
     """Contexts for a block's pass and its recomputation, which must pick the same attention kernel."""
     return nullcontext(), sdpa_kernel(SAFE_KERNELS)
-
-
-# TEMPORARY
-def prepare_to_train(network: Network, lora: Any, *_: Any) -> None:
-    network.model = trainable_model(network.args, lora, torch.float32).model

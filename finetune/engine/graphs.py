@@ -52,25 +52,20 @@ def replays(memory: MemoryModel, available: float, device: torch.device, is_abse
 
 def _why_impossible(memory: MemoryModel, plan: MemoryPlan, device: torch.device, is_absent: bool) -> str:
     model, lora = memory.model, memory.args.lora
-    if device.type != "cuda":
-        return "this run is not on a GPU"
-    if memory.args.preference.loss:
-        return "a preference loss has other shapes for every batch"
-    if not memory.compiled:
-        return "the blocks are not compiled, and plain attention runs other kernels for every batch"
-    if model.linear_layers:
-        return "linear attention launches other kernels for every batch"
-    if memory.degrees.weight_shards * memory.degrees.tp > 1:
-        return "the ranks exchange tensors in the middle of a pass"
-    if Keep.INPUT_ON_HOST in plan.keeps:
-        return "blocks keep their inputs on the host"
-    if lora.dropout and plan.tile:
-        return "the tiles draw their dropout masks again from a random state on the host"
-    if model.moe:
+    reasons = {
+        "this run is not on a GPU": device.type != "cuda",
+        "a preference loss has other shapes for every batch": memory.args.preference.loss,
+        "the blocks are not compiled, and plain attention differs for every batch": not memory.compiled,
+        "linear attention launches other kernels for every batch": model.linear_layers,
+        "the ranks exchange tensors during a pass": memory.degrees.weight_shards * memory.degrees.tp > 1,
+        "blocks keep their inputs on the host": Keep.INPUT_ON_HOST in plan.keeps,
+        "the tiles redraw their dropout masks from a random state on the host": lora.dropout and plan.tile,
+    }
+    if model.moe and not is_absent:
         widths = (model.dim, model.moe.hidden_dim, lora.rank if lora.enable else 0)
-        if not (is_absent or has_grouped_kernel(device, memory.dtype, *widths)):
-            return "the host reads the experts' routing, unless on Hopper in bf16 with a rank divisible by 8"
-    return ""
+        routing = "the host reads the experts' routing, unless on Hopper in bf16 with a rank divisible by 8"
+        reasons[routing] = not has_grouped_kernel(device, memory.dtype, *widths)
+    return next((reason for reason, applies in reasons.items() if applies), "")
 
 
 def _why_unproven(memory: MemoryModel) -> str:
@@ -83,10 +78,8 @@ def _why_unproven(memory: MemoryModel) -> str:
         f"{memory.model.family} blocks": memory.model.own_blocks,
         "dropout": lora.dropout > 0,
     }
-    for name, applies in unproven.items():
-        if applies:
-            return f"they are unmeasured with {name}. `cuda_graphs: true` tries them"
-    return ""
+    name = next((name for name, applies in unproven.items() if applies), "")
+    return name and f"they are unmeasured with {name}. `cuda_graphs: true` tries them"
 
 
 def _why_useless(memory: MemoryModel, plan: MemoryPlan, available: float, device: torch.device) -> str:
