@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from finetune.args import LoraArgs, ParallelArgs, TrainArgs
 from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
-from finetune.engine.passes import Passes
+from finetune.engine.own import OwnEngine
 from finetune.loss import CHUNK_LOGITS
 from finetune.mixed_precision import (
     downcast_mixed_precision,
@@ -118,7 +118,7 @@ def simulate(shape: ModelArgs, args: TrainArgs, plan: MemoryPlan, parallel: Para
     batch = Batch(tokens, tokens, places, places, tokens, np.ones(args.seq_len, np.float32))
 
     model = build_model(shape, args.lora, plan, DTYPE, parallel)
-    passes = Passes(model, parallel, torch.device("cpu"), DTYPE)
+    passes = OwnEngine(model, parallel, torch.device("cpu"), DTYPE)
     meter = Meter()
     with FakeTensorMode(allow_non_fake_inputs=True), meter.watching():
         # A module will not convert tensors that have weak references, and fake ones always have.

@@ -1,5 +1,0 @@
-"""TEMPORARY: an old name."""
-
-from finetune.engine.own import OwnEngine
-
-Passes = OwnEngine
