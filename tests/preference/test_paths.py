@@ -91,11 +91,11 @@ def test_families_that_transformers_runs(tmp_path, family):
     assert_first_step_as_transformers(tmp_path, fallback_folder(family))
 
 
-def test_the_tuned_path_trains_as_the_plain_one(tmp_path, tuned_path):  # noqa: F811
+def test_the_compiled_path_trains_as_the_plain_one(tmp_path, tuned_path):  # noqa: F811
     settings = {"preference.sft_weight": 0.5, "checkpoint": True, "optim.eps": 1e-4}
-    tuned = run_training(pair_args(tmp_path / "tuned", settings, compile=True))
-    assert_same_run(tuned, run_training(pair_args(tmp_path / "plain", settings)), tolerance=1e-3)
-    assert tuned_path and None not in read_metrics(tuned, "wps")  # nothing was compiled after the warm-up
+    compiled = run_training(pair_args(tmp_path / "compiled", settings, compile=True))
+    assert_same_run(compiled, run_training(pair_args(tmp_path / "plain", settings)), tolerance=1e-3)
+    assert tuned_path and None not in read_metrics(compiled, "wps")  # nothing was compiled after the warm-up
 
 
 @pytest.mark.parametrize("settings", [{"param_dtype": "float16"}, {"base_dtype": "float8"}])
