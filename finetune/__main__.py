@@ -37,7 +37,7 @@ def main() -> None:
         from finetune.commands.help import help_text
 
         source = TRAIN if name == "train" else ROOT / f"finetune/commands/{name}.py"
-        print(help_text(source, name, f"finetune {name}"))
+        sys.stdout.write(help_text(source, name, f"finetune {name}"))
         return
 
     with ending_at_once():  # the imports take seconds

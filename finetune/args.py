@@ -27,18 +27,6 @@ MAX_FACTOR = 10**6  # for a number that is multiplied by another
 SMALLEST, LARGEST = 1e-30, 1e30  # for what is computed in fp32
 
 
-def require_at_least(group: object, least: float, *keys: str, prefix: str = "") -> None:
-    for key in keys:
-        value = getattr(group, key)
-        require(value is None or value >= least, prefix + key, f"must be at least {least}, not {value}")
-
-
-def require_at_most(group: object, most: float, *keys: str, prefix: str = "") -> None:
-    for key in keys:
-        value = getattr(group, key)
-        require(value is None or value <= most, prefix + key, f"must be at most {most:,}")
-
-
 def require_encoding(name: str) -> None:
     try:
         "a".encode(name or "utf-8")

@@ -27,7 +27,7 @@ DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or argv == ["-h"]:
-        print(help_text(Path(inspect.getfile(inspect.unwrap(command))), command.__name__, name))
+        sys.stdout.write(help_text(Path(inspect.getfile(inspect.unwrap(command))), command.__name__, name))
         return
     try:
         with ending_at_once(), surviving_lost_output(is_log=False):

@@ -47,7 +47,7 @@ def help_text(source: Path, function_name: str, typed_name: str) -> str:
         )
     if example:
         parts.append(f"Example:\n{example}")
-    return "\n\n".join(part.rstrip() for part in parts if part)
+    return "\n\n".join(part.rstrip() for part in parts if part) + "\n"
 
 
 def _settings() -> str:
