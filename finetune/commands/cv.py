@@ -4,15 +4,8 @@ import statistics
 from dataclasses import replace
 
 from finetune.args import TrainArgs
-from finetune.commands.series import (
-    begun_runs,
-    folder_of,
-    in_subfolder,
-    run_series,
-    score_of,
-    train_one,
-    write_result,
-)
+from finetune.commands import series
+from finetune.commands.series import folder_of
 from finetune.console import say
 from finetune.data.dataset import with_hub_commits
 from finetune.errors import require
@@ -40,11 +33,13 @@ def cv(config: str, *, folds: int = 5, **overrides: str) -> None:
         say("The folds take the place of `data.eval_instruct_data` and `data.eval_fraction`")
     args = replace(args, data=replace(args.data, eval_instruct_data="", eval_fraction=1 / folds))
 
-    begun = begun_runs(args, "fold_*")
+    begun = series.begun_runs(args, "fold_*")
     with fail_on_all_ranks():
         args = with_hub_commits(with_stored_choices(args, next(iter(begun.values()))) if begun else args)
-    runs = [in_subfolder(replace(args, eval_fold=fold), f"fold_{fold}") for fold in range(1, folds + 1)]
-    run_series(runs, train_one, lambda: _summarise(runs), same_eval=False)
+    runs = [
+        series.in_subfolder(replace(args, eval_fold=fold), f"fold_{fold}") for fold in range(1, folds + 1)
+    ]
+    series.run_all(runs, series.train_one, lambda: _summarise(runs), same_eval=False)
 
 
 def _summarise(runs: list[TrainArgs]) -> None:
@@ -52,7 +47,7 @@ def _summarise(runs: list[TrainArgs]) -> None:
     for args in runs:
         run = folder_of(args)
         # The best of several scores is optimistic, so it counts only for a run that stops by them.
-        score = score_of(run, at_best=bool(args.early_stopping.patience))
+        score = series.score_of(run, at_best=bool(args.early_stopping.patience))
         before, after = score["eval_loss_before"], score["eval_loss"]
         require(
             None not in (before, after), run.name, "has an eval loss that is not finite. Lower `optim.lr`"
@@ -62,4 +57,4 @@ def _summarise(runs: list[TrainArgs]) -> None:
     losses = [score["eval_loss"] for score in scores]
     mean, spread = statistics.mean(losses), statistics.stdev(losses)
     say(f"Mean {mean:.4f}, standard deviation {spread:.4f}")
-    write_result(run.parent / "cv.json", {"mean": mean, "standard_deviation": spread, "folds": scores})
+    series.write_result(run.parent / "cv.json", {"mean": mean, "standard_deviation": spread, "folds": scores})

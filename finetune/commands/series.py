@@ -77,7 +77,7 @@ def train_one(args: TrainArgs) -> None:
         import_train()._train(args, exit_stack)
 
 
-def run_series(
+def run_all(
     runs: list[TrainArgs], train: Callable[[TrainArgs], None], summarise: Callable[[], None], same_eval: bool
 ) -> None:
     """Checks every run before any trains. With `same_eval`, all must be scored on the same tokens."""

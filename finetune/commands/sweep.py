@@ -10,17 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_origin
 
 from finetune.args import TrainArgs
-from finetune.commands.series import (
-    ACCURACY,
-    begun_runs,
-    differences,
-    folder_of,
-    in_subfolder,
-    run_series,
-    score_of,
-    train_one,
-    write_result,
-)
+from finetune.commands import series
+from finetune.commands.series import ACCURACY, folder_of
 from finetune.config import choices_of, setting_types
 from finetune.console import format_table, say
 from finetune.data.dataset import with_hub_commits
@@ -54,7 +45,7 @@ def sweep(config: str, **overrides: str) -> None:
     join_ranks()
     with fail_on_all_ranks():
         points = grid_of(config, overrides)
-    begun = begun_runs(points[0].args, "*=*")
+    begun = series.begun_runs(points[0].args, "*=*")
     with fail_on_all_ranks():
         for point in points:
             # What the settings leave open, such as the data's commit, is as the first run chose it.
@@ -62,9 +53,9 @@ def sweep(config: str, **overrides: str) -> None:
             if begun:
                 point.args = with_stored_data_choices(point.args, next(iter(begun.values())))
             point.args = with_hub_commits(point.args)
-            point.args = in_subfolder(point.args, _folder_name(point, begun))
+            point.args = series.in_subfolder(point.args, _folder_name(point, begun))
     say(f"Checking {len(points)} points")
-    run_series([point.args for point in points], _train_point, lambda: _summarise(points), same_eval=True)
+    series.run_all([point.args for point in points], _train_point, lambda: _summarise(points), same_eval=True)
 
 
 def grid_of(config: str, overrides: Mapping[str, Any]) -> list[Point]:
@@ -113,7 +104,7 @@ def _folder_name(point: Point, begun: dict[str, Record]) -> str:
     for name in sorted(begun, key=lambda name: name != point.name):
         record = begun[name]
         has_values = all(record.settings.get(key) == value for key, value in point.values.items())
-        if has_values and not differences(point.args, record):
+        if has_values and not series.differences(point.args, record):
             return name
     return point.name
 
@@ -129,12 +120,12 @@ def _train_point(args: TrainArgs) -> None:
     if from_all_ranks(has_diverged)[0]:
         return say(f"It diverged in an earlier start. To try it again, delete {folder_of(args)}")
     try:
-        train_one(args)
+        series.train_one(args)
     except Diverged as error:
         say(f"Failed: {error}")
         with fail_on_all_ranks():
             if get_rank() == 0:
-                write_result(folder_of(args) / DIVERGED_FILE, {"diverged": True})
+                series.write_result(folder_of(args) / DIVERGED_FILE, {"diverged": True})
 
 
 def _summarise(points: list[Point]) -> None:
@@ -142,14 +133,14 @@ def _summarise(points: list[Point]) -> None:
     failed: list[dict[str, Any]] = []
     for point in points:
         run = folder_of(point.args)
-        score = {"eval_loss": None} if _has_diverged(point.args) else score_of(run)
+        score = {"eval_loss": None} if _has_diverged(point.args) else series.score_of(run)
         results = failed if score["eval_loss"] is None else scored
         results.append({"run": run.name, "settings": point.values, **score})
     swept = points[0].values
     by_accuracy = any(key.startswith("preference.") for key in swept)  # these change what the loss measures
     scored.sort(key=lambda result: -result[ACCURACY] if by_accuracy else result["eval_loss"])
     best = scored[0] if scored else {}
-    write_result(run.parent / "sweep.json", {"best": best.get("run"), "points": scored + failed})
+    series.write_result(run.parent / "sweep.json", {"best": best.get("run"), "points": scored + failed})
 
     rows = [[*swept, "pairs ranked rightly" if by_accuracy else "eval loss", "at step"]]
     for result in scored:
