@@ -20,7 +20,7 @@ from finetune.mixed_precision import downcast_mixed_precision, set_gradients_asi
 from finetune.model.cards import widest_float
 from finetune.monitoring.monitor import Monitor, announce_training, name_result, profile_step
 from finetune.monitoring.trackers import open_trackers, require_trackers
-from finetune.optim.optimizer import Optimizer, learning_rate, open_optimizer, optimizer_class
+from finetune.optimizer import Optimizer, learning_rate, open_optimizer, optimizer_class
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, join_ranks, keeping_random_state
 from finetune.ranks.mesh import Parallel
 from finetune.run.checkpoint import Checkpointer

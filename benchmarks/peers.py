@@ -21,7 +21,7 @@ from finetune.model.families.known import new_network
 from finetune.model.formats.reader import read_args
 from finetune.model.formats.tensors import hf_name
 from finetune.monitoring.monitor import Moment
-from finetune.optim.optimizer import learning_rate
+from finetune.optimizer import learning_rate
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
 from finetune.ranks.memory import memory_in_use

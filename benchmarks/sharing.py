@@ -18,7 +18,7 @@ from benchmarks.measuring import COLUMNS, Measured, measure, result_cells, table
 from finetune.args import TrainArgs
 from finetune.build.base_model import find_model
 from finetune.data.args import DataArgs
-from finetune.data.packing import plan_run
+from finetune.data.packing import plan_steps
 from finetune.tasks.inputs import open_inputs
 
 
@@ -32,7 +32,7 @@ def distinct_rows(path: str, copy: Path) -> str:
 def without_repeats(args: TrainArgs, most_steps: int) -> TrainArgs:
     """Steps in which no row comes twice: those within the first epoch, or one whole epoch each."""
     (source,) = open_inputs(args).datasets.train
-    whole_steps = plan_run(args, [source]).total_steps - 1
+    whole_steps = plan_steps(args, [source]).total_steps - 1
     least_steps = 2 if torch.cuda.is_available() else 1  # a GPU's first step may compile, and have no speed
     if whole_steps >= least_steps:
         return replace(args, epochs=None, max_steps=min(most_steps, whole_steps))

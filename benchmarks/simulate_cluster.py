@@ -35,7 +35,7 @@ from finetune.mixed_precision import (
     upcast_mixed_precision,
 )
 from finetune.model.args import ModelArgs
-from finetune.optim.optimizer import open_optimizer
+from finetune.optimizer import open_optimizer
 from finetune.ranks.mesh import Parallel, require_model_splits
 from finetune.records import Batch
 from finetune.wrapped_model import build_model

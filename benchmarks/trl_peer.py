@@ -13,7 +13,7 @@ from trl import DPOConfig, DPOTrainer
 
 from benchmarks.peers import load_peer
 from finetune.args import TrainArgs
-from finetune.data.packing import plan_run
+from finetune.data.packing import plan_steps
 from finetune.data.types import Group
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype
@@ -61,7 +61,7 @@ def train_trl(args: TrainArgs, precomputes: bool, pair_by_pair: bool) -> None:
     (source,) = inputs.datasets.train
     rows = [row_of(source.group(index)) for index in range(len(source.sizes))]
     pairs = round(len(rows) * args.epochs)
-    per_step = min(-(-pairs // plan_run(args, [source]).total_steps), len(rows))
+    per_step = min(-(-pairs // plan_steps(args, [source]).total_steps), len(rows))
     config = DPOConfig(
         args.run_dir,
         beta=args.preference.beta,

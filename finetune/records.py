@@ -24,9 +24,9 @@ class Batch:
     y: np.ndarray  # the token after each, in the first sample that runs through it
     positions: np.ndarray
     # One entry for each distinct prediction to train:
-    rows: np.ndarray  # its index in `x`, which recurs where samples branch
+    loss_positions: np.ndarray  # its index in `x`, which recurs where samples branch
     targets: np.ndarray
-    counts: np.ndarray  # how many samples make that prediction
+    loss_weights: np.ndarray  # how many samples make that prediction
 
     @property
     def sizes(self) -> list[int]:
@@ -35,7 +35,7 @@ class Batch:
 
     @property
     def y_mask(self) -> np.ndarray:
-        return np.isin(np.arange(len(self.x)), self.rows[self.counts > 0])
+        return np.isin(np.arange(len(self.x)), self.loss_positions[self.loss_weights > 0])
 
     def padded(self, length: int) -> "Batch":
         """Padding trains nothing. It continues a lone document, so that it keeps its faster kernel."""

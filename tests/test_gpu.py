@@ -21,7 +21,7 @@ from finetune.engine.own import OwnEngine
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.model.attention import lay_out, one_document
 from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled, long_document
-from finetune.optim.optimizer import Optimizer
+from finetune.optimizer import Optimizer
 from finetune.ranks import hardware
 from finetune.ranks.hardware import peak_flops
 from finetune.wrapped_model import load_model
@@ -109,7 +109,9 @@ def test_a_window_on_the_plain_path_takes_no_square_of_memory():
         (EXPERTS, LoraArgs(), MemoryPlan((Keep.PRODUCTS, Keep.INPUT_ON_HOST)), "", 512),
     ],
 )
-def test_the_tuned_path_is_as_near_to_fp32_as_the_plain_one(tmp_path, extra, lora, plan, base_dtype, tokens):
+def test_the_compiled_path_is_as_near_to_fp32_as_the_plain_one(
+    tmp_path, extra, lora, plan, base_dtype, tokens
+):
     folder = write_native_model(tmp_path, std=0.04, **SHAPE | extra)
     positions = random_forest(np.random.default_rng(0), tokens, 200) if tokens < 8192 else np.arange(tokens)
     ids = torch.randint(320, (tokens,), generator=torch.Generator().manual_seed(0))
@@ -224,7 +226,7 @@ def test_a_run_goes_on_without_a_bad_recording(tmp_path, caplog, monkeypatch, fa
 
     def loss(engine, batch):
         if fault == "waits for the device":
-            batch.counts.sum().item()
+            batch.loss_weights.sum().item()
         elif torch.cuda.is_current_stream_capturing() and torch.is_grad_enabled():
             return plain_loss(engine, batch) * 1.1
         return plain_loss(engine, batch)
@@ -281,7 +283,7 @@ def test_a_quantised_run_is_scored_and_answers_on_quantised_weights(tmp_path, ba
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora.enable": False}, {"base_dtype": "float8"}])
-def test_pairs_train_on_the_tuned_path_as_on_the_plain_one(tmp_path, caplog, settings):
+def test_pairs_train_on_the_compiled_path_as_on_the_plain_one(tmp_path, caplog, settings):
     model = write_native_model(tmp_path / "model", std=0.04, **SHAPE)
     sizes = {"seq_len": 512, "max_steps": 4, "optim.lr": 1e-4, "lora.rank": 16}
     settings = TUNED | sizes | settings | {"model_id_or_path": model}

@@ -89,7 +89,7 @@ def test_the_swap_is_adamw_on_an_fp32_copy():
 )
 def test_joined_adapters_train_and_resume_as_separate_ones_do(tmp_path, monkeypatch, settings):
     def train(name, steps, is_joined):
-        monkeypatch.setattr("finetune.optim.optimizer.can_join", lambda params: is_joined)
+        monkeypatch.setattr("finetune.optimizer.can_join", lambda params: is_joined)
         return run_training(tiny_args(tmp_path / name, settings, max_steps=steps, num_microbatches=2))
 
     settings = settings | {

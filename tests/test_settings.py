@@ -10,7 +10,7 @@ import torch
 from finetune.args import OptimArgs, TrainArgs
 from finetune.config import setting_types
 from finetune.errors import UserError
-from finetune.optim.optimizer import learning_rate
+from finetune.optimizer import learning_rate
 from finetune.ranks.hardware import resolve_dtype
 from tests.test_utils import REPO, read_metrics, run_training, tiny_args
 

@@ -1,0 +1,1 @@
+"""Builds a model: finds its files, adds adapters, plans its memory and speeds it up."""

@@ -19,12 +19,12 @@ from finetune.args import MAX_RANKS, TrainArgs
 from finetune.build.adapters import read_adapter_file
 from finetune.build.base_model import revision_to_use, trains_diffusion
 from finetune.console import console_logging, printable, show_sections, titled
-from finetune.data.accounts import TRAINING_DATA, DataError, Datasets, why_unusable
 from finetune.data.batches import steps_of
 from finetune.data.findings import count_of
-from finetune.data.packing import Packer, length_warnings, plan_run
+from finetune.data.packing import Packer, length_warnings, plan_steps
 from finetune.data.read.sources import parse_sources
-from finetune.data.source import Source, answers_otherwise, repeats, whole_source
+from finetune.data.reports import TRAINING_DATA, DataError, Datasets, why_unusable
+from finetune.data.source import Source, has_conflicting_answer, repeats, whole_source
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Sample
 from finetune.errors import UserError, require
@@ -32,7 +32,7 @@ from finetune.files import whole_text_file
 from finetune.model.args import ModelArgs, ModelError
 from finetune.model.formats.reader import weight_file_names
 from finetune.monitoring.trackers import require_trackers
-from finetune.optim.optimizer import optimizer_class
+from finetune.optimizer import optimizer_class
 from finetune.ranks.group import fail_on_all_ranks
 from finetune.ranks.hardware import warn_of_unusable_gpu
 from finetune.ranks.mesh import Degrees, fit_degrees
@@ -120,7 +120,7 @@ def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gp
                 show_sections(titled("Data", found.summary(complete=True)), _lengths(found, args))
                 raise UserError(why_unusable(found, args.data, complete=True)) from None
         commit, eval_fingerprint = inputs.model_source.commit, inputs.datasets.eval_fingerprint
-        steps = plan_run(args, inputs.datasets.train, degrees.data_ranks)
+        steps = plan_steps(args, inputs.datasets.train, degrees.data_ranks)
         total_steps, for_resuming = steps.total_steps, _for_resuming(args, inputs)
         if shows:
             show_sections(*_report(args, inputs, steps, degrees, gpu_gib))
@@ -184,7 +184,7 @@ def _report(
 
 def _lengths(datasets: Datasets, args: TrainArgs) -> str:
     """A histogram, before anything is cut, split or dropped."""
-    sources = [account.source for account in datasets.accounts if not account.spec.is_eval]
+    sources = [report.source for report in datasets.reports if not report.spec.is_eval]
     sizes = np.concatenate(
         [whole_source(each.name, False, each.files, each.cached).sizes for each in sources]
     )
@@ -261,7 +261,7 @@ def _memory(args: TrainArgs, shape: ModelArgs, degrees: Degrees, gpu_gib: float)
 def _duplicates(sources: list[Source]) -> str:
     masks = {
         "duplicate an earlier one": repeats(np.concatenate([source.rows["content"] for source in sources])),
-        "answer an earlier prompt differently": answers_otherwise(sources),
+        "answer an earlier prompt differently": has_conflicting_answer(sources),
     }
     starts = np.cumsum([len(source.rows) for source in sources])[:-1]
     lines = []

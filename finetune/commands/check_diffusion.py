@@ -9,7 +9,7 @@ from torch import nn
 from finetune.args import TrainArgs
 from finetune.console import printable, show_sections, titled
 from finetune.data.findings import count_of
-from finetune.data.packing import plan_run
+from finetune.data.packing import plan_steps
 from finetune.diffusion.network import add_adapters, lora_targets
 from finetune.diffusion.task import as_sources, fingerprints_of, open_pipeline_and_data
 from finetune.diffusion.weights import read_adapter
@@ -20,7 +20,7 @@ def check_diffusion(
 ) -> tuple[int, str, tuple[Callable[..., Any], ...]]:
     """The run's steps, its eval data's fingerprint, and the functions that `check_start` takes."""
     pipeline, dataset = open_pipeline_and_data(args, hub_commit)
-    plan = plan_run(args, as_sources(dataset.train, args.seq_len), data_ranks)
+    plan = plan_steps(args, as_sources(dataset.train, args.seq_len), data_ranks)
     epochs = args.epochs or plan.total_steps * plan.packs_per_step / len(dataset.train)
     steps = f"{count_of(plan.total_steps, 'step')} of {count_of(plan.packs_per_step, 'sample')}"
     layers = len(lora_targets(pipeline.family.pipe.transformer, args.lora))

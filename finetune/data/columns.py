@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from finetune.args import DataArgs
 from finetune.console import printable
-from finetune.data.accounts import SourceReport
 from finetune.data.findings import count_of
 from finetune.data.read.records import suffix_of
+from finetune.data.reports import SourceReport
 from finetune.data.survey import (
     MAX_LABEL_CHARS,
     MAX_LABELS,
@@ -66,11 +66,11 @@ def evident_columns(survey: Survey, known: Columns) -> Columns:
     return {}
 
 
-def require_clear_columns(account: SourceReport, data: DataArgs) -> None:
-    spec, survey = account.spec, account.source.cached.survey
-    if spec.is_eval and data.data and not data.instruct_data and account.source.rows["is_text"].any():
+def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
+    spec, survey = report.spec, report.source.cached.survey
+    if spec.is_eval and data.data and not data.instruct_data and report.source.rows["is_text"].any():
         return  # plain text, as in training
-    if any(finding.kind == "fatal" for finding in account.findings):
+    if any(finding.kind == "fatal" for finding in report.findings):
         return  # the file's own fault is reported first, since it hides rows
     known = data.known_columns
     meanings = {meaning_of(name, known) for name in survey.columns}
@@ -99,17 +99,17 @@ def require_clear_columns(account: SourceReport, data: DataArgs) -> None:
     raise UserError(printable("\n".join(lines)))
 
 
-def new_spellings(accounts: list[SourceReport], data: DataArgs) -> list[str]:
+def new_spellings(reports: list[SourceReport], data: DataArgs) -> list[str]:
     """To add to `data.spellings`: the training data's usual spelling of each label that has several."""
     if "" in data.spellings:
         return []
     settled = {"", *map(label_key, data.spellings)}
     labels: Values = Counter()
     written: set[str] = set()
-    for account in accounts:
-        for values in account.source.cached.survey.answers.values():
+    for report in reports:
+        for values in report.source.cached.survey.answers.values():
             written.update(values)
-            if not account.spec.is_eval and _share(values, could_be_label) >= MOST and are_few(values):
+            if not report.spec.is_eval and _share(values, could_be_label) >= MOST and are_few(values):
                 labels += values
     usual = {key: label for key, label in commonest_spellings(labels).items() if key not in settled}
     respelt = {text: usual[label_key(text)] for text in written if usual.get(label_key(text), text) != text}

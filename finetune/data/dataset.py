@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from finetune.args import TrainArgs, require
-from finetune.data.accounts import DataError, Datasets, SourceReport, why_unusable
+from finetune.args import TrainArgs
 from finetune.data.cache import load_tokens
 from finetune.data.columns import evident_columns, new_spellings, require_clear_columns
 from finetune.data.findings import count_of
 from finetune.data.read.folders import describe_commits, pin_commits
 from finetune.data.read.records import ReadOptions
 from finetune.data.read.sources import SourceSpec, hub_names, parse_sources, with_one_split
+from finetune.data.reports import DataError, Datasets, SourceReport, why_unusable
 from finetune.data.source import (
     NO_PROMPTS,
     Source,
@@ -22,7 +22,7 @@ from finetune.data.source import (
     whole_source,
 )
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.errors import UserError
+from finetune.errors import UserError, require
 
 
 def with_hub_commits(args: TrainArgs) -> TrainArgs:
@@ -52,11 +52,11 @@ def load_datasets(
     if not args.no_eval:
         specs += parse_sources(data.eval_instruct_data, "eval_instruct_data", data.hub_commits)
 
-    accounts = _load_and_infer_settings(specs, args, tokenizer)
-    args.seq_len = args.seq_len or seq_len_to_fit([each.source for each in accounts], context=context)
-    accounts = [fitted(account, args, context) for account in accounts]
-    datasets = Datasets(accounts=accounts, skips_bad_rows=data.on_error == "skip")
-    for spec, source, _ in accounts:
+    reports = _load_and_infer_settings(specs, args, tokenizer)
+    args.seq_len = args.seq_len or seq_len_to_fit([each.source for each in reports], context=context)
+    reports = [fitted(report, args, context) for report in reports]
+    datasets = Datasets(reports=reports, skips_bad_rows=data.on_error == "skip")
+    for spec, source, _ in reports:
         (datasets.eval if spec.is_eval else datasets.train).append(source)
         if spec.is_eval and spec.weight is not None:
             datasets.remarks.append(
@@ -90,32 +90,32 @@ def _load_and_infer_settings(
         return [load_source(spec, args, tokenizer) for spec in specs]
 
     data = args.data
-    accounts = load_all()
+    reports = load_all()
     if data.version == 1:
-        return accounts
+        return reports
 
-    for spec, source, _ in accounts:
+    for spec, source, _ in reports:
         evident = evident_columns(source.cached.survey, data.known_columns)
         if evident and spec.setting == "instruct_data" and not spec.has_pairs:
             data.columns = {**evident, **data.columns}
-            accounts = load_all()
+            reports = load_all()
             break
-    for account in accounts:
-        require_clear_columns(account, data)
+    for report in reports:
+        require_clear_columns(report, data)
 
-    if spellings := new_spellings(accounts, data):
+    if spellings := new_spellings(reports, data):
         data.spellings = data.spellings + spellings
-        accounts = load_all()
+        reports = load_all()
 
     # A system prompt that all training rows share becomes `data.system`, which eval rows get too.
-    surveys = [source.cached.survey for spec, source, _ in accounts if not spec.is_eval]
+    surveys = [source.cached.survey for spec, source, _ in reports if not spec.is_eval]
     systems = {system for survey in surveys for system in survey.systems}
     is_given = data.system and "system" not in data.inherited
     if is_given or len(systems) != 1 or systems <= {"", data.system}:
-        return accounts
+        return reports
     data.system = systems.pop()
     data.inherited = sorted({*data.inherited, "system"})
-    return [load_source(each.spec, args, tokenizer) if each.spec.is_eval else each for each in accounts]
+    return [load_source(each.spec, args, tokenizer) if each.spec.is_eval else each for each in reports]
 
 
 def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> SourceReport:
@@ -132,10 +132,10 @@ def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Sour
     return SourceReport(spec, whole_source(spec.name, shuffles[spec.setting], files, cached), cached.findings)
 
 
-def fitted(account: SourceReport, args: TrainArgs, context: int | None = None) -> SourceReport:
+def fitted(report: SourceReport, args: TrainArgs, context: int | None = None) -> SourceReport:
     """With rows that fit `seq_len`, and with what happened to those that did not."""
-    source, long_rows = fit_source(account.source, args, context)
-    return SourceReport(account.spec, source, account.findings + long_rows)
+    source, long_rows = fit_source(report.source, args, context)
+    return SourceReport(report.spec, source, report.findings + long_rows)
 
 
 def select_rows(source: Source, keep: np.ndarray) -> Source:

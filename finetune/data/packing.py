@@ -175,7 +175,7 @@ def room_for(sources: Sequence[Source], seq_len: int) -> int:
 # --- The length of a run
 
 
-def plan_run(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) -> RunPlan:
+def plan_steps(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) -> RunPlan:
     by_microbatches = args.batch_size * args.num_microbatches * data_ranks
     if args.num_microbatches > 1 and args.packs_per_step not in (None, by_microbatches):
         raise SettingError("num_microbatches", "and `packs_per_step` give different step sizes. Keep one")

@@ -218,7 +218,7 @@ def repeats(hashes: np.ndarray) -> np.ndarray:
     return is_repeat
 
 
-def answers_otherwise(sources: Sequence[Source]) -> np.ndarray:
+def has_conflicting_answer(sources: Sequence[Source]) -> np.ndarray:
     """[rows of all sources]: whether the row gives an earlier prompt a different answer."""
     openings = np.concatenate([_with_system(source.rows) for source in sources])
     return repeats(openings[:, LAST_PROMPT]) & ~repeats(openings[:, WHOLE_ROW])

@@ -22,7 +22,7 @@ from finetune.build.path_check import (
     result_of,
     take_first_right_path,
 )
-from finetune.data.packing import ORDER_VERSION, Packer, plan_run, seek
+from finetune.data.packing import ORDER_VERSION, Packer, plan_steps, seek
 from finetune.data.source import SEQ_LEN
 from finetune.diffusion.batches import (
     Batch,
@@ -158,7 +158,7 @@ class DiffusionTask:
         for notice in self.dataset.notices:
             logger.warning(notice)
         with fail_on_all_ranks():
-            self.plan = plan_run(args, self.sources, parallel.data_ranks)
+            self.plan = plan_steps(args, self.sources, parallel.data_ranks)
             self.plan.eval_fingerprint = self.dataset.eval_fingerprint
             self.dtype = resolve_dtype(args.param_dtype, self.device)
             self.compiled = resolve_compile(args.compile, self.device)

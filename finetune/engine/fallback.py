@@ -66,15 +66,19 @@ def cut(batches: list[Batch], capacity: int, packed_width: int) -> list[Batch]:
 def _branches_of(batch: Batch) -> Iterator[Batch]:
     """Each branch of the prefix trees, with a copy of the prefix that it shared."""
     for length, path in branches(batch.positions):
-        own = np.isin(batch.rows, path[-length:])
-        predictions = (batch.positions[batch.rows[own]], batch.targets[own], batch.counts[own])
+        own = np.isin(batch.loss_positions, path[-length:])
+        predictions = (
+            batch.positions[batch.loss_positions[own]],
+            batch.targets[own],
+            batch.loss_weights[own],
+        )
         yield Batch(batch.x[path], batch.y[path], batch.positions[path], *predictions)
 
 
 def _joined(samples: list[Batch]) -> Batch:
     arrays = {name: np.concatenate([vars(each)[name] for each in samples]) for name in vars(samples[0])}
     starts = np.flatnonzero(arrays["positions"] == 0)
-    arrays["rows"] += np.repeat(starts, [len(sample.rows) for sample in samples])
+    arrays["loss_positions"] += np.repeat(starts, [len(sample.loss_positions) for sample in samples])
     return Batch(**arrays)
 
 
@@ -100,10 +104,10 @@ def in_rows(batch: Batch, packed_width: int) -> Rows:
     tokens = np.full(count * width, batch.x[0])
     tokens[places] = batch.x
     if not packs:
-        return Rows(tokens.reshape(count, width), None, places[batch.rows])
+        return Rows(tokens.reshape(count, width), None, places[batch.loss_positions])
     positions = np.maximum(np.arange(width) - fills[:, None], 0)  # padding is one more sample
     positions.flat[places] = batch.positions
-    return Rows(tokens.reshape(count, width), positions, places[batch.rows])
+    return Rows(tokens.reshape(count, width), positions, places[batch.loss_positions])
 
 
 # --- The engine, and its loader for training.
@@ -160,7 +164,7 @@ class TransformersEngine(Engine):
         return cut(batches, self.capacity, self.packed_width)
 
     def loss(self, batch: Batch) -> Tensor:
-        counts = to_device(batch.counts, self.device)
+        counts = to_device(batch.loss_weights, self.device)
         if self.logit_rule is None:
             return -(self.log_probs(batch) * counts).sum()
         return self._forward(batch, partial(summed_loss, counts=counts))

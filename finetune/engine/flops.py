@@ -48,7 +48,7 @@ def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
     }
     by_all, by_trained = _weights_used(model)
     by_trained += model.vocab_size * model.dim
-    flops = per_weight * (by_all * len(batch.x) + by_trained * len(batch.rows))
+    flops = per_weight * (by_all * len(batch.x) + by_trained * len(batch.loss_positions))
     for layer, window in enumerate(model.windows):
         shape = model.shape_of(layer)
         if shape.attends:

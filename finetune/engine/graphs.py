@@ -119,7 +119,7 @@ class Recording:
 
 def _tensors_of(batch: DeviceBatch) -> list[Tensor]:
     """All that differs between two batches of one size."""
-    tensors = [batch.x, batch.layout.positions, batch.rows, batch.targets, batch.counts]
+    tensors = [batch.x, batch.layout.positions, batch.loss_positions, batch.targets, batch.loss_weights]
     for attend in dict.fromkeys(batch.layout.attend):
         if isinstance(attend, FlexKernel):
             tensors += attend.tensors()
@@ -217,7 +217,7 @@ class Replayer:
         batch = self.engine.padded(batch, self.row_multiple)
         tokens = len(batch.x)
         is_long_document = tokens >= LONG_DOCUMENT and batch.positions[-1] == tokens - 1
-        size = Size(tokens, len(batch.rows), bool(is_long_document), trains)
+        size = Size(tokens, len(batch.loss_positions), bool(is_long_document), trains)
         on_device = self.engine.to_device(batch)
         if size in self.recordings:
             self.recordings[size].replay(on_device)

@@ -41,14 +41,16 @@ class Job(NamedTuple):
 class DeviceBatch:
     x: Tensor
     layout: Layout
-    rows: Tensor
+    loss_positions: Tensor
     targets: Tensor
-    counts: Tensor
+    loss_weights: Tensor
 
     def job(self, per_token: bool, compiled: bool = False) -> Job:
         """The pass that gives each target's log-probability if `per_token`, or else the summed loss."""
-        head: Callable = target_log_probs if per_token else partial(summed_loss, counts=self.counts)
-        return Job(self.x, self.layout, self.rows, partial(head, targets=self.targets, compiled=compiled))
+        head: Callable = target_log_probs if per_token else partial(summed_loss, counts=self.loss_weights)
+        return Job(
+            self.x, self.layout, self.loss_positions, partial(head, targets=self.targets, compiled=compiled)
+        )
 
 
 class OwnEngine(Engine):
@@ -73,7 +75,7 @@ class OwnEngine(Engine):
 
     def log_probs(self, batch: Batch) -> Tensor:
         job = self.to_device(self.padded(batch)).job(per_token=True, compiled=self.compiled)
-        return self._forward(job)[: len(batch.rows)]
+        return self._forward(job)[: len(batch.loss_positions)]
 
     @torch.no_grad()
     def run(self, jobs: list[Job]) -> list[Any]:
@@ -87,11 +89,11 @@ class OwnEngine(Engine):
         if not self.compiled:
             return batch.padded(round_up(len(batch.x), self.degrees.cp))
         batch = batch.padded(self.padded_length(len(batch.x)))
-        added = -len(batch.rows) % row_multiple
+        added = -len(batch.loss_positions) % row_multiple
         # The added predictions weigh 0. Their rows differ, as a GPU serialises additions to one row.
-        rows = np.concatenate([batch.rows, np.arange(added) % len(batch.x)])
-        targets, counts = np.pad(batch.targets, (0, added)), np.pad(batch.counts, (0, added))
-        return replace(batch, rows=rows, targets=targets, counts=counts)
+        rows = np.concatenate([batch.loss_positions, np.arange(added) % len(batch.x)])
+        targets, counts = np.pad(batch.targets, (0, added)), np.pad(batch.loss_weights, (0, added))
+        return replace(batch, loss_positions=rows, targets=targets, loss_weights=counts)
 
     def padded_length(self, tokens: int) -> int:
         """On the compiled path."""
@@ -105,7 +107,7 @@ class OwnEngine(Engine):
         layout = self.layout(batch)
         if self.context:
             batch, layout = own_stretch(batch, layout, self.context)
-        arrays = (batch.x, batch.rows, batch.targets, batch.counts)
+        arrays = (batch.x, batch.loss_positions, batch.targets, batch.loss_weights)
         x, rows, targets, counts = (to_device(array, self.device) for array in arrays)
         return DeviceBatch(x, layout, rows, targets, counts)
 

@@ -201,7 +201,7 @@ class TrainingEngine(OwnEngine):
             if not by_log_probs:
                 return self.loss(batch)
             # Not a preference loss itself, which is a difference of like terms and so too noisy to compare.
-            return -(self.log_probs(batch) * to_device(batch.counts, self.device)).sum()
+            return -(self.log_probs(batch) * to_device(batch.loss_weights, self.device)).sum()
 
         results = []
         replayer = self.replayer
@@ -260,7 +260,7 @@ def _with_spread_targets(batch: Batch, count: int) -> Batch:
     late = np.flatnonzero(batch.positions >= np.median(batch.positions))
     rows = late[np.linspace(0, len(late) - 1, count).astype(np.int64)]
     counts = 1 + np.arange(count, dtype=np.float32) % 2
-    return replace(batch, rows=rows, targets=batch.y[rows], counts=counts)
+    return replace(batch, loss_positions=rows, targets=batch.y[rows], loss_weights=counts)
 
 
 @contextmanager

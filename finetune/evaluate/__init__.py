@@ -1,0 +1,1 @@
+"""What `finetune eval` does. Start with evaluation.py."""

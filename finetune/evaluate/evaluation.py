@@ -188,7 +188,7 @@ class PairScores:
             self.reference = log_probs
         pairs = len(log_probs)
         lengths = torch.from_numpy(np.concatenate([batch.lengths for batch in self.batches]))
-        nll = nll * pairs / sum(int(batch.counts.sum()) for batch in self.batches)
+        nll = nll * pairs / sum(int(batch.loss_weights.sum()) for batch in self.batches)
         sums = summed_metrics(self.preference, log_probs, self.reference, lengths, nll)
         return {
             name: share(int(total), pairs) if name.endswith("accuracies") else total.item() / pairs

@@ -13,11 +13,11 @@ import numpy as np
 
 from finetune.args import TEXT_SETTINGS
 from finetune.console import printable
-from finetune.data.accounts import Datasets, SourceReport, why_unusable
 from finetune.data.columns import new_spellings, require_clear_columns
 from finetune.data.dataset import fitted, leave_out_seen, load_source, select_rows
 from finetune.data.findings import count_of
 from finetune.data.read.sources import parse_sources
+from finetune.data.reports import Datasets, SourceReport, why_unusable
 from finetune.data.source import Source, is_seen, seq_len_to_fit
 from finetune.data.survey import could_be_label
 from finetune.data.tokenize.tokenizer import Tokenizer
@@ -94,7 +94,7 @@ class RunData:
             prompt_template=data.prompt_template if files and "data.prompt_template" in self.given else "",
             inherited=[],
         )
-        datasets = Datasets(eval=[report.source for report in reports], accounts=reports)
+        datasets = Datasets(eval=[report.source for report in reports], reports=reports)
         if problem := why_unusable(datasets, to_be_used, complete=False):
             raise UserError(problem)
         logger.info(datasets.summary())
@@ -145,7 +145,7 @@ class RunData:
                     "The loss is of the answers as they are written"
                 )
             return reports
-        found = new_spellings(self.training.accounts + reports, data)
+        found = new_spellings(self.training.reports + reports, data)
         args = replace(self.args, data=replace(data, spellings=data.spellings + found))
         return [load_source(report.spec, args, self.tokenizer) for report in reports] if found else reports
 

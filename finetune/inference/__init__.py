@@ -1,0 +1,1 @@
+"""Opens a saved model and generates with it. Start with session.py."""

@@ -148,7 +148,7 @@ def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, 
     length = len(batch.x) // mesh.size()
     start = mesh.get_local_rank() * length
     own = slice(start, start + length)
-    is_own_row = (start <= batch.rows) & (batch.rows < start + length)
+    is_own_row = (start <= batch.loss_positions) & (batch.loss_positions < start + length)
 
     def of_own_rows(values: np.ndarray) -> np.ndarray:
         # Two more rows that count for nothing, so that a stretch with no target still has a backward pass.
@@ -157,9 +157,9 @@ def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, 
     own_batch = replace(
         batch,
         x=batch.x[own],
-        rows=of_own_rows(batch.rows - start),
+        loss_positions=of_own_rows(batch.loss_positions - start),
         targets=of_own_rows(batch.targets),
-        counts=of_own_rows(batch.counts),
+        loss_weights=of_own_rows(batch.loss_weights),
     )
     own_layout = Layout(layout.positions[own], [_OverAllTokens(attend, mesh) for attend in layout.attend])
     return own_batch, own_layout

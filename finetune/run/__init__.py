@@ -1,0 +1,1 @@
+"""A run's folder and its checkpoints: starting, saving, resuming and stopping."""

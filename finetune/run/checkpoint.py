@@ -23,7 +23,7 @@ from torch import Tensor
 from finetune.args import TrainArgs
 from finetune.errors import SettingError, SharedError
 from finetune.files import sync, unfinished
-from finetune.optim.optimizer import Optimizer, shipped_weight
+from finetune.optimizer import Optimizer, shipped_weight
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, in_background
 from finetune.ranks.memory import free_host_memory
 from finetune.ranks.mesh import local_part

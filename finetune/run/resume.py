@@ -16,7 +16,7 @@ from finetune.build.base_model import BASE, read_label
 from finetune.errors import SettingError, require
 from finetune.mixed_precision import master_of
 from finetune.model.lora import without_token_rows
-from finetune.optim.optimizer import Optimizer
+from finetune.optimizer import Optimizer
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
 from finetune.ranks.mesh import fill
 from finetune.run.checkpoint import newest_whole, open_checkpoint

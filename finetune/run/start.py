@@ -16,7 +16,7 @@ from finetune.args import TrainArgs
 from finetune.build.base_model import BASE, TOWERS
 from finetune.data.dataset import with_hub_commits
 from finetune.errors import SettingError, require
-from finetune.optim.optimizer import Optimizer, learning_rate
+from finetune.optimizer import Optimizer, learning_rate
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 from finetune.run.folder import RunDir
 from finetune.run.record import (

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from finetune.errors import UserError
-from finetune.optim.optimizer import shipped_weight
+from finetune.optimizer import shipped_weight
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, host_group
 from finetune.ranks.mesh import local_part
 

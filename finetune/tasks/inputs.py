@@ -23,9 +23,9 @@ from finetune.build.base_model import (
     tensor_sums,
 )
 from finetune.config import verbatim
-from finetune.data.accounts import TRAINING_DATA, Datasets
 from finetune.data.dataset import load_datasets
 from finetune.data.packing import ORDER_VERSION, epochs_for
+from finetune.data.reports import TRAINING_DATA, Datasets
 from finetune.data.source import NO_PROMPTS
 from finetune.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from finetune.engine.backends import check_positions, check_settings
@@ -53,7 +53,7 @@ def hashes_of(rows: list[np.ndarray]) -> np.ndarray:
 
 def eval_rows_of(datasets: Datasets) -> Hashes:
     """`listed` has all of the eval files' rows, even unscored ones. `held_out` are of the training files."""
-    listed = [account.source.cached.rows for account in datasets.accounts if account.spec.is_eval]
+    listed = [report.source.cached.rows for report in datasets.reports if report.spec.is_eval]
     return {"listed": hashes_of(listed), "held_out": hashes_of(datasets.held_out)}
 
 
@@ -175,7 +175,7 @@ def open_inputs(
     if too_long := source.args.why_too_long(widest):
         raise UserError(f"A sample has {widest} tokens, {too_long}. Lower `seq_len`, or see docs/models.md")
 
-    if all(account.source.cached.rows["is_text"].all() for account in datasets.accounts):
+    if all(report.source.cached.rows["is_text"].all() for report in datasets.reports):
         notices += unused_by_plain_text(args)
     quantisation = quantisation_of(source.folder, source.native)
     if quantisation and not args.base_dtype:

@@ -15,7 +15,7 @@ from finetune.build.path_check import Mismatch
 from finetune.engine.training import TrainingEngine
 from finetune.errors import UserError, in_brief
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
-from finetune.optim.optimizer import Optimizer
+from finetune.optimizer import Optimizer
 from finetune.ranks import hardware
 from finetune.ranks.group import get_world_size, on_device
 from finetune.ranks.mesh import Parallel

@@ -131,7 +131,7 @@ class PairBatch(Batch):
         """
         device = log_probs.device
         entries, answers, counts = (
-            to_device(each, device) for each in (self.entries, self.answers, self.counts)
+            to_device(each, device) for each in (self.entries, self.answers, self.loss_weights)
         )
         log_probs = log_probs.to(widest_float(device))
         sums = log_probs.new_zeros(2 * len(self.ids)).index_add(0, answers, log_probs[entries])
@@ -150,10 +150,10 @@ def _pair_batch(pairs: list[Group], share_prefixes: bool, trains_prompt: bool) -
         scored += [Sample(first.tokens, trained), *others]
     batch, entries = batch_with_entries(scored, share_prefixes)
 
-    batch.counts[:] = 0
+    batch.loss_weights[:] = 0
     for index, number in enumerate(numbers):
         if number % 2 == 0:
-            batch.counts[entries[index]] += 1
+            batch.loss_weights[entries[index]] += 1
         entries[index] = entries[index][samples[index].trained[scored[index].trained]]  # without the prompt
     ids = np.array([pair.id for pair in pairs], np.int64)
     answers = np.repeat(numbers, [len(each) for each in entries])
@@ -212,7 +212,7 @@ class PreferenceTask(LanguageTask):
 
     def _totals(self, batches: Iterable[PairBatch]) -> list[int]:
         """The pairs and the supervised tokens of all ranks."""
-        own = np.sum([(len(batch.ids), int(batch.counts.sum())) for batch in batches], axis=0)
+        own = np.sum([(len(batch.ids), int(batch.loss_weights.sum())) for batch in batches], axis=0)
         return (np.sum(from_all_ranks(own), axis=0) // self.parallel.degrees.tp).tolist()
 
     def reference_of(self, batch: PairBatch) -> np.ndarray:

@@ -12,7 +12,7 @@ from finetune.args import TrainArgs
 from finetune.build.adapters import read_adapter_file, token_ids_to_train, train_stop_tokens
 from finetune.build.base_model import HeldBase
 from finetune.data.batches import idle_batch, one_ahead, plain_batches, steps_of
-from finetune.data.packing import Packer, length_warnings, plan_run, seek
+from finetune.data.packing import Packer, length_warnings, plan_steps, seek
 from finetune.data.types import Group
 from finetune.engine.backends import load_for_training, peft_fields, write_model
 from finetune.engine.flops import batch_flops
@@ -55,7 +55,7 @@ class LanguageTask:
             (source.commit, datasets.fingerprint, [len(each.sizes) for each in datasets.eval])
         )
         with fail_on_all_ranks():
-            self.plan = plan_run(args, datasets.train, parallel.data_ranks)
+            self.plan = plan_steps(args, datasets.train, parallel.data_ranks)
             self.plan.data_size = datasets.size
             self.plan.eval_fingerprint = datasets.eval_fingerprint
             self.dtype = resolve_dtype(args.param_dtype, self.device, source.args.fits_float16)

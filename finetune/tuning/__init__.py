@@ -1,0 +1,1 @@
+"""Chooses the settings for `init` and `fit`."""

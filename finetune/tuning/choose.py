@@ -18,11 +18,11 @@ from finetune.args import LoraArgs, TrainArgs
 from finetune.build.adapters import check_base_dtype
 from finetune.build.base_model import find_model, revision_to_use, trains_diffusion
 from finetune.config import NULLS, verbatim
-from finetune.data.accounts import DataError, Datasets, why_unusable
 from finetune.data.findings import count_of
 from finetune.data.forms.examples import kind_of_rows
-from finetune.data.packing import FEWEST_UPDATES, MOST_EPOCHS, epochs_for, plan_run, usual_epochs
+from finetune.data.packing import FEWEST_UPDATES, MOST_EPOCHS, epochs_for, plan_steps, usual_epochs
 from finetune.data.read.sources import parse_sources, source_names
+from finetune.data.reports import DataError, Datasets, why_unusable
 from finetune.data.source import MULTIPLE, Source, prompts_of
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.errors import SettingError, UserError, require
@@ -312,7 +312,7 @@ def _most_outliers(rows: int) -> int:
 
 def _choose_too_long(draft: Draft) -> None:
     """A few outliers are dropped. Any more, which the model's context cannot hold, stop the run."""
-    sources = [account.source for account in open_inputs(draft.args).datasets.accounts]
+    sources = [report.source for report in open_inputs(draft.args).datasets.reports]
     rows = sum(len(source.cached.rows) for source in sources)
     dropped = rows - sum(len(source.rows) for source in sources)
     if 0 < dropped <= _most_outliers(rows):
@@ -326,7 +326,7 @@ def _choose_epochs(draft: Draft, sources: list[Source]) -> None:
         return
     epochs = draft.args.epochs or epochs_for(draft.args, sources)
     targets = sum(source.targets.sum() for source in sources)
-    updates = plan_run(replace(draft.args, epochs=epochs), sources).total_steps
+    updates = plan_steps(replace(draft.args, epochs=epochs), sources).total_steps
     draft.set("epochs", epochs, f"over {targets:,} trained tokens, in {count_of(updates, 'update')}")
 
 
@@ -337,7 +337,7 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
         require(not args.early_stopping.patience, "early_stopping.patience", "needs eval data. Remove it")
         return
     rows = sum(len(source.rows) for source in datasets.eval)
-    updates = plan_run(args, datasets.train).total_steps
+    updates = plan_steps(args, datasets.train).total_steps
     evaluations = 5 if rows < 100 else 10  # among many scores of a few rows, the best is mostly luck
     draft.set(
         "eval_freq", math.ceil(updates / evaluations), f"updates between scores of {count_of(rows, 'row')}"

@@ -8,11 +8,11 @@ import torch
 
 from finetune.args import ParallelArgs, TrainArgs
 from finetune.build.memory import GIB, MemoryModel
-from finetune.data.accounts import Datasets
 from finetune.data.batches import steps_of
 from finetune.data.findings import count_of
-from finetune.data.packing import Packer, length_warnings, plan_run
-from finetune.data.source import answers_otherwise
+from finetune.data.packing import Packer, length_warnings, plan_steps
+from finetune.data.reports import Datasets
+from finetune.data.source import has_conflicting_answer
 from finetune.engine.flops import batch_flops
 from finetune.engine.graphs import replays
 from finetune.errors import UserError, require
@@ -88,12 +88,12 @@ def memory_on(
 
 def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: float) -> list[str]:
     """What `init` says of the run that it has planned. It raises if the run would not fit."""
-    plan = plan_run(args, datasets.train)
+    plan = plan_steps(args, datasets.train)
     degrees = planned_degrees(args)
     require_memory(gpu_gib, args, model, degrees)
     memory, available = memory_on(gpu_gib, args, model, degrees)
     lines = list(length_warnings(args, datasets.train, plan))
-    rows = int(answers_otherwise(datasets.train).sum())
+    rows = int(has_conflicting_answer(datasets.train).sum())
     if rows and not args.preference.loss:  # pairs often share a prompt
         lines.append(
             f"{count_of(rows, 'row')} answer an earlier prompt differently. `finetune check` shows where."

@@ -1,0 +1,1 @@
+"""Any other model, run by transformers."""

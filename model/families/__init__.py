@@ -1,0 +1,1 @@
+"""Each family's config and blocks. known.py lists them."""

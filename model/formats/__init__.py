@@ -1,0 +1,1 @@
+"""Reads and writes weights and adapters, one tensor at a time."""

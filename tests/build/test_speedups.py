@@ -225,7 +225,7 @@ def test_offloaded_inputs_leave_the_device():
 
 
 @pytest.fixture
-def tuned_path(monkeypatch):
+def compiled_path(monkeypatch):
     """Takes the GPU's choices on the CPU. Gives the list of the graphs that were compiled."""
     graphs = []
 
@@ -251,7 +251,7 @@ def tuned_path(monkeypatch):
     ],
 )
 def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(
-    tmp_path, tuned_path, settings, attention_graphs
+    tmp_path, compiled_path, settings, attention_graphs
 ):
     # Micro-batches that are padded to 256 and to 512 tokens.
     sizes = {"seq_len": 500, "packs_per_step": 2, "epochs": 1.1, "max_steps": None}
@@ -259,11 +259,11 @@ def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_star
     tuned = run_training(tiny_args(tmp_path / "tuned", settings, compile=True))
     plain = run_training(tiny_args(tmp_path / "plain", settings))
     assert_same_run(tuned, plain, tolerance=1e-3)
-    assert sum("flex_attention" in graph.print_readable(False) for graph in tuned_path) == attention_graphs
+    assert sum("flex_attention" in graph.print_readable(False) for graph in compiled_path) == attention_graphs
     assert None not in read_metrics(tuned, "wps")
 
 
-def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeypatch, caplog, tuned_path):
+def test_a_kernel_that_does_not_compile_ends_in_the_plain_path(tmp_path, monkeypatch, caplog, compiled_path):
     def fails(graph, inputs, options=None):
         raise RuntimeError("out of resource: shared memory\nand pages more")
 
@@ -327,7 +327,9 @@ def saved_bytes_per_token(model, tokens):
         (Keep.INPUT, "nf4"),
     ],
 )
-def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_path, keep, base_dtype, fused):
+def test_compiled_blocks_keep_what_the_plan_says(
+    tmp_path, monkeypatch, compiled_path, keep, base_dtype, fused
+):
     """The compiler can silently keep more, such as a widened or transposed copy of each weight."""
     monkeypatch.setattr("finetune.model.quantised.has_float8_kernel", lambda *args: True)
     # A symbolic length is slow to trace. Training tests it, except with quantised products.
@@ -345,12 +347,12 @@ def test_compiled_blocks_keep_what_the_plan_says(tmp_path, monkeypatch, tuned_pa
     assert measured == pytest.approx(memory._kept(0, keep), rel=0.1)
 
 
-def test_one_long_document_takes_the_causal_kernel_in_tiles(tmp_path, tuned_path):
+def test_one_long_document_takes_the_causal_kernel_in_tiles(tmp_path, compiled_path):
     folder, plan = write_native_model(tmp_path, n_layers=1), MemoryPlan((Keep.INPUT_ON_HOST,), tile=32)
     tuned = load_model(folder, LoraArgs(enable=False), plan, torch.float32, compile=True)
     plain = load_model(folder, LoraArgs(enable=False), False, torch.float32)
     torch.testing.assert_close(*(loss_and_gradients(model, seqlens=None) for model in (tuned, plain)))
     attention, feed_forward = (
-        graph.print_readable(False) for graph in tuned_path
+        graph.print_readable(False) for graph in compiled_path
     )  # tiles of any size share one
     assert "is_causal = True" in attention and "silu" in feed_forward

@@ -15,7 +15,7 @@ from finetune.commands.check import check
 from finetune.commands.cli import run_command
 from finetune.commands.export import export
 from finetune.commands.init import init
-from finetune.data.packing import length_warnings, plan_run
+from finetune.data.packing import length_warnings, plan_steps
 from finetune.errors import UserError
 from finetune.tasks.inputs import open_inputs
 from finetune.tuning import choose as rules
@@ -47,7 +47,7 @@ def command(line):
 
 
 def updates_of(args):
-    return plan_run(args, open_inputs(args).datasets.train).total_steps
+    return plan_steps(args, open_inputs(args).datasets.train).total_steps
 
 
 def test_a_spreadsheet_gets_a_file_that_trains_as_it_says(capsys):
@@ -199,7 +199,7 @@ def test_a_given_length_that_does_not_fit_the_data_is_warned_of(rows, settings, 
     data = write_chats("chats.jsonl", zip(TEXTS[:rows], LABELS, strict=False))
     args = TrainArgs.load(None, {"model_id_or_path": MODEL_PATH, "data.instruct_data": data} | settings)
     sources = open_inputs(args).datasets.train
-    [message] = length_warnings(args, sources, plan_run(args, sources))
+    [message] = length_warnings(args, sources, plan_steps(args, sources))
     assert re.search(warning, message)
 
 

@@ -58,7 +58,7 @@ def test_seq_len_grows_to_fit_every_row_and_a_given_one_stops_the_run(setting):
     files = {"data.instruct_data": write(Path("rows.jsonl"), ROWS)}
     files[f"data.{setting}"] = write(Path("long.jsonl"), [*ROWS, chat("z" * 2500, "A")])
     args = TrainArgs.load(None, QUICK | files)
-    assert len(open_inputs(args).datasets.accounts[-1].source.rows) == 31 and args.seq_len == 2560
+    assert len(open_inputs(args).datasets.reports[-1].source.rows) == 31 and args.seq_len == 2560
     with pytest.raises(UserError, match=r"`data.too_long`.*\n  long.jsonl, line 31: 2,5\d\d tokens"):
         open_inputs(TrainArgs.load(None, QUICK | files | {"seq_len": 2048}))
 

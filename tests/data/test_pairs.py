@@ -218,7 +218,10 @@ def predictions_in(batch):
     paths = [()]
     for token, position in zip(batch.x.tolist(), batch.positions.tolist(), strict=True):
         paths.append((*paths[-1][:position], token))
-    return [(*paths[row + 1], target) for row, target in zip(batch.rows, batch.targets.tolist(), strict=True)]
+    return [
+        (*paths[row + 1], target)
+        for row, target in zip(batch.loss_positions, batch.targets.tolist(), strict=True)
+    ]
 
 
 def sides_of(batch):
@@ -267,7 +270,7 @@ def test_a_model_that_cannot_share_gets_whole_pairs_in_plain_rows(tmp_path):
         assert_is_right(batch, [by_id[id] for id in batch.ids], "dpo")
         rows = in_rows(batch, packed_width=0)
         assert rows.tokens.size <= 128 or len(batch.ids) == 1
-        assert rows.tokens.flat[rows.places].tolist() == batch.x[batch.rows].tolist()
+        assert rows.tokens.flat[rows.places].tolist() == batch.x[batch.loss_positions].tolist()
 
 
 def assert_is_right(batch, pairs, loss):
@@ -276,7 +279,7 @@ def assert_is_right(batch, pairs, loss):
     if loss == "orpo":
         supervised = [(tokens, np.arange(len(tokens)) > 0) for tokens, _ in supervised]
     counted = Counter()
-    for prediction, count in zip(predictions_in(batch), batch.counts.tolist(), strict=True):
+    for prediction, count in zip(predictions_in(batch), batch.loss_weights.tolist(), strict=True):
         counted[prediction] += count
     assert counted == Counter(predictions_of(supervised))
 

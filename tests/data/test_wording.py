@@ -162,7 +162,7 @@ def test_mistakes(tmp_path, content, settings, message):
 def test_rewording_changes_the_tokens_and_moves_no_row(tmp_path):
     def split(**settings):
         datasets = load_file(tmp_path, table(HEADER, *TICKETS), "t.csv", eval_fraction=0.3, **settings)
-        rows = datasets.accounts[0].source.rows
+        rows = datasets.reports[0].source.rows
         folds = [fold_of(rows["content"], fold, 3).tolist() for fold in (1, 2, 3)]
         return (datasets.eval[0].rows["line"].tolist(), folds), datasets.fingerprint
 

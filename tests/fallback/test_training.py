@@ -105,7 +105,7 @@ def test_long_samples_get_a_row_each_and_padding_stays_within_the_capacity():
     parts = cut([batch], capacity=100, packed_width=30)
     assert [part.sizes for part in parts] == [[79], [78], [39, 24], [19, 6]]
     assert [in_rows(part, 30).tokens.shape for part in parts] == [(1, 79), (1, 78), (2, 39), (1, 25)]
-    assert sum(part.counts.sum() for part in parts) == batch.counts.sum()
+    assert sum(part.loss_weights.sum() for part in parts) == batch.loss_weights.sum()
 
 
 def test_an_adapter_that_peft_made_for_conv1d_layers_is_merged(tmp_path):

@@ -12,7 +12,7 @@ from finetune.model.args import MoeArgs
 from finetune.ranks.mesh import Degrees
 from finetune.tasks.supervised import LanguageTask
 from finetune.tuning.machine import memory_on
-from tests.build.test_speedups import MISTRAL_7B, tuned_path  # noqa: F401
+from tests.build.test_speedups import MISTRAL_7B, compiled_path  # noqa: F401
 from tests.test_utils import assert_same_run, read_metrics, run_training, tiny_args
 from tests.tiny_models import family_folder
 
@@ -26,7 +26,7 @@ class Rerunner:
 
 
 @pytest.fixture
-def without_recording(monkeypatch, tuned_path):  # noqa: F811
+def without_recording(monkeypatch, compiled_path):  # noqa: F811
     monkeypatch.setattr("finetune.engine.graphs.Recorder", Rerunner)
     monkeypatch.setattr(
         "finetune.engine.training.replays", lambda memory, *_: memory.args.cuda_graphs is True

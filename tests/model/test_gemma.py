@@ -21,7 +21,7 @@ from finetune.model.formats.adapters import adapted_reader
 from finetune.model.formats.reader import WeightReader
 from finetune.model.kernels.attention import FLEX_OPTIONS, flex_options
 from finetune.wrapped_model import load_model
-from tests.build.test_speedups import Tensors, tuned_path  # noqa: F401
+from tests.build.test_speedups import Tensors, compiled_path  # noqa: F401
 from tests.model.test_model import assert_logits_match, edited_copy, our_logits
 from tests.test_utils import (
     assert_same_run,
@@ -100,7 +100,7 @@ def test_other_maths_is_refused_by_name(tmp_path, family, fields):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_chunked_loss_has_the_softcap(monkeypatch, tuned_path, compiled):  # noqa: F811
+def test_the_chunked_loss_has_the_softcap(monkeypatch, compiled_path, compiled):  # noqa: F811
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 7 * 50)
     torch.manual_seed(0)
     hidden, head = torch.randn(29, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
@@ -110,7 +110,7 @@ def test_the_chunked_loss_has_the_softcap(monkeypatch, tuned_path, compiled):  #
     torch.testing.assert_close(
         *([loss, *torch.autograd.grad(loss, [hidden, head])] for loss in (got, wanted))
     )
-    assert len(tuned_path) == int(compiled)
+    assert len(compiled_path) == int(compiled)
 
 
 def test_sampling_has_the_softcap():
@@ -173,7 +173,7 @@ def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
         assert_same_run(tmp_path / name, alone)
 
 
-def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, tuned_path):  # noqa: F811
+def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, compiled_path):  # noqa: F811
     kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     folder = write_model(tmp_path / "model", "gemma4", **kinds)
     settings = {"model_id_or_path": folder, "seq_len": 300, "max_steps": 2, "checkpoint": True}
@@ -181,7 +181,7 @@ def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_star
     compiled = run_training(tiny_args(tmp_path / "compiled", settings, compile=True))
     plain = run_training(tiny_args(tmp_path / "plain", settings))
     assert read_metrics(compiled, "grad_norm") == pytest.approx(read_metrics(plain, "grad_norm"), rel=1e-3)
-    assert sum("flex_attention" in graph.print_readable(False) for graph in tuned_path) == 2
+    assert sum("flex_attention" in graph.print_readable(False) for graph in compiled_path) == 2
 
 
 @pytest.mark.parametrize(

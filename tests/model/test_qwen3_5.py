@@ -18,7 +18,7 @@ from finetune.model.formats.reader import WeightReader, read_args
 from finetune.model.kernels.attention import lay_out_compiled
 from finetune.model.recurrent.forest import Forest
 from finetune.wrapped_model import load_model
-from tests.build.test_speedups import loss_and_gradients, tuned_path  # noqa: F401
+from tests.build.test_speedups import compiled_path, loss_and_gradients  # noqa: F401
 from tests.test_utils import tiny_args
 from tests.tiny_models import TOKENS, family_folder, their_logits, their_model, write_model
 
@@ -85,7 +85,7 @@ def test_the_cache_gives_the_logits_of_whole_sequences():
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
 
 
-def test_a_linear_block_compiles_once_for_every_forest(tmp_path, tuned_path):  # noqa: F811
+def test_a_linear_block_compiles_once_for_every_forest(tmp_path, compiled_path):  # noqa: F811
     folder = write_model(tmp_path, "qwen3_5_text", wrapper=None, num_hidden_layers=1)
     lora = LoraArgs(rank=2, target_modules=["in_proj_qkv", "in_proj_a"])
     compiled = load_model(folder, lora, MemoryPlan((Keep.ATTENTION,)), torch.float32, compile=True)
@@ -95,7 +95,7 @@ def test_a_linear_block_compiles_once_for_every_forest(tmp_path, tuned_path):  #
         layout = lay_out_compiled(positions, compiled.args.windows, CPU)
         tokens = TOKENS.repeat(5)[: len(positions)]
         torch.testing.assert_close(*(loss_and_gradients(m, tokens, layout=layout) for m in (compiled, plain)))
-    assert len(tuned_path) == 1
+    assert len(compiled_path) == 1
 
 
 @pytest.mark.parametrize("lora", [LoraArgs(rank=2), FULL])

@@ -18,7 +18,7 @@ from finetune.model.formats.reader import read_args
 from finetune.model.table import PatchedTable, logits_of
 from finetune.tasks.inputs import open_inputs
 from finetune.tasks.preference import OBJECTIVES, summed_metrics
-from tests.build.test_speedups import tuned_path  # noqa: F401 (a fixture)
+from tests.build.test_speedups import compiled_path  # noqa: F401 (a fixture)
 from tests.fallback.models import fallback_folder
 from tests.preference.common import pair_args
 from tests.test_utils import MODEL_PATH, assert_same_run, read_metrics, run_training
@@ -91,11 +91,13 @@ def test_families_that_transformers_runs(tmp_path, family):
     assert_first_step_as_transformers(tmp_path, fallback_folder(family))
 
 
-def test_the_compiled_path_trains_as_the_plain_one(tmp_path, tuned_path):  # noqa: F811
+def test_the_compiled_path_trains_as_the_plain_one(tmp_path, compiled_path):  # noqa: F811
     settings = {"preference.sft_weight": 0.5, "checkpoint": True, "optim.eps": 1e-4}
     compiled = run_training(pair_args(tmp_path / "compiled", settings, compile=True))
     assert_same_run(compiled, run_training(pair_args(tmp_path / "plain", settings)), tolerance=1e-3)
-    assert tuned_path and None not in read_metrics(compiled, "wps")  # nothing was compiled after the warm-up
+    assert compiled_path and None not in read_metrics(
+        compiled, "wps"
+    )  # nothing was compiled after the warm-up
 
 
 @pytest.mark.parametrize("settings", [{"param_dtype": "float16"}, {"base_dtype": "float8"}])

@@ -14,7 +14,7 @@ from finetune.errors import UserError
 from finetune.model.kernels.attention import has_cudnn_kernel
 from finetune.model.moe import has_grouped_kernel
 from finetune.model.quantised import has_float8_kernel
-from finetune.optim.optimizer import Optimizer
+from finetune.optimizer import Optimizer
 from finetune.ranks import hardware
 from finetune.ranks.group import get_device
 from finetune.ranks.hardware import resolve_dtype

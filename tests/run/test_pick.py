@@ -22,7 +22,7 @@ from finetune.errors import UserError
 from finetune.inference.saved import open_saved
 from finetune.model.formats.native import native_storage
 from finetune.monitoring.report import page
-from finetune.optim.optimizer import open_optimizer
+from finetune.optimizer import open_optimizer
 from finetune.run import stopping as early_stopping
 from finetune.tasks.inputs import open_inputs
 from finetune.wrapped_model import load_model

@@ -1,0 +1,1 @@
+"""From a data setting to files, and from files to rows. Start with sources.py."""

@@ -46,7 +46,7 @@ class SourceReport(NamedTuple):
 class Datasets:
     train: list[Source] = field(default_factory=list)
     eval: list[Source] = field(default_factory=list)
-    accounts: list[SourceReport] = field(default_factory=list)
+    reports: list[SourceReport] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     skips_bad_rows: bool = False
     held_out: list[np.ndarray] = field(default_factory=list)  # the rows taken from each training source
@@ -54,7 +54,7 @@ class Datasets:
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for account in self.accounts for finding in account.findings]
+        return [finding for report in self.reports for finding in report.findings]
 
     def has_finding(self, code: Code) -> bool:
         return any(finding.code == code for finding in self.findings)
@@ -90,16 +90,16 @@ class Datasets:
         for title, sources in (("Train", self.train), ("Eval", self.eval)):
             for source in sources:
                 lines.append(f"{title} {source.name}: {_totals(source)}")
-                for account in self.accounts:
-                    if account.spec.name == source.name and account.spec.is_eval == (title == "Eval"):
-                        lines += account.summary(complete, self.skips_bad_rows)
+                for report in self.reports:
+                    if report.spec.name == source.name and report.spec.is_eval == (title == "Eval"):
+                        lines += report.summary(complete, self.skips_bad_rows)
         return printable("\n".join(lines + self.remarks))
 
     def problems(self, kinds: tuple[str, ...], complete: bool) -> str:
         """The findings of these kinds, by cause, with their files and lines."""
         counts: dict[str, int] = defaultdict(int)
         places: dict[str, list[str]] = defaultdict(list)
-        for _, source, findings in self.accounts:
+        for _, source, findings in self.reports:
             for finding in findings:
                 if finding.kind in kinds:
                     counts[finding.cause] += finding.count
@@ -137,16 +137,16 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
     stopping = ("fatal", "bad") if data.on_error == "stop" else ("fatal",)
     kinds = {finding.kind for finding in datasets.findings if finding.kind in stopping}
     if kinds:
-        can_skip = kinds == {"bad"} and all(len(account.source.rows) for account in datasets.accounts)
+        can_skip = kinds == {"bad"} and all(len(report.source.rows) for report in datasets.reports)
         hint = ", or leave them out with `data.on_error: skip`" if can_skip else ""
         return f"The data has bad rows. Fix each as it says{hint}.\n{datasets.problems(stopping, complete)}"
 
-    for account in datasets.accounts:
-        name, kept = account.source.name, len(account.source.rows)
-        lost = sum(finding.count for finding in account.findings if finding.kind in ("bad", "dropped"))
+    for report in datasets.reports:
+        name, kept = report.source.name, len(report.source.rows)
+        lost = sum(finding.count for finding in report.findings if finding.kind in ("bad", "dropped"))
         if not kept or lost > max(kept, FEW_ROWS):
             most = f"Most of {name} would be dropped: {lost:,} of {lost + kept:,} rows."
-            causes = Datasets(accounts=[account]).problems(("bad", "dropped", "rejected"), complete)
+            causes = Datasets(reports=[report]).problems(("bad", "dropped", "rejected"), complete)
             return f"{most if kept else f'{name} has no usable rows.'}\n{causes}".strip()
 
     every_file_was_read = datasets.eval or not data.eval_instruct_data
@@ -158,7 +158,7 @@ def _unused_setting(datasets: Datasets, data: DataArgs) -> str:
     notes = {finding.cause for finding in datasets.findings}
     for ours, theirs in data.column_names.items():
         if theirs and mapping_note(ours, theirs) not in notes:
-            names = [name for account in datasets.accounts for name in account.source.cached.survey.columns]
+            names = [name for report in datasets.reports for name in report.source.cached.survey.columns]
             problem = f"`data.columns` has `{ours}: {theirs}`, which no row uses."
             return f"{problem}{did_you_mean(theirs, names)} Fix the name, or remove it."
     if data.system and "system" not in data.inherited and GETS_SYSTEM not in notes:
