@@ -11,7 +11,7 @@ def anchors_of(page):
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [REPO / "README.md", *REPO.glob("docs/*.md")]:
+    for page in [*REPO.glob("*.md"), *REPO.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
