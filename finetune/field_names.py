@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-Columns = dict[str, str]  # `data.columns`: our name, and the user's
+Columns = dict[str, str]  # `data.columns`: a meaning, such as `prompt` -> the user's name for that field
 
 FIELDS = {
     "messages": ("messages", "conversations", "conversation", "interactions", "chat", "dialogue", "dialog"),
@@ -40,7 +40,7 @@ MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "inpu
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]+)\}")
-# Notes on a row. A setting whose note no row gets is refused.
+# Notes that a row gets when a setting applies to it. A setting that applies to no row is refused.
 GETS_TEMPLATE = "has its prompt built from its columns"
 GETS_SYSTEM = "gets `data.system`"
 
@@ -58,7 +58,7 @@ class Wording(NamedTuple):
         return [name for name in TEMPLATE_PART.findall(self.template) if name]
 
     def known_columns(self, columns: Columns) -> Columns:
-        """With keys such as `prompt 0`, for the readers of files: they find a table by known names."""
+        """Adds the template's and answers' columns, as `prompt 0` and so on, so readers find the header."""
         prompts = {f"prompt {index}": name for index, name in enumerate(self.cells)}
         answers = {f"completion {index}": name for index, name in enumerate(self.answers)}
         return columns | prompts | answers
@@ -66,12 +66,12 @@ class Wording(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """`System Prompt `, `system-prompt` and `systemPrompt` are all `system_prompt`."""
+    """Normalises a name: `System Prompt `, `system-prompt` and `systemPrompt` all give `system_prompt`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
 def meaning_of(name: str, columns: Columns) -> str | None:
-    """A key of FIELDS, or None. Mapping a meaning to "" in `columns` turns its usual names off."""
+    """The key of FIELDS that `name` stands for, if any. A "" in `columns` turns off a key's usual names."""
     for ours, theirs in columns.items():
         meaning = ours.partition(" ")[0]
         if meaning in FIELDS and theirs and fold(theirs) == fold(name):
@@ -94,12 +94,12 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def list_names(row: dict[str, Any]) -> str:
-    """The detail of an error about a row's or a message's fields."""
+    """Lists a row's or a message's field names, for an error message."""
     return "it has " + (", ".join(f"`{name[:40]}`" for name in list(row)[:12]) or "no fields")
 
 
 def with_dotted_names(row: Any, columns: Columns) -> Any:
-    """Where a name such as `a.b` reaches into the object under `a`, each of its members becomes a field."""
+    """If `columns` names `a.b`, flattens the object under `a` into the fields `a.b`, `a.c` and so on."""
     dotted = [fold(name) for name in columns.values() if "." in name]
     if not dotted or not isinstance(row, dict):
         return row

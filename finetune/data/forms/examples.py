@@ -18,8 +18,8 @@ from finetune.data.read.sources import read_file
 from finetune.data.types import Conversation, Message, RowError, Tools
 from finetune.field_names import fold, unused_note, with_dotted_names
 
-NAMES_OF_VERSION_2 = {"chosen_messages", "rejected_messages"}  # to `data.version: 1`, they are extra fields
-FIRST_ROWS = 1000  # tell what kind of data a file holds
+NAMES_OF_VERSION_2 = {"chosen_messages", "rejected_messages"}  # `data.version: 1` ignores these fields
+FIRST_ROWS = 1000  # how many rows `kind_of_rows` looks at
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Example:
 
     messages: list[Message] = field(default_factory=list)  # the prompt
     tools: Tools = field(default_factory=list)
-    answers: list[Conversation] = field(default_factory=list)  # each is whole: it starts with the prompt
+    answers: list[Conversation] = field(default_factory=list)  # each includes the prompt's messages
     fields: dict[str, Any] = field(default_factory=dict)  # the row, as its file holds it
     text: str = ""
-    # The answers without `data.system` and the template's words. These are hashed, so rewording moves no row.
+    # `answers` without `data.system` or the template's text. Hashed, so rewording keeps the held-out split.
     unworded: list[Conversation] = field(default_factory=list)
 
     @property
@@ -44,7 +44,7 @@ class Example:
 
 
 def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
-    """Without `options.needs_answer`, a row may be of any kind, and the answers that it has are left off."""
+    """Reads one row. If `options.needs_answer` is false, any kind of row is taken, without its answers."""
     fields = row if isinstance(row, dict) else {}
     row = flattened(row, options)
     has_pair = options.has_pairs
@@ -74,7 +74,7 @@ def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
 
 
 def flattened(row: Any, options: ReadOptions) -> Any:
-    """With a field for each nested member that `data.columns` names."""
+    """The row, with a top-level field for each nested value (`a.b`) that `data.columns` names."""
     if options.version == 1 and isinstance(row, dict):
         unknown = NAMES_OF_VERSION_2 - set(map(fold, options.columns.values()))
         row = {name: cell for name, cell in row.items() if fold(name) not in unknown}
@@ -82,7 +82,7 @@ def flattened(row: Any, options: ReadOptions) -> Any:
 
 
 def _refuse_cut_off(fields: dict[str, Any], notes: set[str]) -> None:
-    """`generate --out` writes `finish` beside each `answer`."""
+    """Refuses an answer that hit the token limit, as the `finish` field from `generate --out` records."""
     for name in fields:
         finish = name.removesuffix("answer") + "finish"
         if name.endswith("answer") and fields.get(finish) == "length" and unused_note(name) not in notes:
@@ -100,7 +100,7 @@ def read_examples(path: Path, options: ReadOptions) -> Iterator[tuple[int, Examp
 
 
 def kind_of_rows(path: Path, data: DataArgs) -> Literal["pairs", "text", "conversations"]:
-    """Judged by the file's first rows. Its faults are left for the reading of the whole file."""
+    """The kind of data in a file, judged by its first rows. Bad rows are reported later, not here."""
     options = ReadOptions(columns=data.known_columns, encoding=data.encoding, sheet=data.sheet)
     rows = [row for _, row in islice(_parsed_rows(path, options), FIRST_ROWS) if isinstance(row, dict)]
     has_pairs = any(is_pair(flattened(row, options), options.columns) for row in rows)

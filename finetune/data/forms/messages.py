@@ -1,4 +1,4 @@
-"""From OpenAI's and ShareGPT's messages, in all their spellings, to those of a Conversation."""
+"""Converts OpenAI's and ShareGPT's messages, in all their variants, to a Conversation's messages."""
 
 import re
 from typing import Any
@@ -34,7 +34,7 @@ from finetune.field_names import (
 MAX_MESSAGES = 2_000
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's, often beside a copy
+REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's; may repeat the above
 PART_KINDS = {  # by a part's `type`
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("thinking", "reasoning", "reasoning_text", "summary_text"), "thought"),
@@ -53,7 +53,7 @@ def read_messages(items: list[Any], row: Fields) -> list[Message]:
     for number, item in enumerate(items, 1):
         if not isinstance(item, dict):
             raise RowError("A message is not an object. Write it as {role, content}.", repr(item)[:60])
-        if not is_renamed and _is_plain(item):  # as most are, so this is for speed
+        if not is_renamed and _is_plain(item):  # fast path for most messages
             message = {"role": item["role"], "content": item["content"]}
             messages.append(message | {"weight": 1} if item["role"] == "assistant" else message)
             continue
@@ -109,7 +109,7 @@ def _message(item: dict[str, Any], row: Fields) -> Message:
 
 
 def _take(rest: dict[str, Any], row: Fields, ours: str, *other_keys: str) -> Any:
-    """Pops the field that `data.columns` names, or else the first that is filled. None if there is none."""
+    """Pops the field that `data.columns` maps to `ours`, else the first non-blank usual key, else None."""
     theirs = row.columns.get(ours)
     if theirs and fold(theirs) in rest:
         row.notes.add(mapping_note(ours, theirs))
@@ -178,7 +178,7 @@ def _calls(in_content: list[Any], rest: dict[str, Any], row: Fields) -> Message:
 
 
 def _account_for(key: str, value: Any, message: Message, row: Fields) -> None:
-    """A message's field that nothing has read is refused or noted."""
+    """Handles a message field that nothing has read: an error if ignoring it loses data, else a note."""
     if key in MEDIA:
         raise RowError(NO_MEDIA, f"`{key}`")
     if key in ("tool_calls", "function_call"):
@@ -195,7 +195,7 @@ def _account_for(key: str, value: Any, message: Message, row: Fields) -> None:
 
 
 def _content(content: Any, role: str, row: Fields) -> tuple[str, str, list[Any]]:
-    """The text, the reasoning, and the calls as they are written."""
+    """Splits a message's content into its text, its reasoning and its unparsed tool calls."""
     if role == "call":
         text, thoughts, calls = split_call_text(content) if isinstance(content, str) else ("", "", content)
         return text, thoughts, [calls]
@@ -230,7 +230,7 @@ def _content(content: Any, role: str, row: Fields) -> tuple[str, str, list[Any]]
 
 
 def only_text(value: Any, row: Fields) -> str:
-    """For reasoning and system prompts, which may be written in parts too."""
+    """The text of reasoning or of a system prompt, either of which may be a list of content parts."""
     if isinstance(filled(value).get("parts"), list | dict):
         value = as_list(filled(value)["parts"])
     text, _, _ = _content(typed_parts(value, row.notes) if isinstance(value, list) else value, "system", row)
@@ -238,7 +238,7 @@ def only_text(value: Any, row: Fields) -> str:
 
 
 def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
-    """A part's kind ("" if it is unknown), what it holds, and its other fields."""
+    """Splits a content part into its kind ("" if unknown), its value and its other fields."""
     rest = filled(part)
     written_kind = str(rest.pop("type", ""))
     if written_kind in MEDIA:
@@ -260,7 +260,7 @@ def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
 
 
 def as_conversation(messages: list[Message], row: Fields) -> list[Message]:
-    """Joins the pieces of each reply, ends at the last trained one, and links results to their calls."""
+    """Joins each reply's pieces, cuts after the last trained reply, and links tool results to calls."""
     _check_length(messages)
     messages = _join_pieces(messages, row.notes)
     if row.needs_answer:
@@ -269,7 +269,7 @@ def as_conversation(messages: list[Message], row: Fields) -> list[Message]:
         if not message.get("weight"):
             continue
         text = message["content"]
-        # In a conversation, a marker that ends a sentence ("It is </s>") is one of its words.
+        # A marker at the end of a sentence ("It is </s>") is being talked about, so it stays.
         if ">" in text[-3:] and not re.search(r"[\w:] <[^<]*$", text[-100:]):
             prompts = [other["content"] for other in messages if other["role"] != "assistant"]
             message["content"] = without_end_marker(text, prompts, row.notes)
@@ -299,7 +299,7 @@ def _cut_after_last_trained(messages: list[Message], notes: set[str]) -> None:
 
 
 def _join_pieces(messages: list[Message], notes: set[str]) -> list[Message]:
-    """A reply's reasoning, text and calls may each be a message. Apart, each would train a stop token."""
+    """Merges a reply's reasoning, text and calls into one message. Apart, each would train a stop token."""
     joined: list[Message] = []
     for message in messages:
         calls_in_content = message.pop("calls_in_content", False)
@@ -326,7 +326,8 @@ def _continues(previous: Message, message: Message, calls_in_content: bool, note
         return "tool_calls" in message
     if _only_thinks(previous) or calls_in_content:
         return previous["weight"] >= message["weight"]
-    if "tool_calls" in message and previous["weight"]:  # OpenAI's form can hold both in one: two may be meant
+    # OpenAI's form can hold text and calls in one message, so two messages may be deliberate.
+    if "tool_calls" in message and previous["weight"]:
         notes.add(
             "a reply stands right before another that calls, so the model may learn to stop between them"
         )

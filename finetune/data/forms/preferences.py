@@ -26,19 +26,19 @@ NO_ANSWERS = (
 
 
 def is_pair(row: Any, columns: Columns) -> bool:
-    """Whether it has fields for a chosen and a rejected answer, which are not both empty."""
+    """Whether the row has fields for a chosen and a rejected answer, which are not both empty."""
     row = _with_chosen_reply(row, columns)
     answers = [row[name] for side in SIDES if (name := _name_of(side, row, columns))]
     if len(answers) < 2 or all(map(is_blank, answers)):
         return False
-    # Beside an answer of its own, `chosen: true` only rates that answer.
+    # If the row has another answer field, `chosen: true` only rates that answer.
     are_flags = all(as_flag(answer) is not None for answer in answers)
     has_answer = any(meaning_of(name, columns) == "completion" for name in row)
     return not are_flags or not (has_answer or any(isinstance(answer, bool) for answer in answers))
 
 
 def read_sides(row: Any, options: ReadOptions, notes: set[str]) -> list[tuple[Conversation, Conversation]]:
-    """Each as it is trained and as it is hashed. If the row needs no answer, a blank side is left out."""
+    """A (trained, hashed) conversation for chosen, then rejected. In a prompt, a blank side is left out."""
     columns = options.columns
     row = _with_chosen_reply(row, columns)
     names = {side: _name_of(side, row, columns) for side in SIDES}
@@ -67,14 +67,14 @@ def read_sides(row: Any, options: ReadOptions, notes: set[str]) -> list[tuple[Co
 
 
 def _name_of(meaning: str, row: dict[str, Any], columns: Columns) -> str:
-    """The field with that meaning, or "". One that `data.columns` names goes first, then a filled one."""
+    """The name of the row's field for `meaning`, or "". Prefers a mapped field, then a non-blank one."""
     names = [name for name in row if meaning_of(name, columns) == meaning]
     mapped = fold(columns.get(meaning, ""))
     return min(names, key=lambda name: (fold(name) != mapped, is_blank(row[name])), default="")
 
 
 def _with_chosen_reply(row: Any, columns: Columns) -> dict[str, Any]:
-    """Where a rejected answer stands alone beside a conversation, its last reply is the chosen one."""
+    """If a row has messages and `rejected` but no `chosen`, moves the last message into `chosen`."""
     if not isinstance(row, dict):
         return {}
     name, chosen, rejected = (_name_of(meaning, row, columns) for meaning in ("messages", *SIDES))
@@ -90,7 +90,7 @@ def _with_chosen_reply(row: Any, columns: Columns) -> dict[str, Any]:
 
 
 def _repeats_chosen(messages: Any, chosen: Any) -> bool:
-    """UltraFeedback keeps a whole conversation in `messages` too, for supervised training."""
+    """Whether `messages` only repeats `chosen`, as UltraFeedback's does for supervised training."""
     if isinstance(messages, list) and isinstance(chosen, list) and len(chosen) > 1:
         return messages[:-1] == chosen[:-1]
     return messages == chosen
@@ -99,9 +99,9 @@ def _repeats_chosen(messages: Any, chosen: Any) -> bool:
 def _read_side(
     side: str, row: dict[str, Any], options: ReadOptions, notes: set[str]
 ) -> tuple[Conversation, Conversation]:
-    """`row` has the side under `chosen`, and is read as with `columns: {completion: chosen}`."""
+    """Reads one side as a supervised row. `row["chosen"]` holds its answer, even for the rejected side."""
     columns = {ours: theirs for ours, theirs in options.columns.items() if ours not in SIDES}
-    ignored = {"reasoning": "", "label": ""}  # they may be a judge's
+    ignored = {"reasoning": "", "label": ""}  # in preference data, these fields may be a judge's
     options = replace(options, columns=ignored | columns | {"completion": "chosen"})
     own_opening = []  # stays empty unless the side is a whole conversation
     with suppress(RowError):
@@ -152,6 +152,6 @@ def common_turns(first: list[Message], second: list[Message]) -> int:
 
 
 def _said(message: Message) -> list[Any]:
-    """Call ids are left out, as each side may have its own."""
+    """The parts of a message to compare. Call ids are left out, as each side may have its own."""
     texts = [message.get(key, "").strip() for key in ("role", "name", "content", "reasoning_content")]
     return [texts, [call["function"] for call in message.get("tool_calls", ())]]

@@ -16,13 +16,13 @@ BAD_HISTORY = (
     "The history is not a list of [prompt, answer] pairs, or of messages. "
     'Fix it, or leave it out with `data.columns: {history: ""}`.'
 )
-# In the JSON text of a message, or in Python's text of one.
+# These match a message's keys in JSON text, or in the repr of a Python dict.
 ROLE_MEMBER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
 CONTENT_MEMBER = re.compile(r"""["'](?:content|value|text|parts|tool_calls)["']\s*:""")
 
 
 def read_prompt_and_answer(row: Fields) -> list[Message]:
-    """Either side may be a list of messages, and the answer may be the whole conversation."""
+    """The row's messages. Prompt and answer may each be messages, and the answer may repeat the prompt."""
     answer = _answer(row)
     history = _history(row)
     prompt = _prompt(row)
@@ -56,13 +56,13 @@ def read_prompt_and_answer(row: Fields) -> list[Message]:
 
 
 def _answer(row: Fields) -> Any:
-    """Empty only if the row needs none."""
+    """The row's answer. A missing one is an error, or "" if only the prompt is needed."""
     answer = row.take("completion")
     if answer is not None:
         return answer
     if not row.needs_answer:
         return ""
-    # As for a text without entities. Under SQuAD's and xLAM's `answers`, it means that none is known.
+    # `[]` is a valid answer, as for a text with no entities, but SQuAD's and xLAM's `answers: []` is unknown.
     name = row.names["completion"][0]
     if "completion" in row.mapped and row.row[name] == [] and fold(name) != "answers":
         return "[]"
@@ -81,7 +81,7 @@ def _history(row: Fields) -> list[Message]:
 
 
 def _prompt(row: Fields) -> str | list[Any]:
-    """A text, which may be empty, or a list of messages."""
+    """The row's prompt: a text, which may be empty, or a list of messages."""
     if "messages" in row.mapped or not (row.has("prompt") or row.has("input")):
         written = row.take("messages")
         listed = _as_messages(written, row.columns, is_prompt=True)
@@ -116,11 +116,11 @@ def _is_transcript(prompt: str, answer: str) -> bool:
     return is_dialogue(prompt) and prompt.rstrip().endswith("\n\nAssistant:")
 
 
-# --- Whether a side is messages.
+# --- Deciding whether a prompt or an answer is a list of messages.
 
 
 def _as_messages(value: Any, columns: Columns, is_prompt: bool = False) -> list[Any] | None:
-    """None for text, and for objects that are not messages."""
+    """`value` as a list of messages, or None if it is plain text or other objects."""
     if isinstance(value, str) and _spells_messages(value):  # a table's cell
         value = parse_json(value, NOT_JSON)
     if isinstance(value, dict):
@@ -134,7 +134,7 @@ def _as_messages(value: Any, columns: Columns, is_prompt: bool = False) -> list[
 
 
 def _has_speaker(item: dict[str, Any], columns: Columns) -> bool:
-    """Whether it is meant as a message, a part of one or a turn, even if it is a faulty one."""
+    """Whether `item` is meant as a message, a content part or a user-assistant turn, even a faulty one."""
     fields = filled(item)
     renamed = {fold(columns[ours]).partition(".")[0] for ours in MESSAGE_COLUMNS if columns.get(ours)}
     if is_message(item) or {"role", "content"} <= fields.keys() or str(fields.get("type")) in PART_KINDS:
@@ -158,7 +158,7 @@ def _spells_messages(text: str) -> bool:
 
 
 def _reply(answer: Any, asked: list[Message], row: Fields) -> list[Message]:
-    """One message, or none for an empty answer."""
+    """The answer as a list of one assistant message, or an empty list if the answer is empty."""
     items = _json_items(answer)
     reply: Message
     if items and all(map(is_call, items)) and (row.has("tools") or not isinstance(answer, str)):
@@ -171,13 +171,13 @@ def _reply(answer: Any, asked: list[Message], row: Fields) -> list[Message]:
             "or to train on this very JSON, write the row as `messages`."
         )
     elif filled(answer).get("tool_calls") or filled(answer).get("function_call"):
-        reply = answer  # it lacks only its role
+        reply = answer  # already a message, but for its role
     else:
         prompts = [message["content"] for message in asked]
         reply = {"content": without_end_marker(as_text(answer, "answer"), prompts, row.notes)}
     reasoning = row.take("reasoning")
     if isinstance(reasoning, dict) and reasoning.keys() <= {"effort", "summary", "type", "budget_tokens"}:
-        row.unused.update(row.names["reasoning"])  # a request's settings
+        row.unused.update(row.names["reasoning"])  # an API request's settings, not reasoning text
     elif reasoning is not None:
         reply = reply | {"reasoning_content": reasoning}
     return [] if answer == "" else [{"role": "assistant"} | reply]
@@ -196,7 +196,7 @@ def _json_items(answer: Any) -> list[Any]:
 
 
 def _is_a_response(item: dict[str, Any]) -> bool:
-    """OpenAI's `choices`, or Gemini's `candidates`. A quiz's choices have none of their keys."""
+    """Whether `item` is a whole API response (OpenAI's `choices`, Gemini's `candidates`), and no quiz."""
     listed = item.get("choices") or item.get("candidates")
     first = filled(listed[0]) if isinstance(listed, list) and listed else {}
     return "finish_reason" in first or any(is_message(first.get(key)) for key in ("message", "content"))
@@ -215,7 +215,7 @@ def _first_span(spans: list[Any], notes: set[str]) -> str:
 
 
 def _join_sides(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """Each message of either side is in the result, and a repeated one only once."""
+    """Joins the prompt's and the answer's messages, keeping those that the answer repeats only once."""
     system, prompt = _split_system(prompt)
     own_system, answer = _split_system(answer)
     if system and own_system and _said(system) != _said(own_system):
@@ -229,7 +229,7 @@ def _join_sides(prompt: list[Message], answer: list[Message]) -> list[Message]:
         end = start + len(asked)
         if answered[start:end] == asked:
             return system + answer[:start] + _merged(prompt, answer[start:end]) + answer[end:]
-    for count in range(min(len(asked), len(answered)), 0, -1):  # it starts with the prompt's end
+    for count in range(min(len(asked), len(answered)), 0, -1):  # the answer starts with the prompt's end
         if asked[-count:] == answered[:count]:
             return system + prompt[:-count] + _merged(prompt[-count:], answer[:count]) + answer[count:]
     return system + prompt + answer
@@ -248,7 +248,7 @@ def _said(messages: list[Message]) -> list[Any]:
 
 
 def _merged(prompt: list[Message], repeated: list[Message]) -> list[Message]:
-    """The answer's copy, with what only the prompt's has. A reply that either masks is not trained."""
+    """Merges two copies of the same messages; `repeated` wins, but weight 0 in either copy masks a reply."""
     return [
         first | second | ({"weight": 0} if first.get("weight") == 0 else {})
         for first, second in zip(prompt, repeated, strict=True)

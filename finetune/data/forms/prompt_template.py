@@ -34,7 +34,7 @@ NO_TEMPLATE = "is a conversation already, so it does not get the prompt template
 
 class Built(NamedTuple):
     trained: str
-    hashed: str  # the cells alone, in the order of their columns' names
+    hashed: str  # only the cells, sorted by column name, so that rewording the template keeps the hash
 
     @property
     def placeholder(self) -> str:
@@ -71,7 +71,7 @@ def read_worded(row: Any, options: ReadOptions, notes: set[str]) -> tuple[Conver
 
 
 def _is_plain_text(row: dict[str, Any], options: ReadOptions) -> bool:
-    """As another source beside the table may hold."""
+    """Whether the row is a plain document, as from another source in the run, and so gets no template."""
     wording = options.wording
     named = wording.answers if options.needs_answer else (*wording.answers, *wording.cells)
     meanings = {meaning_of(name, options.columns) for name in row}
@@ -81,7 +81,7 @@ def _is_plain_text(row: dict[str, Any], options: ReadOptions) -> bool:
 
 
 def _asks_in_messages(row: dict[str, Any], options: ReadOptions) -> bool:
-    """A column that the template names holds text, even if it is called `dialogue`."""
+    """Whether the row's prompt is already messages. Template columns, even `dialogue`, count as text."""
     named = set(map(fold, options.wording.cells))
     others = {name: value for name, value in row.items() if fold(name) not in named}
     fields = Fields(with_our_fields(others, options.columns, set()), options, set())
@@ -92,7 +92,7 @@ def _asks_in_messages(row: dict[str, Any], options: ReadOptions) -> bool:
 def _with_placeholders(
     row: dict[str, Any], built: dict[str, Built], options: ReadOptions, notes: set[str]
 ) -> tuple[dict[str, Any], ReadOptions]:
-    """The placeholders take the place of the cells that they were built from."""
+    """The row and options, with placeholders instead of the cells that built the prompt and the answer."""
     columns = options.columns
     used = set(map(fold, options.wording.answers))
     replaced = set(built)  # the meanings that no other column may have
@@ -101,7 +101,7 @@ def _with_placeholders(
         replaced.add("input")
     kept = {ours: theirs for ours, theirs in columns.items() if ours == "completion" or ours not in replaced}
     notes.update(mapping_note(ours, columns[ours]) for ours in columns.keys() - kept if columns[ours])
-    used -= set(map(fold, kept.values()))  # these are read a second time
+    used -= set(map(fold, kept.values()))  # columns that `data.columns` also names stay in the row
     others = {name: value for name, value in row.items() if fold(name) not in used}
     for name in [name for name in others if meaning_of(name, kept) in replaced]:
         if not is_blank(others.pop(name)):
@@ -123,7 +123,7 @@ def build_prompt(row: dict[str, Any], wording: Wording) -> Built:
         raise RowError(TOO_LARGE)
 
     def fill(part: re.Match[str]) -> str:
-        return texts[part["name"]] if part["name"] else part[0][0]  # or one of a doubled brace
+        return texts[part["name"]] if part["name"] else part[0][0]  # `{{` and `}}` give a single brace
 
     in_order = sorted({(fold(name), text) for name, text in texts.items()})
     return Built(TEMPLATE_PART.sub(fill, wording.template), "\n\n".join(text for _, text in in_order))
@@ -139,7 +139,7 @@ def _build_answer(row: dict[str, Any], names: tuple[str, ...]) -> Built:
 
 
 def _text(value: Any, name: str) -> str:
-    if value is None or value != value:  # the last is NaN
+    if value is None or value != value:  # only NaN differs from itself
         return ""
     if not isinstance(value, list):
         return as_text(value, f"cell under `{name}`")
@@ -152,7 +152,7 @@ def _json(value: Any, name: str) -> str:
     if value != value:
         return "null"
     what = f"cell under `{name}`"
-    if isinstance(value, Number | Decimal):  # as it was spelt
+    if isinstance(value, Number | Decimal):  # keep the number as it was written
         return as_text(value, what)
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda odd: as_text(odd, what))

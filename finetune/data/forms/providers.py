@@ -1,4 +1,4 @@
-"""The forms in which services and data sets write a conversation, turned into OpenAI's chat form."""
+"""Converts the conversation formats of API providers and data sets to OpenAI's chat format."""
 
 import re
 from collections.abc import Callable
@@ -16,9 +16,9 @@ HIDDEN_REASONING = "reasoning that the service has encrypted is left out"
 # Each type of Anthropic's blocks, with a key that it must have.
 BLOCK_KEYS = {"text": "text", "tool_use": "name", "tool_result": "tool_use_id", "thinking": "thinking"}
 
-Part = dict[str, Any]  # of a message's content. Its keys are folded, so `toolUse` is `tool_use`
+Part = dict[str, Any]  # one part of a message's content. Keys are normalised: `toolUse` is `tool_use`
 
-# --- The parts of a message. Each becomes a part with a `type`, or a `tool` message if it is a result.
+# --- Content parts. Each becomes a part with a `type`, or a `tool` message if it is a tool result.
 
 
 def _anthropic_call(part: Part) -> Part:
@@ -91,7 +91,7 @@ PART_FORMS: list[tuple[Callable[[Part], bool], Callable[[Part], Part]]] = [
 
 
 def typed_parts(parts: list[Any], notes: set[str]) -> list[Any]:
-    """Parts of an unknown form stay as they are."""
+    """Converts each content part by PART_FORMS. Parts of an unknown form stay as they are."""
     _refuse_media(parts)
     converted = []
     for written in parts:
@@ -115,7 +115,7 @@ def _refuse_media(parts: list[Any]) -> None:
 
 
 def as_messages(item: dict[str, Any], columns: Columns, notes: set[str]) -> list[Any]:
-    """One item may give several messages, as the services put tool results among a message's parts."""
+    """Converts an item to OpenAI-style messages: several, if there are tool results among its parts."""
     message = filled(item)
     role = message.get(fold(columns.get("role", "role")), message.get("role", message.get("from")))
     content = message.get("content")
@@ -145,7 +145,7 @@ def as_messages(item: dict[str, Any], columns: Columns, notes: set[str]) -> list
 
 
 def _json_encoded_blocks(content: str, notes: set[str]) -> list[Any] | str:
-    """Anthropic's blocks, which a table has turned into JSON text. Text blocks alone may be the answer."""
+    """Parses Anthropic blocks stored as JSON text. Text-only blocks stay JSON, which may be the answer."""
     try:
         blocks = [filled(block) for block in parse_json(content)]
     except RowError:
@@ -160,7 +160,7 @@ def _json_encoded_blocks(content: str, notes: set[str]) -> list[Any] | str:
 
 
 def _from_responses(item: dict[str, Any], notes: set[str]) -> list[Any]:
-    """In OpenAI's Responses form, the reasoning, each call and each result is an item with no role."""
+    """Converts an item of OpenAI's Responses API: reasoning, a call or a result, which has no role."""
     kind = item.pop("type")
     item_id = item.pop("id", None)
     item.pop("status", None)
@@ -181,7 +181,7 @@ def _from_responses(item: dict[str, Any], notes: set[str]) -> list[Any]:
 
 
 def _from_turn(turn: dict[str, Any], columns: Columns, notes: set[str]) -> list[Any]:
-    """A prompt and its answer in one object, named as a row's fields or as the speakers are."""
+    """Splits one object such as {prompt, answer} or {user, assistant} into messages."""
     names = {}
     for speaker, meaning in zip(SPEAKERS, ("prompt", "completion"), strict=True):
         for key in turn:
@@ -207,7 +207,7 @@ def _from_turn(turn: dict[str, Any], columns: Columns, notes: set[str]) -> list[
 
 
 def from_bare_items(items: list[Any], needs_answer: bool) -> list[Any]:
-    """Strings by turns, `[prompt, answer]` pairs or `[role, content]` pairs. Anything else is left alone."""
+    """Messages from alternating strings, or `[prompt, answer]` or `[role, content]` pairs; else `items`."""
     if all(isinstance(item, list) and len(item) == 2 for item in items):
         pairs = items
         texts = [text for pair in items for text in pair]
@@ -232,7 +232,7 @@ def from_bare_items(items: list[Any], needs_answer: bool) -> list[Any]:
 
 
 def with_our_fields(row: dict[str, Any], columns: Columns, notes: set[str]) -> dict[str, Any]:
-    """For a row that is laid out as a request to a service."""
+    """Renames and unnests the fields of a row that is laid out as an OpenAI, Bedrock or Gemini request."""
     mapped = set(map(fold, columns.values()))
     result: dict[str, Any] = {}
     for name, value in row.items():

@@ -30,7 +30,8 @@ TEXT_OR_ANSWER = (
     "The row could be plain text, or a prompt and its answer. "
     "List plain text under `data.data`, or name the fields in `data.columns`."
 )
-TAG = re.compile(r"[\w.@-]{1,40}", re.ASCII)  # such as a user's id under `user`, or a topic under `context`
+# A short identifier, such as a user's id under `user` or a topic under `context`. Dropping it loses no text.
+TAG = re.compile(r"[\w.@-]{1,40}", re.ASCII)
 
 
 def read_row(written: Any, options: ReadOptions, notes: set[str]) -> Conversation | str:
@@ -78,7 +79,7 @@ def _refuse_media_and_preferences(row: dict[str, Any], columns: Columns) -> None
 
 
 def _reader(row: Fields, setting: str) -> Callable[[Fields], list[Message]] | None:
-    """The function that gives the row's messages, or None for plain text. What the user named goes first."""
+    """The function that reads the row's messages, or None for plain text. `data.columns` takes priority."""
     if "completion" in row.mapped:
         return read_prompt_and_answer
     if "messages" in row.mapped:
@@ -201,11 +202,11 @@ def _split_text(text: str, notes: set[str]) -> Any:
 
 
 def _refuse_lost_text(row: Fields, conversation: Conversation) -> None:
-    """An unused field that is a part of the prompt must only repeat what the conversation has."""
+    """Refuses a row if an unused prompt, history or reasoning field has text that the conversation lacks."""
     for meaning in ("prompt", "input", "history", "reasoning", "messages"):
         for name in sorted(row.unused.intersection(row.names.get(meaning, ()))):
             value = row.row[name]
-            if meaning == "messages":  # beside a prompt and an answer, which may replace its last reply
+            if meaning == "messages":  # skip its last reply, which the row's answer may replace
                 value = value[:-1] if isinstance(value, list) else []
             texts = [each["content"] + each.get("reasoning_content", "") for each in conversation.messages]
             said = "".join("".join(texts).split())

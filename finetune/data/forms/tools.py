@@ -1,4 +1,4 @@
-"""Tool lists, calls and results, in their current, legacy and stringified spellings."""
+"""Normalises tool lists, calls and results from their current, legacy and JSON-string forms."""
 
 import re
 from itertools import groupby
@@ -18,7 +18,7 @@ def normalise_tools(value: Any) -> Tools:
     declared = []
     for item in _items(value, "The tools are not valid JSON. Fix them."):
         wrapper = filled(item)
-        if "function_declarations" in wrapper:  # Gemini. What is left is a built-in tool, which has no name
+        if "function_declarations" in wrapper:  # Gemini. Other keys are built-in tools, refused as nameless
             declared += _with_lower_case_types(as_list(wrapper.pop("function_declarations")))
             declared += [wrapper] if wrapper else []
         elif wrapper.keys() != {"cache_point"}:
@@ -31,7 +31,7 @@ def _declaration(item: Any) -> dict[str, Any]:
     schemas = [key for key, value in written.items() if fold(key) in SCHEMA_KEYS and value is not None]
     function = {}
     for key, value in written.items():
-        if [key] == schemas[:1] and written.get("parameters") is None:  # templates look only for that key
+        if [key] == schemas[:1] and written.get("parameters") is None:  # templates read only `parameters`
             function["parameters"] = value.get("json", value) if filled(value).keys() == {"json"} else value
         elif key not in ("type", "cache_control") and (key != "parameters" or value is not None):
             function[key] = value
@@ -54,7 +54,7 @@ def _with_lower_case_types(schema: Any) -> Any:
 
 
 def _without_nulls(schema: Any) -> Any:
-    """A schema that went through a table has the keys of all the other schemas, as nulls."""
+    """Drops the nulls that a table adds to a schema, one for each key that only other schemas have."""
     if isinstance(schema, list):
         return [_without_nulls(item) for item in schema]
     if not isinstance(schema, dict):
@@ -67,7 +67,7 @@ def _without_nulls(schema: Any) -> Any:
 
 
 def lists_tools(system: str, tools: Tools) -> bool:
-    """Whether a system prompt has them all between <tools> tags, as in Hermes' data."""
+    """Whether the system prompt names every tool between <tools> tags, as in Hermes' data."""
     listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
     return all(re.search(f"[\"']{re.escape(tool['function']['name'])}[\"']", listed) for tool in tools)
 
@@ -106,7 +106,7 @@ def normalise_calls(value: Any, notes: set[str], columns: Columns | None = None)
 
 
 def _items(value: Any, cause: str) -> list[Any]:
-    """One item or several, as JSON text or not."""
+    """A flat list from one item or a list of items, any of which may be JSON text."""
     values = parse_values(value, cause) if isinstance(value, str) else [value]
     items = [item for found in values for item in as_list(found) if item]
     return [parse_json(item, cause) if isinstance(item, str) else item for item in items]
@@ -132,7 +132,7 @@ def _arguments(value: Any, notes: set[str]) -> dict[str, Any]:
 
 
 def link_results(messages: list[Message]) -> None:
-    """Gives each call an id of its own, and each result the id of its call: by id, by name or in order."""
+    """Gives each tool call a distinct id, and matches each result to its call by id, name or order."""
     waiting: list[tuple[str, dict[str, Any]]] = []  # the id as it was written, and the call
     count = 0
     reply = ""
@@ -165,7 +165,7 @@ def link_results(messages: list[Message]) -> None:
 
 
 def with_results_in_order(messages: list[Message], notes: set[str]) -> list[Message]:
-    """Most templates write no ids, so only its place says which call a result answers."""
+    """Sorts tool results into their calls' order: most templates write no ids, so only order links them."""
     ordered: list[Message] = []
     places: dict[str, int] = {}  # for each call's id, how many calls came before it
     count = 0

@@ -1,4 +1,4 @@
-"""Conversations that are one marked-up text: in a model's chat format, Anthropic's or Glaive's."""
+"""Splits a conversation stored as one text, in a model's chat format or Anthropic's or Glaive's."""
 
 import re
 
@@ -8,18 +8,19 @@ END_MARKER = re.compile(
     r"<\|(?:endoftext|end_of_text|im_end|eot_id|end|return)\|>|</s>|<eos>|<end_of_turn>|<｜end▁of▁sentence｜>"
 )
 BEGIN = r"\s*(?:(?:<s>|<bos>|<\|(?:begin_of_text|startoftext|endoftext)\|>|<｜begin▁of▁sentence｜>)\s*)*"
-HEADERS = (  # of a turn, in the formats that can be taken apart
+HEADERS = (  # the start of a turn, with its role, in the formats that we can split
     re.compile(r"<\|im_start\|>(\w+)(?:\n|<\|im_sep\|>)"),
     re.compile(r"<\|start_header_id\|>(\w+)<\|end_header_id\|>\n\n"),
     re.compile(r"<start_of_turn>(\w+)\n"),
     re.compile(r"<\|(system|user|assistant)\|>\n?"),
 )
-OPENERS = (  # of a turn, in any format
+OPENERS = (  # the start of a turn in any known format
     r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|(?:system|user|assistant)\|>|<\|start\|>"
     r"|<\|turn>|<\|START_OF_TURN_TOKEN\|>|<｜(?:User|Assistant)｜>|\[/?INST\]|\[SYSTEM_PROMPT\]|\[gMASK\]"
 )
 FORMAT_START = re.compile(rf"{BEGIN}(?:{OPENERS})|<｜begin▁of▁sentence｜>")
-TEMPLATE_TEXT = re.compile(rf"{OPENERS}|<\|\w+\|>|^Cutting Knowledge Date:")  # ours would write it again
+# Text that a chat template writes. Left inside a message, it would be written twice.
+TEMPLATE_TEXT = re.compile(rf"{OPENERS}|<\|\w+\|>|^Cutting Knowledge Date:")
 FORMATTED = (
     "The text is already in a model's chat format, and cannot be taken apart safely. "
     "Give the conversation as `messages`; the chat template is applied for you."
@@ -29,7 +30,7 @@ GLAIVE_HEADER = re.compile(r"(?:^|(?<=\n)|(?<=<\|endoftext\|>) *)(USER|ASSISTANT
 
 
 def without_end_marker(text: str, prompts: list[str], notes: set[str]) -> str:
-    """Older trainers wanted one typed after the answer. One that the row also has elsewhere is text."""
+    """Strips a trailing marker like `</s>`, which older trainers needed, unless the row uses it as text."""
     kept = text.rstrip()
     for marker in reversed(END_MARKER.findall(text[-100:])):
         if not kept.endswith(marker):
@@ -44,7 +45,7 @@ def without_end_marker(text: str, prompts: list[str], notes: set[str]) -> str:
 
 
 def is_formatted(text: str) -> bool:
-    """Whether it is in a model's chat format. Text that only mentions a marker is not."""
+    """Whether `text` is already in a model's chat format. Text that only mentions a marker is not."""
     return bool(FORMAT_START.match(text)) and len(re.findall(OPENERS, text)) > 1
 
 
@@ -53,7 +54,7 @@ def is_dialogue(text: str) -> bool:
 
 
 def split_transcript(text: str, notes: set[str]) -> list[Message]:
-    """For a text that `is_dialogue` or `is_formatted`."""
+    """Splits a text for which `is_dialogue` or `is_formatted` is true into messages."""
     if is_dialogue(text):
         notes.add("`Human:` and `Assistant:` text is read as a conversation")
         return _split(text, DIALOGUE_HEADER)

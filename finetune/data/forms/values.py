@@ -23,7 +23,7 @@ CALL_KEYS = {"name", "id", "call_id", "type", "index", *ARGUMENT_KEYS}
 CALL_HOLDERS = {"tool_calls", "function_call", "tool_use", "tool_result", "function_response"}
 CONTENT_KEYS = {"content", "value", "text", "parts", "message", "refusal", "tool_calls", "function_call"}
 
-# On a reply, these are obeyed: a false weight, or a true `masked`, makes it context only.
+# Keys that mask a reply: with a false weight or a true `masked`, the reply is context and is not trained.
 WEIGHT_KEYS = (
     *("weight", "train", "training", "trainable", "label"),
     *("loss", "loss_mask", "loss_weight", "loss_scale"),
@@ -42,7 +42,7 @@ MASK_OF_WORDS = re.compile(r"mask|loss_(mask|scale|on)|train_on\w*|\w+_to_train"
 
 
 class Fields:
-    """A row's fields by their meaning. It remembers which were never taken, to tell the user."""
+    """Looks up a row's fields by meaning, and tracks the unused ones so that the user can be told."""
 
     def __init__(self, row: dict[str, Any], options: ReadOptions, notes: set[str]) -> None:
         self.row = row
@@ -64,7 +64,7 @@ class Fields:
         return any(not is_blank(self.row[name]) for name in self.names.get(meaning, ()))
 
     def take(self, meaning: str) -> Any:
-        """None if the field is missing or blank."""
+        """The value of the field with this meaning, now marked as used. None if it is missing or blank."""
         if meaning in self.mapped:
             self.notes.add(mapping_note(meaning, self.columns[meaning]))
         names = [name for name in self.names.get(meaning, ()) if not is_blank(self.row[name])]
@@ -85,7 +85,7 @@ class Fields:
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or value == [] or value == {} or value != value  # the last is NaN
+    return value is None or value == [] or value == {} or value != value  # only NaN differs from itself
 
 
 def as_flag(value: Any) -> bool | None:
@@ -97,7 +97,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def filled(item: Any) -> dict[str, Any]:
-    """A copy of an object, with folded keys and without nulls. Anything else gives an empty one."""
+    """A copy of a dict, with normalised keys and without None values. Anything else gives {}."""
     if not isinstance(item, dict):
         return {}
     return {fold(str(key)): value for key, value in item.items() if value is not None}
@@ -121,7 +121,7 @@ def is_call(item: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A number is taken as it was written, and an object or a list of objects as its JSON."""
+    """`value` as text: a number as it was written, and an object or a list of objects as JSON."""
     if isinstance(value, str):
         return value
     if isinstance(value, Number):
@@ -151,7 +151,7 @@ def _require_plain_object(item: Any, what: str) -> None:
 
 
 def _structure_in(value: Any) -> str:
-    """The first message or call at any depth, by its kind. Empty if there is none."""
+    """Returns "a message" or "a call" for the first that `value` holds at any depth, or else ""."""
     if isinstance(value, list):
         return next(filter(None, map(_structure_in, value)), "")
     fields = filled(value)
@@ -165,7 +165,7 @@ def _structure_in(value: Any) -> str:
 
 
 def refuse_mask(name: str, value: Any, where: str, columns: Columns) -> None:
-    """For a field that nothing has read. One that says what to train must not be ignored."""
+    """Refuses an unused field that looks like a loss mask, since ignoring it would train the wrong text."""
     if columns.get("mask") != "" and not is_blank(value) and _is_mask(fold(name), value):
         raise RowError(
             f"{where} has `{name[:40]}`, a mask that cannot be obeyed: only whole replies can be left out. "
@@ -179,7 +179,7 @@ def _is_mask(name: str, value: Any) -> bool:
     flag = as_flag(value)
     if name in SKIP_KEYS:
         return flag is True
-    if name == "loss":  # any other number is some model's score
+    if name == "loss":  # a number other than 0 is some model's score, not a mask
         return flag is False or isinstance(value, list)
     if not MASK_NAME.fullmatch(name):
         return False

@@ -6,10 +6,10 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 
 from finetune.data.types import RowError
 
-Cell = str | RowError  # an error counts only in a column that is read
+Cell = str | RowError  # a cell's error is reported only if its column is used
 
 _UNKNOWN_FORMAT = "A cell's number format is not read. Format it as text, or save the sheet as CSV."
-# A format's parts: quoted text, an escape, a gap or a filling, a [colour] or [$currency], digits, a sign.
+# Splits a number format into quoted text, escapes, padding, [colour] or [$currency], digits and symbols.
 _PART = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|General|[0#?][0#?,]*(?:\.[0#?]*)?|\.[0#?]+|.', re.IGNORECASE)
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
@@ -40,7 +40,7 @@ def iso_form(value: date | time | timedelta, has_time: bool) -> str:
 
 
 def _number(value: float, number_format: str) -> Cell:
-    """Padding, decimals, thousands, percent and any text around them. The separators are the English ones."""
+    """Applies a format's padding, decimals, thousands, percent and literal text, with English separators."""
     number = Decimal(f"{value:.15g}")  # a spreadsheet keeps 15 digits, so 0.1 + 0.2 is 0.3
     parts, sign = _section(number_format or "General", number)
     number = abs(number) * 100 ** parts.count("%")
@@ -68,7 +68,7 @@ def _number(value: float, number_format: str) -> Cell:
 
 
 def _section(number_format: str, number: Decimal) -> tuple[list[str], str]:
-    """The parts that apply, of `positive;negative;zero`, and the sign to put before them."""
+    """Picks the section of a `positive;negative;zero` format for `number`. Returns its parts and a sign."""
     sections: list[list[str]] = [[]]
     for part in _PART.findall(number_format):
         if part == ";":

@@ -19,10 +19,10 @@ from finetune.errors import UserError, did_you_mean, in_brief
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TEXT_SUFFIXES = (".txt", ".md")
-# Read only where there is none of the above, which are often exported from these and kept beside them.
+# Read only in a folder with no file of the types above, which are often exports of these kept beside them.
 SOURCE_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".arrow", ".feather")
 NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
-DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_dict.json")  # that `save_to_disk` writes
+DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_dict.json")  # metadata from `save_to_disk`
 CARD = "README.md"
 SHOWN_SPLITS = 20
 # The words that the Hub takes for a split, in a folder's or a file's name.
@@ -36,7 +36,7 @@ Splits = dict[tuple[str, str], list[str]]  # the files of each subset and split
 
 
 def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
-    """The data files, and the others."""
+    """The folder's data files, and the files that are left out."""
     found = walk_folder(folder, set())
     files = data_files_among(found, setting)
     if not files:
@@ -50,7 +50,7 @@ def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
 
 
 def _shards(state: Path) -> list[Path]:
-    """Of a folder that `save_to_disk` wrote. Its other Arrow files are caches of `map`."""
+    """The data files that `save_to_disk` listed in state.json. Other Arrow files there are `map` caches."""
     try:
         listed = json.loads(state.read_bytes())["_data_files"]
         return [state.parent / Path(entry["filename"]).name for entry in listed]
@@ -72,7 +72,7 @@ def data_files_among(files: list[Path], setting: str) -> list[Path]:
 
 
 def walk_folder(folder: Path, seen: set[Path]) -> list[Path]:
-    """Every file that is not hidden, by name. `seen` stops a loop of links."""
+    """All files below `folder` that are not hidden, sorted by name. `seen` stops symlink loops."""
     seen.add(folder.resolve())
     try:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
@@ -113,7 +113,7 @@ def matches(file: str, pattern: str) -> bool:
 
 
 def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[str]:
-    """The files to read. A glob may join subsets, such as two languages, but nothing joins splits."""
+    """The files to read; several splits are an error. A glob may join subsets, such as two languages."""
     splits = _by_card(files, card) or _by_names(files)
     distinct = {tuple(members) for members in splits.values()}
     if len(distinct) > 1 and not (is_glob and len({split for _, split in splits}) == 1):
@@ -130,9 +130,9 @@ def one_split(files: list[str], card: Path, name: str, is_glob: bool) -> list[st
 
 
 def _by_card(files: list[str], card: Path) -> Splits:
-    """The card's `configs` hold `data_files`: a glob, several, or a list of `split` and `path`."""
+    """The splits under `configs` in the data set's README. `data_files` is globs, or {split, path} items."""
     splits: Splits = {}
-    # A card that is missing or of another shape says nothing.
+    # A missing or malformed card gives no splits.
     with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError, AttributeError):
         front_matter = re.split(r"(?m)^---\s*$", card.read_text(encoding="utf-8-sig"))[1]
         configs = yaml.safe_load(front_matter)["configs"]
@@ -177,7 +177,7 @@ class Address(NamedTuple):
 
     @property
     def version(self) -> str:
-        """As `data.hub_commits` names it."""
+        """The data set's key in `data.hub_commits`."""
         return f"{self.repo}@{self.revision}" if self.revision else self.repo
 
 
@@ -190,7 +190,7 @@ def parse_address(name: str) -> Address:
 
 
 def pin_commits(names: Sequence[str], pinned: Sequence[str]) -> list[str]:
-    """`pinned`, and the commit of each other data set that is named."""
+    """The `OWNER/NAME=COMMIT` entries of `pinned`, plus the current commit of each unpinned data set."""
     pins = _by_version(pinned)
     for address in map(parse_address, names):
         if address.version not in pins:
@@ -199,7 +199,7 @@ def pin_commits(names: Sequence[str], pinned: Sequence[str]) -> list[str]:
 
 
 def _by_version(pinned: Sequence[str]) -> dict[str, str]:
-    """Of two commits for one data set, the later in the list counts."""
+    """Data set -> commit. If a data set is pinned twice, the later entry wins."""
     return dict(pin.rsplit("=", 1) for pin in pinned)
 
 
@@ -214,7 +214,7 @@ def describe_commits(names: Sequence[str], pinned: Sequence[str]) -> list[str]:
 
 
 def fetch_files(name: str, setting: str, pinned: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """The data files, in the Hub's cache, and the others' names. Splits are checked before any download."""
+    """Checks the splits, then downloads the data files. Returns their paths, and the names left out."""
     from huggingface_hub import hf_hub_download
 
     address = parse_address(name)
@@ -239,7 +239,7 @@ def fetch_files(name: str, setting: str, pinned: Sequence[str]) -> tuple[list[Pa
 
 
 def _snapshot(address: Address, pinned: Sequence[str]) -> Path:
-    """The commit's folder in the cache, with its card. Without the Hub, it is the commit last fetched."""
+    """Fetches the README, and returns the commit's cache folder. Offline, uses the commit last fetched."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
@@ -253,7 +253,7 @@ def _snapshot(address: Address, pinned: Sequence[str]) -> Path:
 
 
 def _list_files(repo: str, commit: str) -> list[str]:
-    """Newer clients keep the list with the snapshot, so that a fetched data set needs no network."""
+    """The repository's visible files. Newer huggingface_hub versions cache the list, so work offline."""
     import huggingface_hub
 
     if hasattr(huggingface_hub, "get_cached_repo_tree"):

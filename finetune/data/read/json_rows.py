@@ -29,11 +29,11 @@ _PLAIN = json.JSONDecoder()
 
 Rows = list[dict[str, Any]]
 
-# --- JSON text to values. Unlike `json.loads`, it checks depth and repeated keys, and keeps spellings.
+# --- Parsing JSON. Unlike `json.loads`, this checks depth and repeated keys, and keeps floats as written.
 
 
 class Number(float):
-    """Remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
+    """A float that remembers its source text, so that the answer 1.50 is not trained as 1.5."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -57,7 +57,7 @@ _CAREFUL = json.JSONDecoder(
 
 
 def _gap_end(text: str, position: int) -> int:
-    """Where the next value can start."""
+    """The position after any white space, commas and stray marks, where the next value can start."""
     gap = _GAP.match(text, position)
     return gap.end() if gap else position
 
@@ -88,7 +88,7 @@ def parse_json(text: str, cause: str = INVALID) -> Any:
 
 
 def parse_row(value: Any) -> Any:
-    """A record's value as a row."""
+    """Turns a Record's value into a row: parses JSON text, checks the depth, or raises a stored error."""
     if isinstance(value, RowError):
         raise value
     if isinstance(value, str):
@@ -114,7 +114,7 @@ def check_depth(level: list[Any]) -> None:
 def read_json(stream: TextIO, columns: Columns) -> Iterator[Record]:
     records = _read_values(stream, columns)
     first = list(islice(records, 2))
-    is_alone = len(first) == 1  # a layout of a table that a row could have too counts only then
+    is_alone = len(first) == 1  # a table that could also be a row is accepted only as the sole value
     may_hold_tables = is_alone or (first and PANDAS_START.match(str(first[0].value)))
     for record in chain(first, records):
         yield from _table_records(record, columns, is_alone) if may_hold_tables else [record]
@@ -155,12 +155,12 @@ def _read_values(stream: TextIO, columns: Columns) -> Iterator[Record]:
 
 
 def _opens_array(cursor: "_Cursor", columns: Columns) -> bool:
-    """Whether a list holds rows. A bare list of messages is one row, and a stray `[1, 2]` is one bad row."""
+    """Whether the `[` ahead opens an array of rows. A list of messages is one row; `[1, 2]` a bad row."""
     text = cursor.peek(200)
     if re.match(r"\[\s*\{", text):
         try:
             first, _ = cursor.peek_value(text.index("{"))
-        except RowError:  # its first member has to do
+        except RowError:  # the object is broken, so judge by its first key and value
             first = dict(re.findall(r'^\[\s*\{\s*"(\w+)"\s*:\s*"(\w*)', text))
         return not _looks_like_a_message(first, columns)
     if re.match(r"\[ *(\n|\[|$)", text):
@@ -171,7 +171,7 @@ def _opens_array(cursor: "_Cursor", columns: Columns) -> bool:
 
 
 def _looks_like_a_message(item: dict[str, Any], columns: Columns) -> bool:
-    """Its keys may be in any order. A row, too, may have a `role` or a `from`, such as its source."""
+    """Tells a chat message from a row, which may also have a `role` or a `from` (such as its source)."""
     role_keys = ("role", "from", fold(columns.get("role") or "role"))
     keys = [key for key in item if fold(key) in role_keys]
     own_fields = [key for key in item if fold(key) != fold(columns.get("content", ""))]
@@ -185,7 +185,7 @@ def _looks_like_a_message(item: dict[str, Any], columns: Columns) -> bool:
 
 
 class _Cursor:
-    """A place in a stream, of which only a few blocks are in memory."""
+    """A position in a text stream, with look-ahead. Only a few blocks are held in memory."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -209,7 +209,7 @@ class _Cursor:
         self.at_line_start = False
 
     def skip_gap(self) -> str:
-        """Moves to the next character that matters and returns it, or "" at the end."""
+        """Skips white space and commas, and returns the next character, or "" at the end."""
         while True:
             text = self.peek(256)
             size = _gap_end(text, 0)
@@ -225,7 +225,7 @@ class _Cursor:
             self.at_line_start = at_line_start
 
     def peek_value(self, start: int = 0) -> tuple[Any, int]:
-        """With its end. The window grows until the value fits, so a bad row costs no more than a good one."""
+        """The next JSON value and its end. Reads only as needed, so bad rows cost no more than good ones."""
         size = 8192
         while True:
             text = self.peek(size)
@@ -247,7 +247,7 @@ class _Cursor:
             size = min(4 * size, MAX_ROW_CHARS)
 
     def skip_row(self) -> None:
-        """Moves to the next line that is indented no deeper than this row, and does not close it."""
+        """Skips a bad row: moves to the next line indented no deeper than it, other than a `}` or `]`."""
         next_row = re.compile(rf"\n[ \t]{{0,{self.indent}}}[^\s}}\]]")
         overlap = self.indent + 2
         size = self.indent + 1024
@@ -265,7 +265,7 @@ class _Cursor:
 
 
 def _table_records(record: Record, columns: Columns, is_alone: bool) -> list[Record]:
-    """The record itself, if it is an ordinary row."""
+    """A record for each row of the table in `record`, or just `record` if it is an ordinary row."""
     try:
         table = parse_row(record.value)
     except RowError:
@@ -307,14 +307,14 @@ def _pandas_rows(table: dict[str, Any], columns: Columns, is_alone: bool) -> Row
 
 
 def _column_lists(table: dict[str, Any], columns: Columns) -> Rows | None:
-    """`{"prompt": [...], "completion": [...]}`, as `to_dict` gives it."""
+    """The rows of a table stored as `{"prompt": [...], "completion": [...]}`, as `to_dict` gives it."""
     asked = [table[name] for name in table if meaning_of(name, columns) in ("prompt", "input", "text")]
     rows = rows_of_columns(table)
     return rows if rows and any(all(isinstance(cell, str) for cell in column) for column in asked) else None
 
 
 def rows_of_columns(table: dict[str, Any]) -> Rows | None:
-    """None unless its values are lists of one length."""
+    """Turns a dict of columns into a list of rows. None unless all values are lists of one length."""
     lists = table.values()
     if not all(isinstance(column, list) for column in lists) or len(set(map(len, lists))) != 1:
         return None
@@ -322,7 +322,7 @@ def rows_of_columns(table: dict[str, Any]) -> Rows | None:
 
 
 def _wrapped_rows(table: dict[str, Any], columns: Columns) -> Rows | None:
-    """`{"data": [ROW, ...]}`, beside a schema or a version."""
+    """The rows of `{"data": [ROW, ...]}`, which may also hold a schema or a version."""
     lists = [value for value in table.values() if isinstance(value, list)]
     if len(lists) != 1 or not isinstance(table.get("data"), list) or _has_known_name(table, columns):
         return None
@@ -336,5 +336,5 @@ def _has_known_name(row: dict[str, Any], columns: Columns) -> bool:
 
 
 def _is_numbered(value: Any) -> bool:
-    """Most keys are enough: a row may have been added by name."""
+    """Whether `value` is a dict keyed mostly by row numbers. A few rows may have been added by name."""
     return isinstance(value, dict) and sum(key.removeprefix("-").isdigit() for key in value) > len(value) / 2

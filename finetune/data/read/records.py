@@ -22,14 +22,14 @@ TOO_DEEP = f"The row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 UTF8 = "utf-8-sig"  # with or without a byte-order mark
 UNICODE = (UTF8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Left to choose among all that it knows, chardet takes some Western files for rare pages: "½" becomes "œ".
+# The encodings that chardet may pick. Given all, it takes some Western files for rare ones: "½" becomes "œ".
 CODE_PAGES = (
     *(f"cp{number}" for number in (866, 874, 932, 949, *range(1250, 1259))),
     *("mac-roman", "mac-cyrillic", "iso8859-2", "iso8859-5", "koi8-r", "euc-jp", "gb18030", "big5"),
 )
 SAMPLE_BYTES = 200_000  # chardet reads no more
 PIECE_BYTES = 1024
-MAX_CHANCE_UTF8 = 0.05  # the share of a code page's non-ASCII runs of bytes that may pass for UTF-8
+MAX_CHANCE_UTF8 = 0.05  # a file is UTF-8 if at least this share of its non-ASCII byte runs is valid UTF-8
 ADVICE = "Save the file as UTF-8, or name its encoding in `data.encoding`, as in cp1250."
 
 
@@ -37,7 +37,7 @@ ADVICE = "Save the file as UTF-8, or name its encoding in `data.encoding`, as in
 class ReadOptions:
     """All the settings that decide how a file becomes examples."""
 
-    setting: str = "instruct_data"  # the one that lists the file
+    setting: str = "instruct_data"  # the `data` setting that lists the file
     columns: Columns = field(default_factory=dict)
     wording: Wording = Wording()
     encoding: str = ""
@@ -45,7 +45,7 @@ class ReadOptions:
     has_pairs: bool = False  # whether `preference.loss` is set
     spellings: tuple[str, ...] = ()
     version: int = DATA_VERSION
-    needs_answer: bool = True  # false for prompts
+    needs_answer: bool = True  # false when reading prompts to generate from
 
     @classmethod
     def of(cls, data: DataArgs, setting: str, has_pairs: bool = False) -> "ReadOptions":
@@ -73,14 +73,14 @@ class AmbiguousRow(RowError):
 
 
 class Rejected(RowError):
-    """A row that its author marked as a bad answer. Leaving it out is no error."""
+    """A row marked as a bad answer, or a pair with no preference. It is left out, and is no error."""
 
 
 class Note(NamedTuple):
     """Something about the file that the user should know."""
 
     text: str
-    detail: str = ""  # shown with the first such note
+    detail: str = ""  # quoted when the note is first shown
 
     def at(self, path: Path, line: int) -> str:
         quote = f' "{self.detail}"' if self.detail else ""
@@ -117,7 +117,7 @@ def first_bytes(file: IO[bytes]) -> bytes:
 
 
 def find_encoding(file: IO[bytes], given: str = "") -> str:
-    """`given` is `data.encoding`. It holds for all of a run's files, so those in Unicode keep their own."""
+    """Detects the file's encoding. `given` (`data.encoding`) covers a whole run, so Unicode overrides it."""
     import chardet
 
     # The sample is the file's start, and the pieces that are not ASCII, however late they come.
@@ -142,7 +142,7 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
     utf8_runs = sum(run.decode("utf-8", "ignore").encode() == run for run in runs)
     if not found or utf8_runs >= MAX_CHANCE_UTF8 * len(runs):
         return UTF8
-    # No text holds C1 control characters, so they show a code page that is not among the candidates.
+    # Real text has no C1 control characters: finding one means that the true encoding is not a candidate.
     garbled = _first_line_with(r"[\x80-\x9f]", file, found)
     if garbled:
         raise UnicodeError(f"as {found}, line {garbled[0]} has control characters: {garbled[1]!r}")
@@ -150,7 +150,7 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
 
 
 def encoding_note(file: IO[bytes], encoding: str, given: str) -> Record | None:
-    """Shows a line of a file in a code page, since only a person can tell whether the page is right."""
+    """A note that quotes a non-ASCII line, so the user can check the encoding, or says `given` is unused."""
     if encoding != given and encoding in UNICODE:
         note = Note("starts a file in Unicode, which needs no `data.encoding`")
         return None if given in ("", WESTERN_OR_UTF8) else Record(1, note)
@@ -159,7 +159,7 @@ def encoding_note(file: IO[bytes], encoding: str, given: str) -> Record | None:
 
 
 def _first_line_with(pattern: str, file: IO[bytes], encoding: str) -> tuple[int, str] | None:
-    """Its number, and the text around the match."""
+    """The number of the first line that matches `pattern`, and the text around the match."""
     with as_text_stream(file, encoding) as stream:
         number = 1
         while line := stream.readline(BLOCK):

@@ -36,7 +36,7 @@ from finetune.data.read.tables import (
 from finetune.data.read.workbooks import read_workbook
 from finetune.errors import UserError, did_you_mean
 
-MAX_WEIGHT = 1e30  # so that their sum is finite
+MAX_WEIGHT = 1e30  # keeps the sum of the weights finite
 HUB = "hf://"
 HEAD_CHARS = 65_536
 UNREADABLE = {
@@ -53,7 +53,7 @@ WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 ARROW_STARTS = (b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")  # Parquet, and Arrow's two formats
 JSON_START = re.compile(r"""\s*(\[\s*)*(\{\s*["'}]|\[\s*\]\s*$|\[\s*"[^\n]*"\s*[,\]])""")
 
-Stamps = list[tuple[int, int]]  # each file's size and time of change
+Stamps = list[tuple[int, int]]  # each file's size and modification time
 
 
 class SourceSpec(NamedTuple):
@@ -93,7 +93,7 @@ def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[st
 
 
 def with_one_split(spec: SourceSpec) -> SourceSpec:
-    """A local folder follows the Hub's rule. A source on the Hub has been through it before its download."""
+    """Narrows a local folder to one split, or refuses it. Hub sources were narrowed before download."""
     folder = Path(os.path.expanduser(spec.name))
     files = one_split_of(folder, spec.files, spec.name) if folder.is_dir() else spec.files
     return spec._replace(files=files, left_out=spec.left_out + sorted(set(spec.files) - set(files)))
@@ -172,7 +172,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 
 def read_rows(file: IO[bytes], suffix: str, options: ReadOptions) -> Iterator[Record]:
-    """Faults are yielded, so that one run reports them all. One that ends the reading comes last."""
+    """Yields errors as records, so that one run reports them all. An error that stops reading comes last."""
     line = 1
     try:
         for record in _read_bytes(file, suffix, options):

@@ -1,4 +1,4 @@
-"""CSV, TSV, Parquet and Arrow files. A cell of CSV or TSV stays exactly the text that it is."""
+"""CSV, TSV, Parquet and Arrow files. CSV and TSV cells stay text: no type is inferred."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ from finetune.errors import import_extra
 from finetune.field_names import meaning_of
 
 HEADER_SEARCH_ROWS = 20
-BATCH_ROWS = 64  # of Parquet and Arrow
+BATCH_ROWS = 64  # rows converted at a time from Parquet and Arrow
 DELIMITERS = ",;\t|"
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
 MORE_CELLS = "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
@@ -45,7 +45,7 @@ class Header(NamedTuple):
 
 
 def find_header(head: str, columns: dict[str, str]) -> Header | None:
-    """The row, and the delimiter, that give the most known column names. A title may stand above it."""
+    """Finds the row and delimiter that give the most known column names. Title rows may come before it."""
     best = None
     best_score = (0, 0, 0)
     for delimiter in DELIMITERS:
@@ -63,7 +63,7 @@ def find_header(head: str, columns: dict[str, str]) -> Header | None:
 
 
 def first_row_as_header(head: str) -> Header | None:
-    """For a table of unknown names, so that its columns can be listed for the user."""
+    """The header of a table with no known column names, so that its columns can be listed for the user."""
     delimiter = max(DELIMITERS, key=head.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
     rows = [[cell for cell in cells if cell.strip()] for cells in islice(reader, HEADER_SEARCH_ROWS)]
@@ -72,7 +72,7 @@ def first_row_as_header(head: str) -> Header | None:
 
 
 def is_surely_a_table(header: Header, columns: dict[str, str], setting: str) -> bool:
-    """Prose, too, can have a line such as "Question, answer", or a Markdown table."""
+    """Tells a table from prose, which can also have a line like "Question, answer" or a Markdown table."""
     could_be_prose = header.rows_above > 0 or header.padded or header.delimiter == "|"
     if len(header.names) < 2 or (could_be_prose and setting != "instruct_data"):
         return False
@@ -158,7 +158,7 @@ def _split_cells(stream: TextIO, header: Header) -> Iterator[tuple[int, list[str
 
 
 def _has_lone_quotes(stream: TextIO, header: Header) -> bool:
-    """Whether each line of TSV is a whole row, and its quotes make no sense as quoting."""
+    """Whether a TSV file's quotes are plain text: each line is a whole row, and parsing quotes fails."""
     next_line = partial(stream.readline, MAX_ROW_CHARS + 1)
     leaves_one_open = False
     for line in islice(iter(next_line, ""), header.rows_above, None):
@@ -175,7 +175,7 @@ def _has_lone_quotes(stream: TextIO, header: Header) -> bool:
 
 
 def read_arrow(file: IO[bytes]) -> Iterator[Record]:
-    """Parquet too, which is read into Arrow's batches."""
+    """Reads an Arrow or Parquet file, a batch at a time."""
     kind = "Parquet" if first_bytes(file).startswith(b"PAR1") else "Arrow"
     arrow = import_extra("pyarrow", "parquet", f"Reading {kind}")
     number = 0
@@ -217,7 +217,7 @@ def _arrow_record(number: int, row: dict[str, Any], json_types: dict[str, Any]) 
 
 
 def without_padding(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls, and a map as a list of pairs."""
+    """Drops the nulls with which Parquet pads objects to the same keys, and turns its maps into dicts."""
     if isinstance(value, dict):
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], tuple):
@@ -226,7 +226,7 @@ def without_padding(value: Any) -> Any:
 
 
 def _with_json_parsed(value: Any, kind: Any) -> Any:
-    """`datasets` stores objects whose keys vary, such as messages, as text of the type `arrow.json`."""
+    """Parses values of type `arrow.json`, in which `datasets` stores objects whose keys vary."""
     if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
         return parse_json(value)
     if isinstance(value, list) and hasattr(kind, "value_type"):

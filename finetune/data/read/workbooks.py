@@ -37,10 +37,10 @@ from finetune.errors import UserError, did_you_mean, import_extra, in_brief
 NOT_COMPUTED = "A formula has no stored result. Open the workbook in a spreadsheet program, and save it."
 SHOWS_ERROR = "A cell shows an error. Fix its formula."
 MAX_ROWS = 1 << 20  # a spreadsheet's own limit
-MAX_ROW_SIZE = 2 * MAX_ROW_CHARS  # a row between the two is read, and can be skipped as a bad row
+MAX_ROW_SIZE = 2 * MAX_ROW_CHARS  # above this the file is refused; a smaller oversized row can be skipped
 ROW_START = re.compile(rb"<(?:\w+:)?(?:row|table-row|si)\b")  # `si` is one of Excel's shared strings
 MAX_COLUMNS = 1 << 14  # a spreadsheet's own limit
-MAX_GROWTH = 10  # of a sheet's text over its XML, in which spaces, cells and rows are repeated by a count
+MAX_GROWTH = 10  # limit on an .ods sheet's text size over its XML size, as repeat counts can inflate it
 OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
@@ -104,7 +104,7 @@ def _choose(sheets: Sheets, wanted: str) -> str:
 
 
 def _filled_rows(rows: Iterator[Row]) -> Iterator[Row]:
-    """A cell that is merged down a column stands in each of its rows."""
+    """Skips empty rows, and copies a vertically merged cell into each row that it spans."""
     merged_down: dict[int, tuple[Cell, int]] = {}  # by column, with its last row
     for row in rows:
         if not any(map(_is_filled, row.cells.values())):
@@ -121,7 +121,7 @@ def _is_filled(cell: Cell) -> bool:
 
 
 def _names(row: Row) -> dict[int, str]:
-    """By column, if the row were the header."""
+    """Column -> name, if this row were the header."""
     texts = {column: cell.strip() for column, cell in row.cells.items() if isinstance(cell, str)}
     return {column: text for column, text in sorted(texts.items()) if text}
 
@@ -132,7 +132,7 @@ def _records(rows: Iterator[Row], sheet: str, columns: dict[str, str]) -> Iterat
         yield Record(1, Note("starts an empty sheet"))
         return
     header = max(top, key=lambda row: count_known(_names(row).values(), columns))
-    if not count_known(_names(header).values(), columns):  # the first row of a table of unknown names will do
+    if not count_known(_names(header).values(), columns):  # no known names: use the first row of 2+ names
         wide = [row for row in top if len(_names(row)) > 1]
         if len(wide) < 2:
             raise NoHeader(NO_HEADER, f"the sheet `{sheet}` starts with {list(_names(top[0]).values())}")
@@ -181,7 +181,7 @@ def require_row_size(size: int) -> None:
 
 
 class BoundedArchive(ZipFile):
-    """An XML parser holds a whole row before it hands any of it on, so the size is checked as it reads."""
+    """A zip file that limits the row size while it is read, since an XML parser buffers a whole row."""
 
     def open(self, *args: Any, **kwargs: Any) -> IO[bytes]:
         return io.BufferedReader(_BoundedPart(super().open(*args, **kwargs)))
@@ -190,7 +190,7 @@ class BoundedArchive(ZipFile):
 class _BoundedPart(io.RawIOBase):
     def __init__(self, part: IO[bytes]) -> None:
         self.part = part
-        self.row_size = 0  # to within a block
+        self.row_size = 0  # bytes since the last row began, to within a block
 
     def readable(self) -> bool:
         return True
@@ -210,13 +210,13 @@ def open_xlsx(file: IO[bytes], archive: ZipFile) -> Sheets:
     openpyxl = import_extra("openpyxl", "excel", "Reading an Excel workbook")
     reader = openpyxl.reader.excel.ExcelReader(file, read_only=True, data_only=True, keep_links=False)
     reader.archive = archive
-    with warnings.catch_warnings(action="ignore"):  # of styles and drawings that it would not save again
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles and drawings that it drops
         reader.read()
     return {sheet.title: partial(_xlsx_rows, sheet) for sheet in reader.wb.worksheets}
 
 
 def _xlsx_rows(sheet: Any) -> Iterator[Row]:
-    """It avoids `iter_rows`, which makes an empty cell or row for each one that is not stored."""
+    """Uses openpyxl's parser directly, as `iter_rows` would build every empty cell and row too."""
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.worksheet._reader import WorkSheetParser
 
@@ -246,7 +246,7 @@ def _xlsx_cell(cell: Any, not_computed: set[str]) -> Cell:
 
 
 def _merged_and_not_computed(sheet: Any) -> tuple[dict[int, dict[int, int]], set[str]]:
-    """Read row by row, openpyxl shows a merged cell or a formula without a result as an empty cell."""
+    """Finds merged cells and formulas with no stored result, which read-only openpyxl shows as empty."""
     from openpyxl.utils import range_boundaries
 
     merged: dict[int, dict[int, int]] = defaultdict(dict)
@@ -298,7 +298,7 @@ def _xls_cell(cell: Any, book: Any) -> Cell:
     return shown(value, number_format)
 
 
-# --- OpenDocument's .ods. Its XML holds each cell's text as it is shown, which the libraries for it drop.
+# --- OpenDocument's .ods. We parse the XML ourselves, as the libraries drop each cell's displayed text.
 
 
 def open_ods(archive: ZipFile) -> Sheets:
@@ -307,7 +307,7 @@ def open_ods(archive: ZipFile) -> Sheets:
 
 
 def _row_elements(archive: ZipFile) -> Iterator[tuple[str, Element]]:
-    """Each with the name of its sheet."""
+    """Each row's XML element, with the name of its sheet."""
     name = ""
     with archive.open("content.xml") as source:
         for event, element in iterparse(source, ("start", "end")):
@@ -341,7 +341,7 @@ def _count(element: Element, attribute: str) -> int:
 
 
 def _cells(row: Element, number: int) -> tuple[dict[int, Cell], dict[int, int]]:
-    """Equal neighbours are stored once, with a count; so are the empty cells up to the sheet's edge."""
+    """A row's `cells` and `merged`. Equal neighbours, even empty ones, are stored once with a count."""
     cells: dict[int, Cell] = {}
     merged = {}
     column = 0
@@ -366,10 +366,10 @@ def _ods_cell(element: Element) -> Cell:
     if clock:
         hours, minutes, seconds = map(float, clock.groups())
         return iso_form(timedelta(hours=hours, minutes=minutes, seconds=seconds), has_time=True)
-    if kind == "boolean":  # its text is in the user's language
+    if kind == "boolean":  # the displayed text is in the user's language
         return element.get(f"{OFFICE}boolean-value", text).upper()
     value = element.get(f"{OFFICE}value")
-    if value and (not text or text == value):  # a script wrote it, and may have spelt 1 as 1.0
+    if value and (not text or text == value):  # a script wrote the cell, and may have spelt 1 as 1.0
         return shown(float(value), "General")
     if not text and not kind and element.get(f"{TABLE}formula") and element.find(f"{TEXT}p") is None:
         return RowError(NOT_COMPUTED)

@@ -27,7 +27,7 @@ CONTENT_NAMES = {
     "tool": "a `tool` result",
 }
 MARKS = re.compile(r"QZ\d+XJ")
-# A template may write its own tags in place of these, and SmolLM3's obeys and removes the switches.
+# Not searched for: a template may rewrite think tags, and SmolLM3's obeys and removes the `/` switches.
 MARKUP = re.compile("</?think>|/think|/no_think|/system_override")
 ESCAPES: list[Callable[[str], str]] = [  # the ways in which a template may write a text
     str,
@@ -41,7 +41,7 @@ ESCAPES: list[Callable[[str], str]] = [  # the ways in which a template may writ
 
 
 def shape_of(messages: list[Message], tools: Tools) -> Hashable:
-    """Rows of one shape lose the same fields, so one check serves them all."""
+    """A key for the row's structure. Rows with one key lose the same fields, so one check serves all."""
     return len(tools), *(
         (
             message["role"],
@@ -118,7 +118,7 @@ class MarkedRow:
 
 
 def check_no_text_lost(parts: list[Part], messages: list[Message], tools: Tools, notes: set[str]) -> None:
-    """A trained reply must be whole in its trained text, and every other message in some sample."""
+    """Checks that each trained reply is whole in its trained span, and other messages are in some sample."""
     trained = _trained_texts(parts)
     everything = "\0".join([part.text for part in parts])
     for index, message in enumerate(messages):
@@ -142,7 +142,7 @@ def check_no_text_lost(parts: list[Part], messages: list[Message], tools: Tools,
 
 
 def _trained_texts(parts: list[Part]) -> dict[int, str]:
-    """By the index of their message."""
+    """Each trained reply's rendered text, by the index of its message."""
     return {index: part.text[start:end] for part in parts for index, (start, end) in part.replies.items()}
 
 
@@ -155,7 +155,7 @@ def _split_history(content: str) -> tuple[str, str]:
 
 
 def _missing(text: str, written: str) -> str:
-    """The first piece of `text` that is not there, however it is spaced or escaped. "" if all are."""
+    """The first piece of `text` that `written` lacks, ignoring case, spacing and escapes, or else ""."""
     if text.strip() in written:
         return ""
     written = _normalised(written)

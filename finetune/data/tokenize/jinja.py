@@ -17,7 +17,8 @@ from finetune.errors import UserError, did_you_mean
 from finetune.files import read_json
 
 TEMPLATE_FILE = "chat_template.jinja"
-END_OF_WORDING = "{#- The model's own template follows. #}\n"  # ends what an export puts before a template
+# Ends the Jinja code that an export prepends to apply `data.system` and `data.prompt_template`.
+END_OF_WORDING = "{#- The model's own template follows. #}\n"
 USE_CHATML = "set `chat_template` to `chatml` or to a template file"
 SUPPLIED_VARIABLES = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 REASONING_SWITCHES: dict[str, tuple[Any, Any]] = {  # a template's variable -> its values for on and off
@@ -74,7 +75,7 @@ class ChatTemplate:
     now: datetime
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
-        """With `prompt`, it ends with the header of the next reply."""
+        """The conversation as text. With `prompt`, the text ends with the header of the next reply."""
         try:
             return render_limited(
                 _compile(self.source),
@@ -93,7 +94,7 @@ class ChatTemplate:
             raise template_error("refuses the conversation", "Change the row", str(error)[:300]) from None
 
     def try_render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """As `render`, but returns "" if the template refuses the conversation."""
         try:
             return self.render(messages, tools, prompt)
         except RowError:
@@ -115,16 +116,16 @@ class ChatTemplate:
 
     @cached_property
     def header(self) -> str:
-        """What it writes between a user's text and the reply."""
+        """The text that the template writes between a user's message and the reply."""
         return self.probe([HELLO | {"content": MARK}], prompt=True).partition(MARK)[2]
 
     def footer(self, with_tools: bool = False) -> str:
-        """What it writes after the last reply."""
+        """The text that the template writes after the last reply."""
         return self.probe([HELLO, MARKED_REPLY], with_tools=with_tools).partition(MARK)[2]
 
     @cached_property
     def reply_separator(self) -> str | None:
-        """What it puts between two replies in a row, if it writes them as one."""
+        """The white space between consecutive replies, if the template merges them. Otherwise None."""
         pieces = self.try_render([HELLO, MARKED_REPLY, MARKED_REPLY], []).split(MARK)
         return pieces[1] if len(pieces) == 3 and not pieces[1].strip() else None
 
@@ -134,7 +135,7 @@ class ChatTemplate:
         return bool(valid) and not other
 
     def reasoning_switch(self, turn_on: bool) -> tuple[str, Any] | None:
-        """The variable and the value that turn reasoning on, or off. None if it is so already."""
+        """The (variable, value) that turns reasoning on or off. None if it is so already, or unknown."""
         for name, (on, off) in REASONING_SWITCHES.items():
             if name in self.source:
                 wanted, other = (on, off) if turn_on else (off, on)
@@ -145,7 +146,7 @@ class ChatTemplate:
 
     @cached_property
     def how_to_reason(self) -> str:
-        """Advice for a message. Empty if reasoning is on already, or the template has no known switch."""
+        """Advice on switching reasoning on, for errors. Empty if it is on already, or no switch is known."""
         switch = self.reasoning_switch(turn_on=True)
         if not switch:
             return ""
@@ -153,7 +154,7 @@ class ChatTemplate:
 
 
 def template_error(problem: str, fix: str, detail: str = "") -> RowError:
-    """For a row that another template might take."""
+    """The error for a row that this chat template cannot handle, but another might."""
     cause = f"The chat template {problem}. {fix}, or {USE_CHATML}."
     return RowError(Coded(cause, "needs_other_template"), detail)
 
@@ -181,9 +182,9 @@ def tool_chat(call_id: str = "call00001", argument: str = "1") -> list[Message]:
 
 
 def read_template(choice: str, folder: Path, config: dict[str, Any], kwargs: dict[str, Any]) -> str:
-    """The source that the `chat_template` setting names, or "" if the model has none of its own.
+    """The Jinja source that `choice` (`chat_template`) names, else the model's own, else "".
 
-    `kwargs` are written into it as defaults, so that they still hold when it is served.
+    `kwargs` are written into the source as defaults, so that they still apply when the model is served.
     """
     if choice:
         source = _read(_bundled("chatml") if choice == "chatml" else Path(choice).expanduser())
@@ -213,7 +214,7 @@ def read_template(choice: str, folder: Path, config: dict[str, Any], kwargs: dic
             literal = repr(json.loads(json.dumps(value, allow_nan=False)))
         except (TypeError, ValueError):
             raise UserError(f"{key} is not a JSON value. Put it in quotes.") from None
-        if not name.endswith("_token"):  # servers always pass those, so a default would never apply
+        if not name.endswith("_token"):  # servers always pass `*_token`, so a default would never apply
             literal = f"{name} if {name} is defined and {name} is not none else {literal}"
         source = f"{{% set {name} = {literal} %}}\n{source}"
     return source
@@ -249,5 +250,5 @@ def _read(path: Path) -> str:
         raise UserError(f"Cannot read the chat template ({error}). To fix it, {USE_CHATML}.") from None
     if not source.strip():
         raise UserError(f"The chat template {path} is empty. To fix it, {USE_CHATML}.")
-    is_export = path.with_name("finetune.json").is_file()  # which gives us its wording as settings
+    is_export = path.with_name("finetune.json").is_file()  # its wording reaches us as settings, so strip it
     return source.rpartition(END_OF_WORDING)[2] if is_export else source

@@ -1,6 +1,6 @@
 """Mistral's tokenizers, through mistral-common.
 
-It does not say where a reply lies, so we validate and normalise as it does, and then encode each message.
+The library reports no reply's position, so we validate and normalise as it does, then encode each message.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ from finetune.errors import SettingError, UserError
 EARLIER_CALLS = "calls or results before a later user message are left out, as Mistral's v2 format does"
 TEXT_BESIDE_CALLS = "text beside calls trained, but left out of later prompts, which cannot hold it"
 TAGS_AS_TEXT = "`<think>` tags trained as text: only `reasoning_content` gets Mistral's [THINK] tokens"
-SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # which no chat format uses
+SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # reserved tokens that no chat format uses
 
 
 class MistralTokenizer:
@@ -121,7 +121,7 @@ class MistralTokenizer:
         return messages
 
     def _dropped(self, messages: list[Message], tools: Tools) -> Iterator[str]:
-        """What the format would leave out of the conversation."""
+        """Describes each thing in the conversation that this version of the format would leave out."""
         if self.version == 1 and (tools or any(message.get("tool_calls") for message in messages)):
             yield "`tools` or `tool_calls`"
         if self.version >= 7 and tools and all(message["role"] != "user" for message in messages):
@@ -135,7 +135,7 @@ class MistralTokenizer:
                 yield "the results of parallel calls"
             if self._cannot_be_history(message) and not is_trained(message):
                 yield "text beside `tool_calls` in a reply that is not trained"
-            if self.version in (2, 3) and message["role"] == "tool":  # these parse JSON and write it anew
+            if self.version in (2, 3) and message["role"] == "tool":  # these re-serialise JSON results
                 with suppress(ValueError, RecursionError):
                     json.loads(message["content"], object_pairs_hook=_refuse_repeated_keys)
 
@@ -145,7 +145,7 @@ class MistralTokenizer:
 
     def _groups(self, messages: list[Message], tools: Tools) -> list[list[int]]:
         """The indices of the trained replies, grouped by the sequence that they can share."""
-        tools_move = bool(tools) and self.version < 13  # they stand before the last user message
+        tools_move = bool(tools) and self.version < 13  # tools are written before the last user message
         has_system = any(message["role"] == "system" and message["content"] for message in messages)
         system_moves = has_system and self.version in (2, 3)
         calls_vanish = self.version == 2 and any(message.get("tool_calls") for message in messages)
@@ -155,7 +155,7 @@ class MistralTokenizer:
                 groups[-1].append(index)
             if (
                 (message["role"] == "user" and (tools_move or system_moves or calls_vanish))
-                or (message["role"] == "system" and self.version < 7)  # it joins the first system prompt
+                or (message["role"] == "system" and self.version < 7)  # merged into the first system prompt
                 or self._cannot_be_history(message)
             ):
                 groups.append([])
@@ -197,7 +197,7 @@ class MistralTokenizer:
 
     def _sample(self, messages: list[Message], tools: Tools, trained: set[int]) -> Sample:
         tokens, replies = self._encode_chat(messages, tools)
-        if self._cannot_be_history(messages[-1]):  # the model can still write it, as later versions do
+        if self._cannot_be_history(messages[-1]):  # insert its text before its calls, as v7 and later do
             start = replies[-1][0]
             tokens[start:start] = self._encode(messages[-1]["content"].rstrip(" ")).tolist()
             replies[-1] = start, len(tokens)
@@ -220,7 +220,7 @@ class MistralTokenizer:
             raise as_user_error(error) from None
 
     def decode(self, ids: Sequence[int]) -> str:
-        # SentencePiece's own way of keeping control tokens spells the rest as raw pieces.
+        # Decode in runs: asked to keep control tokens, SentencePiece returns all other text as raw pieces.
         known = [int(i) for i in ids if i < self.vocab_size]
         return "".join(
             "".join(map(self.backend.id_to_piece, run)) if is_special else self.backend.decode(list(run))
@@ -260,7 +260,7 @@ def _refusals() -> Iterator[None]:
 
 
 def _has_unseen_calls(messages: list[Message]) -> bool:
-    """v2 writes only the calls since the last user message, so they need a trained reply before the next."""
+    """Whether a call or result is in no sample: v2 drops those that come before the last user message."""
     unseen = False
     for message in messages:
         if is_trained(message):

@@ -8,7 +8,8 @@ from finetune.data.types import Message
 MOVED = "reasoning in `<think>` tags moved to where the chat template wants it"
 TAGS_IN_ANSWER = "`</think>` inside an answer is trained as it is: reasoning must open the reply"
 INLINE = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-# What a model writes when its prompt ends with `<think>`. A tag within a line may only be a mention.
+# Reasoning with no opening tag, as after a prompt that ends with `<think>`. Only a `</think>` that starts
+# a line counts, since one within a line may only be a mention.
 UNOPENED = re.compile(r"((?:(?!</?think>).)*)\n</think>\s*", re.DOTALL)
 EMPTY_THOUGHT = re.compile(r"(\s*<think>\n?)?\s*</think>")
 
@@ -22,7 +23,7 @@ def opens_thought(prompt: str) -> bool:
 
 
 def split_thought(reply: Message) -> tuple[str, str]:
-    """Its reasoning, from either place, and its answer."""
+    """The reply's reasoning, from `reasoning_content` or `<think>` tags, and its answer."""
     content = reply["content"]
     apart = reply.get("reasoning_content", "")
     inline = "</think>" in content and (INLINE.match(content) or UNOPENED.match(content))
@@ -37,7 +38,7 @@ class ReasoningBehaviour:
 
     def __init__(self, template: ChatTemplate) -> None:
         def written(**fields: str) -> str:
-            """Only what follows the question, since SmolLM3's system prompt mentions the tags."""
+            """The rendered reply, without the prompt, since SmolLM3's system prompt mentions the tags."""
             chat = [{"role": "user", "content": "Question" + MARK}, {"role": "assistant", **fields}]
             return template.probe(chat).partition(MARK)[2]
 
@@ -45,7 +46,7 @@ class ReasoningBehaviour:
         inline = written(content=f"<think>\n{MARK}\n</think>\n\nYes")
         self.keeps_apart = MARK in apart
         self.keeps_inline = MARK in inline or not inline
-        # Such a template writes a thought itself, and takes a reply's tags for a part of the answer.
+        # Some templates write their own think block, and treat tags in the content as part of the answer.
         writes_thought = self.keeps_apart or "</think>" in apart
         self.doubles_thought = writes_thought and inline.count("</think>") > apart.count("</think>")
 
@@ -76,4 +77,4 @@ class ReasoningBehaviour:
         is_closed = prompt.rstrip().endswith(("</think>", "</think"))  # RWKV's template omits the `>`
         if self.keeps_apart or self.keeps_inline or is_closed:
             return reply
-        return f"<think>\n{thought}\n</think>\n\n{reply}"  # the template cuts what its model writes
+        return f"<think>\n{thought}\n</think>\n\n{reply}"  # the template strips the model's reasoning

@@ -41,7 +41,7 @@ class ReplyFinder:
         return rest[0] if rest and rest[0].strip() else ""
 
     def parts(self, messages: list[Message], tools: Tools) -> list[Part]:
-        """Replies share a part wherever the template lets them."""
+        """Renders the row as training sequences, with several replies in one wherever the template allows."""
         trained = [index for index, message in enumerate(messages) if is_trained(message)]
         messages = messages[: trained[-1] + 1]
         if len(trained) == 1:  # most rows
@@ -55,7 +55,7 @@ class ReplyFinder:
         return self._turn_by_turn(messages, tools)
 
     def _turn_by_turn(self, messages: list[Message], tools: Tools) -> list[Part]:
-        """The general way: each reply is rendered alone, and joins a later part that begins with it."""
+        """The general way: renders the chat up to each reply, reusing a longer part that starts the same."""
         trained = [index for index, message in enumerate(messages) if is_trained(message)]
         parts: list[Part] = []
         for index in reversed(trained):
@@ -86,7 +86,7 @@ class ReplyFinder:
 
     @cached_property
     def _only_appends(self) -> bool:
-        """Whether no probe is split, and the shortcut agrees with the general way wherever it applies."""
+        """Whether the template never rewrites history: no probe is split, and `_in_one_render` is right."""
         for messages, tools in history_probes():
             try:
                 part = self._in_one_render(messages, tools)
@@ -112,7 +112,7 @@ class ReplyFinder:
             if self.reasoning.keeps_inline:
                 return prompt, reply
             reply = self._reply_after(prompt, [*history, last | {"content": answer}], tools)
-        # R1-Distill's templates write every reply as history, without the reasoning that the model wrote.
+        # R1-Distill's templates strip the reasoning even from the last reply, so put it back.
         return prompt, self.reasoning.insert(thought.strip(), prompt, reply) if thought else reply
 
     def _reply_after(self, prompt: str, messages: list[Message], tools: Tools) -> str:
@@ -128,7 +128,7 @@ class ReplyFinder:
         return reply[: stop.end()] if stop else reply.removesuffix(self.footer) + self.end_token
 
     def _realigned_reply(self, messages: list[Message], tools: Tools, extra_header: str) -> str:
-        """For a reply that changes the text before it: compares only what follows the previous message."""
+        """Finds a reply that changes the text before it, by comparing only from the previous message."""
         render = self.template.render
         history, reply = _with_marked_end(messages[:-1]), messages[-1]
         _, in_prompt, header = render(history, tools, prompt=True).rpartition(MARK)
@@ -160,7 +160,7 @@ def reasoning_ruled_out(template: ChatTemplate, header: str) -> RowError:
 
 
 def _with_marked_end(history: list[Message]) -> list[Message]:
-    """Marks the last message, and the text beside the calls that it answers: Gemma 4 writes that later."""
+    """Appends MARK to the last message, and to any text beside its calls, which Gemma 4 writes later."""
     marked = list(history)
     for index, message in reversed(list(enumerate(history))):
         if index == len(history) - 1 or (message.get("tool_calls") and message["content"].strip()):
@@ -171,7 +171,7 @@ def _with_marked_end(history: list[Message]) -> list[Message]:
 
 
 def _after_shared_words(header: str, text: str) -> tuple[str, str]:
-    """What is left of each after their common start. The white space between its words may differ."""
+    """`header` and `text` without their common prefix, compared word by word, ignoring white space."""
     ends = 0, 0
     for first, second in zip(WORD.finditer(header), WORD.finditer(text), strict=False):
         if first[0] != second[0]:
@@ -184,7 +184,7 @@ def _after_shared_words(header: str, text: str) -> tuple[str, str]:
 
 
 def _without_header(text: str, prompt_header: str, reply_header: str) -> str:
-    """Removes the words of a reply's header that its prompt lacks. The two must end in the same word."""
+    """Strips from `text` the words of `reply_header` that `prompt_header` lacks. Both must end alike."""
     unshared = THOUGHT_TAGS.split(_after_shared_words(prompt_header, reply_header)[1])[0]
     if not unshared.strip():
         return text
@@ -198,7 +198,7 @@ def _without_header(text: str, prompt_header: str, reply_header: str) -> str:
 
 
 def history_probes() -> list[tuple[list[Message], Tools]]:
-    """Conversations with each thing that some template moves or drops as a chat goes on."""
+    """Test conversations that cover everything that some template moves or drops as a chat grows."""
     user, call, result, reply = tool_chat()
     system = {"role": "system", "content": "Rules"}
     thought = {"reasoning_content": "Hmm"}

@@ -18,26 +18,26 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-# For one render. Real ones take milliseconds, and build a few times their conversation's size.
+# Limits for one render. Real templates take milliseconds, and build a few times their conversation's size.
 MAX_SECONDS = 5
 MAX_LENGTH = 100_000_000  # characters of one text
-MAX_BYTES = 1_000_000_000  # of all its values together
+MAX_BYTES = 1_000_000_000  # total size of all the values that it builds
 MAX_DIGITS = 10_000
 CHECK_INTERVAL = 0.05  # seconds
 
 # Filters and string methods whose result can be far larger than their input.
-WIDENING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}  # to the size of an argument
-INDENTING = {"indent", "expandtabs", "wordwrap", "tojson"}  # each character by the width of an argument
+WIDENING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}  # grow to the size of an argument
+INDENTING = {"indent", "expandtabs", "wordwrap", "tojson"}  # may add an argument's width for each character
 GROWING = WIDENING | INDENTING | {"replace", "join", "format"}
 DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class LimitError(Exception):
-    """Its text completes "The chat template ..."."""
+    """A template exceeded a limit. The message completes the sentence "The chat template ..."."""
 
 
 class Meter(threading.local):
-    """What this thread's render has spent."""
+    """The memory and CPU time that this thread's current render has used."""
 
     bytes = 0
     next_check = 0.0  # reading the CPU time costs a system call, so it is read only every CHECK_INTERVAL
@@ -87,7 +87,7 @@ def _metered(context: Context | None, value: Any) -> Any:
 
 @jinja2.pass_context
 def _measured(context: Context, value: Any) -> Any:
-    """`[x, x]` is small, but prints as twice `x`."""
+    """Limits a container's printed length: `[x, x]` is small in memory, but prints `x` twice."""
     _check_length(_printed_length(value))
     return value
 
@@ -108,7 +108,7 @@ def _check_length(length: int) -> None:
 
 
 def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
-    """Refuses a filter or a string's method before it allocates."""
+    """Refuses a filter or a string method whose result would be too long, before it allocates."""
     widths = [len(value) if isinstance(value, str) else value for value in arguments]
     width = max((value for value in widths if isinstance(value, int)), default=0)
     if name in WIDENING:
@@ -139,7 +139,7 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
 
 class AddMeters(NodeTransformer):
-    """Meters each turn of a loop, and each value that the template builds."""
+    """Rewrites a template's syntax tree to check the limits on each loop iteration and each value built."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
@@ -158,7 +158,7 @@ class AddMeters(NodeTransformer):
         return node
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
-        """Meters are a large part of a render's cost. In `a + 'b' + c`, the first sum needs none."""
+        """Meters a sum, but not the inner one of `a + 'b' + c`: meters are much of a render's cost."""
         inner = node.left
         self.generic_visit(node)
         if isinstance(inner, nodes.Add) and nodes.Const in (type(inner.left), type(inner.right)):
@@ -186,7 +186,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
             self.filters[name] = _limited_filter(name, self.filters[name])
 
     def limited_template(self, source: str) -> jinja2.Template:
-        """For `render_limited`."""
+        """Compiles `source` with the limit checks added. Render the result with `render_limited`."""
         tree = AddMeters().visit(self.parse(source))
         template = self.from_string(tree.set_environment(self).set_lineno(1))
         template.globals = dict(template.globals)  # each render copies them, which is slow from a ChainMap

@@ -1,4 +1,4 @@
-"""What chat templates and Mistral's tokenizers do alike."""
+"""Helpers shared by the Jinja-template tokenizer and Mistral's."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def fingerprint(*parts: Any) -> str:
 
 
 def cached_encoder(encode: Callable[[str], list[int] | np.ndarray]) -> Callable[[str], np.ndarray]:
-    """System prompts and tool lists recur from row to row, and history recurs within a split row."""
+    """Caches `encode`: system prompts and tool lists recur across rows, and history within a split row."""
 
     def to_array(text: str) -> np.ndarray:
         try:
@@ -43,7 +43,7 @@ def cached_encoder(encode: Callable[[str], list[int] | np.ndarray]) -> Callable[
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the texts. With no texts it matches nothing."""
+    """A regex for any of the texts, preferring the longest. With no texts it matches nothing."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -52,7 +52,7 @@ def strings_in(value: Any) -> list[str]:
     """Every string in nested lists and dicts, keys included."""
     strings = []
     items = [value]
-    for item in items:  # grows as we go
+    for item in items:  # the list grows during the loop
         if isinstance(item, str):
             strings.append(item)
         elif isinstance(item, dict):
@@ -63,7 +63,7 @@ def strings_in(value: Any) -> list[str]:
 
 
 def note_control_text(value: Any, control_text: re.Pattern[str], notes: set[str]) -> bool:
-    """Whether any string in nested data spells a control token."""
+    """Whether any string in nested data contains a control token's text. If so, adds a note."""
     found = control_text.search("\0".join(strings_in(value)))
     if found:
         notes.add(CONTROL_TEXT)
@@ -87,7 +87,7 @@ def samples_to_keep(samples: list[Sample], last_only: bool, notes: set[str]) -> 
 
 
 def join_replies(messages: list[Message], separator: str, notes: set[str]) -> list[Message]:
-    """For a format that writes replies in a row as one, and would lose their weights in doing so."""
+    """Merges consecutive replies, for a format that would merge them itself and so lose their weights."""
     joined: list[Message] = []
     for message in messages:
         previous = joined[-1] if joined else {}

@@ -74,7 +74,7 @@ class TemplateTokenizer:
         vocabulary.set_data_tokens(self._unused_by_template(vocabulary.data_tokens))
 
     def _choose_end_token(self) -> str:
-        """The token that ends a reply. The model's own replaces one that the vocabulary lacks."""
+        """The token that ends a reply. If the vocabulary lacks the template's, the model's EOS is used."""
         vocabulary = self.vocabulary
         footer = self.template.footer()
         for candidates in (vocabulary.stops, vocabulary.controls, vocabulary.added_ids):
@@ -90,7 +90,7 @@ class TemplateTokenizer:
         return own
 
     def _unlisted_end_of_calls(self) -> list[str]:
-        """gpt-oss and Gemma 4 end calls with a token of their own, which a model's files may not list."""
+        """Extra stop tokens: gpt-oss and Gemma 4 end tool calls with one that their files may not list."""
         stop = shared.any_of(self.stops)
         ending = self.template.try_render(tool_chat(argument=MARK)[:2], []).partition(MARK)[2].rstrip()
         if stop.search(ending) or not stop.search(self.template.footer()):
@@ -98,7 +98,7 @@ class TemplateTokenizer:
         return [text for text in sorted(self.vocabulary.controls) if ending.endswith(text)]
 
     def _unused_by_template(self, tokens: list[str]) -> list[str]:
-        """A template may build a token from parts, as in `'<|' + role + '|>'`, so it is probed too."""
+        """The `tokens` that the template never writes. It is rendered too, as it may build `'<|' + role`."""
         if not tokens:
             return []
         written = [self.template.source, self.decode(self.vocabulary.begin_ids), *self.stops]
@@ -183,7 +183,7 @@ class TemplateTokenizer:
         index = self.vocabulary.backend.token_to_id(text)
         if index is not None:
             return index
-        ids = self.vocabulary.encode_continuation(text)  # byte-level entries spell a space as another letter
+        ids = self.vocabulary.encode_continuation(text)  # byte-level vocabularies spell a space as `Ġ`
         return int(ids[0]) if len(ids) == 1 and self.decode(ids.tolist()).strip() == text.strip() else None
 
     def save(self, folder: Path) -> None:
@@ -200,7 +200,7 @@ class TemplateTokenizer:
 
 
 def _without_result_tags(message: Message, notes: set[str]) -> Message:
-    """For a template that writes them itself. The tags between several results stay, as it has them too."""
+    """Strips a result's outer <tool_response> tags, which the template adds. Tags between results stay."""
     tagged = message["role"] == "tool" and TAGGED_RESULT.fullmatch(message["content"].strip())
     if not tagged:
         return message

@@ -25,31 +25,31 @@ TOKENIZER_FILES = [  # what to download from the Hub
 
 
 class Tokenizer(Protocol):
-    """Can be pickled. The encoders add to `notes` a fixed phrase for each repair that they make to a row."""
+    """A picklable tokenizer. Its encoders add a fixed phrase to `notes` for each repair made to a row."""
 
     stop_ids: list[int]  # the first one ends a trained reply
     vocab_size: int  # the largest id + 1
-    notices: list[str]  # to tell the user once
+    notices: list[str]  # messages to show the user once
     can_chat: bool  # false for a model without a chat template
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the output could."""
+        """A hash that changes whenever the tokens or masks could."""
 
     def encode_conversation(self, conversation: Conversation, notes: set[str]) -> list[Sample]:
-        """Trains each reply once, after exactly its serving prompt. Raises RowError."""
+        """Samples that train each reply once, after exactly a server's prompt for it. Raises RowError."""
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         """A whole document, between the model's begin token (if it uses one) and its end token."""
 
     def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
-        """The serving prompt. Raises UserError."""
+        """The tokens that a server would send to get the next reply. Raises UserError."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Keeps control tokens."""
+        """The text of the tokens, including control tokens."""
 
     def token_id(self, text: str) -> int | None:
-        """The vocabulary entry that spells `text`, if there is one."""
+        """The id of the single token that spells `text`, if there is one."""
 
     def allow_in_data(self, ids: Sequence[int]) -> None:
         """Lets text in the data become these special tokens, except those that the chat format uses."""

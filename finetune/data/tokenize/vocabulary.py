@@ -18,8 +18,8 @@ from finetune.data.types import RowError, Sample, make_sample
 from finetune.errors import UserError
 from finetune.files import read_json
 
-# Put inside control-token text, this hides it from the tokenizer's search for added tokens. A normalizer,
-# which runs after that search, takes it out again. Capitals and digits pass through `tojson` unchanged.
+# Inserted into control-token text in the data, so that the tokenizer does not match it as an added token. A
+# normalizer removes the insert after that matching. Capitals and digits pass through `tojson` unchanged.
 BREAKER = "QZ7BREAK4XJ"
 OUR_KEY = "lean_finetune"  # in tokenizer_config.json
 # A space after a visible ASCII character. A pattern that begins with a literal is found several times faster.
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 class Vocabulary:
-    """`controls` are the tokens that text in the data must never become. `stops` are the model's own."""
+    """Wraps tokenizer.json. Text in the data must never become `controls`; `stops` are the EOS tokens."""
 
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
@@ -46,7 +46,7 @@ class Vocabulary:
             raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
-        pieces = folder / "tokenizer.model"  # only saved again, for llama.cpp
+        pieces = folder / "tokenizer.model"  # read only to be saved again, for llama.cpp
         self.sentencepiece = pieces.read_bytes() if pieces.is_file() else b""
 
         self.config = read_json(folder / "tokenizer_config.json")
@@ -58,7 +58,7 @@ class Vocabulary:
         named = {key: _content(value) for key, value in declared.items() if key.endswith("_token")}
         self.named_tokens = {key: text for key, text in named.items() if isinstance(text, str) and text}
         self._add_declared_tokens(folder)
-        self.data_tokens: list[str] = declared.get("data_tokens", [])  # special ones that text may hold
+        self.data_tokens: list[str] = declared.get("data_tokens", [])  # special tokens allowed in the data
 
         stop_ids = self.generation_config.get("eos_token_id")
         if isinstance(stop_ids, int):
@@ -100,7 +100,7 @@ class Vocabulary:
         tokens = self.backend.get_added_tokens_decoder()
         self.added_ids = {token.content: index for index, token in tokens.items()}
         self.controls = {t.content for t in tokens.values() if t.special or t.content in special}
-        # Text on either side of such a token is tokenised independently, so it can be cached in pieces.
+        # Text on either side of a `boundary` token is tokenised independently, so it is cached in pieces.
         all_tokens = "\0".join(self.added_ids)
         self.boundary = any_of(
             t.content
@@ -118,7 +118,7 @@ class Vocabulary:
         self.control_text = any_of([*self.controls, BREAKER])
 
     def escape(self, value: Any, notes: set[str]) -> Any:
-        """Nested data, changed so that `encode` takes its control-token text for ordinary characters."""
+        """Inserts BREAKER into control-token text in nested data, so `encode` treats it as ordinary text."""
         return self._escaped(value) if note_control_text(value, self.control_text, notes) else value
 
     def _escaped(self, value: Any) -> Any:
@@ -160,13 +160,13 @@ class Vocabulary:
         return cached_encoder(encode_by_words if words_are_independent(self.backend) else encode)
 
     def encode_continuation(self, text: str) -> np.ndarray:
-        """Without the space that SentencePiece-style tokenizers put first: that goes to a dummy symbol."""
+        """Encodes mid-sequence text: a dummy symbol absorbs the leading space that SentencePiece adds."""
         if self.backend.decode([*self.encode("a"), *self.encode("b")]) == "ab":
             return self.encode(text)
         return self.encode("☺" + text)[len(self.encode("☺")) :]
 
     def samples_of(self, part: Part) -> list[Sample]:
-        """Trains each reply after the tokens that its prompt has when it is encoded alone."""
+        """Tokenises a part, so that each reply follows the tokens that its prompt has when encoded alone."""
         text = part.text
         replies = [span for _, span in sorted(part.replies.items())]
         cuts = sorted({0, *(found.start() for found in self.boundary.finditer(text))})
@@ -175,7 +175,7 @@ class Vocabulary:
         tokens = np.concatenate(pieces)
 
         def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
-            """Encodes `text[:position]` as `tokens[:shared]` and a tail. Does `tokens` have that tail?"""
+            """Encodes `text[:position]` as `tokens[:n]` + tail: (n, tail, whether `tokens` has the tail)."""
             piece = max(bisect_left(cuts, position) - 1, 0)
             tail = self.encode(text[cuts[piece] : position])
             stays = tail.tobytes() == pieces[piece][: len(tail)].tobytes()
@@ -188,7 +188,7 @@ class Vocabulary:
             end_shared, end_tail, clean_end = cut_at(end)
             if clean_start and clean_end:
                 spans.append((shared + len(tail), end_shared + len(end_tail)))
-            else:  # a token spans the reply's edge, as two newlines may, and a server would never see it
+            else:  # a token straddles the reply's edge (two newlines may), which never happens in serving
                 if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
                     samples.append(make_sample(tokens, spans))
                     spans = []
@@ -237,7 +237,7 @@ class WordCache(dict[str, bytes]):
 
 
 def words_are_independent(backend: tokenizers.Tokenizer) -> bool:
-    """Whether no stage of the tokenizer looks across a WORD_START."""
+    """Whether encoding word by word is exact: no stage of the tokenizer looks across a WORD_START."""
     splitter: Any = backend.pre_tokenizer
     if splitter is None or not isinstance(backend.normalizer, normalizers.NFC | None):
         return False
