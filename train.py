@@ -52,20 +52,20 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
     exit_stack.enter_context(keeping_random_state())
     exit_stack.enter_context(explain_out_of_memory(args))
 
-    # The folder's lock and the trackers end with this call, whenever `exit_stack` does.
+    # `own_stack` releases the run folder's lock and the trackers on return, even if `exit_stack` stays open.
     with surviving_lost_output(is_log=True), ExitStack() as own_stack:
-        # Whatever can be refused, such as a missing extra, is refused before any weights are fetched.
+        # Check the settings and the optional packages now, before any weights are downloaded.
         with fail_on_all_ranks():
             args = args.checked_copy()
             require_trackers(args)
-            optimizer_class(args.optim)  # imports its package
+            optimizer_class(args.optim)  # fails now if the optimizer's package is missing
         run_dir = open_run_dir(args, own_stack)
         plan = plan_run(args, run_dir)
         args, hub_commit, date = pinned_inputs(args, plan)
 
-        with recorded_log() as summary:  # of the data and the memory, for `finetune report`
+        with recorded_log() as summary:  # keeps the data and memory summaries, for `finetune report`
             task = open_task(args, hub_commit, date, plan, own_stack)
-        own_stack.enter_context(explain_out_of_memory(args, task.backend))  # now for this backend
+        own_stack.enter_context(explain_out_of_memory(args, task.backend))  # the advice now suits the backend
         optimizer = open_optimizer(args, task.model, task.dtype)
         start = start_run(args, plan, date, run_dir, task, optimizer)
         send_row = own_stack.enter_context(open_trackers(args, run_dir.path, start.record))
@@ -75,7 +75,7 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
             run_dir.write_summary(summary.getvalue())
             task.warm_up()
             checkpointer = Checkpointer(args, run_dir, start.record, task, optimizer)
-            # The monitor reads each step before an evaluation or a save, so a bad step ends the run first.
+            # The monitor checks each step before an evaluation or a save, so a diverged step is never saved.
             check_step = partial(stop_if_bad, scales_loss=optimizer.scales_loss)
             monitor = Monitor(run_dir.path, args.log_freq, start.record, task, send_row, on_step=check_step)
             with StopRequests() as requests, checkpointer, monitor.bar:
@@ -126,34 +126,34 @@ def _loop(
             # Each token, or pair, weighs the same, however the step is cut into micro-batches and ranks.
             means = torch.zeros(len(task.metrics), device=task.device)
             for batch in step.batches:
-                set_gradients_aside(params)  # adds the previous micro-batch's to a sum in fp32
+                set_gradients_aside(params)  # adds the previous micro-batch's gradients to an fp32 sum
                 means += task.backward(batch, optimizer.loss_scale / step.count) / step.count
                 optimizer.collect_gradients()
 
-            requests.listen()  # from the first update on, a signal waits for a save
+            requests.listen()  # from the first update on, a stop signal lets the run save first
             lr = learning_rate(args.optim, number, total_steps)
             upcast_mixed_precision(params, torch.float32)
             parallel.reduce_gradients(params)
             grad_norm = optimizer.step(lr)
-            is_one_model = parallel.align_replicas(optimizer.tensors, number, total_steps)
+            replicas_in_sync = parallel.align_replicas(optimizer.tensors, number, total_steps)
             downcast_mixed_precision(params, task.dtype)
 
         means = parallel.sum_over_ranks(means)
         metrics = dict(zip(task.metrics, means, strict=True))
         monitor.record(number, lr, step, **metrics, grad_norm=grad_norm, loss_scale=optimizer.loss_scale)
-        if not is_one_model:  # under local SGD, between two averagings
+        if not replicas_in_sync:  # local SGD: evaluate and save only when the replicas have been averaged
             continue
 
-        is_best_or_last = False
+        is_best_or_early_stop = False
         if task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq)):
             eval_loss = score(number)
             if stopping:
-                is_best_or_last = stopping.note_eval(number, eval_loss)
+                is_best_or_early_stop = stopping.note_eval(number, eval_loss)
 
-        # Signals, clocks and failed saves differ between ranks. One message a step settles them all.
+        # Signals, clocks and failed saves differ between ranks, so share them and decide together.
         reports = from_all_ranks((requests.received, checkpointer.status()))
         signals, statuses = zip(*reports, strict=True)
-        if checkpointer.is_due(number, step, statuses) or is_best_or_last or any(signals):
+        if checkpointer.is_due(number, step, statuses) or is_best_or_early_stop or any(signals):
             with monitor.paused():
                 checkpointer.save(number, step)
         if any(signals) and number < total_steps:

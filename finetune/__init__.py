@@ -20,7 +20,7 @@ SPINS = 3000  # about 0.1 ms, which still bridges the gap between two operations
 def shorten_spinning() -> None:
     """OpenMP's idle threads spin 300,000 times before they sleep, which starves another run on the same CPU.
 
-    OpenMP reads this once, when PyTorch is imported. A user's own choice stands.
+    OpenMP reads the variable once, when PyTorch is imported. A value that the user has set is kept.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
@@ -30,7 +30,7 @@ shorten_spinning()
 
 
 def __getattr__(name: str) -> object:
-    """PyTorch takes seconds to import, so it waits for the first use."""
+    """Imports the API on first use, since importing PyTorch takes seconds."""
     if name not in __all__:
         raise AttributeError(f"module 'finetune' has no attribute {name!r}")
     from finetune import api

@@ -48,7 +48,7 @@ def main() -> None:
 
 
 def _version() -> str:
-    """A clone runs without being installed."""
+    """Tries pyproject.toml first, since a clone can run without being installed."""
     import tomllib
     from importlib.metadata import version
 

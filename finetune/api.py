@@ -52,7 +52,7 @@ PathName = str | os.PathLike[str]
 GIVEN_FILE = "fit.json"  # the settings that the call gave, as opposed to those chosen for it
 GIVEN_VERSION = 1
 EVAL_DATA = "data.eval_instruct_data"
-# Stricter than `finetune train`: a call that changes any other setting asks for another model.
+# Settings that may differ when `fit` resumes. Stricter than `finetune train`: any other means a new model.
 MAY_CHANGE = (
     *("run_dir", "cache_dir", "resume.strict", "ckpt_*", "num_ckpt_keep"),
     *("checkpoint", "compile", "cuda_graphs", "parallel.*"),
@@ -110,7 +110,7 @@ def fit(
 
 
 def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
-    """The same call gets the same folder, and so resumes."""
+    """A default run folder, named by a hash of the call, so that repeating the call resumes the run."""
     data = [each.values if isinstance(each, Rows) else each for each in sources.values()]
     call = json.dumps([data, model, given], sort_keys=True)
     return f"runs/fit-{hashlib.sha256(call.encode()).hexdigest()[:8]}"
@@ -118,7 +118,7 @@ def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, An
 
 @contextmanager
 def _stored_in(folder: Path, source: str | Rows) -> Iterator[str]:
-    """A path to the data. Rows get a file in the run's folder, which stays if the run has recorded it."""
+    """Yields the data's path. In-memory rows go to a file in `folder`, kept only if run.json names it."""
     if isinstance(source, str):
         yield source
         return
@@ -133,12 +133,12 @@ def _stored_in(folder: Path, source: str | Rows) -> Iterator[str]:
             if path not in files_before and not (record.is_file() and path.name in record.read_text()):
                 path.unlink(missing_ok=True)
             if is_new:
-                with suppress(OSError):  # it goes only if it is empty
+                with suppress(OSError):  # fails unless the folder is empty
                     folder.rmdir()
 
 
 def _settings_for(folder: Path, data: str, model: str, given: dict[str, Any]) -> TrainArgs:
-    """Chosen for a new run, or else the stored ones. `_train` compares the data and the model."""
+    """Chooses settings for a new run, or reuses a begun run's. `_train` checks its data and model later."""
     has_begun = steps_on_disk(folder / "checkpoints") or (folder / "metrics.train.jsonl").exists()
     stored = read_json(folder / "run.json").get("settings")
     given_before = read_json(folder / GIVEN_FILE, GIVEN_VERSION).get("given")
@@ -157,7 +157,7 @@ def _settings_for(folder: Path, data: str, model: str, given: dict[str, Any]) ->
 def _resumed(
     stored: dict[str, Any], given_before: dict[str, Any], data: str, model: str, given: dict[str, Any]
 ) -> TrainArgs:
-    """The stored settings under the given ones. It refuses a call that differs from the one before."""
+    """The stored settings, overridden by the given ones. Refuses a call that differs from the last."""
     dropped = [key for key in given_before if key not in given]
     forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
     kept = {key: value for key, value in stored.items() if key not in forgotten and not _may_change(key)}
@@ -208,7 +208,7 @@ class Tuned:
         folder = Path(path).expanduser().resolve()
         self.path = str(folder) if folder.is_dir() else path
         if folder == self.run_dir:
-            self.path = str(origin.checkpoint)  # it stays this model, even if the run goes on
+            self.path = str(origin.checkpoint)  # pin the checkpoint, in case the run trains further
 
     def __repr__(self) -> str:
         return f"finetune.load({self.path!r})"
@@ -318,7 +318,7 @@ def _tools(tools: Any) -> list[dict[str, Any]]:
 
 
 def _is_row_of_a_frame(prompts: Any, data: DataArgs) -> bool:
-    """pandas has one type for a row and for a column. A row's labels name what the run reads."""
+    """Tells a pandas row from a column (both are Series): a row's index holds known column names."""
     if not hasattr(prompts, "iloc") or prompts.ndim != 1:
         return False
     columns = data.known_columns
@@ -326,7 +326,7 @@ def _is_row_of_a_frame(prompts: Any, data: DataArgs) -> bool:
 
 
 def _is_one_prompt(prompts: Any) -> bool:
-    """A text, a row or a conversation, and not a list or a table of them."""
+    """Whether this is a single text, row or conversation, rather than a list or a table of them."""
     if isinstance(prompts, Mapping):
         return any(isinstance(cell, str) or _is_one_prompt(cell) for cell in prompts.values())
     if isinstance(prompts, list):
@@ -335,7 +335,7 @@ def _is_one_prompt(prompts: Any) -> bool:
 
 
 def _flattened(result: dict[str, Any]) -> dict[str, Any]:
-    """The tuned model's scores come first, and an accuracy is a number."""
+    """Moves the tuned model's scores to the top level, and makes each accuracy a plain number."""
     for scores in (result["tuned"], result.get("base", {})):
         if "accuracy" in scores:
             accuracy = scores["accuracy"]
@@ -349,7 +349,7 @@ def _flattened(result: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _as_a_library(is_loaded: bool = False) -> Iterator[None]:
-    """Shows the log during a call. Errors come from the commands' code, so their flags are explained."""
+    """Shows the log during a call, and adds the Python spelling to errors that name command-line flags."""
     join_ranks()
     try:
         with console_logging():
@@ -364,7 +364,7 @@ def _as_a_library(is_loaded: bool = False) -> Iterator[None]:
 
 
 def _checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
-    """Each as the command line would check it, by the annotation of its parameter."""
+    """Checks and converts each option by `callee`'s annotations, as the command line does."""
     kinds = callee.__annotations__
     for name in options:
         if name not in kinds:

@@ -12,7 +12,7 @@ from finetune.config import TEXT_SETTINGS, RawSettings, bounded, check_bounds, c
 from finetune.errors import SettingError, did_you_mean, require
 from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
 
-DATA_VERSION = 2  # of the rules by which files become rows. A run keeps those that it started under
+DATA_VERSION = 2  # version of the rules that turn files into rows. A run keeps the one it started with
 WESTERN_OR_UTF8 = "western or utf-8"  # how version 1 read a file without `data.encoding`
 
 # Far above real use. Past these limits, planning a run would not end, or a number would overflow.
@@ -24,7 +24,7 @@ MAX_RANKS = 2**16
 MAX_SEED = 2**64 - 1
 MAX_NAMED_COLUMNS = 1000
 MAX_FACTOR = 10**6  # for a number that is multiplied by another
-SMALLEST, LARGEST = 1e-30, 1e30  # for what is computed in fp32
+SMALLEST, LARGEST = 1e-30, 1e30  # bounds for settings that are used in fp32 arithmetic
 
 
 def require_encoding(name: str) -> None:
@@ -49,7 +49,7 @@ class DataArgs:
     shuffle: bool = False
     instruct: InstructArgs = field(default_factory=InstructArgs)
     eval_fraction: float = 0.0
-    columns: dict[str, str | list[str]] = field(default_factory=dict)  # our name: the user's
+    columns: dict[str, str | list[str]] = field(default_factory=dict)  # our name -> name in the files
     on_error: Literal["stop", "skip"] = "stop"
     too_long: Literal["drop", "truncate", "stop"] = "stop"
     share_prefixes: bool = True
@@ -57,14 +57,15 @@ class DataArgs:
     dataset_config: str = ""
     precompute: bool = True
     # How files are read.
-    encoding: str = ""  # of those that are not Unicode
+    encoding: str = ""  # for files that are not Unicode; empty: detect it
     sheet: str = ""
     hub_commits: list[str] = field(default_factory=list)  # `OWNER/NAME=COMMIT`; a run fills it in
     system: str = ""
     prompt_template: str = ""
-    spellings: list[str] = field(default_factory=list)  # of labels that have several; a run fills it in
+    spellings: list[str] = field(default_factory=list)  # each label's standard spelling; a run fills it in
     version: int = DATA_VERSION
-    inherited: list[str] = field(default_factory=list)  # `system` or `prompt_template`, if a run set them
+    # Which of `system` and `prompt_template` came from the rows or an earlier run, and not from the user.
+    inherited: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require(0 <= self.eval_fraction < 1, "data.eval_fraction", "must be at least 0 and below 1")
@@ -82,7 +83,7 @@ class DataArgs:
 
     @property
     def column_names(self) -> dict[str, str]:
-        """`columns`, with each list of names turned into one name: its JSON."""
+        """`columns`, with each list of names encoded as one JSON string."""
         return {
             ours: theirs if isinstance(theirs, str) else json.dumps(theirs, ensure_ascii=False)
             for ours, theirs in self.columns.items()
@@ -167,7 +168,7 @@ class OptimArgs:
     weight_decay: float = bounded(0.1, least=0, most=MAX_FACTOR)
     pct_start: float = bounded(0.05, least=0, most=1)
     name: Literal["adamw", "schedule_free"] = "adamw"
-    schedule: Literal["", "one_cycle", "linear", "constant"] = ""  # empty: as suits `name`
+    schedule: Literal["", "one_cycle", "linear", "constant"] = ""  # empty: the optimizer's default
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     eps: float = bounded(1e-8, least=SMALLEST, most=LARGEST)
 
@@ -204,8 +205,9 @@ class ResumeArgs:
 
 @dataclass
 class ParallelArgs:
-    dp_degree: int | None = bounded(None, least=1, most=MAX_RANKS)  # None: 1, or what `dp_shards` leaves over
-    dp_shards: int | None = bounded(None, least=1, most=MAX_RANKS)  # None: the ranks left over
+    # Replicas, and shards in each. One left as None takes the remaining ranks; both None means 1 replica.
+    dp_degree: int | None = bounded(None, least=1, most=MAX_RANKS)
+    dp_shards: int | None = bounded(None, least=1, most=MAX_RANKS)
     tp_degree: int = bounded(1, least=1, most=MAX_RANKS)
     cp_degree: int = bounded(1, least=1, most=MAX_RANKS)
     pp_degree: int = 1
@@ -278,14 +280,13 @@ class TrainArgs:
     seed: int = bounded(0, least=0, most=MAX_SEED)
     cache_dir: str = ""
 
-    seq_len: int = bounded(0, least=0, most=MAX_SEQ_LEN)  # 0: fitted to the rows
+    seq_len: int = bounded(0, least=0, most=MAX_SEQ_LEN)  # 0: chosen from the rows' lengths
     batch_size: int = bounded(1, least=1, most=MAX_PACKS)
     num_microbatches: int = bounded(1, least=1, most=MAX_PACKS)
     packs_per_step: int | None = bounded(None, least=1, most=MAX_PACKS)
     max_steps: int | None = bounded(None, least=1, most=MAX_COUNT)
-    epochs: float | None = bounded(
-        None, least=0, most=100_000
-    )  # with neither length, it is fitted to the data
+    # If neither `max_steps` nor `epochs` is set, the run's length is chosen automatically.
+    epochs: float | None = bounded(None, least=0, most=100_000)
 
     chat_template: str = ""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -301,7 +302,7 @@ class TrainArgs:
 
     eval_freq: int = bounded(0, least=0)
     no_eval: bool = False
-    eval_fold: int = bounded(0, least=0)  # from 1, of 1 / `data.eval_fraction` folds
+    eval_fold: int = bounded(0, least=0)  # the cross-validation fold to hold out, from 1; 0: no folds
     early_stopping: EarlyStoppingArgs = field(default_factory=EarlyStoppingArgs)
 
     ckpt_freq: int | Literal["epoch"] = bounded(0, least=0)
@@ -309,7 +310,7 @@ class TrainArgs:
     ckpt_store: str = ""
     num_ckpt_keep: int | None = bounded(3, least=1)
     no_ckpt: bool = False
-    ckpt_only_lora: bool | None = None  # follows `lora.enable`
+    ckpt_only_lora: bool | None = None  # None: the same as `lora.enable`
     save_adapters: bool | None = None  # another spelling of `ckpt_only_lora`
     resume: ResumeArgs = field(default_factory=ResumeArgs)
 
@@ -326,7 +327,7 @@ class TrainArgs:
     model_revision: str = ""  # on the Hub: a branch, a tag or a commit
     preference: PreferenceArgs = field(default_factory=PreferenceArgs)
 
-    # Not a setting. The dotted keys of the file and the flags, which tell a typed default from an absent key.
+    # Not a setting: the dotted keys that the user wrote, to tell an explicit default from an absent key.
     given: InitVar[frozenset[str]] = frozenset()
 
     def __post_init__(self, given: frozenset[str]) -> None:
@@ -399,7 +400,7 @@ class TrainArgs:
         raw = RawSettings(path)
         overrides = overrides or {}
         for length, other in (("epochs", "max_steps"), ("max_steps", "epochs")):
-            if length in overrides:  # a length in the flags replaces the file's, in either unit
+            if length in overrides:  # either flag replaces both `epochs` and `max_steps` in the file
                 raw.tree.pop(other, None)
         for key, value in overrides.items():
             raw.override(key, value)

@@ -38,7 +38,7 @@ READING_SETTINGS = ("data.columns", "data.encoding", "data.sheet")
 
 
 class Unquoted(str):
-    """A scalar whose type the setting decides."""
+    """A value written without quotes. The setting's type decides how it is parsed."""
 
 
 class Verbatim(str):
@@ -104,7 +104,7 @@ class RawSettings:
         raise UserError("\n  ".join(lines))
 
     def _given_as(self, key: str) -> str:
-        """The key itself, or the group that a flag gave it in."""
+        """`key`, or its nearest enclosing group, whichever the user wrote. Empty if neither was written."""
         return next((each for each in _with_groups(key) if each in self.places), "")
 
 
@@ -123,7 +123,7 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_yaml(text: str, origin: str, places: dict[str, str]) -> Any:
-    """Nested dicts and lists of strings. It adds the line of each key to `places`."""
+    """Parses into nested dicts and lists of strings, and records each key's line in `places`."""
     budget = iter(range(MAX_VALUES))  # aliases can make a small file expand without bound
 
     def value_of(node: yaml.Node, prefix: str, depth: int) -> Any:
@@ -189,7 +189,7 @@ def _leaf_keys(value: Any, key: str) -> Iterator[str]:
 
 
 def _with_groups(key: str) -> Iterator[str]:
-    """`a.b.c`, `a.b` and `a`."""
+    """For `a.b.c`, yields `a.b.c`, `a.b` and `a`."""
     while key:
         yield key
         key = key.rpartition(".")[0]
@@ -239,7 +239,7 @@ def _build(kind: Any, given: dict[str, Any], prefix: str, mistakes: list[Setting
         if not setting:
             mistakes += [NotASetting(leaf, "is not a setting") for leaf in _leaf_keys(value, key)]
         elif _is_empty(value) and NoneType not in choices_of(setting.type):
-            continue  # it asks for the default
+            continue  # an empty value means the default
         elif is_dataclass(setting.type) and isinstance(value, dict):
             values[name] = _build(setting.type, value, f"{key}.", mistakes)
         elif is_dataclass(setting.type):
@@ -250,7 +250,7 @@ def _build(kind: Any, given: dict[str, Any], prefix: str, mistakes: list[Setting
                 _check_bound(values[name], setting, key)
             except SettingError as error:
                 mistakes.append(error)
-    # A rule between two settings could fail only because one of them was refused above.
+    # Skip the checks across settings after a mistake: they might fail only because of that mistake.
     if len(mistakes) == earlier_mistakes:
         try:
             return kind(**values)
@@ -260,7 +260,7 @@ def _build(kind: Any, given: dict[str, Any], prefix: str, mistakes: list[Setting
 
 
 def convert(value: Any, kind: Any, key: str) -> Any:
-    """`value` as the type that the annotation `kind` names. An error calls it `key`."""
+    """Converts `value` to the annotated type `kind`. `key` is the setting's name, for errors."""
     if is_dataclass(kind):
         mistakes: list[SettingError] = []
         built = _build(kind, value, key, mistakes)
@@ -323,7 +323,7 @@ def _scalar(value: Any, kind: Any, takes_text: bool) -> Any:
 
 
 def _guess_type(value: Any) -> Any:
-    """For values that go to a chat template, which have no declared type."""
+    """Infers the types of unquoted values for a chat template, whose arguments have no declared type."""
     if isinstance(value, dict):
         return {name: _guess_type(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -337,7 +337,7 @@ def _guess_type(value: Any) -> Any:
 
 
 def _describe(value: Any, key: str) -> str:
-    """Repeats only a short word, since a secret under the wrong key must not reach a log."""
+    """Describes a value for an error. Only a short one is quoted, so a misplaced secret is not logged."""
     if isinstance(value, list | tuple | dict):
         return "a group of keys (put quotes around text with braces)" if isinstance(value, dict) else "a list"
     is_short_word = re.fullmatch(r"[^:=\n]{0,16}", str(value))

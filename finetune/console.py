@@ -17,7 +17,7 @@ READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)
 
 
 def _is_rank_0() -> bool:
-    """It also works before the ranks have joined, and does not import PyTorch."""
+    """Works before the process group exists too, and does not import PyTorch."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         return distributed.get_rank() == 0
@@ -25,12 +25,12 @@ def _is_rank_0() -> bool:
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would obey, or could not print."""
+    """Escapes control codes, which a terminal would act on, and characters that it cannot print."""
     return UNPRINTABLE.sub(lambda char: ascii(char[0])[1:-1], text)
 
 
 def say(text: str = "", end: str = "\n") -> None:
-    """Prints a result to standard output, escaped so that a user's text stays text."""
+    """Prints a result to standard output on rank 0, with control codes escaped."""
     if _is_rank_0():
         _print(printable(text), end)
 
@@ -52,7 +52,7 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int | None = None)
 
 
 def show_sections(*sections: str) -> None:
-    """They may hold colour codes, so the caller escapes a user's text."""
+    """Prints without escaping, as sections may hold colour codes. The caller must escape a user's text."""
     for section in filter(None, sections):
         _print(section, end="\n\n")
 
@@ -102,7 +102,7 @@ def console_logging(*, to_stderr: bool = False) -> Iterator[None]:
 
 @contextmanager
 def recorded_log() -> Iterator[io.StringIO]:
-    """A copy of what the body logs."""
+    """Yields a buffer that gets a copy of everything logged in the `with` block."""
     logger = logging.getLogger("finetune")
     handler = logging.StreamHandler(io.StringIO())
     logger.addHandler(handler)
@@ -114,7 +114,7 @@ def recorded_log() -> Iterator[io.StringIO]:
 
 class _SurvivingStream:
     def __init__(self, stream: Any, is_log: bool) -> None:
-        self._stream = stream or io.StringIO()  # Python gives None for one that was closed from the start
+        self._stream = stream or io.StringIO()  # None if the stream was closed when Python started
         self._is_log = is_log
 
     def __getattr__(self, name: str) -> Any:

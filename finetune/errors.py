@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
-# `name:password@` or `token@` in a URL. A password may hold a slash, and `Path` makes `//` one.
+# `name:password@` or `token@` in a URL. A password may hold a slash, and `Path` collapses `//` to `/`.
 URL_LOGIN = re.compile(r"(?<=:/)(/?)(?:[^\s/]+|[^\s/:]+:(?!\d+/)\S*)@")
 URL_QUERY = re.compile(r"(:/[^\s?]{1,2000}\?)[\w-]+=\S*")
 
@@ -16,7 +16,7 @@ def hide_secrets(text: str) -> str:
 
 
 def key_alone(key: str) -> str:
-    """A typo such as `key:VALUE` makes the value, which may be a secret, a part of the key."""
+    """Masks the value that a typo such as `key:VALUE` leaves inside a key, since it may be a secret."""
     return re.sub(r"(?s)([\s:=]).+", r"\1***", key)
 
 

@@ -32,7 +32,7 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
 
 
 def require_version(found: object, newest: int, place: object) -> None:
-    """Refuses stored data whose version this release cannot read. Metadata gives `found` as text."""
+    """Refuses stored data whose version this release cannot read. `found` may be a number or text."""
     if not str(found).isdecimal():
         raise UserError(f"{place} is damaged: it has no valid version")
     if int(str(found)) > newest:
@@ -81,7 +81,7 @@ def scratch_beside(final: Path, token: str = "") -> Iterator[Path]:
     for other in final.parent.glob(glob.escape(prefix) + "[0-9a-f]" * 32):
         if other != scratch:
             with suppress(OSError), _opened(other) as descriptor:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # succeeds if its command was killed
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # succeeds only if the owner has died
                 shutil.rmtree(other)
 
     with handling(heeded_signals(), raise_stopped), ExitStack() as stack:

@@ -21,14 +21,14 @@ class Stopped(KeyboardInterrupt):
 
 
 def heeded_signals() -> list[int]:
-    """Leaves out those that are ignored: SIGHUP under nohup, and Ctrl-C in a script's background job."""
+    """The stop signals, less ignored ones: SIGHUP under nohup, or Ctrl-C in a script's background job."""
     return [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Any) -> Iterator[None]:
     earlier = {}
-    if threading.current_thread() is threading.main_thread():  # Python gives no other thread signals
+    if threading.current_thread() is threading.main_thread():  # only the main thread may set handlers
         earlier = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from finetune.model.table import PatchedTable, Table, logits_of
 
-# Logits held at once. A GPU needs large products to be busy; a CPU gains from staying near its cache.
+# Logits per chunk. A GPU needs large matrix products to stay busy; a CPU is faster if they fit its cache.
 CHUNK_LOGITS = {"cuda": 2**26, "mps": 2**25, "cpu": 2**23}
 
-# From logits, targets and each row's weight to each row's loss, and the gradient of their sum.
+# (logits, targets, row weights) -> (each row's weighted loss, the gradient of their sum for the logits)
 Score = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -56,12 +56,12 @@ def _capped_score(
 
 @cache
 def _compiled_score(softcap: float | None = None) -> Score:
-    """One graph for any number of rows. The vocabulary's size is fixed in it, which makes a faster kernel."""
+    """Compiles one graph for any number of rows. The vocabulary's size is static, for a faster kernel."""
     plain = partial(_capped_score, _fusable_score, softcap) if softcap else _fusable_score
     compiled = torch.compile(plain, dynamic=False)
 
     def score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        if len(logits) == 1:  # the compiler would give a size of one its own graph
+        if len(logits) == 1:  # torch.compile specialises on size 1, so double the row
             losses, grad = score(logits.repeat(2, 1), targets.repeat(2), counts.repeat(2))
             return losses[:1], grad[:1]
         for tensor in (logits, targets, counts):
@@ -84,7 +84,10 @@ def _chunks_of(hidden: Tensor, head: Table) -> Iterator[slice]:
 
 
 def _back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
-    """Writes the hidden states' gradient to `out`. Gives the columns of `logit_grad` whose rows can learn."""
+    """Backpropagates through the output head, writing the hidden states' gradient to `out`.
+
+    Returns the columns of `logit_grad` for the head's trainable rows: all, unless it is a PatchedTable.
+    """
     if isinstance(head, Tensor):
         torch.mm(logit_grad, head, out=out)
         return logit_grad
@@ -132,13 +135,13 @@ def summed_loss(
     compiled: bool = False,
     softcap: float | None = None,
 ) -> Tensor:
-    """The loss of `targets` under `logits_of(hidden, head, softcap)`, each row taken `counts` times."""
+    """The summed cross-entropy of `logits_of(hidden, head, softcap)`, with rows weighted by `counts`."""
     weight = head.rows if isinstance(head, PatchedTable) else head
     return _ChunkedLoss.apply(hidden, weight, head, targets, counts, _score_function(compiled, softcap))
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """As `_ChunkedLoss`, where each row's weight in the loss is known only in the backward pass.
+    """Like `_ChunkedLoss`, but for when each row's weight in the loss is known only in the backward pass.
 
     Each hidden state's gradient is taken while its logits exist, and weighted later.
     The gradient of a fully trained head sums over the rows, so it needs the logits a second time.
@@ -184,6 +187,6 @@ class _ChunkedLogProbs(torch.autograd.Function):
 def target_log_probs(
     hidden: Tensor, head: Table, targets: Tensor, compiled: bool = False, softcap: float | None = None
 ) -> Tensor:
-    """(rows,), in fp32: of `targets` under `logits_of(hidden, head, softcap)`."""
+    """Each target's log-probability under `logits_of(hidden, head, softcap)`: (rows,), in fp32."""
     weight = head.rows if isinstance(head, PatchedTable) else head
     return _ChunkedLogProbs.apply(hidden, weight, head, targets, _score_function(compiled, softcap))

@@ -27,7 +27,7 @@ def _point_at(param: Tensor, data: Tensor) -> None:
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In a few kernel launches, where a loop would take one for each of hundreds of adapters."""
+    """Copies all tensors in a few kernel launches. A loop would take one for each of hundreds of adapters."""
     if targets:
         torch._foreach_copy_(list(map(local_part, targets)), list(map(local_part, sources)))
 
@@ -65,7 +65,7 @@ def _swap(params: Sequence[Any], storage: str, dtype: torch.dtype) -> None:
 def prepare_mixed_precision(
     params: Iterable[Any], param_dtype: torch.dtype, optim_dtype: torch.dtype
 ) -> None:
-    """Where the two dtypes are the same, the master is the weight itself and takes no memory."""
+    """Gives each trained parameter a master copy. If the dtypes match, it shares the weight's memory."""
     for param in params:
         if param.requires_grad:
             param._mp_param = param.detach().to(optim_dtype)
@@ -76,7 +76,7 @@ def prepare_mixed_precision(
 
 @torch.no_grad()
 def set_gradients_aside(params: Iterable[Any]) -> None:
-    """Between micro-batches: moves each gradient into its sum. In fp32, autograd's own sum will do."""
+    """Between micro-batches: moves 16-bit gradients into `_grad_sum`. Autograd sums fp32 ones itself."""
     narrow = (param for param in params if param.grad is not None and param.dtype != param._mp_param.dtype)
     for group in in_groups(narrow):
         for param, total in zip(group, _take_gradients(group, group[0]._mp_param.dtype), strict=True):
@@ -85,7 +85,7 @@ def set_gradients_aside(params: Iterable[Any]) -> None:
 
 @torch.no_grad()
 def upcast_mixed_precision(params: Iterable[Any], optim_dtype: torch.dtype) -> None:
-    """Each gradient becomes the whole step's: the last micro-batch's and all that was set aside."""
+    """Points each trained parameter at its master, with the gradient summed over all micro-batches."""
     trained = [param for param in params if param.requires_grad]
     for param in trained:
         if param._mp_param.dtype != optim_dtype:
@@ -100,7 +100,7 @@ def downcast_mixed_precision(params: Iterable[Any], param_dtype: torch.dtype) ->
     for param in trained:
         if param._temp.dtype != param_dtype:
             raise ValueError(f"The weights were prepared as {param._temp.dtype}, not {param_dtype}")
-    # Into the old storage, not a new one: FSDP gathers from its own view of it, and a CUDA graph reads it.
+    # Copy in place: FSDP gathers from its own view of the 16-bit storage, and CUDA graphs read its address.
     _copy([param._temp for param in trained], [param._mp_param for param in trained])
     _swap(trained, "_temp", param_dtype)
 

@@ -1,4 +1,4 @@
-"""The top-level folder model/, under a name of ours, so that a user's own model.py keeps its name."""
+"""Makes the top-level model/ importable as `finetune.model`, so it cannot clash with a user's model.py."""
 
 from pathlib import Path
 

@@ -28,7 +28,7 @@ ALIGNMENT = 8  # in elements: kernels need each tensor to start on a multiple of
 
 
 def learning_rate(optim: OptimArgs, step: int, total_steps: int) -> float:
-    """The rate of the update that ends `step`, counting from 1."""
+    """The learning rate for `step`, which counts from 1."""
     peak = max(optim.pct_start * total_steps, 1)  # the step with the full rate
     if optim.schedule == "one_cycle":
         if step < peak:
@@ -53,7 +53,7 @@ def optimizer_class(optim: OptimArgs) -> Any:
 
 
 def shipped_weight(name: str, read: Callable[[str], Tensor | None], betas: Sequence[float]) -> Tensor:
-    """The value of a parameter that other tools get. `read` gives a saved entry of `Optimizer.tensors`."""
+    """The weight to export: the master, or schedule-free's average. `read` looks up `Optimizer.tensors`."""
     master, z = read(f"model.{name}"), read(f"optimizer.{name}.z")
     assert master is not None
     return master if z is None else _running_average(master, z, betas)
@@ -64,9 +64,10 @@ def _running_average(y: Tensor, z: Tensor, betas: Sequence[float]) -> Tensor:
 
 
 class Joined:
-    """Hundreds of adapters as views of one tensor, which is cast and updated in their place.
+    """Joins all LoRA parameters into one flat tensor, `whole`, and makes each of them a view of it.
 
-    Handling them one by one takes the host longer than a small model's whole pass takes the GPU.
+    The optimizer then casts and updates one tensor. Handling hundreds one by one takes the CPU longer
+    than a small model's whole pass takes the GPU.
     """
 
     def __init__(self, parts: Sequence[Any]) -> None:
@@ -79,7 +80,7 @@ class Joined:
             part._mp_param = master
 
     def split(self, tensor: Tensor) -> list[Tensor]:
-        """Each part's view of a tensor like the whole. They all share a scalar, such as Adam's step count."""
+        """Splits a tensor shaped like `whole` into a view for each part. A scalar (Adam's step) is shared."""
         if tensor.dim() == 0:
             return [tensor] * len(self.parts)
         pieces = tensor.split([part.numel() for part in self.parts])
@@ -109,7 +110,7 @@ class Optimizer:
         groups = [{"params": group} for group in by_mesh.values()]
         settings = (optim.lr, tuple(optim.betas), optim.eps, optim.weight_decay)
         if optim.name == "schedule_free":
-            # Our `constant` schedule is its warm-up. `foreach` takes a further copy of all that is trained.
+            # Our `constant` schedule does the warm-up. `foreach` copies all trained weights, so is for LoRA.
             self.inner = optimizer_class(optim)(groups, *settings, foreach=is_lora)
             self.inner.train()
         else:
@@ -121,7 +122,7 @@ class Optimizer:
         self.good_steps = torch.zeros_like(self.loss_scale)
 
     def collect_gradients(self) -> None:
-        """After each backward pass: moves the gradients of joined adapters into that of the whole."""
+        """After each backward pass: if the adapters are joined, moves their gradients into `whole.grad`."""
         if not self.joined:
             return
         pieces = []
@@ -169,7 +170,7 @@ class Optimizer:
 
     @contextmanager
     def averaged_weights(self, model: nn.Module) -> Iterator[None]:
-        """In the body, the model holds the weights that a checkpoint would ship."""
+        """With schedule-free AdamW, swaps in the averaged weights, x, for the `with` block."""
         kept = []
         for param, state in self.inner.state.items():
             if "z" in state:
@@ -194,14 +195,14 @@ class Optimizer:
         return tensors
 
     def _states(self) -> list[dict[str, Tensor]]:
-        """One for each trained weight."""
+        """The optimizer's state for each trained weight, in the order of `trained`."""
         if not self.joined:
             return [self.inner.state[param] for param in self.params]
         views = {key: self.joined.split(value) for key, value in self.inner.state[self.joined.whole].items()}
         return [{key: views[key][index] for key in views} for index in range(len(self.trained))]
 
     def values(self) -> dict[str, Any]:
-        """The state that is not tensors: what the inner optimizer has changed in its group."""
+        """The non-tensor state to save: entries of the parameter group that differ from the defaults."""
         group, defaults = self.inner.param_groups[0], self.inner.defaults
         return {k: v for k, v in group.items() if k not in ("params", "lr") and v != defaults.get(k)}
 
@@ -222,7 +223,7 @@ class Optimizer:
 
 
 def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Optimizer:
-    """Also gives each trained weight its fp32 master."""
+    """Builds the optimizer, and gives each trained weight its fp32 master."""
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     params, joined = list(trained.values()), None
     if args.lora.enable and get_world_size() == 1 and can_join(params):

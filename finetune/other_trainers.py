@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from finetune.errors import did_you_mean
 
-# Our key, and their names for it.
+# Our key -> other trainers' names for it, separated by spaces.
 RENAMED = {
     "model_id_or_path": "model model_name model_name_or_path base_model base_model_name_or_path "
     "checkpoint_dir",
@@ -60,7 +60,7 @@ RENAMED = {
     "parallel.tp_degree": "tensor_parallel_size tensor_parallel_dim",
     "parallel.cp_degree": "context_parallel_size sequence_parallel_degree",
 }
-# For the keys whose value may mean something else in another trainer.
+# Added to the advice for keys whose value may mean something else in another trainer.
 NOTES = {
     "batch_size": "It counts packs of `seq_len` tokens, each of which holds many short rows",
     "data.instruct_data": "It is a file, a folder or hf://datasets/OWNER/NAME",
@@ -69,7 +69,7 @@ NOTES = {
     "optim.pct_start": "It is the share of all steps that warm up",
 }
 
-# Why we have no such setting, and their names for it.
+# Why we have no such setting -> other trainers' names for it.
 NOT_NEEDED = {
     "Rows are always packed, never padded, and never see each other": "packing packed sample_packing "
     "eval_sample_packing neat_packing padding_free pad_to_sequence_len group_by_length",
@@ -108,7 +108,7 @@ NOT_NEEDED = {
     "Set HF_TOKEN in the environment": "token hub_token hf_token hf_hub_token",
 }
 
-VAGUE_NAMES = ("name", "path", "key", "data", "load", "loss", "steps", "enable")  # without their group
+VAGUE_NAMES = ("name", "path", "key", "data", "load", "loss", "steps", "enable")  # too vague to match alone
 
 
 def what_to_use(key: str, our_keys: Collection[str]) -> str:

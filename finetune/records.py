@@ -14,14 +14,14 @@ class Position:
     """Where a run is in its data. Groups are counted by their index in the epoch's order."""
 
     epoch: int = 0
-    drawn: int = 0
+    drawn: int = 0  # how many of the epoch's groups the packer has taken
     waiting: tuple[int, ...] = ()  # drawn, but not packed yet
 
 
 @dataclass
 class Batch:
-    x: np.ndarray  # tokens, depth first
-    y: np.ndarray  # the token after each, in the first sample that runs through it
+    x: np.ndarray  # input tokens: the samples' prefix trees, flattened depth first
+    y: np.ndarray  # the next token for each of `x`; where samples branch, the first sample's
     positions: np.ndarray
     # One entry for each distinct prediction to train:
     loss_positions: np.ndarray  # its index in `x`, which recurs where samples branch
@@ -38,7 +38,7 @@ class Batch:
         return np.isin(np.arange(len(self.x)), self.loss_positions[self.loss_weights > 0])
 
     def padded(self, length: int) -> "Batch":
-        """Padding trains nothing. It continues a lone document, so that it keeps its faster kernel."""
+        """Pads with untrained tokens. These extend a lone document, to keep its faster attention kernel."""
         padding = np.arange(length - len(self.x))
         start = len(self.x) if self.positions[-1] == len(self.x) - 1 else 0
         x, y = (np.pad(tokens, (0, len(padding)), mode="wrap") for tokens in (self.x, self.y))
@@ -53,7 +53,7 @@ class Step:
     epochs_done: float
     position: Position  # where the next step starts
     computed_tokens: int = 0  # of all ranks, after sharing
-    flops: float = 0  # of this rank, without recomputing
+    flops: float = 0  # of this rank, not counting activation recomputation
     count_name: str = "trained_tokens"  # what `count` counts, as the metrics name it
 
 
@@ -62,12 +62,12 @@ class RunPlan:
     packs_per_step: int
     total_steps: int
     data_size: dict[str, int] = field(default_factory=dict)  # for a model card
-    eval_fingerprint: str = ""  # of what the run is scored on. Empty if there is nothing
+    eval_fingerprint: str = ""  # a hash of the eval data; empty if there is none
 
 
 @dataclass
 class TrainedWeights:
-    """The fp32 masters, whole and one at a time, under the model's own parameter names."""
+    """Reads the fp32 master weights, unsharded and one at a time, by the model's own parameter names."""
 
     shapes: Mapping[str, torch.Size]
     read: Callable[[str], Tensor]

@@ -1,4 +1,4 @@
-"""All that the loop and its checkpoints know of what is being trained."""
+"""The interface through which the loop and its checkpoints use whatever is being trained."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,22 +20,22 @@ class Task(Protocol):
     has_perplexity: bool  # whether the loss is a cross-entropy
     metrics: tuple[str, ...]  # "loss", and the names of any other sums that `loss` gives
     hub_commit: str | None
-    backend: str  # what `backend: auto` came to
+    backend: str  # the backend in use, with `auto` resolved
 
     @property
     def recordings(self) -> int:
-        """How many CUDA graphs it has made so far. A step that makes one says nothing of the speed."""
+        """How many CUDA graphs have been captured. A step that captures one is left out of the speed."""
 
     @property
     def model(self) -> nn.Module: ...
 
     def warm_up(self) -> None:
-        """Gets ready for the first step, and says what any wait is for. Called on every rank."""
+        """Does slow preparation, such as compiling, and logs what the wait is for. Called on every rank."""
 
     def train_steps(self, start: Any, /) -> Iterator[Step]:
-        """From a position that `seek` gave. Every rank gets the same number of micro-batches.
+        """The steps from `start`, a position from `seek`. Every rank gets equally many micro-batches.
 
-        Each step is asked for after the update before it, so a task may make it with the current weights.
+        A step is requested only after the previous update, so a task may build it with the current weights.
         """
 
     def eval_steps(self) -> Iterator[Step]: ...
@@ -44,19 +44,19 @@ class Task(Protocol):
         """This rank's part of the sum for each of `metrics`, which the loop divides by the step's count."""
 
     def backward(self, batch: Any, factor: Tensor, /) -> Tensor:
-        """Returns `loss`, and adds the loss's gradient times `factor` to the parameters'."""
+        """Returns the same sums as `loss`, and accumulates the loss's gradient, scaled by `factor`."""
 
     def write_weights(self, folder: Path, trained: TrainedWeights, /) -> None:
-        """What other tools load. Called on rank 0, on a background thread."""
+        """Writes the weights in formats that other tools load. Called on rank 0, on a background thread."""
 
     def weights_bytes(self) -> int:
-        """About what `write_weights` writes."""
+        """Roughly how many bytes `write_weights` writes."""
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the inputs' content, under the names that an error shows. Called on every rank."""
+        """Hashes of the inputs, to detect changes on resuming. Errors show the keys. Called on every rank."""
 
     def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool, /) -> Any:
-        """The position to go on from. With `epochs`, it also counts the steps that are left into `plan`."""
+        """The position in the data to resume from. With `epochs`, it also updates `plan.total_steps`."""
 
     def read_adapter(self, path: Path, /) -> dict[str, Tensor]:
-        """Another tool's adapter, under the model's parameter names."""
+        """Reads a saved adapter, which may be another tool's, keyed by this model's parameter names."""

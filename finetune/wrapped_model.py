@@ -63,7 +63,7 @@ def new_model(args: ModelArgs, dtype: torch.dtype) -> Any:
 def trainable_model(
     args: ModelArgs, lora: LoraArgs, dtype: torch.dtype, token_ids: Sequence[int] = ()
 ) -> Any:
-    """`new_model`, in which exactly the parameters that a run trains require a gradient."""
+    """A `new_model` with any adapters added, in which only the parameters to train require a gradient."""
     model = new_model(args, dtype)
     if lora.enable:
         add_adapters(model, lora, token_ids)
@@ -110,7 +110,7 @@ def build_model(
 
 
 def load_weights(model: nn.Module, base: Tensors, seed: int, token_ids: Sequence[int] = ()) -> None:
-    """The weights that a run starts from: the base model's, and a new adapter."""
+    """Loads the base model's weights, and initialises any adapters."""
     generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
 
     def read(name: str) -> Tensor:
@@ -128,7 +128,7 @@ def stream_weights(
 ) -> None:
     """Moves `model` from the meta device to this rank's, and fills it one tensor at a time.
 
-    `read` takes a tensor's name, after `prefix`. Buffers that are not `stored` keep their values.
+    `read` is called with `prefix` + a tensor's name. Buffers that are not in `stored` keep their values.
     """
     _allocate(model, get_device())
     for name, param in model.named_parameters():
@@ -145,7 +145,7 @@ def stream_weights(
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:
-    """`to_empty` alone would wipe the buffers that the model computed, and untie its weights."""
+    """Like `to_empty`, but keeps computed buffers and tied weights, which `to_empty` would lose."""
     buffers = model.named_buffers(remove_duplicate=False)
     kept = {name: buffer.to(device) for name, buffer in buffers if not buffer.is_meta}
     first_names = {param: name for name, param in model.named_parameters()}

@@ -36,7 +36,7 @@ def grow_tree(
 
 
 def batch_with_entries(samples: Sequence[Sample], share_prefixes: bool) -> tuple[Batch, list[np.ndarray]]:
-    """Also gives, for each sample, the indices of its trained tokens among the batch's predictions."""
+    """Builds a batch, and lists for each sample the indices of its targets in `Batch.targets`."""
     order = list(range(len(samples)))
     shared_lengths = [0] * len(samples)
     if share_prefixes:
@@ -45,7 +45,7 @@ def batch_with_entries(samples: Sequence[Sample], share_prefixes: bool) -> tuple
     x, positions, paths = grow_tree([samples[i].tokens[:-1].astype(np.int64) for i in order], shared_lengths)
 
     y = []
-    predictions = {}  # a place in the batch and its target, as the high and low halves of one integer
+    predictions = {}  # for each sample, its (index in `x`, target) pairs, each packed into one int64
     for index, shared, path in zip(order, shared_lengths, paths, strict=True):
         targets = samples[index].tokens[1:].astype(np.int64)
         y.append(targets[shared:])
@@ -75,7 +75,8 @@ def cut_packs(
 ) -> list[tuple[list[Group], bool]]:
     """The groups of each micro-batch, and whether it shares prefixes. No group is split.
 
-    A micro-batch holds `batch_size * seq_len` tokens. A group that only fits shared is shared, if it can be.
+    A micro-batch holds `batch_size * seq_len` tokens. One that would overflow without prefix sharing
+    shares even if `data.share_prefixes` is off, provided that `can_share`.
     """
     capacity = args.batch_size * args.seq_len
     share = can_share and args.data.share_prefixes
@@ -83,9 +84,10 @@ def cut_packs(
     parts = [sum(packs[i : i + args.batch_size], []) for i in range(0, len(packs), args.batch_size)]
     if share and len(parts) > 1:
         in_order = sorted(groups, key=lambda group: tree_order(group.samples[0]))
-        # With little to share, the packs as they came are the tighter.
+        # Sorting puts common prefixes together, but keep the original packs if they take less work.
         parts = min(parts, _cut(in_order, capacity, _shared_cost), key=_passes_and_tokens)
-    elif not share and any(len(group.samples) > 1 for group in groups):  # their packs count on sharing
+    elif not share and any(len(group.samples) > 1 for group in groups):
+        # Packs were sized assuming that a group's samples share their prefix, so recut them.
         parts = _cut(sorted(groups, key=_width, reverse=True), capacity, _padded_cost)
     return [(part, share or (can_share and unshared_size(samples_of(part)) > capacity)) for part in parts]
 
@@ -104,13 +106,13 @@ def _cut(groups: list[Group], capacity: int, cost: Callable[[list[Group], Group]
 
 
 def _shared_cost(run: list[Group], group: Group) -> int:
-    """What it adds to the group before it, which is at least what it adds to the whole run."""
+    """The tokens that `group` adds if it shares only with the run's last group: an upper bound."""
     before = samples_of(run[-1:])
     return tree_size(before + group.samples) - tree_size(before)
 
 
 def _padded_cost(run: list[Group], group: Group) -> int:
-    """With each sample padded to the run's first and longest, as a model of transformers may need."""
+    """The tokens that `group` adds if padded to the run's longest (first) group, as transformers may need."""
     return len(group.samples) * _width(run[0] if run else group)
 
 
@@ -148,7 +150,7 @@ def steps_of(
 
 
 def one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
-    """Prepares the next step on a thread. So it is not for steps that depend on the current weights."""
+    """Prefetches the next step on a thread. Not for steps that depend on the current weights."""
     with ThreadPoolExecutor(1) as thread:
         upcoming = thread.submit(next, steps, None)
         while (step := upcoming.result()) is not None:

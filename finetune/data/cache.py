@@ -32,7 +32,7 @@ from finetune.files import sync
 logger = logging.getLogger(__name__)
 
 CHUNK_CHARS = 250_000
-INLINE_TASKS = 8  # so few chunks are done before workers could start
+INLINE_TASKS = 8  # up to this many chunks are tokenised in this process, faster than workers could start
 ERROR_KINDS: dict[type, Kind] = {Rejected: "rejected", FileError: "fatal", RowError: "bad"}
 
 ROW = np.dtype(
@@ -46,9 +46,9 @@ ROW = np.dtype(
         ("group_size", "<u4"),  # the size of its samples as one prefix tree; 0 unless it has several answers
         # Hashes, which checkpoints store:
         ("digest", "<u8"),  # of its tokens and masks
-        ("content", "<u8"),  # of what it says, whatever the tokenizer
+        ("content", "<u8"),  # of its text, so independent of the tokenizer
         ("system", "<u8"),  # of its system prompt, or 0
-        ("openings", "<u8", 4),  # of its other turns: before the first, second and last reply, and all
+        ("openings", "<u8", 4),  # of non-system turns before the first, second and last reply; of all
     ]
 )
 SAMPLE = np.dtype([("length", "<u4"), ("targets", "<u4"), ("answer", "<u4")])
@@ -59,7 +59,7 @@ Event = tuple[Kind, str, int, int, str]  # kind, cause, file, line, detail
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:
-    """Where each of these runs starts, and where the last one ends."""
+    """The start offsets of consecutive runs of these lengths, followed by the end of the last."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
@@ -80,12 +80,12 @@ class Tokenised:
 
     def window(self, start: int, end: int) -> Sample:
         trained = self.trained[start:end].copy()
-        trained[0] = False  # in a split text, the window before has this token as its last target
+        trained[0] = False  # if a text is split, the previous window trains this token
         return Sample(self.tokens[start:end], trained)
 
 
 def load_tokens(spec: SourceSpec, tokenizer: Tokenizer, options: ReadOptions, cache: Path) -> Tokenised:
-    stamps = stamps_of(spec.files)  # taken first, so that an edit while the key is hashed shows too
+    stamps = stamps_of(spec.files)  # taken before hashing, to catch an edit during the hashing too
     entry = cache / "tokens" / _entry_key(spec, tokenizer, options)
     try:
         return _open(entry) or _build_once(entry, spec, Encoder(tokenizer, options), stamps)
@@ -97,13 +97,13 @@ def load_tokens(spec: SourceSpec, tokenizer: Tokenizer, options: ReadOptions, ca
 
 
 def code_files() -> list[Path]:
-    """Their text is part of the key, so a change to the code or to the format leaves no stale tokens."""
+    """The source files hashed into the cache key, so a change of code or format leaves no stale tokens."""
     data = Path(__file__).parent
     return sorted([*data.rglob("*.py"), *data.parent.glob("*.py")])
 
 
 def _entry_key(spec: SourceSpec, tokenizer: Tokenizer, options: ReadOptions) -> str:
-    """Files count by their bytes, since a size and a time can stay the same through an edit."""
+    """The cache key. It hashes the files' contents, since an edit may leave size and mtime unchanged."""
     code = b"".join(path.read_bytes() for path in code_files())
     parts = [tokenizer.fingerprint, repr(options)]
     for path in spec.files:
@@ -133,7 +133,7 @@ def _open(entry: Path) -> Tokenised | None:
 
 
 def _build_once(entry: Path, spec: SourceSpec, encoder: "Encoder", stamps: Stamps) -> Tokenised:
-    """Of the processes that ask together, one builds the entry and the others wait. It appears whole."""
+    """Builds the cache entry atomically. If several processes ask at once, one builds and the rest wait."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     partial = entry.with_suffix(".partial")
     lock = FileLock(entry.with_suffix(".lock"))  # the system releases it when its holder dies
@@ -271,7 +271,7 @@ def _hash(data: bytes) -> int:
 
 
 def _content_of(row: Conversation | str) -> str:
-    """Call ids and weights are left out: rows that differ only in those are duplicates."""
+    """A row as JSON, for hashing. Rows that differ only in tool call ids or weights count as duplicates."""
     content: object = row
     if isinstance(row, Conversation):
         keys = ("role", "name", "content", "reasoning_content")
@@ -289,7 +289,7 @@ def _content_of(row: Conversation | str) -> str:
 
 
 def _openings_of(example: Example) -> tuple[int, list[int]]:
-    """ROW's `system` and `openings`. A pair counts as its chosen answer."""
+    """The hashes for ROW's `system` and `openings`. A preference pair uses its chosen answer."""
     if not example.answers:
         return 0, [_hash(example.text.encode())] * 4
     system = turns = 0
@@ -308,7 +308,7 @@ def _openings_of(example: Example) -> tuple[int, list[int]]:
 
 
 def _note_invisible(content: str, notes: set[str]) -> None:
-    """Such text looks ordinary, but has other tokens than what a user would type."""
+    """Notes characters that look ordinary, but tokenise differently from what a user would type."""
     if re.search(r"\\u00[01]", content) or any(char in content for char in "\xa0\u200b\ufffd"):
         notes.add("has no-break spaces, or control or replacement characters, which are trained as they are")
     if not unicodedata.is_normalized("NFC", content):

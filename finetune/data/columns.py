@@ -25,8 +25,8 @@ from finetune.errors import UserError
 from finetune.field_names import Columns, fold, is_bookkeeping, meaning_of
 
 MOST_LISTED = 30
-MAX_RIVAL = 1 / 2  # the rows of another spelling, over those of the usual one
-MAX_RESPELT = 1 / 3  # of all rows with labels
+MAX_RIVAL = 1 / 2  # a variant spelling this common, relative to the usual one, may not be a typing slip
+MAX_RESPELT = 1 / 3  # the largest share of labelled rows that is respelt without asking
 TAG_WORDS = 3  # a cell with more is free text, even if it repeats
 _UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where two characters are a word
 WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
@@ -52,7 +52,7 @@ Some answers differ only in case or spacing, too often for typing slips: {} and 
 
 
 def evident_columns(survey: Survey, known: Columns) -> Columns:
-    """For rows of unknown names. Empty, unless two columns are left and the later one holds labels."""
+    """Guesses the prompt and answer columns: only if two candidates remain and the second holds labels."""
     left = [name for name in survey.columns if not _is_set_aside(name, survey, known)]
     if not survey.doubt or len(left) != 2:
         return {}
@@ -145,7 +145,10 @@ def _is_nested(values: Values) -> bool:
 
 
 def _holds_labels(values: Values, survey: Survey) -> bool:
-    """Labels repeat more than the most varied column does. Rows will not do, as each may be duplicated."""
+    """Whether a column holds labels: short values, at most half as varied as the most varied column.
+
+    The number of rows would be a poor yardstick, since every row may be duplicated.
+    """
     counts = [_distinct(each) for name, each in survey.columns.items() if not is_bookkeeping(name)]
     repeats = _distinct(values) <= min(MAX_LABELS, max(counts, default=0) / 2)
     return repeats and _share(values, could_be_label) >= MOST and not _is_nested(values)
@@ -171,7 +174,7 @@ def _is_set_aside(name: str, survey: Survey, known: Columns) -> bool:
 
 
 def _is_unused_content(name: str, survey: Survey, known: Columns) -> bool:
-    """A known name, such as that of a second answer, is only left unused where the settings say so."""
+    """Whether an unused column looks like content. Known names are exempt: only a setting leaves them out."""
     is_unknown = meaning_of(name, {}) is None or (meaning_of(name, known) == "text" and "text" not in known)
     if not is_unknown or survey.unused[name] <= 0 or _is_id_or_date(name, survey):
         return False

@@ -41,7 +41,7 @@ def load_datasets(
 ) -> Datasets:
     """Fills in what `args` leaves to the data: columns, spellings, the system prompt and `seq_len`.
 
-    `context` is the model's. `known` are the prompts that the starting model was trained on.
+    `context` is the model's context length. `known` hashes the prompts that it was already trained on.
     """
     data = args.data
     specs = parse_sources(data.data, "data", data.hub_commits)
@@ -84,7 +84,7 @@ def load_datasets(
 def _load_and_infer_settings(
     specs: list[SourceSpec], args: TrainArgs, tokenizer: Tokenizer
 ) -> list[SourceReport]:
-    """Reads the sources again each time that their rows decide a setting in `args.data`."""
+    """Loads the sources, and reloads them whenever a setting in `args.data` is inferred from their rows."""
 
     def load_all() -> list[SourceReport]:
         return [load_source(spec, args, tokenizer) for spec in specs]
@@ -119,7 +119,7 @@ def _load_and_infer_settings(
 
 
 def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> SourceReport:
-    """With each row at its full length."""
+    """Tokenises a source, or reads it from the cache. Rows are not yet fitted to `seq_len`."""
     data = args.data
     if data.version > 1:
         spec = with_one_split(spec)
@@ -133,7 +133,7 @@ def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Sour
 
 
 def fitted(report: SourceReport, args: TrainArgs, context: int | None = None) -> SourceReport:
-    """With rows that fit `seq_len`, and with what happened to those that did not."""
+    """The report with its rows fitted to `seq_len`, plus findings on those that were too long."""
     source, long_rows = fit_source(report.source, args, context)
     return SourceReport(report.spec, source, report.findings + long_rows)
 
@@ -143,7 +143,7 @@ def select_rows(source: Source, keep: np.ndarray) -> Source:
 
 
 def fold_of(digests: np.ndarray, eval_fold: int, folds: int) -> np.ndarray:
-    """The digests that `eval_fold` holds out. They are dealt like cards, so the folds are of one size."""
+    """The digests that `eval_fold` holds out. They are dealt round-robin, so the folds are equal in size."""
     distinct = np.unique(digests)
     if len(distinct) < folds:
         raise UserError(f"{count_of(len(distinct), 'distinct prompt')} cannot fill {folds} folds. Use fewer.")
@@ -151,7 +151,10 @@ def fold_of(digests: np.ndarray, eval_fold: int, folds: int) -> np.ndarray:
 
 
 def _hold_out(datasets: Datasets, args: TrainArgs) -> None:
-    """Rows with one prompt stay together. Without folds, its hash decides, so new rows move no old one."""
+    """Moves `data.eval_fraction` of the training rows to the eval data. Rows of one prompt stay together.
+
+    Without folds, a threshold on the prompt's hash decides, so adding rows does not reshuffle the split.
+    """
     hashes = [prompts_of(each) if args.data.version > 1 else each.rows["content"] for each in datasets.train]
     digests = np.concatenate(hashes)
     if args.eval_fold:
@@ -175,7 +178,7 @@ def _hold_out(datasets: Datasets, args: TrainArgs) -> None:
 
 
 def leave_out_seen(datasets: Datasets, trained: np.ndarray) -> None:
-    """Takes the rows whose prompts are `trained` out of the eval data, which may leave none."""
+    """Drops the eval rows whose prompt's hash is in `trained`. That may leave no eval data."""
     unseen = []
     for source in datasets.eval:
         seen = is_seen(source, trained)

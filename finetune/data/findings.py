@@ -22,7 +22,7 @@ class Finding:
     cause: str
     code: Code = ""
     count: int = 0
-    places: list[tuple[int, int]] = field(default_factory=list)  # file index, line; for a note, the first few
+    places: list[tuple[int, int]] = field(default_factory=list)  # (file, line); a note keeps the first few
     details: list[str] = field(default_factory=list)  # of the first few places
 
     def add(self, file: int, line: int, detail: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Rows that a program holds, as the JSONL that the readers take. It imports no dataframe library."""
+"""Writes in-memory rows (lists, DataFrames, Datasets) as JSONL, without importing a dataframe library."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ SPELT_BY_STR = (date, time, timedelta, Decimal, uuid.UUID, Path)
 
 
 class Rows:
-    """`name` is what messages call them. Training takes the split `train`, and scoring the other one."""
+    """In-memory rows, called `name` in errors. Training takes the `train` split, and scoring the other."""
 
     def __init__(self, table: Any, name: str, is_for_training: bool = False) -> None:
         self.name = name
@@ -44,7 +44,7 @@ class Rows:
                 raise UserError(f"{self.place(len(self.values) + 1)}: {problem}") from None
 
     def label(self, line: int) -> Any:
-        """What the user's own code calls the row on this line of the file."""
+        """The user's index for the row on this line of the file: a DataFrame's label, or a position."""
         return line - 1 if self.index is None else self.index[line - 1]
 
     def place(self, line: int) -> str:
@@ -53,11 +53,11 @@ class Rows:
 
     @contextmanager
     def in_file(self, folder: Path) -> Iterator[Path]:
-        """Writes the rows to a file named by their hash. Errors in the block get rows for lines."""
+        """Writes the rows to a file named by their hash. Errors in the block are reworded to name the row."""
         if not self.values:
             raise UserError(f"`{self.name}` has no rows")
         text = "".join(self._line(number, row) for number, row in enumerate(self.values, 1))
-        content = text.encode(errors="backslashreplace")  # the reader refuses a row with half a character
+        content = text.encode(errors="backslashreplace")  # the reader later refuses a lone surrogate
         path = folder / f"{self.name}-{hashlib.sha256(content).hexdigest()[:12]}.jsonl"
         if not (path.is_file() and path.read_bytes() == content):
             write_atomically(path, content, is_shared=True)
@@ -110,13 +110,13 @@ def _rows_of(table: Any, name: str) -> Iterable[Any]:
 
 
 def _without_point_zero(column: Iterable[Any]) -> list[Any]:
-    """One gap turns a column of whole numbers into floats, and the label 3 is not the label 3.0."""
+    """Makes whole floats ints: one missing cell turns a pandas column to floats, and the label 3 to 3.0."""
     is_whole = (isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 for cell in column)
     return [int(cell) if whole else cell for cell, whole in zip(column, is_whole, strict=True)]
 
 
 def is_listing(value: Any) -> bool:
-    """Not a set, whose order changes from one process to the next."""
+    """Whether `value` is list-like. A set is not, as its order changes from one process to the next."""
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | set | frozenset)
 
 
@@ -134,7 +134,7 @@ def _dataset_row(row: dict[str, Any], features: Mapping[str, Any]) -> dict[str, 
 
 
 def _with_label_names(cell: Any, feature: Any) -> Any:
-    """A ClassLabel stores its name's number, or -1 for none. Objects lose the nulls that Arrow adds."""
+    """Turns ClassLabel numbers into names (-1 into None), and drops the nulls that Arrow adds to objects."""
     if cell is None:
         return None
     if hasattr(feature, "int2str") and not isinstance(cell, str):

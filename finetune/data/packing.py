@@ -20,9 +20,9 @@ ORDER_VERSION = 1  # raise it with any change to the packs that a seed gives
 LOOKAHEAD = 256  # how many groups a pack may choose among to fill its last gap
 
 # For choosing `epochs`
-ENOUGH_TRAINED_TOKENS = 60_000  # a file with fewer is seen again
-LABEL_TOKENS = 12  # an answer this short says little, and bears more epochs
-FEWEST_UPDATES = 50  # if the rows allow fewer, there are more epochs
+ENOUGH_TRAINED_TOKENS = 60_000  # smaller data gets more epochs, to approach this total
+LABEL_TOKENS = 12  # answers this short on average are like labels, and get up to 5 epochs instead of 3
+FEWEST_UPDATES = 50  # epochs are added until the run has this many steps
 MOST_EPOCHS = 10
 
 # For warnings about a given length
@@ -32,11 +32,11 @@ FEW_EPOCHS = 0.5
 SIMULATED_PACKS = 100
 SIMULATED_TOKENS = 2**18
 
-Pack = list[tuple[int, int]]  # (source, group)
+Pack = list[tuple[int, int]]  # for each group in the pack: its source's index, and its index in that source
 
 
 def _epoch_draws(sources: Sequence[Source], epoch: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of an epoch: its source, and its draw, which is how many rows that source gave before."""
+    """For each row of an epoch: its source's index, and its draw (how many rows that source gave before)."""
     sizes = np.array([len(source.row_starts) - 1 for source in sources])
     total = int(sizes.sum())
     weighted = any(source.weight is not None for source in sources)
@@ -59,7 +59,7 @@ def _epoch_draws(sources: Sequence[Source], epoch: int) -> tuple[np.ndarray, np.
 
 
 def _rows_drawn(source: Source, index: int, draws: np.ndarray, seed: int | None) -> np.ndarray:
-    """The row that each of a source's rising draws gives. Each pass over the source is shuffled afresh."""
+    """Maps a source's ascending draws to row indices. Each pass over the source is shuffled afresh."""
     row_count = len(source.row_starts) - 1
     passes, rows = np.divmod(draws, row_count)
     if source.shuffle and seed is not None:
@@ -155,7 +155,7 @@ class Packer(Iterator[Pack]):
             moved.append(fits[0])
             stays[fits[0]] = False
             gap -= int(sizes[fits[0]])
-        # One exchange for a slightly longer group closes most of the gap. The oldest is never exchanged.
+        # Swapping one packed group for a longer waiting one closes most of the gap. The oldest stays in.
         gains = sizes - sizes[moved[1:], None]  # [moved - 1, waiting]
         gains[~stays | (gains > gap)] = 0
         if gains.max(initial=0) > 0:
@@ -168,7 +168,7 @@ class Packer(Iterator[Pack]):
 
 
 def room_for(sources: Sequence[Source], seq_len: int) -> int:
-    """The size of a pack, for sources whose rows were allowed to exceed `seq_len`."""
+    """A pack size that fits every group, for sources whose rows were allowed to exceed `seq_len`."""
     return max(seq_len, *(int(source.sizes.max()) for source in sources))
 
 
@@ -190,7 +190,7 @@ def plan_steps(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) 
 
 
 def steps_left(args: TrainArgs, sources: Sequence[Source], packs_per_step: int, start: Position) -> int:
-    """Until `epochs` are done."""
+    """The number of steps from `start` until `epochs` are done."""
     packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, start))
     return math.ceil(packs / packs_per_step)
 
@@ -203,7 +203,7 @@ def seek(
     saved: dict[str, Any] | None,
     same_data: bool,
 ) -> Position:
-    """As `Task.seek`, for a task whose steps come from a Packer."""
+    """Implements `Task.seek` for a task whose steps come from a Packer."""
     position = Position(saved["epoch"]) if saved else Position()
     if saved and same_data:
         position = Position(saved["epoch"], saved["drawn"], tuple(saved["waiting"]))
@@ -221,7 +221,7 @@ def usual_epochs(sources: Sequence[Source]) -> int:
 
 
 def epochs_for(args: TrainArgs, sources: Sequence[Source]) -> int:
-    """The updates are counted for one GPU, so that the choice does not depend on the machine."""
+    """The default `epochs`. Steps are counted as if on one GPU, so the machine does not affect it."""
     packs_per_step = args.packs_per_step or args.batch_size * args.num_microbatches
     enough_packs = (FEWEST_UPDATES - 1) * packs_per_step + 1
     for epochs in range(usual_epochs(sources), MOST_EPOCHS):

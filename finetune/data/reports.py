@@ -50,7 +50,7 @@ class Datasets:
     remarks: list[str] = field(default_factory=list)
     skips_bad_rows: bool = False
     held_out: list[np.ndarray] = field(default_factory=list)  # the rows taken from each training source
-    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)  # by this run and earlier ones
+    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)  # hashes, earlier runs' too
 
     @property
     def findings(self) -> list[Finding]:
@@ -122,7 +122,7 @@ def _totals(source: Source) -> str:
 
 
 class DataError(UserError):
-    """It carries all that was read, for `check` to show."""
+    """Unusable data. The error carries everything that was read, for `finetune check` to show."""
 
     def __init__(self, message: str, datasets: Datasets | None = None) -> None:
         super().__init__(message)
@@ -133,7 +133,7 @@ class DataError(UserError):
 
 
 def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
-    """Bad rows, a source that lost too many rows, or a setting that no row uses. Empty if there is none."""
+    """Why the run must stop, or "": bad rows, a source that lost too many, or a setting that no row uses."""
     stopping = ("fatal", "bad") if data.on_error == "stop" else ("fatal",)
     kinds = {finding.kind for finding in datasets.findings if finding.kind in stopping}
     if kinds:
@@ -154,7 +154,7 @@ def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:
 
 
 def _unused_setting(datasets: Datasets, data: DataArgs) -> str:
-    """Reading a row leaves a note for each of these settings that it used."""
+    """An error for a `data` setting that no row used, or "". Each row notes the settings that it used."""
     notes = {finding.cause for finding in datasets.findings}
     for ours, theirs in data.column_names.items():
         if theirs and mapping_note(ours, theirs) not in notes:

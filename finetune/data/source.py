@@ -11,8 +11,8 @@ from finetune.data.cache import Tokenised, starts_of
 from finetune.data.findings import Finding, Kind
 from finetune.data.types import Group, Sample, unshared_size
 
-SEQ_LEN = 2048  # unless a row needs more
-MULTIPLE = 128  # of a chosen `seq_len`
+SEQ_LEN = 2048  # the default `seq_len`, unless a row needs more
+MULTIPLE = 128  # a longer `seq_len` is rounded up to a multiple of this
 
 NO_PROMPTS = np.empty(0, np.uint64)
 LAST_PROMPT, WHOLE_ROW = 2, 3  # columns of a row's `openings`
@@ -69,7 +69,7 @@ class Source:
         return self.files[row["file"]], int(row["line"])
 
     def per_group(self, values: np.ndarray) -> np.ndarray:
-        """[rows] -> [groups]"""
+        """Repeats each row's value for each of its groups: [rows] -> [groups]."""
         return np.repeat(values, np.diff(self.row_starts))
 
     @property
@@ -113,7 +113,7 @@ def whole_source(name: str, shuffle: bool, files: list[str], cached: Tokenised) 
 
 
 def seq_len_to_fit(whole_sources: Sequence[Source], least: int = SEQ_LEN, context: int | None = None) -> int:
-    """For every conversation and pair, as far as the model's `context` goes. Plain text is split instead."""
+    """A `seq_len` that fits every conversation and pair, up to the model's `context`. Text can be split."""
     longest = max((int(source.chat_sizes.max(initial=0)) for source in whole_sources), default=0)
     needed = least if longest <= least else MULTIPLE * math.ceil(longest / MULTIPLE)
     return min(needed, context or MAX_SEQ_LEN)
@@ -167,7 +167,7 @@ def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Sou
 
 
 def _in_windows(whole: Source, seq_len: int) -> Source:
-    """Text gets as many windows as it needs, which overlap by one token. Any other group gets its first."""
+    """Splits text into `seq_len` windows that overlap by one token. Other groups keep only their first."""
     is_text = whole.per_group(whole.rows["is_text"])
     counts = np.where(is_text, (whole.sizes + seq_len - 1) // seq_len, 1)
     starts = starts_of(counts)
@@ -183,12 +183,12 @@ def _in_windows(whole: Source, seq_len: int) -> Source:
 
 
 def _with_system(rows: np.ndarray) -> np.ndarray:
-    """[rows, 4]: each opening together with its row's system prompt."""
+    """[rows, 4]: the hashes of each row's openings (its leading turns), mixed with its system prompt's."""
     return rows["openings"] ^ rows["system"][:, None]
 
 
 def prompts_of(source: Source) -> np.ndarray:
-    """[rows]: each row's shortest opening that is not common in the source, or else the whole row.
+    """[rows]: a hash for each row's prompt: its fewest leading turns that are not common, or else all.
 
     A greeting or "Write a poem" may be common. A system prompt counts only if the source has several.
     """
@@ -212,7 +212,7 @@ def is_seen(source: Source, trained: np.ndarray) -> np.ndarray:
 
 
 def repeats(hashes: np.ndarray) -> np.ndarray:
-    """Whether each is the same as an earlier one."""
+    """Whether each hash equals an earlier one."""
     is_repeat = np.ones(len(hashes), bool)
     is_repeat[np.unique(hashes, return_index=True)[1]] = False
     return is_repeat

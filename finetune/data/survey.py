@@ -19,8 +19,8 @@ from finetune.field_names import Columns, is_bookkeeping, meaning_of, unused_not
 
 MAX_LABELS = 500
 MAX_LABEL_CHARS = 80
-MOST = 0.9  # of a column's values: a few odd ones do not change what the others are
-MAX_VALUES = 4 * MAX_LABELS  # that are kept of one column
+MOST = 0.9  # the share of a column's values that decides its kind, so a few odd ones do not matter
+MAX_VALUES = 4 * MAX_LABELS  # distinct values kept for each column
 MAX_COLUMNS = 1000
 # Where a label stands in a reply: it is the whole reply, or a string in the JSON of several columns.
 WHOLE_REPLY = re.compile(r"(?P<key>)(?P<label>.+)", re.DOTALL)
@@ -39,18 +39,18 @@ def label_key(text: str) -> str:
 
 
 def are_few(replies: Values) -> bool:
-    """Whether there are few enough different ones for labels: on average, each comes at least twice."""
+    """Whether the replies repeat enough to be labels: few distinct ones, seen twice or more on average."""
     return len({label_key(reply) for reply in replies}) <= min(MAX_LABELS, replies.total() / 2)
 
 
 def commonest_spellings(labels: Values) -> dict[str, str]:
-    """By `label_key`."""
+    """Maps each `label_key` to the label's commonest spelling."""
     return {label_key(label): label for label, _ in reversed(labels.most_common())}
 
 
 @lru_cache(maxsize=1)
 def _by_key(spellings: tuple[str, ...]) -> dict[str, str]:
-    """Of several listed spellings of one label, the first is given to those that are not listed."""
+    """Maps each `label_key` to its spelling in `data.spellings`: the first, if several are listed."""
     return {label_key(spelling): spelling for spelling in reversed(spellings) if spelling}
 
 
@@ -58,14 +58,14 @@ def _by_key(spellings: tuple[str, ...]) -> dict[str, str]:
 class Survey:
     columns: dict[str, Values] = field(default_factory=dict)
     answers: dict[str, Values] = field(default_factory=dict)  # the trained replies, or each key of their JSON
-    used: Counter[str] = field(default_factory=Counter)  # rows, by column
-    unused: Counter[str] = field(default_factory=Counter)  # rows, less those in which it repeats the others
+    used: Counter[str] = field(default_factory=Counter)  # for each column, the rows that use it
+    unused: Counter[str] = field(default_factory=Counter)  # rows that skip it; -1 if it repeats used cells
     doubts: Counter[str] = field(default_factory=Counter)  # rows, by why they are ambiguous; "" if not
-    systems: list[str] = field(default_factory=list)  # two of the conversations' system prompts; "" for none
+    systems: list[str] = field(default_factory=list)  # up to two distinct system prompts; "" for none
 
     @property
     def doubt(self) -> str:
-        """Why most rows are ambiguous, if they are. Fewer ambiguous ones are only bad rows."""
+        """Why most rows are ambiguous, or "". If only a minority are, they count as ordinary bad rows."""
         doubts = Counter({doubt: rows for doubt, rows in self.doubts.items() if doubt})
         return doubts.most_common(1)[0][0] if doubts.total() > self.doubts[""] else ""
 
@@ -82,7 +82,7 @@ class Survey:
             self.doubts[error.cause] += is_ambiguous
             raise
 
-        # Eval data may be of either kind, so a text's other field may be its answer.
+        # Eval data may be plain text or conversations, so an unused field beside a text may be an answer.
         is_ambiguous = (
             not example.answers
             and options.setting == "eval_instruct_data"
@@ -124,7 +124,7 @@ class Survey:
         unused = [name for name in cells if unused_note(name) in notes]
         used = [name for name in cells if name not in unused and not isinstance(cells[name], list | dict)]
         self.used.update(cells.keys() - unused)
-        # A row without a prompt of text is a conversation, whose extra fields are harmless.
+        # A row with no prompt column is a conversation, whose extra fields are harmless.
         if unused and any(meaning_of(name, columns) in ("prompt", "input") for name in used):
             for name in unused:
                 text = _text(cells[name])
@@ -147,7 +147,7 @@ class Survey:
 
 
 def _count(tallies: dict[str, Values], name: str, text: str) -> None:
-    """A long text is cut. A hash keeps it distinct, and its end shows a file's suffix, even in a URL."""
+    """Counts `text` under `name`. A long text keeps its start, a hash, and its end (for a file's suffix)."""
     if len(text) > MAX_LABEL_CHARS:
         end = text.partition("?")[0][-8:]
         text = f"{text[:MAX_LABEL_CHARS]}\n{zlib.crc32(text.encode(errors='replace'))}{end}"

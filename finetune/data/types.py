@@ -17,7 +17,7 @@ Code = Literal["", "needs_other_template", "unasked_reasoning"]
 
 
 class Coded(str):
-    """A cause or a note that the program acts on. It goes by the code, so the text can be reworded."""
+    """A message about a row, with a `code` for the program to test, so that the text can be reworded."""
 
     code: Code
 
@@ -42,7 +42,7 @@ def as_user_error(error: RowError) -> UserError:
 
 @dataclass
 class Conversation:
-    """OpenAI's form, with nothing left to interpret. The last message is a trained reply.
+    """A conversation in OpenAI's format, fully normalised. The last message is a trained reply.
 
     Every message has `role` (system, user, assistant or tool) and `content` (a string, maybe empty).
     A reply has `weight` (0 or 1) and may have `reasoning_content` and `tool_calls`, each
@@ -67,7 +67,7 @@ class Sample(NamedTuple):
 
 
 def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
-    """Trains each `start:end` span, and ends with the last of them."""
+    """A sample that trains each `start:end` span, cut off after the last span."""
     tokens = tokens[: spans[-1][1]]
     trained = np.zeros(len(tokens), bool)
     for start, end in spans:
@@ -117,7 +117,7 @@ class Group:
 
     @property
     def id(self) -> int:
-        """A signed 64-bit hash of the tokens and masks. Stored reference log-probabilities go by it."""
+        """A signed 64-bit hash of the tokens and masks: the key of stored reference log-probabilities."""
         digest = hashlib.sha256(b"".join(map(hash_samples, self.answers)))
         return int.from_bytes(digest.digest()[:8], signed=True)
 

@@ -21,7 +21,7 @@ MAX_WORKERS = 8  # each holds a tokenizer
 
 
 def parallel_map(function: Callable, tasks: Iterable) -> Generator:
-    """The workers take the tasks in turn, each one at a time, so tasks should be of one size."""
+    """Yields results in order. Tasks go to workers round-robin, one at a time, so should be alike in size."""
     count = min(MAX_WORKERS, _count_cores())
     if count == 1:
         yield from map(function, tasks)

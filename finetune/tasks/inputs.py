@@ -1,4 +1,4 @@
-"""All that a language run reads before it needs weights."""
+"""What a language model's run reads before it loads weights: the config, the tokenizer and the data."""
 
 from collections.abc import Callable, Mapping
 from contextlib import chdir, suppress
@@ -40,7 +40,7 @@ from finetune.run.resume import ResumePlan
 from finetune.run.settings import unused_by_plain_text
 
 EVAL_ROWS = "state/eval_rows.safetensors"  # in a checkpoint
-TRAINED_PROMPTS = "trained_prompts.hashes"  # in `state/`, or an export. Servers load every *.safetensors
+TRAINED_PROMPTS = "trained_prompts.hashes"  # in `state/` or an export. Servers would load a *.safetensors
 HASHES_VERSION = 1
 Hashes = dict[str, np.ndarray]
 
@@ -52,7 +52,7 @@ def hashes_of(rows: list[np.ndarray]) -> np.ndarray:
 
 
 def eval_rows_of(datasets: Datasets) -> Hashes:
-    """`listed` has all of the eval files' rows, even unscored ones. `held_out` are of the training files."""
+    """Row hashes: `listed` for all rows of the eval files, even unscored; `held_out` from training files."""
     listed = [report.source.cached.rows for report in datasets.reports if report.spec.is_eval]
     return {"listed": hashes_of(listed), "held_out": hashes_of(datasets.held_out)}
 
@@ -75,9 +75,9 @@ def read_hashes(path: Path) -> Hashes | None:
 def prompts_known_to(
     model: Path, cache_folder: Path, warn: Callable[[str], None], *started_in: Path
 ) -> np.ndarray:
-    """The prompts that a run, a checkpoint, a part of one or an export was ever trained on.
+    """Hashes of all prompts that `model` was trained on: a run, a checkpoint, a part of one, or an export.
 
-    The checkpoints of earlier releases stored none. Their data is read again, also from `started_in`.
+    Older checkpoints stored no hashes, so their data is reread, trying relative paths in `started_in` too.
     """
     folder = (model.parent if model.is_file() else model).resolve()
     if (folder / "checkpoints").is_dir():
@@ -99,7 +99,7 @@ def prompts_known_to(
 
 
 def datasets_of(checkpoint: Path, changed: Mapping[str, Any]) -> Datasets:
-    """A run's split, made again with its own settings and tokenizer. `checkpoint` is an absolute path."""
+    """Rebuilds a run's train and eval data with its own settings and tokenizer. `checkpoint` is absolute."""
     record = read_record(checkpoint / RECORD)
     keys = ("data.", "preference.loss", "seq_len", "eval_fold", "no_eval")
     settings = {key: value for key, value in record.settings.items() if key.startswith(keys)}
@@ -130,7 +130,7 @@ def context_of(model: ModelArgs) -> int | None:
 
 def _known_prompts(args: TrainArgs, model: ModelSource, resume: ResumePlan, notices: list[str]) -> np.ndarray:
     """The prompts that the run's starting weights were trained on."""
-    if args.data.version == 1:  # its eval rows stay as they were
+    if args.data.version == 1:  # version 1 never drops eval rows for having been trained on
         return NO_PROMPTS
     places = [model.folder]
     if resume.source and resume.source.is_on_disk:
@@ -143,7 +143,7 @@ def _known_prompts(args: TrainArgs, model: ModelSource, resume: ResumePlan, noti
 def open_inputs(
     args: TrainArgs, hub_commit: str | None = None, date: str = "", resume: ResumePlan | None = None
 ) -> Inputs:
-    """It fills in what `args` leaves to the data, such as `seq_len`. The last three are a stored run's."""
+    """Also fills in settings that depend on the data, like `seq_len`. The other arguments resume a run."""
     resume = resume or ResumePlan()
     source = find_model(
         args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, resume.base_fingerprint
@@ -196,7 +196,7 @@ def open_inputs(
 
 
 def base_fingerprints(base: WeightReader) -> dict[str, str]:
-    """Call it on every rank: they share the reading."""
+    """Checksums of the base model's weights. Call it on every rank, since each reads a share of them."""
     own = slice(get_rank(), None, get_world_size())
     with fail_on_all_ranks():
         own_sums = tensor_sums(base, sorted(base.shapes)[own])
@@ -205,7 +205,7 @@ def base_fingerprints(base: WeightReader) -> dict[str, str]:
     def gathered(part: dict[str, int]) -> dict[str, int]:
         return {name: value for each in from_all_ranks(part) for name, value in each.items()}
 
-    towers = sum(gathered(own_carried).values())  # whatever their names, which differ between layouts
+    towers = sum(gathered(own_carried).values())  # ignores names, which differ between file layouts
     return {BASE: base_digest(base.args, gathered(own_sums)), TOWERS: str(towers)}
 
 

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 def open_language_task(
     args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None, exit_stack: ExitStack
 ) -> LanguageTask:
-    """`checkpoint` is the one whose step the run goes on from."""
+    """Opens the supervised or preference task. `checkpoint` is the one that the run resumes from, if any."""
     open_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
     if needs_reference(args.preference):
         open_task = partial(TaskWithReference, args, inputs, parallel, checkpoint)
@@ -45,7 +45,7 @@ def open_language_task(
 
 
 def _open_on_apple_gpu(open_task: Callable[[], LanguageTask], exit_stack: ExitStack) -> LanguageTask:
-    """That GPU is the device until `exit_stack` ends. If it fails the check, the task opens on the CPU."""
+    """Opens the task on Apple's GPU until `exit_stack` closes, or on the CPU if the GPU fails its check."""
     try:
         with ExitStack() as attempt:
             attempt.enter_context(on_device(hardware.APPLE_GPU))
@@ -57,7 +57,7 @@ def _open_on_apple_gpu(open_task: Callable[[], LanguageTask], exit_stack: ExitSt
     except Exception as error:  # Metal lacks some operations, and says so in several ways
         problem = str(error) if isinstance(error, Mismatch) else in_brief(error)
     logger.warning(f"Apple's GPU failed: {problem}. Going on with the CPU")
-    gc.collect()  # the first model's memory is the CPU's too
+    gc.collect()  # free the failed model: Apple's GPU shares its memory with the CPU
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
     return open_task()

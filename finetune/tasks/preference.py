@@ -30,7 +30,7 @@ NEARLY_CERTAIN = -1e-12  # a log-probability of 0 would have infinite odds
 
 
 class Answers(NamedTuple):
-    """Each is (pairs, 2): of the chosen answer, and of the rejected one."""
+    """Each field is (pairs, 2): column 0 is for the chosen answer, and column 1 for the rejected one."""
 
     lengths: Tensor  # in tokens
     per_token: Tensor  # the mean log-probability
@@ -99,7 +99,7 @@ def summed_metrics(
         "rewards/accuracies": margin(rewards) > 0,
         "logps/chosen": shown[:, 0],
         "logps/rejected": shown[:, 1],
-        "logps/accuracies": margin(per_token) > 0,  # not TRL's; it also ranks the reference itself
+        "logps/accuracies": margin(per_token) > 0,  # not in TRL; needs no reference, so is useful at step 0
     } | own
     sums = {name: values.sum(dtype=log_probs.dtype) for name, values in of_pairs.items()}
     nll_weight = 1 if objective.trains_prompt else args.sft_weight
@@ -113,7 +113,7 @@ _empty = partial(np.empty, 0, np.int64)
 
 @dataclass
 class PairBatch(Batch):
-    """Its `counts` are the supervised term's weights. An idle rank's has no pairs."""
+    """A micro-batch of pairs. `loss_weights` weigh only the supervised term. An idle batch has no pairs."""
 
     ids: np.ndarray = field(default_factory=_empty)  # [pairs]: `Group.id`
     entries: np.ndarray = field(default_factory=_empty)  # [answer tokens]: indices of their predictions
@@ -125,7 +125,7 @@ class PairBatch(Batch):
         return np.bincount(self.answers).reshape(-1, 2)
 
     def sum_answers(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
-        """From each prediction's log-probability to each answer's, as (pairs, 2), and the supervised loss.
+        """Sums the tokens' log-probabilities for each answer, as (pairs, 2). Also gives the supervised loss.
 
         In fp64: a reward is a small difference of two long sums, which a GPU adds up in no fixed order.
         """
@@ -139,7 +139,7 @@ class PairBatch(Batch):
 
 
 def _pair_batch(pairs: list[Group], share_prefixes: bool, trains_prompt: bool) -> PairBatch:
-    numbers, samples, scored = [], [], []  # for each sample: its answer, itself, and it as it is scored
+    numbers, samples, scored = [], [], []  # per sample: its answer's index, itself, and it with the loss mask
     for number, answer in enumerate(answer for pair in pairs for answer in pair.answers):
         first, *others = answer
         trained = first.trained.copy()
@@ -166,7 +166,7 @@ def make_pair_batches(packs: list[list[Group]], args: TrainArgs, can_share: bool
 
 
 def pair_batches(sources: Sequence[Source], args: TrainArgs, can_share: bool) -> list[PairBatch]:
-    """For scoring: each pair once, a pack at a time."""
+    """Batches for scoring, which cover each pair once, a pack at a time."""
     args = replace(args, batch_size=1, seq_len=room_for(sources, args.seq_len))
     packer = Packer(sources, args.seq_len, seed=None, epochs=1)
     steps = steps_of(packer, args, 1, make_batches=partial(make_pair_batches, can_share=can_share))
@@ -216,7 +216,7 @@ class PreferenceTask(LanguageTask):
         return (np.sum(from_all_ranks(own), axis=0) // self.parallel.degrees.tp).tolist()
 
     def reference_of(self, batch: PairBatch) -> np.ndarray:
-        """(pairs, 2). An objective that needs a reference gets it from the subclass in reference.py."""
+        """The reference's log-probabilities, (pairs, 2). Zeros here; `TaskWithReference` overrides it."""
         return np.zeros((len(batch.ids), 2), np.float32)
 
     def loss(self, batch: PairBatch) -> Tensor:
@@ -226,7 +226,7 @@ class PreferenceTask(LanguageTask):
         sums = summed_metrics(
             self.args.preference, log_probs, reference, lengths, nll * batch.pairs_per_token
         )
-        return torch.stack(list(sums.values())) / self.parallel.degrees.tp  # each of those ranks has it all
+        return torch.stack(list(sums.values())) / self.parallel.degrees.tp  # each TP rank has the full sum
 
     def backward(self, batch: PairBatch, factor: Tensor) -> Tensor:
         sums = self.loss(batch)

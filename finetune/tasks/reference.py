@@ -51,7 +51,7 @@ class Reference:
 
 
 def read_reference(checkpoint: Path) -> Reference | None:
-    """None if the run needed none."""
+    """The reference scores stored in a checkpoint, or None if its run needed no reference."""
     path = checkpoint / LOG_PROBS
     if not path.is_file():
         return None
@@ -63,9 +63,9 @@ def read_reference(checkpoint: Path) -> Reference | None:
 
 
 class _UnscoredPacks(Packer):
-    """These packs without the pairs in `known`, which gains the others.
+    """Yields `packs` without the pairs whose ids are in `known`, and adds the remaining ids to `known`.
 
-    So a first epoch is scored in the very batches that train it, and its rewards start at exactly 0.
+    Keeping the packs scores a first epoch in the same batches that train it, so rewards start at exactly 0.
     """
 
     def __init__(self, sources: Sequence[Source], packs: Iterable[Pack], known: set[int]) -> None:
@@ -91,10 +91,10 @@ class _UnscoredPacks(Packer):
 
 class TaskWithReference(PreferenceTask):
     def __init__(self, args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None) -> None:
-        """`checkpoint` is the one whose step the run goes on from. It is read now, as it may be removed."""
+        """`checkpoint` is the one that the run resumes from. It is read now, as it may be deleted later."""
         super().__init__(args, inputs, parallel)
         self.evaluates = True
-        self.adapter: dict[str, Tensor] = {}  # that the run started from
+        self.adapter: dict[str, Tensor] = {}  # the adapter that the run started from, if any
         with fail_on_all_ranks():
             stored = read_reference(checkpoint) if checkpoint else None
             if checkpoint and stored and stored.origin == "adapter":
@@ -103,7 +103,7 @@ class TaskWithReference(PreferenceTask):
         self.reference = stored or Reference("base")
         if self.is_at_start and args.resume.path:
             self.reference.origin = "adapter" if args.lora.enable else "full weights"
-        self.base = ""  # this start's `Reference.base`
+        self.base = ""  # the current base weights, to compare with `Reference.base`
         self.unscored: list[_UnscoredPacks] = []
         self.new_pairs = 0
 
@@ -111,13 +111,13 @@ class TaskWithReference(PreferenceTask):
         return self.reference.of(batch.ids)
 
     def fingerprints(self) -> dict[str, str]:
-        """The loop calls it before `seek`."""
+        """Also sets `self.base` for `seek`, which is called later."""
         fingerprints = super().fingerprints()
         self.base = f"{fingerprints[BASE]} {self.args.base_dtype}"
         return fingerprints
 
     def seek(self, steps_done: int, saved: dict[str, Any] | None, same_data: bool) -> Position:
-        """It also finds the pairs to score, and refuses a run whose reference is lost."""
+        """Also finds the pairs that are still unscored, and refuses a run whose reference is lost."""
         position = super().seek(steps_done, saved, same_data)
         packs_left = (self.plan.total_steps - steps_done) * self.plan.packs_per_step
         if packs_left <= 0:
@@ -181,7 +181,7 @@ class TaskWithReference(PreferenceTask):
 
     @contextmanager
     def _starting_weights(self) -> Iterator[None]:
-        """The trained weights wait on the host meanwhile."""
+        """Swaps in the weights that the run started from. The trained ones are kept on the CPU meanwhile."""
         with fail_on_all_ranks():
             kept = {name: local_part(param).to("cpu", copy=True) for name, param in self.trained.items()}
             self._drop_gathered_weights()
@@ -193,7 +193,7 @@ class TaskWithReference(PreferenceTask):
             local_part(param).copy_(kept[name])
 
     def _drop_gathered_weights(self) -> None:
-        """After a pass with no backward, FSDP would go on using what it gathered."""
+        """Reshards: after a forward pass with no backward, FSDP would keep using stale gathered weights."""
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

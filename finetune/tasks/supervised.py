@@ -47,7 +47,7 @@ class LanguageTask:
         self.parallel = parallel
         self.device = get_device()
         self.has_eval = bool(datasets.eval)
-        self.evaluates = self.has_eval  # whether there will be passes without a gradient
+        self.evaluates = self.has_eval  # whether `warm_up` must also prepare for no-grad forward passes
         self.hub_commit = source.commit
         self.backend = source.backend
         self.idle_batch = idle_batch()
@@ -119,7 +119,7 @@ class LanguageTask:
         return seek(self.args, self.inputs.datasets.train, self.plan, steps_done, saved, same_data)
 
     def first_batches(self) -> Iterator[Batch]:
-        """For trial passes: without end, a pack at a time, and the same on every rank."""
+        """Endless batches for warm-up and checks: one pack each, and the same on every rank."""
         packer = Packer(self.inputs.datasets.train, self.args.seq_len, self.args.seed)
         return (batch for step in steps_of(packer, self.args, 1) for batch in step.batches)
 
@@ -145,7 +145,10 @@ class LanguageTask:
         return fingerprints_of(self.base_weights, self.inputs.datasets.fingerprint)
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
-        """`consolidated/` gets the whole model if the base is held, and otherwise the adapter."""
+        """Writes `consolidated/`, `peft/` under LoRA, and the hashes of the eval rows and trained prompts.
+
+        `consolidated/` gets the whole model, or only the adapter if that is the setting or the base is lost.
+        """
         lora, base, datasets = self.args.lora, self.base_weights, self.inputs.datasets
         native = folder / "consolidated"
         write = partial(write_model, native, base, dtype=self.dtype)
