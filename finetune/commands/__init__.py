@@ -1,4 +1,4 @@
-"""A file for each command but `train`, which is the top-level train.py."""
+"""One module per command. The exception is `train`, which is the top-level train.py."""
 
 import sys
 from functools import cache
@@ -12,7 +12,7 @@ TRAIN = ROOT / "train.py"
 
 @cache
 def import_train() -> ModuleType:
-    """Loads it by its path, so that a user's own train.py keeps its name and is never run."""
+    """Imports our train.py by path, so that a user's own train.py is neither shadowed nor run."""
     loaded = sys.modules.get("train")
     if loaded and Path(loaded.__file__ or "").resolve() == TRAIN.resolve():
         return loaded

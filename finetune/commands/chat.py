@@ -109,16 +109,16 @@ def _converse(session: Session, encoder: PromptEncoder, sampling: Sampling, take
 
 def _read(label: str) -> str:
     try:
-        with handling([signal.SIGINT], raise_stopped):  # so that the terminal is left in order
+        with handling([signal.SIGINT], raise_stopped):  # raise, so that input() restores the terminal
             return input(f"{label}: " if sys.stdin.isatty() else "")
     except (EOFError, KeyboardInterrupt):
         return "/exit"
 
 
 def _as_message(text: str, functions: list[dict[str, Any]], number: int) -> Message:
-    """The reply as the history holds it. `functions` are the calls in its text."""
+    """The model's reply as a chat message. `functions` are the tool calls parsed from `text`."""
     reasoning, answer = split_thoughts(text)
-    if "</think>" in text:  # it stays in place, as in training data; the tokenizer moves it if need be
+    if "</think>" in text:  # reasoning stays inline, as in training data; the tokenizer may move it
         reasoning = ""
         answer = text if "<think>" in text else "<think>\n" + text
     reply: Message = {"role": "assistant", "content": answer}

@@ -45,21 +45,21 @@ from finetune.tasks.inputs import Inputs, fingerprints_of, open_inputs
 from finetune.tuning.machine import fewest_ranks, memory_on, require_gpu_size, require_memory
 from finetune.wrapped_model import trainable_model
 
-SHOWN_CHARS = 1_200  # of each trained or untrained stretch of the sample
+SHOWN_CHARS = 1_200  # the most shown of each trained or untrained span of the sample
 SHOWN_STRETCHES = 12
 SHOWN_LINES = 5
 SIMULATED_PACKS = 20_000
-SIMULATED_PACK_TOKENS = 2**26  # so that huge packs are fewer
+SIMULATED_PACK_TOKENS = 2**26  # limits the simulation when `seq_len` is huge
 SIMULATED_SHARING_TOKENS = 2**21
 SIDES = ("chosen", "rejected")  # a pair's answers, in their order
 DUMP_START = b'{"source": '
 
 
 class Checked(NamedTuple):
-    args: TrainArgs  # with what they leave to the data filled in
+    args: TrainArgs  # with the settings that depend on the data filled in
     hub_commit: str | None
     eval_fingerprint: str  # empty if there is no eval data
-    earlier: Record | None  # of the run that is already there, on disk or in the store
+    earlier: Record | None  # the record of a run already in `run_dir` or `ckpt_store`
 
 
 def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = None, **overrides: str) -> None:
@@ -86,8 +86,8 @@ def check(config: str, dump: str = "", gpu_gib: float = 0, gpus: int | None = No
 
 
 def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gpu_gib: float = 0) -> Checked:
-    """Goes through the start of a run on so many ranks, and writes nothing in it. Call it on every rank."""
-    require_sound_places(args)  # at once, as the data's cache is written there
+    """Makes a run's start-up checks for `ranks` ranks, without creating the run. Call it on every rank."""
+    require_sound_places(args)  # first, since reading the data writes a cache under these paths
     plan, refusal = resume.ResumePlan(), None
     try:
         require_trackers(args)
@@ -95,7 +95,7 @@ def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gp
         with ExitStack() as stack:
             plan = resume.plan_run(args, open_run_dir(args, stack, is_dry=True))
     except UserError as error:
-        refusal = error  # it waits, so that the data is reported all the same
+        refusal = error  # raised at the end, so that the data report is still shown
     args, commit, date = pinned_inputs(args, plan)
 
     with fail_on_all_ranks():
@@ -139,7 +139,7 @@ def _for_resuming(args: TrainArgs, inputs: Inputs) -> tuple[Callable[..., Any], 
     source, token_ids = inputs.model_source, inputs.trained_token_ids
 
     def fingerprints() -> dict[str, str]:
-        """The weights count only if they are on this disk, as nothing is fetched."""
+        """Includes the weights' fingerprints only if they are on disk, since `check` fetches none."""
         with suppress(ModelError):  # a folder without weights
             names = weight_file_names(source.folder, source.native)
             if all((source.folder / name).exists() for name in names):
@@ -183,7 +183,7 @@ def _report(
 
 
 def _lengths(datasets: Datasets, args: TrainArgs) -> str:
-    """A histogram, before anything is cut, split or dropped."""
+    """A histogram of training sample lengths, before any sample is truncated, split or dropped."""
     sources = [report.source for report in datasets.reports if not report.spec.is_eval]
     sizes = np.concatenate(
         [whole_source(each.name, False, each.files, each.cached).sizes for each in sources]
@@ -237,7 +237,7 @@ def _run(args: TrainArgs, sources: list[Source], plan: RunPlan, data_ranks: int)
 def _sharing(args: TrainArgs, sources: list[Source], packs_per_rank: int) -> str:
     sharing = replace(args, data=replace(args.data, share_prefixes=True))
     tokens = min(sum(int(source.sizes.sum()) for source in sources), SIMULATED_SHARING_TOKENS)
-    # One epoch at most, or a row that meets its own repeat would pass for a saving.
+    # One epoch at most: a row packed with its own copy from the next epoch would count as a saving.
     all_steps = steps_of(Packer(sources, args.seq_len, args.seed, 1), sharing, packs_per_rank)
     steps = list(islice(all_steps, max(tokens // (packs_per_rank * args.seq_len), 1)))
     computed = sum(len(batch.x) for step in steps for batch in step.batches)
@@ -305,7 +305,7 @@ def _marked(sample: Sample, tokenizer: Tokenizer, before: str, after: str) -> st
 
 
 def _refuse_to_overwrite(dump: str, args: TrainArgs) -> None:
-    """Only an earlier dump is replaced, which protects the settings, the template and the model too."""
+    """Lets `--dump` replace only an earlier dump or an empty file, and never write into the data."""
     path, flag = Path(dump).expanduser(), f"--dump {dump}"
     for key in ("data", "instruct_data") if args.no_eval else ("data", "instruct_data", "eval_instruct_data"):
         for spec in parse_sources(getattr(args.data, key), key, args.data.hub_commits):

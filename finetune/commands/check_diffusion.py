@@ -1,4 +1,4 @@
-"""`finetune check` for a diffusion run. It is apart because it imports diffusers."""
+"""`finetune check` for a diffusion run. A separate module, because it imports diffusers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ from finetune.diffusion.weights import read_adapter
 def check_diffusion(
     args: TrainArgs, hub_commit: str | None, data_ranks: int, shows: bool
 ) -> tuple[int, str, tuple[Callable[..., Any], ...]]:
-    """The run's steps, its eval data's fingerprint, and the functions that `check_start` takes."""
+    """Returns the run's step count, its eval data's fingerprint, and the callbacks for `check_start`."""
     pipeline, dataset = open_pipeline_and_data(args, hub_commit)
     plan = plan_steps(args, as_sources(dataset.train, args.seq_len), data_ranks)
     epochs = args.epochs or plan.total_steps * plan.packs_per_step / len(dataset.train)

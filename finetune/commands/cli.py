@@ -1,6 +1,6 @@
 """Runs a function as a command. A user's mistake ends in a message, not a traceback.
 
-The parser is our own, because a general one must guess at flags that it was not told of. fire reads
+We parse flags ourselves, because a general parser must guess at undeclared ones. Python Fire reads
 `--no_eval` as `_eval=False` and a missing value as `True`, and keeps the last of a repeated flag.
 """
 
@@ -51,7 +51,7 @@ def run_command(command: Callable[..., Any], name: str, argv: Sequence[str] | No
 
 
 def _end_ranks(message: str | None) -> None:
-    """So that no other rank waits for this one. With no message, they show the traceback."""
+    """Ends the other ranks, so that none waits for this one. With no `message`, shows the traceback."""
     group = sys.modules.get("finetune.ranks.group")  # not imported here, as it loads PyTorch
     if group:
         group.end_ranks(message or f"Error: {group.describe_failure()}")
@@ -76,9 +76,9 @@ def parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArg
     for each in named:
         name = each.name
         if name not in values:
-            if each.annotation == bool | None:  # a switch that was not typed is left to the command
+            if each.annotation == bool | None:  # None tells the command that this switch was not typed
                 values[name] = None
-        elif name not in flags and each.default is not each.empty:  # a stray word must not name an output
+        elif name not in flags and each.default is not each.empty:  # a stray word could become --out
             raise UserError(f"too many positional arguments. {USAGE}")
         elif name in ("out", "dump") and "://" in values[name]:
             raise UserError(f"`{name}` is a URL. Write to a local path, and then copy that")
@@ -88,7 +88,7 @@ def parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArg
 
 
 def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """Into plain words, and each flag's value by its name."""
+    """Splits `argv` into positional arguments and a dict from each flag's name to its value."""
     words = []
     flags = {}
     rest = list(argv)
@@ -105,16 +105,16 @@ def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[
             raise UserError(f"--{name} is given twice. Keep one")
         if not equals:
             value = _take_value(name, kinds.get(name), rest)
-        if name == "system" and not value:  # to turn it off: the empty parameter would mean the run's
+        if name == "system" and not value:  # `--system ""` clears the run's prompt; `system=""` would keep it
             name = "data.system"
-        if name in TEXT_SETTINGS:  # a shell leaves \n as two characters; \\n keeps it so
+        if name in TEXT_SETTINGS:  # turns a typed \n into a newline; \\n gives a literal \n
             value = re.sub(r"\\(\\)?n", lambda found: "\\n" if found[1] else "\n", value)
         flags[name] = value
     return words, flags
 
 
 def _take_value(name: str, kind: Any, rest: list[str]) -> str:
-    """Removes the flag's value from the start of `rest`, if it is there. A setting has no `kind` yet."""
+    """Pops the flag's value off `rest`; a bare switch gives "true". `kind` is None for a run setting."""
     if bool in choices_of(kind):
         return rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true"
     if rest and not FLAG.match(rest[0]):

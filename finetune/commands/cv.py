@@ -46,7 +46,7 @@ def _summarise(runs: list[TrainArgs]) -> None:
     scores = []
     for args in runs:
         run = folder_of(args)
-        # The best of several scores is optimistic, so it counts only for a run that stops by them.
+        # The best of several evaluations is optimistic, so use it only if the run has early stopping.
         score = series.score_of(run, at_best=bool(args.early_stopping.patience))
         before, after = score["eval_loss_before"], score["eval_loss"]
         require(

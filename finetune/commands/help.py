@@ -14,7 +14,7 @@ from typing import Any
 from finetune.commands import ROOT
 from finetune.config import MODEL_SETTINGS, setting_types
 
-# What stands for a value of each type. An option that is a switch needs no value.
+# The placeholder shown for each type of value. A boolean option takes no value, so it has none.
 OPTION_VALUES = {"int": "N", "float": "X", "str": "TEXT", "list": "[...]", "dict": "{...}"}
 SETTING_VALUES = OPTION_VALUES | {"bool": "true|false", "None": "null"}
 
@@ -39,7 +39,7 @@ def help_text(source: Path, function_name: str, typed_name: str) -> str:
 
     usage = " ".join([typed_name, *map(str.upper, words), "[--option VALUE ...]"])
     parts = [f"Usage: {usage}", about, "\n".join(lines)]
-    if given.kwarg and given.kwarg.arg == "overrides":  # it takes every setting
+    if given.kwarg and given.kwarg.arg == "overrides":  # such a command accepts every setting
         parts.append(f"Settings, each a YAML key and a flag. docs/settings.md explains them:\n{_settings()}")
     elif given.kwarg:
         parts.append(
@@ -51,7 +51,7 @@ def help_text(source: Path, function_name: str, typed_name: str) -> str:
 
 
 def _settings() -> str:
-    from finetune.args import TrainArgs  # slow to define, and half of the commands do not list it
+    from finetune.args import TrainArgs  # slow to import, and half of the commands do not need it
 
     defaults = TrainArgs()
     lines = []
@@ -69,7 +69,7 @@ def _resolve(node: ast.expr, scope: ast.Module | ast.ClassDef) -> str:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
                 ast.Name(name), _, ast.expr() as value
             ) if name == first:
-                # A call is `bounded(default, ...)`.
+                # The only call expected here is `bounded(default, ...)`, so take its first argument.
                 return ast.unparse(value.args[0] if isinstance(value, ast.Call) else value)
             case ast.ClassDef(name) if name == first:
                 return _resolve(ast.Name(rest), line)
@@ -81,7 +81,7 @@ def _resolve(node: ast.expr, scope: ast.Module | ast.ClassDef) -> str:
 
 
 def _placeholder(annotation: str, values: dict[str, str]) -> str:
-    """`N|epoch` for `int | Literal['epoch']`."""
+    """The help placeholder for a type annotation, such as `N|epoch` for `int | Literal['epoch']`."""
     outer = re.sub(r"(list|dict)\[.*\]", r"\1", annotation)
     words = (choice or values.get(name) for choice, name in re.findall(r"'([^']*)'|(\w+)", outer))
     return "|".join(filter(None, words))

@@ -31,7 +31,7 @@ def report(*run_dirs: str, out: str = "") -> None:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    """With the folds of `cv` and the points of `sweep` that lie in it."""
+    """The run in `folder`, and any cv or sweep runs directly inside it."""
     runs = [folder, *folder.glob("fold_*"), *folder.glob("*=*")]
     runs = [run for run in runs if (run / "run.json").is_file()]
     require(bool(runs), str(folder), "holds no run. Name the `run_dir` of `train`, `cv` or `sweep`")

@@ -28,7 +28,7 @@ from finetune.run_dir import read_metrics
 
 VERSION = 1  # of cv.json, sweep.json and point.json
 ACCURACY = "eval_rewards/accuracies"  # of a run on preference pairs
-# A single run may change these when it resumes. Its score could then not be compared with the others'.
+# A lone run may change these settings on resuming, but its score would no longer compare with the others'.
 DECIDE_THE_SCORE = (
     *("max_steps", "epochs", "packs_per_step", "resume.path", "resume.load"),
     *("eval_freq", "early_stopping.patience", "early_stopping.min_delta"),
@@ -50,7 +50,7 @@ def in_subfolder(args: TrainArgs, name: str) -> TrainArgs:
 
 
 def begun_runs(args: TrainArgs, pattern: str) -> dict[str, Record]:
-    """Those that rank 0 finds in `run_dir`, by the name of their folder."""
+    """The records of the runs already started in `run_dir`, by folder name, as rank 0 sees them."""
     with fail_on_all_ranks():
         require(bool(args.run_dir), "run_dir", "is missing. Name a folder for the runs")
         require_sound_places(args)
@@ -60,7 +60,7 @@ def begun_runs(args: TrainArgs, pattern: str) -> dict[str, Record]:
 
 
 def differences(args: TrainArgs, record: Record) -> list[str]:
-    """Why the stored run's score would not be that of these settings."""
+    """Describes each setting that differs between `args` and the stored run and would change the score."""
     data_ranks = fit_degrees(args.parallel, get_world_size()).data_ranks
     now = dotted_settings(args)
     now["packs_per_step"] = args.packs_per_step or args.batch_size * args.num_microbatches * data_ranks
@@ -72,7 +72,7 @@ def differences(args: TrainArgs, record: Record) -> list[str]:
 
 
 def train_one(args: TrainArgs) -> None:
-    gc.collect()  # the last run's sharded model refers to itself, and would still hold its memory
+    gc.collect()  # frees the previous run's sharded model, which reference cycles keep alive
     with ExitStack() as exit_stack:
         import_train()._train(args, exit_stack)
 
@@ -83,7 +83,7 @@ def run_all(
     """Checks every run before any trains. With `same_eval`, all must be scored on the same tokens."""
     with recorded_log() as log:
         first = _check(runs[0])
-        for args in runs:  # what the settings leave open is as the first run chose it
+        for args in runs:  # if no length was set, every run uses the one chosen for the first
             if not (args.max_steps or args.epochs):
                 args.max_steps, args.epochs = first.args.max_steps, first.args.epochs
         for args in runs[1:]:
@@ -98,7 +98,7 @@ def run_all(
 
     with exiting_when_stopped():
         for index, args in enumerate(runs):
-            if index:  # files may have been edited since the run before read them
+            if index:  # catches data files that were edited while the previous run trained
                 with recorded_log():
                     _check(runs[index - 1])
             say(f"\nRun {index + 1} of {len(runs)}: {folder_of(args).name}")
@@ -133,7 +133,7 @@ def _require_unchanged(args: TrainArgs, eval_fingerprint: str, earlier: Record) 
 
 
 def score_of(run: Path, at_best: bool = True) -> dict[str, Any]:
-    """At its best step if it has one, or else at its last. A loss that is not finite is None."""
+    """The run's eval scores at its best step (if `at_best`), or else its last. A non-finite loss is None."""
     rows = {row["step"]: row for row in read_metrics(run, "eval")}
     best = read_json(run / "checkpoints" / MARKER) if at_best else {}
     step = best.get("step", max(rows))

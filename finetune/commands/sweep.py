@@ -48,7 +48,7 @@ def sweep(config: str, **overrides: str) -> None:
     begun = series.begun_runs(points[0].args, "*=*")
     with fail_on_all_ranks():
         for point in points:
-            # What the settings leave open, such as the data's commit, is as the first run chose it.
+            # Every point reuses the first run's automatic choices, such as the data's Hub commit.
             point.args.data.hub_commits = points[0].args.data.hub_commits
             if begun:
                 point.args = with_stored_data_choices(point.args, next(iter(begun.values())))
@@ -79,7 +79,7 @@ def grid_of(config: str, overrides: Mapping[str, Any]) -> list[Point]:
 
 
 def _is_swept(key: str, text: Any) -> bool:
-    """In a text, a path or a list, a comma already has a meaning."""
+    """Whether `text` lists several values. In a text, path or list setting, commas belong to the value."""
     kinds = choices_of(setting_types(TrainArgs).get(key, str))
     takes_one_word = any(kind in (int, float, bool) or get_origin(kind) is Literal for kind in kinds)
     return takes_one_word and isinstance(text, str) and "," in text
@@ -100,7 +100,7 @@ def _as_text(value: Any) -> str:
 
 
 def _folder_name(point: Point, begun: dict[str, Record]) -> str:
-    """A grid with more or fewer axes may have trained the same settings under another name."""
+    """The point's folder. Reuses a run of the same settings that an earlier grid named differently."""
     for name in sorted(begun, key=lambda name: name != point.name):
         record = begun[name]
         has_values = all(record.settings.get(key) == value for key, value in point.values.items())
@@ -110,7 +110,7 @@ def _folder_name(point: Point, begun: dict[str, Record]) -> str:
 
 
 def _has_diverged(args: TrainArgs) -> bool:
-    """Only rank 0 is sure to see the file."""
+    """Whether the run is marked as diverged. Only rank 0 is sure to see the marker file."""
     return bool(read_json(folder_of(args) / DIVERGED_FILE).get("diverged"))
 
 

@@ -1,4 +1,4 @@
-"""Has a model answer the held-out prompts, and adds its grades up."""
+"""Grades a model's answers to the held-out prompts, and totals the grades."""
 
 import logging
 import re
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 class GenerationEval:
-    """`rows` has the prompt and the expected text of each reply. `grade` adds each model's answer."""
+    """Grades generated answers. `rows` holds each prompt and expected reply; `grade` adds the answers."""
 
     def __init__(self, replies: list[Reply], kind: Kind, data: RunData) -> None:
         self.replies, self.tokenizer = replies, data.tokenizer
@@ -61,7 +61,7 @@ class GenerationEval:
             require(has_json, "--kind", "is json, but no reply is a JSON object or list. Remove it")
             self.kind, self.grader = "json", grade_json
         elif kind == "labels" or (may_guess and are_short(self.expected)):
-            # A few held-out rows may repeat no label, so the training data counts too.
+            # A small eval set may never repeat a label, so look at the training replies too.
             trained = _short_training_replies(data)
             self.trained = trained if kind == "labels" or are_few(trained) else Counter()
             labels = self.trained + Counter(self.expected)
@@ -102,7 +102,7 @@ class GenerationEval:
         return scores
 
     def _json_scores(self, grades: list[Grade]) -> dict[str, Any]:
-        """A field counts in the rows whose reply or answer has it."""
+        """The share of answers that parse, and each field's accuracy where the reply or the answer has it."""
         parses = [grade.mistake != NOT_JSON for grade in grades if grade.fields is not None]
         fields: dict[str, list[bool]] = {name: [] for text in self.expected for name in fields_of(text) or {}}
         for grade in grades:
@@ -162,7 +162,7 @@ def _share_of(flags: list[bool]) -> dict[str, Any]:
 
 
 def _count_name(reply: str, unread_sign: str) -> str:
-    """The score that a reply is counted in. `unread_sign` stands in calls whose format cannot be read."""
+    """The name of the score that `reply` counts towards. `unread_sign` marks unparseable tool calls."""
     if parse_calls(reply):
         return "right_calls"
     is_call = call_format(reply) is not LLAMA or (unread_sign and unread_sign in reply)
@@ -170,11 +170,11 @@ def _count_name(reply: str, unread_sign: str) -> str:
 
 
 def _short_training_replies(data: RunData) -> Counter[str]:
-    """Empty if they are unknown, or far too varied for labels."""
+    """Counts the training replies that could be labels. Empty if the data is gone or far too varied."""
     counts: Counter[tuple[int, ...]] = Counter()
     for reply in replies_of(data.training.train if data.training else [], data.tokenizer.stop_ids):
         counts[tuple(reply.tokens)] += 1
-        if len(counts) > 100 * MAX_LABELS:  # many more than the labels, as each may have its own reasoning
+        if len(counts) > 100 * MAX_LABELS:  # generous: one label may follow many different reasonings
             return Counter()
     texts: Counter[str] = Counter()
     for tokens, count in counts.items():
@@ -185,7 +185,7 @@ def _short_training_replies(data: RunData) -> Counter[str]:
 
 
 def _around_user_turn(tokenizer: Tokenizer) -> tuple[str, str]:
-    """What the chat template writes just before a user's words, and all after them. Empty if unknown."""
+    """The template's text just before a user's message, and all its text after. Empty if unknown."""
     with suppress(UserError):
         probe = tokenizer.decode(tokenizer.encode_prompt([{"role": "user", "content": "PROBE"}]))
         before, _, after = probe.partition("PROBE")

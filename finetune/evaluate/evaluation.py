@@ -55,9 +55,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores the session's models on `data`, or on the run's own rows. Call it on every rank.
 
-    `tuned` is that model, if it is loaded already. `settings` are those that the session was given.
-    With `generate` as None, answers are asked for if they are labels or JSON, and few.
-    `with_input` adds its row's cells to each reply. A run's folder keeps the result.
+    `tuned` is the tuned model, if it is already loaded. `settings` are the overrides given to the session.
+    If `generate` is None, answers are generated only for a small set of labels or JSON.
+    `with_input` adds the input row's columns to each reply. For a run, the result is saved in its folder.
     """
     settings = settings or {}
     require(limit is None or 0 < limit <= MAX_COUNT, "--limit", f"must be from 1 to {MAX_COUNT:,}")
@@ -119,7 +119,7 @@ def evaluate(
 def _generation(
     session: Session, data: RunData, replies: list[Reply], sampling: Sampling, kind: Kind, is_asked_for: bool
 ) -> GenerationEval | None:
-    """Unless it is asked for, there is one only for a quick set of labels or JSON."""
+    """Sets up answer grading if the user asked for it, or for a small set of labels or JSON. Else None."""
     tokens = sum(len(reply.tokens) for reply in replies)
     too_long = session.args.why_too_long(max(len(reply.prompt) for reply in replies) + sampling.max_tokens)
     if is_asked_for or (len(replies) <= QUICK_REPLIES and tokens <= QUICK_TOKENS and not too_long):
@@ -132,7 +132,7 @@ def _generation(
 
 
 def _shown_options(session: Session, given: dict[str, Any]) -> dict[str, str]:
-    """Those that change what the scores mean. They may go on a model card, so they name no folder."""
+    """The options that affect the scores. Paths are cut to names, as they may go on a model card."""
     options = {key: value for key, value in given.items() if key not in (*PLACES, "cache_dir")}
     options["base_dtype"] = session.base_dtype or None
     if session.saved.is_base_given:
@@ -153,16 +153,16 @@ def _token_scores(engine: Engine, sources: list[Source], seq_len: int) -> dict[s
 
 
 class PairScores:
-    """Training's metrics of pairs, with rewards measured from the run's reference. Make it on every rank."""
+    """Training's preference metrics, with rewards relative to the run's reference. Create on every rank."""
 
     def __init__(self, session: Session, sources: list[Source]) -> None:
         self.preference = session.saved.settings.preference
         self.batches = pair_batches(sources, session.saved.settings, session.shares_prefixes)
-        self.reference: Tensor | None = None  # if none is found, it is the first model that is scored
+        self.reference: Tensor | None = None  # log-probs; if unset, the first scored model's are used
         self.origin = self._find_reference(session) if needs_reference(self.preference) else ""
 
     def _find_reference(self, session: Session) -> str:
-        """Sets `reference`, unless that is the base, which is scored anyway. Returns what it is."""
+        """Sets `reference`, unless it is the base model and that is scored anyway. Returns its origin."""
         checkpoint = session.saved.origin.checkpoint
         with fail_on_all_ranks():
             stored = read_reference(checkpoint)

@@ -13,18 +13,18 @@ from finetune.inference.replies import call_format, parse_calls, without_thought
 
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 NOT_JSON = "not JSON"
-Kind = Literal["auto", "labels", "json", "text"]  # of answer, which decides the grader
+Kind = Literal["auto", "labels", "json", "text"]  # the kind of answer, which decides the grader
 JsonPath = tuple[str | int, ...]  # the keys and indices that lead to a value
-Fields = dict[str, dict[JsonPath, Any]]  # by name. `items[].size` has a value for each item
+Fields = dict[str, dict[JsonPath, Any]]  # by field name; `items[].size` has one value for each list item
 
 
 class Grade(NamedTuple):
     mistake: str  # empty if the answer is right
-    label: str | None = None  # the label that was given
+    label: str | None = None  # the label that the model answered with
     fields: dict[str, bool] | None = None  # whether each field of the expected or the given JSON is right
 
 
-# It takes the answer, the expected reply and the prompt, each as decoded. Reasoning is ignored.
+# A grader takes the decoded answer, expected reply and prompt. It ignores any reasoning in them.
 Grader = Callable[[str, str, str], Grade]
 
 
@@ -43,7 +43,7 @@ def grade_calls(answer: str, expected: str, prompt: str = "") -> Grade:
 
 
 def _canonical(calls: list[dict[str, Any]]) -> list[str]:
-    """As text, where 1.0 is 1 but true is not."""
+    """The calls as sorted JSON strings for comparison, in which 1.0 equals 1 but true does not."""
 
     def number(text: str) -> float:
         return int(float(text)) if float(text).is_integer() else float(text)
@@ -91,10 +91,10 @@ def grade_json(answer: str, expected: str, prompt: str = "") -> Grade:
 
 
 def fields_of(text: str, may_be_fenced: bool = True) -> Fields | None:
-    """None unless the whole text is a JSON object or list."""
+    """The leaf values of a JSON text, by field name. None unless the whole text is an object or a list."""
     fenced = FENCED.fullmatch(text) if may_be_fenced else None
     try:
-        value = json.loads(fenced[1] if fenced else text, parse_constant=int)  # which refuses NaN
+        value = json.loads(fenced[1] if fenced else text, parse_constant=int)  # int() rejects NaN
         check_depth([value])
     except (ValueError, RecursionError, RowError):
         return None
@@ -102,7 +102,7 @@ def fields_of(text: str, may_be_fenced: bool = True) -> Fields | None:
         return None
     fields: Fields = {}
     for name, path, leaf in _leaves(value, "", ()):
-        fields.setdefault(name or "{}", {})[path] = (leaf, isinstance(leaf, bool))  # 1.0 is 1; true is not
+        fields.setdefault(name or "{}", {})[path] = (leaf, isinstance(leaf, bool))  # so that True != 1
     return fields
 
 

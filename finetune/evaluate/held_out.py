@@ -50,7 +50,7 @@ class RunData:
         self, saved: SavedModel, tokenizer: Tokenizer, given: Collection[str] = (), context: int | None = None
     ) -> None:
         self.saved, self.origin, self.tokenizer, self.given = saved, saved.origin, tokenizer, given
-        # args.yaml is of the newest start, which may have had other files than this checkpoint.
+        # Prefer the checkpoint's data paths: args.yaml is from the latest restart, which may have others.
         stored, data = self.origin.settings, saved.settings.data
         own_keys = [key for key in PLACES if key in stored and key not in given]
         places = {key.removeprefix("data."): self.origin.follow_move(stored[key]) for key in own_keys}
@@ -63,7 +63,7 @@ class RunData:
 
     @cached_property
     def training(self) -> Datasets | None:
-        """None if there was no run, or its training files have gone or changed."""
+        """The run's training data, rebuilt. None if there was no run, or its files have gone or changed."""
         for folder in self.folders if self.origin.settings else []:
             with suppress(UserError, OSError), chdir(folder):
                 return self._rebuild_training()
@@ -74,7 +74,7 @@ class RunData:
         return trained_prompts(self.saved)
 
     def eval_sources(self, files: str = "") -> tuple[list[Source], Path]:
-        """Of `files`, or else the run's own eval rows. Also gives the folder that their paths start from."""
+        """The eval sources from `files`, or else the run's own, and the base folder of their paths."""
         data, is_own = self.args.data, bool(self.origin.run_dir) and not files
         for key in PLACES:
             has_use = is_own and (key == EVAL_FILES or data.eval_fraction > 0)
@@ -85,7 +85,7 @@ class RunData:
         if not reports:
             raise UserError("PATH comes with no eval data. Name a file with --data")
 
-        # Only the settings that the user gave must be used by some row. The run's may be for other files.
+        # Complain of unused settings only if the user gave them: the run's may be meant for other files.
         has_columns = any(key.startswith("data.columns") for key in self.given)
         to_be_used = replace(
             data,
@@ -101,9 +101,9 @@ class RunData:
         return datasets.eval, folder
 
     def unseen_part(self, sources: list[Source], is_own: bool) -> tuple[list[Source], dict[str, int]]:
-        """The rows to score, with counts of the trained ones among them and of those that are left out.
+        """Drops rows whose prompts were trained on. Also returns how many such rows stay and are dropped.
 
-        Trained rows stay if there are no others, or if a run of an earlier release evaluated on them.
+        They stay if there are no other rows, or if they are the eval rows of a `data.version: 1` run.
         """
         seen = np.concatenate([is_seen(source, self.trained_prompts) for source in sources])
         if seen.all() or (is_own and self.args.data.version == 1):
@@ -115,7 +115,7 @@ class RunData:
         return datasets.eval, {"trained_on": 0, "left_out": int(seen.sum())}
 
     def _read(self, setting: str, files: str = "") -> list[SourceReport]:
-        """With each row at its full length."""
+        """Loads `files`, or else the files that `setting` names, with each row at its full length."""
         specs = parse_sources(files or getattr(self.args.data, setting), setting, self.args.data.hub_commits)
         return [load_source(spec, self.args, self.tokenizer) for spec in specs]
 
@@ -129,7 +129,7 @@ class RunData:
         return [fitted(report, args, self.context) for report in reports]
 
     def _in_trained_spelling(self, reports: list[SourceReport]) -> list[SourceReport]:
-        """Reads eval files again if they spell a label otherwise than the training data does.
+        """Reloads eval files whose labels are spelt differently from the training data's, to match it.
 
         `data.spellings` is not enough: it lists only the labels that the run itself met in several spellings.
         """
@@ -150,7 +150,7 @@ class RunData:
         return [load_source(report.spec, args, self.tokenizer) for report in reports] if found else reports
 
     def _rebuild_training(self) -> Datasets:
-        """From the current folder. It refuses data that has changed."""
+        """Reloads the training data, relative to the current folder. Raises if the data has changed."""
         changed = self.places | {"cache_dir": self.args.cache_dir, "no_eval": True}
         return datasets_of(self.origin.checkpoint, changed)
 
@@ -180,7 +180,7 @@ class RunData:
         reports = self._read("eval_instruct_data")
         if len(stored.get("listed", ())):
             reports = self._select(reports, stored["listed"])
-        else:  # the run is older than the hashes, or had `no_eval`
+        else:  # the run stored no row hashes: it is from an earlier release, or had `no_eval`
             if reports and EVAL_FILES not in self.given:
                 self._warn_of_unchecked([path for report in reports for path in report.spec.files])
             reports = self._in_trained_spelling(reports)
@@ -196,7 +196,7 @@ class RunData:
         logger.warning(f"The run did not store what its eval data held, so {names} cannot be checked")
 
     def _select(self, reports: list[SourceReport], hashes: np.ndarray) -> list[SourceReport]:
-        """Each row as often as the run had it. `hashes` is [rows, 2]: of content, and of tokens."""
+        """Keeps the run's eval rows, duplicates included. `hashes` is [rows, 2]: content and token hashes."""
         wanted = Counter(hashes[:, 0].tolist())
         pairs = [(report, _take(report.source.rows["content"], wanted)) for report in reports]
         names = ", ".join(report.spec.name for report in reports)
@@ -215,7 +215,7 @@ class RunData:
 
 
 def _take(contents: np.ndarray, wanted: Counter[int]) -> np.ndarray:
-    """A mask of the rows that are wanted. It counts those that it takes off `wanted`."""
+    """A mask of the rows whose content hash is in `wanted`. Each match decrements its count there."""
     keep = np.isin(contents, np.fromiter(wanted, np.uint64))
     for index in np.flatnonzero(keep):
         content = int(contents[index])
@@ -246,7 +246,7 @@ class Reply(NamedTuple):
 def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
     for source in sources:
         for index in np.flatnonzero(source.per_group(~source.rows["is_text"])).tolist():
-            for tokens, trained in source.group(index).answers[0]:  # of a pair, the chosen one
+            for tokens, trained in source.group(index).answers[0]:  # for a pair, the chosen answer
                 edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
                 for start, end in edges.reshape(-1, 2):
                     if tokens[end - 1] in stop_ids:  # otherwise `data.too_long` cut it short

@@ -1,4 +1,4 @@
-"""An export's README.md. It shows only listed settings and figures, so no path, key or row can slip in."""
+"""An export's README.md. Only allow-listed settings and figures appear, so no path, key or row can leak."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ SHOWN_SETTINGS = (
     *("seq_len", "packs_per_step", "max_steps", "epochs", "seed", "param_dtype", "base_dtype"),
     *("lora.*", "optim.*", "max_norm", "preference.*"),
 )
-SCORED_DATA = {  # by whether `eval` scored the run's own held-out rows. A file's name may be private
+SCORED_DATA = {  # keyed by whether `eval` used the run's own rows. File names may be private
     True: "eval data",
     False: "other data than the run's own held-out rows",
     None: "data that may differ from the run's own held-out rows",  # earlier releases did not store it
@@ -42,7 +42,7 @@ LICENCE_FORMS = {
 
 
 def write_card(folder: Path, name: str, target: Target) -> None:
-    """`folder` holds the rest of the export."""
+    """Writes the model card into `folder`, which must already hold the rest of the export."""
     saved = target.saved
     base = base_of(saved)
     licence = _licence_of(base) if base else {}
@@ -71,13 +71,13 @@ def write_card(folder: Path, name: str, target: Target) -> None:
 
 
 def _plain(text: str) -> str:
-    """Escaped for Markdown, outside code."""
+    """`text` on one line, escaped for use in Markdown outside code blocks."""
     line = "".join(char if char.isprintable() else " " for char in text)
     return re.sub(r"[\\`*_\[\]<>&|#$~@]|:(?=//)", r"\\\g<0>", line)
 
 
 def _licence_of(base: ModelSource) -> dict[str, str]:
-    """As the front matter of its own card has it."""
+    """The licence fields in the front matter of the base model's card. Empty if it states no licence."""
     from huggingface_hub import hf_hub_download, metadata_load
 
     try:
@@ -85,7 +85,7 @@ def _licence_of(base: ModelSource) -> dict[str, str]:
         if base.commit and not card.is_file():
             card = Path(hf_hub_download(base.name, CARD, revision=base.commit))
         stated = metadata_load(card) or {}
-    except Exception:  # the client raises its own, the operating system's, and its HTTP and YAML libraries'
+    except Exception:  # the Hub client can raise its own, OS, HTTP and YAML errors
         stated = {}
     if isinstance(stated.get("license"), list) and len(stated["license"]) == 1:
         stated["license"] = stated["license"][0]
@@ -104,7 +104,7 @@ def _licence_of(base: ModelSource) -> dict[str, str]:
 
 
 def _scores(saved: SavedModel) -> list[str]:
-    """Only those of the exported weights, on unseen prompts."""
+    """The card's Scores section. It shows only scores of the exported weights, on unseen prompts."""
     origin = saved.origin
     if not origin.record:
         return []
@@ -123,7 +123,7 @@ def _scores(saved: SavedModel) -> list[str]:
 
 
 def _evaluation(result: dict[str, Any] | None) -> list[str]:
-    """Only the figures of `finetune eval`, since its labels and mistakes come from the user's rows."""
+    """The card's lines for `finetune eval`. Figures only: labels and mistakes would reveal the data."""
     if not result or result.get("trained_on"):
         return []
     # Earlier releases did not store `is_as_trained`. These two options could change the weights.

@@ -45,7 +45,7 @@ Quant = Literal[
 ]  # fmt: skip
 DTYPES = {"auto": "auto", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 MIN_CONTEXT = 8192
-HEADER_BYTES = 2**27  # more than any vocabulary takes
+HEADER_BYTES = 2**27  # how far to search a GGUF header: larger than any vocabulary
 TRAINED_TOOLS = """{%- if tools %}
     {%- set trained_tools = LITERAL %}
     {%- set restored = namespace(tools=[]) %}
@@ -81,20 +81,20 @@ class GgufTarget(HfTarget):
         self.wording, self.tools = trained_context(self.saved)
         context = max(self.saved.settings.seq_len, MIN_CONTEXT)
         self.context = min(context, self.args.max_positions or context)
-        self.has_ollama_renderer = self.args.family.startswith("gemma4")  # built in; it ignores any template
+        self.has_ollama_renderer = self.args.family.startswith("gemma4")  # which ignores templates
         self.ollama_may_think = True
-        self.added_begin: list[int] = []  # the token that both servers put before a prompt, if any
+        self.added_begin: list[int] = []  # the BOS token, if llama.cpp and Ollama should add one
 
     @property
     def file_name(self) -> str:
         return f"model-{self.quant}.gguf"
 
     def _program(self, name: str) -> str | None:
-        """Prefers one that was built in the converter's tree, since that is of the converter's version."""
+        """Finds a llama.cpp program, preferring a build in the converter's tree, whose version matches."""
         return shutil.which(name, path=self.tree / "build/bin") or shutil.which(name)
 
     def write(self, folder: Path) -> None:
-        merged = folder.with_name("merged")  # is removed with the scratch folder that holds both
+        merged = folder.with_name("merged")  # a sibling of `folder`, removed with their scratch parent
         served = self._describe(merged)
         self._try_without_weights(merged)
         self._warn_of_limits()
@@ -116,7 +116,7 @@ class GgufTarget(HfTarget):
         self._quantise(gguf, "llama-quantize failed")
 
     def _describe(self, merged: Path) -> TemplateTokenizer:
-        """Writes the converter's input but for the weights. Returns the tokenizer that it will read."""
+        """Writes all the converter's input except the weights. Returns the tokenizer as written there."""
         self.tokenizer.save(merged)
         add_tokenizer_json(merged, self.tokenizer)
         self._write_config(merged)
@@ -126,7 +126,7 @@ class GgufTarget(HfTarget):
             source = gguf_template(template, self.wording, self.tools)
             (merged / TEMPLATE_FILE).write_text(source, encoding="utf-8")
         starts_with_begin = vocabulary.encode(template.first_prompt())[:1].tolist() == vocabulary.begin_ids
-        # Ollama's renderer writes the token itself, and it would stand twice.
+        # Ollama's built-in renderer writes BOS itself, so adding one would double it.
         if not served.can_chat or (starts_with_begin and not self.has_ollama_renderer):
             self.added_begin = vocabulary.begin_ids
         self.ollama_may_think = not (self.has_ollama_renderer and _has_reasoning_off(template))
@@ -136,12 +136,12 @@ class GgufTarget(HfTarget):
         config.write_bytes(json_bytes({"add_bos_token": bool(self.added_begin)} | read_json(config)))
         if self.args.family == "qwen3_5_text":
             # Newer converters fuse a linear layer's projections, which older builds cannot load. There is no
-            # flag against that, but they fuse nothing of a model with this key.
+            # flag to stop that, but they skip the fusing for a model whose config has this key.
             update_json(merged / "config.json", quantization_config={"quant_method": None})
         return served
 
     def _try_without_weights(self, merged: Path) -> None:
-        """Takes seconds, and finds an architecture or a tokenizer that llama.cpp does not know."""
+        """Converts only the vocabulary, to find in seconds an architecture or tokenizer llama.cpp lacks."""
         empty = merged.with_name("vocabulary.gguf")
         model = read_json(merged / "config.json").get("model_type")
         problem = f"llama.cpp's converter rejects this {model} model or its tokenizer. A newer one may not"
@@ -149,7 +149,7 @@ class GgufTarget(HfTarget):
             self._convert(merged, empty, problem, "--vocab-only")
         except UserError as error:
             if self.args.is_fallback and not re.search("not supported|NotImplementedError", str(error)):
-                return  # its converter may need to see the weights
+                return  # the converter may have failed only because the weights are missing
             raise
         try:
             if reader := self._program("llama-tokenize"):
@@ -167,7 +167,7 @@ class GgufTarget(HfTarget):
         run([sys.executable, "-B", script, merged, "--outfile", gguf, "--outtype", kind, *options], problem)
 
     def _quantise(self, gguf: Path, problem: str) -> None:
-        """In place, if the converter cannot write this kind itself."""
+        """Runs llama-quantize on `gguf` in place, if the converter cannot write this quantisation."""
         if self.quantiser:
             smaller = gguf.with_suffix(".quantised")
             run([self.quantiser, gguf, smaller, self.quant], problem)
@@ -193,7 +193,7 @@ class GgufTarget(HfTarget):
             logger.info("In Ollama, tools need version 0.30 or later.")
 
     def _commands(self, out: Path, name: str) -> list[str]:
-        """To run the export in llama.cpp, and in Ollama."""
+        """The two shell commands that run the export: in llama.cpp, and in Ollama."""
         program = ["llama-cli"] if self.tokenizer.can_chat else ["llama-completion", "-p", "TEXT"]
         name = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-") or "tuned"
         create = shlex.join(["ollama", "create", name, "-f", str(out / "Modelfile")])
@@ -244,10 +244,10 @@ def _llama_cpp_tree(folder: str) -> Path:
 def gguf_template(template: ChatTemplate, wording: Wording, tools: Tools) -> str:
     """The trained chat template, with the values that a server would change built in.
 
-    llama.cpp runs it. So does Ollama 0.30 and later, in place of the Modelfile's, if it has tools or <think>.
+    llama.cpp runs it. Ollama 0.30 and later prefers it to the Modelfile's if it has tools or <think>.
     """
     source = re.sub(TODAY, lambda call: literal(template.now.strftime(call["format"])), template.source)
-    # Servers set these variables unasked. Under other names, they keep their trained values.
+    # Servers override these variables. Renaming them keeps the values that they had in training.
     source = source.replace("date_string", "trained_date")
     if _has_reasoning_off(template):
         source = source.replace("enable_thinking", "trained_thinking")
@@ -258,22 +258,22 @@ def gguf_template(template: ChatTemplate, wording: Wording, tools: Tools) -> str
 
 
 def _has_reasoning_off(template: ChatTemplate) -> bool:
-    """Whether a server that switches reasoning on would write another prompt."""
+    """Whether reasoning was off in training: setting `enable_thinking` would change the prompt."""
     return template.first_prompt(enable_thinking=True) != template.first_prompt()
 
 
 def _set_added_tokens(gguf: Path, **is_added: bool) -> None:
-    """Patches the header. The converter follows the tokenizer, which may add what the template does not."""
+    """Sets the header's add-BOS/EOS flags. The converter copies the tokenizer's, not the template's."""
     with gguf.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
         for token, flag in is_added.items():
-            key = f"tokenizer.ggml.add_{token}_token\x07\0\0\0".encode()  # with its type, a boolean
+            key = f"tokenizer.ggml.add_{token}_token\x07\0\0\0".encode()  # 7 is GGUF's type code for bool
             place = content.find(key, 0, HEADER_BYTES)
             if place >= 0:
                 content[place + len(key)] = flag
 
 
 def _name_for(vocabulary: Vocabulary) -> str:
-    """llama.cpp drops the spaces after control tokens only for a model with Phi-3's name and tokens."""
+    """The model's name. llama.cpp strips spaces after control tokens only for Phi-3's name and tokens."""
     if not any(token.rstrip for token in vocabulary.backend.get_added_tokens_decoder().values()):
         return "tuned"
     if None not in map(vocabulary.backend.token_to_id, ["<unk>", "<s>", "</s>", "<|endoftext|>"]):

@@ -12,7 +12,7 @@ from finetune.data.tokenize.mistral import MistralTokenizer
 from finetune.files import json_bytes
 
 logger = logging.getLogger(__name__)
-SPACE = "▁"  # SentencePiece's
+SPACE = "▁"  # SentencePiece's symbol for a space
 
 
 def write_converted(folder: Path, mistral: object) -> None:
@@ -47,7 +47,7 @@ def write_converted(folder: Path, mistral: object) -> None:
 
 def _template(mistral: MistralTokenizer) -> str:
     bare_prompt = mistral.decode(mistral.encode_prompt([{"role": "user", "content": "a"}]))
-    # llama.cpp picks its parser of calls by the tokens in a template's source, so unused ones are left out.
+    # llama.cpp picks its tool-call parser by the tokens in the template's source, so omit unused ones.
     values = {
         "version": mistral.version,
         "has_thoughts": mistral.holds_reasoning,
@@ -60,10 +60,10 @@ def _template(mistral: MistralTokenizer) -> str:
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Both formats join any two neighbours that spell a token, and the lowest rank goes first."""
+    """The BPE merges. SentencePiece and Tekken merge any two neighbours that form a token, by rank."""
     pairs = [(token[:cut], token[cut:]) for token in ranks for cut in range(1, len(token))]
     pairs = [(left, right) for left, right in pairs if left in ranks and right in ranks]
-    # Runs of spaces share a rank in SentencePiece, which then grows the leftmost.
+    # Runs of spaces tie in SentencePiece, which extends the leftmost, so longer left parts go first.
     return sorted(pairs, key=lambda pair: (ranks[pair[0] + pair[1]], -len(pair[0])))
 
 
@@ -75,7 +75,7 @@ def _from_sentencepiece(model: Any) -> Tokenizer:
         if not (model.is_control(index) or model.is_byte(index) or model.is_unknown(index))
     }
     converted = Tokenizer(models.BPE(ids, _merges(ranks), unk_token="<unk>", byte_fallback=True))
-    # A normalizer sees each text between two control tokens, so each gets its space, as in mistral-common.
+    # Normalizers run on each span between control tokens, so each gets a space, as in mistral-common.
     converted.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     converted.decoder = decoders.Sequence(steps)
@@ -83,7 +83,7 @@ def _from_sentencepiece(model: Any) -> Tokenizer:
 
 
 def _from_tekken(tekken: Any, pattern: str) -> Tokenizer:
-    # tokenizer.json spells a byte as its Latin-1 letter if that is visible, and the rest from U+0100 on.
+    # Byte-level BPE writes a printable byte as its Latin-1 character, and the others from U+0100 on.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     invisible = [byte for byte in range(256) if chr(byte) not in alphabet]
     letters = {byte: 256 + place for place, byte in enumerate(invisible)}

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 SYSTEM = f"{MARK}S"  # in a separator, it stands for the system prompt
 ROLES = {"U": "user", "A": "assistant", "S": "system"}
-# Chats are written with a letter of ROLES for each message.
+# Probe chats, with one letter of ROLES per message: "UA" is a user message and then a reply.
 SEPARATOR_CHATS = ["U", "UAUAU", "UA", "AU", "UASU", "UAUS", "USAU", "UASUAU"]
 CHECKED_CHATS = {  # the export warns of each kind that the Go template gets wrong
     "one question": (["U", "SU"], "Text {}"),
@@ -32,13 +32,13 @@ CHECKED_CHATS = {  # the export warns of each kind that the Go template gets wro
     "spaces around a message": (["SUAU"], " Text {} "),
     "a system message after the first": (["UASU"], "Text {}"),
 }
-# Go's templates cannot raise an error, but one that fails shows what it was evaluating.
+# Go templates cannot raise, so index out of range: the resulting error quotes this message.
 REFUSAL = '{{ index "The trained chat template has no place for this message" 99 }}'
 PROPERTY_KEYS = ("anyOf", "type", "items", "description", "enum", "properties", "required")
 
 
 def chat_of(letters: str, text: str = MARK + "{}.") -> list[Message]:
-    """A message for each letter. It holds `text`, with its number filled in."""
+    """A chat with one message per role letter. Each holds `text`, formatted with the message's index."""
     return [{"role": ROLES[letter], "content": text.format(number)} for number, letter in enumerate(letters)]
 
 
@@ -49,18 +49,18 @@ class TemplateSeparators:
         text = self.render(padded) or self.render(padded[1:])
         self.trims = sorted({message["role"] for message in padded if message["content"] not in text})
 
-        # By step, and by whether the chat has a system prompt. A step is a change of role, such as
-        # "user>assistant". From the last user message on, it ends with "!".
+        # The separators, keyed by (step, has a system prompt). A step is a change of role, such as
+        # "user>assistant". Steps into the last user message and any later message end with "!".
         self.texts: dict[tuple[str, bool], str] = {}
         for letters, has_system in product(SEPARATOR_CHATS, (False, True)):
             self._learn(chat_of(letters), has_system)
 
     def render(self, messages: list[Message]) -> str:
-        """Empty if the template refuses. Ollama continues a last reply, so that gets no new header."""
+        """The chat's prompt, or "" if refused. Ollama continues a final reply, so no header follows one."""
         return self.template.try_render(messages, [], prompt=messages[-1]["role"] != "assistant")
 
     def _parts(self, messages: list[Message]) -> list[tuple[str, str]]:
-        """Each message's step and text, and the step to the end. ollama.jinja does the same in Ollama."""
+        """Each message's (step, text), then the closing step. ollama.jinja mirrors this inside Ollama."""
         last_user = max(number for number, message in enumerate(messages) if message["role"] == "user")
         parts = []
         before = "start"
@@ -85,7 +85,7 @@ class TemplateSeparators:
             self.texts = found | self.texts
 
     def reproduces(self, messages: list[Message]) -> bool:
-        """Whether the separators make this chat's prompt as the template does, if the template takes it."""
+        """Whether the separators rebuild the template's prompt for this chat. True if it refuses the chat."""
         wanted = self.render(messages)
         has_system = messages[0]["role"] == "system"
         system = messages[0]["content"].strip() if "system" in self.trims else messages[0]["content"]
@@ -103,7 +103,7 @@ def modelfile(
     context: int,
     has_template: bool = True,
 ) -> str:
-    """`added_begin` is the token that Ollama itself puts before a prompt, if there is one."""
+    """The Modelfile's text. `added_begin` is the BOS token that Ollama itself prepends, if any."""
     system = wording.system
     # A Modelfile has no escapes, and drops what is not printable. A Go string holds any text.
     is_plain = '"""' not in system and re.sub("[\n\r\t]", "", system).isprintable()
@@ -145,7 +145,7 @@ def _go_template(separators: TemplateSeparators, added_begin: str, system: str, 
         pieces = ["{{ " + string_literal(piece) + " }}" if piece else "" for piece in text.split(SYSTEM)]
         return "{{ $system }}".join(pieces)
 
-    middle: dict[str, list[str]] = {}  # the steps that share each code
+    middle: dict[str, list[str]] = {}  # from a piece of Go template to the steps that use it
     ends: dict[str, list[str]] = {}
     for step in sorted({step for step, _ in separators.texts}):
         table = ends if step.endswith(">end") else middle

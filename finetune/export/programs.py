@@ -1,4 +1,4 @@
-"""Asks an export in other programs: transformers, llama.cpp and Ollama.
+"""Runs test questions through an export in other programs: transformers, llama.cpp and Ollama.
 
 llama.cpp and Ollama each get a short-lived server of our own, on loopback.
 """
@@ -33,12 +33,12 @@ TIMEOUT = 900  # seconds, for a large model to load or to answer
 
 
 class Served(NamedTuple):
-    """What another program makes of a question."""
+    """Another program's prompt tokens and answer for one question."""
 
     prompt: list[int]
     answer: str  # with control tokens, and without the stop token
     tokens: list[int] | None  # of the answer, if the program shows them
-    calls: list[dict[str, Any]] | None = None  # None if it has no parser of calls, or was given no tools
+    calls: list[dict[str, Any]] | None = None  # None if the program parses no tool calls, or got no tools
 
 
 Question = Conversation | str  # a chat that ends before a reply, or a text to continue
@@ -66,18 +66,18 @@ def ask_transformers(folder: Path, session: Session, questions: list[Question]) 
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
         model = _load(folder, session).to(get_device()).eval()
         return [ask(question) for question in questions]
-    except Exception as error:  # another library's, of any kind
+    except Exception as error:  # transformers and PEFT can raise anything
         raise UserError(in_brief(error)) from error
 
 
 def _load(folder: Path, session: Session) -> Any:
-    """As the manual tells users to."""
+    """Loads the export in transformers, the way that our docs tell users to."""
     import transformers
 
     auto = getattr(transformers, auto_class(session.args))
     adapter = read_json(folder / "adapter_config.json")
     if not adapter:
-        # In another 16-bit dtype than its own, it would be rounded again.
+        # "auto" keeps the stored dtype: loading in the other 16-bit one would round the weights again.
         return auto.from_pretrained(folder, dtype=torch.float32 if session.dtype == torch.float32 else "auto")
     import peft
 
@@ -121,7 +121,7 @@ def ask_llama_cpp(
 def ask_ollama(
     program: str, folder: Path, system: str, begin: list[int], thinks: bool, questions: list[Question]
 ) -> list[Served]:
-    """`begin` is the token that it should put before a prompt, if any."""
+    """Asks a temporary Ollama server. `begin` is the BOS token that Ollama should prepend, if any."""
 
     def call(path: str, options: dict[str, Any], **fields: Any) -> Any:
         options = options | {"num_thread": torch.get_num_threads()}
@@ -134,8 +134,8 @@ def ask_ollama(
             text = call("/api/chat", {}, **chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
         if "tools" in chat:
             calls = _calls(call("/api/chat", {"num_predict": 2 * MAX_TOKENS}, **chat)["message"])
-        # Ollama shows tokens only as the `context` of a prompt and its answer, so this stops at once.
-        # With a limit of one token, its newer engine would give that token before it looks for a stop.
+        # Ollama reveals tokens only in `context` (prompt plus answer), so an empty stop string ends the
+        # answer at once. With `num_predict` 1, its newer engine would emit a token before checking stops.
         read = call("/api/generate", {"num_predict": 8, "stop": [""]}, prompt=text, template="{{ .Prompt }}")
         unshown = read["prompt_eval_count"] - len(read["context"])
         added = [0] * (unshown - len(begin)) + begin if unshown > 0 else []  # 0 stands for an unknown token
@@ -145,7 +145,7 @@ def ask_ollama(
     server = Server()
     with scratch_beside(folder) as scratch:
         server.environment |= {
-            "HOME": str(scratch),  # for the key that it makes
+            "HOME": str(scratch),  # Ollama writes a key pair under HOME
             "OLLAMA_MODELS": str(scratch / "models"),
             "OLLAMA_HOST": f"{HOST}:{server.port}",
             "OLLAMA_NO_CLOUD": "1",
@@ -157,7 +157,7 @@ def ask_ollama(
 
 
 def _chat(question: Question, built_in_system: str = "") -> dict[str, Any]:
-    """A request's fields, or none for a text. It omits the system prompt that the export must supply."""
+    """A chat request's fields; empty for plain text. Omits the system prompt built into the export."""
     if isinstance(question, str):
         return {}
     messages = [as_served(message) for message in question.messages]
@@ -180,7 +180,7 @@ class Server:
     def __init__(self) -> None:
         with socket.create_server((HOST, 0)) as free:
             self.port = free.getsockname()[1]
-        settings = ("OLLAMA_", "LLAMA_")  # those are meant for the user's own servers
+        settings = ("OLLAMA_", "LLAMA_")  # such variables configure the user's own servers
         self.environment = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
 
     @contextmanager

@@ -21,14 +21,14 @@ from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
-# Left from another model, one of these could be loaded in place of the export's own.
+# If another model left such a file in the repository, it could be loaded in place of the export's own.
 LOADED_FILES = ("*.safetensors", "*.index.json", "*config.json", "*.jinja", "tokenizer.*", "*tekken.json")
 PATH_KEY = r".*_(path|file|dir|folder)"
 HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 
 
 def stamp_of(saved: SavedModel, options: list[object]) -> str:
-    """Changes with the weights or the options. It is a hash, so it reveals no path."""
+    """A hash that identifies the export: it changes with the weight files or options, and shows no path."""
     parts = list(options)
     files = sorted(saved.adapter.iterdir()) if saved.adapter else []
     if saved.whole and saved.whole.commit:
@@ -40,7 +40,7 @@ def stamp_of(saved: SavedModel, options: list[object]) -> str:
 
 
 def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
-    """Holds how to ask the model, and lists the files written so far, which are those to upload."""
+    """Writes finetune.json: the prompt settings, and the files written so far, which are those to upload."""
     data = saved.settings.data
     settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
     settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
@@ -56,7 +56,7 @@ def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
 
 
 def require_same_export(out: Path, stamp: str, verify: bool) -> None:
-    """Before an existing folder is uploaded."""
+    """Refuses to upload an existing folder unless it is this export, and is verified if `verify` is set."""
     label = read_json(out / LABEL)
     if label.get("stamp") != stamp:
         raise UserError(f"{out} already exists, and is not this export. Name a new folder")
@@ -65,7 +65,7 @@ def require_same_export(out: Path, stamp: str, verify: bool) -> None:
 
 
 def _to_upload(file: Path) -> Path | bytes:
-    """The file, or a copy without its local paths. Those stay on disk, where PEFT finds the base by one."""
+    """The file, or a config's bytes without local paths. The file keeps them: PEFT finds the base by path."""
     if not file.name.endswith("config.json"):
         return file
     config = read_json(file)
@@ -88,7 +88,7 @@ def _without_paths(value: Any) -> Any:
 
 
 class Upload:
-    """The token and the repository are checked before the export starts."""
+    """An upload to the Hub. The token and the repository are checked before the export starts."""
 
     def __init__(self, repo: str, is_public: bool) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -106,7 +106,7 @@ class Upload:
         require(role != "read", "--push", "needs a token that may write, and this one only reads")
 
     def prepare(self) -> None:
-        """Creating the repository is the one sure test of a token's rights."""
+        """Creates the repository, the only sure test of the token's rights, or checks who owns it."""
         with self._explained(f"Cannot write to {self.repo}", "Check the name, and the token's rights"):
             if self._files_there() is None:
                 self.api.create_repo(self.repo, private=not self.is_public)
@@ -116,7 +116,7 @@ class Upload:
         require(is_own, "--push", "names a repository that is neither yours nor your organisations'")
 
     def send(self, folder: Path) -> None:
-        """Only the export's own files, whatever has been put beside them."""
+        """Uploads the files that finetune.json lists, and nothing that was added to the folder since."""
         from huggingface_hub import CommitOperationAdd
 
         files = [*read_json(folder / LABEL)["files"], LABEL]
@@ -125,7 +125,7 @@ class Upload:
             raise UserError(f"{folder} has lost {missing[0]}. Export to a new folder")
         retry = f"{folder} is whole. To upload it, run the same command again"
         with self._explained(f"The upload to {self.repo} failed", retry):
-            self._require_no_other_model(self._files_there() or [], files)  # it may have changed meanwhile
+            self._require_no_other_model(self._files_there() or [], files)  # lists the repo afresh
             card = (folder / CARD).read_text(encoding="utf-8")
             card = re.sub(r'(?m)^MODEL = ".*', f'MODEL = "{self.repo}"', card, count=1)
             write_atomically(folder / CARD, card.encode())
@@ -135,7 +135,7 @@ class Upload:
         logger.info(f"Uploaded to {self.api.endpoint}/{self.repo} ({visibility})")
 
     def _files_there(self) -> list[str] | None:
-        """None if there is no such repository. One of the other visibility is refused, and never changed."""
+        """The repository's files, or None if it is absent. Refuses a public/private mismatch."""
         from huggingface_hub.errors import HfHubHTTPError
 
         try:
@@ -167,7 +167,7 @@ class Upload:
             yield
         except UserError:
             raise
-        except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+        except Exception as error:  # the Hub client can raise its own, OS and HTTP errors
             said = getattr(error, "server_message", None) or str(error)
             reason = printable(" ".join(said.replace(self.token, "...").split())[:300])
             raise UserError(f"{problem} ({reason}). {fix}") from None

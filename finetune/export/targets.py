@@ -32,7 +32,7 @@ UNSTATED_LENGTH = 32768  # Mistral's params.json may give no context length, and
 
 
 class Options(NamedTuple):
-    """Those of `finetune export` that only some formats take, with their defaults."""
+    """The options of `finetune export` that only some formats take, with their defaults."""
 
     dtype: str = "auto"
     shard_gb: float | None = None
@@ -41,9 +41,9 @@ class Options(NamedTuple):
 
 
 class Target(ABC):
-    """An export of one model in one format. Making it writes nothing, and refuses what it can."""
+    """One model's export in one format. The constructor writes nothing, and raises early where it can."""
 
-    takes: tuple[str, ...]  # of Options
+    takes: tuple[str, ...]  # the fields of `Options` that this format accepts
     library: str  # for the model card
     title: str
     is_adapter = False
@@ -67,14 +67,14 @@ class Target(ABC):
 
     @abstractmethod
     def write(self, folder: Path) -> None:
-        """Afterwards `saved` describes the weights as they were written, which may be rounded."""
+        """Writes the export. Afterwards `self.saved` describes the written, possibly rounded, weights."""
 
     def usage(self, folder: Path, name: str) -> list[str]:
-        """The card's paragraphs on how to run it."""
+        """The model card's paragraphs on how to run the export."""
         return usage.in_transformers(self.saved, self.tokenizer, self.is_adapter)
 
     def programs(self) -> dict[str, Program]:
-        """The installed programs that `--verify` asks, by name. Refuses if there is none."""
+        """The installed programs that `--verify` runs the export in, by name. Raises if there are none."""
         needed = ["transformers", "peft"] if self.is_adapter else ["transformers"]
         if missing := " ".join(name for name in needed if not find_spec(name)):
             raise UserError(f"--verify has nothing to load the export in. Run: pip install {missing}")
@@ -93,7 +93,7 @@ class Target(ABC):
             make_greedy(folder)
 
     def _copy_processor(self, folder: Path) -> None:
-        """A vision model's, from its base: adapters have none, nor have checkpoints of earlier releases."""
+        """Copies a vision model's processor files from its base: adapters and old checkpoints lack them."""
         with suppress(UserError):
             for file in self.saved.base.folder.glob(PROCESSOR_FILES):
                 shutil.copyfile(file, folder / file.name)
@@ -112,7 +112,7 @@ class HfTarget(Target):
         self._write_weights(folder, RoundedWeights(self.saved, self.options.dtype))
 
     def _write_config(self, folder: Path) -> None:
-        """`folder` already holds the tokenizer."""
+        """Writes config.json and generation_config.json. `folder` must already hold the tokenizer."""
         args, tokenizer = self.args, self.tokenizer
         self._copy_processor(folder)
         prepare_for_llama_cpp(folder, self.saved, tokenizer)
@@ -121,7 +121,7 @@ class HfTarget(Target):
             config: dict[str, Any] = json.loads(args.config_json)
         else:
             named = read_json(folder / "tokenizer_config.json")
-            ids: dict[str, Any] = {  # transformers would fill in a missing id with the usual one
+            ids: dict[str, Any] = {  # explicit None, or transformers would use the family's default id
                 f"{key}_id": tokenizer.token_id(named[key]) if isinstance(named.get(key), str) else None
                 for key in ("bos_token", "pad_token")
             }
@@ -132,7 +132,7 @@ class HfTarget(Target):
             if args.wrapper:
                 config["text_config"] |= ids
                 if args.family.startswith("gemma4") and ids["pad_token_id"] is None:
-                    config["text_config"]["pad_token_id"] = 0  # its wrapper replaces image tokens by this
+                    config["text_config"]["pad_token_id"] = 0  # Gemma 4 replaces image tokens by this id
         (folder / GENERATION_CONFIG).write_bytes(json_bytes(generation))
         (folder / "config.json").write_bytes(json_bytes(config))
 
@@ -168,7 +168,7 @@ class MistralTarget(Target):
         self._write_tokenizer(folder, with_tokenizer_json=False)
         if (folder / "tokenizer.json").is_file():
             logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
-            (folder / "tokenizer.model").unlink(missing_ok=True)  # it would pass for Mistral's v1
+            (folder / "tokenizer.model").unlink(missing_ok=True)  # it would be mistaken for Mistral's v1
 
         weights = RoundedWeights(self.saved, self.options.dtype)
         file = folder / "consolidated.safetensors"
@@ -186,7 +186,7 @@ class MistralTarget(Target):
 
 
 class PeftTarget(Target):
-    """The adapter alone. It can be exported without its base at hand."""
+    """The adapter alone, in PEFT's format. It can be exported without the base model."""
 
     takes = ()
     library = "peft"
@@ -205,7 +205,7 @@ class PeftTarget(Target):
                 read_adapter(saved.adapter, saved.base.open_weights())  # refuses a base that does not fit
         base = Path(saved.base_name)
         if saved.is_base_given or (base.is_absolute() and any(base.glob("*.safetensors"))):
-            saved.check_base()  # PEFT will load whatever lies there
+            saved.check_base()  # PEFT itself would load any model at that path unchecked
             config["base_model_name_or_path"] = saved.base.name
         config.pop("revision", None)
         if commit := saved.base.commit if saved.is_base_given else saved.base_commit:
@@ -217,7 +217,7 @@ class PeftTarget(Target):
 
 
 def make_greedy(folder: Path) -> None:
-    """Drops the base's sampling and penalties. transformers reads `do_sample`, and servers `temperature`."""
+    """Makes greedy decoding the default. transformers reads `do_sample`; servers read `temperature`."""
     file = folder / GENERATION_CONFIG
     ids = {key: value for key, value in read_json(file).items() if key.endswith("_token_id")}
     file.write_bytes(json_bytes(ids | {"do_sample": False, "temperature": 0.0}))

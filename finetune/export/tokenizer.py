@@ -19,7 +19,7 @@ from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
-# These go before the model's chat template, so that servers word a bare question as the run did.
+# Jinja put before the chat template, so servers add the run's system prompt and prompt template.
 DEFAULT_SYSTEM = """{%- if not messages or messages[0]['role'] not in ['system', 'developer'] %}
     {%- set messages = [{'role': 'system', 'content': LITERAL}] + messages %}
 {%- endif %}
@@ -40,7 +40,7 @@ FILLED_PROMPTS = """{%- set worded = namespace(parts=LITERAL, messages=[]) %}
 
 
 def parts_around_text(wording: Wording) -> list[str]:
-    """What a prompt template of one column puts around that column. Empty for any other template."""
+    """The fixed texts around the placeholder of a one-column prompt template. Empty for other templates."""
     if len({fold(name) for name in wording.cells}) != 1:
         return []
     parts = build_prompt({wording.cells[0]: MARK}, wording).trained.split(MARK)
@@ -48,7 +48,7 @@ def parts_around_text(wording: Wording) -> list[str]:
 
 
 def filled(text: str, parts: list[str]) -> str:
-    """A user's message as the export words it. It stays if it starts and ends as the template does."""
+    """Wraps a user's message in the prompt template's `parts`, unless it already starts and ends so."""
     is_worded = not parts or (text.startswith(parts[0]) and text.endswith(parts[-1]))
     return text if is_worded else text.join(parts)
 
@@ -68,7 +68,7 @@ def add_wording(folder: Path, wording: Wording) -> None:
 
 
 def literal(value: Any) -> str:
-    """A JSON value in Jinja. llama.cpp reads no exponents, no numeric escapes and only 64-bit integers."""
+    """A JSON value as a Jinja literal. llama.cpp reads no exponents, numeric escapes or ints over 64 bits."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):
@@ -90,7 +90,7 @@ def string_literal(text: str) -> str:
 
 
 def add_tokenizer_json(folder: Path, tokenizer: Tokenizer) -> None:
-    """Only Mistral's tokenizers are saved without one."""
+    """Writes a tokenizer.json for a Mistral tokenizer. Every other kind is saved with one already."""
     if not isinstance(tokenizer, TemplateTokenizer):
         from finetune.export.mistral_tokenizer import write_converted
 
@@ -98,7 +98,7 @@ def add_tokenizer_json(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
-    """Its converter reads a SentencePiece vocabulary from tokenizer.model, and not from tokenizer.json."""
+    """Adapts the tokenizer files to llama.cpp's converter, which needs tokenizer.model for SentencePiece."""
     if (folder / "tekken.json").is_file():  # AutoTokenizer would return a class that the converter fails on
         (folder / EXPORTED_TEKKEN).parent.mkdir()
         (folder / "tekken.json").rename(folder / EXPORTED_TEKKEN)
@@ -110,7 +110,7 @@ def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer)
     if not getattr(vocabulary.backend.model, "byte_fallback", False):
         if family == "phi3":  # the converter knows Phi-4 by this name. transformers follows tokenizer.json
             config["tokenizer_class"] = "GPT2Tokenizer"
-    elif not family.startswith("gemma4"):  # for which it does read tokenizer.json
+    elif not family.startswith("gemma4"):  # for Gemma 4, the converter does read tokenizer.json
         _find_sentencepiece(folder / "tokenizer.model", saved, vocabulary)
         added = vocabulary.backend.get_added_tokens_decoder()
         config["added_tokens_decoder"] = {index: added[index].__getstate__() for index in sorted(added)}
@@ -125,7 +125,7 @@ def _find_sentencepiece(file: Path, saved: SavedModel, vocabulary: Vocabulary) -
         if not file.is_file():  # earlier releases left it out of checkpoints
             file.write_bytes((saved.base.folder / file.name).read_bytes())
         model = SentencePieceProcessor(model_file=str(file))
-        plain = set(range(model.vocab_size())) - set(vocabulary.added_ids.values())  # those may be renamed
+        plain = set(range(model.vocab_size())) - set(vocabulary.added_ids.values())  # added tokens may differ
         if all(model.id_to_piece(index) == vocabulary.backend.id_to_token(index) for index in plain):
             return
     file.unlink(missing_ok=True)
@@ -136,7 +136,7 @@ def _find_sentencepiece(file: Path, saved: SavedModel, vocabulary: Vocabulary) -
 
 
 def _puts_space(tokenizer: TemplateTokenizer) -> bool:
-    """Whether it puts a space before each text between control tokens. llama.cpp does so always or never."""
+    """Whether the tokenizer adds a space to each span between control tokens. llama.cpp does all or none."""
     chat = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
     prompt = tokenizer.template.probe(chat, prompt=True) or "a"
     encoded = tokenizer.vocabulary.backend.encode(prompt, add_special_tokens=False)

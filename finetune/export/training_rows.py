@@ -39,7 +39,10 @@ def _training_files(saved: SavedModel) -> list[Path]:
 
 
 def trained_context(saved: SavedModel) -> tuple[Wording, Tools]:
-    """The wording, and the rows' first tools. Runs of `data.version: 1` stored no shared system prompt."""
+    """The run's prompt settings, and the first MAX_TOOLS distinct tools in its training rows.
+
+    A `data.version: 1` run did not store a system prompt that all rows share, so it is recovered here.
+    """
     data = saved.settings.data
     systems = set()
     tools: dict[str, Any] = {}  # by their JSON
@@ -57,7 +60,7 @@ def trained_context(saved: SavedModel) -> tuple[Wording, Tools]:
 
 
 def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, wording: Wording) -> list[Question]:
-    """Held-out rows without their last reply, or else two made-up ones, worded as by the export."""
+    """Questions for `--verify`: held-out prompts, or else two made-up ones, with `wording` applied."""
     questions = []
     with suppress(UserError):
         questions = list(islice(_held_out(saved, tokenizer), count))

@@ -58,7 +58,7 @@ def in_transformers(saved: SavedModel, tokenizer: Tokenizer, is_adapter: bool) -
     data = saved.settings.data
     is_chat = tokenizer.can_chat and (data.instruct_data or not data.data or any(data.wording))
     encode = _messages(data.wording) + ENCODE_CHAT if is_chat else ENCODE_TEXT
-    body_id = tokenizer.token_id(BODY)  # gpt-oss's
+    body_id = tokenizer.token_id(BODY)  # only gpt-oss has this token
     cut = "" if body_id is None else LAST_MESSAGE.format(body_id=body_id)
     code = CODE.format(imports=imports, load=load, encode=encode, stops=tokenizer.stop_ids, cut=cut)
     return [*notes, code_block("python", code), *dtype_advice(saved)]
@@ -75,7 +75,7 @@ def dtype_advice(saved: SavedModel) -> list[str]:
 
 
 def base_of(saved: SavedModel) -> ModelSource | None:
-    """The model itself if it was not tuned. None if the base has gone."""
+    """The base model, or the model itself if it was not tuned. None if the base cannot be found."""
     with suppress(UserError):
         return saved.base if saved.base_name else saved.whole
     return None
@@ -100,7 +100,7 @@ def _messages(wording: Wording) -> str:
 
 
 def _as_sum(template: str) -> str:
-    """A prompt template as a sum of strings. `str.format` would misread names such as `a.b` or `0`."""
+    """Python code that fills `template` by concatenation. `str.format` would misread names like `a.b`."""
 
     def literal(text: str) -> list[str]:
         return [quoted(text.replace("{{", "{").replace("}}", "}"))] if text else []

@@ -22,11 +22,11 @@ from finetune.inference.session import Session
 logger = logging.getLogger(__name__)
 
 ROWS = 8
-NEAR_TIE = 0.5  # of log-probability. Rounding to 16 bits moves a logit by less
+NEAR_TIE = 0.5  # a gap in log-probability. Rounding to 16 bits moves a logit by less
 
 
 class Verification:
-    """Made before the export is written, so that it can say at once what is missing."""
+    """The `--verify` check. Created before the export is written, so a missing program is reported early."""
 
     def __init__(self, target: Target) -> None:
         saved = target.saved
@@ -37,7 +37,7 @@ class Verification:
 
     def run(self, folder: Path) -> None:
         served = {}
-        for name, ask in self.programs.items():  # first, so that one model is in memory at a time
+        for name, ask in self.programs.items():  # before ours loads, so one model is in memory at a time
             logger.info(f"Asking {name}")
             try:
                 served[name] = ask(folder, self.session, self.questions)
@@ -90,7 +90,7 @@ class Verification:
         return not any(differences.values())
 
     def _margin(self, prompt: list[int], ours: list[int], theirs: Served) -> float:
-        """At the first token where two answers differ: by how much the run's model prefers its own."""
+        """The log-probability by which the run's model prefers its own token, where the answers diverge."""
         stop = self.tokenizer.stop_ids[0]
         their_tokens = self._tokens_of(theirs.answer, ours) if theirs.tokens is None else theirs.tokens
         shared = len(commonprefix([ours, their_tokens]))
@@ -105,7 +105,7 @@ class Verification:
         return their_loss - our_loss
 
     def _tokens_of(self, text: str, ours: list[int]) -> list[int]:
-        """Ollama gives only text. It is taken to be our tokens while they fit, and then the longest token."""
+        """Guesses the tokens of Ollama's text: our tokens while they match, then the longest next token."""
         decode = self.tokenizer.decode
         shared = max(count for count in range(len(ours) + 1) if text.startswith(decode(ours[:count])))
         rest = text.removeprefix(decode(ours[:shared]))

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 ENOUGH = 0.95  # the share of the update that a dtype must keep
 SAMPLE_SIZE = 2**16  # how many numbers of each tensor are measured
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # from the coarsest
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # from the least precise to the most
 
 
 class RetainedUpdate:
@@ -38,7 +38,7 @@ class RetainedUpdate:
         for dtype in DTYPES:
             if not _fits(tuned, dtype):
                 self.kept[dtype] = math.nan
-        stride = base.numel() // SAMPLE_SIZE | 1  # odd, so that it visits many columns
+        stride = base.numel() // SAMPLE_SIZE | 1  # odd, so that the sample covers many columns
         base = base.flatten()[::stride].float()
         tuned = tuned.flatten()[::stride].float()
         update = tuned - base
@@ -48,7 +48,7 @@ class RetainedUpdate:
             self.kept[dtype] += stride * float(rounded_update @ update)
 
     def share(self, dtype: torch.dtype) -> float:
-        """0 if a weight overflows."""
+        """The fraction of the update's norm that survives in `dtype`. 0 if any weight overflows it."""
         if not math.isfinite(self.kept[dtype]):
             return 0.0
         if not self.total:
@@ -57,7 +57,10 @@ class RetainedUpdate:
 
 
 class RoundedWeights:
-    """With `auto`, the dtype is the first that keeps the update: `narrowest`, float16, float32."""
+    """Reads the tuned weights in the export's dtype.
+
+    `auto` picks the first dtype that keeps the update, of `narrowest`, float16 and float32.
+    """
 
     def __init__(self, saved: SavedModel, requested: str, narrowest: torch.dtype | None = None) -> None:
         weights = saved.tuned_weights()
@@ -69,7 +72,7 @@ class RoundedWeights:
         self.dtype: torch.dtype = getattr(torch, name) if name else narrowest or self.stored.dtype
         if name and self._is_widened() and (read_masters := masters_reader(saved, self.stored)):
             self._read = read_masters
-            self.is_as_trained = False  # the run scored the rounded weights
+            self.is_as_trained = False  # the run's scores were for the rounded weights, not the masters
 
         share = self._measure().share
         if share(self.dtype) >= ENOUGH:
@@ -87,7 +90,7 @@ class RoundedWeights:
         return DTYPES.index(self.dtype) > DTYPES.index(self.stored.dtype)
 
     def _measure(self) -> RetainedUpdate:
-        """Reads every weight once more, unless nothing is rounded or the base is not at hand."""
+        """Measures what rounding keeps, by reading every weight. Skipped with no rounding or no base."""
         retained = RetainedUpdate()
         saved = self._saved
         if self.dtype == torch.float32 or (saved.whole and self.dtype == self.stored.dtype):
@@ -109,7 +112,7 @@ class RoundedWeights:
         return tensor
 
     def exported(self) -> SavedModel:
-        """The saved model as written. It needs its dtype if a coarser one would round the update away."""
+        """The saved model as exported, with `needed_dtype` set if a coarser dtype would lose the update."""
         saved = self._saved
         name = dtype_name(self.dtype)
         holds_update = name == saved.needed_dtype or (saved.base_name and self._is_widened())
@@ -145,7 +148,7 @@ def masters_reader(saved: SavedModel, stored: WeightReader) -> Callable[[str], T
         if f"model.{name}" not in state.stored:
             return rounded
         exact = state.shipped_weight(name, saved.origin.settings["optim.betas"])
-        # Even a damaged state then moves no weight by more than its rounding.
+        # Use a master only if it rounds to the saved weight, so damage moves no weight beyond its rounding.
         return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)
 
     return read

@@ -1,4 +1,4 @@
-"""The key-value cache for a batch of prompts. The model sees it only as the `attend` of a layout."""
+"""The key-value cache for a batch of prompts. The model reaches it only through `Layout.attend`."""
 
 from functools import partial
 from itertools import pairwise
@@ -28,7 +28,7 @@ GROWTH = 128  # positions added to a full cache
 
 
 class KeyValueCache:
-    """`start` and `extend` give a pass's tokens, its layout and the rows that predict the next tokens."""
+    """`start` and `extend` return a forward pass's tokens, its layout, and the rows to take logits from."""
 
     def __init__(self, windows: tuple[int | None, ...], device: torch.device, dtype: torch.dtype) -> None:
         self.windows = windows
@@ -40,7 +40,7 @@ class KeyValueCache:
         """The prompts run as a prefix tree, so a shared system prompt or tool list is computed once."""
         order = sorted(range(len(prompts)), key=lambda index: prompts[index])
         in_order = [prompts[index] for index in order]
-        # No last token is shared, so that each prompt has a row of its own.
+        # A prompt's last token is never shared, so that each prompt has its own row of logits.
         shared = [len(commonprefix([before, prompt[:-1]])) for before, prompt in pairwise(in_order)]
         tokens, positions, paths = grow_tree([np.array(prompt) for prompt in in_order], [0, *shared])
 
@@ -70,14 +70,14 @@ class KeyValueCache:
         return kernel(q, k, v) if sinks is None else attend_with_sinks(kernel, q, k, v, sinks)
 
     def keep(self, sequences: list[int]) -> None:
-        """Drops all other sequences."""
+        """Keeps the cache of the sequences at these indices, and drops the rest."""
         if len(sequences) < len(self.lengths):
             self.lengths = self.lengths[sequences]
             for layer in self.layers:
                 self.layers[layer] = self.layers[layer][:, sequences]
 
     def extend(self, tokens: list[int]) -> tuple[Tensor, Layout, Tensor]:
-        """One more token for each sequence."""
+        """The inputs of a decoding step, which appends one token to each sequence."""
         positions = to_device(self.lengths, self.device)
         rows = torch.arange(len(tokens), device=self.device)
         self.lengths = self.lengths + 1
@@ -104,7 +104,7 @@ class KeyValueCache:
             self.layers[layer] = F.pad(self.layers[layer], (0, 0, 0, GROWTH))
         self.layers[layer][:, rows, :, positions] = torch.cat([k, v]).permute(2, 0, 1, 3)
         keys, values = self.layers[layer][:, :, :, : seen.size(-1)]
-        # The query heads of one key head go in the axis of positions, so no key is repeated.
+        # Grouped-query attention: a KV head's query heads go on the position axis, so keys are not copied.
         queries = q[0].transpose(0, 1).unflatten(1, (keys.size(1), -1))
         if sinks is None:
             with sdpa_kernel(SAFE_KERNELS):  # not cuDNN's, which would plan again for each length
@@ -114,11 +114,11 @@ class KeyValueCache:
         return mixed.flatten(1, 2).transpose(0, 1)[None]
 
 
-# --- The cache of a model with linear layers. Each holds a state and the last few inputs of every sequence.
+# --- The cache for linear-attention layers: each sequence's recurrent state and last few convolution inputs.
 
 
 class _Prompts:
-    """What the linear layers share of the pass over the prompts."""
+    """The prefill's prefix-tree structure, which all linear-attention layers share."""
 
     def __init__(
         self, positions: np.ndarray, paths: list[np.ndarray], width: int, device: torch.device
@@ -135,11 +135,11 @@ class _Prompts:
 
 
 class _LinearLayer:
-    """A Recurrence: first over the prompts, then over one more token of each sequence."""
+    """One linear-attention layer's cache. The first call prefills; later calls decode one token each."""
 
     def __init__(self, prompts: _Prompts) -> None:
         self.prompts = prompts
-        self.has_started = False  # never, for a layer of another pipeline stage
+        self.has_started = False  # stays False for a layer on another pipeline stage
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
         if not self.has_started:

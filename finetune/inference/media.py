@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Options:
-    """None leaves the choice to the pipeline."""
+    """The options of `generate` for a diffusion model. None means the pipeline's own default."""
 
     prompt: str = ""
     prompts: str = ""
@@ -109,7 +109,7 @@ def _whole_folder(out: Path) -> Iterator[Path]:
             try:
                 draft.rename(out)
             except FileNotFoundError:
-                if not out.is_dir():  # or else another rank on this disk came first
+                if not out.is_dir():  # if it exists, another rank on this disk renamed it first
                     raise
 
 
@@ -151,7 +151,7 @@ def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
 
 
 def _check_base(pipeline: Pipeline, checkpoint: Path, is_given: bool) -> None:
-    """Call it on every rank: they share the reading."""
+    """Checks the base weights against the run's fingerprint. Call it on every rank: each hashes a part."""
     with fail_on_all_ranks():
         record = read_json(checkpoint / RECORD)
     stored = record.get("fingerprints", {}).get("base weights")

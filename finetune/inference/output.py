@@ -25,9 +25,9 @@ from finetune.ranks.group import fail_on_all_ranks, get_rank
 
 logger = logging.getLogger(__name__)
 
-FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")  # also in full width
+FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")  # and full-width forms
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
-MAX_CELL_UNITS = 32_000  # of UTF-16. Excel spills a cell of more than 32,767 into the next row
+MAX_CELL_UNITS = 32_000  # UTF-16 code units. Excel spills a cell of over 32,767 into the next row
 Cells = dict[str, str]  # by column
 
 
@@ -38,7 +38,7 @@ def say_labelled(texts: Mapping[str, str]) -> None:
 
 
 def wants_csv(out: str) -> bool:
-    """Any other name gets JSON, unless it promises another kind of table."""
+    """Whether `out` names a CSV file. Other table formats are refused; any other name gets JSON."""
     suffix = Path(out).suffix.lower()
     is_other_table = suffix in (".xlsx", ".xls", ".ods", ".tsv", ".parquet")
     require(not is_other_table, "--out", f"cannot write {suffix}. Name a .csv file, or a .json one")
@@ -86,7 +86,7 @@ def input_cells(samples: list[tuple[Source, int]], folder: Path, args: TrainArgs
 
 
 def _fields_of_rows(source: Source, numbers: list[int], folder: Path, options: ReadOptions) -> dict[int, Any]:
-    """By their number among the cached rows. Rows on one line, as in a JSON list, go by their order."""
+    """Rereads rows' fields, keyed by cached row number. Rows that share a line are matched in order."""
     places = source.cached.rows[["file", "line"]].tolist()
     on_line: dict[tuple[int, int], list[int]] = {places[number]: [] for number in numbers}
     for number, place in enumerate(places):
@@ -115,7 +115,7 @@ def _text(cell: Any) -> str:
 
 
 def as_csv(inputs: list[Cells], results: list[Cells]) -> str:
-    """Each result beside the cells of its input row. Columns that only repeat a result's are left out."""
+    """CSV text with each result beside its input row. Omits input columns that repeat prompt or expected."""
 
     def column(rows: list[Cells], name: str) -> list[str]:
         return [cells.get(name, "").strip() for cells in rows]
@@ -139,7 +139,7 @@ def as_csv(inputs: list[Cells], results: list[Cells]) -> str:
 
 
 def _as_plain_text(cell: str) -> str:
-    """After an apostrophe, a spreadsheet takes what would be a formula for text."""
+    """Makes a cell safe for spreadsheets: truncates it, and escapes a formula with a leading apostrophe."""
     cell = printable(cell.replace("\r\n", "\n"))
     units = cell.encode("utf-16-le")
     if len(units) > 2 * MAX_CELL_UNITS:

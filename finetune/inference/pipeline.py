@@ -15,7 +15,7 @@ from finetune.records import Batch
 
 
 class PipelineEngine(OwnEngine, nn.Module):
-    """It is a module because PyTorch's schedule calls one."""
+    """Runs this rank's layers. It is an `nn.Module` because PyTorch's `PipelineStage` needs one."""
 
     def __init__(self, model: Transformer, dtype: torch.dtype, group: dist.ProcessGroup) -> None:
         """`group` holds the ranks of one pipeline, in the order of their layers."""
@@ -30,7 +30,7 @@ class PipelineEngine(OwnEngine, nn.Module):
         self._schedules: dict[int, ScheduleGPipe] = {}
 
     def own_modules(self) -> list[str]:
-        """The names of those that this stage needs. The rest stay on the meta device."""
+        """The names of the submodules that this stage needs. The rest stay on the meta device."""
         outside = {name for name, _ in self.model.named_children()} - {"layers"}
         names = set()
         if self.is_first:
@@ -44,12 +44,12 @@ class PipelineEngine(OwnEngine, nn.Module):
 
     @torch.no_grad()
     def run(self, jobs: list[Job]) -> list[Any]:
-        """Every stage gets every job's result."""
+        """Runs the jobs through the pipeline, as one micro-batch each. Every stage gets all the results."""
         stages = self.stages
         self._jobs = jobs
         self._results: list[Any] = [None] * len(jobs)
 
-        # A schedule sends one fixed shape, so states are padded to a power of two, each with its schedule.
+        # A schedule sends one fixed shape, so pad to a power of two and keep a schedule for each length.
         length = 1 << (max(len(job.tokens) for job in jobs) - 1).bit_length()
         states = torch.zeros(length, self.args.dim, dtype=self.dtype, device=self.device)
         if length not in self._schedules:
@@ -63,7 +63,7 @@ class PipelineEngine(OwnEngine, nn.Module):
         return self._results
 
     def forward(self, padded: Tensor, index: Tensor) -> Tensor:
-        """The schedule calls it with the states of the stage before, for the job at `index`."""
+        """Runs this stage on job `index`. The schedule passes the previous stage's states as `padded`."""
         if int(index) >= len(self._jobs):
             return padded
         job = self._jobs[int(index)]

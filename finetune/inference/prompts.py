@@ -26,20 +26,20 @@ from finetune.field_names import fold, with_dotted_names
 
 logger = logging.getLogger(__name__)
 
-SETTING = "eval_instruct_data"  # reads conversations and plain text alike
+SETTING = "eval_instruct_data"  # prompts are read as this setting's files are: chats or plain text
 
 
 class Prompt(NamedTuple):
     line: int
     text: str  # the last message, for the output
     tokens: list[int]
-    row: Any = None  # as a file held it
+    row: Any = None  # the raw row, if the prompt came from a file
     source: str = ""  # the file, if it is one of several
 
 
 @dataclass
 class PromptEncoder:
-    """`system` and `tools` go to the conversations that have none of their own. `data` is the run's."""
+    """Tokenises prompts. `system` and `tools` are defaults for chats without any. `data` is the run's."""
 
     tokenizer: Tokenizer
     system: str
@@ -49,7 +49,7 @@ class PromptEncoder:
     has_warned: bool = False
 
     def of_row(self, row: str | dict[str, Any] | list[Any], line: int = 1) -> Prompt:
-        """A text, or a row in any form that training reads, asked as the run asked its own."""
+        """Encodes a text, or a row in any form that training reads, with the run's prompt settings."""
         if isinstance(row, str):
             return self.of_text(row, line)
         if row is None:
@@ -69,12 +69,12 @@ class PromptEncoder:
         return self.encode(Conversation([{"role": "user", "content": self.user_message(text)}]), line)
 
     def user_message(self, text: str) -> str:
-        """The text fills a template of one column. For several, it is their JSON, or else the whole."""
+        """Fills the prompt template: one column takes `text`, several take JSON. Other text is sent as is."""
         wording = self.data.wording
         if not wording.template:
             return text
         if len({fold(name) for name in wording.cells}) == 1:
-            with suppress(RowError):  # it is empty
+            with suppress(RowError):  # raised if the text is empty
                 return build_prompt({wording.cells[0]: text}, wording).trained
         with suppress(RowError):
             row = parse_json(text)
@@ -105,7 +105,7 @@ class PromptEncoder:
         return Prompt(line, messages[-1]["content"], tokens)
 
     def remind_of_context(self) -> None:
-        """Tools do not travel with a model, nor do system prompts that differ from row to row."""
+        """Hints at --tools and --system, since a model stores neither tools nor per-row system prompts."""
         if hub_names(self.data.instruct_data):
             return  # a hint is not worth a download
         with suppress(UserError):  # the run's data may be gone
@@ -117,7 +117,7 @@ class PromptEncoder:
                     logger.info("The first training row has a system prompt. --system gives one")
 
     def of_source(self, name: str, data: DataArgs) -> list[Prompt]:
-        """A file, a folder or a data set on the Hub."""
+        """The prompts in `name`, which is a file, a folder or a data set on the Hub."""
         files = [Path(name).expanduser()]
         if name.startswith(HUB) or files[0].is_dir():
             files = parse_sources([name], SETTING, data.hub_commits)[0].files
@@ -159,14 +159,14 @@ class PromptEncoder:
 
 
 def _options(data: DataArgs) -> ReadOptions:
-    """A rating means nothing to a prompt. The system prompt is added later, as --system may replace it."""
+    """Options for reading prompts: no `label` column, and no system prompt yet, as --system may set one."""
     columns = data.column_names | {"label": ""}
     wording = data.wording._replace(system="")
     return ReadOptions(SETTING, columns, wording, data.encoding, data.sheet, needs_answer=False)
 
 
 def _rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, Any]]:
-    """Each line's row, note or fault. A line of a text file is a string, and so is a text for a template."""
+    """Yields (line, row or Note or RowError). Text-file lines and texts for a template stay strings."""
     is_table = suffix_of(path) in ROW_SUFFIXES + SOURCE_SUFFIXES
     for line, value, _ in read_file(path, options):
         if not is_table and isinstance(value, dict) and list(value) == ["text"]:
@@ -203,7 +203,7 @@ def _first_conversation(path: Path, data: DataArgs) -> Conversation | None:
 
 
 def read_tools(path: str) -> list[dict[str, Any]]:
-    """From a JSON list, or from the first row of a data file."""
+    """Reads tool definitions from a JSON list, or from the first row of a data file."""
     if not path:
         return []
     file = Path(path).expanduser()

@@ -19,7 +19,7 @@ UNREAD_CALLS = "Tool calls in this model's format cannot be read"
 
 
 def split_thoughts(text: str) -> tuple[str, str]:
-    """The reasoning, and what follows it. The prompt may have opened the reasoning."""
+    """Splits a reply into (reasoning, answer). The opening tag may be missing, if the prompt wrote it."""
     if "<|channel|>" not in text or BODY not in text:
         *thoughts, answer = THOUGHT_END.split(text)
         return "\n".join(THOUGHT_START.sub("", thought).strip() for thought in thoughts), answer.strip()
@@ -30,7 +30,7 @@ def split_thoughts(text: str) -> tuple[str, str]:
     header, _, body = last.partition(BODY)
     if "to=" in header:  # a call keeps its header
         return "\n".join(thoughts), last.strip()
-    if "<|channel|>analysis" in header:  # it never came to an answer
+    if "<|channel|>analysis" in header:  # the model stopped while still reasoning
         return "\n".join([*thoughts, body]), ""
     return "\n".join(thoughts), body.strip()
 
@@ -40,7 +40,7 @@ def without_thoughts(text: str) -> str:
 
 
 def without_empty_thoughts(text: str) -> str:
-    """Some templates put the tags of reasoning around every answer, even a bare label."""
+    """Strips an empty reasoning block, which some templates put before every answer, even a bare label."""
     reasoning, answer = split_thoughts(text)
     has_tags = answer != text.strip()
     return answer if has_tags and not reasoning.strip() else text
@@ -132,7 +132,7 @@ def _typed(text: str, types: list[Any]) -> Any:
         return text
     check_depth([value])
     if not types and isinstance(value, float) and repr(value) != text:
-        return text  # a template would not write a number so: 1.10 may be a version
+        return text  # templates do not write numbers this way: 1.10 may be a version
     return value
 
 
@@ -143,7 +143,7 @@ class CallFormat(NamedTuple):
     closer: str = ""  # without one, all that follows the first opener is one block
 
 
-LLAMA = CallFormat(r"\A", _read_llama)  # bare JSON, so any text without another format's sign
+LLAMA = CallFormat(r"\A", _read_llama)  # bare JSON: the fallback if no other format matches
 GEMMA = CallFormat(r"<\|tool_call>", _read_gemma, "<|tool_call>", "<tool_call|>")
 CALL_FORMATS = (
     CallFormat(r"(?s)\A(?=.*<\|channel\|>)(?=.*<\|message\|>).*to=functions\.", _read_harmony),  # gpt-oss
@@ -157,13 +157,13 @@ CALL_FORMATS = (
 
 
 def call_format(text: str) -> CallFormat:
-    """That of the first call. A server reads one format, and takes calls in any other for plain text."""
+    """The format of the first call in `text`. A server parses one format, and treats others as text."""
     starts = {each: found.start() for each in CALL_FORMATS if (found := re.search(each.sign, text))}
     return min(starts, key=starts.__getitem__, default=LLAMA)
 
 
 def parse_calls(text: str, prompt: str = "") -> list[dict[str, Any]]:
-    """Each call's `name` and `arguments`. There are none if any of them is malformed."""
+    """The `name` and `arguments` of each tool call in `text`. Empty if any call is malformed."""
     text = without_thoughts(text)
     _, read, opener, closer = call_format(text)
     blocks = [text.partition(opener)[2] if opener else text]
@@ -180,7 +180,7 @@ def parse_calls(text: str, prompt: str = "") -> list[dict[str, Any]]:
 
 
 def text_beside_calls(text: str) -> str:
-    """Of a text that holds calls and no reasoning."""
+    """The prose around the tool calls in `text`, which must hold calls and no reasoning."""
     found = call_format(text)
     before = text.partition(found.opener)[0] if found.opener else ""
     after = text.rpartition(found.closer)[2] if found is GEMMA else ""
@@ -191,7 +191,7 @@ def text_beside_calls(text: str) -> str:
 
 
 def sign_of_unread_calls(tokenizer: Tokenizer) -> str:
-    """A text that stands in each of the template's calls. Empty if they can be read, or it has none."""
+    """A substring that marks this template's tool calls, if we cannot parse them. Otherwise empty."""
     name = "probe_function"
     schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
     tool = {"type": "function", "function": {"name": name, "description": "F", "parameters": schema}}
@@ -212,7 +212,7 @@ def has_unread_reasoning(tokenizer: Tokenizer) -> bool:
 
 
 def _as_trained(tokenizer: Tokenizer, fields: Message, tools: Tools) -> str:
-    """A reply's text, without its stop token. Empty if the template cannot write it."""
+    """The trained text of a reply with these `fields`, less its stop token. Empty if it is refused."""
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "weight": 1, **fields}]
     try:
         (sample,) = tokenizer.encode_conversation(Conversation(messages, tools), set())

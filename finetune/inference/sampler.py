@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-NOT_FINITE = -1  # stands for the token where the logits hold NaN or infinity
-NO_ROOM = -2  # stands for the token where the model has no further position
+NOT_FINITE = -1  # a sentinel token id: the logits hold NaN or infinity
+NO_ROOM = -2  # a sentinel token id: the model has run out of positions
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Sampling:
 
 @dataclass
 class Answer:
-    number: int  # of its prompt
+    number: int  # the index of its prompt
     tokens: list[int] = field(default_factory=list)  # without the stop token
     finish: str = ""  # "stop", or "length" if it was cut off
 
@@ -68,7 +68,7 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
 
 
 def draws_for(answers: list[Answer], sampling: Sampling) -> list[float]:
-    """A draw depends on the seed, the prompt and the token's index, and not on batches or ranks."""
+    """A uniform draw per answer, set by the seed, prompt index and token index, not by batch or rank."""
     return [np.random.default_rng([sampling.seed, a.number, len(a.tokens)]).random() for a in answers]
 
 
@@ -81,7 +81,7 @@ def _head(
 def _jobs(
     engine: OwnEngine, prompts: list[list[int]], answers: list[Answer], sampling: Sampling
 ) -> Iterator[tuple[Job, list[Answer]]]:
-    """Each pass of one batch, with the answers that it extends. Finished answers leave the batch."""
+    """Yields a batch's forward passes, each with the answers that it extends. Finished answers drop out."""
     cache = KeyValueCache(engine.args.windows, engine.device, engine.dtype)
     if engine.args.linear_layers:
         cache = RecurrentCache(engine.args, engine.device, engine.dtype)
@@ -99,7 +99,7 @@ def _jobs(
 def _decode_own(
     engine: OwnEngine, prompts: list[list[int]], batch: list[Answer], sampling: Sampling, add: AddToken
 ) -> None:
-    """Gives each token to `add` as it is chosen, until that has finished all the answers."""
+    """Decodes with our own engine, passing each new token to `add`, until every answer has finished."""
     # The batch is split into a lane for each pipeline stage, which keeps all stages busy.
     lane_count = min(engine.stages, len(batch))
     lanes = [_jobs(engine, prompts, batch[lane::lane_count], sampling) for lane in range(lane_count)]
@@ -162,7 +162,7 @@ def answer_all(
     sampling: Sampling,
     on_token: Callable[[Answer], None] | None = None,
 ) -> list[Answer]:
-    """Call it on every rank. Each gets all the answers, in the prompts' order."""
+    """Answers every prompt. Call it on every rank: each gets all the answers, in the prompts' order."""
     decode: Callable = _decode_own if isinstance(engine, OwnEngine) else _decode_in_transformers
     own = [Answer(number) for number in engine.own_share(range(len(prompts)))]
     hidden = True if get_rank() or on_token else None  # None shows it on a terminal only

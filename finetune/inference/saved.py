@@ -47,7 +47,7 @@ class Origin:
 
     @property
     def folders(self) -> list[Path]:
-        """Where its relative paths start: where it was started, and where that folder is now if it moved."""
+        """Folders that the run's relative paths may start from: its working directory, then and now."""
         started_in = self.record.get("extra", {}).get(STARTED_IN)
         folders = [Path(started_in)] if started_in else []
         written = Path(self.settings.get("run_dir", "")).parts
@@ -58,7 +58,7 @@ class Origin:
         return [folder for folder in folders if folder.is_dir()]
 
     def follow_move(self, place: Any) -> Any:
-        """A data file that lay in the run's folder, as those of `fit` do, has moved with that folder."""
+        """The new path of a data file kept in a run folder that moved, as `fit`'s are. Otherwise `place`."""
         if not (self.run_dir and place and isinstance(place, str)):
             return place
         written = Path(place).expanduser()
@@ -67,7 +67,7 @@ class Origin:
         return str(moved) if was_inside and moved.is_file() else place
 
     def base_folder(self, stored: str) -> str:
-        """For a base that was a folder. `stored` is its absolute path, if the checkpoint has that."""
+        """Finds a base model that was a local folder. `stored` is its absolute path, if that was saved."""
         written = Path(self.settings["model_id_or_path"]).expanduser()
         if written.is_absolute():
             return stored or str(written)
@@ -77,7 +77,7 @@ class Origin:
 
 
 def report_other_base(name: str, is_given: bool) -> None:
-    """Refuses, unless the user named it with --base."""
+    """Reports a base model that is not the run's: a warning if --base named it, and otherwise an error."""
     problem = f"{name} is not the model that this run was tuned from: its weights or its config differ"
     if not is_given:
         raise UserError(f"{problem}. Name the right one with --base, or this one to use it regardless")
@@ -87,7 +87,7 @@ def report_other_base(name: str, is_given: bool) -> None:
 class Weights(NamedTuple):
     stored: WeightReader
     read: Callable[[str], Tensor]  # with the adapter merged in, if there is one
-    adapter: Path | None = None  # the one that `read` merges
+    adapter: Path | None = None  # the adapter that `read` merges in
 
 
 @dataclass
@@ -97,13 +97,13 @@ class SavedModel:
     base_name: str  # empty if unknown
     base_commit: str | None
     settings: TrainArgs  # the run's, with what the command line changed
-    date: str  # the one that the run gave its template
+    date: str  # the date that the run gave its chat template
     origin: Origin
     base_fingerprint: BaseFingerprint  # of the base that it was tuned from
-    is_base_given: bool  # by --base
+    is_base_given: bool  # whether --base named the base
     needed_dtype: str  # set if a coarser dtype would round the update away
-    has_base_template: bool  # `--chat_template ""` turns the run's off
-    is_as_trained: bool = True  # false on another base, or if it is rounded
+    has_base_template: bool  # use the base's template, as `--chat_template ""` asks
+    is_as_trained: bool = True  # false if the base is not the run's, or the weights were rounded
 
     @cached_property
     def base(self) -> ModelSource:
@@ -112,7 +112,8 @@ class SavedModel:
     def _find_base(self, backend: str) -> ModelSource:
         if not self.base_name:
             raise UserError("PATH does not say which model it was tuned from. Name that with --base")
-        # The fingerprint picks between two stored formats. For another Hub model, that would download both.
+        # The fingerprint picks between a repo's two weight formats. Skip it for a Hub id given as --base,
+        # where a mismatch would download both.
         may_be_same = not self.is_base_given or Path(self.base_name).expanduser().is_dir()
         fingerprint = self.base_fingerprint.digests.get(BASE, "") if may_be_same else ""
         try:
@@ -121,7 +122,7 @@ class SavedModel:
             raise UserError(f"Cannot open the base model. If it has moved, give --base. ({error})") from error
 
     def base_on_disk(self) -> WeightReader | None:
-        """None if the base has gone, or its weights would have to be downloaded."""
+        """The base's weights. None if the base has gone, or they would have to be downloaded."""
         with suppress(UserError), as_user_errors():
             base = self.base
             if all((base.folder / name).exists() for name in weight_file_names(base.folder, base.native)):
@@ -129,7 +130,7 @@ class SavedModel:
         return None
 
     def prefer_adapter(self) -> None:
-        """For a checkpoint that holds both an adapter and its rounded merge. Call it on every rank."""
+        """Uses base plus adapter instead of their rounded merge, where possible. Call it on every rank."""
         if not (self.whole and self.adapter):
             return
         is_on_disk = all(from_all_ranks(self.base_on_disk() is not None))
@@ -143,7 +144,7 @@ class SavedModel:
             )
 
     def check_base(self) -> None:
-        """Refuses another base than the run's. Call it on every rank."""
+        """Refuses a base that is not the run's, or warns if --base named it. Call it on every rank."""
         is_own = self._has_own_base()
         with fail_on_all_ranks():
             if not is_own:
@@ -158,12 +159,12 @@ class SavedModel:
 
     @cached_property
     def _found_fingerprint(self) -> BaseFingerprint:
-        """Of the base that is in use. The ranks share the reading."""
+        """The fingerprint of the base that is in use. Each rank hashes a part of the weights."""
         stored = self.base_fingerprint
         with fail_on_all_ranks():
             base = self.base
             if base.backend != stored.backend:  # each backend has its own fingerprint of a model
-                with suppress(UserError):  # if the run's cannot open it, it is another model
+                with suppress(UserError):  # if the run's backend cannot open it, it is another model
                     base = self._find_base(stored.backend)
             weights = None if base.commit and base.commit == stored.commit else base.open_weights()
         return BaseFingerprint(base_fingerprints(weights), base.backend, base.commit) if weights else stored
@@ -248,7 +249,7 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
 
 
 def _weights_folder(path: str) -> Path:
-    """For a Hub id, it does not exist."""
+    """The folder that holds PATH's weights. For a Hub id, the returned path does not exist."""
     folder = Path(path).expanduser().resolve()
     may_be_hub_id = re.fullmatch(r"\w[^/]*(/[^/]+)?", path)
     if not path or folder.is_file() or not (folder.exists() or may_be_hub_id):
@@ -270,10 +271,10 @@ def _weights_folder(path: str) -> Path:
 
 
 def _settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[str, Any]) -> TrainArgs:
-    """Those of args.yaml, under those of the checkpoint that say how to ask it, under the `given` ones."""
+    """The settings of args.yaml, overridden by the checkpoint's prompt settings, and then by `given`."""
     stored_loss = stored.get("preference.loss", "")
     loss = given.get("preference.loss", stored_loss)
-    # The columns of the run's answers are turned off if the other kind of rows is now scored.
+    # Blank the answer columns that do not apply: `completion` for pairs, or else `chosen` and `rejected`.
     unfitting = ["completion"] if loss else ["chosen", "rejected"]
     columns = {key.removeprefix("data.columns."): stored[key] for key in stored if "data.columns." in key}
     columns = {ours: "" if ours in unfitting else theirs for ours, theirs in columns.items()}
@@ -285,7 +286,9 @@ def _settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[st
         overrides["data.spellings"] = stored.get("data.spellings", [])
     for name, default in asdict(PreferenceArgs()).items():
         key = f"preference.{name}"
-        overrides[key] = stored.get(key, default) if loss == stored_loss else default  # each loss has its own
+        overrides[key] = (
+            stored.get(key, default) if loss == stored_loss else default
+        )  # reset for another loss
     if not run_dir:
         overrides["seq_len"] = 8192
     settings = TrainArgs.load(run_dir / "args.yaml" if run_dir else None, {**overrides, **given})

@@ -43,9 +43,10 @@ BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]
 
 
 class Session:
-    """Create it on every rank. With `compare` as None, the base is compared if it is known.
+    """A saved model and its base, ready to load. Create it on every rank.
 
-    A chat holds its models at the same time, in one process. The other commands load one after the other.
+    If `compare` is None, the base is compared whenever it is known. A chat keeps both models loaded, in
+    one process; the other commands load one at a time.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class Session:
             check_positions(self.args, longest)
 
     def load(self, name: str, adapter: Path | None = None) -> Engine:
-        """`name` is "tuned" or "base". An `adapter` goes on the base."""
+        """Loads the "tuned" or the "base" model. `adapter`, if given, is applied to the base."""
         if self.pp_degree > 1:
             gc.collect()  # schedules refer back to their stage, which keeps the earlier model alive
         if self._is_first_load:
@@ -125,7 +126,7 @@ class Session:
             return load_engine(weights, self.dtype, self.pp_degree, self.base_dtype)
 
     def explain_out_of_memory(self, *fixes: str) -> AbstractContextManager[None]:
-        """`fixes` would make the work in the body smaller. Those that make the model smaller are added."""
+        """Adds advice to out-of-memory errors: the caller's `fixes`, then ways to shrink the model."""
         is_own = not self.args.is_fallback
         can_spread = is_own and self.pp_degree < self.args.n_layers
         for_the_model = {
@@ -142,7 +143,7 @@ class Session:
     def answer(
         self, engine: Engine, prompts: list[list[int]], sampling: Sampling, stream: bool = False
     ) -> list[Answer]:
-        """With `stream`, the only prompt's answer is printed as it grows."""
+        """Answers the prompts. `stream` prints the answer as it grows, and needs a single prompt."""
         longest = max(map(len, prompts))
         too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last is never fed back
         if too_long:
@@ -184,10 +185,10 @@ def _check_options(pp_degree: int, base_dtype: str) -> None:
 
 def load_engine(weights: Weights, dtype: torch.dtype, stages: int = 1, base_dtype: str = "") -> Engine:
     """A saved model on this rank's device, or its part of a pipeline. Call it on every rank."""
-    group = dist.new_subgroups(stages)[0] if stages > 1 else None  # it waits, so nothing may fail before it
+    group = dist.new_subgroups(stages)[0] if stages > 1 else None  # a collective, so it comes first
     stored = weights.stored
     model = new_model(stored.args, dtype).requires_grad_(False)
-    # Merged into weights of fewer than 32 bits, most of a small update would round away.
+    # Keep the adapter separate: merged into weights under 32 bits, most of a small update would round away.
     if weights.adapter and (dtype != torch.float32 or base_dtype):
         with as_user_errors():
             adapter = read_adapter(weights.adapter, stored)

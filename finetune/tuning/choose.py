@@ -1,6 +1,6 @@
 """Settings that fit the data, the model and the machine, for `finetune init` and `fit`.
 
-docs/first-run.md states the rules, and what they rest on.
+docs/first-run.md states the rules and the evidence for them.
 """
 
 import math
@@ -36,8 +36,8 @@ from finetune.run.stopping import FEWEST_ROWS_TO_JUDGE
 from finetune.tasks.inputs import Inputs, context_of, open_inputs
 from finetune.tuning.machine import forecast, memory_on, planned_degrees
 
-UPDATES = 100  # a small file's steps are made small enough for this many
-PACK_TOKENS = 2048  # keeps a GPU busy. A larger step is several packs
+UPDATES = 100  # for a small data set, the step size shrinks to give about this many updates
+PACK_TOKENS = 2048  # enough to keep a GPU busy. A larger step is split into several packs
 LARGEST_STEP = 16_384
 FEWEST_ROWS_IN_A_STEP = 4  # fewer leave gaps in a pack, and have no prefix to share
 MOST_ROWS_IN_A_STEP = 16  # unless they are too short to fill a pack
@@ -51,8 +51,8 @@ COMMENT_COLUMN = 30
 
 class Choice(NamedTuple):
     args: TrainArgs
-    yaml: str  # the commented file
-    report: str  # to show: the data, that file, the memory and the time
+    yaml: str  # the text of the config file, with comments
+    report: str  # for the user: a data summary, the config file, and memory and time estimates
 
 
 class Draft:
@@ -60,7 +60,7 @@ class Draft:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = dict(given)
-        self.chosen: dict[str, Any] = {"eval_freq": 1}  # for now, since a given `patience` needs one
+        self.chosen: dict[str, Any] = {"eval_freq": 1}  # temporary: a user's `patience` needs an `eval_freq`
         self.reasons: dict[str, str] = {}
 
     @property
@@ -76,7 +76,7 @@ class Draft:
         self.chosen.pop(key, None)
 
     def as_yaml(self) -> str:
-        """The model and the run first, and then in the order of the settings tree."""
+        """The config file's text: the model and `run_dir` first, then the rest in `TrainArgs` order."""
         tree = asdict(self.args)
         first = {key: tree.pop(key) for key in ("model_id_or_path", "run_dir")}
         return "\n".join(self._lines(first | tree, "", dotted_settings(TrainArgs()))) + "\n"
@@ -97,7 +97,7 @@ class Draft:
 
 
 def _inline_yaml(value: Any) -> str:
-    """Text is quoted unless every reader of YAML would take it for text."""
+    """`value` as one line of YAML. A string is quoted unless every YAML parser would read it as a string."""
     if isinstance(value, list):
         return "[" + ", ".join(map(_inline_yaml, value)) + "]"
     if isinstance(value, dict):
@@ -127,7 +127,7 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     draft.set("run_dir", _free_run_dir(data))
     names_pairs = re.search(r"\bchosen['\"]?\s*:", str(overrides.get("data.columns")))
     if names_pairs or any(key.startswith(("preference", "data.columns.chosen")) for key in overrides):
-        draft.set("preference.loss", "dpo")  # at once, as those settings are refused without it
+        draft.set("preference.loss", "dpo")  # set early, as those overrides are refused without a loss
     revision = revision_to_use(draft.args)
     if trains_diffusion(model, draft.args.data, revision):
         raise UserError("Settings are chosen only for language models. Start from example/diffusion.yaml")
@@ -141,7 +141,7 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     except DataError as error:
         if not error.datasets:
             raise
-        # In full, as there is no file yet to give to `finetune check`.
+        # Give the full report, since there is no config file yet to run `finetune check` on.
         raise UserError(why_unusable(error.datasets, draft.args.data, complete=True)) from None
     _choose_rate(draft, shape.dim)
     _choose_base_dtype(draft, shape, gpu_gib)
@@ -176,12 +176,12 @@ def _choose_kind(draft: Draft, data: str) -> None:
 
 
 def _follow_earlier_run(draft: Draft) -> None:
-    """Writes down what training would inherit from the starting model, and the shape of its adapter."""
+    """Adds to the draft the settings inherited from the starting model, and its adapter's shape."""
     if draft.args.resume.path:
         draft.set("resume.load", "weights", "a new run, which starts from that one's weights")
     args = draft.args
     folder = Path(args.resume.path).expanduser()
-    is_here = bool(args.resume.path) and folder.is_dir()  # a URL is left to training
+    is_here = bool(args.resume.path) and folder.is_dir()  # a URL is not read until training
     other = find_other(args.resume, Path(), lambda _: None, is_dry=True) if is_here else None
     earlier = dotted_settings(inherit(args, other))
     if other and args.lora.enable and other.record.settings["lora.enable"]:
@@ -195,14 +195,14 @@ def _follow_earlier_run(draft: Draft) -> None:
 
 
 def _choose_from_data(draft: Draft, context: int) -> Inputs:
-    """Each choice changes how the data is read, so it is opened again for the next. Its tokens are cached."""
+    """Makes the choices that depend on the data, reopening it as they change. Its tokens are cached."""
     if not draft.args.seq_len:
-        draft.given.pop("seq_len", None)  # 0 leaves it open too
+        draft.given.pop("seq_len", None)  # a given 0 also means "choose for me"
         draft.set("seq_len", context)  # so that each row is seen at its full length
         draft.set("data.too_long", "drop")  # until it is known how many are outliers
     _choose_template(draft)
     filled = draft.args
-    inputs = open_inputs(filled)  # which fills in the columns that it finds
+    inputs = open_inputs(filled)  # also writes the columns that it detects into `filled`
     for ours, reason in (("prompt", "what the model is asked"), ("completion", "what it learns to answer")):
         if ours in filled.data.columns and ours not in draft.args.data.columns:
             draft.set(f"data.columns.{ours}", filled.data.columns[ours], reason)
@@ -229,7 +229,7 @@ def _choose_template(draft: Draft) -> None:
 
 
 def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
-    """Off, if no row has any. Every answer would otherwise open with an empty reasoning block."""
+    """Turns reasoning off if no row has any, or every answer would open with an empty reasoning block."""
     tokenizer = inputs.tokenizer
     switch = isinstance(tokenizer, TemplateTokenizer) and tokenizer.template.reasoning_switch(turn_on=False)
     if not switch or draft.args.chat_template_kwargs or not draft.args.data.instruct_data:
@@ -261,12 +261,12 @@ def _choose_hold_out(draft: Draft, sources: list[Source]) -> None:
 
 
 def _choose_step(draft: Draft, context: int) -> None:
-    """`seq_len`, and the packs in a step."""
+    """Chooses `seq_len` and the number of packs in a step."""
     args = draft.args
     datasets = open_inputs(draft.args).datasets
-    # Plain text has no sizes here, as it can be cut anywhere.
+    # Only conversations' lengths count, since plain text can be cut anywhere.
     sizes = np.concatenate([source.chat_sizes for source in [*datasets.train, *datasets.eval]])
-    usual = _longest_but_outliers(sizes, step=0)  # outliers have no say in the step's size
+    usual = _longest_but_outliers(sizes, step=0)  # outliers do not affect the step size
     tokens = sum(
         int(each.sizes.sum() - each.chat_sizes[each.chat_sizes > usual].sum()) for each in datasets.train
     )
@@ -299,7 +299,7 @@ def seq_len_for(sizes: np.ndarray, step: int, packs: int) -> int:
 
 
 def _longest_but_outliers(sizes: np.ndarray, step: int) -> int:
-    """An outlier is over four times as long as both the step and the other rows."""
+    """The longest row length, ignoring outliers: rows over four times both `step` and the usual longest."""
     if not len(sizes):
         return 0
     usual = np.sort(sizes)[-1 - _most_outliers(len(sizes))]
@@ -311,7 +311,7 @@ def _most_outliers(rows: int) -> int:
 
 
 def _choose_too_long(draft: Draft) -> None:
-    """A few outliers are dropped. Any more, which the model's context cannot hold, stop the run."""
+    """Drops over-long rows if they are a few outliers. Otherwise keeps the default, which stops the run."""
     sources = [report.source for report in open_inputs(draft.args).datasets.reports]
     rows = sum(len(source.cached.rows) for source in sources)
     dropped = rows - sum(len(source.rows) for source in sources)
@@ -338,7 +338,7 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
         return
     rows = sum(len(source.rows) for source in datasets.eval)
     updates = plan_steps(args, datasets.train).total_steps
-    evaluations = 5 if rows < 100 else 10  # among many scores of a few rows, the best is mostly luck
+    evaluations = 5 if rows < 100 else 10  # on few rows, the best of many evaluations is mostly luck
     draft.set(
         "eval_freq", math.ceil(updates / evaluations), f"updates between scores of {count_of(rows, 'row')}"
     )
@@ -363,7 +363,7 @@ def _one_digit(number: float) -> float:
 
 
 def _choose_base_dtype(draft: Draft, shape: ModelArgs, gpu_gib: float) -> None:
-    """The finest format that fits, or else the coarsest that the model allows."""
+    """Picks the most precise base weight format that fits in memory, or else the smallest one allowed."""
     args = draft.args
     if shape.is_fallback or not args.lora.enable:
         return

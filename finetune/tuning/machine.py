@@ -35,7 +35,7 @@ DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a GPU before any tensor
 ABSENT_GPU_FLOPS = 165e12  # an RTX 4090's, for a GPU that is not here to be timed
 UTILISATION = {"cpu": 0.7, "mps": 0.5, "cuda": 0.5}  # a whole step's FLOP/s, as a share of a plain matmul's
 CPU_GAIN_IN_16_BITS = 3
-CPU_OVERHEAD_TOKENS = 150  # each pass on a CPU costs as much as this many more tokens in fp32
+CPU_OVERHEAD_TOKENS = 150  # the fixed cost of a CPU pass, as a number of fp32 tokens
 RECOMPUTE_COST = 1.4
 COMPILING_SECONDS = 60
 SAMPLED_STEPS = 8
@@ -50,13 +50,13 @@ def fewest_ranks(parallel: ParallelArgs) -> int:
 
 
 def planned_degrees(args: TrainArgs) -> Degrees:
-    """Of the ranks that are running, or else of those that the settings call for."""
+    """The parallel degrees for the running ranks or, in one process, for the fewest ranks allowed."""
     ranks = get_world_size() if get_world_size() > 1 else fewest_ranks(args.parallel)
     return fit_degrees(args.parallel, ranks)
 
 
 def require_memory(gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees) -> None:
-    if model.is_fallback:  # whose memory is not estimated
+    if model.is_fallback:  # memory is not estimated for the transformers backend
         return
     memory, available = memory_on(gpu_gib, args, model, degrees)
     plan, explanation = memory.choose(available)
@@ -68,7 +68,7 @@ def require_memory(gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: D
 def memory_on(
     gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees
 ) -> tuple[MemoryModel, float]:
-    """The estimate and the bytes available, on a bf16 GPU of that size or, with 0, on this machine."""
+    """The memory model and the bytes available, on a bf16 GPU of `gpu_gib` GiB or (if 0) this machine."""
     if gpu_gib:
         device = torch.device("cuda")
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
@@ -87,7 +87,7 @@ def memory_on(
 
 
 def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: float) -> list[str]:
-    """What `init` says of the run that it has planned. It raises if the run would not fit."""
+    """The warnings, memory plan and time estimate that `init` prints. Raises if the run would not fit."""
     plan = plan_steps(args, datasets.train)
     degrees = planned_degrees(args)
     require_memory(gpu_gib, args, model, degrees)
@@ -99,12 +99,12 @@ def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: flo
             f"{count_of(rows, 'row')} answer an earlier prompt differently. `finetune check` shows where."
         )
 
-    cost = 1.0  # of the whole run, where its plain training steps cost 1
+    cost = 1.0  # the whole run's time, as a multiple of the time of its plain training steps
     if not model.is_fallback:
         memory_plan, explanation = memory.choose(available)
         lines.append(explanation)
         cost = RECOMPUTE_COST if memory_plan.recomputes else 1.0
-    # A forward pass alone costs half. The reference makes one over the data, and each evaluation one.
+    # Forward-only passes cost half: the reference model's over the training data, and each evaluation.
     if needs_reference(args.preference):
         cost += 0.5 / max(args.epochs or 1, 1)
     evaluations = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
@@ -123,7 +123,7 @@ def _seconds_of(steps: list[Step], memory: MemoryModel, is_absent: bool) -> floa
     model, device = memory.model, torch.device(memory.device_type)
     batches = [batch for step in steps for batch in step.batches]
     flops = sum(batch_flops(model, batch, memory.args.lora.enable) for batch in batches)
-    if math.isnan(flops):  # a model of transformers, taken to have plain blocks
+    if math.isnan(flops):  # the transformers backend has no FLOP count, so assume standard blocks
         weights = model.dim * (12 * model.dim * model.n_layers + model.vocab_size)
         flops = 6 * weights * sum(step.tokens for step in steps)
     if device.type == "cpu":
@@ -136,7 +136,7 @@ def _seconds_of(steps: list[Step], memory: MemoryModel, is_absent: bool) -> floa
 
 
 def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s, at the best of a few tries."""
+    """The device's measured matmul FLOP/s, from the fastest of ten tries."""
     side = 512 if device.type == "cpu" else 4096
     matrix = torch.ones(side, side, dtype=dtype, device=device)
     seconds = []
