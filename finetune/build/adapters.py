@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")  # of the plain blocks
 SPELLINGS = {spelling: name for name in PROJECTIONS for spelling in (name, NAME_PARTS[name])}
-MAX_FUSED_RANK = 64  # above it, the kernels outgrow some cards, and compiled blocks are faster
+MAX_FUSED_RANK = 64  # above it, the fused kernels do not fit some cards, and compiled blocks are faster
 QUANTISED = ("float8", "nf4")
 TOKENS_AT_ONCE = 2**24
 # Token rows this near each other, as a share of their norm, count as equal. `<|im_end|>` lies 0.014 from
@@ -118,7 +118,7 @@ def check_base_dtype(kind: str, model: ModelArgs) -> None:
 
 
 def import_bitsandbytes(purpose: str) -> None:
-    """Hides the `kernels` package meanwhile.
+    """Imports bitsandbytes with the `kernels` package hidden.
 
     On a CPU with bf16, the import would use it to ask the Hub for a kernel that is never called here.
     """

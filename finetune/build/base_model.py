@@ -1,4 +1,4 @@
-"""The base model: where its files are, and the fingerprint by which a run knows it again."""
+"""The base model: where its files are, and the fingerprint by which a resumed run recognises it."""
 
 import hashlib
 import json
@@ -86,7 +86,7 @@ class ModelSource:
 def find_model(
     model_id_or_path: str | Path, commit: str | None = None, backend: str = "own", fingerprint: str = ""
 ) -> ModelSource:
-    """`commit` may be any revision. `fingerprint` is that of the base weights of a stored run."""
+    """Finds a folder or Hub model at any revision `commit`. `fingerprint` is a stored run's base digest."""
     name, folder = str(model_id_or_path), Path(model_id_or_path).expanduser()
     require(bool(name), "model_id_or_path", "is missing. Give a model folder or a Hub id")
     if folder.is_dir():
@@ -117,7 +117,7 @@ def find_model(
 
 
 def _is_native_on_hub(repo_id: str, commit: str, folder: Path) -> bool:
-    """Asks the repository, since its `folder` in the cache has only the files that some tool has fetched."""
+    """Whether to read Mistral's format. Asks the Hub, as the cached `folder` may lack some of the files."""
     if (folder / "model.safetensors.index.json").is_file() or (folder / "model.safetensors").is_file():
         return False
     from huggingface_hub import file_exists
@@ -129,7 +129,7 @@ def _is_native_on_hub(repo_id: str, commit: str, folder: Path) -> bool:
 
 
 def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
-    """With `backend: auto`, transformers gets the models that our own families decline."""
+    """The model's architecture. With `backend: auto`, transformers gets those that our families decline."""
     purpose = "`backend: transformers`"
     if backend != "transformers":
         try:
@@ -160,7 +160,7 @@ def _is_hub_id(name: str) -> bool:
 
 
 def revision_to_use(args: TrainArgs, hub_commit: str | None = None) -> str | None:
-    """`hub_commit` is what the revision resolved to at the run's first start."""
+    """The Hub revision to load. A resumed run pins `hub_commit`, which its first start resolved."""
     if Path(args.model_id_or_path).expanduser().is_dir():
         require(not args.model_revision, "model_revision", "is for a Hub id, not a folder. Remove it")
     return hub_commit or args.model_revision or None
@@ -179,7 +179,7 @@ def is_pipeline(model_id_or_path: str, commit: str | None = None) -> bool:
 
 
 def trains_diffusion(model_id_or_path: str, data: DataArgs, hub_commit: str | None = None) -> bool:
-    """If it does not, the settings that only diffusion has are refused."""
+    """Whether the model is a diffusers pipeline. If not, refuses the settings that only diffusion has."""
     if is_pipeline(model_id_or_path, hub_commit):
         return True
     problem = "is for diffusion, but `model_id_or_path` is not a pipeline with a model_index.json"
@@ -225,7 +225,7 @@ class BaseFingerprint(NamedTuple):
 
 
 def sum_of(tensor: Tensor) -> int:
-    """A checksum of its bytes."""
+    """The CRC-32 of the tensor's bytes."""
     return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
 
 
@@ -239,9 +239,9 @@ def base_digest(args: ModelArgs, sums: dict[str, int]) -> str:
 
 
 def read_label(folder: Path) -> dict[str, Any]:
-    """What an export says of its model. Empty if `folder` is no export."""
+    """An export's finetune.json, validated. Empty if `folder` is not one of our exports."""
     label = read_json(folder / LABEL)
-    if "stamp" not in label:  # there is none, or it is another program's
+    if "stamp" not in label:  # the file is missing, or another program's
         return {}
     match label:
         case {"base": {"digests": dict(digests), "backend": str(backend), "commit": commit}}:
@@ -260,14 +260,14 @@ def read_label(folder: Path) -> dict[str, Any]:
 
 # --- The base model as it was when the run started, for checkpoints that hold a whole model.
 
-Writer = Callable[[Callable[[str], Tensor]], None]  # is given a way to read each tensor
+Writer = Callable[[Callable[[str], Tensor]], None]  # writes a model, given a reader of tensors by name
 
 
 class Base(Tensors, Protocol):
     folder: Path
 
     def leave_folder(self, hold: Callable[[Path], Path], /) -> None:
-        """From now on, reads each file of weights by the path that `hold` gives, and nothing else."""
+        """Stops relying on `folder`: each weight file is from now on read at `hold(its path)`."""
 
 
 class Overwritten(Exception):

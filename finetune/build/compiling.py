@@ -12,7 +12,7 @@ Forward = Callable[..., Any]
 
 
 class _KeepInputs(CustomGraphPass):
-    """With dropout, torch 2.11 marks the count of tokens to be recomputed, and then fails to find it."""
+    """Unmarks inputs: with dropout, torch 2.11 marks the token count for recomputing, then cannot find it."""
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for node in graph.find_nodes(op="placeholder"):
@@ -36,7 +36,7 @@ def compiled_for_each_size(function: Forward) -> Forward:
 
 
 def compiled_for_any_length(function: Forward) -> Forward:
-    """The first axis of each tensor argument counts tokens. All else is fixed, which is faster."""
+    """Compiles with only each tensor's first axis, its tokens, dynamic. Fixed other sizes are faster."""
     _allow_recompiles()
     compiled = torch.compile(function, dynamic=False, options=ANY_LENGTH_OPTIONS)
 
@@ -50,5 +50,5 @@ def compiled_for_any_length(function: Forward) -> Forward:
 
 
 def _allow_recompiles() -> None:
-    """The graphs of all blocks count as one function's: first or last, training or not, and each size."""
+    """Raises Dynamo's limit, which all blocks' variants share: first or last, train or eval, each size."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512

@@ -32,7 +32,7 @@ class Keep(IntEnum):
     """What a block keeps for its backward pass. It computes the rest again."""
 
     EVERYTHING = 0
-    PRODUCTS = 1  # the outputs of attention and of the large products
+    PRODUCTS = 1  # the outputs of attention and of the large matmuls
     ATTENTION = 2  # attention's output, the slowest to recompute. A fused block also keeps its inputs
     INPUT = 3
     INPUT_ON_HOST = 4
@@ -95,7 +95,7 @@ class _Sizes(NamedTuple):
 
 @dataclass
 class MemoryModel:
-    """Bytes of tensors on one device, for a full micro-batch in which every token is trained."""
+    """Estimates the bytes of tensors on one device, for a full micro-batch with every token trained."""
 
     args: TrainArgs
     model: ModelArgs
@@ -146,7 +146,7 @@ class MemoryModel:
         return _Sizes(in_blocks + outside, in_blocks / self.model.n_layers, trained, largest)
 
     def _persistent(self) -> float:
-        """Weights, their fp32 masters and Adam's two moments."""
+        """The bytes held all through a run: weights, their fp32 masters and Adam's two moments."""
         weights, block, trained, _ = self._sizes
         total = trained * (8 if self.dtype == torch.float32 else 12)
         if self.degrees.weight_shards == 1:
@@ -157,7 +157,7 @@ class MemoryModel:
         return total + sharded / self.degrees.weight_shards + 2 * block + outside
 
     def _kept(self, layer: int, keep: Keep) -> float:
-        """What a block saves for its backward pass."""
+        """The bytes of activations that a block saves for its backward pass."""
         model, lora = self.own, self.args.lora
         # Each of these counts tensor elements per token.
         shape = model.shape_of(layer)
@@ -193,7 +193,7 @@ class MemoryModel:
         return self.tokens * self.dtype.itemsize * (widths[keep] + shape.more_inputs)
 
     def _backward_of_block(self, layer: int, plan: MemoryPlan) -> float:
-        """What is computed again, and the gradients in flight."""
+        """The extra bytes in one block's backward pass: recomputed activations, and temporary gradients."""
         keep = plan.keeps[layer]
         hidden = self.own.shape_of(layer).hidden_dim
         wide = self.tokens * self.dtype.itemsize * hidden  # bytes of a tensor as wide as the feed-forward
@@ -201,7 +201,7 @@ class MemoryModel:
         if self.fused:  # in flight: the activation's gradient, the kernel's partial sums, and FP8 codes
             codes = 1 if self.args.base_dtype == "float8" else 0
             wide_kept, wide_in_flight, narrow_in_flight = 2, 1 + self.args.lora.rank / 32 + codes, 3
-        elif self.compiled:  # it takes both gate gradients at once, and frees its buffers later
+        elif self.compiled:  # the compiler computes both gate gradients at once, and frees buffers later
             wide_kept, wide_in_flight, narrow_in_flight = 3, 5, 3
         else:
             wide_kept, wide_in_flight, narrow_in_flight = 4, 2, 1
@@ -265,7 +265,7 @@ class MemoryModel:
         return self.peak(plan) <= USABLE_SHARE * available
 
     def choose(self, available: float) -> tuple[MemoryPlan, str]:
-        """The plan and a line about it. If none seems to fit, the leanest is worth a try."""
+        """The fastest plan that fits, and a log line about it. If none seems to fit, the leanest."""
         on_gpu = self.device_type == "cuda"
         plans = list(fastest_first(self.args.checkpoint, self.model.n_layers, self.tokens, on_gpu))
         fitting = next((plan for plan in plans if self.fits(plan, available)), None)

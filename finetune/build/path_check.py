@@ -31,7 +31,7 @@ NOISE_FACTOR = 2  # the limit widens to this multiple of what rounding alone doe
 WIDEST_LIMIT = 0.45  # so that a halved gradient never passes
 LOSS_SHARE = 0.1  # a loss may differ by this share of the widest limit of a kind
 SMALLEST_KIND = 1e-3  # floor for a kind's norm, as a share of the largest: a zero gradient is all noise
-ADAPTER_STRENGTH = 0.08  # the noise in B changes a layer's output by about 5%
+ADAPTER_STRENGTH = 0.08  # scales a trial's noise in LoRA's B, to change a layer's output by about 5%
 FOLDED_LENGTH = 8191  # see `_folded`. A prime, so that it lines up with no row or column
 
 PLAIN_PATH = "by the plain path, which is slower"
@@ -40,7 +40,7 @@ FAILED = "The compiled path failed"
 
 class Result(NamedTuple):
     losses: dict[str, float]
-    gradients: dict[str, Tensor]  # by kind, folded, on the host
+    gradients: dict[str, Tensor]  # by kind, shrunk by `_folded`, on the host
 
 
 class CheckedPath(NamedTuple):
@@ -89,7 +89,7 @@ def distances(got: Result, wanted: Result) -> dict[str, float]:
 
 
 def require_within(found: dict[str, float], limits: dict[str, float], other: str) -> None:
-    """`other` is what the distances were measured from."""
+    """Raises `Mismatch` if a distance is past its limit. `other` names the reference in the message."""
     worst = max(found, key=lambda name: found[name] / limits[name])
     what = f"its {worst}" if worst.endswith("loss") else f"its gradient of {worst}"
     if math.isinf(found[worst]):
@@ -150,10 +150,10 @@ class Reference:
 def take_first_right_path(
     paths: Sequence[CheckedPath], reference: Reference, trial: Trial, is_required: bool, ranks_wait: bool
 ) -> None:
-    """The fastest path comes first, and the plain one last. Call it on every rank: all take the same path.
+    """Switches every rank to the first of `paths` that matches `reference`. The last, plain, is unchecked.
 
     With `is_required`, the first path's failure ends the run.
-    With `ranks_wait`, so does any exception: the other ranks are then stuck in the middle of a pass.
+    With `ranks_wait` (passes use collectives), so does any exception, as other ranks are stuck mid-pass.
     """
     problems: list[str] = []
     for path in paths[:-1]:

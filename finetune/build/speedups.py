@@ -37,7 +37,7 @@ class _Offloaded:
 
 
 class Offloader:
-    """Device memory is allocated and freed on the compute stream alone, so it is reused at once."""
+    """Offloads block inputs. Only the compute stream allocates and frees, so memory is reusable at once."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -85,7 +85,7 @@ class Offloader:
             target.copy_(source, non_blocking=True)
 
     def _await_copies(self) -> None:
-        """It is the compute stream that waits, not the host."""
+        """Makes the compute stream wait for the copies, without blocking the host."""
         self.streams.current_stream().wait_stream(self.copy_stream)
 
 
@@ -117,13 +117,13 @@ def _recomputing(forward: Forward, options: dict[str, Any], *args: Any, **kwargs
 
 
 def _random_state_option(block: nn.Module) -> dict[str, Any]:
-    """The random state is read on the host, which a CUDA graph cannot do. Only dropout needs it."""
+    """`checkpoint` options that save the random state only for dropout, as a CUDA graph cannot read it."""
     has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in block.modules())
     return {"preserve_rng_state": has_dropout}
 
 
 def _in_tiles(feed: Forward, tile: int, options: dict[str, Any], *inputs: Tensor) -> Tensor:
-    def feed_copies(*parts: Tensor) -> Tensor:  # a view would get a separate graph for its offset
+    def feed_copies(*parts: Tensor) -> Tensor:  # clones, as views would recompile for each offset
         return feed(*(part.clone() for part in parts))
 
     tiles = zip(*(tensor.split(tile) for tensor in inputs), strict=True)
@@ -147,9 +147,9 @@ def speed_up(
     flat_tokens: bool = False,
     has_experts: bool = False,
 ) -> None:
-    """Blocks that take `flat_tokens` are compiled once for all lengths, and others for each size.
+    """Applies the memory plan, and may compile: once for all lengths if `flat_tokens`, or else per size.
 
-    Where a block compiles to a `whole_graph`, recomputing goes inside it, and the compiler drops what
+    If a block compiles as a `whole_graph`, checkpointing goes inside it, and the compiler drops what
     the backward pass does not need. Across a graph break that would silently compile nothing.
     """
 
@@ -182,9 +182,9 @@ def speed_up(
 
 
 def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
-    """In place of `speed_up`, for blocks with fused LoRA. They keep no more than products anyway.
+    """Replaces `speed_up` for fused LoRA blocks, which never keep more than `Keep.PRODUCTS`.
 
-    Recomputing stays outside the compiler, which would silently keep what their kernels make.
+    Checkpointing stays outside the compiler, which would silently keep the fused kernels' outputs.
     """
     from finetune.build.compiling import compiled_for_any_length
     from finetune.model.kernels import fused_lora  # imports Triton

@@ -87,7 +87,7 @@ def load_for_training(
 
 
 def write_model(folder: Path, base: WeightReader, read: Callable[[str], Tensor], dtype: torch.dtype) -> None:
-    """A checkpoint's whole model: in Mistral's format for our own backend, or else in Hugging Face's."""
+    """Writes a whole model: in Mistral's format for our own backend, or else in Hugging Face's."""
     if base.args.is_fallback:
         from finetune.model.fallback import files
 

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 class Engine(ABC):
     shares_prefixes = True  # whether a batch may hold prefix trees
     recordings = 0  # CUDA graphs made so far
-    stages = 1  # in inference, so many neighbouring ranks form a pipeline that holds one model
+    stages = 1  # pipeline stages in inference: this many neighbouring ranks hold one model between them
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.model = model
@@ -47,7 +47,7 @@ class Engine(ABC):
     def warm_up(  # noqa: B027
         self, batches: Iterator[Batch], longest_sample: int, has_eval: bool, by_log_probs: bool = False
     ) -> None:
-        """Compiles and checks the fast path, if there is one. `by_log_probs`: the run calls `log_probs`."""
+        """Compiles and checks any fast path. Set `by_log_probs` if the run trains through `log_probs`."""
 
     # Inference on several ranks: each pipeline takes a share of the inputs, and none waits for another.
 
@@ -65,7 +65,7 @@ class Engine(ABC):
         return self.gather([result for group in groups for result in self._score(group, per_token)])
 
     def _score(self, batches: list[Batch], per_token: bool) -> list[Any]:
-        """At most one batch for each stage."""
+        """Scores a group of batches, which holds at most one for each pipeline stage."""
         function = self.log_probs if per_token else self.loss
         return [function(batch).tolist() for batch in batches]
 

@@ -157,7 +157,7 @@ class TransformersEngine(Engine):
             return probes.keeps_samples_apart(self.model, self.dtype, width)
         except (ValueError, NotImplementedError, RuntimeError, ImportError):  # some refuse packed rows
             if isinstance(self.model, FSDPModule) and hasattr(FSDPModule, "reset_iter_state"):
-                self.model.reset_iter_state()  # the pass broke off
+                self.model.reset_iter_state()  # clears FSDP's state from the aborted pass
             return False
 
     def cut(self, batches: list[Batch]) -> list[Batch]:
@@ -173,7 +173,7 @@ class TransformersEngine(Engine):
         return self._forward(batch, target_log_probs)
 
     def _forward(self, batch: Batch, chunked_head: Callable[..., Tensor]) -> Tensor:
-        """Without a rule for the logits, the model computes them all, and the result is `log_probs`."""
+        """Runs `chunked_head` on the hidden states. With no `logit_rule`, returns `log_probs` unchunked."""
         rows = in_rows(batch, self.packed_width)
         inputs = [None if array is None else to_device(array, self.device) for array in rows]
         targets = to_device(batch.targets, self.device)
@@ -208,7 +208,7 @@ def load_for_training(
 ) -> TransformersEngine:
     with fail_on_all_ranks(), explain_out_of_memory(args, "transformers"):
         network = trainable_model(base.args, args.lora, dtype)
-        # Dropout in the policy but not in the reference would look like a reward. Old runs keep it.
+        # Dropout in the policy but not the reference would look like a reward. `data.version: 1` keeps it.
         network.uses_config_noise = not args.preference.loss or args.data.version == 1
         # FSDP gives a weight to one unit only, so if blocks share any, the whole model is one unit.
         tied = {network.get_parameter(name) for name in network.tied_names()}

@@ -1,4 +1,4 @@
-"""The arithmetic that a batch needs. The log shows it as a share of the most that a card can do."""
+"""Counts a batch's FLOPs, which the log shows as a share of the card's peak (MFU)."""
 
 import math
 from functools import cache
@@ -18,7 +18,7 @@ FEED_FORWARDS = {"feed_forward", "mlp", "experts"}
 def _weights_used(model: ModelArgs) -> tuple[float, float]:
     """Counts the blocks' weights that every token uses, and those that only trained tokens use.
 
-    Once the last keys and values are computed, the other tokens are dropped.
+    After the last layer that computes keys and values, tokens with no loss are dropped.
     """
     with torch.device("meta"):
         projections = projections_of(new_network(model))
@@ -38,7 +38,7 @@ def _weights_used(model: ModelArgs) -> tuple[float, float]:
 
 
 def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
-    """Each use of a weight costs 2 forward, 2 for the input's gradient, and 2 more unless it is `frozen`."""
+    """A weight costs 2 FLOPs forward, 2 for the input's gradient, and 2 for its own unless `frozen`."""
     if model.is_fallback:
         return math.nan  # not known
     per_weight = 4 if frozen else 6

@@ -24,7 +24,7 @@ from finetune.records import Batch
 
 logger = logging.getLogger(__name__)
 
-# Launching a block's kernels takes about half of this. If running them takes longer, the GPU never waits.
+# Launching a block's kernels takes about half this time, so a slower block never leaves the GPU idle.
 BUSY_BLOCK_SECONDS = 0.01
 UNKNOWN_CARD_FLOPS = 1e14
 ROW_COUNTS = 8  # trained rows are padded to a multiple of a full micro-batch's tokens divided by this
@@ -34,7 +34,7 @@ TOLERANCE = 0.02  # a replay runs the same kernels, but a few of those add up in
 
 
 def replays(memory: MemoryModel, available: float, device: torch.device, is_absent: bool = False) -> bool:
-    """`is_absent`: the card is only planned for. It is assumed to be capable, which needs more memory."""
+    """Whether to use CUDA graphs. `is_absent` plans for a GPU that is not here, assuming it supports them."""
     setting = memory.args.cuda_graphs
     if setting is False:
         return False
@@ -103,7 +103,7 @@ def _why_useless(memory: MemoryModel, plan: MemoryPlan, available: float, device
 class Size(NamedTuple):
     tokens: int
     rows: int
-    is_long_document: bool  # which takes another attention kernel
+    is_long_document: bool  # a single long document uses a different attention kernel
     trains: bool
 
 
@@ -118,7 +118,7 @@ class Recording:
 
 
 def _tensors_of(batch: DeviceBatch) -> list[Tensor]:
-    """All that differs between two batches of one size."""
+    """The tensors that differ between two batches of one `Size`, which a replay must copy in."""
     tensors = [batch.x, batch.layout.positions, batch.loss_positions, batch.targets, batch.loss_weights]
     for attend in dict.fromkeys(batch.layout.attend):
         if isinstance(attend, FlexKernel):
@@ -127,7 +127,7 @@ def _tensors_of(batch: DeviceBatch) -> list[Tensor]:
 
 
 class Recorder:
-    """All that needs a GPU. Nothing made in the pool may outlive its pass: the next replay overwrites it."""
+    """Captures graphs in one memory pool. No tensor in it may outlive its pass: a replay overwrites it."""
 
     def __init__(self) -> None:
         gc.collect()  # an earlier run's graphs must not be freed in the middle of a recording
@@ -146,7 +146,7 @@ class Recorder:
             torch.cuda.current_stream().wait_stream(self.stream)
 
     def run(self, work: Callable[[], None]) -> None:
-        """An ordinary pass, in the recordings' memory. Outside that pool, a run would need the room twice."""
+        """Runs `work` unrecorded, but in the graphs' pool, so that its memory is not needed twice."""
         with self._on_own_stream(), torch.cuda.use_mem_pool(self.pool):
             work()
 
@@ -160,9 +160,9 @@ class Recorder:
 
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """Waiting for the device in a recording leaves CUDA in a bad state. This raises before it can."""
+    """Makes synchronising with the GPU raise. During a capture it would leave CUDA in a bad state."""
     mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -194,7 +194,7 @@ class Replayer:
         self.recorder.run(partial(self._pass, largest, trains=True))
 
     def retire_recordings(self) -> None:
-        """Stops using them, but keeps them: PyTorch may refuse a pool whose last graph was freed."""
+        """Stops using the graphs, but keeps them: PyTorch may refuse a pool whose last graph was freed."""
         self.retired += self.recordings.values()
         self.recordings = {}
 
@@ -233,7 +233,7 @@ class Replayer:
             torch.cat([grad.flatten() for grad in grads], out=self.gradient)
 
     def _first_of_its_size(self, batch: DeviceBatch, size: Size) -> None:
-        """Takes this batch's result from an ordinary pass, and keeps a recording that agrees with it."""
+        """Runs the batch unrecorded for its result, then records a graph, and keeps it if it agrees."""
         self.attempts += 1
         with keeping_random_state():  # for the same dropout twice
             self.recorder.run(partial(self._pass, batch, size.trains))

@@ -23,7 +23,7 @@ from finetune.records import Batch
 
 # The compiled path pads to a few lengths. More would cost more CUDA graphs and cuDNN plans.
 PADDED_LENGTHS = 16
-# The compiler would make a separate graph for a single block of tokens, or for a single row.
+# Lower bounds: torch.compile would make a separate graph for one block of tokens, or one prediction.
 FEWEST_TOKENS = 2 * FLEX_BLOCK
 ROW_MULTIPLE = 16
 
@@ -56,7 +56,7 @@ class DeviceBatch:
 class OwnEngine(Engine):
     model: Transformer
     compiled = False  # whether the blocks are compiled now
-    full_tokens = 0  # of the largest micro-batch. Only the compiled path needs it
+    full_tokens = 0  # tokens in the largest micro-batch. Only the compiled path needs it
 
     def __init__(
         self, model: Transformer, parallel: Parallel | None, device: torch.device, dtype: torch.dtype
@@ -90,20 +90,21 @@ class OwnEngine(Engine):
             return batch.padded(round_up(len(batch.x), self.degrees.cp))
         batch = batch.padded(self.padded_length(len(batch.x)))
         added = -len(batch.loss_positions) % row_multiple
-        # The added predictions weigh 0. Their rows differ, as a GPU serialises additions to one row.
+        # Pads the predictions to a multiple of `row_multiple` with dummies of weight 0. Each points at a
+        # different token, as backward's atomic adds to a single token's gradient would run one by one.
         rows = np.concatenate([batch.loss_positions, np.arange(added) % len(batch.x)])
         targets, counts = np.pad(batch.targets, (0, added)), np.pad(batch.loss_weights, (0, added))
         return replace(batch, loss_positions=rows, targets=targets, loss_weights=counts)
 
     def padded_length(self, tokens: int) -> int:
-        """On the compiled path."""
+        """Rounds up to one of about PADDED_LENGTHS lengths, so the compiled path sees few shapes."""
         multiple = math.lcm(self.degrees.cp, FLEX_BLOCK)
         gap = round_up(self.full_tokens / PADDED_LENGTHS, multiple)
         next_length = min(round_up(tokens, gap), self.full_tokens)
         return round_up(max(next_length, tokens, FEWEST_TOKENS), multiple)
 
     def to_device(self, batch: Batch) -> DeviceBatch:
-        """The batch must be `padded`."""
+        """Moves a batch from `padded` to the device. Context parallelism keeps only this rank's slice."""
         layout = self.layout(batch)
         if self.context:
             batch, layout = own_stretch(batch, layout, self.context)
@@ -132,7 +133,7 @@ def round_up(size: float, multiple: int) -> int:
 
 
 def dummy_batch(tokens: int, rows: int, is_one_document: bool = False) -> Batch:
-    """For compiling and recording, where only the size matters."""
+    """A made-up batch with `rows` predictions, for compiling and CUDA graphs, where only size matters."""
     places = np.arange(tokens)
     x = places % 2
     positions = places if is_one_document else places % 100

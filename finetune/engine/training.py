@@ -47,7 +47,7 @@ from finetune.wrapped_model import load_model
 logger = logging.getLogger(__name__)
 
 COMPILER_LOGS = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "torch.utils._sympy")
-# A trial is a pass by which the check before the first step compares two paths.
+# Before the first step, short trial passes check each fast path's results against the plain path's.
 MOST_TRIAL_TOKENS = {"cuda": 2048, "mps": 256, "cpu": 512}
 FEWEST_TRIAL_TOKENS = 64
 FEWEST_TRIAL_DOCUMENTS = 3
@@ -149,7 +149,7 @@ class TrainingEngine(OwnEngine):
     def _take_path(self, memory: MemoryModel, uses_cudnn: bool, has_eval: bool) -> None:
         if self.replayer:
             self.replayer = None
-            gc.collect()  # its pool holds a whole pass's memory
+            gc.collect()  # frees the graphs' pool, which holds a whole pass's memory
         plan, explanation = memory.choose(self.available)
         if plan != self.plan:
             logger.info(explanation)
@@ -162,7 +162,7 @@ class TrainingEngine(OwnEngine):
 
     @contextmanager
     def _on_leanest_plain_path(self) -> Iterator[None]:
-        """The body may change `device` and `dtype` too."""
+        """Runs the body uncompiled, recomputing every block. Then restores the path, `device` and `dtype`."""
         usual = self.device, self.dtype
         keeps = tuple(max(keep, Keep.INPUT) for keep in self.plan.keeps)
         self._apply(MemoryPlan(keeps, tile=MOST_TRIAL_TOKENS["cuda"]), compiled=False)
@@ -179,7 +179,7 @@ class TrainingEngine(OwnEngine):
         )
 
     def _compile_ahead(self, uses_cudnn: bool, has_eval: bool) -> None:
-        """So that no wait and no failure comes later. It changes no weight, and leaves no gradient."""
+        """Compiles on dummy batches, so no wait or failure comes mid-run. Leaves no gradient or update."""
         # The compiler tunes its kernels for the first size that it sees.
         tokens = self.padded_length(min(self.full_tokens, LONG_DOCUMENT))
         batches = [dummy_batch(tokens, tokens)]
@@ -200,7 +200,7 @@ class TrainingEngine(OwnEngine):
         def loss_of(batch: Batch) -> Tensor:
             if not by_log_probs:
                 return self.loss(batch)
-            # Not a preference loss itself, which is a difference of like terms and so too noisy to compare.
+            # Checks cross-entropy: a preference loss subtracts near-equal terms, so is too noisy to compare.
             return -(self.log_probs(batch) * to_device(batch.loss_weights, self.device)).sum()
 
         results = []
@@ -222,7 +222,7 @@ class TrainingEngine(OwnEngine):
         return results
 
     def _trial_batches(self, batches: Iterator[Batch], uses_cudnn: bool) -> list[Batch]:
-        """Made of the first documents in `batches`.
+        """Small batches for comparing paths, made of the first documents in `batches`.
 
         They have at most half of a micro-batch's tokens and logits: the plain path takes twice the memory.
         """
@@ -233,7 +233,7 @@ class TrainingEngine(OwnEngine):
         samples, room = [], tokens
         for document in islice(documents, tokens):
             longest = min(tokens // FEWEST_TRIAL_DOCUMENTS, room)
-            if len(document) > longest:  # keeps its start, which others may share, and its end, which differs
+            if len(document) > longest:  # cuts the middle: the start may be a shared prefix; the end differs
                 document = np.concatenate([document[: longest // 2], document[-(longest - longest // 2) :]])
             samples.append(_all_trained(np.append(document, document[0])))
             room -= len(document)
@@ -265,7 +265,7 @@ def _with_spread_targets(batch: Batch, count: int) -> Batch:
 
 @contextmanager
 def _quiet_compiler() -> Iterator[None]:
-    """Its warnings are about its own choices, which a user cannot change. Errors still show."""
+    """Hides the compiler's warnings, which are about choices that a user cannot change. Errors show."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"(torch|triton)\b")
@@ -282,7 +282,7 @@ class _ToCpu(nn.Module):
 
 @contextmanager
 def _weights_on_cpu(model: nn.Module) -> Iterator[None]:
-    """Each weight is copied only when it is read, so the model is never in memory twice."""
+    """Makes each weight read as an fp32 CPU copy, made on access, so the model is never in memory twice."""
     places = [
         (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
     ]

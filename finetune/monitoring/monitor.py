@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class Moment:
-    """When the device gets to the end of the work queued so far. On a GPU, the host is ahead of that."""
+    """A timestamp for when the device finishes the work queued so far. The host runs ahead of a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_host = time.monotonic()
@@ -42,7 +42,7 @@ class Moment:
             self._event.record()
 
     def seconds_since(self, earlier: "Moment") -> float:
-        """Waits until the device has got here."""
+        """The device's time from `earlier` to this moment. Blocks until the device has reached it."""
         if self._event and earlier._event:
             self._event.synchronize()
             return earlier._event.elapsed_time(self._event) / 1000
@@ -75,7 +75,7 @@ class Monitor:
         self.total_steps = task.plan.total_steps
         self.pending: deque[_PendingStep] = deque()
         self.steps, self.seconds = 0, 0.0  # since this start
-        self.timed_steps, self.timed_tokens, self.timed_seconds = 0, 0, 0.0  # of steps that only trained
+        self.timed_steps, self.timed_tokens, self.timed_seconds = 0, 0, 0.0  # of steps with no compiling
         self.clock = Moment(task.device)
         self.graphs = self._count_graphs()
         self.bar = progress_bar(record.step, self.total_steps)
@@ -89,7 +89,7 @@ class Monitor:
         graphs_before, self.graphs = self.graphs, self._count_graphs()
         is_timed = self.graphs == graphs_before
         on_device = torch.stack([scalar.detach().float() for scalar in scalars.values()])
-        # A later `.item()` would wait for all the work queued by then. The moment waits only for this copy.
+        # Copies now: a later `.item()` would wait for all work queued by then; `end` waits only up to here.
         values = on_device.to("cpu", non_blocking=on_device.is_cuda)
         end = Moment(self.task.device)
         self.pending.append(_PendingStep(number, lr, step, list(scalars), values, end, is_timed))
@@ -107,7 +107,7 @@ class Monitor:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Reads every step so far before the body runs, and keeps the body out of the speeds."""
+        """Reports all pending steps before the body runs, and leaves the body's time out of the speeds."""
         self._catch_up()
         yield
         self.clock = Moment(self.task.device)
@@ -125,7 +125,7 @@ class Monitor:
             logger.info(line)
 
     def _count_graphs(self) -> int:
-        """Compiled or recorded so far. A step that makes one is left out of the speeds."""
+        """Counts compiled graphs and CUDA graphs. A step that adds one is left out of the speeds."""
         return torch._dynamo.utils.counters["stats"]["unique_graphs"] + self.task.recordings
 
     def _catch_up(self, leave: int = 0) -> None:
@@ -160,7 +160,7 @@ class Monitor:
         self.on_step(row)
 
     def _speeds(self, pending: _PendingStep, seconds: float) -> Row:
-        """Counts the step in. Figures that are not known yet are NaN."""
+        """Adds the step to the totals, and returns its speed metrics. Those not yet known are NaN."""
         self.steps += 1
         self.seconds += seconds
         if pending.is_timed:
@@ -203,7 +203,7 @@ def progress_bar(steps_done: int, total_steps: int) -> tqdm:
         # Not tqdm's own rate and time left, which would count compiling and evaluating.
         bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
         dynamic_ncols=True,
-        disable=True if get_rank() > 0 or has_no_rows else None,  # None: unless it is a terminal
+        disable=True if get_rank() > 0 or has_no_rows else None,  # None: shown only on a terminal
     )
 
 

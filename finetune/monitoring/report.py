@@ -36,7 +36,7 @@ PAIR_CHARTS = {  # drawn if a run has them
     "Chosen reward": ("train", "rewards/chosen"),
     "Rejected reward": ("train", "rewards/rejected"),
 }
-# A file that starts so is an earlier report, and may be replaced.
+# A file that starts with this text is an earlier report, and may be overwritten.
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>lean-finetune report</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width">"""
@@ -83,7 +83,7 @@ p { margin: .4em 0 } .note, .interval, .interval td { color: #6b6b6b } summary {
 
 
 def page(folders: list[Path]) -> str:
-    """Only what is `Markup` is taken for HTML. All other text is escaped."""
+    """The HTML report on these runs. All text is escaped, unless it is `Markup`."""
     records = [read_record(folder / "run.json") for folder in folders]
     curves = {
         title: [_curve(folder, kind, key) for folder in folders]
@@ -126,7 +126,7 @@ def _html_table(table: Table) -> Markup:
 
 
 def _run_section(index: int, folder: Path) -> dict[str, Any]:
-    """What the page shows of a run: its scores, or else the `problem` that it has none."""
+    """The template's values for one run: its scores, or else a `problem` that says why there are none."""
     file = folder / SUMMARY_FILE
     run = {
         "name": Markup('<b class="run%d">&#9632; %s</b>') % (index, _printable(folder)),

@@ -49,7 +49,7 @@ def share(count: int, total: int) -> dict[str, Any]:
 
 
 def summary_table(result: dict[str, Any]) -> Table:
-    """The base model beside the tuned one."""
+    """The overall scores, with a column for the tuned model, and for the base if it was scored."""
     names = [name for name in ("base", "tuned") if name in result]
     models = [result[name] for name in names]
     rows = [[MEANS[key], *(f"{model[key]:.4f}" for model in models)] for key in MEANS if key in models[0]]
@@ -66,7 +66,7 @@ def summary_table(result: dict[str, Any]) -> Table:
 def _is_redundant(key: str, models: list[dict[str, Any]]) -> bool:
     is_free_text = "labels" not in models[0] and "fields" not in models[0]
     if key == "accuracy":
-        return is_free_text  # it is the sum of the other counts
+        return is_free_text  # for free text, accuracy is just the sum of the other counts
     if key == "exact_answers" and not is_free_text:
         return all(model[key]["count"] == model["accuracy"]["count"] for model in models)
     return key in HIDDEN_IF_ZERO and not any(model[key]["count"] for model in models)
@@ -112,7 +112,7 @@ def remarks(result: dict[str, Any]) -> list[str]:
 
 
 def detail_tables(result: dict[str, Any]) -> list[Table]:
-    """Of the tuned model. Empty tables are left out."""
+    """The tuned model's scores by label and field, and its commonest errors. Omits empty tables."""
     tuned = result["tuned"]
     fields = sorted(tuned.get("fields", {}).items(), key=lambda item: item[1]["share"])
     field_rows = [[name, _count(field), _interval(field)] for name, field in fields]
@@ -129,7 +129,7 @@ def detail_tables(result: dict[str, Any]) -> list[Table]:
 
 
 def _label_rows(labels: dict[str, Any]) -> list[list[str]]:
-    """Without the labels that were neither wanted nor given."""
+    """Precision and recall by label, lowest F1 first. Omits labels that were never expected or answered."""
     ranked = []
     for name, label in labels.items():
         precision, recall = label["precision"], label["recall"]
@@ -155,7 +155,7 @@ def _interval(part: dict[str, Any]) -> str:
 
 
 def _percent(part: float) -> str:
-    """It is never rounded to 0 or to 100."""
+    """A fraction as a percentage, which reads 0 or 100 only if it is exactly that."""
     if 0 < part < 0.01 or 0.99 < part < 1:
         return f"{min(max(100 * part, 0.1), 99.9):.1f}"
     return f"{100 * part:.0f}"

@@ -1,7 +1,7 @@
 """Copies the metrics files to TensorBoard, Weights & Biases and MLflow.
 
 Each tracker has a thread, so one that is slow or broken cannot hold a step up.
-Each start offers it the whole history, and it takes the steps that it lacks.
+On every start or resume, each tracker is sent the whole history, and logs the steps that it lacks.
 """
 
 import logging
@@ -90,7 +90,7 @@ class _Feed(threading.Thread):
             logger.warning(f"Logging to {self.name} failed, and the run goes on without it: {cause}")
 
     def batches(self) -> Iterator[list[Point]]:
-        """All that is waiting goes in one batch, so a distant server keeps up."""
+        """Yields all queued points as one batch each time, so that a slow server keeps up."""
         while True:
             waiting = [self.queue.get() for _ in range(max(self.queue.qsize(), 1))]
             yield [point for points in waiting for point in points or ()]
@@ -104,7 +104,7 @@ def _points(kind: str, row: Row) -> list[Point]:
 
 
 def _writers(args: TrainArgs) -> dict[str, Callable[[_Feed], None]]:
-    """Those that are on, by the name of their package. Only rank 0 has any."""
+    """The enabled trackers' writers, by package name. Only rank 0 has any."""
     writers = [
         ("tensorboard", _to_tensorboard, args.tensorboard),
         ("wandb", _to_wandb, args.wandb.project),
@@ -126,7 +126,7 @@ def _to_tensorboard(feed: _Feed) -> None:
 
 
 def _warn_if_wandb_cannot_send() -> None:
-    """The client would go on without sending, or only fail once the model is loaded."""
+    """Warns early if W&B is disabled or has no key. Its client would stay silent, or fail after loading."""
     import wandb
     from requests.utils import get_netrc_auth
 

@@ -27,7 +27,7 @@ from finetune.ranks.hardware import can_use_gpu, warn_of_unusable_gpu
 
 BEAT_SECONDS = 1.0
 GRACE_SECONDS = 2.0  # for ranks that met the same error and are still closing their files
-SILENCE = timedelta(minutes=5)  # a dead process is noticed at once; this is for a machine that vanishes
+SILENCE = timedelta(minutes=5)  # heartbeat timeout, for a lost machine. A dead process is noticed at once
 LOST = (
     "Error: A rank was killed, or its machine cannot be reached. Its launcher's output names the signal; "
     "SIGKILL often means that the machine ran out of memory. The same command resumes the run"
@@ -69,7 +69,7 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
-    """In the body, `get_device` gives this one."""
+    """Makes `get_device` return `device` inside the `with` block."""
     global _chosen_device
     _chosen_device = device
     try:
@@ -88,7 +88,7 @@ def keeping_random_state() -> AbstractContextManager[None]:
 
 @lru_cache(maxsize=1)
 def _host_groups(world: dist.ProcessGroup) -> list[dist.ProcessGroup]:
-    """One for the loop and one for a background job, so that their messages cannot cross."""
+    """Two gloo groups, for the main thread and the background job, so that their messages cannot mix."""
     # One rank may download, tokenise or save for hours. A dead one is still noticed at once, by its socket.
     return [dist.new_group(backend="gloo", timeout=timedelta(days=1)) for _ in range(2)]
 
@@ -138,7 +138,7 @@ def _first_failure(own: str) -> str:
 
 
 def in_background(job: Callable[[], None]) -> Future[None]:
-    """Every rank starts the same job, one job at a time. It may talk to the other ranks."""
+    """Runs `job` on a thread. It may use collectives, so all ranks start the same job, one at a time."""
     outcome: Future[None] = Future()
     device = get_device()
 
@@ -188,7 +188,7 @@ def _agree_on_a_new_prefix(store: dist.Store, rank: int, world_size: int) -> str
         store.set(f"{prefix}/heard/{rank}", "yes")
         return prefix
     for other in range(1, world_size):
-        while not store.check([f"{own}/heard/{other}"]):  # the question may still be a dead rank's
+        while not store.check([f"{own}/heard/{other}"]):  # `asks/{other}` may be left by a dead rank
             store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
             time.sleep(0.005)
     return own
@@ -202,7 +202,7 @@ def _leave(rank: int) -> None:
 
 
 def end_ranks(error: str) -> None:
-    """Given an error, shows it once and ends every rank. Returns if the caller made the process group."""
+    """Stops the heartbeat. An `error` is shown once and ends every rank. A no-op in a user's own group."""
     for thread in threading.enumerate():
         if isinstance(thread, Heartbeat) and dist.is_initialized():
             thread.status = error
@@ -240,7 +240,7 @@ class Heartbeat(threading.Thread):
             elif os.environ.get("LOCAL_RANK") == "0":
                 print("Error: The run failed. Rank 0's output shows why", file=sys.stderr, flush=True)
             self.has_status.wait(GRACE_SECONDS)
-            self._exchange()  # a launcher ends all ranks when the first exits
+            self._exchange()  # a barrier, as a launcher kills all ranks when the first exits
         finally:
             _exit("", 128 + signal.SIGINT if error == INTERRUPTED else 1)
 

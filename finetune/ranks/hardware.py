@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 APPLE_GPU = torch.device("mps", 0)
 AMD_WITH_BFLOAT16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # CDNA; RDNA from 3 on
-FP32_FLEX_SHARED_BYTES = 2**17  # sm_86 and sm_89 have 100 KiB
+FP32_FLEX_SHARED_BYTES = 2**17  # shared memory that fp32 FlexAttention needs. sm_86 and sm_89 have 100 KiB
 # Dense 16-bit TFLOP/s, by a part of the card's name. The first match counts.
 PEAK_TFLOPS = {
     "B200": 2250,
@@ -47,7 +47,7 @@ BUILDS = "https://pytorch.org/get-started/locally/"
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware: where it is only emulated, bf16 products are many times slower than fp32."""
+    """Whether the hardware has bf16. Where it is only emulated, matmuls are many times slower than fp32."""
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     if device.type == "cuda" and torch.version.hip:  # PyTorch claims it for all of AMD's cards
@@ -61,7 +61,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def resolve_dtype(setting: str, device: torch.device, fits_float16: bool = False) -> torch.dtype:
-    """`fits_float16` is whether the model's activations are known to stay within that range."""
+    """The dtype that `setting` means here. `fits_float16`: the activations are known not to overflow fp16."""
     is_old_card = device.type == "cuda" and not has_bfloat16(device)
     if setting == "bfloat16" and is_old_card:  # emulated attention takes memory quadratic in the length
         raise SettingError("param_dtype", "is bfloat16, which this GPU lacks. Use float32 or float16")
@@ -80,7 +80,7 @@ def has_flex_attention(device: torch.device) -> bool:
 def resolve_compile(
     setting: bool | Literal["auto"], device: torch.device, attention_dtype: torch.dtype | None = None
 ) -> bool:
-    """`attention_dtype` is that of a model which would use FlexAttention."""
+    """Whether to compile. Give `attention_dtype` if the model would use FlexAttention."""
     if setting is False or device.type != "cuda":
         return setting is True
     c_compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
@@ -111,7 +111,7 @@ def has_apple_gpu() -> bool:
 
 
 def unsupported_on_apple_gpu(args: TrainArgs, model: ModelArgs, ranks: int) -> str:
-    """What the run needs that a Mac's GPU cannot do, or nothing."""
+    """The first feature of this run that a Mac's GPU lacks, or an empty string."""
     needs = {
         "several ranks": ranks > 1,
         "a model that transformers runs": model.is_fallback,
@@ -129,7 +129,7 @@ def can_use_gpu() -> bool:
     """PyTorch calls a card available even if it has no kernels for it, and fails at the first one."""
     if not torch.cuda.is_available():
         return False
-    is_rocm = torch.version.cuda is None  # which names its targets in another way
+    is_rocm = torch.version.cuda is None  # ROCm names its architectures differently, so is not checked
     return is_rocm or any(_has_kernels_for(card) for card in range(torch.cuda.device_count()))
 
 
@@ -147,7 +147,7 @@ def _has_kernels_for(card: int) -> bool:
 
 @cache
 def warn_of_unusable_gpu() -> None:
-    """Once for each machine. It prints, as the ranks have not joined and logging is not set up yet."""
+    """Warns once for each machine. It prints, as the ranks have not joined and logging is not set up."""
     if _are_gpus_hidden() or not _has_nvidia_card():
         return
     with warnings.catch_warnings(record=True) as remarks:  # or every rank would repeat the cause
@@ -186,7 +186,7 @@ def _are_gpus_hidden() -> bool:
 
 
 def _has_nvidia_card() -> bool:
-    """Counts only a card that this process was given."""
+    """Whether this process has been given an NVIDIA card, whether or not PyTorch can use it."""
     if any(os.access(node, os.R_OK) for node in ROOT.glob("dev/nvidia[0-9]*")):
         return True
     if (ROOT / "dev/dxg").exists():  # WSL has this one node for any maker's cards

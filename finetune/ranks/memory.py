@@ -22,10 +22,10 @@ INSTALLED = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def memory_in_use(device: torch.device) -> tuple[int, int]:
-    """Now and at the peak: of tensors on a GPU, and of the whole process on a CPU."""
+    """The current and peak bytes in use: by tensors on a GPU, or by the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
-    if device.type == "mps":  # it keeps no peak, but its driver holds on to what was needed
+    if device.type == "mps":  # MPS records no peak, but its driver holds on to the most that was needed
         return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
     if sys.platform == "linux":
         now_kib = _read_number("/proc/self/status", "VmRSS:") or 0
@@ -48,7 +48,7 @@ def memory_available(device: torch.device) -> float:
 
 
 def free_host_memory() -> int:
-    """What can still be taken now, within a container's limit."""
+    """The bytes of host memory that can still be allocated, within any container's limit."""
     free_kib = _read_number("/proc/meminfo", "MemAvailable:")
     if free_kib is None:
         return INSTALLED // 2
@@ -73,7 +73,7 @@ def _read_number(path: str, label: str = "") -> int | None:
 def tune_allocator(device: torch.device) -> None:
     """Stops glibc handing large blocks back to the system, as every step would fault them in again.
 
-    Among ranks it must do so: the collectives' buffers leave gaps that grow as large as the whole model.
+    With several ranks it must hand them back, or collectives' buffers leave gaps as large as the model.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mmap_threshold, trim_threshold = -3, -1  # from malloc.h

@@ -49,7 +49,7 @@ def fill(param: Tensor, whole: Tensor) -> None:
 
 
 def in_groups(tensors: Iterable[AnyTensor]) -> Iterator[list[AnyTensor]]:
-    """Many small tensors share a message or a kernel launch, while a copy of a group stays small."""
+    """Groups of about GROUP_ELEMENTS elements: enough to share a message or kernel, yet cheap to copy."""
     group, size = [], 0
     for tensor in tensors:
         group.append(tensor)
@@ -61,7 +61,7 @@ def in_groups(tensors: Iterable[AnyTensor]) -> Iterator[list[AnyTensor]]:
         yield group
 
 
-# --- The layout: how many ranks lie along each axis. One that does not fit is refused, with those that would.
+# --- The layout: how many ranks lie along each axis. An impossible one is refused, with alternatives.
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Degrees:
 
     @property
     def weight_shards(self) -> int:
-        """Ranks that share a long pack also share the weights."""
+        """How many ranks FSDP shards the weights over. Context-parallel ranks count too."""
         return self.shards * self.cp
 
 
@@ -135,7 +135,7 @@ def _divisors(*numbers: int) -> list[int]:
 
 
 def split_shape(model: ModelArgs, tp: int) -> ModelArgs:
-    """The blocks as one of `tp` tensor-parallel ranks computes them."""
+    """The model's shape as each of `tp` tensor-parallel ranks sees it: fewer heads and hidden columns."""
     return replace(
         model,
         n_heads=model.n_heads // tp,
@@ -179,7 +179,7 @@ class Parallel:
             module.set_force_sum_reduction_for_comms(True)
 
     def seed_dropout(self, seed: int, step: int) -> None:
-        """Masks depend on nothing that came before, so there is no random state to save."""
+        """Seeds from the step and the rank alone, so a checkpoint needs no random state."""
         own_tokens = get_rank() // self.degrees.tp  # ranks that hold the same tokens draw the same masks
         torch.manual_seed(np.random.SeedSequence([seed, step, own_tokens]).generate_state(1)[0])
 
@@ -190,7 +190,7 @@ class Parallel:
 
     @torch.no_grad()
     def reduce_gradients(self, params: Sequence[nn.Parameter]) -> None:
-        """Along each axis, sums the gradients that are not sharded over it. Local SGD skips the replicas'."""
+        """Sums gradients along each mesh axis that does not shard them. Local SGD skips the replica axis."""
         grads = [param.grad for param in params if param.grad is not None]
         for name, axis in self.axes.items():
             if not (self.is_local_sgd and name == "replica"):
@@ -200,11 +200,11 @@ class Parallel:
             parts = [local_part(grad) for grad in grads]
             # If any gradient is not finite, all become so, because every rank must skip the same steps.
             zero_or_nan = 0 * self.sum_over_ranks(nn.utils.get_total_norm(parts))
-            torch._foreach_mul_(parts, self.degrees.replicas + zero_or_nan)  # each saw a share of the tokens
+            torch._foreach_mul_(parts, self.degrees.replicas + zero_or_nan)  # a replica saw 1/N of the tokens
 
     @torch.no_grad()
     def align_replicas(self, state: Callable[[], Mapping[str, Tensor]], step: int, total_steps: int) -> bool:
-        """Whether there is now one model to score or save. Local SGD averages weights and moments for it."""
+        """Whether the replicas now agree, so can be scored or saved. Local SGD averages their state here."""
         is_aligned = step % self.period == 0 or step == total_steps
         if is_aligned and self.is_local_sgd:
             parts = [local_part(tensor) for tensor in state().values() if tensor.dim()]
@@ -218,7 +218,7 @@ class Parallel:
 
 
 def _axes(**sizes: int) -> dict[str, DeviceMesh]:
-    """Those of more than one rank. Neighbouring ranks share a machine, so the busiest axes come last."""
+    """A mesh for each axis of several ranks. Neighbours share a machine, so the busiest axes come last."""
     sizes = {name: size for name, size in sizes.items() if size > 1}
     if not sizes:
         return {}

@@ -74,7 +74,7 @@ def _store_split(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
 
 
 def _compute_own_slice(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
-    """In place: a wrapping module would rename the parameters, whose names are a checkpoint's keys."""
+    """Patches `forward` in place: a wrapper would rename the parameters, whose names are checkpoint keys."""
     linear.forward = partial(_own_product, linear, axis, mesh.get_local_rank(), mesh.size())
 
 
@@ -88,7 +88,7 @@ def _split_linear(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
 
 
 def split_module(module: nn.Module, widening: Sequence[str], narrowing: str, mesh: DeviceMesh) -> None:
-    """Splits the `widening` outputs and the `narrowing` inputs. Nothing between them may mix the slices."""
+    """Splits `widening` layers by output and `narrowing` by input. Nothing between may mix the slices."""
     for name in widening:
         _split_linear(module.get_submodule(name), OUTPUTS, mesh)
     _split_linear(module.get_submodule(narrowing), INPUTS, mesh)
@@ -105,7 +105,7 @@ def split_transformer(model: Transformer, mesh: DeviceMesh) -> None:
 
 # --- Context parallelism: each rank holds a stretch of a batch's tokens.
 #
-# Around attention they exchange these, so that each has all the tokens for some of the heads. Attention
+# An all-to-all before attention gives each rank all the tokens for some heads; another undoes it. Attention
 # itself is then unchanged, with whatever packing, window or prefix tree it had.
 
 
@@ -151,7 +151,7 @@ def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, 
     is_own_row = (start <= batch.loss_positions) & (batch.loss_positions < start + length)
 
     def of_own_rows(values: np.ndarray) -> np.ndarray:
-        # Two more rows that count for nothing, so that a stretch with no target still has a backward pass.
+        # Adds two predictions of weight 0, so that a rank with no target still has a backward pass.
         return np.pad(values[is_own_row], (0, 2))
 
     own_batch = replace(

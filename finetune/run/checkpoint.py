@@ -53,7 +53,7 @@ logger = logging.getLogger(__name__)
 
 
 class SaveStatus(NamedTuple):
-    """As one rank sees it. Clocks and failures differ between ranks."""
+    """One rank's view of saving: `ckpt_minutes` have passed, a save is under way, or it failed."""
 
     is_late: bool
     is_writing: bool
@@ -71,7 +71,7 @@ class Checkpointer:
         self.saved_at = time.monotonic()
         self.epoch = int(record.epochs_done)
         if not args.no_ckpt:
-            # An fp32 master and two moments for each trained number.
+            # 12 bytes for each trained element: its fp32 master and two optimizer moments.
             state_bytes = 12 * sum(local_part(p).numel() for p in own_share(optimizer.trained).values())
             self._require_disk(state_bytes + (task.weights_bytes() if get_rank() == 0 else 0))
             self.copies_state = _fits_twice_on_every_host(state_bytes)
@@ -79,6 +79,7 @@ class Checkpointer:
                 logger.warning("A copy of the state would not fit in memory, so training waits for each save")
 
     def _require_disk(self, own_bytes: int) -> None:
+        """Checks each disk's free space. `keepers[r]` is the lowest rank on rank r's disk, and checks it."""
         sizes = zip(from_all_ranks(own_bytes), self.run_dir.keepers, strict=True)
         size = sum(size for size, keeper in sizes if keeper == get_rank())
         keep = self.args.num_ckpt_keep
@@ -97,7 +98,7 @@ class Checkpointer:
         """A save under way is finished even if training failed: it holds an earlier, sound step."""
         if kind is None:
             self.wait()
-        elif self.saving and self.saving.exception():  # which waits for it
+        elif self.saving and self.saving.exception():  # `exception()` waits for the save to end
             logger.error(self.saving.exception())
 
     def status(self) -> SaveStatus:
@@ -107,7 +108,7 @@ class Checkpointer:
         return SaveStatus(is_late, is_writing, has_failed)
 
     def is_due(self, number: int, step: Step, statuses: Sequence[SaveStatus]) -> bool:
-        """Asked after every step, with the status of every rank. Raises if a save has failed."""
+        """Whether to save after step `number`, given every rank's status. Raises if a save has failed."""
         is_late, is_writing, has_failed = map(any, zip(*statuses, strict=True))
         if has_failed:
             self.wait()
@@ -119,15 +120,15 @@ class Checkpointer:
         return number == self.record.total_steps or is_periodic or (is_late and not is_writing)
 
     def wait(self) -> None:
-        """Raises if the save failed."""
+        """Waits for the background save, if there is one. Raises if it failed."""
         if saving := self.saving:
             wait([saving])
             self.saving = None
             saving.result()
 
     def save(self, number: int, step: Step) -> None:
-        """Returns once the state is copied to the host."""
-        self.wait()  # one at a time, so there is never more than one copy
+        """Saves in the background from a host copy of the state. If no copy fits, waits for the save."""
+        self.wait()  # one save at a time, so the host never holds two copies of the state
         if not self.args.no_ckpt:
             record = replace(deepcopy(self.record), step=number, optimizer=self.optimizer.values())
             record.epochs_done, record.position = step.epochs_done, asdict(step.position)
@@ -202,7 +203,7 @@ def prune(checkpoints: Path, keep: int, best: int | None) -> None:
         shutil.rmtree(old.rename(unfinished(old)), ignore_errors=True)
 
 
-# --- Finding one. Rank 0 does this for all.
+# --- Finding a checkpoint. Rank 0 does this for all ranks.
 
 
 def open_checkpoint(folder: Path, vet: Callable[[Record], None]) -> Checkpoint:
@@ -222,7 +223,10 @@ def newest_whole(
     is_dry: bool,
     only: int | None = None,
 ) -> Checkpoint | None:
-    """Passes over damaged ones. One in the store is fetched, unless `is_dry` or `vet` refuses it."""
+    """The newest undamaged checkpoint, on disk or in the store. `vet` may refuse its record by raising.
+
+    A checkpoint in the store is then downloaded, unless `is_dry`. `only` limits the search to that step.
+    """
     on_disk = steps_on_disk(checkpoints)
     in_store = store.steps() if store else []
     if store and on_disk and in_store:

@@ -39,13 +39,13 @@ METRICS_FILES = ("metrics.train.jsonl", "metrics.eval.jsonl")
 SUMMARY_FILE = "summary.txt"
 SCORES_FILE = "latest_scores.json"
 SCORES_VERSION = 1
-MAX_MISTAKES = 200  # that the scores' file holds
+MAX_MISTAKES = 200  # the most wrong answers that SCORES_FILE lists
 MAX_TEXT_CHARS = 2_000
 URL = re.compile(r"[\w+:.-]{2,}:/")  # one slash is enough: `Path` drops the second
 
 
 class RunDir:
-    """Machines may each have a disk of their own. On each disk, the lowest rank is the folder's keeper."""
+    """A run's folder. Machines may each have their own disk; its lowest rank, the keeper, manages it."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class RunDir:
         store: Store | None = None,
         is_dry: bool = False,
     ) -> None:
-        """Locks the folder until `exit_stack` ends. With `is_dry` it refuses the same, and writes nothing."""
+        """Locks the folder until `exit_stack` ends. `is_dry` makes the same checks, but writes nothing."""
         self.store, self.is_dry = store, is_dry
         with fail_on_all_ranks():
             self.path = require_our_folder(run_dir)
@@ -63,7 +63,7 @@ class RunDir:
                 self.path.mkdir(parents=True, exist_ok=True)
         self.checkpoints = self.path / "checkpoints"
         self.scratch = self.checkpoints / ".scratch.partial"  # for what is fetched from `resume.path`
-        self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())  # for each rank
+        self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())  # the keeper of each rank's disk
         self.is_keeper = self.keepers[get_rank()] == get_rank()
         with fail_on_all_ranks():
             if must_be_shared and any(self.keepers):
@@ -84,7 +84,7 @@ class RunDir:
             marks[get_rank()].unlink(missing_ok=True)
 
     def _lock(self, exit_stack: ExitStack) -> None:
-        """The system drops the lock when its process ends, however it ends."""
+        """Keeps other runs out. The system drops the lock when this process ends, however it ends."""
         lock = self.path / ".lock"
         if self.is_dry and not lock.exists():
             return
@@ -108,7 +108,7 @@ class RunDir:
                 write_atomically(self.path / SUMMARY_FILE, text.encode(errors="backslashreplace"))
 
     def restore_metrics(self, checkpoint: Path | None) -> None:
-        """Steps after the checkpoint will be logged again, so the files go back to its copies."""
+        """Resets the metrics files to the checkpoint's copies, as later steps will be logged again."""
         for name in METRICS_FILES:
             if checkpoint and (checkpoint / "state" / name).is_file():
                 write_atomically(self.path / name, (checkpoint / "state" / name).read_bytes())
@@ -186,13 +186,13 @@ def require_sound_places(args: TrainArgs) -> None:
 
 
 def real_place(path: str) -> str:
-    """One spelling of a folder or a URL, for comparing."""
+    """A folder or URL in canonical form, so that two spellings of one place compare equal."""
     path = path.removeprefix("file://")
     return path.rstrip("/") if "://" in path else os.path.realpath(os.path.expanduser(path))
 
 
 def _is_read_with(written: str, source: str) -> bool:
-    """A data folder is read with all that lies in it, apart from what is hidden."""
+    """Whether `written` lies in the data folder `source` and is not hidden, so would be read as data."""
     folder, inner = Path(real_place(source)), Path(real_place(written))
     if not (os.path.isdir(folder) and inner.is_relative_to(folder)):
         return False
@@ -225,7 +225,7 @@ def score_provenance(checkpoint: Path, run_id: str | None, files: list[Path]) ->
 
 
 def write_scores(run_dir: Path, result: dict[str, Any], provenance: dict[str, Any]) -> None:
-    """Of the `replies`, only the tuned model's first mistakes are kept."""
+    """Stores an eval result. Of its `replies`, only the tuned model's first mistakes are kept."""
     wrong = [row | row["tuned"] for row in result["replies"] if row["tuned"]["mistake"]]
     keys = ("source", "line", "prompt", "expected", "answer", "mistake")
     mistakes = [{key: _shortened(str(row[key])) for key in keys} for row in wrong[:MAX_MISTAKES]]
@@ -243,7 +243,7 @@ def _shortened(text: str) -> str:
 
 
 def read_scores(run_dir: Path, checkpoint: Path) -> dict[str, Any] | None:
-    """None if the run was never scored. Raises StaleScores unless they still hold for `checkpoint`."""
+    """The stored scores, or None. Raises StaleScores if `checkpoint` or the scored files differ."""
     if not (run_dir / SCORES_FILE).is_file():
         return None
     try:
@@ -265,6 +265,6 @@ def _why_stale(stored: dict[str, Any], checkpoint: Path) -> str:
     if scored["manifest"] != checksum(checkpoint / MANIFEST):
         return f"are of an earlier {checkpoint.name}"
     for name, digest in scored["files"].items():
-        if Path(name).is_file() and checksum(Path(name)) != digest:  # a file that has gone changes no score
+        if Path(name).is_file() and checksum(Path(name)) != digest:  # a deleted file is no change
             return f"are of {Path(name).name} before it was changed"
     return ""

@@ -20,17 +20,17 @@ RUN_VERSION = 1
 STATE_VERSION = 1
 RECORD = "state/run.json"  # in a checkpoint
 MANIFEST = "state/manifest.json"
-MARKER = "best.json"  # beside the checkpoints: a copy of the best step, which the record holds
+MARKER = "best.json"  # beside the checkpoints. It names the best step, copied from the record
 MAX_JSON_BYTES = 64 * 2**20
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # from JSON of another shape
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what misshapen JSON raises
 
 # Keys of a record's `extra`.
 STARTED_IN = "started_in"  # the folder that the settings' relative paths start from
-NEEDED_DTYPE = "needed_dtype"  # that of a base model which was exported wider, to keep its training
+NEEDED_DTYPE = "needed_dtype"  # set if the base was exported in a wider dtype, lest rounding undo its tuning
 DATA_SIZE = "data_size"  # for a model card
-EVAL_HISTORY_KEY = "eval_data"  # the eval data's fingerprint, and the step since which it has had it
-BEST_KEY = "early_stopping"  # the search for the best checkpoint
-IS_OUTDATED = "is_outdated"  # in that search: the run trained on, with no score to compare with the best
+EVAL_HISTORY_KEY = "eval_data"  # the eval data's fingerprint, and the first step scored on that data
+BEST_KEY = "early_stopping"  # the best checkpoint's step and eval loss, and the evals since without a gain
+IS_OUTDATED = "is_outdated"  # under BEST_KEY: training went on with no eval to compare with the best
 
 
 @dataclass
@@ -74,7 +74,7 @@ def read_record(path: Path) -> Record:
 
 
 def dotted_settings(args: TrainArgs) -> dict[str, Any]:
-    """The settings as a record stores them."""
+    """The settings as a record stores them: JSON values under flat keys such as `optim.lr`."""
 
     def flat(tree: dict[str, Any], prefix: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -86,7 +86,7 @@ def dotted_settings(args: TrainArgs) -> dict[str, Any]:
 
 
 def first_comparable_step(extra: dict[str, Any]) -> int:
-    """Eval losses before this step were of other data. Earlier releases noted nothing in `extra`."""
+    """The first step scored on the current eval data. 0 for earlier releases, which did not note it."""
     return extra.get(EVAL_HISTORY_KEY, {}).get("from_step", 0)
 
 
@@ -144,7 +144,7 @@ def verify(folder: Path) -> Manifest:
 
 
 def publish(final: Path, manifest: Manifest) -> None:
-    """Adds the manifest to an unfinished folder, whose files are synced, and gives the folder its name."""
+    """Adds the manifest to `final`'s hidden folder, whose files are synced, and renames it to `final`."""
     partial = unfinished(final)
     write_atomically(partial / MANIFEST, manifest.encode())
     for folder, _, _ in os.walk(partial):
@@ -160,7 +160,7 @@ def publish(final: Path, manifest: Manifest) -> None:
 class Checkpoint:
     folder: Path
     record: Record
-    is_on_disk: bool = True  # a dry run does not fetch one from a store
+    is_on_disk: bool = True  # False after a dry run, which downloads nothing from a store
 
 
 def checkpoint_name(step: int) -> str:
@@ -168,7 +168,7 @@ def checkpoint_name(step: int) -> str:
 
 
 def steps_in(names: Iterable[str]) -> list[int]:
-    """Oldest first. A folder that the user has renamed is not ours to resume from or to prune."""
+    """The steps in checkpoint folders' names, sorted. A renamed folder is never resumed or pruned."""
     matches = (re.fullmatch(r"checkpoint_(\d{6}|[1-9]\d{6,})", name, re.ASCII) for name in names)
     return sorted(int(match[1]) for match in matches if match)
 
@@ -182,7 +182,7 @@ def best_step(record: Record) -> int | None:
 
 
 def chosen_step(record: Record) -> int | None:
-    """The step of the checkpoint that the run's folder stands for. None for the newest."""
+    """The step whose checkpoint is the run's result: the best, unless outdated. None means the newest."""
     return None if record.extra.get(BEST_KEY, {}).get(IS_OUTDATED) else best_step(record)
 
 
@@ -199,7 +199,7 @@ def mark_best(checkpoints: Path, record: Record) -> None:
 
 
 def chosen_checkpoint(checkpoints: Path) -> Path:
-    """The best if there is one, and else the newest."""
+    """The folder of the best checkpoint if `best.json` names one, or else of the newest."""
     steps = steps_on_disk(checkpoints)
     if not steps:
         raise UserError(f"There is no checkpoint in {checkpoints}. Wait for one, or train without `no_ckpt`")

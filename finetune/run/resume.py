@@ -39,30 +39,30 @@ from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
-# "adapter" is another tool's, in `resume.path`. The next three are the values of `resume.load`.
-# "own_run" is like "all", and also keeps the run's id and its best checkpoint.
+# "adapter": `resume.path` names an adapter with no checkpoint. The next three are `resume.load`'s values.
+# "own_run" resumes `run_dir` itself: like "all", and it also keeps the run's id and its best checkpoint.
 Load = Literal["nothing", "adapter", "weights", "weights_and_schedule", "all", "own_run"]
 
 
 @dataclass
 class ResumePlan:
-    source: Checkpoint | None = None
+    source: Checkpoint | None = None  # the checkpoint to load from
     what_to_load: Load = "nothing"
     previous: Record | None = None  # of an earlier start in this `run_dir`, even one that saved nothing
 
     @property
     def continued(self) -> Checkpoint | None:
-        """The source, if the run goes on from it as if it had never stopped."""
+        """The checkpoint, if its optimizer state and data position are restored along with its weights."""
         return self.source if self.what_to_load in ("all", "own_run") else None
 
     @property
     def step_from(self) -> Path | None:
-        """The source's folder, if the run goes on from its step."""
+        """The checkpoint's folder, if step numbers carry on from it. None if the run starts at step 0."""
         return self.source.folder if self.source and self.what_to_load != "weights" else None
 
     @property
     def base_fingerprint(self) -> str:
-        """Tells which of the base model's two formats was read before."""
+        """The base weights' hash at the earlier start, or "". It picks between Mistral and HF files."""
         record = self.source.record if self.source else self.previous
         return record.fingerprints.get(BASE, "") if record else ""
 
@@ -78,7 +78,7 @@ class ResumePlan:
                 refuse_other({BASE: f"the {BASE} changed"}, args)
 
     def open_state(self, trained: Mapping[str, Tensor]) -> tuple[StateReader, Mapping[str, Tensor]]:
-        """The source's tensors, and those of `trained` that they fill. Refuses other shapes."""
+        """A reader of the checkpoint, and the `trained` parameters to load. Refuses mismatched shapes."""
         assert self.source
         if not (self.continued or self.source.record.settings["lora.train_tokens"]):
             trained = without_token_rows(trained)  # this run may train a stop token that the source did not
@@ -119,7 +119,7 @@ class ResumePlan:
 def plan_run(args: TrainArgs, run_dir: RunDir) -> ResumePlan:
     """Finds what to start from, and refuses settings that do not fit it.
 
-    It only reads, but for copying checkpoints between the disk and a store, which a dry run leaves out.
+    It writes nothing, except to copy checkpoints between the disk and a store, which a dry run skips.
     """
     with fail_on_all_ranks():
         plan = _plan_on_rank_0(args, run_dir) if get_rank() == 0 else ResumePlan()
@@ -167,7 +167,7 @@ def find_other(
 ) -> Checkpoint | None:
     """The checkpoint that `resume.path` names, or None if it is a folder or file of another kind.
 
-    Of a run, that is the best if only its weights are taken, and else the newest.
+    If it names a whole run, this is the best checkpoint for `resume.load: weights`, or else the newest.
     """
     wants_best = resume.load == "weights"
     if "://" in resume.path:

@@ -26,10 +26,10 @@ logger = logging.getLogger(__name__)
 # Every other setting counts as affecting the result, a new one included.
 MAY_CHANGE = (
     *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
-    # These say where things lie. What they hold is compared by fingerprint.
+    # These are paths or names. The contents that they point to are compared by fingerprint instead.
     *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
     "model_revision",
-    # The rows that these give are compared too.
+    # These affect how rows are read, and the resulting rows are compared by fingerprint too.
     *("data.encoding", "data.sheet", "data.hub_commits", "data.too_long", "data.spellings", "data.version"),
     "data.inherited",
     *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
@@ -39,8 +39,8 @@ MAY_CHANGE = (
     *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
     *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
 )
-FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # unless they are given
-# An adapter's numbers mean something else if one of these differs.
+FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # detected, unless the user sets them
+# A saved adapter's weights have a different effect if one of these changes.
 ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
 SAVING = ("ckpt_freq", "ckpt_minutes", "num_ckpt_keep", "ckpt_only_lora", "save_adapters")
 
@@ -76,7 +76,7 @@ def model_label(args: TrainArgs, revision: str | None) -> dict[str, Any]:
 
 
 def _label_of(weights: Path) -> dict[str, Any]:
-    """An export's label, or as much of one as the checkpoint that holds these weights gives."""
+    """The `settings` and `dtype` that `weights` came with: from its checkpoint, or its finetune.json."""
     record = read_json(weights.resolve().parent / RECORD)
     if not record:
         return read_label(weights)
@@ -95,7 +95,7 @@ def _with_prompts(args: TrainArgs, stored: Mapping[str, Any]) -> TrainArgs:
     """Takes a stored run's system prompt and prompt template."""
     data = args.data
     template = stored.get("data.prompt_template")
-    if isinstance(data.columns.get("prompt"), list):  # which makes a template of its own
+    if isinstance(data.columns.get("prompt"), list):  # a list of columns implies its own template
         template = ""
     elif not template and "prompt" not in data.columns:
         template = DataArgs(columns={"prompt": stored.get("data.columns.prompt", "")}).wording.template
@@ -125,11 +125,11 @@ def _with_chat_template(args: TrainArgs, stored: Mapping[str, Any], weights: Pat
     return replace(args, chat_template=template)
 
 
-# --- Which changes would make a run another run, and what is said when one is found.
+# --- Detecting and reporting changes that would alter a resumed run's result.
 
 
 def with_stored_choices(args: TrainArgs, record: Record, weights: Path | None = None) -> TrainArgs:
-    """What the settings leave to `auto`, the hardware, the Hub or the data stays as the first start chose."""
+    """Fills in what was left to `auto`, the hardware, the Hub or the data as the first start chose it."""
     args = _with_settings_of(with_stored_data_choices(args, record), record.settings, weights)
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
@@ -163,7 +163,7 @@ def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
     before = dotted_settings(TrainArgs(backend="own")) | record.settings
     now = dotted_settings(with_stored_choices(args, record))
     now = {key: before[key] for key in FOUND_IN_THE_DATA if key in before} | now
-    if "system" in before["data.inherited"]:  # it may have come from the rows, which are not read yet
+    if "system" in before["data.inherited"]:  # perhaps from the data's rows, which are not read yet
         now["data.system"] = now["data.system"] or before["data.system"]
     return {
         key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
@@ -201,7 +201,7 @@ def _refuse(changes: dict[str, str], is_strict: bool, setting: str, verb: str, f
         logger.warning(f"Carrying on although {listed}")
 
 
-# --- Warnings for settings that a run has no use for. One that has its default value counts as not given.
+# --- Warnings for settings that have no effect. A setting at its default value counts as not given.
 
 
 def unused_settings(args: TrainArgs, has_eval: bool, ranks: int) -> list[str]:

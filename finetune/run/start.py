@@ -38,17 +38,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Start:
-    """Where the loop takes the run up."""
+    """The state from which the training loop starts or resumes."""
 
     record: Record
     is_finished: bool
     position: Any = None  # in the data
     stopping: EarlyStopping | None = None
-    is_continued: bool = False  # from a checkpoint whose metrics it keeps
+    is_continued: bool = False  # resumed with a checkpoint's whole state, its metrics included
 
 
 def pinned_inputs(args: TrainArgs, plan: ResumePlan) -> tuple[TrainArgs, str | None, str]:
-    """The settings, the model's Hub commit and the template's date. A resumed run keeps its first start's."""
+    """The settings, the model's Hub commit and the chat template's date. A resumed run keeps its first."""
     today = from_all_ranks(date.today().isoformat())[0]
     first = plan.continued.record if plan.continued else plan.previous
     with fail_on_all_ranks():
@@ -94,11 +94,11 @@ def start_run(
         start.is_finished = bool(start.stopping and start.stopping.has_stopped)
     _announce(args, plan, start)
 
-    # Nothing that the folder or the store held is changed before this point, but for repairs.
+    # Up to here, nothing in the folder or the store has been changed, except by `Store.repair`.
     saved_step = record.step if plan.what_to_load == "own_run" else 0
     with fail_on_all_ranks():
         if run_dir.is_keeper:
-            run_dir.clear_unfinished_saves()  # first, as one may have filled the disk
+            run_dir.clear_unfinished_saves()  # first, as they may have filled the disk
         if get_rank() == 0:
             if not (start.is_finished and (run_dir.path / "run.json").exists()):
                 run_dir.write_record(args, record)
@@ -121,7 +121,7 @@ def check_start(
     empty_model: Callable[[], nn.Module],
     read_adapter: Callable[[Path, dict[str, torch.Size]], object],
 ) -> None:
-    """Refuses what `start_run` would, without loading or writing. A new run calls none of the functions."""
+    """Makes `start_run`'s checks without loading or writing. The callbacks are only used to resume."""
     if plan.previous or plan.what_to_load != "nothing":
         plan.require_same_inputs(args, fingerprints())
         trained = {name: param for name, param in empty_model().named_parameters() if param.requires_grad}
@@ -154,7 +154,7 @@ def _vet_run(args: TrainArgs, plan: ResumePlan, total_steps: int, has_eval: bool
 
 
 def _note_eval_data(record: Record, fingerprint: str, plan: ResumePlan) -> None:
-    """The eval data may change between starts, and then earlier losses cannot be compared."""
+    """Records since which step the eval data has been the same. Earlier losses cannot be compared."""
     noted = plan.continued.record.extra.get(EVAL_HISTORY_KEY) if plan.continued else None
     if fingerprint and not noted:
         noted = {"fingerprint": fingerprint, "from_step": 0}

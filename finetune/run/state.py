@@ -21,7 +21,7 @@ from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, ho
 from finetune.ranks.mesh import local_part
 
 MAX_METADATA_BYTES = 2**30
-# All that the pickle in `.metadata` may name.
+# The only globals, by module, that the pickle in `.metadata` may load.
 METADATA_PARTS = {
     "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool"},
     "torch.serialization": {"_get_layout"},
@@ -34,7 +34,7 @@ METADATA_PARTS = {
 
 
 def own_share(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What this rank is to write. A plain tensor is the same on every rank, so rank 0 writes it."""
+    """The tensors that this rank saves. An unsharded tensor is the same on all ranks, so rank 0 saves it."""
     return {key: value for key, value in tensors.items() if get_rank() == 0 or isinstance(value, DTensor)}
 
 
@@ -44,13 +44,13 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class SavedState:
-    """Writes this rank's tensors, then lets rank 0 have any of them whole. Every rank takes part."""
+    """Writes this rank's shards, then lets rank 0 gather any tensor whole. Create it on every rank."""
 
     def __init__(self, folder: Path, tensors: dict[str, Tensor], on_host: bool) -> None:
         self.tensors = tensors
         rank = get_rank()
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-        # The writer keeps a host copy of all that goes into one file.
+        # The writer holds a whole file's tensors on the host, so use one file only if they are there already.
         writer = _Writer(folder, single_file_per_rank=on_host, per_thread_copy_ahead=0)
         with fail_on_all_ranks():
             planner.set_up_planner(tensors, is_coordinator=rank == 0)
@@ -75,7 +75,7 @@ class SavedState:
                     self.pieces.setdefault(item.index.fqn, []).append((holder, item.tensor_data.chunk))
 
     def use_on_rank_0(self, use: Callable[[Callable[[str], Tensor | None]], None]) -> None:
-        """Calls `use` with a reader of whole tensors. The other ranks send their pieces as it asks."""
+        """On rank 0, calls `use` with a reader of whole tensors. Other ranks send their shards on demand."""
         with fail_on_all_ranks():
             if get_rank() == 0:
                 try:
@@ -115,7 +115,7 @@ class _MetadataOnly(pickle.Unpickler):
 
 
 class StateReader:
-    """Waits for no other rank. Only tensors are read, and PyTorch reads those with `weights_only`."""
+    """Reads a saved state with no collectives. It loads only tensors, with PyTorch's `weights_only`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -145,7 +145,7 @@ class StateReader:
             raise self._refusal("a shard holds more than a tensor") from error
 
     def shipped_weight(self, name: str, betas: Sequence[float], like: Tensor | None = None) -> Tensor:
-        """A parameter of the model that the run ships, in fp32: sharded as `like` is, or else whole."""
+        """A parameter as exported (averaged, if schedule-free), in fp32: sharded like `like`, or whole."""
 
         def read(key: str) -> Tensor | None:
             if key not in self.stored:
@@ -159,7 +159,7 @@ class StateReader:
         return shipped_weight(name, read, betas)
 
     def require_fit(self, trained: Mapping[str, Tensor]) -> None:
-        """Refuses a checkpoint of other parameters than these."""
+        """Refuses a checkpoint whose parameter names or shapes differ from those of `trained`."""
         stored = {key.removeprefix("model.") for key in self.stored if key.startswith("model.")}
         for name in sorted(stored | trained.keys()):
             there = list(self.stored[f"model.{name}"].shape) if name in stored else "absent"

@@ -19,15 +19,15 @@ from finetune.task import Task
 
 logger = logging.getLogger(__name__)
 
-FEWEST_ROWS_TO_JUDGE = 10  # the loss of fewer is too noisy to pick a checkpoint by
+FEWEST_ROWS_TO_JUDGE = 10  # with fewer eval rows, the loss is too noisy to pick a checkpoint by
 
 
 class Diverged(SharedError):
-    """The settings are at fault, so a sweep can go on with others."""
+    """The gradient is not finite. The settings are at fault, so a sweep can go on with its other runs."""
 
 
 def stop_if_bad(row: dict[str, float], scales_loss: bool) -> None:
-    """Given a step's metrics, which every rank reads alike. The optimizer has skipped a bad step already."""
+    """Raises on every rank if the gradient was not finite (so was skipped), unless fp16 can rescale."""
     if math.isfinite(row["grad_norm"]):
         return
     if scales_loss and row["loss_scale"] >= 1:
@@ -50,9 +50,9 @@ class EarlyStopping:
         return 0 < self.args.patience <= self.search["misses"]
 
     def note_eval(self, number: int, loss: float) -> bool:
-        """Whether this step must be saved: it is the best so far, or the last."""
+        """Records an eval loss. Returns whether to save this step: it is the best so far, or the last."""
         search = self.search
-        loss = from_all_ranks(loss)[0]  # ranks that disagreed by one bit would part ways
+        loss = from_all_ranks(loss)[0]  # rank 0's, as a one-bit difference could stop only some ranks
         to_beat = search["loss"] - self.args.min_delta if search["step"] else math.inf
         if loss < to_beat:
             search.update(step=number, loss=loss, misses=0)
@@ -64,12 +64,12 @@ class EarlyStopping:
 
 
 def search_for_best(args: TrainArgs, record: Record, task: Task) -> EarlyStopping | None:
-    """Goes on with the record's search if the eval data is the same. None if no checkpoint is picked."""
+    """Tracks the best checkpoint, afresh if the eval data changed. None if the run picks no best."""
     if args.no_ckpt:
         return None
     eval_data = _describe_eval_data(task)
     search = record.extra.get(BEST_KEY, {})
-    # A search from an earlier release has only the size.
+    # Earlier releases stored only `eval_size`, so a missing key counts as equal.
     is_same_data = all(search.get(key, value) == value for key, value in eval_data.items())
     # Under `data.version: 1`, only `patience` begins a search.
     can_judge = task.plan.data_size.get("eval_rows", 0) >= FEWEST_ROWS_TO_JUDGE and args.data.version > 1
@@ -93,7 +93,7 @@ def _describe_eval_data(task: Task) -> dict[str, Any]:
 
 
 class _SecondCtrlC(Stopped):
-    """Gives the step up. The other ranks know nothing of it."""
+    """Abandons the current step at once, without agreeing on it with the other ranks."""
 
 
 class StopRequests:
@@ -108,13 +108,13 @@ class StopRequests:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        """A request during the last step or save still counts, or the caller would start its next run."""
+        """Honours a signal from the last step or save too, or the caller would start its next run."""
         self._handlers.close()
         if kind is None and (number := max(from_all_ranks(self.received))):
             stop_run(number, ". The run is finished")
 
     def listen(self) -> None:
-        """Called before each update. Until the first there is nothing to save, and signals act as usual."""
+        """Installs the signal handlers, once. Until the first update there is nothing to save."""
         if not self._is_listening:
             numbers = set(STOP_SIGNALS)
             if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
@@ -123,7 +123,7 @@ class StopRequests:
             self._is_listening = True
 
     def _note(self, number: int, _frame: object) -> None:
-        # Only Ctrl-C can insist: a scheduler and torchrun may each send the same SIGTERM.
+        # Only a second Ctrl-C stops at once: a scheduler and torchrun may each send the same SIGTERM.
         if number == self.received == signal.SIGINT:
             raise _SecondCtrlC(number)
         if not self.received and get_rank() == 0:
@@ -133,9 +133,9 @@ class StopRequests:
 
 
 def stop_run(stop_signal: int, detail: str) -> NoReturn:
-    """Grants a request. Called on every rank, once the step's save has ended."""
+    """Ends the run for a stop signal. Called on every rank, once the step's save has ended."""
     logger.info(f"Stopped by {signal.Signals(stop_signal).name}{detail}")
-    from_all_ranks(None)  # a launcher ends all ranks when the first exits
+    from_all_ranks(None)  # a barrier, as a launcher kills all ranks when the first exits
     raise Stopped(stop_signal)
 
 

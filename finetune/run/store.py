@@ -69,7 +69,7 @@ class Store:
             raise SettingError(setting, f"is {url}, which cannot be opened: {error}") from error
 
     def check_access(self) -> None:
-        """Uses only the client's retries, so that a wrong address or key is reported in seconds."""
+        """Writes and reads a test file. Our own retries are off, so a wrong URL or key fails in seconds."""
         probe = f".probe-{self.token}"
         self.waits = ()
         try:
@@ -87,7 +87,7 @@ class Store:
         return f"{self.url}/{_folder(step)}"
 
     def steps(self) -> list[int]:
-        """Those of the committed checkpoints, oldest first."""
+        """The steps of the checkpoints that have a manifest, oldest first."""
         return [step for step in self._folders() if self._try(self.fs.exists, self._path(step, MANIFEST))]
 
     def manifest(self, step: int) -> Manifest:
@@ -143,7 +143,7 @@ class Store:
         logger.info(f"Uploaded {self.place(record.step)}")
 
     def take_over(self, step: int) -> None:
-        """On rank 0, for a run that goes on from `step`. Any later checkpoint is damaged."""
+        """On rank 0: claims the store, and withdraws checkpoints after `step`, which must be damaged."""
         self.claim()
         for later in self.steps():
             if later > step:
@@ -167,7 +167,7 @@ class Store:
             logger.warning(f"The best checkpoint is lost: {error}")
 
     def _upload_if_missing(self, folder: Path, step: int) -> None:
-        """The last start may have ended before its upload did."""
+        """Uploads a checkpoint that the store lacks, as when the run was killed during its upload."""
         manifest = read_manifest(folder)
         with suppress(Damaged):
             if self.manifest(step) == manifest:
@@ -195,7 +195,7 @@ class Store:
             self._try(self.fs.rm_file, f"{self.root}/checkpoints/{MARKER}", may_be_absent=True)
 
     def _prune(self, keep: int | None, newest: int, best: int | None) -> None:
-        """Uploads that were cut short go too."""
+        """Deletes all but the last `keep` checkpoints and the best. Older unfinished uploads go too."""
         kept = [step for step in self.steps() if step <= newest]
         if keep:
             kept = kept[-keep:]
@@ -231,7 +231,7 @@ class Store:
                     self.fs.rmdir(folder)
 
     def _make_parent(self, path: str) -> None:
-        if not self.is_s3:  # it has no folders, and s3fs would create a misspelt bucket
+        if not self.is_s3:  # S3 has no folders, and s3fs would create a misspelt bucket
             self._try(self.fs.makedirs, path.rpartition("/")[0], exist_ok=True)
 
     def _try(self, action: Callable[..., Any], *args: Any, may_be_absent: bool = False, **kwargs: Any) -> Any:
