@@ -47,17 +47,17 @@ class MoeArgs:
 
 @dataclass(frozen=True)
 class LayerShape:
-    """What the count of FLOPs and the memory estimate need to know of a layer, beside its weights."""
+    """What the FLOP count and the memory estimate need to know about a layer, besides its weights."""
 
     n_heads: int
     n_kv_heads: int
     head_dim: int
     hidden_dim: int  # the feed-forward width that one token passes through
-    attends: bool = True  # False for a linear layer, whose cost does not grow with the length
-    # Activations for each token that it saves for the backward pass, beyond a plain block's:
+    attends: bool = True  # False for linear attention, whose cost per token does not grow with the length
+    # How many values per token the layer saves for the backward pass, beyond what a PlainBlock saves:
     more_kept: int = 0  # when nothing is recomputed
     more_uncompiled: int = 0  # in addition, when it is not compiled
-    more_products: int = 0  # outputs of projections, which selective recomputing saves too
+    more_products: int = 0  # outputs of projections, which selective recomputation saves too
     more_in_full: int = 0  # only in a full fine-tune, for the gradients of its own weights
     more_inputs: int = 0  # inputs beside the residual stream, which are always saved
 
@@ -87,13 +87,13 @@ class ModelArgs:
     # For a family that Mistral's params.json cannot describe. Checkpoints and exports copy its config.
     config_json: str = field(default="", compare=False)
     wrapper: str = ""  # the `model_type` of a model for images or sound, if this is its text part
-    own_blocks: bool = False  # whether its blocks are the family's own, with Hugging Face's names
-    sinks: bool = False  # whether attention has them: see model/attention.py
-    layer_shapes: tuple[LayerShape, ...] = ()  # if they differ from what the fields above say
-    length_limit: int | None = None  # beyond it LongRoPE switches factors, so longer samples are refused
-    logit_softcap: float | None = None  # the network passes it to its `head`
+    own_blocks: bool = False  # True if the family has its own block class, with Hugging Face's names
+    sinks: bool = False  # whether the model has attention sinks: see model/attention.py
+    layer_shapes: tuple[LayerShape, ...] = ()  # one per layer, if the fields above do not describe them
+    length_limit: int | None = None  # LongRoPE switches factors past this, so longer samples are refused
+    logit_softcap: float | None = None  # the bound of a tanh squashing of the logits, applied by `head`
     n_kv_shared_layers: int = 0  # how many of the last layers reuse earlier layers' keys and values
-    fits_float16: bool = True  # False if the published weights make activations beyond its range
+    fits_float16: bool = True  # False if the published weights give activations that overflow fp16
     details: Any = None  # a frozen dataclass of the family's, which only its own code reads
 
     def __post_init__(self) -> None:
@@ -142,7 +142,7 @@ def require_count(name: str, value: Any, most: int = 2**31) -> int:
 
 
 def refuse_fields(fields: dict[str, Any], harmless: dict[str, Any]) -> None:
-    """Refuse each field that is neither absent, null nor at the value which leaves the maths alone."""
+    """Raises if a key of `harmless` is set in `fields` to anything but null or its value in `harmless`."""
     for name, neutral in harmless.items():
         if fields.get(name) not in (None, neutral):
             raise ModelError(f"`{name}: {fields[name]!r:.80}` changes the maths, and is not supported")

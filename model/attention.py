@@ -1,7 +1,7 @@
 """Which tokens attend to which, and plain PyTorch's kernels for it.
 
 The tokens of a batch are a forest laid out depth first, and a token's position is its depth.
-So the positions alone describe it: `0 1 2 0 1` is two packed samples, and in `0 1 2 1 2` two
+So the positions alone describe the forest: `0 1 2 0 1` is two packed samples, and in `0 1 2 1 2` two
 samples share their first token. A token attends to itself and its ancestors.
 """
 
@@ -21,11 +21,11 @@ from .cards import widest_float
 # Takes queries, keys and values as (1, heads, tokens, head_dim), and returns the queries' shape.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-FLEX_BLOCK = 128  # the compiled path's kernel takes tokens in blocks of so many
+FLEX_BLOCK = 128  # FlexAttention's block size, in tokens
 WIDEST_FLASH_HEAD = 256
-ADDED_COLUMNS = 8  # for a sink, which uses one. A GPU's kernels take heads in multiples of 8
-MASKED_QUERIES = 512  # how many go through the plain kernel at a time, where they need a mask
-# All but cuDNN's, whose gradient can be wrong: model/kernels/attention.py says when.
+ADDED_COLUMNS = 8  # a sink needs one more column, but GPU kernels want head_dim in multiples of 8
+MASKED_QUERIES = 512  # queries per attention call, for branches that need a mask
+# Every backend but cuDNN, whose gradient can be wrong: model/kernels/attention.py says when.
 SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -51,14 +51,14 @@ def layout_of(
     device: torch.device,
     kernel: Callable[[int], Attend],
 ) -> Layout:
-    """Layers with one window share a kernel. It is told its reach: the most tokens that any token sees."""
+    """Layers with the same window share one `kernel(reach)`. `reach` is the most tokens any token sees."""
     longest = int(positions.max()) + 1
     kernels = {window: kernel(min(window or longest, longest)) for window in set(windows)}
     return Layout(to_device(positions, device), [kernels[window] for window in windows], positions)
 
 
 def attend_by_token(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Takes and gives (tokens, heads, head_dim)."""
+    """Calls `attend` on tensors of (tokens, heads, head_dim), and returns that layout too."""
     return attend(_heads_first(q), _heads_first(k), _heads_first(v)).squeeze(0).transpose(0, 1)
 
 
@@ -70,7 +70,10 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def branches(positions: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each run of rising positions: its length, and the indices from its root to its last token."""
+    """Yields each branch (a run of consecutive positions): its length, and its path's token indices.
+
+    The path runs from the root to the branch's last token, so it includes any shared prefix.
+    """
     cuts = np.flatnonzero(np.diff(positions) != 1) + 1
     path = np.empty(0, np.int64)
     for start, stop in pairwise([0, *cuts.tolist(), len(positions)]):
@@ -94,14 +97,14 @@ def one_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 class PlainKernel:
-    """Ordinary attention calls for each branch, over the keys on its path."""
+    """Runs PyTorch's attention on each branch separately, over the keys of the branch and its prefix."""
 
     def __init__(self, positions: np.ndarray, reach: int, device: torch.device, dtype: torch.dtype) -> None:
         self.lengths, paths = zip(*branches(positions), strict=True)
         self.path_lengths = [len(path) for path in paths]
         self.paths = to_device(np.concatenate(paths), device)
         self.reach = reach
-        # After a short prefix, dummy queries for it cost less than a mask, with which no block is skipped.
+        # A mask stops the kernel skipping blocks. For a short prefix, padding with dummy queries is cheaper.
         self.needs_mask = [
             len(path) > min(reach, 2 * length) for length, path in zip(self.lengths, paths, strict=True)
         ]
@@ -126,7 +129,7 @@ class PlainKernel:
         return one_document(*map(_heads_first, (q, k, v)))[0].transpose(0, 1)[dummies:]
 
     def _with_mask(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Newest token first, so that every run of queries has the same mask: a corner of `band`."""
+        """Reverses the tokens, so that every chunk of queries can use a corner of `band` as its mask."""
         q, k, v = (_heads_first(x.flip(0)) for x in (q, k, v))
         k, v = for_every_head(q, k, v)
         outputs, first = [], 0
@@ -147,7 +150,7 @@ def _heads_first(x: Tensor) -> Tensor:
 
 
 def _band(queries: int, reach: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """What is added to the scores when query i sees the keys from i to i + reach - 1."""
+    """An additive attention mask in which query i sees keys i to i + reach - 1."""
     keys = 16 * math.ceil((queries + reach) / 16)  # a GPU would copy a mask whose rows are not aligned
     seen = torch.ones(queries, keys, dtype=torch.bool, device=device).triu().tril(reach - 1)
     return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf)
@@ -156,11 +159,11 @@ def _band(queries: int, reach: int, device: torch.device, dtype: torch.dtype) ->
 # --- Attention with sinks: for each head, a learned score that joins every softmax and carries no value.
 #
 # PyTorch's plain kernels know no sinks, so there a sink becomes one more key. Heads gain a column,
-# which holds the sink's score in every query, one in that key, and zero in all other keys.
+# which holds the sink's score in every query, 1 in the sink's key, and 0 in all other keys.
 
 
 def attend_with_sinks(attend: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
-    """`attend` is any of a layout's, and `sinks` is (heads,)."""
+    """Runs `attend`, any entry of `Layout.attend`, with attention sinks. `sinks` is (heads,)."""
     if attend is one_document:
         return _causal(*_with_sink_column(q, k, v, sinks))
     if isinstance(attend, PlainKernel):
@@ -169,7 +172,7 @@ def attend_with_sinks(attend: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: Te
 
 
 def attend_to_cache(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, sinks: Tensor) -> Tensor:
-    """For one new token each. `queries` is (sequences, key heads, their queries, head_dim)."""
+    """Decodes one token per sequence, with sinks. `queries` is (sequences, key heads, group, head_dim)."""
     scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
     scores = scores.float().masked_fill(~seen, -torch.inf)
     log_sums = torch.logaddexp(scores.logsumexp(-1), sinks.float().view(queries.shape[1:3]))
@@ -184,14 +187,14 @@ def _with_sink_column(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> tuple[T
 
 
 def _after_a_sink(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Puts the sink's key and value in front, along the axis before the last."""
+    """Prepends the sink's key and its zero value along the token axis."""
     sink = k.new_zeros(*k.shape[:-2], 1, k.size(-1))
     sink[..., -ADDED_COLUMNS] = 1
     return torch.cat([sink, k], -2), F.pad(v, (0, 0, 1, 0))
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Causal, if there is no mask. The output is as narrow as the heads were."""
+    """Attention on heads with the sink's columns, which the output drops. Causal if `mask` is None."""
     head_dim = q.size(-1) - ADDED_COLUMNS
     with sdpa_kernel(SAFE_KERNELS):
         output = F.scaled_dot_product_attention(
@@ -201,7 +204,7 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The queries belong to the last keys. Dummy ones stand in for the sink and the earlier keys."""
+    """Causal attention where `q` holds only the last tokens. Dummy queries pad it to the keys' length."""
     k, v = for_every_head(q, *_after_a_sink(k, v))
     dummies = k.size(2) - q.size(2)
     return _kernel(F.pad(q, (0, 0, dummies, 0)), k, v, mask=None)[:, :, dummies:]
@@ -219,10 +222,10 @@ def _by_branch(kernel: PlainKernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tens
 
 
 def _masked(kernel: PlainKernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As the plain kernel does it: newest token first, in runs of queries that all have the same mask.
+    """`PlainKernel._with_mask` with sinks: tokens are reversed, and all chunks of queries share one mask.
 
-    A sink goes in front of each run of keys. So a run's keys are a view, where copies would take
-    memory by the square of a long prefix.
+    A sink is inserted before each chunk of keys, so the keys that a chunk of queries sees are a view.
+    Copies would take memory quadratic in the length of a long prefix.
     """
     run = MASKED_QUERIES
     q, k, v = (x.flip(2) for x in (q, k, v))
@@ -243,7 +246,7 @@ def _masked(kernel: PlainKernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _mask_for_sinks(band: Tensor, run: int) -> Tensor:
-    """Queries see the first sink, and none of those in front of later runs."""
+    """Inserts a sink's column before every `run` keys of `band`. Only the first sink is left unmasked."""
     mask = torch.cat([F.pad(part, (1, 0), value=-torch.inf) for part in band.split(run, 1)], 1)
     mask[:, 0] = 0
     return F.pad(mask, (0, -mask.size(1) % 16))  # a GPU would copy a mask whose rows are not aligned

@@ -10,11 +10,11 @@ from .moe import GroupedLinear
 from .table import PatchedTable
 
 Value = TypeVar("Value")
-ROUTERS = {"gate", "router", "shared_expert_gate"}  # tiny, and a change there reroutes tokens
+ROUTERS = {"gate", "router", "shared_expert_gate"}  # never adapted: tiny, and a change reroutes tokens
 
 
 def is_projection(name: str, module: nn.Module) -> bool:
-    """Whether a part of a block is a matrix, or a stack of experts', that can be adapted and quantised."""
+    """Whether `module` is a linear layer, or a stack of experts, that can be adapted and quantised."""
     return hasattr(module, "in_features") and ROUTERS.isdisjoint(name.split("."))
 
 
@@ -53,7 +53,7 @@ class TrainedRows(nn.Module):
 
     def forward(self) -> PatchedTable:
         rows = self.trained_rows
-        if self._index is None or self._index.device != rows.device:  # unknown until the weights are loaded
+        if self._index is None or self._index.device != rows.device:  # the device is known only after loading
             self._index = torch.tensor(self.token_ids, device=rows.device)
         return PatchedTable(self.base(), self._index, rows)
 
@@ -68,7 +68,7 @@ def without_token_rows(named: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """B starts at zero, so training starts from the base model. A is drawn as nn.Linear draws."""
+    """B starts at zero, so training starts from the base model. A gets nn.Linear's initialisation."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     bound = shape[-1] ** -0.5
@@ -76,5 +76,5 @@ def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) ->
 
 
 def merge(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float) -> Tensor:
-    """In fp32: most of a small update would round away in bf16."""
+    """Returns `weight + scaling * B A` in fp32, since most of a small update would round away in bf16."""
     return weight.float() + scaling * (lora_b.float() @ lora_a.float())

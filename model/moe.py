@@ -11,13 +11,16 @@ from .cards import nvidia_capability
 
 
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-    """The kernel takes bf16 rows aligned to 16 bytes. On other GPUs, PyTorch loops over the experts."""
+    """Whether `grouped_mm` has a fused kernel: bf16 rows aligned to 16 bytes, on Hopper or Blackwell.
+
+    On other GPUs, PyTorch loops over the experts.
+    """
     has_card = nvidia_capability(device)[0] in (9, 10)
     return has_card and dtype == torch.bfloat16 and all(width % 8 == 0 for width in widths)
 
 
 def grouped_product(x: Tensor, weight: Tensor, group_ends: Tensor) -> Tensor:
-    """Rows of `x`, sorted by expert, times that expert's (out, in) matrix."""
+    """Multiplies each row of `x` by its expert's (out, in) matrix. The rows must be sorted by expert."""
     if has_grouped_kernel(x.device, x.dtype, *weight.shape[1:]):
         return F.grouped_mm(x, weight.transpose(1, 2), offs=group_ends)
     return _product_by_expert(x, weight, group_ends)
@@ -73,7 +76,7 @@ def through_experts(
     x: Tensor, experts: Callable[[Tensor, Tensor], Tensor], count: int, weights: Tensor, chosen: Tensor
 ) -> Tensor:
     """The weighted sum of each token's chosen experts. `weights` and `chosen` are (tokens, per_token)."""
-    # No shape depends on the routing, so the host never waits to learn one.
+    # No shape depends on the routing, so the host never has to synchronise with the GPU.
     per_token = chosen.size(1)
     chosen = chosen.flatten()
     order = chosen.argsort(stable=True)
@@ -83,7 +86,7 @@ def through_experts(
 
 
 class FusedExperts(nn.Module):
-    """Gate and up are one matrix, as in transformers. model/formats/ expects it under the name `experts`."""
+    """Experts with gate and up in one matrix, as in transformers. model/formats/ needs it named `experts`."""
 
     def __init__(self, dim: int, moe: MoeArgs, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

@@ -18,9 +18,9 @@ QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "floa
 
 
 def stored_as(name: str, kind: str) -> str:
-    """The kind for one layer. Keys and values are few weights, yet cause a quarter of nf4's error."""
+    """How layer `name` is stored. Under nf4, K and V get float8: few weights, but a quarter of the error."""
     parts = set(name.split("."))
-    # A linear layer's gates are tiny, and an error in its decay compounds from token to token.
+    # Linear attention's gates are tiny, and an error in its decay compounds from token to token.
     if kind in ("float8", "nf4") and parts & {"in_proj_a", "in_proj_b"}:
         return "bfloat16"
     is_key_or_value = bool(parts & {"wk", "wv", "k_proj", "v_proj"})
@@ -31,7 +31,7 @@ def stored_as(name: str, kind: str) -> str:
 
 
 def has_float8_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Ada, Hopper and newer. With a scale for each row, the kernel gives only bf16."""
+    """FP8 matmul needs Ada, Hopper or newer. With per-row scales, it outputs only bf16."""
     return dtype == torch.bfloat16 and nvidia_capability(device) >= (8, 9)
 
 
@@ -51,7 +51,7 @@ def _product(x: Tensor, columns: Tensor, column_scales: Tensor, dtype: torch.dty
 
 
 class Float8Product(torch.autograd.Function):
-    """`x @ weight.T`, for codes (out, in) and scales (out, 1)."""
+    """`x @ weight.T` in FP8. The weight is given as FP8 `codes` (out, in) and row `scales` (out, 1)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -67,11 +67,11 @@ class Float8Product(torch.autograd.Function):
         return _product(grad * scales.T, columns, ones, grad.dtype, fast=False), None, None
 
 
-# --- Weights in any kind, which are dequantised for each product.
+# --- Weights in any stored format, which are dequantised for each product.
 
 
 def _from_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Importing bitsandbytes, which the caller does, registers its operators."""
+    """The caller must have imported bitsandbytes, which registers the operator used here."""
     shape = [scales.numel(), NF4_BLOCK]
     return torch.ops.bitsandbytes.dequantize_4bit(
         codes.view(torch.uint8).reshape(-1, 1), scales.flatten().float(), NF4_BLOCK, "nf4", shape, dtype
@@ -81,7 +81,8 @@ def _from_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Scaling a block by its largest weight is seldom best, so each block takes the best of four tries.
 
-    It is negated or not, as the levels are asymmetric, and clipped or not. The scale is by least squares.
+    The tries are negated or not (nf4's levels are asymmetric), and clipped or not. Least squares then
+    gives the scale.
     """
     blocks = blocks.float()
     tries = []
@@ -99,7 +100,7 @@ def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Codes and scales. Both keep the weight's leading axes, so they shard as it would."""
+    """Returns codes and scales. Both keep the weight's leading axes, so they shard as the weight would."""
     if weight.dim() == 3:  # an expert at a time, as the work is done on fp32 copies
         each = [quantise(matrix, kind) for matrix in weight]
         return torch.stack([codes for codes, _ in each]), torch.stack([scales for _, scales in each])
@@ -120,7 +121,7 @@ def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.mul_(scales) if codes.dtype == FLOAT8 else weight
 
 
-# Opaque to the compiler, which would otherwise see both passes dequantise the same weight, do that once,
+# A custom op, or the compiler would see both passes dequantise the same weight, do that only once,
 # and keep every layer's 16-bit copy until the backward pass.
 @torch.library.custom_op("lean_finetune::widened_product", mutates_args=())
 def widened_product(
@@ -163,7 +164,7 @@ class QuantisedLinear(nn.Module):
         self.multiplies_in_float8 = kind == "float8" and has_float8_kernel(device, weight.dtype)
 
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """What `weight` and `scales` are to hold for this whole, unquantised matrix."""
+        """Quantises a whole, unsharded matrix into the values for `self.weight` and `self.scales`."""
         return quantise(weight.to(self.weight.device), self.kind)
 
     def product(self, x: Tensor, codes: Tensor, scales: Tensor, group_ends: Tensor | None = None) -> Tensor:

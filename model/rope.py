@@ -1,4 +1,4 @@
-"""Rotary positions, plain or stretched for a longer context. Row j of a head pairs with j + width / 2."""
+"""RoPE, plain or scaled for a longer context. Row j of a head pairs with row j + width / 2."""
 
 import math
 
@@ -18,7 +18,7 @@ def _frequencies(rope: RopeArgs, head_dim: int, device: torch.device) -> Tensor:
     pair = torch.arange(head_dim // 2, device=device, dtype=torch.float32)
     plain = 1.0 / rope.theta ** (2 * pair / head_dim)
     length = rope.original_max_position_embeddings
-    # Every scaling blends the plain frequency with a slowed one; they differ in the share kept.
+    # Each scaling blends the plain frequency with one `factor` times lower. `kept` is the plain one's share.
     if rope.kind == "llama3":
         turns = length * plain / (2 * math.pi)
         kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
@@ -37,7 +37,7 @@ def _frequencies(rope: RopeArgs, head_dim: int, device: torch.device) -> Tensor:
 
 
 def rotation_at(positions: Tensor, rope: RopeArgs, head_dim: int, dtype: torch.dtype) -> Rotation:
-    """Computed for each batch, so there is no table to outgrow or to leave empty on the meta device."""
+    """RoPE's cos and sin. Made per batch, so no table can be outgrown or left empty on the meta device."""
     return rotation_of(
         positions, _frequencies(rope, head_dim, positions.device), rope.attention_factor, dtype
     )
@@ -56,7 +56,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def rotate_start(x: Tensor, rotation: Rotation) -> Tensor:
-    """For a rotation that may be narrower than a head. The rest of the head stays as it is."""
+    """Partial RoPE: rotates as many leading dimensions of each head as `rotation` covers."""
     width = rotation[0].size(-1)
     if width == x.size(-1):
         return rotate(x, rotation)

@@ -1,4 +1,4 @@
-"""The two uses of a token table: looking tokens up, and scoring them."""
+"""The two uses of an embedding matrix: looking tokens up, and computing logits."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class PatchedTable(NamedTuple):
-    """Stands for `frozen` with its rows `ids` replaced by `rows`. That matrix is too large to build."""
+    """Stands for `frozen` with its rows `ids` replaced by `rows`, without copying so large a matrix."""
 
     frozen: Tensor  # (vocabulary, dim)
     ids: Tensor  # (trained,), all different
@@ -21,14 +21,14 @@ Table = Tensor | PatchedTable
 def look_up(tokens: Tensor, table: Table) -> Tensor:
     if isinstance(table, Tensor):
         return F.embedding(tokens, table)
-    # No shape depends on which tokens are there, so the host never waits to learn one.
+    # No shape depends on the tokens' values, so the host never has to synchronise with the GPU.
     matches = tokens[:, None] == table.ids  # (tokens, trained)
     trained = matches.to(table.rows.dtype) @ table.rows
     return torch.where(matches.any(-1, keepdim=True), trained, F.embedding(tokens, table.frozen))
 
 
 def logits_of(hidden: Tensor, table: Table, softcap: float | None = None) -> Tensor:
-    """With a `softcap`, they are squashed smoothly to lie within it, in fp32."""
+    """`hidden @ table.T`. With a `softcap`, tanh squashes the logits to within that bound, in fp32."""
     if isinstance(table, Tensor):
         logits = F.linear(hidden, table)
     else:

@@ -30,7 +30,7 @@ class Attention(nn.Module):
         return self.wo(self.mix_heads(self.wq(x), self.wk(x), self.wv(x), rotation, attend))
 
     def mix_heads(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
-        """All that lies between the projections. Each tensor is (tokens, heads x head_dim)."""
+        """QK norm, RoPE and attention, between the projections. Tensors are (tokens, heads x head_dim)."""
         q, k, v = (heads.unflatten(-1, (-1, self.head_dim)) for heads in (q, k, v))
         q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
@@ -50,24 +50,28 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    """A layer in two halves, so that each can be compiled, fused or recomputed apart."""
+    """A layer in two halves, so that each can be compiled, fused or recomputed separately."""
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend, rows: Tensor | None) -> Tensor:
-        """Gives the states of `rows`, or of all tokens."""
+        """Returns the hidden states of the tokens that `rows` indexes, or of all tokens if it is None."""
         x = self.mix(x, rotation, attend)
         return self.feed(x if rows is None else x[rows])
 
     def mix(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
-        """The half in which tokens see each other."""
+        """The attention half, with its residual: the only place where tokens see each other."""
         raise NotImplementedError
 
     def feed(self, x: Tensor) -> Tensor:
-        """The half that takes each token alone, so it can be given any subset of them."""
+        """The feed-forward half. It treats each token alone, so it can be given any subset of the tokens."""
         raise NotImplementedError
 
 
 class PlainBlock(Block):
-    """Llama's, under Mistral's names."""
+    """Llama's block, with Mistral's parameter names.
+
+    A subclass must not override `mix` or `feed`: fused LoRA (`fuse` in finetune/build/speedups.py) replaces
+    both, and skips `Attention.forward` and `FeedForward.forward`. It still calls `Attention.mix_heads`.
+    """
 
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
@@ -96,7 +100,7 @@ class TokenTable(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A family with blocks of its own subclasses it, in model/families/."""
+    """The decoder-only language model. Families in model/families/ subclass it to use other blocks."""
 
     block_class: Callable[[ModelArgs, int], nn.Module] = PlainBlock
     norm_class: Callable[[int, float], nn.Module] = nn.RMSNorm
@@ -122,11 +126,11 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Logits for samples packed end to end (`seqlens`), or arranged in any other `layout`.
 
-        `rows` picks the tokens whose output is wanted. `head` takes their final states and the
-        head's table, which lets a loss be computed without holding every logit.
+        `rows` picks the tokens whose output is wanted. `head` takes their final hidden states and the
+        output matrix, which lets a loss be computed without holding every logit.
 
-        A pipeline stage runs only its `layers`. All but the first start from the `states` of the
-        stage before, and all but the last give their own.
+        A pipeline stage runs only its `layers`. Every stage but the first starts from the `states` of the
+        stage before, and every stage but the last returns hidden states instead of logits.
         """
         layers = layers or range(self.args.n_layers)
         embeddings = self.tok_embeddings()
@@ -141,7 +145,7 @@ class Transformer(nn.Module):
         return look_up(input_ids, table)
 
     def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Any]:
-        """What each layer gets as its `rotation`."""
+        """Each layer's `rotation` argument: RoPE's cos and sin, or None for a layer without RoPE."""
         rotation = rotation_at(positions, self.args.rope, self.args.head_dim, dtype)
         return [
             None if layer in self.args.no_rope_layers else rotation for layer in range(self.args.n_layers)
@@ -155,7 +159,7 @@ class Transformer(nn.Module):
         return lay_out(positions, self.args.windows, x.device, x.dtype)
 
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
-        """All the blocks, or a pipeline stage's. Only the model's last block narrows to `rows`."""
+        """Runs the blocks in `layers`. Only the model's last block drops the tokens outside `rows`."""
         rotations = self.rotations(layout.positions, x.dtype)
         for layer in layers:
             own_rows = rows if layer == self.args.n_layers - 1 else None

@@ -26,7 +26,7 @@ from finetune.diffusion.pipeline import Pipeline
 class Draw(NamedTuple):
     sample: Sample
     seed: int  # of its noise
-    level: float  # of its noise, from 0 to 1
+    level: float  # how much noise is added, from 0 (none) to 1
 
 
 class Batch(NamedTuple):
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 
 
 def as_sources(samples: Sequence[Sample], seq_len: int) -> list[Any]:
-    """For the Packer: one pool of rows, each of which fills a pack."""
+    """Presents the samples to the text Packer as rows of `seq_len` tokens, so each pack is one sample."""
     sizes = np.full(len(samples), seq_len)
     starts = np.arange(len(samples) + 1)
     return [SimpleNamespace(sizes=sizes, row_starts=starts, weight=None, shuffle=True)]
@@ -52,14 +52,14 @@ def training_draw(sample: Sample, seed: int, step: int, place: int) -> Draw:
 
 
 def eval_draws(samples: Sequence[Sample], per_step: int) -> Iterator[list[Draw]]:
-    """The same noise in every run, at levels that cover the range evenly."""
+    """Yields each eval step's draws. Every run has the same noise, at levels spread evenly from 0 to 1."""
     ordered = sorted(samples, key=lambda sample: (sample.digest, sample.caption))
     draws = [Draw(sample, place, (place + 0.5) / len(samples)) for place, sample in enumerate(ordered)]
     return (draws[start : start + per_step] for start in range(0, len(draws), per_step))
 
 
 def batches_of(draws: Sequence[Draw], encode_text: Encode, encode_pixels: Encode, most: int) -> list[Batch]:
-    """A batch holds samples of one size. CogView4's captions must also come to one length."""
+    """Encodes draws into batches of up to `most`, each of one size and (for CogView4) one caption length."""
     groups: dict[tuple, list[Batch]] = {}
     for draw in draws:
         single = _batch_of_one(draw, encode_text, encode_pixels)
@@ -84,7 +84,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 
 
 class _Tally(TorchFunctionMode):
-    """A weight's use takes 2 FLOPs forward, 2 for the input's gradient, and 2 for its own if trained."""
+    """Counts FLOPs: per use of a weight, 2 forward, 2 for the input's gradient, and 2 more if trained."""
 
     flops = 0
     repeats = 1  # how many blocks the running one stands for
@@ -111,7 +111,7 @@ def _weight_shapes(block: nn.Module) -> dict[str, torch.Size]:
 
 
 class FlopCounter:
-    """Counts one pass for each shape of sample.
+    """Counts a batch's FLOPs by tracing one pass for each shape of sample.
 
     It has a transformer of its own on the meta device, as the real one is sharded and compiled.
     """
@@ -122,7 +122,7 @@ class FlopCounter:
         if lora.enable:
             add_adapters(self.model, lora)
         self.tally = _Tally()
-        # Even without data, a pass through every block takes seconds. So one runs for all that are like it.
+        # Even on the meta device a full pass takes seconds, so one block stands for each run of like blocks.
         for name, stack in stacks_of(self.model).items():
             kinds = [list(alike) for _, alike in groupby(stack, key=_weight_shapes)]
             for alike in kinds:
@@ -131,7 +131,7 @@ class FlopCounter:
         self.per_sample: dict[tuple, int] = {}
 
     def batch_flops(self, batch: Batch) -> int:
-        """Of both passes, without recomputing. An idle batch has none."""
+        """The FLOPs of the forward and backward passes, without recomputation. An idle batch has none."""
         shape = (batch.size, batch.text["encoder_hidden_states"].size(1))
         if shape not in self.per_sample:
             self.per_sample[shape] = self._count_first_sample(batch)
@@ -141,7 +141,7 @@ class FlopCounter:
     def _count_first_sample(self, batch: Batch) -> int:
         from diffusers.models.attention_dispatch import attention_backend
 
-        # Made of real tensors: CogVideoX's scheduler moves its tables to the device of what it is given.
+        # Made before moving to meta: CogVideoX's scheduler moves its tables to its inputs' device.
         text = {name: tensor[:1].float() for name, tensor in batch.text.items()}
         inputs, _ = self.family.example(batch.latents[:1], batch.noise[:1], batch.level[:1], batch.size, text)
         inputs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), inputs)

@@ -48,11 +48,11 @@ CACHE = "diffusion/v1"  # raise the version with any change to what is stored
 SHOWN_PROBLEMS = 100
 SHOWN_SIZES = 12
 
-Row = tuple[str, str, str]  # a file's name and its caption, as the user wrote them, and where they stand
+Row = tuple[str, str, str]  # a media file's name, its caption, and where they were written (for errors)
 
 
 def read_text(path: Path, encoding: str, notices: list[str]) -> str:
-    """Without an `encoding`, `notices` gets a line of the first file that is found in each code page."""
+    """Reads a text file. If it has to guess the encoding, it says so in `notices`, once per code page."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_TEXT_BYTES:
             raise UserError(f"{path} is missing, or not a text file of at most {MAX_TEXT_BYTES >> 20} MiB")
@@ -79,7 +79,7 @@ class Entry:
     """One of the `datasets` in the JSON file."""
 
     data_root: str = ""
-    dataset_type: Literal["image", "video"] | None = None  # both
+    dataset_type: Literal["image", "video"] | None = None  # None takes both
     id_token: str = ""
     image_resolution_buckets: list[list[int]] = field(default_factory=list)
     video_resolution_buckets: list[list[int]] = field(default_factory=list)
@@ -205,7 +205,10 @@ def _fault_of(item: Listed) -> str:
 def _text_rows(
     root: Path, files: Sequence[Path], kinds: Sequence[str], problems: list[str], read: Callable[[Path], str]
 ) -> tuple[list[Row], set[Path]]:
-    """From two lists, or else from a text file beside each media file. Also the text files that were read."""
+    """Captions from parallel lists of names and captions, or else from a .txt beside each media file.
+
+    Returns the rows, and the text files that were read.
+    """
     captions = _only_one(root, files, CAPTION_LISTS)
     names = _only_one(root, files, MEDIA_LISTS) if captions else None
     if captions and names:
@@ -237,7 +240,7 @@ def _text_rows(
 
 def _table_rows(path: Path, problems: list[str], notices: list[str], encoding: str) -> Iterator[Row]:
     wanted = "A row needs `file_name` and `caption`, both as text; a CSV file names them in its header."
-    options = ReadOptions(columns={"input": "file_name"}, encoding=encoding)  # the column marks the header
+    options = ReadOptions(columns={"input": "file_name"}, encoding=encoding)  # identifies the header row
     with path.open("rb") as file:
         for line, value, _ in read_rows(file, path.suffix.lower(), options):
             place = f"{path}, line {line}"
@@ -270,7 +273,7 @@ class Sample(NamedTuple):
 
     @property
     def pixels_key(self) -> tuple[str, int, Size, str]:
-        """All that decides its pixels."""
+        """Everything that determines the sample's pixels: the key of its cached latents."""
         return self.digest, self.frames_in_file, self.size, self.reshape_mode
 
 
@@ -281,12 +284,12 @@ class Dataset(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        """Of what is trained on, wherever its files lie."""
+        """A hash of the training samples' captions, contents and sizes. The files' paths play no part."""
         return digest_of([(sample.caption, *sample.pixels_key) for sample in self.train])
 
     @property
     def eval_fingerprint(self) -> str:
-        """Empty if there is no eval data."""
+        """A hash of the eval samples, in any order. Empty if there are none."""
         scored = sorted((sample.pixels_key, sample.caption) for sample in self.eval)
         return hashlib.sha256(repr(scored).encode()).hexdigest() if scored else ""
 
@@ -352,7 +355,7 @@ def _read_samples(args: TrainArgs, family: Family, notices: list[str]) -> list[S
 
 
 def _digests_to_hold_out(digests: Sequence[str], fraction: float) -> set[str]:
-    """A file's side depends on its content alone: copies stay together, and new files move no old one."""
+    """Picks eval files by content hash, so copies stay together and new files do not reshuffle the split."""
     if not fraction:
         return set()
     draws = {digest: int(digest[:12], 16) / 16**12 for digest in digests}
@@ -363,7 +366,7 @@ def _digests_to_hold_out(digests: Sequence[str], fraction: float) -> set[str]:
 
 
 def load_dataset(args: TrainArgs, family: Family) -> Dataset:
-    """Call it on every rank."""
+    """Reads and checks the samples, and splits them into train and eval. Call it on every rank."""
     notices: list[str] = []
     samples = _read_samples(args, family, notices)
     digests = [sample.digest for sample in samples]

@@ -32,7 +32,7 @@ def _finite(tensors: dict[str, Tensor], what: str) -> dict[str, Tensor]:
 
 
 def text_encoder(pipeline: Pipeline, dtype: torch.dtype) -> Encode:
-    """One caption at a time, so that no embedding depends on the rest of a batch."""
+    """Loads the text encoders. Each caption is encoded alone, so its embedding never depends on a batch."""
     family = pipeline.family
     device = get_device()
     pipe = pipeline.load(dtype, transformer=None, vae=None).to(device)
@@ -46,7 +46,7 @@ def text_encoder(pipeline: Pipeline, dtype: torch.dtype) -> Encode:
 
 
 def latent_encoder(pipeline: Pipeline) -> Encode:
-    """Gives the distribution of the latents, from which each step draws anew."""
+    """Loads the VAE. The function returned gives the latents' mean and std, which each step samples anew."""
     family = pipeline.family
     device = get_device()
     vae = pipeline.load(torch.float32, transformer=None, **dict.fromkeys(pipeline.text_parts)).vae.to(device)
@@ -66,7 +66,10 @@ def latent_encoder(pipeline: Pipeline) -> Encode:
 def cached_encoders(
     pipeline: Pipeline, samples: Sequence[Sample], dtype: torch.dtype, cache_folder: Path
 ) -> tuple[Encode, Encode]:
-    """For text and for latents. All is encoded now, and the encoders are unloaded. Call it on every rank."""
+    """Encodes all samples to disk, and returns the readers of text and of latents. Call it on every rank.
+
+    The encoders are unloaded afterwards.
+    """
 
     def folder_for(parts: Sequence[str], *details: Any) -> Path:
         digests = [pipeline.digests[part] for part in parts]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from finetune.errors import require
 
-GUIDANCE = 1.0  # what a model that takes guidance as an input is trained at
+GUIDANCE = 1.0  # the guidance scale in training, for models that take one as an input
 
 
 class Size(NamedTuple):
@@ -23,7 +23,7 @@ class Size(NamedTuple):
         return "x".join(map(str, self))
 
 
-# Without buckets a file keeps its shape, within this many frames and this area.
+# Without buckets, a file keeps its aspect ratio, and is limited to this many frames and this area.
 LARGEST_FOR_IMAGES = Size(1, 1024, 1024)
 LARGEST_FOR_VIDEOS = Size(49, 480, 720)
 
@@ -33,7 +33,7 @@ class Family:
 
     is_video = True
     splits_context = False
-    text_names = ["encoder_hidden_states"]  # the arguments that the results of `encode_prompt` become
+    text_names = ["encoder_hidden_states"]  # the transformer's names for what `encode_prompt` returns
     text_options: dict[str, Any] = {"do_classifier_free_guidance": False}
 
     def __init__(self, pipe: Any) -> None:
@@ -48,7 +48,7 @@ class Family:
         return pipe.vae_scale_factor_temporal, pipe.vae_scale_factor_spatial * self.config.patch_size
 
     def nearest_valid(self, size: Size) -> Size:
-        """The first frame is encoded alone, and the rest in groups."""
+        """Rounds `size` to whole tokens. The VAE encodes the first frame alone, and the rest in groups."""
         frames, side = self.grid
         height, width = (max((pixels + side // 2) // side, 1) * side for pixels in (size.height, size.width))
         groups = (size.frames - 1 + frames // 2) // frames if self.is_video else 0
@@ -59,7 +59,7 @@ class Family:
         return (1 + (size.frames - 1) // frames) * (size.height // side) * (size.width // side)
 
     def normalise(self, vae: Any, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        """From the VAE's distribution to that of the latents which the transformer sees."""
+        """Shifts and scales the VAE's mean and std to those of the latents that the transformer sees."""
         shift, scale = (torch.as_tensor(x).to(mean).view(-1, 1, 1, 1) for x in self.shift_and_scale(vae))
         return (mean - shift) * scale, std * scale
 
@@ -71,7 +71,7 @@ class Family:
         return latents.lerp(noise, level.view(-1, 1, 1, 1, 1)), noise - latents, 1000 * level
 
     def lay_out(self, latents: Tensor) -> Tensor:
-        """In the shape that the transformer takes."""
+        """Reshapes latents to the layout that the transformer takes."""
         return latents
 
     def arguments(self, latents: Tensor, size: Size, text: dict[str, Tensor]) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class CogVideoX(Family):
         require(kind == "v_prediction", "model_id_or_path", f"has a scheduler for {kind}, not v_prediction")
 
     def normalise(self, vae: Any, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        # Version 1.5 takes latent frames in pairs. Sampling drops the extra one from the front.
+        # Version 1.5 takes latent frames in pairs, so the first may be repeated. Sampling drops that copy.
         spare = -mean.size(2) % (self.config.patch_size_t or 1)
         frames = [0] * spare + list(range(mean.size(2)))
         return super().normalise(vae, mean[:, :, frames], std[:, :, frames])
@@ -126,7 +126,7 @@ class CogView4(Family):
         return 1, self.pipe.vae_scale_factor * self.config.patch_size
 
     def add_noise(self, latents: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A larger image gets more noise than its timestep says."""
+        """Shifts the noise level up for larger images. The timestep keeps the unshifted level."""
         scheduler = self.pipe.scheduler.config
         tokens = latents.shape[3:].numel() / self.config.patch_size**2
         shift = scheduler.base_shift + scheduler.max_shift * math.sqrt(tokens / scheduler.base_image_seq_len)
@@ -223,7 +223,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def choose_size(own: Size, buckets: list[Size], family: Family) -> Size:
-    """The most frames that the clip can fill, then the nearest aspect ratio, then the largest."""
+    """Picks the bucket with the most frames the clip can fill, then nearest aspect ratio, then most area."""
     if not buckets:
         limit = LARGEST_FOR_VIDEOS if family.is_video else LARGEST_FOR_IMAGES
         scale = min(math.sqrt(limit.height * limit.width / (own.height * own.width)), 1)

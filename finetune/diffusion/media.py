@@ -21,7 +21,7 @@ KINDS = {
     "image": (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff"),
     "video": (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif"),
 }
-# FFmpeg goes by content, and would follow a playlist to other files.
+# FFmpeg detects the format from the content, and would otherwise follow a disguised playlist to other files.
 VIDEO_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif"}
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError, Image.DecompressionBombError)
 
@@ -39,7 +39,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _frames(path: Path, wanted: Sequence[int]) -> Iterator[Image.Image | None]:
-    """Decodes every frame, so that damage shows, but converts only the `wanted` ones."""
+    """Yields each `wanted` frame as RGB, and None for the others. All are decoded, so that damage shows."""
     if kind_of(path) == "image":
         with Image.open(path, formats=["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF"]) as stored:
             yield _as_rgb(ImageOps.exif_transpose(stored))

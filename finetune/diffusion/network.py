@@ -68,7 +68,7 @@ def load_network(
     parallel: Parallel,
     compile: bool,
 ) -> Any:
-    """Call it on every rank."""
+    """Builds the transformer with its adapters, shards it, and loads its weights. Call it on every rank."""
     device = get_device()
     with fail_on_all_ranks():
         model = pipeline.without_weights("transformer")
@@ -111,7 +111,7 @@ def _split_context(model: Any, mesh: Any) -> None:
     config.setup(get_rank(), get_world_size(), get_device(), mesh=mesh)
     for processor in model.attn_processors.values():
         processor._parallel_config = config
-    # Wan's plan also splits a timestep for each token, and would warn of ours, which is one for each sample.
+    # Wan's plan would split per-token timesteps, and warn that ours are per sample. So drop that entry.
     plan = {name: how for name, how in model._cp_plan.items() if name or "timestep" not in how}
     apply_context_parallel(model, context, plan)
 
@@ -120,14 +120,14 @@ def _split_context(model: Any, mesh: Any) -> None:
 
 
 def attention_layers(model: nn.Module) -> list[nn.Module]:
-    """Those that take one of diffusers' backends. Any others call PyTorch's attention directly."""
+    """The attention layers that use one of diffusers' backends. Others call PyTorch's attention directly."""
     with_processor = [module for module in model.modules() if hasattr(module, "processor")]
     return [layer for layer in with_processor if hasattr(layer.processor, "_attention_backend")]
 
 
 @contextmanager
 def without_cudnn_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Put it around both passes: recomputing and context parallelism run attention again in the backward."""
+    """Disables cuDNN attention. Wrap backward too: recomputation and context parallelism rerun attention."""
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
     # diffusers' own cuDNN backend overrides PyTorch's flags. A layer's choice overrides the default.
@@ -137,7 +137,7 @@ def without_cudnn_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
         if (processor._attention_backend or default) == AttentionBackendName._NATIVE_CUDNN:
             processor._attention_backend = AttentionBackendName.NATIVE
 
-    # A compiled graph has its kernel built in, but its key in the disk cache does not say which were allowed.
+    # A compiled graph has its kernel built in, but the disk cache's key ignores which were allowed: tag it.
     config: Any = torch.compiler.config
     tag = f"{config.cache_key_tag}+no-cudnn-attention"
     with sdpa_kernel(SAFE_KERNELS), config.patch(cache_key_tag=tag):
@@ -145,9 +145,9 @@ def without_cudnn_attention(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def keep_graphs_apart(blocks: Sequence[nn.Module]) -> None:
-    """Call it before compiling. The compiler finds a graph by its function, whatever kernels were allowed.
+    """Stops the blocks reusing a graph that other code compiled, perhaps with cuDNN. Call before compiling.
 
-    Wrapped in a function of ours, a block cannot get a graph that other code compiled for its class.
+    The compiler caches graphs by function, whatever kernels were allowed, so each block gets our wrapper.
     """
     for block in blocks:
         block.forward = partial(_own_forward, block.forward)

@@ -32,7 +32,7 @@ def digest_of(*values: object) -> str:
 
 
 def shared_among_ranks(work: Callable[[Path], Any], paths: Sequence[Path]) -> list[Any]:
-    """Every rank does a part, on a few threads, and gets all the results."""
+    """Maps `work` over `paths`. Every rank does a share, on a few threads, and gets all the results."""
     require_same_inputs(digest_of([path.name for path in paths]))
     ranks = get_world_size()
     with fail_on_all_ranks(), ThreadPoolExecutor(4) as threads:
@@ -72,7 +72,7 @@ class Pipeline:
         self.family = FAMILIES[kind](self.kind(**dict.fromkeys(slots) | empty))
 
     def without_weights(self, part: str) -> Any:
-        """Parameters are on the meta device. Buffers, such as rotary tables, are real."""
+        """Builds `part` with its parameters on the meta device. Buffers, such as RoPE tables, are real."""
         try:
             kind = getattr(require_extra("diffusers"), self.parts[part])
             with require_extra("accelerate").init_empty_weights(include_buffers=False):
@@ -91,13 +91,13 @@ class Pipeline:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Of the bytes of each part's files, once they are fetched. Call it on every rank."""
+        """A hash of each part's files, which must have been fetched. Call it on every rank."""
         files = {part: sorted(filter(Path.is_file, self.folder.glob(f"{part}/[!.]*"))) for part in self.parts}
         return {part: digest_of(shared_among_ranks(checksum, paths)) for part, paths in files.items()}
 
     @property
     def fingerprint(self) -> str:
-        """Call it on every rank."""
+        """One hash of the files of all the parts. Call it on every rank."""
         return digest_of(sorted(self.digests.items()))
 
     def load(self, dtype: torch.dtype, **given: Any) -> Any:

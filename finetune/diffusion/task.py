@@ -64,7 +64,7 @@ from finetune.run.record import dotted_settings
 
 logger = logging.getLogger(__name__)
 
-# Every other setting is refused unless it has its default, a new one included.
+# The settings that diffusion uses. Any other, even one added later, is refused unless it has its default.
 APPLIES = (
     *("model_id_or_path", "model_revision", "backend", "run_dir", "seed", "cache_dir"),
     *("data.dataset_config", "data.precompute", "data.encoding", "data.eval_fraction", "eval_fold"),
@@ -77,17 +77,22 @@ APPLIES = (
     *("parallel.dp_*", "parallel.[tc]p_degree", "parallel.reduce_dtype", "parallel.local_sgd_steps"),
     *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
 )
-# These have no effect either. They were the defaults, and so stored runs hold them.
+# Former defaults, accepted too because stored runs hold them. They have no effect on diffusion.
 STORED_DEFAULTS = {"seq_len": SEQ_LEN, "data.too_long": "drop"}
 STEPS = 100  # without `max_steps` or `epochs`
-SPLIT_TEXT_TOKENS = 512  # Flux spreads its text over the ranks too
+SPLIT_TEXT_TOKENS = 512  # Flux's text length, which context parallelism also splits among the ranks
 
 
 def open_pipeline_and_data(args: TrainArgs, hub_commit: str | None = None) -> tuple[Pipeline, Dataset]:
-    """All that is read and checked without weights. It fills in `args`. Call it on every rank."""
+    """Checks the settings, and opens the pipeline and the data, but no weights. Call it on every rank.
+
+    Sets `args.seq_len`, and `args.max_steps` if neither it nor `epochs` is given.
+    """
     with fail_on_all_ranks():
         _require_settings_apply(args)
-        args.seq_len = SEQ_LEN  # each sample counts as one full pack
+        # Steps are planned by the text Packer, which fills packs of `seq_len` tokens. `as_sources` tells it
+        # that every sample is this long, so a pack holds exactly one sample, whatever its real size.
+        args.seq_len = SEQ_LEN
         if not (args.max_steps or args.epochs):
             args.max_steps = STEPS
         pipeline = Pipeline(args.model_id_or_path, revision_to_use(args, hub_commit))
@@ -215,7 +220,7 @@ class DiffusionTask:
         take_first_right_path(paths, reference, trial, self.args.compile is True, ranks_wait)
 
     def _on_own_path(self) -> AbstractContextManager[None]:
-        """Blocks that were built to compile run plainly while `compiled` is false."""
+        """A context in which the compiled blocks run eagerly if `self.compiled` is false."""
         return nullcontext() if self.compiled else torch.compiler.set_stance("force_eager")
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
@@ -241,7 +246,7 @@ class DiffusionTask:
         by_size = sorted(draws, key=lambda draw: draw.sample.size)  # gives each rank a similar load
         own = by_size[self.parallel.data_rank :: self.parallel.data_ranks]
         with fail_on_all_ranks():
-            # A rank without a sample borrows one for its idle passes.
+            # A rank without a sample borrows one, to run zero-weight passes in step with the others.
             batches = batches_of(own or draws[:1], self.encode_text, self.encode_pixels, self.args.batch_size)
         idle = batches[-1]._replace(weight=0)
         if not own:
@@ -253,14 +258,15 @@ class DiffusionTask:
         return Step(batches, len(draws), tokens, epochs_done, position, computed_tokens=tokens)
 
     def loss(self, batch: Batch) -> Tensor:
-        """Each sample's mean squared error, so that a sample weighs the same at any size."""
+        """The sum of the samples' mean squared errors, so that a sample weighs the same at any size."""
         latents, noise, level = (x.to(self.device) for x in (batch.latents, batch.noise, batch.level))
         text = {name: tensor.to(self.device, self.dtype) for name, tensor in batch.text.items()}
         inputs, target = self.pipeline.family.example(latents, noise, level, batch.size, text)
         with self._on_own_path():
             output = self.model(**inputs, return_dict=False)[0]
         loss = (output.float() - target).square().flatten(1).mean(1).sum() * batch.weight
-        # Ranks that split the tokens all see the whole loss, but each has only its own part of the gradient.
+        # Context-parallel ranks each see the whole loss, but only their own tokens' part of the gradient.
+        # So the value is divided by `cp`, and the gradient is not.
         degrees = self.parallel.degrees
         return (loss - loss.detach() * (1 - 1 / degrees.cp)) / degrees.tp
 

@@ -58,7 +58,7 @@ class TransformerWeights:
         return load([self._stored[name]])[0]
 
     def write(self, folder: Path, dtype: torch.dtype, read: Callable[[str], Tensor]) -> None:
-        """A transformer of this shape, with the tensors that `read` gives."""
+        """Writes the base's config to `folder`, and the weights that `read` gives for each tensor name."""
         (folder / "config.json").write_bytes(self.config)
         write_tensors(folder / WEIGHTS, self.shapes, dtype, ((name, read(name)) for name in self.shapes), {})
 
@@ -76,7 +76,7 @@ def write_adapter(path: Path, trained: Tensors, lora: LoraArgs) -> None:
 
 
 def read_adapter(path: Path, shapes: Mapping[str, torch.Size], scaling: float) -> dict[str, Tensor]:
-    """For a run that trains `shapes`. B is rescaled, so that it starts where the adapter left off."""
+    """Loads a saved adapter to train further. B is rescaled to this run's `scaling`, to keep its effect."""
     places = (path, path / ADAPTER, path / "diffusers" / ADAPTER)
     try:
         with safe_open(next(filter(Path.is_file, places), path / ADAPTER), "pt") as file:

@@ -1,4 +1,4 @@
-"""Reads and writes the weights of a model of transformers."""
+"""Reads and writes the weights of a model that transformers runs."""
 
 import json
 import re
@@ -28,15 +28,15 @@ from .network import PREFIX, Network
 
 # --- A folder's tensors as transformers holds them in memory, one at a time.
 #
-# Its classes often differ from the published files: in names, or by stacking experts. Its own rules for
-# that are applied here to a few tensors at a time. Its loader would hold the whole model on each rank.
+# transformers' classes often differ from the published files: in names, or by stacking experts. We apply
+# its conversion rules to a few tensors at a time, as its loader would hold the whole model on each rank.
 
 # Constants that older files store, and that the classes now compute.
 OLD_CONSTANTS = r"\.inv_freq$|position_ids$|\.masked_bias$|\.(attn|attention)\.bias$|\.causal_mask$"
 
 
 class FallbackReader(WeightReader):
-    """`shapes` also holds the buffers that are stored."""
+    """A WeightReader for a model that transformers runs. `shapes` includes the buffers that are stored."""
 
     def __init__(self, folder: Path, args: ModelArgs) -> None:
         self.folder = folder
@@ -96,7 +96,7 @@ class FallbackReader(WeightReader):
         self.carried[key] = self._stored[key]
 
     def _make(self, origin: str, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """The tensors that one recipe makes, by transformers' names."""
+        """Loads the tensors in `_recipes[origin]`, and converts them to transformers' names and layout."""
         converter, parts = self._recipes[origin]
         if converter is None:
             return {origin: load(parts[0][0])}
@@ -143,11 +143,11 @@ class FallbackReader(WeightReader):
         return shapes
 
 
-# --- What the files that we write say of a model of transformers: a whole one, or an adapter's targets.
+# --- Writing: a whole transformers model, or the list of an adapter's target modules.
 
 
 def peft_targets(names: Iterable[str], base: WeightReader) -> dict[str, Any]:
-    """Whole names, since a last part such as `up_proj` may also match a module that was left out."""
+    """PEFT's config of the adapted modules, by full name: a suffix like `up_proj` could match others too."""
     assert isinstance(base, FallbackReader)
     modules = [name.removesuffix(".lora_A.weight") for name in names if ".lora_A." in name]
     return {
@@ -163,7 +163,7 @@ def write_model(
     dtype: torch.dtype,
     shard_bytes: float = 5e9,
 ) -> None:
-    """In the layout that the base was published in, a shard at a time."""
+    """Writes the whole model, a shard at a time, in the layout that the base was published in."""
     assert isinstance(base, FallbackReader)
     config = json.loads(base.args.config_json) | {"dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", config)
@@ -187,12 +187,12 @@ def write_model(
 
 
 def _save(path: Path, tensors: dict[str, Tensor]) -> None:
-    """With the library's writer, as their dtypes may differ."""
+    """Uses safetensors' own writer, since the tensors' dtypes may differ and ours casts them all to one."""
     try:
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
-    path.chmod(path.with_name("config.json").stat().st_mode)  # safetensors makes it private
+    path.chmod(path.with_name("config.json").stat().st_mode)  # safetensors makes the file owner-only
 
 
 def _as_loaded(base: FallbackReader, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -202,7 +202,7 @@ def _as_loaded(base: FallbackReader, name: str, tensor: Tensor, dtype: torch.dty
 
 
 def _shards(base: FallbackReader, shard_numbers: float) -> list[list[str]]:
-    """A block stays in one shard, since several of its tensors may be stored as one."""
+    """Groups tensor names into shards. A block is never split, as several tensors may be stored as one."""
 
     def block_of(name: str) -> str:
         numbered = re.match(r".*?\.\d+\.", name)

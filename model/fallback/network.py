@@ -1,4 +1,4 @@
-"""A model of transformers, built without its weights."""
+"""Wraps a transformers model, built without its weights."""
 
 import json
 import re
@@ -37,7 +37,7 @@ def describe(fields: dict[str, Any]) -> ModelArgs:
     except Exception as error:  # each config class has checks of its own
         raise ModelError(f"transformers refuses it: {' '.join(str(error).split()):.300}") from error
     _require_causal(config)
-    refuse_fields(vars(text), {"output_router_logits": False})  # asks for the load-balancing loss
+    refuse_fields(vars(text), {"output_router_logits": False})  # true would add the load-balancing loss
 
     n_layers = require_count("num_hidden_layers", getattr(text, "num_hidden_layers", 1), MAX_LAYERS)
     return ModelArgs(
@@ -112,23 +112,23 @@ def config_of(config_json: str) -> Any:
 
 
 def class_name(config: Any) -> str:
-    """A model that also takes images is run whole, so that exports and adapters fit the published class."""
+    """The class to build. A vision model is built whole, so exports and adapters fit the published class."""
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, "")
     with_images = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type, "")
     return with_images if with_images in (config.architectures or []) else causal or with_images
 
 
 def position_limit(args: ModelArgs) -> int | None:
-    """The most tokens that it can run. Rotary positions have no limit, unlike a table of positions."""
+    """The longest input that the model can run. None with RoPE, which has no position table to outgrow."""
     text = config_of(args.config_json).get_text_config(decoder=True)
     return None if getattr(text, "rope_parameters", None) else args.max_positions
 
 
-# --- A model of transformers, built without its weights, and the parts of it that training needs to know.
+# --- The transformers model, built without its weights, and the parts of it that training needs to know.
 
 
 class AdaptedLinear(LoRALinear):
-    """transformers' code often asks a projection for its weight's dtype or device."""
+    """Exposes `weight` and `bias`, as transformers often asks a projection for its dtype or device."""
 
     @property
     def weight(self) -> Any:
@@ -163,7 +163,7 @@ class Network(nn.Module):
         return self
 
     def _replace_conv1d(self) -> set[str]:
-        """GPT-2's `Conv1D` is a linear layer that stores its weight transposed. Gives those weights."""
+        """Swaps GPT-2's `Conv1D`, a transposed linear layer, for nn.Linear. Returns the weights' names."""
         found = {name: module for name, module in self.named_modules() if isinstance(module, Conv1D)}
         for name, module in found.items():
             self.set_submodule(name, nn.Linear(module.nx, module.nf, device="meta", dtype=module.bias.dtype))
@@ -178,7 +178,7 @@ class Network(nn.Module):
 
     @property
     def decoder(self) -> nn.Module:
-        """All but the head, and any towers for images or sound."""
+        """The whole model if it is text-only. Otherwise its text decoder, without head or other towers."""
         config = self.model.config
         return self.model if config.get_text_config(decoder=True) is config else self.model.get_decoder()
 
@@ -200,7 +200,7 @@ class Network(nn.Module):
         return {name: first_names[param] for name, param in every if name != first_names[param]}
 
     def projections(self) -> dict[str, nn.Module]:
-        """The blocks' matrices on which an adapter is sure to act as its merged weight would."""
+        """The blocks' linear layers on which a LoRA adapter is sure to act as its merged weight would."""
         in_blocks = set(self.blocks.modules())
         uses = Counter(param for _, param in self.named_parameters(remove_duplicate=False))
         found: dict[str, nn.Module] = {}
@@ -227,8 +227,8 @@ class Network(nn.Module):
     ) -> Tensor:
         """The logits at `places`, which index the flattened (rows, width) `tokens`.
 
-        Without `positions`, each row is one sample. With `head`, the result is what it makes of the final
-        states at `places` and the head's matrix, and the model computes only one logit vector for each row.
+        Without `positions`, each row is one sample. With `head`, returns `head(final hidden states at
+        places, output matrix)` instead, and the model itself computes logits for only one token per row.
         """
         given = {"input_ids": tokens, "use_cache": False, "return_dict": True}
         if positions is not None:

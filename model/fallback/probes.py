@@ -1,4 +1,4 @@
-"""Learns how a loaded model of transformers behaves by running it on a few tokens, and decodes with it.
+"""Learns how a loaded transformers model behaves by running it on a few tokens, and decodes with it.
 
 Nothing is assumed from its name or its config. If it is sharded, every rank must run the same probes.
 """
@@ -18,14 +18,14 @@ SHORT = 13  # tokens
 
 
 class LogitRule(NamedTuple):
-    """From the head's product x to logits: `scale * x`, then `softcap * tanh(that / softcap)`."""
+    """How the head's output x becomes logits: `y = scale * x`, then `softcap * tanh(y / softcap)`."""
 
     scale: float
     softcap: float | None
 
 
 def probe_tokens(network: Network, count: int = SHORT) -> Tensor:
-    """(1, count). They avoid both ends of the vocabulary, where control tokens lie."""
+    """Fixed random token ids, (1, count), avoiding both ends of the vocabulary, where control tokens lie."""
     device = next(network.parameters()).device
     vocabulary = network.args.vocab_size
     generator = torch.Generator().manual_seed(0)
@@ -62,14 +62,14 @@ def _sees(network: Network, tokens: Tensor, positions: Tensor | None, seeing: sl
 
 
 def is_causal(network: Network) -> bool:
-    """It leaves gradients on the parameters that were used."""
+    """Whether early logits ignore later tokens. The check leaves gradients on the parameters that it used."""
     middle = SHORT // 2
     return not _sees(network, probe_tokens(network), None, seeing=slice(middle), seen=slice(middle, None))
 
 
 @torch.no_grad()
 def keeps_samples_apart(network: Network, dtype: torch.dtype, width: int) -> bool:
-    """Whether the second sample in a row is computed as it is alone, once its positions start again.
+    """Whether packing is safe: a row's second sample, with positions from 0, gets the logits it has alone.
 
     The row is as wide as any that will be packed, since some layers mix tokens only in large blocks.
     """
@@ -89,7 +89,7 @@ def keeps_samples_apart(network: Network, dtype: torch.dtype, width: int) -> boo
 
 @torch.no_grad()
 def logit_rule(network: Network) -> LogitRule | None:
-    """Fits the rule by replacing the head's output with known numbers. None if no such rule fits."""
+    """Fits the logits' scale and softcap by putting known numbers in the head's output. None if none fit."""
     head = network.model.get_output_embeddings()
     if type(head) is not nn.Linear or head.bias is not None:
         return None
@@ -124,7 +124,7 @@ Choose = Callable[[Tensor], list[int | None]]
 
 @torch.no_grad()
 def run_decoding(network: Network, prompts: list[list[int]], max_tokens: int, choose: Choose) -> None:
-    """Shorter prompts are padded on the left."""
+    """Runs `generate` on left-padded prompts, with `choose` picking every token."""
     device = next(network.parameters()).device
     width = max(map(len, prompts))
     tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
@@ -149,7 +149,7 @@ def run_decoding(network: Network, prompts: list[list[int]], max_tokens: int, ch
 
 
 def ignores_padding(network: Network, dtype: torch.dtype) -> bool:
-    """Whether a short prompt in a batch goes on as it would alone. Some recurrent models take no mask."""
+    """Whether a left-padded prompt gets the logits that it has alone. Some recurrent models take no mask."""
     long = probe_tokens(network)[0].tolist()
     short = long[len(long) // 2 :]
 

@@ -41,7 +41,7 @@ class Family:
     architecture: str  # the class in transformers
     defaults: Fields  # what transformers assumes where a config is silent
     read: Callable[[Fields], Fields]  # from config.json to the fields of ModelArgs, other than the sizes
-    written_keys: tuple[str, ...] = ()  # of `optional_config`. Without any, exports copy the base's config
+    written_keys: tuple[str, ...] = ()  # keys of `optional_config` to export. If none, the base's config
     network: type[Transformer] = Transformer
     name_parts: dict[str, str] = field(default_factory=NAME_PARTS.copy)
     own_keys: tuple[str, ...] = ()  # keys that `read` handles, and that are refused in other families
@@ -49,11 +49,11 @@ class Family:
         "tp_degree",
         "cp_degree",
         "pp_degree",
-    )  # the kinds of parallelism that it allows
-    transposes_experts: bool = False  # whether Hugging Face keeps its stacks as (experts, in, out)
+    )  # the kinds of parallelism that the family supports
+    transposes_experts: bool = False  # whether Hugging Face stores the experts as (experts, in, out)
     # Whether transformers skips the stored tensor of this name. Exports carry such tensors through.
     ignores: Callable[[str, ModelArgs], bool] = lambda key, args: False
-    other_architecture: str = ""  # read, but not written
+    other_architecture: str = ""  # a second class name, accepted in a config but never written
 
 
 def refuse_unknown(fields: Fields, known: Set[str]) -> None:
@@ -69,7 +69,7 @@ def rope_settings(config: Fields) -> Fields:
 
 
 def read_rope(config: Fields, given: Fields | None = None) -> RopeArgs:
-    """`given` takes the place of the config's own rotary settings."""
+    """The config's RoPE settings. `given`, if any, replaces its `rope_scaling` or `rope_parameters`."""
     given = {key: value for key, value in (given or rope_settings(config)).items() if value is not None}
     kind = given.pop("rope_type", given.pop("type", "default"))
     theta = float(given.pop("rope_theta", config["rope_theta"]))
@@ -109,7 +109,7 @@ def write_rope(rope: RopeArgs) -> Fields | None:
 
 
 def windows_by_layer(config: Fields, window: int | None, slides: Callable[[int], bool]) -> Windows:
-    """`layer_types` says which layers have the window. Without it, `slides(layer)` does."""
+    """Each layer's window, or None. `layer_types` says which layers slide; failing that, `slides` does."""
     kinds = config.get("layer_types")
     if not kinds:
         return tuple(window if slides(layer) else None for layer in range(config["num_hidden_layers"]))

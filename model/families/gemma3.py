@@ -1,4 +1,4 @@
-"""Gemma 3: norms on both sides of each branch, and five layers with a window to each one without."""
+"""Gemma 3: norms before and after attention and the MLP, and five sliding-window layers per full one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ..transformer import Block, Transformer
 from .family import Family, Fields, attention_biases, read_rope, windows_by_layer
 from .layers import AttentionProjections, GatedFeedForward, OffsetNorm
 
-# The larger models' configs leave out all that equals these.
+# The larger models' configs omit every key whose value equals the default here.
 DEFAULTS = {
     "vocab_size": 262_208,
     "hidden_size": 2304,
@@ -50,12 +50,12 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def scaled(embedded: Tensor, factor: float) -> Tensor:
-    """The factor is rounded to the weights' dtype first, as it was when the models were trained."""
+    """Multiplies by `factor`, first rounded to the weights' dtype, as it was when Gemma was trained."""
     return embedded * embedded.new_full((), factor)
 
 
 def attend_scaled(attend: Attend, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """The scores are multiplied by `scale`, where every kernel would divide them by the root of head_dim."""
+    """Attention with scores times `scale`. `q` is rescaled to cancel the kernels' 1 / sqrt(head_dim)."""
     return attend_by_token(attend, q * (scale * q.size(-1) ** 0.5), k, v).flatten(1)
 
 
@@ -103,7 +103,7 @@ class Gemma3(Transformer):
 
 
 def rope_settings_by_kind(config: Fields) -> tuple[Fields, Fields]:
-    """Those of the sliding layers, and of the full ones."""
+    """The RoPE settings of the sliding-window layers, and those of the full-attention layers."""
     given = config.get("rope_parameters") or {}
     unknown = set(given) - {"sliding_attention", "full_attention"}
     if unknown:
@@ -124,7 +124,7 @@ def read(config: Fields) -> Fields:
         config["num_key_value_heads"],
         config["head_dim"],
         config["intermediate_size"],
-        more_products=2 * config["hidden_size"],  # the inputs of the norms after the branches
+        more_products=2 * config["hidden_size"],  # the inputs of the norms after attention and the MLP
     )
     return {
         "windows": windows_by_layer(config, window, slides=lambda layer: (layer + 1) % pattern != 0),

@@ -53,10 +53,10 @@ KeysAndValues = tuple[Tensor, Tensor]  # normed and rotated, each (tokens, heads
 
 @dataclass(frozen=True)
 class Details:
-    sliding_rope: tuple[RopeArgs, float]  # with the share of a head that rotates
+    sliding_rope: tuple[RopeArgs, float]  # the float is the fraction of each head that RoPE rotates
     full_rope: tuple[RopeArgs, float]
-    full_keys_are_values: bool  # layers without a window have one matrix for both
-    lenders: tuple[int, ...]  # for each of the last layers, whose keys and values it takes
+    full_keys_are_values: bool  # full-attention layers use one projection for keys and values
+    lenders: tuple[int, ...]  # for each KV-sharing layer, the earlier layer whose keys and values it uses
     dense_widths: tuple[int, ...]  # for each layer
     per_layer_dim: int  # of a layer's own embedding; 0 if there is none
     per_layer_vocab_size: int
@@ -99,7 +99,7 @@ class Router(nn.Module):
         self.per_expert_scale = nn.Parameter(torch.empty(moe.num_experts))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The chosen experts' weights, and their numbers: each (tokens, per_token)."""
+        """The chosen experts' weights and indices, each (tokens, per_token)."""
         dim = x.size(-1)
         logits = self.proj(F.rms_norm(x, (dim,), eps=self.eps) * self.scale * dim**-0.5)
         best, chosen = logits.float().topk(self.per_token)
@@ -146,8 +146,8 @@ class Gemma4Block(nn.Module):
         borrowed: KeysAndValues | None = None,
         per_layer_input: Tensor | None = None,
     ) -> tuple[Tensor, KeysAndValues | None]:
-        """Shared keys and values leave as results and arrive as arguments. Kept anywhere else, they would
-        lose their gradient when a block is computed again.
+        """Shared keys and values are returned, and passed in as `borrowed`. Kept anywhere else, they would
+        lose their gradient when activation checkpointing recomputes a block.
         """
         x, lent = self.mix(x, rotation, attend, borrowed)
         inputs = [x] if per_layer_input is None else [x, per_layer_input]
@@ -176,7 +176,7 @@ class Gemma4Block(nn.Module):
 
 
 class _ForRows(NamedTuple):
-    """Attention for the queries of some `rows`. The kernels want a query for every token."""
+    """Attention with queries for `rows` only. The kernels need one per token, so the rest get fillers."""
 
     attend: Attend
     rows: Tensor
@@ -187,14 +187,14 @@ class _ForRows(NamedTuple):
 
 
 def _take(heads: Tensor, tokens: Tensor) -> Tensor:
-    """Of (1, heads, tokens, head_dim). A token's heads stay side by side in memory."""
+    """Selects `tokens` from (1, heads, tokens, head_dim), keeping a token's heads adjacent in memory."""
     return heads.transpose(1, 2).index_select(1, tokens).transpose(1, 2)
 
 
 def _query_of_token(rows: Tensor, tokens: int) -> Tensor:
-    """A row that recurs takes its last copy. An unwanted token takes any, and its result is dropped."""
+    """For each token, its last index in `rows`. Other tokens get any index, as their output is dropped."""
     places = torch.arange(rows.size(0), device=rows.device)
-    spread_out = torch.arange(tokens, device=rows.device) % rows.size(0)  # a GPU adds to one index serially
+    spread_out = torch.arange(tokens, device=rows.device) % rows.size(0)  # adding to one index is serial
     return spread_out.scatter_reduce(0, rows, places, "amax", include_self=False)
 
 
@@ -229,7 +229,7 @@ class Gemma4(Transformer):
         return head(self.norm(x), table, softcap=self.args.logit_softcap)
 
     def _per_layer_inputs(self, input_ids: Tensor, x: Tensor) -> Sequence[Tensor | None]:
-        """For each layer, (tokens, per_layer_dim)."""
+        """Each layer's own embedding of the tokens, (tokens, per_layer_dim), or None if there is none."""
         width = self.args.details.per_layer_dim
         if not width:
             return [None] * self.args.n_layers
@@ -237,10 +237,10 @@ class Gemma4(Transformer):
         projected = self.per_layer_projection_norm(projected)
         looked_up = scaled(self.embed_tokens_per_layer(input_ids), width**0.5)
         joined = (projected + looked_up.view_as(projected)) * 0.5**0.5
-        return [part.clone() for part in joined.unbind(1)]  # each view would need its own graph
+        return [part.clone() for part in joined.unbind(1)]  # views would each compile a separate graph
 
     def _rotation(self, positions: Tensor, layer: int, dtype: torch.dtype) -> Rotation:
-        """Only a share of a head's pairs rotates: the fastest, at the frequencies of a fully rotated head."""
+        """Partial RoPE: only the fastest `share` of pairs rotate, at a fully rotated head's frequencies."""
         details, head_dim = self.args.details, self.args.shape_of(layer).head_dim
         rope, share = details.sliding_rope if self.args.windows[layer] else details.full_rope
         cos, sin = rotation_at(positions, rope, head_dim, dtype)
@@ -251,7 +251,7 @@ class Gemma4(Transformer):
     def _run_blocks(
         self, x: Tensor, per_layer_inputs: Sequence[Tensor | None], layout: Layout, rows: Tensor | None
     ) -> Tensor:
-        """After the last layer that makes keys, no token needs another's state. So only `rows` go on."""
+        """Runs every block. Past the last one that makes keys and values, only `rows` need computing."""
         windows = self.args.windows
         first_borrower = self.args.n_layers - self.args.n_kv_shared_layers
         rotations = {
@@ -281,7 +281,7 @@ def read(config: Fields) -> Fields:
     refuse_fields(config, NEUTRAL_VALUES)
     window = require_count("sliding_window", config["sliding_window"])
     windows = windows_by_layer(config, window, slides=lambda layer: (layer + 1) % 6 != 0)
-    windows = (*windows[:-1], None)  # transformers makes the last layer full, whatever is said
+    windows = (*windows[:-1], None)  # transformers always gives the last layer full attention
     details = _read_details(config, windows)
     moe = None
     if config.get("enable_moe_block"):
@@ -338,7 +338,7 @@ def _read_rope(config: Fields, given: Fields) -> tuple[RopeArgs, float]:
 
 
 def _lenders(windows: Windows, n_shared: int) -> tuple[int, ...]:
-    """A layer borrows from the last one of its kind that makes keys and values."""
+    """For each KV-sharing layer, the last layer with the same window that makes its own keys and values."""
     first_borrower = len(windows) - n_shared
     last_of_kind = {windows[layer]: layer for layer in range(min(first_borrower, len(windows)))}
     if n_shared < 0 or set(last_of_kind) != set(windows):
@@ -347,7 +347,7 @@ def _lenders(windows: Windows, n_shared: int) -> tuple[int, ...]:
 
 
 def _heads_by_kind(config: Fields, windows: Windows) -> dict[int | None, tuple[int, int]]:
-    """The number of key heads and their width. A config gives those of full layers in one of two ways."""
+    """Maps each window to (key heads, head_dim). A config may give the full layers' in either of two ways."""
     if "per_layer_config" in config:
         changes = {int(layer): fields for layer, fields in (config["per_layer_config"] or {}).items()}
     else:
@@ -390,7 +390,7 @@ def _layer_shapes(
             head_dim,
             details.dense_widths[layer] + routed_width,
             more_kept=more_kept,
-            more_products=2 * dim,  # the inputs of the norms after the branches
+            more_products=2 * dim,  # the inputs of the norms after attention and the MLP
             more_inputs=details.per_layer_dim + lent,
         )
         shapes.append(shape)
@@ -398,13 +398,13 @@ def _layer_shapes(
 
 
 def ignores(key: str, args: ModelArgs) -> bool:
-    """The published files hold matrices for keys and values even in the layers that borrow theirs."""
+    """Whether `key` is a K or V weight of a KV-sharing layer. Published files hold these, unused."""
     found = re.search(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", key)
     return found is not None and args.n_layers - args.n_kv_shared_layers <= int(found[1]) < args.n_layers
 
 
 def _read_unified(config: Fields) -> Fields:
-    """The model of 12B has the same blocks, but never experts or per-layer embeddings."""
+    """The 12B model has the same blocks, but never experts or per-layer embeddings."""
     refuse_fields(config, {"hidden_size_per_layer_input": 0, "enable_moe_block": False})
     return read(config)
 

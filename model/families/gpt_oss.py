@@ -51,7 +51,7 @@ class Attention(AttentionProjections):
 
 
 class Experts(nn.Module):
-    """Stored and adapted as `FusedExperts` are."""
+    """Experts with biases and a clamped SwiGLU. They are stored and adapted as `FusedExperts` are."""
 
     def __init__(self, dim: int, moe: MoeArgs, gate: Gate) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Experts(nn.Module):
         self.down_proj_bias = nn.Parameter(torch.empty(moe.num_experts, dim))
 
     def forward(self, x: Tensor, group_ends: Tensor) -> Tensor:
-        """The rows are sorted by expert."""
+        """The rows of `x` must be sorted by expert. `group_ends` says where each expert's rows end."""
         expert_of_row = (torch.arange(x.size(0), device=x.device)[:, None] >= group_ends).sum(1)
         gate_up = self.gate_up_proj(x, group_ends) + _rows_of(self.gate_up_proj_bias, expert_of_row)
         gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)  # their columns alternate
@@ -73,7 +73,7 @@ class Experts(nn.Module):
 
 
 def _rows_of(biases: Tensor, experts: Tensor) -> Tensor:
-    """A bias's gradient is a sum over thousands of rows, which would stop growing in 16 bits."""
+    """Each row's bias. Trained ones go through fp32: in 16 bits a sum of thousands of gradients stalls."""
     table = biases.float() if biases.requires_grad else biases
     return F.embedding(experts, table).to(biases.dtype)
 
@@ -115,7 +115,7 @@ def _layer_shape(config: Fields, moe: MoeArgs) -> LayerShape:
         head_dim,
         hidden_dim,
         more_kept=n_heads * head_dim,  # attention's output, before the sinks take their share
-        more_uncompiled=3 * hidden_dim,  # the steps of the clamped gate
+        more_uncompiled=3 * hidden_dim,  # the clamped gate's intermediate results
     )
 
 

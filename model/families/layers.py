@@ -13,7 +13,7 @@ from ..transformer import Block
 
 
 class FloatNorm(nn.Module):
-    """An RMSNorm that multiplies by its weight in fp32, before it rounds."""
+    """An RMSNorm that multiplies by its weight in fp32, and only then casts back to the input's dtype."""
 
     def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class FloatNorm(nn.Module):
 
 
 class OffsetNorm(FloatNorm):
-    """It multiplies by one plus its weight."""
+    """An RMSNorm that multiplies by `1 + weight`."""
 
     def gain(self) -> Tensor:
         return 1 + self.weight.float()
@@ -47,7 +47,7 @@ class GatedFeedForward(nn.Module):
 
 
 class AttentionProjections(nn.Module):
-    """A family adds its norms and its `forward`."""
+    """The q, k, v and output projections. A family's subclass adds `forward` and any norms."""
 
     def __init__(self, args: ModelArgs, query_copies: int = 1) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class AttentionProjections(nn.Module):
 
 
 class PreNormBlock(Block):
-    """A family's `__init__` makes these four, in the order in which they are stored."""
+    """A pre-norm block. A subclass's `__init__` creates these four modules, in their stored order."""
 
     input_layernorm: nn.Module
     self_attn: nn.Module

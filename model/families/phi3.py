@@ -23,7 +23,7 @@ LONG_ROPE_KEYS = {"short_factor", "long_factor", "factor", "attention_factor"}
 
 @dataclass(frozen=True)
 class Rotary:
-    divisors: tuple[float, ...]  # of the frequency of each pair that rotates. LongRoPE's are not 1
+    divisors: tuple[float, ...]  # each rotated pair's RoPE frequency is divided by one. LongRoPE's are not 1
 
 
 class Attention(nn.Module):
@@ -66,7 +66,7 @@ class Phi3(Transformer):
     _frequencies: Tensor | None = None
 
     def forward(self, input_ids: Tensor, seqlens: Sequence[int] | None = None, **options: Any) -> Tensor:
-        if options.get("layout") is None:  # whoever makes a layout has checked its samples
+        if options.get("layout") is None:  # a caller that passes a layout has checked the lengths
             longest = len(input_ids) if seqlens is None else max(seqlens)
             too_long = self.args.why_too_long(longest)
             if too_long:
@@ -74,7 +74,7 @@ class Phi3(Transformer):
         return super().forward(input_ids, seqlens, **options)
 
     def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Rotation]:
-        # Made once, as a CUDA graph cannot copy from the host; and only now, when the device is known.
+        # Cached, as a CUDA graph cannot copy from the host. Not in `__init__`, where the device is unknown.
         if self._frequencies is None:
             divisors = torch.tensor(self.args.details.divisors, device=positions.device)
             pair = torch.arange(len(divisors), device=positions.device)

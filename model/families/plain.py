@@ -45,7 +45,7 @@ MISTRAL = Family(
     ("sliding_window",),
 )
 MINISTRAL = Family(
-    MISTRAL.architecture,  # vLLM and llama.cpp know no other. transformers goes by `model_type`
+    MISTRAL.architecture,  # vLLM and llama.cpp know only this class. transformers goes by `model_type`
     MISTRAL.defaults,
     _read_ministral,
     ("sliding_window", "layer_types"),
@@ -86,7 +86,7 @@ class Ministral3(Transformer):
     block_class = GainedBlock
 
     def rotations(self, positions: Tensor, dtype: torch.dtype) -> Sequence[Any]:
-        """The queries' gain, (tokens, 1), travels with the cosines and sines."""
+        """Adds the queries' gain, (tokens, 1), to each layer's cos and sin, for `GainedAttention`."""
         spans = positions[:, None] // self.args.details.span
         gain = (1 + self.args.details.beta * spans.float().log1p()).to(dtype)
         return [(cos, sin, gain) for cos, sin in super().rotations(positions, dtype)]

@@ -1,4 +1,4 @@
-"""Qwen3.5, 3.6 and 3.8: linear layers (Gated DeltaNet) among gated attention, and optionally experts."""
+"""Qwen3.5, 3.6 and 3.8: linear attention (Gated DeltaNet) among gated attention, and optionally experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,18 +36,18 @@ MOE_DEFAULTS = DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-# An image's tokens have three positions. For text all three are equal, which gives the plain rotation.
+# Ignored keys: M-RoPE gives image tokens three positions. For text all three are equal, which is plain RoPE.
 FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
 class Details:
     delta_net: DeltaNetArgs
-    rotary_dim: int  # how much of the start of a head rotates
+    rotary_dim: int  # how many leading dimensions of each head RoPE rotates
 
 
 class Taps(nn.Module):
-    """The weights of a causal convolution of each channel."""
+    """The weights of a depthwise causal convolution. Calling the module gives them as (width, channels)."""
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Taps(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
-    """A linear layer: it keeps a state of fixed size, where attention keeps every key."""
+    """Linear attention: it keeps a recurrent state of fixed size, where softmax attention keeps every key."""
 
     def __init__(self, dim: int, args: DeltaNetArgs, norm_eps: float) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class GatedAttention(AttentionProjections):
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         q, k, v = self.heads(x)
-        q, gate = q.unflatten(1, (-1, 2)).unbind(2)  # each head has both
+        q, gate = q.unflatten(1, (-1, 2)).unbind(2)  # q_proj gives each head a query and then a gate
         q, k = rotate_start(self.q_norm(q), rotation), rotate_start(self.k_norm(k), rotation)
         return self.o_proj((attend_by_token(attend, q, k, v) * gate.sigmoid()).flatten(1))
 
@@ -115,7 +115,7 @@ class SharedAndRouted(nn.Module):
 
 
 class Qwen35Block(PreNormBlock):
-    """A linear layer's `attend` is a Recurrence."""
+    """Gated or linear attention, then an MLP or experts. For linear attention, `attend` is a Recurrence."""
 
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
@@ -146,7 +146,7 @@ class Qwen35(Transformer):
         return [rotation if shape.attends else None for shape in self.args.layer_shapes]
 
     def run_layers(self, layers: range, x: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
-        if layout.forest is not None:  # or else a cache has given each linear layer a Recurrence of its own
+        if layout.forest is not None:  # when decoding, the cache has already supplied each Recurrence
             forest: Any = Forest(layout.forest, self.args.details.delta_net.conv_width, x.device)
             linear = self.args.linear_layers
             attend = [forest if layer in linear else own for layer, own in enumerate(layout.attend)]
@@ -159,7 +159,7 @@ def read(config: Fields) -> Fields:
 
 
 def _read_moe(config: Fields) -> Fields:
-    """Its `hidden_dim` is the width of the expert that all tokens share."""
+    """Reads a config with experts. The `hidden_dim` returned is the width of the shared expert."""
     refuse_fields(config, {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1})
     moe = MoeArgs(
         num_experts=require_count("num_experts", config["num_experts"]),
@@ -173,7 +173,7 @@ def _read_moe(config: Fields) -> Fields:
 
 def _read_layers(config: Fields, hidden_dim: int) -> Fields:
     """`hidden_dim` is the feed-forward width that one token passes through."""
-    # transformers ignores these two, and other servers do not.
+    # transformers ignores these two keys but inference servers obey them, so other values are refused.
     refuse_fields(config, {"attn_output_gate": True})
     if config.get("output_gate_type") != "swish":
         refuse_fields(config, {"output_gate_type": "silu"})
@@ -238,7 +238,7 @@ def _full_shape(config: Fields, hidden_dim: int) -> LayerShape:
         head_dim,
         hidden_dim,
         more_products=queries,  # the gate
-        more_kept=3 * queries + 2 * key_heads * head_dim,  # the gate's steps, and the heads' norms
+        more_kept=3 * queries + 2 * key_heads * head_dim,  # the gate's intermediates, and the QK norms
         more_in_full=queries,
     )
 
@@ -265,6 +265,6 @@ QWEN3_5 = Family(
     network=Qwen35,
     own_keys=("partial_rotary_factor",),
     splits=("pp_degree",),
-    ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),  # mtp drafts tokens for a server
+    ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),  # mtp: speculative decoding
 )
 QWEN3_5_MOE = replace(QWEN3_5, architecture="Qwen3_5MoeForCausalLM", defaults=MOE_DEFAULTS, read=_read_moe)

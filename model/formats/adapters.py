@@ -34,7 +34,7 @@ PEFT_CONFIG = "adapter_config.json"
 PEFT_FILE = "adapter_model.safetensors"
 PLACES = ["", PEFT_FILE, f"peft/{PEFT_FILE}", "lora.safetensors", "consolidated/lora.safetensors"]
 PEFT_PREFIX = "base_model.model."
-# PEFT's keys do not name a stack of experts. It wraps their module once for each stack that it adapts.
+# PEFT's keys do not say which stack of experts is adapted: it wraps the `experts` module once per stack.
 PEFT_STACKS = (".experts", ".experts.base_layer")
 FEED_FORWARD = (".w1", ".w2", ".w3", ".gate_proj", ".up_proj", ".down_proj")
 
@@ -56,7 +56,7 @@ class Adapter(NamedTuple):
 
 
 class AdapterFile:
-    """An adapter in either format. `select` says which tensors it must hold, and then `read` gives them."""
+    """A PEFT or Mistral adapter. Call `select` with the tensors that it must hold, then `read` each one."""
 
     def __init__(self, path: Path, model: ModelArgs) -> None:
         self.path = path
@@ -79,7 +79,7 @@ class AdapterFile:
             ) from error
 
     def select(self, shapes: Mapping[str, torch.Size], fix: str) -> None:
-        """The file must hold exactly these tensors. `fix` ends the error if it does not."""
+        """Checks that the file holds exactly `shapes`. If not, the error ends with the advice in `fix`."""
         storages = [self.storage(name, shape) for name, shape in shapes.items()]
         wanted = {key: list(storage.shape) for storage in storages for key in storage.keys}
         if not self.stored:
@@ -99,11 +99,11 @@ class AdapterFile:
     def read(self, name: str) -> Tensor:
         storage = self.storage(name, self.shapes[name])
         joined = storage.join([self.stored[key] for key in storage.keys])
-        return joined.clone(memory_format=torch.contiguous_format)  # or it would follow the file
+        return joined.clone(memory_format=torch.contiguous_format)  # a view would change with the file
 
 
 def read_adapter(folder: Path, base: WeightReader) -> Adapter:
-    """A PEFT adapter, on whichever of the base's matrices it touches."""
+    """Opens the PEFT adapter in `folder`, finding from its keys which of the base's matrices it adapts."""
     file = AdapterFile(folder / PEFT_FILE, base.args)
     shapes: dict[str, torch.Size] = {}
     for name, shape in base.shapes.items():
@@ -115,7 +115,7 @@ def read_adapter(folder: Path, base: WeightReader) -> Adapter:
 
 
 def _adapter_shapes(name: str, shape: torch.Size, rank: int, n_tokens: int) -> dict[str, torch.Size]:
-    """The tensors that adapt one of the base's."""
+    """The names and shapes of the adapter tensors for base tensor `name`: LoRA's A and B, or token rows."""
     if len(shape) < 2:
         return {}
     module = name.removesuffix(".weight")
@@ -131,7 +131,7 @@ def _adapter_shapes(name: str, shape: torch.Size, rank: int, n_tokens: int) -> d
 def read_start_weights(
     path: Path, shapes: Mapping[str, torch.Size], model: ModelArgs, scaling: float, token_ids: list[int]
 ) -> dict[str, Tensor]:
-    """For a run that trains `shapes`. B is rescaled, so that it starts where the adapter left off."""
+    """Loads a saved adapter to train further. B is rescaled to this run's `scaling`, to keep its effect."""
     found = next((path / place for place in PLACES if (path / place).is_file()), None)
     if found is None:
         raise ModelError(f"{path} holds neither a checkpoint nor an adapter")
@@ -139,7 +139,7 @@ def read_start_weights(
     fix = f"Use its model, `lora.rank: {file.rank}`, and its `lora.target_modules` and `lora.train_tokens`"
     if file.token_ids and file.token_ids != token_ids:
         raise file.misfit(f"trains the tokens {file.token_ids}", fix)
-    file.select(shapes if file.token_ids else without_token_rows(shapes), fix)  # or rows start as the base's
+    file.select(shapes if file.token_ids else without_token_rows(shapes), fix)  # else the base's rows stay
     factor = file.scaling / scaling
     return {name: file.read(name).float() * (factor if ".lora_B." in name else 1) for name in file.shapes}
 
@@ -153,7 +153,7 @@ def adapted_reader(folder: Path, base: WeightReader) -> Callable[[str], Tensor]:
 def merged_reader(
     trained: Tensors, base: Tensors, scaling: float, token_ids: list[int]
 ) -> Callable[[str], Tensor]:
-    """Merges into the weights on disk, not the rounded or quantised copy that training used."""
+    """A reader that merges `trained` into the weights on disk, not training's rounded or quantised copy."""
 
     def read(name: str) -> Tensor:
         if name in trained.shapes:
@@ -231,7 +231,7 @@ def _peft_storage(name: str, shape: torch.Size, args: ModelArgs) -> Storage:
 
 
 def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, Tensor]:
-    """A file's tensors under the keys that `_peft_storage` gives, without those that do nothing."""
+    """Renames a PEFT file's tensors to the keys that `_peft_storage` gives, and drops all-zero extras."""
     if model.wrapper and all(key.startswith(PEFT_PREFIX) for key in stored):
         stored = _text_part(stored)
     if not model.moe:
@@ -240,7 +240,7 @@ def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, T
         downs = [key for key in stored if key.endswith((".w2.lora_A.weight", ".down_proj.lora_A.weight"))]
         if any(stored[key].any() for key in downs):
             return stored
-        # `make_portable` added them, as a trained A is never all zeros.
+        # These all-zero down adapters are `make_portable`'s placeholders: a trained A is never all zeros.
         added = {*downs, *(key.replace(".lora_A.", ".lora_B.") for key in downs)}
         return {key: tensor for key, tensor in stored.items() if key not in added}
 
@@ -256,10 +256,10 @@ def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, T
 
 
 def _text_part(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Names the tensors as they are on the wrapper's class in today's transformers.
+    """Renames an adapter's tensors to their names in the multimodal class of current transformers.
 
-    Others train on an older class, or on the text part's own. Their bare `target_modules` also put
-    adapters in the other towers, which text leaves at zero. Those are dropped.
+    Other trainers use an older class, or the text-only one. Their bare `target_modules` also put
+    adapters in the vision or audio towers, where training on text leaves B at zero. Those are dropped.
     """
     tensors = {}
     for key, tensor in stored.items():
@@ -277,10 +277,10 @@ def _text_part(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 def _describe_peft(
     folder: Path, stored: Mapping[str, Tensor], model: ModelArgs
 ) -> tuple[int, float, list[int]]:
-    """The rank, scaling and trained tokens. Refuses what would merge to another model than PEFT's."""
+    """The rank, scaling and trained tokens. Refuses settings that PEFT would merge differently from us."""
     config = read_config(folder / PEFT_CONFIG)
     are_matrices = all(name.endswith(".weight") for name in config.get("target_parameters") or [])
-    if _has_fused_stacks(model) or are_matrices:  # the tensors show what these name
+    if _has_fused_stacks(model) or are_matrices:  # redundant: the tensors show what is adapted
         config.pop("target_parameters", None)
     used = {key: value for key, value in config.items() if value and key not in UNDERSTOOD}
     unsupported = [key for key in used if used[key] != NEUTRAL_VALUES.get(key)]
@@ -294,7 +294,7 @@ def _describe_peft(
         raise ModelError(f"{folder} sets `{setting}`, which is not supported. Merge it with PEFT")
 
     rank = config["r"]
-    # A stack's A holds a multiple of the rank.
+    # Experts are skipped: a stack's A has (experts x rank) rows.
     ranks = {len(stored[key]) for key in stored if key.endswith(".lora_A.weight") and ".experts." not in key}
     if ranks - {rank}:
         raise ValueError(f"{PEFT_CONFIG} gives the rank {rank}, which its tensors do not have")
@@ -354,7 +354,7 @@ def write_peft(
 def make_portable(folder: Path, model: ModelArgs) -> None:
     """Makes our adapter of a model with experts mean the same in PEFT 0.20, 0.21 and 0.22.
 
-    These fuse the experts' matrices as they load, and take `gate_proj` and the like to name the fused ones.
+    Those versions fuse the experts' matrices on loading, and take names like `gate_proj` to mean the fused.
     """
     has_experts = model.moe or (model.is_fallback and 'experts"' in model.config_json)  # as in "num_experts"
     config = read_config(folder / PEFT_CONFIG)
@@ -363,7 +363,7 @@ def make_portable(folder: Path, model: ModelArgs) -> None:
     if not has_experts or _has_fused_stacks(model) or is_written_by_peft or not isinstance(targets, list):
         return
 
-    # PEFT drops the experts' adapters on gate and up unless down has one too. So it gets one of zeros.
+    # PEFT drops the experts' adapters on gate and up unless down has one too, so down gets one of zeros.
     stored = load_file(folder / PEFT_FILE)
     for gate, down in [("w1", "w2"), ("gate_proj", "down_proj")]:
         if gate in targets and down not in targets:
@@ -373,7 +373,7 @@ def make_portable(folder: Path, model: ModelArgs) -> None:
                     stored[key.replace(f".{gate}.{part}.", f".{down}.{other}.")] = torch.zeros(
                         stored[key].T.shape
                     )
-            (folder / PEFT_FILE).unlink()  # it stays mapped
+            (folder / PEFT_FILE).unlink()  # `stored` still maps the old file
             shapes = {key: tensor.shape for key, tensor in stored.items()}
             write_tensors(folder / PEFT_FILE, shapes, torch.float32, stored.items(), WEIGHTS_METADATA)
 

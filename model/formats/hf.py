@@ -34,7 +34,7 @@ NEUTRAL_VALUES = {
     "use_bidirectional_attention": False,
     "attention_dropout": 0,
     "router_jitter_noise": 0,
-    "output_router_logits": False,  # asks for the load-balancing loss
+    "output_router_logits": False,  # true would add the load-balancing loss
     "llama_4_scaling_beta": None,
     "per_layer_config": {},
 }
@@ -90,7 +90,8 @@ def _args_from_wrapper(config: Fields) -> ModelArgs:
     if text["model_type"] not in wrapper.families:
         raise ModelError(f"`model_type: {text['model_type']!r:.80}` is not supported inside {name}")
 
-    # transformers ties by the outer key, unless a head is stored, as it is when the inner key says no.
+    # transformers ties embeddings by the outer config, unless the files hold a head, which they do when
+    # `text_config` says untied. So the embeddings count as tied only if neither config says otherwise.
     # The reader checks the outcome against the tensors.
     stated = [part["tie_word_embeddings"] for part in (config, text) if "tie_word_embeddings" in part]
     if stated:
@@ -119,7 +120,7 @@ def not_causal(name: str) -> ModelError:
 
 
 def refuse_hopeless(fields: Fields) -> None:
-    """Refuses what installing transformers would not help with."""
+    """Refuses a model that is not a causal language model, which installing transformers would not fix."""
     architectures = fields.get("architectures") or []
     if not isinstance(architectures, list) or not all(isinstance(name, str) for name in architectures):
         raise ModelError("`architectures` must be a list of names")
@@ -131,7 +132,7 @@ def refuse_hopeless(fields: Fields) -> None:
 
 
 def config_from_args(args: ModelArgs) -> Fields:
-    """In the spelling of transformers 4, which version 5 and the servers read too."""
+    """The config.json for `args`, with transformers 4's key names, which version 5 and servers read too."""
     family = FAMILIES[args.family]
     if args.config_json:
         return json.loads(args.config_json)
@@ -167,13 +168,13 @@ def config_from_args(args: ModelArgs) -> Fields:
 
 
 def hf_storage(name: str, shape: torch.Size, args: ModelArgs, stored: Container[str]) -> Storage:
-    """The form whose keys are among those `stored`, or else the usual one."""
+    """How tensor `name` is stored: the first layout whose keys are in `stored`, or else the usual one."""
     forms = list(_storages(name, shape, args))
     return next((form for form in forms if form.keys[0] in stored), forms[0])
 
 
 def _storages(name: str, shape: torch.Size, args: ModelArgs) -> Iterator[Storage]:
-    """The usual form first. transformers can save any family's experts apart, or stacked."""
+    """The layouts in which `name` may be stored, the usual one first. Experts may be separate or stacked."""
     usual = usual_storage(name, shape, args, lambda key: hf_name(key, args))
     if is_fused_stack(name) and FAMILIES[args.family].transposes_experts:
         yield Storage(usual.keys, (shape[0], shape[2], shape[1]), lambda x: x.mT, lambda x: x.mT)
@@ -204,7 +205,7 @@ def _storages(name: str, shape: torch.Size, args: ModelArgs) -> Iterator[Storage
 
 
 def loaded_name(key: str) -> str:
-    """What transformers calls a wrapper's tensor, once it has loaded a file that calls it `key`."""
+    """The name that transformers gives a multimodal model's stored `key`: older prefixes are updated."""
     for older, usual in OLDER_PREFIXES.items():
         if key.startswith(older):
             return usual + key.removeprefix(older)

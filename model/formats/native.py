@@ -41,7 +41,7 @@ def args_from_params(params: Fields) -> ModelArgs:
     n_layers = require_count("n_layers", params["n_layers"], MAX_LAYERS)
     window = params.get("sliding_window") or params.get("_sliding_window")
     cycle = window if isinstance(window, list) else [window]
-    family = "ministral" if len(set(cycle)) > 1 else "mistral"  # the file names none
+    family = "ministral" if len(set(cycle)) > 1 else "mistral"  # params.json names no family
     moe = None
     experts = params.get("moe")
     if experts:
@@ -121,7 +121,7 @@ def params_from_args(args: ModelArgs) -> Fields:
 
 
 def native_storage(name: str, shape: torch.Size, args: ModelArgs) -> Storage:
-    """Mistral rotates neighbouring rows together, and we rotate row j with row j + head_dim / 2."""
+    """Reorders q and k rows: Mistral's RoPE pairs row 2j with 2j+1; ours pairs j with j + head_dim / 2."""
     if args.own_blocks or not ROTATED.search(name):
         return usual_storage(name, shape, args)
     half = args.head_dim // 2

@@ -14,8 +14,8 @@ from ..families.family import Fields
 from .tensors import STORED_DTYPES, Stored
 
 FP8_CODES = ("F8_E4M3", "F8_E5M2")
-FP8_SCALES = ("_scale_inv", "_scale")  # after the weight's name. Despite the first, both multiply
-# These quantise activations or the cache when serving. Nothing here does.
+FP8_SCALES = ("_scale_inv", "_scale")  # suffixes of the weight's key. Both multiply, despite `_inv`
+# Scales for quantising activations or the KV cache when serving. We quantise neither, and so drop them.
 SERVING_SCALES = re.compile(r"[._](activation_scale|input_scale|input_scale_ub)$|\.(q|k|v|kv)_scale$")
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
 MXFP4_BLOCK = 32
@@ -23,7 +23,7 @@ MXFP4_BLOCK = 32
 
 class Quantisation(NamedTuple):
     name: str  # FP8 or MXFP4
-    blocks: list[tuple[int, int]]  # the sizes it states for a block that shares a scale: (rows, columns)
+    blocks: list[tuple[int, int]]  # the config's sizes of a block that shares a scale: (rows, columns)
 
 
 def refusal(folder: Path, kind: str) -> QuantisationError:
@@ -104,7 +104,7 @@ def _misfit(codes: Stored, scales: Stored) -> ModelError:
 
 
 def _fp8(codes: Stored, scales: Stored, stated_blocks: list[tuple[int, int]]) -> Stored:
-    """Each matrix has a grid of scales. A scale for each row, or one for all, is such a grid too."""
+    """Describes FP8 codes and scales as one bf16 tensor. Scales per block, row or matrix are all a grid."""
     *experts, rows, columns = codes.shape
     grid = scales.shape[len(experts) :]
     if grid in ([], [1], [rows]):
@@ -113,7 +113,7 @@ def _fp8(codes: Stored, scales: Stored, stated_blocks: list[tuple[int, int]]) ->
     if not is_a_number or scales.shape[: len(experts)] != experts or len(grid) != 2:
         raise _misfit(codes, scales)
 
-    # Only a stated block may be cut short at the matrix's edge. Any other size follows from the grid.
+    # Only a block size from the config may leave partial blocks at the edge. Others must divide the matrix.
     blocks = [*stated_blocks, (rows, columns), (1, columns)]
     fitting = [(high, wide) for high, wide in blocks if grid == [-(-rows // high), -(-columns // wide)]]
     if not fitting and min(grid) > 0 and rows % grid[0] == 0 and columns % grid[1] == 0:
@@ -124,7 +124,7 @@ def _fp8(codes: Stored, scales: Stored, stated_blocks: list[tuple[int, int]]) ->
 
 
 def _decode_fp8(grid: list[int], block: tuple[int, int], codes: Tensor, scales: Tensor) -> Tensor:
-    """In fp32, so that the weight is rounded once, by whoever takes it."""
+    """Multiplies each block of codes by its scale. Returns fp32, so only the caller rounds the weight."""
     *experts, rows, columns = codes.shape
     scales = scales.float().reshape(*experts, *grid)
     by_row = scales[..., torch.arange(rows) // block[0], :]  # (..., rows, grid's columns)
@@ -135,7 +135,7 @@ def _decode_fp8(grid: list[int], block: tuple[int, int], codes: Tensor, scales: 
 
 
 def _mxfp4(codes: Stored, scales: Stored) -> Stored:
-    """The codes are (experts, out, blocks, 16 bytes). Unquantised, gpt-oss stores (experts, in, out)."""
+    """Describes MXFP4 codes, (experts, out, blocks, 16 bytes), as gpt-oss's plain (experts, in, out)."""
     are_bytes = codes.dtype == scales.dtype == "U8"
     if not are_bytes or len(scales.shape) != 3 or codes.shape != [*scales.shape, MXFP4_BLOCK // 2]:
         raise _misfit(codes, scales)
@@ -145,7 +145,7 @@ def _mxfp4(codes: Stored, scales: Stored) -> Stored:
 
 
 def _decode_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    """In bf16, which holds every value exactly."""
+    """Unpacks the 4-bit codes and applies the power-of-two scales. bf16 holds every result exactly."""
     values = torch.tensor(FP4_VALUES)
     values = torch.cat([values, -values])
     byte = torch.arange(256)

@@ -36,7 +36,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def is_native(folder: Path, chosen: bool | None = None) -> bool:
-    """Mistral publishes both formats in one folder; then Hugging Face's is read, if its weights are there."""
+    """Whether to read Mistral's format. If a folder has both, Hugging Face's wins unless it lacks weights."""
     if chosen is not None:
         return chosen
     if not (folder / "params.json").is_file():
@@ -51,7 +51,7 @@ def read_args(folder: Path, native: bool | None = None) -> ModelArgs:
     path = folder / ("params.json" if native else "config.json")
     if not path.is_file():
         raise ModelError(f"{folder} holds no model: it has neither config.json nor params.json")
-    quantisation_of(folder, native)  # first, as that refusal holds for any family
+    quantisation_of(folder, native)  # first: an unreadable quantisation is refused for any family
     fields = read_config(path)
     with _naming_file(path):
         return args_from_params(fields) if native else args_from_config(fields)
@@ -89,13 +89,13 @@ def _naming_file(path: Path) -> Iterator[None]:
 
 
 def _shortened(error: Exception) -> str:
-    """A message may quote a value of any size. The field's name comes before it, and the fix after."""
+    """Cuts the middle from a long message, keeping the field's name at its start and the fix at its end."""
     text = str(error)
     return text if len(text) <= MAX_REFUSAL else f"{text[:120]} ... {text[120 - MAX_REFUSAL :]}"
 
 
 def weight_file_names(folder: Path, native: bool | None = None) -> list[str]:
-    """Known from the index alone, before any weights are there."""
+    """The weight files' names. Only the index is read, so this works before the weights are downloaded."""
     stem = "consolidated" if is_native(folder, native) else "model"
     index = folder / f"{stem}.safetensors.index.json"
     if (folder / f"{stem}.safetensors").is_file() or not index.is_file():
@@ -124,11 +124,11 @@ class WeightReader:
         self.shapes = parameter_shapes(self.args)
         self._native = is_native(folder, native)
         self._stored = self._read_headers()
-        # What we do not run, such as a vision tower, by Hugging Face's names. Whole models keep it.
+        # Tensors that we do not run, such as a vision tower's, by Hugging Face's names. Exports copy them.
         self.carried: dict[str, Stored] = {}
         self._check_headers()
         processor_files = folder.glob(PROCESSOR_FILES) if self.args.wrapper else ()
-        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # kept too
+        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # exported too
         self.dtype = STORED_DTYPES[self._stored[self._table_key("tok_embeddings")].dtype]
 
     @property
@@ -140,7 +140,7 @@ class WeightReader:
         return storage.join(self._load(storage.keys))
 
     def leave_folder(self, hold: Callable[[Path], Path]) -> None:
-        """Copies what is carried into memory, and reads each file by the path that `hold` gives for it."""
+        """Stops relying on the folder: loads `carried` into memory, and reads each file from `hold(path)`."""
 
         def held(stored: Stored) -> Stored:
             return stored._replace(path=hold(stored.path), scales=stored.scales and held(stored.scales))
@@ -165,12 +165,12 @@ class WeightReader:
         return load([self._stored[key] for key in keys])
 
     def _read_headers(self) -> dict[str, Stored]:
-        """By the names that transformers gives the tensors once it has loaded them."""
+        """The headers of all stored tensors, keyed by the names that transformers gives them once loaded."""
         files = [self.folder / name for name in weight_file_names(self.folder, self._native)]
         stored = {tensor.key: tensor for file in files for tensor in read_header(file)}
         if self.args.wrapper:
             stored = {loaded_name(key): tensor for key, tensor in stored.items()}
-        elif not self._native:  # a text part that transformers took from its wrapper keeps that prefix
+        elif not self._native:  # a text model saved out of a multimodal one keeps that prefix
             stored = {key.replace(TEXT_PREFIX, "model."): stored[key] for key in stored}
         quantisation = quantisation_of(self.folder, self._native)
         return dequantised(stored, quantisation) if quantisation else stored

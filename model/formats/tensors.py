@@ -80,14 +80,14 @@ def usual_storage(
 
 
 def stored_names(name: str, args: ModelArgs) -> list[str]:
-    """Every format stores the plain blocks' stack of experts as one tensor for each expert."""
+    """The keys that hold tensor `name`: one per expert for a PlainBlock's stacked experts, or else one."""
     if args.own_blocks or args.moe is None or ".experts." not in name:
         return [name]
     return [name.replace(".experts.", f".experts.{expert}.") for expert in range(args.moe.num_experts)]
 
 
 def stored_shape(shape: torch.Size, args: ModelArgs) -> torch.Size:
-    """Of each of `stored_names`."""
+    """The shape under each key of `stored_names`: one expert's matrix, if the stack is stored apart."""
     return shape if args.own_blocks else shape[-2:]
 
 
@@ -99,7 +99,7 @@ def hf_name(name: str, args: ModelArgs) -> str:
     """What transformers calls a tensor. Our names are Mistral's, and our order of rows is transformers'."""
     if args.is_fallback:
         return name.removeprefix("model.")
-    if is_fused_stack(name):  # there it is a bare parameter, not a module
+    if is_fused_stack(name):  # in transformers a stack is a bare parameter, not a module
         name = name.removesuffix(".weight")
     parts = FAMILIES[args.family].name_parts
     renamed = ".".join(parts.get(part, part) for part in name.split("."))
@@ -109,7 +109,7 @@ def hf_name(name: str, args: ModelArgs) -> str:
 
 
 def _item_bytes(code: str) -> int:
-    """safetensors' codes give their bits, as in BF16 or F8_E4M3. BOOL has none."""
+    """Bytes per element, from the bit count in a safetensors dtype such as BF16 or F8_E4M3. BOOL has none."""
     bits = re.search(r"\d+", code)
     return int(bits.group()) // 8 if bits else 1
 
@@ -139,7 +139,7 @@ def load(wanted: Sequence[Stored]) -> list[Tensor]:
 
 
 def load_as_declared(stored: Stored) -> Tensor:
-    """In `stored.dtype`, and so bit for bit unless it is quantised."""
+    """Loads a tensor in `stored.dtype`: bit for bit as in the file, unless it has to be dequantised."""
     if stored.in_memory is not None:
         return stored.in_memory
     (tensor,) = load([stored])
@@ -154,7 +154,7 @@ def write_tensors(
     metadata: Mapping[str, str],
     carried: Mapping[str, Stored] | None = None,
 ) -> None:
-    """One tensor at a time, where the library's writer needs them all in memory.
+    """Writes a safetensors file one tensor at a time. The library's writer needs them all in memory.
 
     `tensors` must come in the order of `shapes`. Those that are `carried` keep their own dtypes.
     """
@@ -162,7 +162,7 @@ def write_tensors(
     code = next(code for code, stored in STORED_DTYPES.items() if stored == dtype)
     listed = {name: (code, list(shape)) for name, shape in shapes.items()}
     listed |= {name: (tensor.dtype, tensor.shape) for name, tensor in carried.items()}
-    # With the widest numbers first, every tensor is aligned for readers that map the file.
+    # With the widest dtypes first, every tensor is aligned for readers that map the file.
     order = sorted(listed, key=lambda name: -_item_bytes(listed[name][0]))
 
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}

@@ -10,15 +10,15 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from ..attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
 from ..cards import nvidia_capability, shared_memory
 
-LONG_DOCUMENT = 8192  # tokens. Below this, cuDNN's gain does not pay for making a plan at each length
-OWN_MARK = 8 * 7919  # added to the keys' batch stride, which is never used, as the batch has one entry
-FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # by FLEX_BLOCK, which the compiler cannot know of every length
+LONG_DOCUMENT = 8192  # tokens. Below this, cuDNN's speed does not repay building a plan for each length
+OWN_MARK = 8 * 7919  # added to the keys' unused batch stride, to get a cuDNN plan of our own (see below)
+FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # tells the compiler that lengths are multiples of FLEX_BLOCK
 A100_SHARED_BYTES = 160 * 2**10
 BLOCK_OPTIONS = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
 
 # --- cuDNN's causal attention, which on Hopper is a quarter faster than the others over a long document.
 #
-# PyTorch keeps cuDNN's backward plan under the sizes and strides of the queries, keys and values. The plan
+# PyTorch caches cuDNN's backward plan by the sizes and strides of the queries, keys and values. The plan
 # also fixes the strides of the output's gradient, so a later gradient with other strides is silently
 # misread. Two things make that impossible here. Every tensor is given one layout. And the keys get a
 # stride that no ordinary tensor has, so no other code in the process can have made the plan.
@@ -29,7 +29,7 @@ def has_cudnn_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) ->
 
 
 def _token_major(x: Tensor, mark: int = 0) -> Tensor:
-    """(1, heads, tokens, head_dim), with a token's heads side by side. Seldom a copy."""
+    """Restrides (1, heads, tokens, head_dim) so a token's heads are adjacent in memory. Seldom copies."""
     _, heads, _, head_dim = x.shape
     dense = x.transpose(1, 2).contiguous()
     return dense.as_strided(x.shape, (x.numel() + mark, head_dim, heads * head_dim, 1))
@@ -39,7 +39,7 @@ def _empty_token_major(x: Tensor) -> Tensor:
     return _token_major(x.new_empty(x.transpose(1, 2).shape).transpose(1, 2))
 
 
-# Operators of our own, because the compiler is free to choose other strides for PyTorch's.
+# Custom ops, because the compiler would be free to choose other strides for PyTorch's own op.
 @torch.library.custom_op("lean_finetune::cudnn_attention", mutates_args=())
 def _forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     inputs = _token_major(q), _token_major(k, OWN_MARK), _token_major(v)
@@ -98,7 +98,7 @@ def long_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def flex_options(head_dim: int, itemsize: int, shared_bytes: int) -> Any:
-    """PyTorch's own blocks outgrow shared memory with heads of 512, and on smaller cards with 256."""
+    """Shrinks the tiles where PyTorch's would overflow shared memory: head_dim 512, or 256 on small GPUs."""
     if head_dim <= 128 or (head_dim <= 256 and shared_bytes >= A100_SHARED_BYTES):
         return FLEX_OPTIONS
     # The backward pass holds a block each of queries, keys, values and gradients.
@@ -109,7 +109,7 @@ def flex_options(head_dim: int, itemsize: int, shared_bytes: int) -> Any:
 def lay_out_compiled(
     positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, cudnn: bool = False
 ) -> Layout:
-    """For compiled blocks. The tokens must fill whole blocks of FLEX_BLOCK.
+    """The attention layout for compiled layers. The number of tokens must be a multiple of FLEX_BLOCK.
 
     With `cudnn`, which `has_cudnn_kernel` must allow, one long document takes that faster kernel.
     """
@@ -123,10 +123,10 @@ def lay_out_compiled(
 
 
 class FlexKernel:
-    """One fused call. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
+    """One FlexAttention call for the batch. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
 
     `ends[j]` is just past j's subtree and `starts[i]` is i's oldest ancestor within reach. Both are
-    data, so no other forest, window or length compiles anything again.
+    tensors, so a new forest, window or length causes no recompilation.
     """
 
     def __init__(self, positions: np.ndarray, reach: int, device: torch.device) -> None:
@@ -143,7 +143,7 @@ class FlexKernel:
         self.blocks: dict[str, Any] = {name: to_device(array, device) for name, array in lists.items()}
         for tensor in self.tensors():
             for axis in range(tensor.dim()):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)  # an axis of one stays fixed
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)  # an axis of size 1 stays static
 
     def tensors(self) -> list[Tensor]:
         return [self.starts, self.ends, *self.blocks.values()]

@@ -1,4 +1,4 @@
-"""Prepares operands for a product in FP8. Several layers' are joined, so that one product serves all."""
+"""Prepares operands for an FP8 matmul. Several layers' operands are joined, so one matmul serves all."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ TRANSPOSE_TILE = 128
 
 
 def joined_in_float8(parts: Sequence[Tensor], factors: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
-    """Codes and row scales of the (tokens, width) parts side by side, each column times its factor."""
+    """Concatenates up to three (tokens, width) parts, scales columns by `factors`, and quantises each row."""
     if not runs_kernels(parts[0]):
         return plain_joined_in_float8(parts, factors)
     tokens, widths = len(parts[0]), [part.size(1) for part in parts]
@@ -35,7 +35,7 @@ def joined_in_float8(parts: Sequence[Tensor], factors: Sequence[Tensor] = ()) ->
 
 
 def joined_and_transposed(weights: Sequence[Tensor]) -> Tensor:
-    """The (out, in) codes of several layers as one (in, all outs), with contiguous rows."""
+    """Concatenates several layers' (out, in) FP8 weights, transposed to a contiguous (in, all outs)."""
     if not (weights[0].is_cuda or triton.knobs.runtime.interpret):
         return plain_joined_and_transposed(weights)
     joined = weights[0].new_empty(weights[0].size(1), sum(map(len, weights)))

@@ -4,7 +4,7 @@ They read each wide tensor as seldom as they can, and save only the residual str
 the large products. Any number of tokens runs the same kernels.
 
 `narrow` is always an input times an adapter's A: (tokens, rank). Some functions also return their input.
-Their backward pass then gets that input's other gradient, and adds it without a kernel of its own.
+Their backward pass then receives the gradient from that input's other use, and adds it in an existing kernel.
 """
 
 from collections.abc import Callable, Sequence
@@ -75,7 +75,7 @@ def _widened(layer: Any, dtype: torch.dtype) -> Tensor:
 def mix(
     block: Any, mix_heads: Callable[..., Tensor], x: Tensor, rotation: Rotation | None, attend: Attend
 ) -> Tensor:
-    """`Block.mix`. `mix_heads` is its attention's method of that name, compiled."""
+    """Replaces `PlainBlock.mix`, the attention half. `mix_heads` is `block.attention.mix_heads`, compiled."""
     attention = block.attention
     layers = (attention.wq, attention.wk, attention.wv)
     all_a = torch.cat([_a(layer) for layer in layers])
@@ -85,7 +85,7 @@ def mix(
 
 
 def feed(block: Any, x: Tensor) -> Tensor:
-    """`Block.feed`."""
+    """Replaces `PlainBlock.feed`, the feed-forward half."""
     w1, w3, w2 = block.feed_forward.w1, block.feed_forward.w3, block.feed_forward.w2
     all_a = torch.cat([_a(w1), _a(w3)])
     x, hidden, narrow = _Gate.apply(x.contiguous(), block.ffn_norm, (w1, w3), all_a, _b(w1), _b(w3), _a(w2))
@@ -93,7 +93,7 @@ def feed(block: Any, x: Tensor) -> Tensor:
 
 
 def _missing_ranks(layer: Any) -> int:
-    """An adapter is padded with zeros to a rank that the kernels take."""
+    """How many ranks of zeros pad the layer's adapter to the next rank that the kernels support."""
     rank = len(layer.lora_A.weight)
     return next((size - rank for size in RANKS if size >= rank), 0)
 
@@ -109,12 +109,12 @@ def _b(layer: Any) -> Tensor:
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """In one kernel."""
+    """`scale * left @ right`, in one kernel."""
     return left.new_empty(len(left), right.size(1)).addmm_(left, right, beta=0, alpha=scale)
 
 
 def _enter(ctx: Any, x: Tensor, norm: Any, layers: Sequence[Any], all_a: Tensor) -> tuple[Tensor, ...]:
-    """The start of both halves: `narrow`, scaled, and each layer's frozen product of the normed input."""
+    """Starts either half: norms `x`, then returns the scaled `narrow` and each frozen layer's output."""
     ctx.norm, ctx.layers = norm, layers
     normed = rms_norm(x, norm.weight, norm.eps)
     narrow = _scaled_product(normed, all_a.T, layers[0].scaling)
@@ -124,7 +124,7 @@ def _enter(ctx: Any, x: Tensor, norm: Any, layers: Sequence[Any], all_a: Tensor)
 def _enter_backward(
     ctx: Any, x: Tensor, all_a: Tensor, residual_grad: Tensor, narrow_grad: Tensor, grads: Sequence[Tensor]
 ) -> tuple[Tensor | None, Tensor]:
-    """The gradients of `x` and `all_a`."""
+    """The backward pass of `_enter`: the gradients of `x`, including the residual's, and of `all_a`."""
     norm, scaling = ctx.norm, ctx.layers[0].scaling
     if ctx.needs_input_grad[0]:
         normed_grad = frozen_input_grad(grads, [layer.base for layer in ctx.layers])
@@ -136,7 +136,7 @@ def _enter_backward(
 
 
 class _Projections(torch.autograd.Function):
-    """The norm, then queries, keys and values."""
+    """The attention norm, then the adapted q, k and v projections. Returns (x, q, k, v)."""
 
     @staticmethod
     def forward(
@@ -160,7 +160,7 @@ class _Projections(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
-    """The norm, w1 and w3, the activation, and w2's `narrow`."""
+    """The feed-forward norm, the adapted w1 and w3, and SwiGLU. Returns (x, hidden, w2's `narrow`)."""
 
     @staticmethod
     def forward(
@@ -183,7 +183,7 @@ class _Gate(torch.autograd.Function):
 
 
 class _Narrow(torch.autograd.Function):
-    """wo's `narrow`."""
+    """Returns (x, x @ A.T) for the adapter of wo, attention's output projection."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -198,11 +198,11 @@ class _Narrow(torch.autograd.Function):
 
 
 class _Output(torch.autograd.Function):
-    """The end of both halves: the residual, plus an adapted layer. Its `narrow` is given unscaled."""
+    """Ends either half: `residual + layer(x)`, for an adapted layer. `narrow` is `x @ A.T`, unscaled."""
 
     @staticmethod
     def forward(ctx: Any, residual: Tensor, x: Tensor, narrow: Tensor, layer: Any, b: Tensor) -> Tensor:
-        # Recomputing stops at the last `save_for_backward`. Not calling it here spares w2 a second run.
+        # Recomputation stops at the last `save_for_backward`, so using attributes spares w2 a second run.
         ctx.layer, ctx.narrow, ctx.b = layer, narrow, b
         (output,) = frozen_outputs(x, [layer.base])
         return add_low_rank(output, narrow, b.T, layer.scaling, residual)

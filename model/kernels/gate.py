@@ -2,7 +2,7 @@
 
     gate, up    (tokens, width)     the frozen products of w1 and w3
     narrow      (tokens, 2 x rank)  the input times the A of w1 and of w3, scaled
-    b1, b3      (width, rank)       their B
+    b1, b3      (width, rank)       the B of w1 and of w3
     a2          (rank, width)       the A of w2
 
 Sums that cross tiles are written as parts and added afterwards, so the result needs no atomics and
@@ -19,10 +19,10 @@ from torch import Tensor
 
 from .support import runs_kernels
 
-RANKS = (16, 32, 64)  # larger ones outgrow an Ada card's shared memory
+RANKS = (16, 32, 64)  # supported LoRA ranks. Larger ones overflow an Ada GPU's shared memory
 FORWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 3}
 BACKWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 3}
-FORWARD_TILES = 8  # across, for each program
+FORWARD_TILES = 8  # tiles of columns for each program
 BACKWARD_TOKENS = 1024  # for each program
 
 
@@ -34,7 +34,7 @@ def _covers(gate: Tensor, b1: Tensor) -> bool:
 def gate_forward(
     gate: Tensor, up: Tensor, narrow: Tensor, b1: Tensor, b3: Tensor, a2: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The activation, and its product with `a2`."""
+    """Adds LoRA's updates to `gate` and `up`; returns `hidden = silu(gate) * up` and `hidden @ a2.T`."""
     if not _covers(gate, b1):
         return plain_gate_forward(gate, up, narrow, b1, b3, a2)
     tokens, (width, rank) = len(gate), b1.shape
@@ -49,7 +49,7 @@ def gate_forward(
 def gate_backward(
     gate: Tensor, up: Tensor, narrow: Tensor, b1: Tensor, b3: Tensor, a2: Tensor, grads: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, ...]:
-    """The six inputs' gradients, given the two outputs'. Those of `gate` and `up` may overwrite them."""
+    """The six inputs' gradients, given the two outputs'. `gate` and `up` may be overwritten by their own."""
     if not _covers(gate, b1):
         return plain_gate_backward(gate, up, narrow, b1, b3, a2, grads)
     tokens, (width, rank) = len(gate), b1.shape

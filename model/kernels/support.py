@@ -4,10 +4,10 @@ import torch
 import triton
 from torch import Tensor
 
-RANK_TILE = 16  # the narrowest product that Triton makes
+RANK_TILE = 16  # the smallest dimension that `tl.dot` accepts
 
 
 def runs_kernels(x: Tensor) -> bool:
-    """In 16 bits, on a GPU or under Triton's interpreter. In fp32, its products would lose precision."""
+    """Whether `x` is 16-bit, on a GPU or in Triton's interpreter. In fp32, `tl.dot` would lose precision."""
     has_triton_backend = x.is_cuda or triton.knobs.runtime.interpret
     return has_triton_backend and x.dtype in (torch.bfloat16, torch.float16)

@@ -1,4 +1,4 @@
-"""The gated delta rule by the Triton kernels of `fla-core`, an extra. plain.py has the plain version."""
+"""The gated delta rule by the Triton kernels of the optional `fla-core`. plain.py has the plain version."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -16,23 +16,23 @@ from .plain import Branch, Chunks, Inputs, PlainRule, cut
 
 logger = logging.getLogger("finetune.kernels")  # so that it reaches a run's log
 
-CHUNK = 64  # the kernels' own
-# Two samples and a fork, by their positions. The kernels tune themselves on the first size that they see.
+CHUNK = 64  # the chunk size of fla's kernels
+# The self-test's ranges of positions: two samples and a fork. The kernels autotune on the first size seen.
 TRIAL_BRANCHES = [(0, 900), (150, 700), (0, 598)]
 TOLERANCE = 0.05  # far above the rounding of 16-bit products
 
 
 class _Call(NamedTuple):
-    """Sequences that can run side by side, as their parents all ran in the call before."""
+    """One kernel call: sequences that can run together, as their parents all ran in the previous call."""
 
     tokens: int
     bounds: Tensor
     host_bounds: Tensor
-    parents: Tensor | None  # among the sequences of the call before
+    parents: Tensor | None  # each sequence's parent, as an index into the previous call's sequences
 
 
 def _sequences_by_call(chunks: Chunks) -> list[list[list[int]]]:
-    """A sequence is a chain of chunks that ends where the forest forks, or at a leaf."""
+    """For each kernel call, its sequences: chains of chunk indices that end at a fork or at a leaf."""
     children = np.bincount(chunks.parents[chunks.parents >= 0], minlength=len(chunks.parents))
     calls: list[list[list[int]]] = []
     homes: list[tuple[int, list[int]]] = []  # for each chunk, its call and its sequence
@@ -105,7 +105,7 @@ class FlaRule:
 
     def _by_call(self, x: Tensor) -> tuple[Tensor, ...]:
         if not self.is_in_place:
-            # Of the ways to gather, this one sums a shared token's gradients in fp32 and in a fixed order.
+            # Unlike other gathers, `embedding` sums a shared token's gradients in fp32 and in a fixed order.
             x = F.embedding(self.tokens, x.flatten(1)).view(-1, *x.shape[1:])
         return (x,) if len(self.calls) == 1 else x.split([call.tokens for call in self.calls])
 
@@ -114,7 +114,7 @@ _is_usable: dict[tuple, bool] = {}  # for each dtype and shape of the heads
 
 
 def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
-    """What `work` gives, or None if the kernels cannot be used on such inputs. That is logged once."""
+    """Returns `work()`, or None if fla's kernels cannot be used on such inputs, which is logged once."""
     kind = (inputs.v.dtype, inputs.k.shape[1:], inputs.v.shape[1:])
     if _is_usable.get(kind) is False:
         return None
@@ -136,14 +136,20 @@ def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
 
 
 def _may_corrupt_memory(device: torch.device) -> bool:
-    """fla only warns of this on Blackwell, and no process recovers from it. On Hopper it raises."""
+    """True on Blackwell with Triton before 3.7.1, where fla only warns (on Hopper it raises).
+
+    No process recovers from the corruption.
+    """
     import triton
 
     return nvidia_capability(device)[0] >= 10 and TorchVersion(triton.__version__) < "3.7.1"
 
 
 def _first_problem(like: Inputs) -> str:
-    """Some pairs of card and Triton have miscomputed these kernels, so they must first match PlainRule."""
+    """Why fla's kernels cannot be used on inputs like `like`, or "" if they can.
+
+    Some pairs of GPU and Triton version have miscomputed them, so they must first match PlainRule.
+    """
     if like.v.dtype == torch.float32:
         return "fla's kernels would round float32"
     if _may_corrupt_memory(like.v.device):

@@ -1,6 +1,6 @@
-"""What a linear layer gets in place of `attend`: a convolution and the delta rule, over a forest of tokens.
+"""What linear attention gets in place of `attend`: a convolution and the delta rule, over a token forest.
 
-The delta rule is one operator, so that a block compiles to a single graph for every forest.
+The delta rule is one custom op, so that a block compiles to a single graph for every forest.
 It saves only its inputs for the backward pass, which runs it again.
 """
 
@@ -22,7 +22,7 @@ KERNEL_DEVICES = ("cuda",)  # where fla.py is tried
 
 @lru_cache(maxsize=2)
 def _rule_for(kind: Callable[..., Any], positions: bytes, device: torch.device) -> Any:
-    """All the layers of a pass share one."""
+    """Builds a FlaRule or PlainRule for these positions. Cached, so that all layers of a pass share it."""
     return kind(branches(np.frombuffer(positions, np.int64)), device)
 
 
@@ -40,9 +40,9 @@ def _by_best_rule(work: Callable[[Any], Any], inputs: Inputs, host_positions: Te
 
 @contextmanager
 def _own_autograd(records: bool) -> Iterator[None]:
-    """Inside an operator autograd is off, and `enable_grad` alone would not bring it back.
+    """Allows autograd inside a custom op, where it is off and `enable_grad` alone would not bring it back.
 
-    The hooks of recomputing or offloading may be active, and must not see what is saved here.
+    Also overrides the saved-tensor hooks of recomputation or offloading, which must not see these tensors.
     """
     plain_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.set_grad_enabled(records), plain_hooks:
@@ -84,19 +84,19 @@ delta_rule.register_autograd(
 
 class Recurrence(Protocol):
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
-        """Depthwise. `x` is (tokens, channels), and `taps` (width, channels), the oldest first."""
+        """Causal and depthwise. `x` is (tokens, channels), and `taps` (width, channels), oldest first."""
 
     def delta_rule(self, inputs: Inputs) -> Tensor: ...
 
 
 def last_tokens(path: np.ndarray, width: int) -> np.ndarray:
-    """-1 stands for the zeros before a path's first token."""
+    """The last `width` token indices of `path`. A short path is left-padded with -1, standing for zeros."""
     tail = path[-width:]
     return np.concatenate([np.full(width - len(tail), -1), tail])
 
 
 class Forest:
-    """Over packed samples and shared prefixes, as model/attention.py lays them out."""
+    """The Recurrence for packed samples and shared prefixes, laid out as model/attention.py describes."""
 
     def __init__(self, positions: np.ndarray, width: int, device: torch.device) -> None:
         # At the start of a branch, the preceding tokens in the batch are not all ancestors.
@@ -117,9 +117,9 @@ class Forest:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
-        """As if the tokens were one document; then the first tokens of each branch are corrected."""
+        """Convolves as if the tokens were one document, then corrects the first tokens of each branch."""
         output = x * taps[0]
-        for tap in taps[1:].unbind():  # the sum is shifted, and not `x`, so only `x` is saved
+        for tap in taps[1:].unbind():  # shifting the sum instead of `x` means autograd saves only `x`
             output = torch.addcmul(output.roll(1, 0), x, tap)
 
         # In fp32, as the gradients of many branches add up in a fork's last tokens.

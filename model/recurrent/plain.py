@@ -22,7 +22,7 @@ CHUNK = 64
 LEAST_LOG_DECAY = -30.0  # any less would give denormal numbers, which slow a CPU down
 # Heads run in groups, so that tokens x heads stays within this. A group has at least one key head.
 HEAD_TOKENS = {"cpu": 2**12, "mps": 2**15, "cuda": 2**17}
-FILLING = 1.25  # tokens in the chunks for each real one. Samples of 128 tokens or more stay below it
+FILLING = 1.25  # chunks' slots, with padding, per real token. Samples of 128 tokens or more need fewer
 
 Branch = tuple[int, np.ndarray]  # as `model.attention.branches` gives them
 
@@ -51,12 +51,12 @@ class Inputs(NamedTuple):
 
 @dataclass
 class Chunks:
-    """Parents come before their children. Only a full chunk has children."""
+    """A token forest cut into chunks. Parents come before their children, and only a full chunk has any."""
 
     tokens: np.ndarray  # (chunks, size): indices of tokens. A short chunk repeats its last
     lengths: np.ndarray
     parents: np.ndarray  # -1 for the first chunk of a path
-    depths: np.ndarray  # how many chunks lie above
+    depths: np.ndarray  # how many ancestors each chunk has
     places: np.ndarray  # for each token, where its own output is in `tokens.flatten()`
     ends: np.ndarray  # for each branch, its last chunk
 
@@ -67,9 +67,9 @@ class Chunks:
 
 
 def cut(branches: Iterable[Branch], size: int) -> Chunks:
-    """Every path is cut at the same depths: the multiples of `size`.
+    """Cuts the forest into chunks. Every path is cut at the same positions: the multiples of `size`.
 
-    A branch that forks between two cuts repeats the shared tokens since the last, which is cheaper than
+    A branch that forks between two cuts repeats the shared tokens since the last cut, which is cheaper than
     keeping a state for every fork.
     """
     tokens: list[np.ndarray] = []
@@ -106,7 +106,7 @@ class _Level(NamedTuple):
 
     chunks: int
     continued: int
-    parents: Tensor | None  # among the level before. None if they are those, in the same order
+    parents: Tensor | None  # indices into the previous level. None if they are its continued chunks in order
 
 
 def unit(x: Tensor) -> Tensor:
@@ -198,7 +198,7 @@ class PlainRule:
         from_start = _decay(since_start)
         to_end = _decay(since_start[..., -1:, :] - since_start)
 
-        # From chunk to chunk. All that lie at one depth go together.
+        # Carry the state from chunk to chunk. All chunks at one depth run as a batch.
         counts = [level.chunks for level in self.levels]
         by_level = [x.split(counts) for x in (q, k, v, to_writes, to_outputs, from_start, to_end)]
         outputs = []
@@ -222,7 +222,7 @@ class PlainRule:
 
 
 def one_token(inputs: Inputs, state: Tensor) -> Tensor:
-    """The next token of each sequence. It updates `state`: (sequences, value heads, key_dim, value_dim)."""
+    """Decodes one token per sequence, and updates `state`: (sequences, value heads, key_dim, value_dim)."""
     group = inputs.v.size(1) // inputs.k.size(1)
     q, k = (unit(x.float()).repeat_interleave(group, 1)[:, :, None] for x in (inputs.q, inputs.k))
     state *= inputs.g.exp()[..., None, None]
@@ -233,7 +233,7 @@ def one_token(inputs: Inputs, state: Tensor) -> Tensor:
 
 
 def backward_bytes(args: DeltaNetArgs, tokens: int, dtype: torch.dtype, device_type: str) -> float:
-    """For the delta rule, beside what the forward pass kept. The counts of tensors are measured."""
+    """Memory for the delta rule's backward pass, beyond what the forward kept. Tensor counts are measured."""
     values = args.value_heads * args.value_dim
     gradients = tokens * (2 * args.channels + values) * dtype.itemsize
 
