@@ -15,12 +15,16 @@ from typing import Any, TextIO
 from finetune.errors import UserError
 from finetune.interrupts import handling, heeded_signals, raise_stopped
 
+MAX_JSON_BYTES = 64 * 2**20
+
 
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
     """An absent file counts as empty. With `version`, a file of a later version is refused."""
     try:
         if not path.is_file():
             return {}
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_JSON_BYTES >> 20} MiB")
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None

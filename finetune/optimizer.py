@@ -63,7 +63,7 @@ def _running_average(y: Tensor, z: Tensor, betas: Sequence[float]) -> Tensor:
     return y.lerp(z, 1 - 1 / betas[0])
 
 
-class Joined:
+class FlatAdapters:
     """Joins all LoRA parameters into one flat tensor, `whole`, and makes each of them a view of it.
 
     The optimizer then casts and updates one tensor. Handling hundreds one by one takes the CPU longer
@@ -99,7 +99,7 @@ class Optimizer:
         max_norm: float,
         is_lora: bool,
         reduce_dtype: str,
-        joined: Joined | None = None,
+        joined: FlatAdapters | None = None,
     ) -> None:
         self.trained, self.joined = trained, joined
         self.params = [joined.whole] if joined else list(trained.values())
@@ -227,7 +227,7 @@ def open_optimizer(args: TrainArgs, model: nn.Module, dtype: torch.dtype) -> Opt
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     params, joined = list(trained.values()), None
     if args.lora.enable and get_world_size() == 1 and can_join(params):
-        joined = Joined(params)
+        joined = FlatAdapters(params)
     else:
         prepare_mixed_precision(params, dtype, torch.float32)
     return Optimizer(trained, args.optim, args.max_norm, args.lora.enable, args.parallel.reduce_dtype, joined)

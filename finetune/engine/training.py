@@ -6,6 +6,7 @@ The paths, from the fastest: replayed as CUDA graphs, compiled with fused LoRA, 
 import gc
 import logging
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -158,7 +159,8 @@ class TrainingEngine(OwnEngine):
         if memory.compiled:
             self._compile_ahead(uses_cudnn, has_eval)
             if memory.replayed:
-                self.replayer = Replayer(self)
+                # A reference cycle would keep the graphs' memory allocated after the run.
+                self.replayer = Replayer(weakref.proxy(self))
 
     @contextmanager
     def _on_leanest_plain_path(self) -> Iterator[None]:

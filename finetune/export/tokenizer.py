@@ -121,9 +121,10 @@ def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer)
 def _find_sentencepiece(file: Path, saved: SavedModel, vocabulary: Vocabulary) -> None:
     from sentencepiece import SentencePieceProcessor
 
-    with suppress(UserError, OSError, RuntimeError):
-        if not file.is_file():  # earlier releases left it out of checkpoints
+    if not file.is_file():  # earlier releases left it out of checkpoints
+        with suppress(UserError, FileNotFoundError):
             file.write_bytes((saved.base.folder / file.name).read_bytes())
+    with suppress(OSError, RuntimeError):  # missing or damaged
         model = SentencePieceProcessor(model_file=str(file))
         plain = set(range(model.vocab_size())) - set(vocabulary.added_ids.values())  # added tokens may differ
         if all(model.id_to_piece(index) == vocabulary.backend.id_to_token(index) for index in plain):

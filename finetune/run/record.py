@@ -14,14 +14,21 @@ from typing import Any
 
 from finetune.args import TrainArgs
 from finetune.errors import UserError
-from finetune.files import json_bytes, newer_release, read_json, sync, unfinished, write_atomically
+from finetune.files import (
+    MAX_JSON_BYTES,
+    json_bytes,
+    newer_release,
+    read_json,
+    sync,
+    unfinished,
+    write_atomically,
+)
 
 RUN_VERSION = 1
 STATE_VERSION = 1
 RECORD = "state/run.json"  # in a checkpoint
 MANIFEST = "state/manifest.json"
 MARKER = "best.json"  # beside the checkpoints. It names the best step, copied from the record
-MAX_JSON_BYTES = 64 * 2**20
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what misshapen JSON raises
 
 # Keys of a record's `extra`.

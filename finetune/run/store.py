@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import SettingError, SharedError, UserError, hide_secrets, import_extra
-from finetune.files import sync, unfinished, write_atomically
+from finetune.files import MAX_JSON_BYTES, sync, unfinished, write_atomically
 from finetune.ranks.group import fail_on_all_ranks, get_rank
 from finetune.run.record import (
     MANIFEST,
     MARKER,
-    MAX_JSON_BYTES,
     RECORD,
     Damaged,
     Manifest,

@@ -159,6 +159,11 @@ def test_an_answer_that_was_cut_off_is_a_bad_row(tmp_path, monkeypatch, out):
     assert len(load(tmp_path, instruct_data=out, on_error="skip").train[0].rows) == 1
     corrected = [{"prompt": "Is it?", "answer": "No, a", "finish": "length", "fixed": "No."}]
     assert len(load_file(tmp_path, corrected, columns={"completion": "fixed"}).train[0].rows) == 1
+    replaced = [{"prompt": "Is it?", "completion": "No.", "answer": "", "finish": "length"}]
+    assert len(load_file(tmp_path, replaced).train[0].rows) == 1
+    compared = [{"prompt": "Is it?", "base": {"answer": "No, a", "finish": "length"}}]
+    with pytest.raises(UserError, match="`base.finish` is `length`"):
+        load_file(tmp_path, compared, columns={"completion": "base.answer"})
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from finetune.args import DataArgs
 from finetune.data.forms.messages import without_last_replies
 from finetune.data.forms.preferences import common_turns, is_pair, read_sides
 from finetune.data.forms.prompt_template import read_worded
+from finetune.data.forms.values import is_blank
 from finetune.data.read.folders import TEXT_SUFFIXES
 from finetune.data.read.json_rows import parse_row
 from finetune.data.read.records import Note, ReadOptions, suffix_of
@@ -66,8 +67,8 @@ def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
     if options.needs_answer:
         example.answers = answers
         example.unworded = [unworded for _, unworded in sides]
-        if options.version > 1:
-            _refuse_cut_off(fields, notes)
+        if options.version > 1 and isinstance(row, dict):
+            _refuse_cut_off({name: cell for name, cell in row.items() if not is_blank(cell)}, notes)
     elif not example.messages:
         raise RowError("The conversation has only replies. Add a user message.")
     return example
