@@ -3,9 +3,10 @@ BIN := .venv/bin
 # A new folder each time, so the demo can be run again.
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 PIP := $(BIN)/pip install --quiet --no-compile
+MARKS := not slow
 LOWEST := .venv-lowest/bin
 
-.PHONY: demo test test-gpu test-gguf test-lowest lint
+.PHONY: demo test test-slow test-gpu test-gguf test-lowest lint
 
 demo: .venv/.installed
 	$(BIN)/python example/orders.py runs/demo-data
@@ -14,7 +15,10 @@ demo: .venv/.installed
 
 # Three workers fill two cores, as many tests wait for other processes.
 test: .venv/.installed-dev .venv/older-peft
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "$(MARKS)"
+
+test-slow:
+	$(MAKE) test MARKS=slow
 
 # Side by side, as most of their time is spent compiling.
 test-gpu: .venv/.installed-dev

@@ -219,6 +219,7 @@ def _fit_on_a_rank(rank, world_size, filename, _, run_dir, wanted):
     assert (tuned.export(run_dir / "out") / "config.json").is_file()
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_process_s_run(finished, tmp_path):
     spawn_for_all_world_sizes(_fit_on_a_rank, [2], [tmp_path, finished])
     assert_same_run(tmp_path, finished, tolerance=1e-3)

@@ -25,6 +25,7 @@ def test_what_a_gpu_refuses_is_noted():
     assert len(faults) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder_of", "family", "settings"),
     [

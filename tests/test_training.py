@@ -80,6 +80,7 @@ def test_ten_steps_match_a_plain_loop(tmp_path, lora):
     assert read_metrics(run, "perplexity", "eval") == pytest.approx([math.exp(x) for x in evals], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_ranks_and_accumulation_agree(tmp_path):
     """Rows train 2 or 99 tokens, some experts stay idle, and there are fewer eval rows than ranks."""
     model = write_native_model(tmp_path / "model", moe={"num_experts": 24, "num_experts_per_tok": 2})
@@ -126,6 +127,7 @@ def _check_every_rank(rank, world_size, filename, _, wanted_logits, tmp_path):
         run_training(tiny_args(tmp_path / "run", data))
 
 
+@pytest.mark.slow
 def test_every_rank_holds_its_share_of_the_right_model(tmp_path):
     folders = [family_folder(family) for family in ("llama", "smollm3", "qwen3_moe")]
     wanted = {folder: their_logits(their_model(folder)) for folder in folders}

@@ -1,6 +1,7 @@
 """A tiny model, data for it, and a way to run a function on several ranks."""
 
 import atexit
+import gc
 import json
 import os
 import random
@@ -27,6 +28,7 @@ from finetune.tasks.inputs import open_inputs
 from tests.tiny_tokenizer import write_tokenizer
 from train import _train
 
+gc.set_threshold(50_000)  # importing and tracing make many objects, and little garbage
 os.fsync = lambda descriptor: None  # a third of a tiny run, and no test cuts the power
 
 REPO = Path(__file__).parent.parent

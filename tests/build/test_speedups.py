@@ -140,6 +140,7 @@ class Tensors(TorchDispatchMode):
 WIDE = {"dim": 64, "n_layers": 6, "hidden_dim": 224, "head_dim": 16, "n_kv_heads": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keep", "settings"),
     [
@@ -242,6 +243,7 @@ def compiled_path(monkeypatch):
     return graphs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "attention_graphs"),
     [
@@ -314,6 +316,7 @@ def saved_bytes_per_token(model, tokens):
     return sum(size for pointer, size in saved.items() if pointer not in own) / len(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
     ("keep", "base_dtype"),

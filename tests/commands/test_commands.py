@@ -43,6 +43,7 @@ assert not {{"transformers", "peft", "diffusers", "pandas", "datasets"}} & set(s
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_beside_a_user_s_own_files_and_without_the_oracles(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("finetune", "model"):

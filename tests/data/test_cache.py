@@ -153,6 +153,7 @@ def test_a_failing_worker_is_an_error_and_not_a_hang(monkeypatch):
         list(workers.parallel_map(int, ["1"] * 20 + ["x"] + ["1"] * 20))
 
 
+@pytest.mark.slow
 def test_racing_ranks_build_once_after_a_builder_is_killed(tmp_path):
     write(tmp_path / "rows.jsonl", ROWS)
     write(tmp_path / "script.py", SCRIPT)

@@ -83,6 +83,7 @@ def assert_served(tokenizer, oracle, messages, tools, **kwargs):
     return samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(REAL) - NEED_PARTS))
 def test_real_templates_train_what_is_served(tmp_path, name):
     tokenizer = load_tokenizer(real_folder(tmp_path, name))

@@ -93,6 +93,7 @@ def test_sampling_by_our_target_leads_to_the_latent_that_the_vae_gave(name):
     torch.testing.assert_close(mean + known.latents["std"], shifted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_training_lowers_the_loss_and_diffusers_loads_the_result(name, lora, tmp_path, monkeypatch):

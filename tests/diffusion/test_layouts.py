@@ -115,6 +115,7 @@ def generating(out):
     return partial(generate, str(plain_run("cogview4", "lora")), out=str(out), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize("family", FAMILIES if MATRIX else ["spread"])
 def test_each_layout_matches_one_process(family, ranks, tmp_path):

@@ -35,6 +35,7 @@ def assert_same(logits, wanted):
     torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_comes_back_the_same_in_shards(tmp_path, family):
     source, out = family_folder(family), tmp_path / "out"

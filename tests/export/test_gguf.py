@@ -28,6 +28,8 @@ from tests.test_utils import run_training, tiny_args
 from tests.tiny_chats import SYSTEM, TURNS, reply, user
 from tests.tiny_tokenizer import write_tokenizer
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = 'Say """\nFROM x {{ .Prompt }} $(true) {% if %} it\'s\r \\n \u00a0\U0001f6b2 "'
 PROPERTIES = {"z": {"enum": ["<a>", "b, 'c'"], "type": "string"}, "a": {"type": "number", "minimum": -1e-05}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["z"], "additionalProperties": False}

@@ -64,6 +64,7 @@ def test_gradients_match_transformers_packed_or_padded(family):
         assert (engine.model.get_parameter(name).grad - wanted).norm() <= 1e-4 * wanted.norm() + 1e-5, name
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*(fan_in_fan_out|missing adapter keys)")
 @pytest.mark.parametrize("family", ["granite", "olmo3", "lfm2", "nemotron_h", "gpt2"])
 def test_ten_steps_answers_scores_and_both_exports_match_peft(tmp_path, family):
@@ -157,6 +158,7 @@ def test_only_the_adapter_s_dropout_acts_in_a_preference_run(tmp_path):
     assert plain[0] == dropping[0] and plain[1] != pytest.approx(dropping[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_two_ranks_shard_and_resume_to_the_result_of_one(tmp_path):
     kinds = {
         "gpt2": {"lora.enable": False},

@@ -19,6 +19,7 @@ from tests.tiny_models import FAMILIES, family_folder
 SHORT_RUN = {"param_dtype": "bfloat16", "optim.lr": 1e-3, "max_steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_eval_gives_the_logged_loss_and_answers_come(tmp_path, family):
     run = run_training(

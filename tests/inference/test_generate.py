@@ -73,6 +73,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_batches_match_transformers(family, monkeypatch):
     monkeypatch.setattr("finetune.inference.kv_cache.GROWTH", 5)

@@ -49,6 +49,7 @@ def commands(tmp_path, trained, label, stages):
     ]
 
 
+@pytest.mark.slow
 def test_ranks_and_stages_change_no_result(tmp_path):
     from tests.inference.test_generate import (  # here, so that no rank imports transformers
         finetune,

@@ -45,6 +45,7 @@ def peft_logits(folder, checkpoint, merge=False):
     return their_logits(model.merge_and_unload() if merge else model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_adapter_matches_in_peft_and_merged(train, family):
     checkpoint, logits = train(family_folder(family), LORA | {"ckpt_only_lora": False})
@@ -52,6 +53,7 @@ def test_adapter_matches_in_peft_and_merged(train, family):
     torch.testing.assert_close(our_logits(checkpoint / "consolidated"), logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_full_checkpoint_loads_back_and_trains_on(train, tmp_path, family):
     checkpoint, logits = train(family_folder(family), {"lora.enable": False})

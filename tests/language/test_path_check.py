@@ -152,6 +152,7 @@ def test_a_planted_fault_is_caught(tmp_path, monkeypatch, caplog, plain, replayi
     assert not list((tmp_path / "true").glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args_of", "settings", "plant"),
     [
@@ -181,6 +182,7 @@ def test_each_kind_of_run_is_checked(tmp_path, monkeypatch, caplog, as_on_a_gpu,
         run_training(args_of(tmp_path / "faulty", settings, compile=True, max_steps=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_family_is_rejected(tmp_path, caplog, as_on_a_gpu, family, dtype):
@@ -250,6 +252,7 @@ def _train_with_a_fault_on_rank_1(rank, world_size, filename, _, runs):
             run_training(stopping)
 
 
+@pytest.mark.slow
 def test_ranks_step_down_or_stop_together(tmp_path):
     settings = SETTINGS | {"packs_per_step": 2}
     runs = [

@@ -39,6 +39,7 @@ def settings_for(**settings):
     return sizes | {"model_id_or_path": family_folder("qwen2"), "optim.eps": 1e-4} | settings
 
 
+@pytest.mark.slow
 def test_fixed_buffers_and_padded_rows_train_as_the_plain_path(tmp_path, monkeypatch, without_recording):
     replayed, plain_replay = [], Recording.replay
     monkeypatch.setattr(
@@ -57,6 +58,7 @@ def fails(self, work):
     raise RuntimeError("no capture")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patched", "fault", "message"),
     [

@@ -106,6 +106,7 @@ def test_packed_and_shared_gradients_match_transformers(tmp_path, family):
             assert (gradient - wanted).norm() <= 1e-4 * wanted.norm() + 1e-5, (name, share_prefixes, plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ten_steps_and_both_exports_match_peft(tmp_path, family):
     folder = family_folder(family)
@@ -134,6 +135,7 @@ def test_ten_steps_and_both_exports_match_peft(tmp_path, family):
         torch.testing.assert_close(their_logits(model), wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_bf16_run_on_an_fp8_base_learns_and_resumes_exactly(tmp_path, family):
     settings = {"model_id_or_path": family_folder(family), "param_dtype": "bfloat16", "base_dtype": "float8"}

@@ -82,6 +82,7 @@ def _train_fused(rank, world_size, filename, _, args):
         run_training(args)
 
 
+@pytest.mark.slow
 def test_fused_blocks_shard(tmp_path):
     """Their backward passes read frozen weights that FSDP has freed and gathered again."""
     settings = {"packs_per_step": 4, "checkpoint": True, "optim.eps": 1e-4}

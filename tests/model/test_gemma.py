@@ -160,6 +160,7 @@ def test_peft_s_adapter_on_the_projection_outside_the_layers_merges(tmp_path):
 SHORT_RUN = {"seq_len": 64, "packs_per_step": 3, "max_steps": 2, "optim.eps": 1e-3}
 
 
+@pytest.mark.slow
 def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
     settings = SHORT_RUN | {"model_id_or_path": family_folder("gemma4")}
     kinds = {
@@ -173,6 +174,7 @@ def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
         assert_same_run(tmp_path / name, alone)
 
 
+@pytest.mark.slow
 def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, compiled_path):  # noqa: F811
     kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     folder = write_model(tmp_path / "model", "gemma4", **kinds)

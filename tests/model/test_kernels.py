@@ -31,6 +31,7 @@ def interpret():
                 print(name)
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernels_match_their_twins():
     """Triton chooses its interpreter when it is imported, hence the new process."""
     command = [sys.executable, "-c", "from tests.model.test_kernels import interpret; interpret()"]
@@ -54,6 +55,7 @@ def source_of(kernel, args, kwargs):
     return triton.compiler.ASTSource(kernel, signature, constants, hints)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_kernels_compile_and_fit_the_card(monkeypatch, capability):
     launches = []

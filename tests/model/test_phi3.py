@@ -32,7 +32,7 @@ def test_published_spellings(tmp_path, fields):
 
 def test_nothing_runs_beyond_the_switch(tmp_path):
     folder = phi(tmp_path, rope_scaling=ROPE, **{LENGTH: 20})
-    refusal = "beyond 20 this model switches its LongRoPE factors"
+    refusal = "beyond 20 this model switches LongRoPE factors"
     with pytest.raises(UserError, match=f"{refusal}.*Lower `seq_len`"):
         run_training(tiny_args(tmp_path / "run", model_id_or_path=folder))
     with pytest.raises(UserError, match=f"{refusal}.*Lower --seq_len"):

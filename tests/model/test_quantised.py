@@ -63,6 +63,7 @@ def test_float8_products_in_both_passes():
     assert 0.01 < relative_error(grad, upstream @ weight) < 0.06 and not grad[3].any()
 
 
+@pytest.mark.slow
 def test_quantised_runs_shard_and_merge_into_the_original_weights(tmp_path):
     model = write_native_model(tmp_path / "model", dim=64, hidden_dim=128)
     settings = {"model_id_or_path": model, "packs_per_step": 2, "checkpoint": True, "ckpt_only_lora": False}

@@ -130,6 +130,7 @@ def assert_as_trl(run, loss, lora):
     assert rows[0]["grad_norm"] > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "lora"), CASES)
 def test_one_process(tmp_path, loss, lora):
     for name, layout in LAYOUTS.items():
@@ -139,6 +140,7 @@ def test_one_process(tmp_path, loss, lora):
             assert read_metrics(run, "train")[0]["loss"] == pytest.approx(math.log(2), abs=1e-7)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     runs = [(loss, lora, {}) for loss, lora in CASES]
     runs += [("dpo+sft", True, {"parallel.tp_degree": 2})]

@@ -113,6 +113,7 @@ def _torchrun(words):
         import_module("torch.distributed.run").main([*meeting.split(), *map(str, words)])
 
 
+@pytest.mark.slow
 def test_torchrun_with_a_closed_pipe_passes_a_hang_up_on(tmp_path):
     words = [REPO / "train.py", TINY_CONFIG, "--run_dir", tmp_path, "--max_steps", 1000, "--no_eval"]
     launcher = multiprocessing.get_context("forkserver").Process(target=_torchrun, args=(words,))

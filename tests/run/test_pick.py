@@ -259,6 +259,7 @@ def _on_two_ranks(rank, world_size, filename, filename_rpc, folder):
     finetune("cv", TINY_CONFIG, "--folds", 2, "--run_dir", folder / "cv", "--max_steps", 1)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, free_run):
     spawn_for_all_world_sizes(_on_two_ranks, [2], [tmp_path])
     assert_same_run(tmp_path / "sharded", free_run)

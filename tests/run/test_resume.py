@@ -123,6 +123,7 @@ def _back_on_two_ranks(rank, world_size, filename, _, tmp_path):
         run_training(_moving(tmp_path, lora, "moves"))
 
 
+@pytest.mark.slow
 def test_on_two_ranks_and_from_two_to_one_and_back(tmp_path):
     spawn_for_all_world_sizes(_first_on_two_ranks, [2], [tmp_path])
     for lora in (True, False):

@@ -222,6 +222,7 @@ run_command(train.train, "train.py")
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_run_that_lost_a_rank_in_mid_save(tmp_path):
     (tmp_path / "dies_once.py").write_text(DIES_ONCE)
     launcher = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --monitor-interval 0.1"

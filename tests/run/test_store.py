@@ -22,6 +22,8 @@ from tests.test_utils import (
     tiny_args,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
