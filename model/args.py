@@ -6,7 +6,7 @@ The fields of ModelArgs, RopeArgs and MoeArgs enter the digest by which a stored
 from dataclasses import dataclass, field
 from typing import Any
 
-FALLBACK = "transformers"  # the family of every model that model/fallback/ runs
+FALLBACK = "transformers"  # `ModelArgs.family` of any model that transformers runs for us
 MAX_LAYERS = 4096
 
 
@@ -28,9 +28,9 @@ class RopeArgs:
     kind: str = "default"  # or linear, llama3, yarn
     factor: float = 1.0
     original_max_position_embeddings: int = 0
-    low_freq_factor: float = 1.0  # llama3
+    low_freq_factor: float = 1.0  # this and the next are for llama3 scaling only
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0  # yarn
+    beta_fast: float = 32.0  # this and the rest are YaRN's settings
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float = 1.0
@@ -73,7 +73,7 @@ class ModelArgs:
     hidden_dim: int
     vocab_size: int
     norm_eps: float
-    windows: tuple[int | None, ...]  # for each layer; a window counts the current token
+    windows: tuple[int | None, ...]  # each layer's sliding window, counting the current token, or None
     rope: RopeArgs = field(default_factory=RopeArgs)
     no_rope_layers: tuple[int, ...] = ()
     max_positions: int | None = None
@@ -86,15 +86,15 @@ class ModelArgs:
 
     # For a family that Mistral's params.json cannot describe. Checkpoints and exports copy its config.
     config_json: str = field(default="", compare=False)
-    wrapper: str = ""  # the `model_type` of a model for images or sound, if this is its text part
+    wrapper: str = ""  # if this is the text part of a multimodal model, that model's `model_type`
     own_blocks: bool = False  # True if the family has its own block class, with Hugging Face's names
     sinks: bool = False  # whether the model has attention sinks: see model/attention.py
     layer_shapes: tuple[LayerShape, ...] = ()  # one per layer, if the fields above do not describe them
     length_limit: int | None = None  # LongRoPE switches factors past this, so longer samples are refused
-    logit_softcap: float | None = None  # the bound of a tanh squashing of the logits, applied by `head`
+    logit_softcap: float | None = None  # if set, the output head squashes logits to within this, by tanh
     n_kv_shared_layers: int = 0  # how many of the last layers reuse earlier layers' keys and values
     fits_float16: bool = True  # False if the published weights give activations that overflow fp16
-    details: Any = None  # a frozen dataclass of the family's, which only its own code reads
+    details: Any = None  # family-specific settings: a frozen dataclass that only that family's code reads
 
     def __post_init__(self) -> None:
         for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "hidden_dim", "vocab_size"):

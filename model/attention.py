@@ -23,7 +23,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 FLEX_BLOCK = 128  # FlexAttention's block size, in tokens
 WIDEST_FLASH_HEAD = 256
-ADDED_COLUMNS = 8  # a sink needs one more column, but GPU kernels want head_dim in multiples of 8
+ADDED_COLUMNS = 8  # an attention sink widens each head by 1, but GPU kernels want head_dim in multiples of 8
 MASKED_QUERIES = 512  # queries per attention call, for branches that need a mask
 # Every backend but cuDNN, whose gradient can be wrong: model/kernels/attention.py says when.
 SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -32,8 +32,8 @@ SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPB
 @dataclass
 class Layout:
     positions: Tensor
-    attend: list[Attend]  # for each layer
-    forest: np.ndarray | None = None  # the positions on the host, if no cache holds earlier tokens
+    attend: list[Attend]  # each layer's attention function, with its mask built in
+    forest: np.ndarray | None = None  # `positions` on the CPU. None if a KV cache holds earlier tokens
 
 
 def lay_out(
@@ -168,7 +168,7 @@ def attend_with_sinks(attend: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: Te
         return _causal(*_with_sink_column(q, k, v, sinks))
     if isinstance(attend, PlainKernel):
         return _by_branch(attend, q, k, v, sinks)
-    return attend(q, k, v, sinks=sinks)  # type: ignore[call-arg]  # the other kinds take them
+    return attend(q, k, v, sinks=sinks)  # type: ignore[call-arg]  # other kernels support sinks themselves
 
 
 def attend_to_cache(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, sinks: Tensor) -> Tensor:
@@ -180,8 +180,8 @@ def attend_to_cache(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor,
 
 
 def _with_sink_column(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scores = sinks.float() * q.size(-1) ** 0.5  # the kernel scales them down again
-    scores = scores[:, None, None].expand(*q.shape[:-1], 1).to(q.dtype)  # so the gradient adds up in fp32
+    scores = sinks.float() * q.size(-1) ** 0.5  # cancels the kernel's 1 / sqrt(head_dim)
+    scores = scores[:, None, None].expand(*q.shape[:-1], 1).to(q.dtype)  # cast last: gradients sum in fp32
     q = torch.cat([q, F.pad(scores, (0, ADDED_COLUMNS - 1))], -1)
     return q, F.pad(k, (0, ADDED_COLUMNS)), F.pad(v, (0, ADDED_COLUMNS))
 

@@ -10,7 +10,8 @@ from .moe import GroupedLinear
 from .table import PatchedTable
 
 Value = TypeVar("Value")
-ROUTERS = {"gate", "router", "shared_expert_gate"}  # never adapted: tiny, and a change reroutes tokens
+# MoE routers get no adapters: they are tiny, and a change would send tokens to other experts.
+ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def is_projection(name: str, module: nn.Module) -> bool:

@@ -86,7 +86,10 @@ def through_experts(
 
 
 class FusedExperts(nn.Module):
-    """Experts with gate and up in one matrix, as in transformers. model/formats/ needs it named `experts`."""
+    """Experts with gate and up in one matrix, as in transformers.
+
+    The parent module must call this one `experts`, since model/formats/ finds the weights by that name.
+    """
 
     def __init__(self, dim: int, moe: MoeArgs, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

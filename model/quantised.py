@@ -1,4 +1,4 @@
-"""Frozen linear layers whose weights are stored in fewer bits."""
+"""Frozen linear layers stored in fewer bits, as `codes` (the quantised values) and their `scales`."""
 
 from itertools import product
 from typing import Any
@@ -12,13 +12,14 @@ from .moe import grouped_product
 
 FLOAT8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FLOAT8).max
-NF4_PAIRS = torch.float8_e5m2  # only a container for two codes: FSDP in torch 2.11 refuses integer weights
-NF4_BLOCK = 32  # weights that share a bf16 scale
+# A byte that holds two 4-bit values. It poses as a float, as FSDP in torch 2.11 refuses integer weights.
+NF4_PAIRS = torch.float8_e5m2
+NF4_BLOCK = 32  # how many weights share one bf16 scale
 QUANTISED_BYTES = {"float8": 1, "nf4": 0.5 + 2 / NF4_BLOCK, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def stored_as(name: str, kind: str) -> str:
-    """How layer `name` is stored. Under nf4, K and V get float8: few weights, but a quarter of the error."""
+    """Layer `name`'s format. Under nf4, K and V get float8: they are small, but cause 1/4 of the error."""
     parts = set(name.split("."))
     # Linear attention's gates are tiny, and an error in its decay compounds from token to token.
     if kind in ("float8", "nf4") and parts & {"in_proj_a", "in_proj_b"}:
@@ -51,7 +52,7 @@ def _product(x: Tensor, columns: Tensor, column_scales: Tensor, dtype: torch.dty
 
 
 class Float8Product(torch.autograd.Function):
-    """`x @ weight.T` in FP8. The weight is given as FP8 `codes` (out, in) and row `scales` (out, 1)."""
+    """`x @ weight.T` in FP8. The weight is its FP8 values, `codes` (out, in), times `scales` (out, 1)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ def _to_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Returns codes and scales. Both keep the weight's leading axes, so they shard as the weight would."""
+    """Returns quantised values and scales. Both keep the weight's leading axes, so they shard as it does."""
     if weight.dim() == 3:  # an expert at a time, as the work is done on fp32 copies
         each = [quantise(matrix, kind) for matrix in weight]
         return torch.stack([codes for codes, _ in each]), torch.stack([scales for _, scales in each])
@@ -108,7 +109,7 @@ def quantise(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     if kind == "float8":
         return to_float8(weight)
     if kind == "nf4":
-        parts = weight.reshape(-1, NF4_BLOCK).split(2**17)  # the search takes several fp32 copies
+        parts = weight.reshape(-1, NF4_BLOCK).split(2**17)  # in parts, as `_to_nf4` makes fp32 copies
         codes, scales = map(torch.cat, zip(*map(_to_nf4, parts), strict=True))
         return codes.view(NF4_PAIRS).view(*leading, -1), scales.view(*leading, -1)
     return weight.to(getattr(torch, kind)), weight.new_ones(*leading, 1, dtype=torch.float32)
@@ -145,7 +146,9 @@ widened_product.register_autograd(
 
 
 class QuantisedLinear(nn.Module):
-    """Stands in for a frozen nn.Linear or GroupedLinear. `weight` holds the codes."""
+    """A frozen nn.Linear or GroupedLinear, quantised: `weight` holds FP8 or 4-bit values, and `scales` the
+    factors that restore them. Other kinds are a plain cast. Both start empty, to be filled from `encode`.
+    """
 
     def __init__(self, linear: nn.Module, kind: str, device: torch.device) -> None:
         super().__init__()

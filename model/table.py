@@ -11,7 +11,7 @@ class PatchedTable(NamedTuple):
     """Stands for `frozen` with its rows `ids` replaced by `rows`, without copying so large a matrix."""
 
     frozen: Tensor  # (vocabulary, dim)
-    ids: Tensor  # (trained,), all different
+    ids: Tensor  # (trained,): the distinct ids of the tokens whose rows are trained
     rows: Tensor  # (trained, dim)
 
 

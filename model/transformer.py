@@ -89,7 +89,7 @@ class PlainBlock(Block):
 
 
 class TokenTable(nn.Module):
-    """A row for each token: the embedding or the head. Calling it gives the matrix."""
+    """The embedding or the output head: a (vocabulary, dim) matrix, which calling the module returns."""
 
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ from finetune.diffusion.pipeline import Pipeline
 
 class Draw(NamedTuple):
     sample: Sample
-    seed: int  # of its noise
+    seed: int  # seeds the noise added to this sample
     level: float  # how much noise is added, from 0 (none) to 1
 
 
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     latents: Tensor
     noise: Tensor
     level: Tensor
-    weight: int = 1  # 0 in an idle pass, which only joins the other ranks' collectives
+    weight: int = 1  # multiplies the loss. 0 for a dummy batch, run only to join other ranks' collectives
 
 
 def as_sources(samples: Sequence[Sample], seq_len: int) -> list[Any]:
@@ -87,7 +87,7 @@ class _Tally(TorchFunctionMode):
     """Counts FLOPs: per use of a weight, 2 forward, 2 for the input's gradient, and 2 more if trained."""
 
     flops = 0
-    repeats = 1  # how many blocks the running one stands for
+    repeats = 1  # the current block's FLOPs count this many times, for identical blocks not run
 
     def count_as(self, block: nn.Module, repeats: int) -> None:
         block.register_forward_pre_hook(lambda *_: setattr(self, "repeats", repeats))
@@ -131,7 +131,7 @@ class FlopCounter:
         self.per_sample: dict[tuple, int] = {}
 
     def batch_flops(self, batch: Batch) -> int:
-        """The FLOPs of the forward and backward passes, without recomputation. An idle batch has none."""
+        """The FLOPs of the forward and backward passes, without recomputation. A dummy batch has none."""
         shape = (batch.size, batch.text["encoder_hidden_states"].size(1))
         if shape not in self.per_sample:
             self.per_sample[shape] = self._count_first_sample(batch)

@@ -79,7 +79,7 @@ class Entry:
     """One of the `datasets` in the JSON file."""
 
     data_root: str = ""
-    dataset_type: Literal["image", "video"] | None = None  # None takes both
+    dataset_type: Literal["image", "video"] | None = None  # None accepts both images and videos
     id_token: str = ""
     image_resolution_buckets: list[list[int]] = field(default_factory=list)
     video_resolution_buckets: list[list[int]] = field(default_factory=list)
@@ -266,7 +266,7 @@ def _table_rows(path: Path, problems: list[str], notices: list[str], encoding: s
 class Sample(NamedTuple):
     path: Path
     caption: str
-    digest: str  # of the file
+    digest: str  # a hash of the file's bytes
     frames_in_file: int
     size: Size
     reshape_mode: str

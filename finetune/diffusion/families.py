@@ -43,7 +43,7 @@ class Family:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The frames, and the pixels along a side, that make one token."""
+        """One token's extent: (frames, pixels along each side)."""
         pipe = self.pipe
         return pipe.vae_scale_factor_temporal, pipe.vae_scale_factor_spatial * self.config.patch_size
 
@@ -88,7 +88,7 @@ class Family:
 
 
 class CogVideoX(Family):
-    """The one family that predicts a velocity, at whole timesteps."""
+    """The only family without flow matching: it uses v-prediction, at integer timesteps."""
 
     def __init__(self, pipe: Any) -> None:
         super().__init__(pipe)
@@ -180,7 +180,7 @@ class HunyuanVideo(Family):
 
 class LTXVideo(Family):
     text_names = ["encoder_hidden_states", "encoder_attention_mask"]
-    frame_rate = 25  # what sampling assumes
+    frame_rate = 25  # the default when sampling, which RoPE's time axis must match
 
     @property
     def grid(self) -> tuple[int, int]:

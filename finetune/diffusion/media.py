@@ -56,7 +56,7 @@ def _frames(path: Path, wanted: Sequence[int]) -> Iterator[Image.Image | None]:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no fixed range")
-    if image.mode.startswith("I;16"):  # `convert` would clip these, and not scale them
+    if image.mode.startswith("I;16"):  # `convert` would clip 16-bit pixels to 255, not scale them
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     white = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")

@@ -75,7 +75,7 @@ def load_network(
     blocks = list(blocks_of(model).values())
     if args.lora.enable:
         add_adapters(model, args.lora)
-    for name, param in model.named_parameters():  # `model.to` would round the rotary tables too
+    for name, param in model.named_parameters():  # not `model.to`, which would cast RoPE's buffers too
         if param.requires_grad or set(name.split(".")).isdisjoint(model._keep_in_fp32_modules or []):
             param.data = param.data.to(dtype)
     if args.base_dtype and getattr(torch, args.base_dtype, None) != dtype:

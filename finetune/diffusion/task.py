@@ -79,7 +79,7 @@ APPLIES = (
 )
 # Former defaults, accepted too because stored runs hold them. They have no effect on diffusion.
 STORED_DEFAULTS = {"seq_len": SEQ_LEN, "data.too_long": "drop"}
-STEPS = 100  # without `max_steps` or `epochs`
+STEPS = 100  # the run's length if neither `max_steps` nor `epochs` is set
 SPLIT_TEXT_TOKENS = 512  # Flux's text length, which context parallelism also splits among the ranks
 
 

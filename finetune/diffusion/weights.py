@@ -20,8 +20,8 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 ADAPTER = "pytorch_lora_weights.safetensors"
 ADAPTER_HEADER = "lora_adapter_metadata"
 FINETRAINERS_HEADER = "lora_config"
-UNSUPPORTED = ("alpha_pattern", "rank_pattern", "use_rslora", "use_dora")  # in an adapter's header
-BASE = "base.json"  # names the base model, in a checkpoint's `diffusers/` folder
+UNSUPPORTED = ("alpha_pattern", "rank_pattern", "use_rslora", "use_dora")  # PEFT options that we refuse
+BASE = "base.json"  # written in a checkpoint's `diffusers/` folder, to say which base model was tuned
 BASE_VERSION = 1
 
 

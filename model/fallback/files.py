@@ -47,10 +47,9 @@ class FallbackReader(WeightReader):
         self.carried = {}
         self.processor_files = {file.name: file.read_bytes() for file in folder.glob(PROCESSOR_FILES)}
 
-        self._origins: dict[str, str] = {}  # each tensor's key in `_recipes`. One recipe may make several
-        self._recipes: dict[
-            str, tuple[Any, list[tuple[str, str]]]
-        ] = {}  # a converter, and the stored keys that it takes
+        self._origins: dict[str, str] = {}  # maps a tensor's name to the key in `_recipes` that produces it
+        # A recipe makes one or more tensors: transformers' converter, and its inputs as (file key, pattern).
+        self._recipes: dict[str, tuple[Any, list[tuple[str, str]]]] = {}
         self._match_keys()
         self.shapes = self._checked_shapes()
         largest = max(self._stored.values(), key=lambda stored: torch.Size(stored.shape).numel())
@@ -62,7 +61,7 @@ class FallbackReader(WeightReader):
 
     @property
     def token_tables(self) -> list[str]:
-        """Only the head, which decides whether the model can emit a stop token."""
+        """Names only the output head, not the embedding: the head decides if a stop token is emitted."""
         head = self.network.model.get_output_embeddings().weight
         return [name for name, param in self.network.named_parameters() if param is head]
 
@@ -85,7 +84,7 @@ class FallbackReader(WeightReader):
                 parts.append((key, pattern or key))
             else:
                 self._set_aside(key, name)
-        model._weight_conversions = [rule for rule in rules if rule.was_used()]  # the writer undoes these
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]  # for `write_model` to undo
 
     def _set_aside(self, key: str, name: str) -> None:
         ignored = self.network.model._keys_to_ignore_on_load_unexpected or []

@@ -19,7 +19,7 @@ from ..attention import SAFE_KERNELS
 from ..formats.hf import ABOUT_THE_FILES, not_causal
 from ..lora import LoRALinear, is_projection
 
-PREFIX = "model."  # our name for a tensor is transformers' with this before it
+PREFIX = "model."  # our tensor names are transformers' names with this prefix
 # Config keys that can name code on the Hub, which transformers would fetch and run.
 NAMES_CODE = ("auto_map", "attn_implementation", "experts_implementation")
 
@@ -34,7 +34,7 @@ def describe(fields: dict[str, Any]) -> ModelArgs:
     try:
         config = config_of(config_json)
         text = config.get_text_config(decoder=True)
-    except Exception as error:  # each config class has checks of its own
+    except Exception as error:  # transformers' config classes raise many kinds of error
         raise ModelError(f"transformers refuses it: {' '.join(str(error).split()):.300}") from error
     _require_causal(config)
     refuse_fields(vars(text), {"output_router_logits": False})  # true would add the load-balancing loss
@@ -42,7 +42,7 @@ def describe(fields: dict[str, Any]) -> ModelArgs:
     n_layers = require_count("num_hidden_layers", getattr(text, "num_hidden_layers", 1), MAX_LAYERS)
     return ModelArgs(
         family=FALLBACK,
-        # Only our own network, its memory plan and its count of FLOPs read these sizes.
+        # Placeholders: these sizes are read only for models that we run without transformers.
         dim=1,
         n_heads=1,
         n_kv_heads=1,
@@ -55,7 +55,7 @@ def describe(fields: dict[str, Any]) -> ModelArgs:
         max_positions=_max_positions(text),
         config_json=config_json,
         own_blocks=True,
-        # Gemma 2 and 3 overflow, and nothing in a config says which other models do.
+        # Gemma 2 and 3 overflow fp16, and nothing in a config says which other models do.
         fits_float16=False,
     )
 
@@ -100,12 +100,12 @@ def _max_positions(text: Any) -> int | None:
 
 
 def config_of(config_json: str) -> Any:
-    def special_float(fields: dict[str, Any]) -> Any:  # how transformers writes infinity
+    def special_float(fields: dict[str, Any]) -> Any:  # transformers writes infinity as {"__float__": ...}
         return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
     fields = json.loads(config_json, object_hook=special_float)
     name = fields["model_type"]
-    if name == "mistral" and "layer_types" in fields:  # transformers' own loader reads it so
+    if name == "mistral" and "layer_types" in fields:  # transformers' loader makes the same switch
         name = fields["model_type"] = "ministral"
         fields["architectures"] = None
     return transformers.CONFIG_MAPPING[name].from_dict(fields)
@@ -143,7 +143,9 @@ class Network(nn.Module):
     """Parameters start on the meta device. Buffers, such as rotary tables, are real."""
 
     adapter_class = AdaptedLinear
-    uses_config_noise = True  # whether training has the dropout and router noise that its config asks for
+    uses_config_noise = (
+        True  # whether training applies the dropout and router noise set in the model's config
+    )
 
     def __init__(self, args: ModelArgs, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -212,7 +214,7 @@ class Network(nn.Module):
             # A state-space layer's kernels read its inner weights directly, and would skip an adapter.
             is_state_space = all(hasattr(self.get_submodule(owner), key) for key in ("A_log", "D"))
             is_bypassed = is_state_space and part != "in_proj"
-            is_routed = re.search(r"\.experts\.\w*\d", name)  # may get no token, and so no gradient
+            is_routed = re.search(r"\.experts\.\w*\d", name)  # an expert may get no token, so no gradient
             is_special = uses[module.weight] > 1 or self.stays_fp32(f"{name}.weight", torch.float16)
             if not (is_bypassed or is_routed or is_special):
                 found[name] = module
@@ -256,7 +258,7 @@ def _build(config: Any, dtype: torch.dtype) -> nn.Module:
     try:
         with _parameters_on_meta():
             return kind._from_config(config, dtype=dtype, attn_implementation="eager" if is_capped else None)
-    except Exception as error:  # each class has checks of its own
+    except Exception as error:  # transformers' model classes raise many kinds of error
         reason = " ".join(str(error).split())
         raise ModelError(f"transformers cannot build this {kind.__name__}: {reason:.300}") from error
 

@@ -14,7 +14,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from .network import Network
 
-SHORT = 13  # tokens
+SHORT = 13  # the default length of a probe's input, in tokens
 
 
 class LogitRule(NamedTuple):
@@ -76,7 +76,7 @@ def keeps_samples_apart(network: Network, dtype: torch.dtype, width: int) -> boo
     if "position_ids" not in inspect.signature(network.model.forward).parameters:
         return False
     tokens = probe_tokens(network, width)
-    start = width // 3 | 1  # odd, and so inside any such block
+    start = width // 3 | 1  # odd, so that the samples meet inside a block, not at its edge
     second = slice(start, None)
     positions = torch.cat([torch.arange(start), torch.arange(width - start)]).to(tokens.device)[None]
     if _sees(network, tokens, positions, seeing=second, seen=slice(start)):

@@ -39,19 +39,16 @@ ROPE_KEYS = {
 @dataclass(frozen=True)
 class Family:
     architecture: str  # the class in transformers
-    defaults: Fields  # what transformers assumes where a config is silent
+    defaults: Fields  # transformers' values for keys that config.json leaves out
     read: Callable[[Fields], Fields]  # from config.json to the fields of ModelArgs, other than the sizes
-    written_keys: tuple[str, ...] = ()  # keys of `optional_config` to export. If none, the base's config
+    # The keys of `optional_config` to export. If empty, exports copy the base model's config.json instead.
+    written_keys: tuple[str, ...] = ()
     network: type[Transformer] = Transformer
     name_parts: dict[str, str] = field(default_factory=NAME_PARTS.copy)
-    own_keys: tuple[str, ...] = ()  # keys that `read` handles, and that are refused in other families
-    splits: tuple[str, ...] = (
-        "tp_degree",
-        "cp_degree",
-        "pp_degree",
-    )  # the kinds of parallelism that the family supports
+    own_keys: tuple[str, ...] = ()  # config keys that `read` handles, but other families refuse
+    splits: tuple[str, ...] = ("tp_degree", "cp_degree", "pp_degree")  # the kinds of parallelism supported
     transposes_experts: bool = False  # whether Hugging Face stores the experts as (experts, in, out)
-    # Whether transformers skips the stored tensor of this name. Exports carry such tensors through.
+    # Whether transformers skips the stored tensor of this name. Exports copy such tensors unchanged.
     ignores: Callable[[str, ModelArgs], bool] = lambda key, args: False
     other_architecture: str = ""  # a second class name, accepted in a config but never written
 

@@ -35,7 +35,7 @@ DEFAULTS = {
 NEUTRAL_VALUES = {
     "hidden_activation": "gelu_pytorch_tanh",
     "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,  # transformers applies it to a bare model, but not to a wrapped one
+    "final_logit_softcapping": None,  # transformers applies it in text-only models, not multimodal ones
 }
 
 
@@ -143,6 +143,6 @@ GEMMA3 = Family(
     DEFAULTS,
     read,
     network=Gemma3,
-    own_keys=("hidden_act",),  # some configs carry it, but `hidden_activation` decides
+    own_keys=("hidden_act",),  # accepted and ignored, as `hidden_activation` sets the activation
     splits=("cp_degree", "pp_degree"),
 )

@@ -43,7 +43,7 @@ DEFAULT_ROPE = (
 )
 NEUTRAL_VALUES = {
     "hidden_activation": "gelu_pytorch_tanh",
-    "use_bidirectional_attention": "vision",  # among the tokens of an image only
+    "use_bidirectional_attention": "vision",  # harmless: it affects only image tokens
     "attn_logit_softcapping": None,
     "rope_scaling": None,
 }
@@ -57,8 +57,8 @@ class Details:
     full_rope: tuple[RopeArgs, float]
     full_keys_are_values: bool  # full-attention layers use one projection for keys and values
     lenders: tuple[int, ...]  # for each KV-sharing layer, the earlier layer whose keys and values it uses
-    dense_widths: tuple[int, ...]  # for each layer
-    per_layer_dim: int  # of a layer's own embedding; 0 if there is none
+    dense_widths: tuple[int, ...]  # each layer's MLP width, not counting experts
+    per_layer_dim: int  # the width of each layer's extra token embedding; 0 if there is none
     per_layer_vocab_size: int
 
 
@@ -108,7 +108,7 @@ class Router(nn.Module):
 
 
 class Gemma4Block(nn.Module):
-    """Like a `Block`, but with more inputs and results. Its parts differ by model, and by layer."""
+    """Like a `Block`, but it may share keys and values with other layers, and take a per-layer embedding."""
 
     def __init__(self, args: ModelArgs, layer: int) -> None:
         super().__init__()
@@ -180,7 +180,7 @@ class _ForRows(NamedTuple):
 
     attend: Attend
     rows: Tensor
-    query_of_token: Tensor  # which of the rows' queries each token takes
+    query_of_token: Tensor  # for each token, the index of its query (real or filler) among those given
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _take(self.attend(_take(q, self.query_of_token), k, v), self.rows)
@@ -194,7 +194,8 @@ def _take(heads: Tensor, tokens: Tensor) -> Tensor:
 def _query_of_token(rows: Tensor, tokens: int) -> Tensor:
     """For each token, its last index in `rows`. Other tokens get any index, as their output is dropped."""
     places = torch.arange(rows.size(0), device=rows.device)
-    spread_out = torch.arange(tokens, device=rows.device) % rows.size(0)  # adding to one index is serial
+    # The fillers vary, since the backward pass would add up gradients serially if all had the same index.
+    spread_out = torch.arange(tokens, device=rows.device) % rows.size(0)
     return spread_out.scatter_reduce(0, rows, places, "amax", include_self=False)
 
 
@@ -268,7 +269,7 @@ class Gemma4(Transformer):
             query_of_token = _query_of_token(rows, layout.positions.size(0))
             rotations = {window: (cos[rows], sin[rows]) for window, (cos, sin) in rotations.items()}
         for layer, lender in enumerate(self.args.details.lenders, first_borrower):
-            kernel = layout.attend[lender]  # so that a cache holds the keys and values once
+            kernel = layout.attend[lender]  # the earlier layer's, so a KV cache stores its keys only once
             own_attend = kernel if rows is None else _ForRows(kernel, rows, query_of_token)
             own_input = per_layer_inputs[layer]
             if rows is not None and own_input is not None:

@@ -65,7 +65,7 @@ class Experts(nn.Module):
         """The rows of `x` must be sorted by expert. `group_ends` says where each expert's rows end."""
         expert_of_row = (torch.arange(x.size(0), device=x.device)[:, None] >= group_ends).sum(1)
         gate_up = self.gate_up_proj(x, group_ends) + _rows_of(self.gate_up_proj_bias, expert_of_row)
-        gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)  # their columns alternate
+        gate, up = gate_up.unflatten(-1, (-1, 2)).unbind(-1)  # gate and up are interleaved column by column
         gate = gate.clamp(max=self.gate.limit)
         up = up.clamp(-self.gate.limit, self.gate.limit)
         hidden = (up + 1) * (gate * torch.sigmoid(self.gate.alpha * gate))
@@ -114,7 +114,7 @@ def _layer_shape(config: Fields, moe: MoeArgs) -> LayerShape:
         config["num_key_value_heads"] or n_heads,
         head_dim,
         hidden_dim,
-        more_kept=n_heads * head_dim,  # attention's output, before the sinks take their share
+        more_kept=n_heads * head_dim,  # attention's output, before it is scaled down for the sinks
         more_uncompiled=3 * hidden_dim,  # the clamped gate's intermediate results
     )
 

@@ -35,7 +35,7 @@ class Wrapper(NamedTuple):
     """A model for images or sound that holds a language model, whose config is its `text_config`."""
 
     architecture: str  # the class in transformers
-    families: tuple[str, ...]  # of its language model. The first is assumed if `text_config` names none
+    families: tuple[str, ...]  # its language model's possible `model_type`s. The first is the default
     older_prefixes: bool = False  # whether its published tensors' names begin with `language_model.`
 
 

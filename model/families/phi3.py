@@ -23,7 +23,7 @@ LONG_ROPE_KEYS = {"short_factor", "long_factor", "factor", "attention_factor"}
 
 @dataclass(frozen=True)
 class Rotary:
-    divisors: tuple[float, ...]  # each rotated pair's RoPE frequency is divided by one. LongRoPE's are not 1
+    divisors: tuple[float, ...]  # LongRoPE divides each RoPE frequency by its own factor. Else all are 1
 
 
 class Attention(nn.Module):
@@ -98,7 +98,7 @@ def read(config: Fields) -> Fields:
     if kind == "default":
         refuse_unknown(rope, ROPE_KEYS)
         return fields | {"rope": RopeArgs(theta), "details": Rotary((1.0,) * (width // 2))}
-    if kind not in ("longrope", "su", "yarn"):  # in Phi's configs, the last two are older names of the first
+    if kind not in ("longrope", "su", "yarn"):  # Phi's older configs call longrope "su" or "yarn"
         raise ModelError(f"`rope_type: {kind!r}` is not supported. These are: default, longrope")
     refuse_unknown(rope, ROPE_KEYS | LONG_ROPE_KEYS)
     return fields | _read_long_rope(config, rope, theta, width // 2)

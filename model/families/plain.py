@@ -67,7 +67,7 @@ MINISTRAL3_ROPE: Fields = {
 @dataclass(frozen=True)
 class QueryGain:
     beta: float
-    span: int  # the gain steps up each time that this many positions have passed
+    span: int  # queries are multiplied by 1 + beta * log(1 + position // span)
 
 
 class GainedAttention(Attention):
@@ -94,7 +94,7 @@ class Ministral3(Transformer):
 
 def _read_ministral3(config: Fields) -> Fields:
     rope = dict(family.rope_settings(config) or MINISTRAL3_ROPE)
-    rope.pop("max_position_embeddings", None)  # a copy that transformers saves, and never reads
+    rope.pop("max_position_embeddings", None)  # transformers copies it here, but never reads it
     beta = float(rope.pop("llama_4_scaling_beta"))
     span = config.get(ORIGINAL_LENGTH) or rope.get(ORIGINAL_LENGTH) or config["max_position_embeddings"]
     return {
@@ -184,7 +184,7 @@ QWEN3_MOE = Family(
 
 def _read_smollm3(config: Fields) -> Fields:
     layers = range(config["num_hidden_layers"])
-    uses_rope = config.get("no_rope_layers")  # despite its name, 1 means rope
+    uses_rope = config.get("no_rope_layers")  # despite the key's name, 1 means that a layer has RoPE
     if uses_rope is None:
         uses_rope = [(layer + 1) % config.get("no_rope_layer_interval", 4) != 0 for layer in layers]
     no_rope_layers = tuple(layer for layer in layers if not uses_rope[layer])

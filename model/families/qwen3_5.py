@@ -237,7 +237,7 @@ def _full_shape(config: Fields, hidden_dim: int) -> LayerShape:
         key_heads,
         head_dim,
         hidden_dim,
-        more_products=queries,  # the gate
+        more_products=queries,  # the output gate, which q_proj computes beside the queries
         more_kept=3 * queries + 2 * key_heads * head_dim,  # the gate's intermediates, and the QK norms
         more_in_full=queries,
     )
@@ -251,7 +251,7 @@ def _linear_shape(args: DeltaNetArgs, hidden_dim: int) -> LayerShape:
         args.value_dim,
         hidden_dim,
         attends=False,
-        more_products=values,  # the gate
+        more_products=values,  # the output gate, from in_proj_z
         more_kept=2 * args.channels - values,  # the convolution's output, and its activation
         more_uncompiled=values,
         more_in_full=args.channels + values,
@@ -265,6 +265,7 @@ QWEN3_5 = Family(
     network=Qwen35,
     own_keys=("partial_rotary_factor",),
     splits=("pp_degree",),
-    ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),  # mtp: speculative decoding
+    # `mtp.` is the multi-token prediction head, which only speculative decoding uses.
+    ignores=lambda key, args: key.startswith(("mtp.", "model.visual.")),
 )
 QWEN3_5_MOE = replace(QWEN3_5, architecture="Qwen3_5MoeForCausalLM", defaults=MOE_DEFAULTS, read=_read_moe)

@@ -63,7 +63,7 @@ class AdapterFile:
         self.model = model
         self.shapes: Mapping[str, torch.Size] = {}
         try:
-            self.stored = load_file(path)  # mapped, not read
+            self.stored = load_file(path)  # memory-maps the file, so no tensor is read yet
             is_peft = path.name == PEFT_FILE or any(key.startswith("base_model.") for key in self.stored)
             self.storage = partial(_peft_storage if is_peft else native_storage, args=model)
             if is_peft:
@@ -99,7 +99,8 @@ class AdapterFile:
     def read(self, name: str) -> Tensor:
         storage = self.storage(name, self.shapes[name])
         joined = storage.join([self.stored[key] for key in storage.keys])
-        return joined.clone(memory_format=torch.contiguous_format)  # a view would change with the file
+        # A view of the mapped file would change if the file did.
+        return joined.clone(memory_format=torch.contiguous_format)
 
 
 def read_adapter(folder: Path, base: WeightReader) -> Adapter:
@@ -139,7 +140,8 @@ def read_start_weights(
     fix = f"Use its model, `lora.rank: {file.rank}`, and its `lora.target_modules` and `lora.train_tokens`"
     if file.token_ids and file.token_ids != token_ids:
         raise file.misfit(f"trains the tokens {file.token_ids}", fix)
-    file.select(shapes if file.token_ids else without_token_rows(shapes), fix)  # else the base's rows stay
+    # If the adapter trained no token rows, this run's rows start from the base model's.
+    file.select(shapes if file.token_ids else without_token_rows(shapes), fix)
     factor = file.scaling / scaling
     return {name: file.read(name).float() * (factor if ".lora_B." in name else 1) for name in file.shapes}
 
@@ -245,11 +247,11 @@ def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, T
         return {key: tensor for key, tensor in stored.items() if key not in added}
 
     for module in [key.removesuffix(".lora_A.weight") for key in stored]:
-        if module.endswith(PEFT_STACKS):  # only the shapes tell which stack it is
+        if module.endswith(PEFT_STACKS):  # only the shapes tell gate_up_proj from down_proj
             lora_a, lora_b = stored[f"{module}.lora_A.weight"], stored[f"{module}.lora_B.weight"]
             is_gate_up = (lora_a.size(1), len(lora_b)) == (model.dim, 2 * model.moe.hidden_dim)
             stack = module.removesuffix(".base_layer") + (".gate_up_proj" if is_gate_up else ".down_proj")
-            if f"{stack}.lora_A.weight" not in stored:  # or else `select` refuses the file
+            if f"{stack}.lora_A.weight" not in stored:  # a duplicate is left for `select` to refuse
                 for part in (".lora_A.weight", ".lora_B.weight"):
                     stored[stack + part] = stored.pop(module + part)
     return stored
@@ -280,11 +282,11 @@ def _describe_peft(
     """The rank, scaling and trained tokens. Refuses settings that PEFT would merge differently from us."""
     config = read_config(folder / PEFT_CONFIG)
     are_matrices = all(name.endswith(".weight") for name in config.get("target_parameters") or [])
-    if _has_fused_stacks(model) or are_matrices:  # redundant: the tensors show what is adapted
+    if _has_fused_stacks(model) or are_matrices:  # the tensors already show which parameters are adapted
         config.pop("target_parameters", None)
     used = {key: value for key, value in config.items() if value and key not in UNDERSTOOD}
     unsupported = [key for key in used if used[key] != NEUTRAL_VALUES.get(key)]
-    # A list is for the embedding. Otherwise each table has a list, by name.
+    # PEFT gives either one list of ids, for the embedding, or a dict with a list for each module.
     tokens = config.get("trainable_token_indices") or []
     token_ids, *others = tokens.values() if isinstance(tokens, dict) else [tokens]
     if any(ids != token_ids for ids in others):
@@ -335,7 +337,8 @@ def write_peft(
     }
     if stacks:
         config["target_parameters"] = [stack.removeprefix(".") for stack in stacks]
-    if model.wrapper and config["target_modules"]:  # a pattern, as bare names would match in the other towers
+    # A regex, since bare names like `q_proj` would also match in the vision or audio towers.
+    if model.wrapper and config["target_modules"]:
         config["target_modules"] = (
             rf"{re.escape(TEXT_PREFIX)}layers\..*\.({'|'.join(config['target_modules'])})"
         )
@@ -344,7 +347,8 @@ def write_peft(
     write_json(folder / PEFT_CONFIG, config | more_config)
 
     storages = {name: _peft_storage(name, shape, model) for name, shape in trained.shapes.items()}
-    for stack, wrapper in zip(reversed(stacks), PEFT_STACKS, strict=False):  # the last one wraps the first
+    # PEFT nests its wrappers, so the last stack is the outer `.experts`, and the first its `.base_layer`.
+    for stack, wrapper in zip(reversed(stacks), PEFT_STACKS, strict=False):
         for name, storage in storages.items():
             storages[name] = storage._replace(keys=[key.replace(stack, wrapper) for key in storage.keys])
     write_stored(folder / PEFT_FILE, storages, trained.read, torch.float32)
@@ -354,9 +358,10 @@ def write_peft(
 def make_portable(folder: Path, model: ModelArgs) -> None:
     """Makes our adapter of a model with experts mean the same in PEFT 0.20, 0.21 and 0.22.
 
-    Those versions fuse the experts' matrices on loading, and take names like `gate_proj` to mean the fused.
+    These fuse the experts' matrices on loading, and take names like `gate_proj` to mean fused ones.
     """
-    has_experts = model.moe or (model.is_fallback and 'experts"' in model.config_json)  # as in "num_experts"
+    # For a model that transformers runs, look for a config key that ends like `num_experts`.
+    has_experts = model.moe or (model.is_fallback and 'experts"' in model.config_json)
     config = read_config(folder / PEFT_CONFIG)
     targets = config.get("target_modules")
     is_written_by_peft = "inference_mode" in config

@@ -38,7 +38,7 @@ NEUTRAL_VALUES = {
     "llama_4_scaling_beta": None,
     "per_layer_config": {},
 }
-QUANTISATION_KEYS = ("quantization", "quantization_config", "compression_config")  # the reader checks these
+QUANTISATION_KEYS = ("quantization", "quantization_config", "compression_config")  # reader.py checks these
 ABOUT_THE_FILES = {"transformers_version", "_name_or_path", "auto_map", "dtype", "torch_dtype"}
 ABOUT_THE_FILES |= set(QUANTISATION_KEYS)
 OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "Classification", "ForQuestionAnswering")
@@ -181,9 +181,7 @@ def _storages(name: str, shape: torch.Size, args: ModelArgs) -> Iterator[Storage
     else:
         yield usual
 
-    key = usual.keys[0].replace(
-        ".block_sparse_moe.", ".mlp."
-    )  # Mixtral's names, when its experts are stacked
+    key = usual.keys[0].replace(".block_sparse_moe.", ".mlp.")  # Mixtral with stacked experts says `mlp`
     if ".experts." not in name:
         yield usual._replace(keys=[key])
     elif is_fused_stack(name):

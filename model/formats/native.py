@@ -16,15 +16,15 @@ from ..rope import yarn_gain
 from .hf import args_from_config
 from .tensors import BaseModel, Storage, usual_storage, write_stored
 
-OUR_KEY = "lean_finetune"  # holds what Mistral's own keys cannot say
+OUR_KEY = "lean_finetune"  # our entry in params.json, for settings that Mistral's keys cannot express
 OUR_VERSION = 1
-CONFIG_VERSION = 2  # the key holds a whole config.json, for a family that Mistral's keys cannot describe
+CONFIG_VERSION = 2  # OUR_KEY's version when it holds a whole config.json, as some families need
 NATIVE_SCALING = 2.0  # mistral-inference merges every adapter at this scaling
 SIZES = ("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "norm_eps", "vocab_size")
 KNOWN_KEYS = {*SIZES, "rope_theta", "sliding_window", "_sliding_window", "moe", "yarn", "tied_embeddings"}
 KNOWN_KEYS |= {"max_position_embeddings", "max_seq_len", "max_batch_size", "model_type", OUR_KEY}
 NEUTRAL_VALUES = {"activation": "silu", "model_type": "transformer", "causal": True, "use_biases": False}
-CARRIED_PREFIX = "carried."  # of tensors that we do not run, such as a vision tower's
+CARRIED_PREFIX = "carried."  # marks tensors that we copy but never run, such as a vision tower's
 ROTATED = re.compile(r"\.(wq|wk|q_norm|k_norm)\.(weight|bias|lora_B\.weight)$")
 
 
@@ -61,7 +61,7 @@ def args_from_params(params: Fields) -> ModelArgs:
 
 
 def _read_rope(params: Fields) -> RopeArgs:
-    theta = float(params.get("rope_theta") or 1e6)  # as mistral-inference will serve it
+    theta = float(params.get("rope_theta") or 1e6)  # mistral-inference's default
     yarn = params.get("yarn")
     if not yarn:
         return RopeArgs(theta)

@@ -1,4 +1,4 @@
-"""Reads a model that was published in FP8 or MXFP4, and refuses other kinds."""
+"""Reads a model that was published in FP8 or MXFP4, and refuses other kinds. `codes` are quantised values."""
 
 import math
 import re
@@ -17,13 +17,14 @@ FP8_CODES = ("F8_E4M3", "F8_E5M2")
 FP8_SCALES = ("_scale_inv", "_scale")  # suffixes of the weight's key. Both multiply, despite `_inv`
 # Scales for quantising activations or the KV cache when serving. We quantise neither, and so drop them.
 SERVING_SCALES = re.compile(r"[._](activation_scale|input_scale|input_scale_ub)$|\.(q|k|v|kv)_scale$")
-FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
+# The magnitudes for a 4-bit value's low 3 bits. The top is the sign.
+FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 MXFP4_BLOCK = 32
 
 
 class Quantisation(NamedTuple):
     name: str  # FP8 or MXFP4
-    blocks: list[tuple[int, int]]  # the config's sizes of a block that shares a scale: (rows, columns)
+    blocks: list[tuple[int, int]]  # the (rows, columns) of weights that share a scale, as the config states
 
 
 def refusal(folder: Path, kind: str) -> QuantisationError:
@@ -77,7 +78,7 @@ def _blocks(sizes: list[Any]) -> list[tuple[int, int]]:
     return blocks
 
 
-# --- The codes and scales, presented as the plain tensors that they stand for.
+# --- Quantised values and their scales, presented as the plain tensors that they stand for.
 
 
 def dequantised(stored: dict[str, Stored], quantisation: Quantisation) -> dict[str, Stored]:
@@ -104,7 +105,7 @@ def _misfit(codes: Stored, scales: Stored) -> ModelError:
 
 
 def _fp8(codes: Stored, scales: Stored, stated_blocks: list[tuple[int, int]]) -> Stored:
-    """Describes FP8 codes and scales as one bf16 tensor. Scales per block, row or matrix are all a grid."""
+    """Presents FP8 values and scales as one bf16 tensor. A whole row or matrix may be one scaled block."""
     *experts, rows, columns = codes.shape
     grid = scales.shape[len(experts) :]
     if grid in ([], [1], [rows]):
@@ -124,7 +125,7 @@ def _fp8(codes: Stored, scales: Stored, stated_blocks: list[tuple[int, int]]) ->
 
 
 def _decode_fp8(grid: list[int], block: tuple[int, int], codes: Tensor, scales: Tensor) -> Tensor:
-    """Multiplies each block of codes by its scale. Returns fp32, so only the caller rounds the weight."""
+    """Multiplies each FP8 block by its scale. Returns fp32, so only the caller rounds the weight."""
     *experts, rows, columns = codes.shape
     scales = scales.float().reshape(*experts, *grid)
     by_row = scales[..., torch.arange(rows) // block[0], :]  # (..., rows, grid's columns)
@@ -135,7 +136,7 @@ def _decode_fp8(grid: list[int], block: tuple[int, int], codes: Tensor, scales: 
 
 
 def _mxfp4(codes: Stored, scales: Stored) -> Stored:
-    """Describes MXFP4 codes, (experts, out, blocks, 16 bytes), as gpt-oss's plain (experts, in, out)."""
+    """Presents MXFP4 values, (experts, out, blocks, 16 bytes), as gpt-oss's plain (experts, in, out)."""
     are_bytes = codes.dtype == scales.dtype == "U8"
     if not are_bytes or len(scales.shape) != 3 or codes.shape != [*scales.shape, MXFP4_BLOCK // 2]:
         raise _misfit(codes, scales)
@@ -145,7 +146,7 @@ def _mxfp4(codes: Stored, scales: Stored) -> Stored:
 
 
 def _decode_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    """Unpacks the 4-bit codes and applies the power-of-two scales. bf16 holds every result exactly."""
+    """Unpacks the 4-bit values and applies the power-of-two scales. bf16 holds every result exactly."""
     values = torch.tensor(FP4_VALUES)
     values = torch.cat([values, -values])
     byte = torch.arange(256)

@@ -17,7 +17,7 @@ from .quantised import Quantisation, dequantised, read_quantisation, refusal
 from .tensors import STORED_DTYPES, TEXT_PREFIX, Storage, Stored, load, load_as_declared, read_header
 
 MAX_JSON_BYTES = 64 * 2**20
-MAX_REFUSAL = 400  # characters
+MAX_REFUSAL = 400  # an error message about a config is cut to about this many characters
 # ModelOpt, GPTQ and AWQ may describe their work in a file of their own, and leave config.json as it was.
 QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 PROCESSOR_FILES = "*processor_config.json"
@@ -128,7 +128,7 @@ class WeightReader:
         self.carried: dict[str, Stored] = {}
         self._check_headers()
         processor_files = folder.glob(PROCESSOR_FILES) if self.args.wrapper else ()
-        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # exported too
+        self.processor_files = {file.name: file.read_bytes() for file in processor_files}  # for exports
         self.dtype = STORED_DTYPES[self._stored[self._table_key("tok_embeddings")].dtype]
 
     @property
@@ -140,7 +140,7 @@ class WeightReader:
         return storage.join(self._load(storage.keys))
 
     def leave_folder(self, hold: Callable[[Path], Path]) -> None:
-        """Stops relying on the folder: loads `carried` into memory, and reads each file from `hold(path)`."""
+        """Lets the folder be deleted: unused tensors go into memory, and files are read at `hold(path)`."""
 
         def held(stored: Stored) -> Stored:
             return stored._replace(path=hold(stored.path), scales=stored.scales and held(stored.scales))
@@ -170,7 +170,7 @@ class WeightReader:
         stored = {tensor.key: tensor for file in files for tensor in read_header(file)}
         if self.args.wrapper:
             stored = {loaded_name(key): tensor for key, tensor in stored.items()}
-        elif not self._native:  # a text model saved out of a multimodal one keeps that prefix
+        elif not self._native:  # a text model extracted from a multimodal one may still have TEXT_PREFIX
             stored = {key.replace(TEXT_PREFIX, "model."): stored[key] for key in stored}
         quantisation = quantisation_of(self.folder, self._native)
         return dequantised(stored, quantisation) if quantisation else stored

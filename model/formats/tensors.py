@@ -18,7 +18,7 @@ from ..families.known import FAMILIES
 WEIGHTS_METADATA = {"lean_finetune_version": "1"}
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of `moe.FusedExperts`
-TEXT_PREFIX = "model.language_model."  # of the text part of a vision model, once transformers has loaded it
+TEXT_PREFIX = "model.language_model."  # starts the names of a multimodal model's text tensors in transformers
 
 
 class Stored(NamedTuple):
@@ -27,11 +27,11 @@ class Stored(NamedTuple):
     path: Path
     key: str
     shape: list[int]
-    dtype: str  # safetensors' code
+    dtype: str  # as safetensors names it, such as "BF16"
     # A quantised tensor has the shape that it decodes to, and the dtype in which to write it out.
     scales: "Stored | None" = None
     decode: Callable[[Tensor, Tensor], Tensor] | None = None
-    in_memory: Tensor | None = None  # a copy of what `load_as_declared` gives
+    in_memory: Tensor | None = None  # if set, `load_as_declared` returns this without reading the file
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +60,7 @@ class Storage(NamedTuple):
     """How a format holds one of our tensors: under one key, or cut along its first axis among several."""
 
     keys: list[str]
-    shape: Sequence[int]  # under each key
+    shape: Sequence[int]  # the shape of the tensor stored under each key
     decode: Callable[[Tensor], Tensor] = lambda tensor: tensor  # from the format's layout to ours
     encode: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
@@ -184,7 +184,7 @@ def write_tensors(
             else:
                 tensor = next(checked).detach().to("cpu", dtype)
             file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-        next(checked, None)  # raises if more were given
+        next(checked, None)  # raises if `tensors` has more entries than `shapes`
         file.flush()
         os.fsync(file.fileno())
 

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from ..attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
 from ..cards import nvidia_capability, shared_memory
 
-LONG_DOCUMENT = 8192  # tokens. Below this, cuDNN's speed does not repay building a plan for each length
+LONG_DOCUMENT = 8192  # with fewer tokens, cuDNN's speed does not repay building a plan for each length
 OWN_MARK = 8 * 7919  # added to the keys' unused batch stride, to get a cuDNN plan of our own (see below)
 FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}  # tells the compiler that lengths are multiples of FLEX_BLOCK
 A100_SHARED_BYTES = 160 * 2**10
@@ -171,7 +171,7 @@ class FlexKernel:
 
 def _block_lists(starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:
     """BlockMask's eight arrays, made on the host, where they cost no kernel launches."""
-    # Rows are blocks of queries and columns blocks of keys. Whole blocks skip the test of each pair.
+    # Rows are blocks of queries and columns blocks of keys. A wholly visible block needs no mask.
     first = np.arange(0, len(starts), FLEX_BLOCK)
     last = first + FLEX_BLOCK - 1
     starts, ends = starts.reshape(-1, FLEX_BLOCK), ends.reshape(-1, FLEX_BLOCK)

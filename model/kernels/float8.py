@@ -86,7 +86,7 @@ def _quantise(
     THIRD_WIDTH: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
-    """A program holds one whole row in registers, so that it is read once."""
+    """Each Triton program quantises one row, held in registers so that memory is read only once."""
     first = _load_row(FIRST, FIRST_FACTORS, FIRST_WIDTH)
     largest = tl.max(tl.abs(first))
     if SECOND is not None:

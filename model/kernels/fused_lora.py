@@ -3,8 +3,7 @@
 They read each wide tensor as seldom as they can, and save only the residual stream and the outputs of
 the large products. Any number of tokens runs the same kernels.
 
-`narrow` is always an input times an adapter's A: (tokens, rank). Some functions also return their input.
-Their backward pass then receives the gradient from that input's other use, and adds it in an existing kernel.
+`narrow` is always an input times an adapter's A: (tokens, rank).
 """
 
 from collections.abc import Callable, Sequence
@@ -114,7 +113,7 @@ def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _enter(ctx: Any, x: Tensor, norm: Any, layers: Sequence[Any], all_a: Tensor) -> tuple[Tensor, ...]:
-    """Starts either half: norms `x`, then returns the scaled `narrow` and each frozen layer's output."""
+    """Norms `x`, then returns its scaled product with the adapters' A, and each frozen layer's output."""
     ctx.norm, ctx.layers = norm, layers
     normed = rms_norm(x, norm.weight, norm.eps)
     narrow = _scaled_product(normed, all_a.T, layers[0].scaling)
@@ -136,7 +135,10 @@ def _enter_backward(
 
 
 class _Projections(torch.autograd.Function):
-    """The attention norm, then the adapted q, k and v projections. Returns (x, q, k, v)."""
+    """The attention norm, then the adapted q, k and v projections. Returns (x, q, k, v).
+
+    `x` is passed through as the residual, so that the norm's backward kernel can add the residual's gradient.
+    """
 
     @staticmethod
     def forward(
@@ -160,7 +162,10 @@ class _Projections(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
-    """The feed-forward norm, the adapted w1 and w3, and SwiGLU. Returns (x, hidden, w2's `narrow`)."""
+    """The feed-forward norm, the adapted w1 and w3, and SwiGLU. Returns (x, hidden, hidden @ a2.T).
+
+    `x` is passed through as the residual, so that the norm's backward kernel can add the residual's gradient.
+    """
 
     @staticmethod
     def forward(
@@ -183,7 +188,10 @@ class _Gate(torch.autograd.Function):
 
 
 class _Narrow(torch.autograd.Function):
-    """Returns (x, x @ A.T) for the adapter of wo, attention's output projection."""
+    """Returns (x, x @ A.T) for the adapter of wo, attention's output projection.
+
+    The frozen wo reads the `x` returned, so its gradient arrives here, and one kernel adds the adapter's.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -198,11 +206,11 @@ class _Narrow(torch.autograd.Function):
 
 
 class _Output(torch.autograd.Function):
-    """Ends either half: `residual + layer(x)`, for an adapted layer. `narrow` is `x @ A.T`, unscaled."""
+    """`residual + layer(x)`, where `layer` is the adapted wo or w2. `narrow` is `x @ A.T`, unscaled."""
 
     @staticmethod
     def forward(ctx: Any, residual: Tensor, x: Tensor, narrow: Tensor, layer: Any, b: Tensor) -> Tensor:
-        # Recomputation stops at the last `save_for_backward`, so using attributes spares w2 a second run.
+        # Not `save_for_backward`: checkpointing recomputes up to the last such call, and so would rerun w2.
         ctx.layer, ctx.narrow, ctx.b = layer, narrow, b
         (output,) = frozen_outputs(x, [layer.base])
         return add_low_rank(output, narrow, b.T, layer.scaling, residual)

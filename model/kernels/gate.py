@@ -22,8 +22,8 @@ from .support import runs_kernels
 RANKS = (16, 32, 64)  # supported LoRA ranks. Larger ones overflow an Ada GPU's shared memory
 FORWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 3}
 BACKWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4, "num_stages": 3}
-FORWARD_TILES = 8  # tiles of columns for each program
-BACKWARD_TOKENS = 1024  # for each program
+FORWARD_TILES = 8  # the most column tiles that one Triton program covers in the forward pass
+BACKWARD_TOKENS = 1024  # the tokens that one Triton program covers in the backward pass
 
 
 def _covers(gate: Tensor, b1: Tensor) -> bool:
@@ -49,7 +49,7 @@ def gate_forward(
 def gate_backward(
     gate: Tensor, up: Tensor, narrow: Tensor, b1: Tensor, b3: Tensor, a2: Tensor, grads: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, ...]:
-    """The six inputs' gradients, given the two outputs'. `gate` and `up` may be overwritten by their own."""
+    """The backward pass of `gate_forward`. It may overwrite `gate` and `up` with their gradients."""
     if not _covers(gate, b1):
         return plain_gate_backward(gate, up, narrow, b1, b3, a2, grads)
     tokens, (width, rank) = len(gate), b1.shape
@@ -59,7 +59,7 @@ def gate_backward(
     inputs, sizes = (gate, up, narrow, b1, b3, a2), (tokens, width, rank, BACKWARD_TOKENS)
     tuning = BACKWARD if rank == RANKS[0] else BACKWARD | {"num_stages": 2}  # to fit shared memory
     _backward[grid](*inputs, *grads, narrow_parts, matrix_parts, *sizes, **tuning)
-    torch.autograd.graph.increment_version([gate, up])  # so a second backward pass raises
+    torch.autograd.graph.increment_version([gate, up])  # overwritten, so a second backward pass must raise
     b1_grad, b3_grad, a2_grad = matrix_parts.sum(0).to(gate.dtype)
     return gate, up, narrow_parts.sum(0), b1_grad.view_as(b1), b3_grad.view_as(b3), a2_grad.view_as(a2)
 
@@ -147,7 +147,7 @@ def _backward(
 
     b1_grad = tl.zeros((COLUMNS, RANK), tl.float32)
     b3_grad = tl.zeros((COLUMNS, RANK), tl.float32)
-    a2_grad = tl.zeros((COLUMNS, RANK), tl.float32)  # transposed
+    a2_grad = tl.zeros((COLUMNS, RANK), tl.float32)  # transposed here, and turned back when stored
     first = tl.program_id(1) * OWN_TOKENS
     for start in range(first, tl.minimum(first + OWN_TOKENS, tokens), ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]

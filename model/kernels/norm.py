@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rms_norm_backward(
     x: Tensor, weight: Tensor, eps: float, grad: Tensor, residual_grad: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns x's gradient plus `residual_grad`, which may overwrite `grad`, and the recomputed output."""
+    """Returns (x's gradient + `residual_grad`, the recomputed norm of x). `grad` may be overwritten."""
     if not runs_kernels(x):
         return plain_rms_norm_backward(x, weight, eps, grad, residual_grad)
     normed = torch.empty_like(x)

@@ -14,7 +14,7 @@ from ..attention import branches, to_device
 from ..cards import nvidia_capability
 from .plain import Branch, Chunks, Inputs, PlainRule, cut
 
-logger = logging.getLogger("finetune.kernels")  # so that it reaches a run's log
+logger = logging.getLogger("finetune.kernels")  # under `finetune`, so that warnings reach the run's log
 
 CHUNK = 64  # the chunk size of fla's kernels
 # The self-test's ranges of positions: two samples and a fork. The kernels autotune on the first size seen.
@@ -55,7 +55,7 @@ class FlaRule:
         chunks = cut(branches, CHUNK)
         self.calls = []
         order = []
-        ending_in: dict[int, int] = {}  # from a last chunk to its sequence, in the call before
+        ending_in: dict[int, int] = {}  # for the previous call: maps each sequence's last chunk to its index
         for sequences in _sequences_by_call(chunks):
             bounds = np.cumsum([0, *(chunks.lengths[sequence].sum() for sequence in sequences)])
             parents = None
@@ -110,7 +110,7 @@ class FlaRule:
         return (x,) if len(self.calls) == 1 else x.split([call.tokens for call in self.calls])
 
 
-_is_usable: dict[tuple, bool] = {}  # for each dtype and shape of the heads
+_is_usable: dict[tuple, bool] = {}  # whether fla's kernels work, by dtype and shape of the heads
 
 
 def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
@@ -125,7 +125,7 @@ def attempt(work: Callable[[], Any], inputs: Inputs) -> Any:
             return work()
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # fla refuses some cards and Tritons, and Triton raises its own kinds
+    except Exception as error:  # fla refuses some GPUs and Triton versions, with errors of many types
         brief = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:240]
         problem = f"fla's kernels failed ({brief})"
         if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] == "fla":

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..attention import branches, to_device
 from .plain import Inputs, PlainRule
 
-KERNEL_DEVICES = ("cuda",)  # where fla.py is tried
+KERNEL_DEVICES = ("cuda",)  # the device types on which fla's Triton kernels are tried
 
 
 @lru_cache(maxsize=2)

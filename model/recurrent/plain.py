@@ -22,9 +22,10 @@ CHUNK = 64
 LEAST_LOG_DECAY = -30.0  # any less would give denormal numbers, which slow a CPU down
 # Heads run in groups, so that tokens x heads stays within this. A group has at least one key head.
 HEAD_TOKENS = {"cpu": 2**12, "mps": 2**15, "cuda": 2**17}
-FILLING = 1.25  # chunks' slots, with padding, per real token. Samples of 128 tokens or more need fewer
+# For the memory estimate: padded tokens per real token. Samples of 128 tokens or more need fewer.
+FILLING = 1.25
 
-Branch = tuple[int, np.ndarray]  # as `model.attention.branches` gives them
+Branch = tuple[int, np.ndarray]  # (own length, token indices from the root): see `attention.branches`
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class DeltaNetArgs:
 
     @property
     def channels(self) -> int:
-        """A token's queries, keys and values, which pass through the convolution."""
+        """The convolution's width in channels: one token's queries, keys and values together."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
@@ -53,9 +54,9 @@ class Inputs(NamedTuple):
 class Chunks:
     """A token forest cut into chunks. Parents come before their children, and only a full chunk has any."""
 
-    tokens: np.ndarray  # (chunks, size): indices of tokens. A short chunk repeats its last
+    tokens: np.ndarray  # (chunks, size): token indices. A short chunk is padded with its last token
     lengths: np.ndarray
-    parents: np.ndarray  # -1 for the first chunk of a path
+    parents: np.ndarray  # each chunk's preceding chunk, or -1 for the first of a path
     depths: np.ndarray  # how many ancestors each chunk has
     places: np.ndarray  # for each token, where its own output is in `tokens.flatten()`
     ends: np.ndarray  # for each branch, its last chunk
