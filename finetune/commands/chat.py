@@ -97,7 +97,7 @@ def _converse(session: Session, encoder: PromptEncoder, sampling: Sampling, take
 
         prompt = encoder.encode(Conversation(messages)).tokens
         turn_sampling = replace(sampling, seed=sampling.seed + len(messages) - 1)
-        for name, engine in engines.items():  # the tuned model is last, and its answer is kept
+        for name, engine in engines.items():  # the tuned model is last, so its answer joins the chat
             if len(engines) > 1:
                 say(f"{name.capitalize()}: ", end="")
             (answer,) = session.answer(engine, [prompt], turn_sampling, stream=True)
@@ -109,7 +109,7 @@ def _converse(session: Session, encoder: PromptEncoder, sampling: Sampling, take
 
 def _read(label: str) -> str:
     try:
-        with handling([signal.SIGINT], raise_stopped):  # raise, so that input() restores the terminal
+        with handling([signal.SIGINT], raise_stopped):  # Ctrl-C must raise for input() to restore the tty
             return input(f"{label}: " if sys.stdin.isatty() else "")
     except (EOFError, KeyboardInterrupt):
         return "/exit"
@@ -118,7 +118,8 @@ def _read(label: str) -> str:
 def _as_message(text: str, functions: list[dict[str, Any]], number: int) -> Message:
     """The model's reply as a chat message. `functions` are the tool calls parsed from `text`."""
     reasoning, answer = split_thoughts(text)
-    if "</think>" in text:  # reasoning stays inline, as in training data; the tokenizer may move it
+    # Keep <think> reasoning in the content, as training data does. The tokenizer may split it out later.
+    if "</think>" in text:
         reasoning = ""
         answer = text if "<think>" in text else "<think>\n" + text
     reply: Message = {"role": "assistant", "content": answer}

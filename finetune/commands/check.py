@@ -45,13 +45,13 @@ from finetune.tasks.inputs import Inputs, fingerprints_of, open_inputs
 from finetune.tuning.machine import fewest_ranks, memory_on, require_gpu_size, require_memory
 from finetune.wrapped_model import trainable_model
 
-SHOWN_CHARS = 1_200  # the most shown of each trained or untrained span of the sample
+SHOWN_CHARS = 1_200  # the most characters printed of each trained or untrained span of a sample
 SHOWN_STRETCHES = 12
 SHOWN_LINES = 5
 SIMULATED_PACKS = 20_000
 SIMULATED_PACK_TOKENS = 2**26  # limits the simulation when `seq_len` is huge
 SIMULATED_SHARING_TOKENS = 2**21
-SIDES = ("chosen", "rejected")  # a pair's answers, in their order
+SIDES = ("chosen", "rejected")  # the names of a preference pair's answers, in stored order
 DUMP_START = b'{"source": '
 
 
@@ -208,8 +208,8 @@ def _lengths(datasets: Datasets, args: TrainArgs) -> str:
 
 def _run(args: TrainArgs, sources: list[Source], plan: RunPlan, data_ranks: int) -> str:
     planned = plan.total_steps * plan.packs_per_step
-    drawn = np.zeros(len(sources))  # samples of each source
-    fills = []  # tokens of each pack
+    drawn = np.zeros(len(sources))  # how many samples were packed from each source
+    fills = []  # the number of tokens in each pack
     simulated = min(planned, SIMULATED_PACKS, SIMULATED_PACK_TOKENS // args.seq_len)
     for pack in islice(Packer(sources, args.seq_len, args.seed, args.epochs), simulated):
         fills.append(sum(int(sources[source].sizes[index]) for source, index in pack))

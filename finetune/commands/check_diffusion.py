@@ -37,7 +37,7 @@ def check_diffusion(
 
     def fingerprints() -> dict[str, str]:
         found = fingerprints_of(pipeline, dataset)
-        if pipeline.commit:  # its weights may not have been fetched
+        if pipeline.commit:  # a Hub model, whose weights `check` does not download
             del found["base weights"]
         return found
 

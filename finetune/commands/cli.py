@@ -78,7 +78,7 @@ def parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArg
         if name not in values:
             if each.annotation == bool | None:  # None tells the command that this switch was not typed
                 values[name] = None
-        elif name not in flags and each.default is not each.empty:  # a stray word could become --out
+        elif name not in flags and each.default is not each.empty:  # an option's value given without its flag
             raise UserError(f"too many positional arguments. {USAGE}")
         elif name in ("out", "dump") and "://" in values[name]:
             raise UserError(f"`{name}` is a URL. Write to a local path, and then copy that")
@@ -105,7 +105,8 @@ def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[
             raise UserError(f"--{name} is given twice. Keep one")
         if not equals:
             value = _take_value(name, kinds.get(name), rest)
-        if name == "system" and not value:  # `--system ""` clears the run's prompt; `system=""` would keep it
+        # `--system ""` should clear the run's system prompt, but commands take `system=""` as not given.
+        if name == "system" and not value:
             name = "data.system"
         if name in TEXT_SETTINGS:  # turns a typed \n into a newline; \\n gives a literal \n
             value = re.sub(r"\\(\\)?n", lambda found: "\\n" if found[1] else "\n", value)

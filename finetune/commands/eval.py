@@ -27,7 +27,7 @@ def eval(
     path: str,
     *,
     data: str = "",
-    generate: bool | None = False,  # None if the command line leaves it out
+    generate: bool | None = False,  # the command line passes None if the flag is not typed
     show: int | Literal["wrong"] = 0,
     limit: int | None = None,
     out: str = "",

@@ -87,7 +87,7 @@ def export(
             target.write(folder)
             write_card(folder, final.name, target)
             write_label(folder, target.saved, stamp)
-            # Written after the upload list, so never uploaded: a hash can confirm a guess at a prompt.
+            # Written after the upload list, to stay private: a hash can confirm a guessed training prompt.
             write_hashes(folder / TRAINED_PROMPTS, {"prompts": trained_prompts(target.saved)})
     except ModelError as error:
         raise UserError(f"Cannot export as {format}: {error}. Choose another --format") from error

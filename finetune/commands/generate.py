@@ -120,7 +120,7 @@ def _is_diffusion(path: str) -> bool:
 
 
 def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: bool) -> list[dict[str, Any]]:
-    """A record for each prompt, as `--out` holds them."""
+    """Answers the prompts with each model. Returns a dict per prompt, as written to `--out` in JSON."""
     records: list[dict[str, Any]] = [{"line": prompt.line, "prompt": prompt.text} for prompt in asked]
     for record, prompt in zip(records, asked, strict=True):
         if prompt.source:

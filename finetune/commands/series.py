@@ -26,8 +26,8 @@ from finetune.run.settings import changed_settings
 from finetune.run.stopping import exiting_when_stopped
 from finetune.run_dir import read_metrics
 
-VERSION = 1  # of cv.json, sweep.json and point.json
-ACCURACY = "eval_rewards/accuracies"  # of a run on preference pairs
+VERSION = 1  # the format version of cv.json, sweep.json and point.json
+ACCURACY = "eval_rewards/accuracies"  # the metric for the share of preference pairs ranked rightly
 # A lone run may change these settings on resuming, but its score would no longer compare with the others'.
 DECIDE_THE_SCORE = (
     *("max_steps", "epochs", "packs_per_step", "resume.path", "resume.load"),

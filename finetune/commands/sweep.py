@@ -1,4 +1,4 @@
-"""`finetune sweep`: an ordinary run for each point of a grid, and a table of their scores."""
+"""`finetune sweep`: a run for each combination of settings (a "point"), and a table of their scores."""
 
 import itertools
 import json
@@ -23,12 +23,12 @@ from finetune.run.settings import with_stored_data_choices
 from finetune.run.stopping import Diverged
 
 MAX_POINTS = 100
-DIVERGED_FILE = "point.json"  # in the folder of a point that diverged
+DIVERGED_FILE = "point.json"  # written in a sweep run's folder if its training diverged
 
 
 @dataclass
 class Point:
-    values: dict[str, Any]  # of the swept settings
+    values: dict[str, Any]  # this run's value for each swept setting
     args: TrainArgs
 
     @property
@@ -48,7 +48,7 @@ def sweep(config: str, **overrides: str) -> None:
     begun = series.begun_runs(points[0].args, "*=*")
     with fail_on_all_ranks():
         for point in points:
-            # Every point reuses the first run's automatic choices, such as the data's Hub commit.
+            # Every run of the sweep reuses the first run's automatic choices, such as the data's Hub commit.
             point.args.data.hub_commits = points[0].args.data.hub_commits
             if begun:
                 point.args = with_stored_data_choices(point.args, next(iter(begun.values())))
@@ -100,7 +100,7 @@ def _as_text(value: Any) -> str:
 
 
 def _folder_name(point: Point, begun: dict[str, Record]) -> str:
-    """The point's folder. Reuses a run of the same settings that an earlier grid named differently."""
+    """The folder name for this run. Reuses an earlier sweep's run of the same settings, under any name."""
     for name in sorted(begun, key=lambda name: name != point.name):
         record = begun[name]
         has_values = all(record.settings.get(key) == value for key, value in point.values.items())
@@ -137,7 +137,7 @@ def _summarise(points: list[Point]) -> None:
         results = failed if score["eval_loss"] is None else scored
         results.append({"run": run.name, "settings": point.values, **score})
     swept = points[0].values
-    by_accuracy = any(key.startswith("preference.") for key in swept)  # these change what the loss measures
+    by_accuracy = any(key.startswith("preference.") for key in swept)  # their losses are not comparable
     scored.sort(key=lambda result: -result[ACCURACY] if by_accuracy else result["eval_loss"])
     best = scored[0] if scored else {}
     series.write_result(run.parent / "sweep.json", {"best": best.get("run"), "points": scored + failed})

@@ -55,7 +55,7 @@ class GenerationEval:
 
         self.kind: Kind = "text"
         self.grader: Grader = grade_calls
-        may_guess = kind == "auto" and set(self.counted_as) == {"exact_answers"}  # no tool is called
+        may_guess = kind == "auto" and set(self.counted_as) == {"exact_answers"}  # no reply calls a tool
         if kind == "json" or (may_guess and are_json(self.expected)):
             has_json = any(fields_of(text) is not None for text in self.expected)
             require(has_json, "--kind", "is json, but no reply is a JSON object or list. Remove it")
@@ -147,7 +147,7 @@ class GenerationEval:
         return share(wanted[label], wanted.total()) | {
             "label": label,
             "commonest_in": "the training data" if self.trained else "the scored rows",
-            "best_single_label": share(max(wanted.values()), wanted.total()),  # chosen with hindsight
+            "best_single_label": share(max(wanted.values()), wanted.total()),  # the best any one label scores
         }
 
     def _by_label(self, spellings: Counter[str]) -> Counter[str]:
@@ -174,7 +174,7 @@ def _short_training_replies(data: RunData) -> Counter[str]:
     counts: Counter[tuple[int, ...]] = Counter()
     for reply in replies_of(data.training.train if data.training else [], data.tokenizer.stop_ids):
         counts[tuple(reply.tokens)] += 1
-        if len(counts) > 100 * MAX_LABELS:  # generous: one label may follow many different reasonings
+        if len(counts) > 100 * MAX_LABELS:  # a loose limit, as replies with one label differ in reasoning
             return Counter()
     texts: Counter[str] = Counter()
     for tokens, count in counts.items():

@@ -34,7 +34,7 @@ from finetune.tasks.reference import FOLDER, read_reference
 
 logger = logging.getLogger(__name__)
 
-# Up to these sizes, labels and JSON are answered without --generate.
+# If the replies are labels or JSON and within these totals, answers are generated even without --generate.
 QUICK_REPLIES = 1_000
 QUICK_TOKENS = 15_000
 NOT_FINITE = "The loss is not finite. Try --param_dtype float32, or another checkpoint"
@@ -158,11 +158,11 @@ class PairScores:
     def __init__(self, session: Session, sources: list[Source]) -> None:
         self.preference = session.saved.settings.preference
         self.batches = pair_batches(sources, session.saved.settings, session.shares_prefixes)
-        self.reference: Tensor | None = None  # log-probs; if unset, the first scored model's are used
+        self.reference: Tensor | None = None  # the reference's log-probs. If None, the first scored model's
         self.origin = self._find_reference(session) if needs_reference(self.preference) else ""
 
     def _find_reference(self, session: Session) -> str:
-        """Sets `reference`, unless it is the base model and that is scored anyway. Returns its origin."""
+        """Sets `reference`, unless that is the base and is scored anyway. Returns which model it is from."""
         checkpoint = session.saved.origin.checkpoint
         with fail_on_all_ranks():
             stored = read_reference(checkpoint)

@@ -59,7 +59,8 @@ class RunData:
         self.places = {key: getattr(data, key.removeprefix("data.")) for key in PLACES}
         self.context = context  # the longest sample that the model takes
         first = [Path.cwd()] if any(key in given for key in PLACES) else []
-        self.folders = list(dict.fromkeys([*first, *self.origin.folders, Path.cwd()]))  # for relative paths
+        # The folders that relative data paths are tried from, in order.
+        self.folders = list(dict.fromkeys([*first, *self.origin.folders, Path.cwd()]))
 
     @cached_property
     def training(self) -> Datasets | None:
@@ -191,7 +192,7 @@ class RunData:
 
     def _warn_of_unchecked(self, files: list[Path]) -> None:
         if Path.cwd() not in self.origin.folders and not all(path.is_absolute() for path in files):
-            self._rebuild_training()  # only the training data can show that this is the run's folder
+            self._rebuild_training()  # raises unless this folder holds the run's training data
         names = ", ".join(str(path.absolute()) for path in files)
         logger.warning(f"The run did not store what its eval data held, so {names} cannot be checked")
 
@@ -249,5 +250,5 @@ def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[R
             for tokens, trained in source.group(index).answers[0]:  # for a pair, the chosen answer
                 edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
                 for start, end in edges.reshape(-1, 2):
-                    if tokens[end - 1] in stop_ids:  # otherwise `data.too_long` cut it short
+                    if tokens[end - 1] in stop_ids:  # skips a reply that `data.too_long` truncated
                         yield Reply(source, index, tokens[:start], tokens[start : end - 1].tolist())

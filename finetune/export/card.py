@@ -29,10 +29,11 @@ SHOWN_SETTINGS = (
     *("seq_len", "packs_per_step", "max_steps", "epochs", "seed", "param_dtype", "base_dtype"),
     *("lora.*", "optim.*", "max_norm", "preference.*"),
 )
-SCORED_DATA = {  # keyed by whether `eval` used the run's own rows. File names may be private
+# How the card names the scored data, as file names may be private. Keyed by whether it was the run's own.
+SCORED_DATA = {
     True: "eval data",
     False: "other data than the run's own held-out rows",
-    None: "data that may differ from the run's own held-out rows",  # earlier releases did not store it
+    None: "data that may differ from the run's own held-out rows",  # earlier releases did not record which
 }
 LICENCE_FORMS = {
     "license": r"[\w.+-]{1,80}",
@@ -90,7 +91,7 @@ def _licence_of(base: ModelSource) -> dict[str, str]:
     if isinstance(stated.get("license"), list) and len(stated["license"]) == 1:
         stated["license"] = stated["license"][0]
     link = stated.get("license_link")
-    if base.commit and isinstance(link, str) and "://" not in link:  # a file of the base's repository
+    if base.commit and isinstance(link, str) and "://" not in link:  # a path within the base's repository
         stated["license_link"] = f"https://huggingface.co/{base.name}/blob/{base.commit}/{link}"
     licence = {
         key: stated[key]
@@ -126,7 +127,7 @@ def _evaluation(result: dict[str, Any] | None) -> list[str]:
     """The card's lines for `finetune eval`. Figures only: labels and mistakes would reveal the data."""
     if not result or result.get("trained_on"):
         return []
-    # Earlier releases did not store `is_as_trained`. These two options could change the weights.
+    # Earlier releases did not store `is_as_trained`. Either option below may have changed the weights.
     if not result["ties"].get("is_as_trained", not result["options"].keys() & {"base", "base_dtype"}):
         return []
     name = SCORED_DATA[result["ties"].get("is_own_data")]

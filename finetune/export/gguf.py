@@ -81,7 +81,7 @@ class GgufTarget(HfTarget):
         self.wording, self.tools = trained_context(self.saved)
         context = max(self.saved.settings.seq_len, MIN_CONTEXT)
         self.context = min(context, self.args.max_positions or context)
-        self.has_ollama_renderer = self.args.family.startswith("gemma4")  # which ignores templates
+        self.has_ollama_renderer = self.args.family.startswith("gemma4")  # built in; ignores our template
         self.ollama_may_think = True
         self.added_begin: list[int] = []  # the BOS token, if llama.cpp and Ollama should add one
 
@@ -94,7 +94,7 @@ class GgufTarget(HfTarget):
         return shutil.which(name, path=self.tree / "build/bin") or shutil.which(name)
 
     def write(self, folder: Path) -> None:
-        merged = folder.with_name("merged")  # a sibling of `folder`, removed with their scratch parent
+        merged = folder.with_name("merged")  # temporary: deleted with the scratch folder that holds both
         served = self._describe(merged)
         self._try_without_weights(merged)
         self._warn_of_limits()
@@ -111,7 +111,7 @@ class GgufTarget(HfTarget):
         gguf = folder / self.file_name
         self._convert(merged, gguf, "llama.cpp's converter failed", "--model-name", model_name)
         for shard in merged.glob("*.safetensors"):
-            shard.unlink()  # makes room for the quantiser
+            shard.unlink()  # frees disk space for the quantiser's output
         _set_added_tokens(gguf, bos=bool(self.added_begin), eos=False)
         self._quantise(gguf, "llama-quantize failed")
 
@@ -154,7 +154,7 @@ class GgufTarget(HfTarget):
         try:
             if reader := self._program("llama-tokenize"):
                 run([reader, "-m", empty, "-p", "a"], "The installed llama.cpp cannot load this. Update it")
-        except UserError as error:  # the file may be meant for another machine
+        except UserError as error:  # only a warning, as the export may be meant for another machine
             logger.warning(str(error))
         self._quantise(empty, f"llama-quantize rejects this {model} model. A newer one may not")
 
@@ -163,7 +163,7 @@ class GgufTarget(HfTarget):
         kind = self.quant if self.quant in CONVERTER_WRITES else "f32"
         model = read_json(merged / "config.json").get("model_type", "")
         if model.startswith(("qwen3_5", "qwen3_next")) and b'"--no-mtp"' in script.read_bytes():
-            options += ("--no-mtp",)  # its multi-token prediction head was not tuned, and may be missing
+            options += ("--no-mtp",)  # the multi-token prediction head was not tuned, and may be missing
         run([sys.executable, "-B", script, merged, "--outfile", gguf, "--outtype", kind, *options], problem)
 
     def _quantise(self, gguf: Path, problem: str) -> None:
@@ -244,7 +244,8 @@ def _llama_cpp_tree(folder: str) -> Path:
 def gguf_template(template: ChatTemplate, wording: Wording, tools: Tools) -> str:
     """The trained chat template, with the values that a server would change built in.
 
-    llama.cpp runs it. Ollama 0.30 and later prefers it to the Modelfile's if it has tools or <think>.
+    llama.cpp always uses this template. Ollama 0.30 and later uses it in place of the Modelfile's, if it
+    mentions tools or <think>.
     """
     source = re.sub(TODAY, lambda call: literal(template.now.strftime(call["format"])), template.source)
     # Servers override these variables. Renaming them keeps the values that they had in training.
@@ -273,7 +274,7 @@ def _set_added_tokens(gguf: Path, **is_added: bool) -> None:
 
 
 def _name_for(vocabulary: Vocabulary) -> str:
-    """The model's name. llama.cpp strips spaces after control tokens only for Phi-3's name and tokens."""
+    """The name to store. llama.cpp strips spaces after control tokens only in a model named like Phi-3."""
     if not any(token.rstrip for token in vocabulary.backend.get_added_tokens_decoder().values()):
         return "tuned"
     if None not in map(vocabulary.backend.token_to_id, ["<unk>", "<s>", "</s>", "<|endoftext|>"]):

@@ -22,7 +22,7 @@ def write_converted(folder: Path, mistral: object) -> None:
         converted = _from_tekken(backend, json.loads(mistral.content)["config"]["pattern"])
     else:
         converted = _from_sentencepiece(backend._model)
-        (folder / "tokenizer.model").write_bytes(mistral.content)  # llama.cpp knows no other name
+        (folder / "tokenizer.model").write_bytes(mistral.content)  # llama.cpp looks only for this name
     controls = [backend.id_to_piece(index) for index in sorted(backend.special_ids)]
     converted.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in controls])
     begin = ("<s>", backend.bos_id)
@@ -34,7 +34,7 @@ def write_converted(folder: Path, mistral: object) -> None:
         "bos_token": "<s>",
         "eos_token": "</s>",
         "clean_up_tokenization_spaces": False,
-        "fix_mistral_regex": False,  # or transformers warns of a pattern that this file does not have
+        "fix_mistral_regex": False,  # stops transformers warning of a faulty regex that this file lacks
     }
     (folder / "tokenizer_config.json").write_bytes(json_bytes(config))
     (folder / "chat_template.jinja").write_text(_template(mistral), encoding="utf-8")

@@ -22,11 +22,11 @@ from finetune.field_names import Wording
 
 logger = logging.getLogger(__name__)
 
-SYSTEM = f"{MARK}S"  # in a separator, it stands for the system prompt
+SYSTEM = f"{MARK}S"  # a placeholder for the system prompt inside a separator
 ROLES = {"U": "user", "A": "assistant", "S": "system"}
 # Probe chats, with one letter of ROLES per message: "UA" is a user message and then a reply.
 SEPARATOR_CHATS = ["U", "UAUAU", "UA", "AU", "UASU", "UAUS", "USAU", "UASUAU"]
-CHECKED_CHATS = {  # the export warns of each kind that the Go template gets wrong
+CHECKED_CHATS = {  # kinds of chat to test the Go template on. The export warns of each that fails
     "one question": (["U", "SU"], "Text {}"),
     "several turns": (["UAUAUAU", "SUAUAUAU"], "Text {}"),
     "spaces around a message": (["SUAU"], " Text {} "),
@@ -56,7 +56,7 @@ class TemplateSeparators:
             self._learn(chat_of(letters), has_system)
 
     def render(self, messages: list[Message]) -> str:
-        """The chat's prompt, or "" if refused. Ollama continues a final reply, so no header follows one."""
+        """The chat as text, or "" if refused. A final reply gets no generation prompt: Ollama extends it."""
         return self.template.try_render(messages, [], prompt=messages[-1]["role"] != "assistant")
 
     def _parts(self, messages: list[Message]) -> list[tuple[str, str]]:
@@ -105,7 +105,8 @@ def modelfile(
 ) -> str:
     """The Modelfile's text. `added_begin` is the BOS token that Ollama itself prepends, if any."""
     system = wording.system
-    # A Modelfile has no escapes, and drops what is not printable. A Go string holds any text.
+    # A Modelfile's SYSTEM has no escapes and drops unprintable characters, so a system prompt that it
+    # cannot hold goes into the Go template, as a string literal.
     is_plain = '"""' not in system and re.sub("[\n\r\t]", "", system).isprintable()
     template = "{{ .Prompt }}"
     if tokenizer.can_chat and has_template:

@@ -27,7 +27,7 @@ from finetune.inference.session import Session
 from finetune.model.args import ModelArgs
 from finetune.ranks.group import get_device
 
-MAX_TOKENS = 64  # of an answer
+MAX_TOKENS = 64  # the length limit of each test answer
 HOST = "127.0.0.1"
 TIMEOUT = 900  # seconds, for a large model to load or to answer
 
@@ -37,7 +37,7 @@ class Served(NamedTuple):
 
     prompt: list[int]
     answer: str  # with control tokens, and without the stop token
-    tokens: list[int] | None  # of the answer, if the program shows them
+    tokens: list[int] | None  # the answer's token ids, or None if the program returns only text
     calls: list[dict[str, Any]] | None = None  # None if the program parses no tool calls, or got no tools
 
 
@@ -87,7 +87,7 @@ def _load(folder: Path, session: Session) -> Any:
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model = auto.from_pretrained(base, **options)
-    if (folder / "generation_config.json").is_file():  # it has the trained stop tokens
+    if (folder / "generation_config.json").is_file():  # this file has the trained stop tokens
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return peft.PeftModel.from_pretrained(model, folder)
 
@@ -170,7 +170,7 @@ def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
     calls = []
     for call in message.get("tool_calls") or []:
         arguments = call["function"]["arguments"]
-        with suppress(TypeError, ValueError):  # Ollama has parsed them already
+        with suppress(TypeError, ValueError):  # Ollama sends arguments already parsed, not as JSON text
             arguments = json.loads(arguments)
         calls.append({"name": call["function"]["name"], "arguments": arguments})
     return calls
@@ -180,7 +180,7 @@ class Server:
     def __init__(self) -> None:
         with socket.create_server((HOST, 0)) as free:
             self.port = free.getsockname()[1]
-        settings = ("OLLAMA_", "LLAMA_")  # such variables configure the user's own servers
+        settings = ("OLLAMA_", "LLAMA_")  # variables meant for the user's own servers, so ours omit them
         self.environment = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
 
     @contextmanager
@@ -198,7 +198,7 @@ class Server:
                 time.sleep(0.1)
             yield
         finally:
-            process.terminate()  # so that Ollama ends its own children
+            process.terminate()  # before kill(), so that Ollama can end its child processes
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
             process.kill()

@@ -1,4 +1,4 @@
-"""`export --push`: an upload to the Hub, and the label (finetune.json) that lists an export's files."""
+"""`export --push`: an upload to the Hub, and the finetune.json file that lists an export's files."""
 
 import hashlib
 import json
@@ -65,7 +65,7 @@ def require_same_export(out: Path, stamp: str, verify: bool) -> None:
 
 
 def _to_upload(file: Path) -> Path | bytes:
-    """The file, or a config's bytes without local paths. The file keeps them: PEFT finds the base by path."""
+    """The file to upload, or a config's bytes less local paths. On disk, PEFT needs those to find a base."""
     if not file.name.endswith("config.json"):
         return file
     config = read_json(file)
@@ -125,7 +125,7 @@ class Upload:
             raise UserError(f"{folder} has lost {missing[0]}. Export to a new folder")
         retry = f"{folder} is whole. To upload it, run the same command again"
         with self._explained(f"The upload to {self.repo} failed", retry):
-            self._require_no_other_model(self._files_there() or [], files)  # lists the repo afresh
+            self._require_no_other_model(self._files_there() or [], files)
             card = (folder / CARD).read_text(encoding="utf-8")
             card = re.sub(r'(?m)^MODEL = ".*', f'MODEL = "{self.repo}"', card, count=1)
             write_atomically(folder / CARD, card.encode())
@@ -151,7 +151,7 @@ class Upload:
         return [file.rfilename for file in info.siblings or []]
 
     def _require_no_other_model(self, there: list[str], files: list[str]) -> None:
-        if not any(name.endswith(".safetensors") for name in files):  # a GGUF file stands alone
+        if not any(name.endswith(".safetensors") for name in files):  # no leftover can affect a GGUF file
             return
         left = sorted(name for name in set(there) - set(files) if "/" not in name)
         stale = [name for name in left if any(fnmatchcase(name, pattern) for pattern in LOADED_FILES)]

@@ -44,10 +44,10 @@ class Target(ABC):
     """One model's export in one format. The constructor writes nothing, and raises early where it can."""
 
     takes: tuple[str, ...]  # the fields of `Options` that this format accepts
-    library: str  # for the model card
+    library: str  # the model card's `library_name`
     title: str
     is_adapter = False
-    has_fixed_date = False  # otherwise a server gives the chat template today's date
+    has_fixed_date = False  # whether the chat template keeps the training's date, instead of today's
 
     def __init__(self, path: str, base: str, options: Options) -> None:
         self.options = options
@@ -117,7 +117,8 @@ class HfTarget(Target):
         self._copy_processor(folder)
         prepare_for_llama_cpp(folder, self.saved, tokenizer)
         generation = read_json(folder / GENERATION_CONFIG) | {"eos_token_id": tokenizer.stop_ids}
-        if args.is_fallback:  # it keeps its own token ids, since some models count positions from the pad id
+        # A model that transformers runs keeps its config's token ids: some count positions from the pad id.
+        if args.is_fallback:
             config: dict[str, Any] = json.loads(args.config_json)
         else:
             named = read_json(folder / "tokenizer_config.json")
@@ -168,7 +169,7 @@ class MistralTarget(Target):
         self._write_tokenizer(folder, with_tokenizer_json=False)
         if (folder / "tokenizer.json").is_file():
             logger.warning("The tokenizer is not one of Mistral's, so mistral-chat cannot load it.")
-            (folder / "tokenizer.model").unlink(missing_ok=True)  # it would be mistaken for Mistral's v1
+            (folder / "tokenizer.model").unlink(missing_ok=True)  # or it is read as Mistral's v1 tokenizer
 
         weights = RoundedWeights(self.saved, self.options.dtype)
         file = folder / "consolidated.safetensors"
@@ -213,7 +214,7 @@ class PeftTarget(Target):
         (folder / "adapter_config.json").write_bytes(json_bytes(config))
         shutil.copyfile(saved.adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
         with suppress(UserError):
-            make_portable(folder, saved.base.args)  # for adapters of earlier releases
+            make_portable(folder, saved.base.args)  # upgrades an adapter saved by an earlier release
 
 
 def make_greedy(folder: Path) -> None:

@@ -99,7 +99,8 @@ def add_tokenizer_json(folder: Path, tokenizer: Tokenizer) -> None:
 
 def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer) -> None:
     """Adapts the tokenizer files to llama.cpp's converter, which needs tokenizer.model for SentencePiece."""
-    if (folder / "tekken.json").is_file():  # AutoTokenizer would return a class that the converter fails on
+    # Move tekken.json into a subfolder, or AutoTokenizer returns a class that the converter fails on.
+    if (folder / "tekken.json").is_file():
         (folder / EXPORTED_TEKKEN).parent.mkdir()
         (folder / "tekken.json").rename(folder / EXPORTED_TEKKEN)
     if not isinstance(tokenizer, TemplateTokenizer):
@@ -108,7 +109,8 @@ def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer)
     family = (saved.whole or saved.base).args.family
     config = read_json(folder / "tokenizer_config.json")
     if not getattr(vocabulary.backend.model, "byte_fallback", False):
-        if family == "phi3":  # the converter knows Phi-4 by this name. transformers follows tokenizer.json
+        # The converter recognises Phi-4 by this class name. transformers still follows tokenizer.json.
+        if family == "phi3":
             config["tokenizer_class"] = "GPT2Tokenizer"
     elif not family.startswith("gemma4"):  # for Gemma 4, the converter does read tokenizer.json
         _find_sentencepiece(folder / "tokenizer.model", saved, vocabulary)
@@ -121,10 +123,10 @@ def prepare_for_llama_cpp(folder: Path, saved: SavedModel, tokenizer: Tokenizer)
 def _find_sentencepiece(file: Path, saved: SavedModel, vocabulary: Vocabulary) -> None:
     from sentencepiece import SentencePieceProcessor
 
-    if not file.is_file():  # earlier releases left it out of checkpoints
+    if not file.is_file():  # earlier releases left tokenizer.model out of checkpoints
         with suppress(UserError, FileNotFoundError):
             file.write_bytes((saved.base.folder / file.name).read_bytes())
-    with suppress(OSError, RuntimeError):  # missing or damaged
+    with suppress(OSError, RuntimeError):  # the file is missing or damaged
         model = SentencePieceProcessor(model_file=str(file))
         plain = set(range(model.vocab_size())) - set(vocabulary.added_ids.values())  # added tokens may differ
         if all(model.id_to_piece(index) == vocabulary.backend.id_to_token(index) for index in plain):

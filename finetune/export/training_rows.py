@@ -25,7 +25,7 @@ from finetune.inference.saved import SavedModel
 
 logger = logging.getLogger(__name__)
 
-ROWS_READ = 2000  # of each training file
+ROWS_READ = 2000  # only this many rows of each training file are examined
 MAX_TOOLS = 64
 
 
@@ -45,7 +45,7 @@ def trained_context(saved: SavedModel) -> tuple[Wording, Tools]:
     """
     data = saved.settings.data
     systems = set()
-    tools: dict[str, Any] = {}  # by their JSON
+    tools: dict[str, Any] = {}  # keyed by their JSON text, to drop duplicates
     try:
         for file in _training_files(saved):
             for _, row in islice(questions_in(file, data), ROWS_READ):
@@ -60,7 +60,7 @@ def trained_context(saved: SavedModel) -> tuple[Wording, Tools]:
 
 
 def questions_for(saved: SavedModel, tokenizer: Tokenizer, count: int, wording: Wording) -> list[Question]:
-    """Questions for `--verify`: held-out prompts, or else two made-up ones, with `wording` applied."""
+    """Questions for `--verify`: held-out prompts, or else two made up. Applies the prompt settings."""
     questions = []
     with suppress(UserError):
         questions = list(islice(_held_out(saved, tokenizer), count))

@@ -22,7 +22,8 @@ from finetune.inference.session import Session
 logger = logging.getLogger(__name__)
 
 ROWS = 8
-NEAR_TIE = 0.5  # a gap in log-probability. Rounding to 16 bits moves a logit by less
+# Answers may diverge where two tokens' log-probabilities are this close. 16-bit rounding moves a logit less.
+NEAR_TIE = 0.5
 
 
 class Verification:
@@ -37,7 +38,7 @@ class Verification:
 
     def run(self, folder: Path) -> None:
         served = {}
-        for name, ask in self.programs.items():  # before ours loads, so one model is in memory at a time
+        for name, ask in self.programs.items():  # before the run's model loads, to hold one model at a time
             logger.info(f"Asking {name}")
             try:
                 served[name] = ask(folder, self.session, self.questions)

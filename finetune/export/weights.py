@@ -18,7 +18,7 @@ from finetune.run.record import MANIFEST, read_manifest
 logger = logging.getLogger(__name__)
 
 ENOUGH = 0.95  # the share of the update that a dtype must keep
-SAMPLE_SIZE = 2**16  # how many numbers of each tensor are measured
+SAMPLE_SIZE = 2**16  # about how many elements of each tensor are sampled to measure that share
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # from the least precise to the most
 
 
@@ -132,7 +132,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def masters_reader(saved: SavedModel, stored: WeightReader) -> Callable[[str], Tensor] | None:
-    """Reads a full fine-tune's fp32 masters from its state. None if those files have been deleted."""
+    """A reader of a full fine-tune's fp32 master weights, in the checkpoint's state/. None if absent."""
     checkpoint = saved.origin.checkpoint
     if saved.adapter or not (checkpoint / MANIFEST).is_file():
         return None

@@ -24,7 +24,7 @@ from finetune.model.attention import (
 from finetune.model.recurrent.forest import Forest, last_tokens
 from finetune.model.recurrent.plain import Inputs, PlainRule, one_token
 
-GROWTH = 128  # positions added to a full cache
+GROWTH = 128  # when the cache is full, it grows by this many positions
 
 
 class KeyValueCache:
@@ -45,7 +45,7 @@ class KeyValueCache:
         tokens, positions, paths = grow_tree([np.array(prompt) for prompt in in_order], [0, *shared])
 
         self.lengths = np.array([len(prompt) for prompt in prompts])
-        places = np.zeros((len(prompts), self.lengths.max()), np.int64)  # where each token is in the pass
+        places = np.zeros((len(prompts), self.lengths.max()), np.int64)  # each token's index in the tree
         for index, path in zip(order, paths, strict=True):
             places[index, : len(path)] = path
         rows = places[np.arange(len(prompts)), self.lengths - 1]
@@ -107,7 +107,7 @@ class KeyValueCache:
         # Grouped-query attention: a KV head's query heads go on the position axis, so keys are not copied.
         queries = q[0].transpose(0, 1).unflatten(1, (keys.size(1), -1))
         if sinks is None:
-            with sdpa_kernel(SAFE_KERNELS):  # not cuDNN's, which would plan again for each length
+            with sdpa_kernel(SAFE_KERNELS):  # excludes cuDNN, which would replan for each new length
                 mixed = F.scaled_dot_product_attention(queries, keys, values, seen)
         else:
             mixed = attend_to_cache(queries, keys, values, seen, sinks)

@@ -109,7 +109,7 @@ def _whole_folder(out: Path) -> Iterator[Path]:
             try:
                 draft.rename(out)
             except FileNotFoundError:
-                if not out.is_dir():  # if it exists, another rank on this disk renamed it first
+                if not out.is_dir():  # if `out` exists, another rank on this disk did the rename first
                     raise
 
 
@@ -127,7 +127,7 @@ def _numbered_prompts(options: Options, encoding: str) -> list[tuple[int, str]]:
 
 
 def _find(path: str, base: str) -> tuple[Pipeline, Path | None]:
-    """The pipeline, and the `diffusers/` folder of a checkpoint."""
+    """The base pipeline for `path`, and the folder of tuned weights (None if `path` is a pipeline)."""
     folder = Path(path).expanduser().resolve()
     if (folder / "checkpoints").is_dir():
         folder = chosen_checkpoint(folder / "checkpoints")

@@ -25,10 +25,11 @@ from finetune.ranks.group import fail_on_all_ranks, get_rank
 
 logger = logging.getLogger(__name__)
 
-FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")  # and full-width forms
+# How a cell that a spreadsheet may run as a formula starts: = + - @ (also full-width), a tab or a newline.
+FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 MAX_CELL_UNITS = 32_000  # UTF-16 code units. Excel spills a cell of over 32,767 into the next row
-Cells = dict[str, str]  # by column
+Cells = dict[str, str]  # one row's texts, by column name
 
 
 def say_labelled(texts: Mapping[str, str]) -> None:
@@ -121,7 +122,7 @@ def as_csv(inputs: list[Cells], results: list[Cells]) -> str:
         return [cells.get(name, "").strip() for cells in rows]
 
     repeats = [column(results, name) for name in ("prompt", "expected") if name in results[0]]
-    header: dict[str, str] = {}  # from each title to the input's name
+    header: dict[str, str] = {}  # from each CSV heading to the input column that it shows
     for name in dict.fromkeys(name for cells in inputs for name in cells):
         title = name
         while title in results[0] or title in header:

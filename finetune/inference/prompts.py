@@ -26,15 +26,15 @@ from finetune.field_names import fold, with_dotted_names
 
 logger = logging.getLogger(__name__)
 
-SETTING = "eval_instruct_data"  # prompts are read as this setting's files are: chats or plain text
+SETTING = "eval_instruct_data"  # prompt files are read like this setting's, which allows chats or plain text
 
 
 class Prompt(NamedTuple):
     line: int
-    text: str  # the last message, for the output
+    text: str  # the last message, which is shown beside the answer
     tokens: list[int]
     row: Any = None  # the raw row, if the prompt came from a file
-    source: str = ""  # the file, if it is one of several
+    source: str = ""  # the prompt's file, set only if there are several
 
 
 @dataclass
@@ -69,7 +69,7 @@ class PromptEncoder:
         return self.encode(Conversation([{"role": "user", "content": self.user_message(text)}]), line)
 
     def user_message(self, text: str) -> str:
-        """Fills the prompt template: one column takes `text`, several take JSON. Other text is sent as is."""
+        """Fills the prompt template with `text` (JSON, for several columns). If it cannot, returns `text`."""
         wording = self.data.wording
         if not wording.template:
             return text
@@ -131,7 +131,7 @@ class PromptEncoder:
 
     def _of_file(self, path: Path, options: ReadOptions) -> list[Prompt]:
         prompts = []
-        notes: dict[str, str] = {}  # the first of each kind
+        notes: dict[str, str] = {}  # the reader's warnings: only the first of each kind is kept
         for line, row in _rows(path, options):
             try:
                 if isinstance(row, Note):

@@ -13,8 +13,9 @@ from finetune.data.types import Conversation, Message, RowError, Tools
 
 THOUGHT_START = re.compile(r"\A\s*(<think>|\[THINK\]|<\|channel>thought)")
 THOUGHT_END = re.compile(r"</think>|\[/THINK\]|<channel\|>")
-BODY = "<|message|>"  # in gpt-oss's format, Harmony, it ends the header of a message
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes them
+BODY = "<|message|>"  # the token that ends a message's header in Harmony, gpt-oss's chat format
+# Qwen3.5's template writes these values in tool calls as Python does. This maps them to JSON.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 UNREAD_CALLS = "Tool calls in this model's format cannot be read"
 
 
@@ -28,7 +29,7 @@ def split_thoughts(text: str) -> tuple[str, str]:
     *earlier, last = text.removesuffix("<|end|>").split("<|end|>")
     thoughts = [message.partition(BODY)[2] for message in earlier]
     header, _, body = last.partition(BODY)
-    if "to=" in header:  # a call keeps its header
+    if "to=" in header:  # a tool call keeps its header, which names the function
         return "\n".join(thoughts), last.strip()
     if "<|channel|>analysis" in header:  # the model stopped while still reasoning
         return "\n".join([*thoughts, body]), ""
@@ -86,7 +87,7 @@ def _read_gemma(block: str, prompt: str) -> list[Any]:
         if index % 2:
             arguments += json.dumps(piece)
         else:
-            piece = re.sub(r"(?<=[:\[,])None(?=[,\]}])", "null", piece)  # as earlier templates write it
+            piece = re.sub(r"(?<=[:\[,])None(?=[,\]}])", "null", piece)  # older templates write None
             arguments += re.sub(r"(?<=[{,])[^{}\[\],:]+(?=:)", lambda key: json.dumps(key[0].strip()), piece)
     return [{"name": call[1].strip(), "arguments": arguments}]
 
@@ -105,7 +106,7 @@ def _read_xml(block: str, prompt: str) -> list[Any]:
 
 def _parameter_schemas(name: str, prompt: str) -> dict[str, Any]:
     for line in re.findall(r'(?m)^\{"type": "function".*$', prompt):
-        with suppress(RowError, KeyError, TypeError, ValueError):  # a schema is whatever its author wrote
+        with suppress(RowError, KeyError, TypeError, ValueError):  # a user's schema may be malformed
             function = normalise_tools(line)[0]["function"]
             if function["name"] == name:
                 return dict(function["parameters"]["properties"])
@@ -132,7 +133,7 @@ def _typed(text: str, types: list[Any]) -> Any:
         return text
     check_depth([value])
     if not types and isinstance(value, float) and repr(value) != text:
-        return text  # templates do not write numbers this way: 1.10 may be a version
+        return text  # a template would write the number 1.10 as 1.1, so this is text, such as a version
     return value
 
 
@@ -140,7 +141,7 @@ class CallFormat(NamedTuple):
     sign: str  # a regular expression that matches where the calls start
     read: Callable[[str, str], list[Any]]
     opener: str = ""
-    closer: str = ""  # without one, all that follows the first opener is one block
+    closer: str = ""  # the tag that ends a call. If empty, all text after the first opener is one block
 
 
 LLAMA = CallFormat(r"\A", _read_llama)  # bare JSON: the fallback if no other format matches

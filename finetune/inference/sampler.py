@@ -130,7 +130,7 @@ def _decode_in_transformers(
 
     limit = engine.position_limit
     size = len(batch) if len(batch) == 1 or engine.decodes_batches else 1
-    # When the longest text reaches the last position, the others go on without it.
+    # When the longest text hits the model's position limit, it is cut off and the others are decoded on.
     while going := [answer for answer in batch if not answer.finish][:size]:
         texts = [prompts[answer.number] + answer.tokens for answer in going]
         longest = max(texts, key=len)
@@ -165,7 +165,7 @@ def answer_all(
     """Answers every prompt. Call it on every rank: each gets all the answers, in the prompts' order."""
     decode: Callable = _decode_own if isinstance(engine, OwnEngine) else _decode_in_transformers
     own = [Answer(number) for number in engine.own_share(range(len(prompts)))]
-    hidden = True if get_rank() or on_token else None  # None shows it on a terminal only
+    hidden = True if get_rank() or on_token else None  # None: tqdm shows the bar only on a terminal
     with tqdm(total=len(own), unit="answer", leave=False, disable=hidden) as bar:
 
         def add(answer: Answer, token: int) -> None:

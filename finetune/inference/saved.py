@@ -92,16 +92,16 @@ class Weights(NamedTuple):
 
 @dataclass
 class SavedModel:
-    whole: ModelSource | None  # a model that needs no base
-    adapter: Path | None  # in PEFT's format
+    whole: ModelSource | None  # a complete model, as opposed to an adapter that needs a base
+    adapter: Path | None  # the adapter's folder, in PEFT's format
     base_name: str  # empty if unknown
     base_commit: str | None
     settings: TrainArgs  # the run's, with what the command line changed
     date: str  # the date that the run gave its chat template
     origin: Origin
-    base_fingerprint: BaseFingerprint  # of the base that it was tuned from
+    base_fingerprint: BaseFingerprint  # identifies the base model that this one was tuned from
     is_base_given: bool  # whether --base named the base
-    needed_dtype: str  # set if a coarser dtype would round the update away
+    needed_dtype: str  # the dtype to load in, if a coarser one would round the training away. Else empty
     has_base_template: bool  # use the base's template, as `--chat_template ""` asks
     is_as_trained: bool = True  # false if the base is not the run's, or the weights were rounded
 
@@ -284,11 +284,10 @@ def _settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[st
     if stored:
         overrides |= {key: stored.get(key, "") for key in TEXT_SETTINGS}
         overrides["data.spellings"] = stored.get("data.spellings", [])
+    # The run's preference settings apply only to its own loss. With another loss, use the defaults.
     for name, default in asdict(PreferenceArgs()).items():
         key = f"preference.{name}"
-        overrides[key] = (
-            stored.get(key, default) if loss == stored_loss else default
-        )  # reset for another loss
+        overrides[key] = stored.get(key, default) if loss == stored_loss else default
     if not run_dir:
         overrides["seq_len"] = 8192
     settings = TrainArgs.load(run_dir / "args.yaml" if run_dir else None, {**overrides, **given})

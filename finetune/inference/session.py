@@ -71,7 +71,7 @@ class Session:
                 self.dtype = getattr(torch, saved.needed_dtype)
             self.base_dtype = "" if getattr(torch, base_dtype, None) == self.dtype else base_dtype
             if self.base_dtype and saved.adapter:
-                saved.whole = None  # training quantised the base, and not the merged copy in the checkpoint
+                saved.whole = None  # use base plus adapter: training quantised the base, not the merge
             if compare is None:
                 compare = bool(saved.base_name)
             uses_base = compare or bool(saved.adapter) or needs_reference(saved.settings.preference)
@@ -114,7 +114,7 @@ class Session:
     def load(self, name: str, adapter: Path | None = None) -> Engine:
         """Loads the "tuned" or the "base" model. `adapter`, if given, is applied to the base."""
         if self.pp_degree > 1:
-            gc.collect()  # schedules refer back to their stage, which keeps the earlier model alive
+            gc.collect()  # frees the previous model, which a pipeline's reference cycles keep alive
         if self._is_first_load:
             self.saved.prefer_adapter()
             if "base" in self.names or not self.saved.whole:
@@ -145,7 +145,7 @@ class Session:
     ) -> list[Answer]:
         """Answers the prompts. `stream` prints the answer as it grows, and needs a single prompt."""
         longest = max(map(len, prompts))
-        too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last is never fed back
+        too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last token is not an input
         if too_long:
             raise SharedError(
                 f"A prompt has {longest} tokens and may get {sampling.max_tokens} more, {too_long}. "
@@ -153,12 +153,12 @@ class Session:
             )
         if self.args.max_positions and longest > self.args.max_positions:
             logger.warning(f"A prompt has {longest} tokens; the model was made for {self.args.max_positions}")
-        printed = 0  # characters
+        printed = 0  # characters of the answer printed so far
 
         def print_more(answer: Answer) -> None:
             nonlocal printed
             text = self.tokenizer.decode(answer.tokens)
-            text = text + "\n" if answer.finish else text.rstrip("\ufffd")  # a character may span tokens
+            text = text + "\n" if answer.finish else text.rstrip("\ufffd")  # holds back a partial character
             say(text[printed:], end="")
             printed = max(printed, len(text))
 
@@ -185,7 +185,7 @@ def _check_options(pp_degree: int, base_dtype: str) -> None:
 
 def load_engine(weights: Weights, dtype: torch.dtype, stages: int = 1, base_dtype: str = "") -> Engine:
     """A saved model on this rank's device, or its part of a pipeline. Call it on every rank."""
-    group = dist.new_subgroups(stages)[0] if stages > 1 else None  # a collective, so it comes first
+    group = dist.new_subgroups(stages)[0] if stages > 1 else None  # needs all ranks, so before any can fail
     stored = weights.stored
     model = new_model(stored.args, dtype).requires_grad_(False)
     # Keep the adapter separate: merged into weights under 32 bits, most of a small update would round away.
@@ -203,8 +203,8 @@ def load_engine(weights: Weights, dtype: torch.dtype, stages: int = 1, base_dtyp
 
     def read(name: str) -> Tensor:
         if name in stored.shapes:
-            return weights.read(name)  # merged with what else the adapter changes, such as token rows
-        if plain_name(name) in stored.shapes:  # the weight under an adapter
+            return weights.read(name)  # with the adapter's other changes merged in, such as token embeddings
+        if plain_name(name) in stored.shapes:  # the base weight of a layer wrapped in LoRA
             return stored.read(plain_name(name))
         return adapter.weights.read(name)
 

@@ -74,8 +74,8 @@ class Monitor:
         self.send_row, self.on_step = send_row, on_step
         self.total_steps = task.plan.total_steps
         self.pending: deque[_PendingStep] = deque()
-        self.steps, self.seconds = 0, 0.0  # since this start
-        self.timed_steps, self.timed_tokens, self.timed_seconds = 0, 0, 0.0  # of steps with no compiling
+        self.steps, self.seconds = 0, 0.0  # totals since this process started or resumed the run
+        self.timed_steps, self.timed_tokens, self.timed_seconds = 0, 0, 0.0  # omit steps that compiled
         self.clock = Moment(task.device)
         self.graphs = self._count_graphs()
         self.bar = progress_bar(record.step, self.total_steps)
@@ -194,13 +194,13 @@ class Monitor:
 
 def progress_bar(steps_done: int, total_steps: int) -> tqdm:
     try:
-        has_no_rows = os.get_terminal_size(sys.stderr.fileno()).lines == 0  # as in some containers
+        has_no_rows = os.get_terminal_size(sys.stderr.fileno()).lines == 0  # true in some containers
     except (OSError, ValueError):
         has_no_rows = False
     return tqdm(
         initial=steps_done,
         total=total_steps,
-        # Not tqdm's own rate and time left, which would count compiling and evaluating.
+        # Omits tqdm's own rate and time left, which would count compiling and evaluating.
         bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
         dynamic_ncols=True,
         disable=True if get_rank() > 0 or has_no_rows else None,  # None: shown only on a terminal

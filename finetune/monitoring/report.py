@@ -28,7 +28,7 @@ CHARTS = {
     "Gradient norm": ("train", "grad_norm"),
     "Tokens per second": ("train", "wps"),
 }
-PAIR_CHARTS = {  # drawn if a run has them
+PAIR_CHARTS = {  # preference metrics, drawn only if a run logged them
     "Ranked rightly": ("train", "rewards/accuracies"),
     "Eval: ranked rightly": ("eval", "eval_rewards/accuracies"),
     "Margin": ("train", "rewards/margins"),
@@ -133,7 +133,7 @@ def _run_section(index: int, folder: Path) -> dict[str, Any]:
         "summary": file.read_text(encoding="utf-8", errors="replace") if file.exists() else "Not recorded.",
     }
     try:
-        is_scored = (folder / SCORES_FILE).exists()  # otherwise it may have no checkpoint yet
+        is_scored = (folder / SCORES_FILE).exists()  # an unscored run may have no checkpoint to look up
         stored = read_scores(folder, chosen_checkpoint(folder / "checkpoints")) if is_scored else None
         if not stored:
             return run | {"problem": "Not scored yet"}

@@ -34,8 +34,8 @@ HIDDEN_IF_ZERO = ("no_label", "cut_off")
 class Table(NamedTuple):
     title: str
     header: list[str]
-    rows: list[list[str]]  # what most needs a look comes first
-    text_columns: int = 1  # the rest hold figures
+    rows: list[list[str]]  # most important first, since the terminal shows only the top rows
+    text_columns: int = 1  # how many leading columns hold text. The rest hold right-aligned figures
 
 
 def share(count: int, total: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from finetune.run_dir import read_metrics
 logger = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 60.0
-NO_TELEMETRY = {  # read when the libraries are imported
+NO_TELEMETRY = {  # environment variables, which must be set before the libraries are imported
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
@@ -118,7 +118,7 @@ def _to_tensorboard(feed: _Feed) -> None:
 
     folder = feed.folder / "tensorboard"
     for earlier in folder.glob("events.out.tfevents.*.finetune"):
-        earlier.unlink()  # it may hold steps that came after the checkpoint
+        earlier.unlink()  # an old event file may hold steps later than the checkpoint resumed from
     with SummaryWriter(folder, flush_secs=10, filename_suffix=".finetune") as writer:
         for batch in feed.batches():
             for step, name, value in batch:
@@ -134,7 +134,7 @@ def _warn_if_wandb_cannot_send() -> None:
     try:
         settings.update_from_system_settings()
         settings.update_from_env_vars(dict(os.environ))
-    except Exception:  # the tracker meets the same fault, and reports it
+    except Exception:  # `wandb.init` will hit the same error later, and it is reported then
         return
     has_key = settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
     if settings.mode == "disabled":
@@ -173,7 +173,7 @@ def _to_wandb(feed: _Feed) -> None:
         config=feed.record.settings,
         settings=settings,
     )
-    first_new = run.step  # after what the server has. Offline, each start writes the whole history
+    first_new = run.step  # the first step that the server lacks. Offline, the whole history is rewritten
     for batch in feed.batches():
         for step, name, value in batch:
             if step >= first_new:
@@ -185,7 +185,7 @@ def _to_mlflow(feed: _Feed) -> None:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
 
-    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # or a folder is refused as a store
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # else MLflow refuses a local folder
     client = MlflowClient(os.path.expanduser(feed.args.mlflow.tracking_uri) or None)
     title = feed.args.mlflow.experiment_name or "lean-finetune"
     known = client.get_experiment_by_name(title)

@@ -36,11 +36,11 @@ from finetune.run.stopping import FEWEST_ROWS_TO_JUDGE
 from finetune.tasks.inputs import Inputs, context_of, open_inputs
 from finetune.tuning.machine import forecast, memory_on, planned_degrees
 
-UPDATES = 100  # for a small data set, the step size shrinks to give about this many updates
+UPDATES = 100  # for a small data set, the tokens per step are cut to give about this many updates
 PACK_TOKENS = 2048  # enough to keep a GPU busy. A larger step is split into several packs
 LARGEST_STEP = 16_384
-FEWEST_ROWS_IN_A_STEP = 4  # fewer leave gaps in a pack, and have no prefix to share
-MOST_ROWS_IN_A_STEP = 16  # unless they are too short to fill a pack
+FEWEST_ROWS_IN_A_STEP = 4  # fewer rows would leave gaps in a pack, and have no prefix to share
+MOST_ROWS_IN_A_STEP = 16  # exceeded only if so many rows are too short to fill a pack
 FEWEST_ROWS_FOR_AN_OUTLIER = 20
 FEWEST_ROWS_TO_HOLD_OUT = 20
 MOST_HELD_OUT = 500
@@ -60,7 +60,7 @@ class Draft:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given = dict(given)
-        self.chosen: dict[str, Any] = {"eval_freq": 1}  # temporary: a user's `patience` needs an `eval_freq`
+        self.chosen: dict[str, Any] = {"eval_freq": 1}  # a placeholder, since `patience` needs an `eval_freq`
         self.reasons: dict[str, str] = {}
 
     @property
@@ -118,7 +118,7 @@ def _inline_yaml(value: Any) -> str:
 
 
 def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: float = 0) -> Choice:
-    """`overrides` have dotted keys. `gpu_gib` plans for a GPU of that size, and not for this machine."""
+    """Chooses a run's settings. `overrides` have dotted keys; `gpu_gib` plans for a GPU of that size."""
     for key in ("model_id_or_path", "data.instruct_data"):
         require(key not in overrides, key, "is given twice: the data and the model come first. Remove it")
     require(bool(source_names(data)), "data", "is missing. Name a file or a folder of examples")
@@ -195,11 +195,11 @@ def _follow_earlier_run(draft: Draft) -> None:
 
 
 def _choose_from_data(draft: Draft, context: int) -> Inputs:
-    """Makes the choices that depend on the data, reopening it as they change. Its tokens are cached."""
+    """Chooses the settings that depend on the data. Reopening the data is cheap, as tokens are cached."""
     if not draft.args.seq_len:
         draft.given.pop("seq_len", None)  # a given 0 also means "choose for me"
         draft.set("seq_len", context)  # so that each row is seen at its full length
-        draft.set("data.too_long", "drop")  # until it is known how many are outliers
+        draft.set("data.too_long", "drop")  # provisional: `_choose_too_long` decides later
     _choose_template(draft)
     filled = draft.args
     inputs = open_inputs(filled)  # also writes the columns that it detects into `filled`
@@ -229,7 +229,7 @@ def _choose_template(draft: Draft) -> None:
 
 
 def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
-    """Turns reasoning off if no row has any, or every answer would open with an empty reasoning block."""
+    """Turns reasoning off if no row has any. Left on, it opens every answer with an empty block."""
     tokenizer = inputs.tokenizer
     switch = isinstance(tokenizer, TemplateTokenizer) and tokenizer.template.reasoning_switch(turn_on=False)
     if not switch or draft.args.chat_template_kwargs or not draft.args.data.instruct_data:
@@ -266,7 +266,7 @@ def _choose_step(draft: Draft, context: int) -> None:
     datasets = open_inputs(draft.args).datasets
     # Only conversations' lengths count, since plain text can be cut anywhere.
     sizes = np.concatenate([source.chat_sizes for source in [*datasets.train, *datasets.eval]])
-    usual = _longest_but_outliers(sizes, step=0)  # outliers do not affect the step size
+    usual = _longest_but_outliers(sizes, step=0)  # outliers do not affect the tokens per step
     tokens = sum(
         int(each.sizes.sum() - each.chat_sizes[each.chat_sizes > usual].sum()) for each in datasets.train
     )
@@ -299,7 +299,7 @@ def seq_len_for(sizes: np.ndarray, step: int, packs: int) -> int:
 
 
 def _longest_but_outliers(sizes: np.ndarray, step: int) -> int:
-    """The longest row length, ignoring outliers: rows over four times both `step` and the usual longest."""
+    """The longest row's length, less outliers: rows over four times both `step` and the 99th percentile."""
     if not len(sizes):
         return 0
     usual = np.sort(sizes)[-1 - _most_outliers(len(sizes))]

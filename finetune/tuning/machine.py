@@ -31,11 +31,11 @@ from finetune.records import Step
 from finetune.tasks.preference import needs_reference
 
 MAX_GPU_GIB = 10**6
-DRIVER_BYTES = 0.6 * GIB  # what CUDA takes of a GPU before any tensor
-ABSENT_GPU_FLOPS = 165e12  # an RTX 4090's, for a GPU that is not here to be timed
+DRIVER_BYTES = 0.6 * GIB  # GPU memory that CUDA itself takes, before any tensor is allocated
+ABSENT_GPU_FLOPS = 165e12  # an RTX 4090's FLOP/s, assumed when --gpu_gib plans for another machine
 UTILISATION = {"cpu": 0.7, "mps": 0.5, "cuda": 0.5}  # a whole step's FLOP/s, as a share of a plain matmul's
 CPU_GAIN_IN_16_BITS = 3
-CPU_OVERHEAD_TOKENS = 150  # the fixed cost of a CPU pass, as a number of fp32 tokens
+CPU_OVERHEAD_TOKENS = 150  # a CPU pass has a fixed cost, equal to computing this many tokens in fp32
 RECOMPUTE_COST = 1.4
 COMPILING_SECONDS = 60
 SAMPLED_STEPS = 8
@@ -94,7 +94,7 @@ def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: flo
     memory, available = memory_on(gpu_gib, args, model, degrees)
     lines = list(length_warnings(args, datasets.train, plan))
     rows = int(has_conflicting_answer(datasets.train).sum())
-    if rows and not args.preference.loss:  # pairs often share a prompt
+    if rows and not args.preference.loss:  # preference pairs often share a prompt on purpose
         lines.append(
             f"{count_of(rows, 'row')} answer an earlier prompt differently. `finetune check` shows where."
         )
