@@ -65,7 +65,8 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
 
         with recorded_log() as summary:  # keeps the data and memory summaries, for `finetune report`
             task = open_task(args, hub_commit, date, plan, own_stack)
-        own_stack.enter_context(explain_out_of_memory(args, task.backend))  # the advice now suits the backend
+        # Entered again, now that the backend is known, so that the out-of-memory advice suits it.
+        own_stack.enter_context(explain_out_of_memory(args, task.backend))
         optimizer = open_optimizer(args, task.model, task.dtype)
         start = start_run(args, plan, date, run_dir, task, optimizer)
         send_row = own_stack.enter_context(open_trackers(args, run_dir.path, start.record))
@@ -123,7 +124,7 @@ def _loop(
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         parallel.seed_dropout(args.seed, number)
         with profile_step(args.profile, monitor.folder, number):
-            # Each token, or pair, weighs the same, however the step is cut into micro-batches and ranks.
+            # Every token (or preference pair) weighs the same, however micro-batches and ranks share them.
             means = torch.zeros(len(task.metrics), device=task.device)
             for batch in step.batches:
                 set_gradients_aside(params)  # adds the previous micro-batch's gradients to an fp32 sum

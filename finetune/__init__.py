@@ -14,7 +14,7 @@ __all__ = ["Tuned", "UserError", "fit", "load"]
 if sys.platform == "win32":
     sys.exit("lean-finetune does not run on Windows itself. Install it in WSL2, which can use the GPU too.")
 
-SPINS = 3000  # about 0.1 ms, which still bridges the gap between two operations
+SPINS = 3000  # an idle OpenMP thread spins about 0.1 ms: enough to stay awake between two operations
 
 
 def shorten_spinning() -> None:

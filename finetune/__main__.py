@@ -40,7 +40,7 @@ def main() -> None:
         sys.stdout.write(help_text(source, name, f"finetune {name}"))
         return
 
-    with ending_at_once():  # the imports take seconds
+    with ending_at_once():  # so that Ctrl-C during the slow imports exits with no traceback
         from finetune.commands.cli import run_command
 
         module = import_train() if name == "train" else import_module(f"finetune.commands.{name}")

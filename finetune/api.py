@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
 
-GIVEN_FILE = "fit.json"  # the settings that the call gave, as opposed to those chosen for it
+GIVEN_FILE = "fit.json"  # stores the settings that were passed to `fit`, not those chosen automatically
 GIVEN_VERSION = 1
 EVAL_DATA = "data.eval_instruct_data"
 # Settings that may differ when `fit` resumes. Stricter than `finetune train`: any other means a new model.
@@ -103,7 +103,7 @@ def fit(
         args = from_all_ranks(args)[0]
         assert args
         import_train()._train(args, stack)
-    gc.collect()  # frees the trained model, to make room for the one that answers
+    gc.collect()  # frees the training model, to make room for the copy that is loaded for inference
     saved = open_saved(str(folder))
     has_moved = Path(model).expanduser().is_dir() and saved.adapter and not Path(saved.base_name).is_dir()
     return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
@@ -387,7 +387,7 @@ def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict):
             overrides |= _dotted(value, f"{key}.")
             continue
-        if key.startswith("data.columns.") and value is not None:  # a frame's columns may be numbers
+        if key.startswith("data.columns.") and value is not None:  # a DataFrame's columns may be integers
             value = list(map(str, value)) if isinstance(value, list) else str(value)
         overrides[key] = value
     return verbatim(overrides)

@@ -13,7 +13,7 @@ from finetune.errors import SettingError, did_you_mean, require
 from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
 
 DATA_VERSION = 2  # version of the rules that turn files into rows. A run keeps the one it started with
-WESTERN_OR_UTF8 = "western or utf-8"  # how version 1 read a file without `data.encoding`
+WESTERN_OR_UTF8 = "western or utf-8"  # the default encoding under `data.version: 1`
 
 # Far above real use. Past these limits, planning a run would not end, or a number would overflow.
 MAX_SEQ_LEN = 2**24
@@ -23,7 +23,7 @@ MAX_COUNT = 10**15
 MAX_RANKS = 2**16
 MAX_SEED = 2**64 - 1
 MAX_NAMED_COLUMNS = 1000
-MAX_FACTOR = 10**6  # for a number that is multiplied by another
+MAX_FACTOR = 10**6  # limit for settings that multiply another number, such as `weight_decay`
 SMALLEST, LARGEST = 1e-30, 1e30  # bounds for settings that are used in fp32 arithmetic
 
 
@@ -49,7 +49,8 @@ class DataArgs:
     shuffle: bool = False
     instruct: InstructArgs = field(default_factory=InstructArgs)
     eval_fraction: float = 0.0
-    columns: dict[str, str | list[str]] = field(default_factory=dict)  # our name -> name in the files
+    # Maps our name for a field, such as `prompt`, to the column that holds it in the user's files.
+    columns: dict[str, str | list[str]] = field(default_factory=dict)
     on_error: Literal["stop", "skip"] = "stop"
     too_long: Literal["drop", "truncate", "stop"] = "stop"
     share_prefixes: bool = True
@@ -59,10 +60,12 @@ class DataArgs:
     # How files are read.
     encoding: str = ""  # for files that are not Unicode; empty: detect it
     sheet: str = ""
-    hub_commits: list[str] = field(default_factory=list)  # `OWNER/NAME=COMMIT`; a run fills it in
+    # Pins each Hub dataset, as `OWNER/NAME=COMMIT`. Filled in automatically when a run starts.
+    hub_commits: list[str] = field(default_factory=list)
     system: str = ""
     prompt_template: str = ""
-    spellings: list[str] = field(default_factory=list)  # each label's standard spelling; a run fills it in
+    # The spelling to train for each class label that the data spells in several ways. Filled in by the run.
+    spellings: list[str] = field(default_factory=list)
     version: int = DATA_VERSION
     # Which of `system` and `prompt_template` came from the rows or an earlier run, and not from the user.
     inherited: list[str] = field(default_factory=list)
@@ -151,7 +154,7 @@ class LoraArgs:
     rank: int = bounded(16, least=1, most=2**14)
     scaling: float = bounded(2.0, least=SMALLEST, most=LARGEST)
     dropout: float = 0.0
-    target_modules: list[str] = field(default_factory=list)  # empty: all but the router
+    target_modules: list[str] = field(default_factory=list)  # empty: all projections but an MoE router
     train_tokens: list[int | str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -185,7 +188,7 @@ class OptimArgs:
 
 @dataclass
 class EarlyStoppingArgs:
-    patience: int = bounded(0, least=0, most=MAX_COUNT)  # 0: off
+    patience: int = bounded(0, least=0, most=MAX_COUNT)  # 0: never stop early
     min_delta: float = bounded(0.0, least=0)
 
     def __post_init__(self) -> None:
@@ -195,7 +198,7 @@ class EarlyStoppingArgs:
 
 @dataclass
 class ResumeArgs:
-    path: str = ""  # empty: this run's own newest whole checkpoint
+    path: str = ""  # empty: resume from the newest undamaged checkpoint in `run_dir`
     load: Literal["all", "weights", "weights_and_schedule"] = "all"
     strict: bool = True
 
@@ -257,7 +260,7 @@ class ProfileArgs:
 class PreferenceArgs:
     # Each is defined in OBJECTIVES, in tasks/preference.py. Empty means supervised training.
     loss: Literal["", "dpo", "ipo", "simpo", "orpo"] = ""
-    beta: float = bounded(0.1, least=1e-6, most=MAX_FACTOR)  # IPO squares its inverse
+    beta: float = bounded(0.1, least=1e-6, most=MAX_FACTOR)  # IPO squares 1/beta, so it cannot be tiny
     gamma: float = bounded(0.5, least=0, most=MAX_FACTOR)
     sft_weight: float = bounded(0.0, least=0, most=MAX_FACTOR)
 

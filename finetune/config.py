@@ -155,7 +155,8 @@ def _parse_yaml(text: str, origin: str, places: dict[str, str]) -> Any:
         raise UserError(f"{origin} is over the limit of {MAX_DEPTH} levels or {MAX_VALUES} values") from None
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", str(error.problem))  # the rest may be a secret
+        # Drops the text that YAML quotes in these errors, since it may be a secret.
+        problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", str(error.problem))
         raise UserError(
             f"{origin}, line {number}: not valid YAML ({problem}). Indent with spaces, and put "
             "single quotes around a value that holds a backslash, a brace or a colon followed by a space"
@@ -274,7 +275,7 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     wanted: list[str] = []
     for choice in choices:
         origin, inner = get_origin(choice) or choice, get_args(choice)
-        if origin is list and isinstance(value, str) and str not in choices:  # `a,b` on the command line
+        if origin is list and isinstance(value, str) and str not in choices:  # a list may be typed `a,b`
             value = [type(value)(item.strip()) for item in value.split(",")]
         if origin is list and isinstance(value, list | tuple):
             return [convert(item, inner[0], key) for item in value]
@@ -312,7 +313,7 @@ def _scalar(value: Any, kind: Any, takes_text: bool) -> Any:
         return None
     try:
         number = float(str(value))
-        exact = Decimal(str(value))  # a float would round a long whole number
+        exact = Decimal(str(value))  # parsed as a float, a large integer would be rounded
     except (ValueError, ArithmeticError):
         return None
     if not math.isfinite(number):

@@ -17,7 +17,7 @@ READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EIO)
 
 
 def _is_rank_0() -> bool:
-    """Works before the process group exists too, and does not import PyTorch."""
+    """Whether this is rank 0. Works without importing PyTorch, and before the process group exists."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         return distributed.get_rank() == 0

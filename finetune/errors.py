@@ -21,7 +21,7 @@ def key_alone(key: str) -> str:
 
 
 class UserError(ValueError):
-    """The message names the cause and the fix."""
+    """A mistake that the user can fix. Its message names the cause and the fix."""
 
     def __str__(self) -> str:
         return hide_secrets(super().__str__())
@@ -32,7 +32,7 @@ class SharedError(UserError):
 
 
 class SettingError(UserError):
-    """Knows its key, so that the loader can add the file and line."""
+    """An error in one setting. It carries the key, so that the config loader can add the file and line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)

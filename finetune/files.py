@@ -19,7 +19,7 @@ MAX_JSON_BYTES = 64 * 2**20
 
 
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
-    """An absent file counts as empty. With `version`, a file of a later version is refused."""
+    """The file's JSON object, or {} if it is absent. Refuses one whose "version" is above `version`."""
     try:
         if not path.is_file():
             return {}
@@ -80,12 +80,13 @@ def write_atomically(path: Path, content: bytes, is_shared: bool = False) -> Non
 @contextmanager
 def scratch_beside(final: Path, token: str = "") -> Iterator[Path]:
     """A hidden folder that is removed when the body ends. Ranks that give the same `token` share it."""
-    prefix = f".{final.name[:50]}.partial-"  # a name has at most 255 bytes
+    prefix = f".{final.name[:50]}.partial-"  # shortened, as a file name is limited to 255 bytes
     scratch = final.with_name(prefix + (token or uuid.uuid4().hex))
     for other in final.parent.glob(glob.escape(prefix) + "[0-9a-f]" * 32):
         if other != scratch:
             with suppress(OSError), _opened(other) as descriptor:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # succeeds only if the owner has died
+                # Removes a dead process's leftover. A live process holds a lock, so this call would raise.
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(other)
 
     with handling(heeded_signals(), raise_stopped), ExitStack() as stack:
@@ -98,8 +99,8 @@ def scratch_beside(final: Path, token: str = "") -> Iterator[Path]:
 
 @contextmanager
 def whole_text_file(path: Path, may_replace: bool) -> Iterator[TextIO]:
-    """Gives a draft to write, which becomes `path` if all goes well."""
-    if may_replace and path.exists() and not path.is_file():  # a pipe or a device
+    """Yields a temporary file to write, which is renamed to `path` if the body succeeds."""
+    if may_replace and path.exists() and not path.is_file():  # a pipe or a device: write to it directly
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
         return
@@ -132,7 +133,7 @@ def appearing_whole(final: Path) -> Iterator[Path]:
         folder = scratch / "export"
         folder.mkdir()
         yield folder
-        folder.rename(final)  # fails if anything has appeared there
+        folder.rename(final)  # fails if `final` has gained any files in the meantime
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def _compiled_score(softcap: float | None = None) -> Score:
     compiled = torch.compile(plain, dynamic=False)
 
     def score(logits: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        if len(logits) == 1:  # torch.compile specialises on size 1, so double the row
+        if len(logits) == 1:  # torch.compile would recompile for a single row, so duplicate the row
             losses, grad = score(logits.repeat(2, 1), targets.repeat(2), counts.repeat(2))
             return losses[:1], grad[:1]
         for tensor in (logits, targets, counts):
@@ -91,7 +91,7 @@ def _back_to_hidden(logit_grad: Tensor, head: Table, out: Tensor) -> Tensor:
     if isinstance(head, Tensor):
         torch.mm(logit_grad, head, out=out)
         return logit_grad
-    trained_columns = logit_grad.index_select(1, head.ids)  # (rows, trained)
+    trained_columns = logit_grad.index_select(1, head.ids)  # (tokens, trainable rows of the head)
     logit_grad.index_fill_(1, head.ids, 0)  # the frozen rows that were replaced had no part in the logits
     torch.mm(logit_grad, head.frozen, out=out)
     out.addmm_(trained_columns, head.rows)
@@ -171,7 +171,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, hidden_grad, trained_columns = ctx.saved_tensors
-        hidden, weight = hidden.detach(), weight.detach()  # or the compiled score would compile again
+        hidden, weight = hidden.detach(), weight.detach()  # a change in `requires_grad` would recompile
         factors = -grad
         weight_grad = None
         if trained_columns is not None:

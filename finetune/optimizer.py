@@ -20,7 +20,7 @@ from finetune.mixed_precision import master_of, prepare_mixed_precision
 from finetune.ranks.group import get_world_size
 from finetune.ranks.mesh import gather, local_part
 
-FIRST_SHARE = 1 / 25  # where `one_cycle` starts and ends, as shares of the peak rate
+FIRST_SHARE = 1 / 25  # `one_cycle`'s first learning rate (and below, its last), as a share of the peak
 LAST_SHARE = FIRST_SHARE / 1e4
 FIRST_LOSS_SCALE = 2.0**14
 STEPS_BEFORE_DOUBLING = 1000
@@ -29,7 +29,7 @@ ALIGNMENT = 8  # in elements: kernels need each tensor to start on a multiple of
 
 def learning_rate(optim: OptimArgs, step: int, total_steps: int) -> float:
     """The learning rate for `step`, which counts from 1."""
-    peak = max(optim.pct_start * total_steps, 1)  # the step with the full rate
+    peak = max(optim.pct_start * total_steps, 1)  # the step at which warm-up ends
     if optim.schedule == "one_cycle":
         if step < peak:
             return optim.lr * _cosine(FIRST_SHARE, 1, (step - 1) / (peak - 1))
@@ -104,7 +104,8 @@ class Optimizer:
         self.trained, self.joined = trained, joined
         self.params = [joined.whole] if joined else list(trained.values())
         self.max_norm, self.betas = max_norm, optim.betas
-        by_mesh: dict[Any, list[nn.Parameter]] = {}  # one kernel call cannot span two meshes
+        # One parameter group for each device mesh, as a fused update cannot mix tensors from two meshes.
+        by_mesh: dict[Any, list[nn.Parameter]] = {}
         for param in self.params:
             by_mesh.setdefault(getattr(param, "device_mesh", None), []).append(param)
         groups = [{"params": group} for group in by_mesh.values()]
@@ -175,7 +176,8 @@ class Optimizer:
         for param, state in self.inner.state.items():
             if "z" in state:
                 y = master_of(param)
-                kept.append((param, y.clone() if param.dtype == y.dtype else y))  # fp32 is its own master
+                # An fp32 parameter shares its master's memory, so y is cloned before x overwrites it.
+                kept.append((param, y.clone() if param.dtype == y.dtype else y))
                 param.detach().copy_(_running_average(y, state["z"], self.betas))
         yield
         for module in model.modules():

@@ -11,11 +11,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Position:
-    """Where a run is in its data. Groups are counted by their index in the epoch's order."""
+    """Where a run is in its data. Groups of samples are named by their index in the epoch's order."""
 
     epoch: int = 0
     drawn: int = 0  # how many of the epoch's groups the packer has taken
-    waiting: tuple[int, ...] = ()  # drawn, but not packed yet
+    waiting: tuple[int, ...] = ()  # the groups that the packer has taken, but not yet put in a pack
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Batch:
     y: np.ndarray  # the next token for each of `x`; where samples branch, the first sample's
     positions: np.ndarray
     # One entry for each distinct prediction to train:
-    loss_positions: np.ndarray  # its index in `x`, which recurs where samples branch
+    loss_positions: np.ndarray  # index in `x` of the predicting token; it repeats where samples branch
     targets: np.ndarray
     loss_weights: np.ndarray  # how many samples make that prediction
 
@@ -38,7 +38,7 @@ class Batch:
         return np.isin(np.arange(len(self.x)), self.loss_positions[self.loss_weights > 0])
 
     def padded(self, length: int) -> "Batch":
-        """Pads with untrained tokens. These extend a lone document, to keep its faster attention kernel."""
+        """Pads with tokens that have no loss. A single document stays one, to keep its faster kernel."""
         padding = np.arange(length - len(self.x))
         start = len(self.x) if self.positions[-1] == len(self.x) - 1 else 0
         x, y = (np.pad(tokens, (0, len(padding)), mode="wrap") for tokens in (self.x, self.y))
@@ -49,11 +49,11 @@ class Batch:
 class Step:
     batches: list[Any]  # this rank's micro-batches; it may have none
     count: int  # what the summed loss is divided by: the trained tokens, or the pairs, of all ranks
-    tokens: int  # of all ranks, without padding and before any sharing
+    tokens: int  # the total over all ranks, without padding, before shared prefixes are merged
     epochs_done: float
     position: Position  # where the next step starts
-    computed_tokens: int = 0  # of all ranks, after sharing
-    flops: float = 0  # of this rank, not counting activation recomputation
+    computed_tokens: int = 0  # the same total, with each shared prefix counted once
+    flops: float = 0  # this rank's only, not counting activation recomputation
     count_name: str = "trained_tokens"  # what `count` counts, as the metrics name it
 
 
@@ -61,7 +61,7 @@ class Step:
 class RunPlan:
     packs_per_step: int
     total_steps: int
-    data_size: dict[str, int] = field(default_factory=dict)  # for a model card
+    data_size: dict[str, int] = field(default_factory=dict)  # counts such as `eval_rows`
     eval_fingerprint: str = ""  # a hash of the eval data; empty if there is none
 
 

@@ -18,7 +18,7 @@ class Task(Protocol):
     plan: RunPlan
     has_eval: bool
     has_perplexity: bool  # whether the loss is a cross-entropy
-    metrics: tuple[str, ...]  # "loss", and the names of any other sums that `loss` gives
+    metrics: tuple[str, ...]  # the names of the values that `loss()` returns, "loss" among them
     hub_commit: str | None
     backend: str  # the backend in use, with `auto` resolved
 

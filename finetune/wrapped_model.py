@@ -36,7 +36,7 @@ def load_model(
     token_ids: Sequence[int] = (),
     parallel: Parallel | None = None,
 ) -> Transformer:
-    """Call it on every rank. `token_ids` are those of `lora.train_tokens`, if they are known already."""
+    """Builds and loads the model. Call on every rank. `token_ids`: `lora.train_tokens` as ids, if known."""
     parallel = parallel or Parallel()
     with fail_on_all_ranks():
         source = folder if isinstance(folder, ModelSource) else find_model(folder)
@@ -69,7 +69,8 @@ def trainable_model(
         add_adapters(model, lora, token_ids)
     elif args.is_fallback:
         model.freeze_towers()
-    cast_trainable(model, dtype)  # even those that transformers keeps in fp32: the optimizer has masters
+    # Even parameters that transformers keeps in fp32 are cast, as the optimizer has its own fp32 copies.
+    cast_trainable(model, dtype)
     return model
 
 
@@ -102,7 +103,7 @@ def build_model(
     if compile or plan.recomputes:
         speed_up_transformer(model, plan, lora, compile, device, dtype, parallel.degrees.tp)
 
-    # With LoRA, the frozen token tables are not sharded: they would stay gathered for all of every pass.
+    # With LoRA, the embedding and head are not sharded: FSDP would keep them gathered all through each pass.
     frozen_in_blocks = {param for param in model.layers.parameters() if not param.requires_grad}
     kept_whole = set(model.parameters()) - frozen_in_blocks if lora.enable else set()
     parallel.shard(model, model.layers, kept_whole)
@@ -111,7 +112,7 @@ def build_model(
 
 def load_weights(model: nn.Module, base: Tensors, seed: int, token_ids: Sequence[int] = ()) -> None:
     """Loads the base model's weights, and initialises any adapters."""
-    generator = torch.Generator().manual_seed(seed)  # the same adapter on every rank and device
+    generator = torch.Generator().manual_seed(seed)  # so every rank and device starts from the same adapter
 
     def read(name: str) -> Tensor:
         if ".lora_A." in name or ".lora_B." in name:
@@ -136,8 +137,8 @@ def stream_weights(
         if not isinstance(owner, QuantisedLinear) or param is owner.bias:
             fill(param, read(prefix + name))
         elif param is owner.weight:
-            codes, scales = owner.encode(read(prefix + name))
-            fill(owner.weight, codes)
+            quantised, scales = owner.encode(read(prefix + name))
+            fill(owner.weight, quantised)
             fill(owner.scales, scales)
     for name, buffer in model.named_buffers():
         if prefix + name in stored:

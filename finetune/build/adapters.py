@@ -25,7 +25,7 @@ from finetune.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
-PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")  # of the plain blocks
+PROJECTIONS = ("wq", "wk", "wv", "wo", "w1", "w2", "w3")  # a Llama-style block's linear layers
 SPELLINGS = {spelling: name for name in PROJECTIONS for spelling in (name, NAME_PARTS[name])}
 MAX_FUSED_RANK = 64  # above it, the fused kernels do not fit some cards, and compiled blocks are faster
 QUANTISED = ("float8", "nf4")
@@ -143,7 +143,7 @@ def quantise_frozen(blocks: Iterable[nn.Module], kind: str, device: torch.device
         for name, layer in list(block.named_modules()):
             if is_projection(name, layer) and not layer.get_parameter("weight").requires_grad:
                 quantised = QuantisedLinear(layer, stored_as(name, kind), device)
-                if kind != "float8":  # nf4 stores the key and value matrices in FP8, but dequantises them
+                if kind != "float8":  # under nf4, wk and wv are stored in FP8 but must not use FP8 matmuls
                     quantised.multiplies_in_float8 = False
                 block.set_submodule(name, quantised)
 

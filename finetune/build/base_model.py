@@ -40,14 +40,14 @@ from finetune.model.formats.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
-LABEL = "finetune.json"  # an export's description of itself
+LABEL = "finetune.json"  # written by `finetune export`: the export's settings, files and base model
 LABEL_VERSION = 1
 DESCRIPTION_FILES = [
     "config.json",
     "params.json",
     "generation_config.json",
     "*.safetensors.index.json",
-    "*processor_config.json",  # of a vision model, which exports copy
+    "*processor_config.json",  # a vision model's preprocessing settings, which exports copy
     *QUANTISATION_FILES,
     LABEL,
 ]
@@ -62,9 +62,9 @@ TOWERS = "weights of the base's other towers"
 class ModelSource:
     name: str  # the Hub id, or the folder's absolute path
     folder: Path
-    commit: str | None  # on the Hub
+    commit: str | None  # the Hub commit; None for a local folder
     args: ModelArgs
-    native: bool | None = None  # whether it is read in Mistral's format. None: as the folder suggests
+    native: bool | None = None  # whether to read Mistral's format or Hugging Face's. None: detect it
 
     @property
     def backend(self) -> str:
@@ -142,11 +142,12 @@ def _describe(folder: Path, native: bool, backend: str) -> ModelArgs:
     path = folder / "config.json"
     is_hf = path.is_file() and not native
     require(is_hf, "backend", f"is transformers, but {folder} is not in Hugging Face's format")
-    quantisation_of(folder, native=False)  # refuses a kind that cannot be read
+    quantisation_of(folder, native=False)  # called only to refuse an unsupported quantisation
     fields = read_config(path)
     try:
         refuse_hopeless(fields)
-        for module in ("transformers", "finetune.model.fallback.files"):  # the second fails if it is too old
+        # Importing our own module fails if the installed transformers is too old.
+        for module in ("transformers", "finetune.model.fallback.files"):
             import_extra(module, "transformers", purpose)
         from finetune.model.fallback.network import describe
 
@@ -198,7 +199,7 @@ def download(repo_id: str, commit: str | None, patterns: Sequence[str]) -> Path:
         return Path(
             str(snapshot_download(repo_id, revision=commit, allow_patterns=list(patterns), tqdm_class=bar))
         )
-    except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+    except Exception as error:  # huggingface_hub lets OS and HTTP errors through, as well as its own
         reason = str(error).strip().partition("\n")[0]
         settings = "`model_id_or_path` and `model_revision`" if commit else "`model_id_or_path`"
         raise UserError(
@@ -219,9 +220,9 @@ def as_user_errors() -> Iterator[None]:
 
 
 class BaseFingerprint(NamedTuple):
-    digests: dict[str, str]  # under BASE and TOWERS. Empty if unknown
-    backend: str = "own"  # the tensors' names depend on it
-    commit: str | None = None  # on the Hub
+    digests: dict[str, str]  # hashes of the weights, keyed by BASE and TOWERS. Empty if unknown
+    backend: str = "own"  # needed to recompute the hashes, as tensor names differ by backend
+    commit: str | None = None  # the base model's Hub commit, if it came from the Hub
 
 
 def sum_of(tensor: Tensor) -> int:
@@ -303,7 +304,7 @@ class HeldBase:
         if name in self._copies:
             return self._copies[name]
         try:
-            tensor = self.base.read(name).clone()  # or it would stay mapped to the file
+            tensor = self.base.read(name).clone()  # cloned, or it would stay memory-mapped to the file
         except (OSError, SafetensorError, RuntimeError, ValueError) as error:
             raise Overwritten from error
         if tensor.shape != self.shapes[name] or sum_of(tensor) != self._sums[name]:

@@ -12,7 +12,7 @@ Forward = Callable[..., Any]
 
 
 class _KeepInputs(CustomGraphPass):
-    """Unmarks inputs: with dropout, torch 2.11 marks the token count for recomputing, then cannot find it."""
+    """Works round torch 2.11: with dropout it marks an input (the token count) to recompute, then fails."""
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for node in graph.find_nodes(op="placeholder"):

@@ -23,7 +23,7 @@ from finetune.ranks.mesh import Degrees, split_shape
 
 GIB = 2**30
 USABLE_SHARE = 0.93  # the rest is left for the allocator's gaps and the estimate's error
-SMALL_TILE = 8192  # tokens. A tile of this size is not halved again
+SMALL_TILE = 8192  # in tokens: feed-forward tiles are halved until they are no larger than this
 
 # --- What each block keeps between the passes, and the order in which plans are tried.
 
@@ -40,7 +40,7 @@ class Keep(IntEnum):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    keeps: tuple[Keep, ...]  # for each block
+    keeps: tuple[Keep, ...]  # what each block saves for its backward pass
     tile: int | None = None  # how many tokens go through a feed-forward at a time
 
     @property
@@ -87,10 +87,10 @@ def _ever_leaner(richest: Keep, leanest: Keep, blocks: int) -> Iterator[tuple[Ke
 
 
 class _Sizes(NamedTuple):
-    weights: float  # bytes
+    weights: float  # bytes of all the weights
     block: float  # bytes of one block's weights
-    trained: float  # parameters on one rank
-    largest: int  # numbers in the largest tensor of any block
+    trained: float  # trainable elements on one rank
+    largest: int  # elements in the largest tensor of any block
 
 
 @dataclass
@@ -103,7 +103,7 @@ class MemoryModel:
     device_type: str
     compiled: bool
     degrees: Degrees = Degrees()
-    replayed: bool = False  # as CUDA graphs
+    replayed: bool = False  # whether passes are replayed as CUDA graphs
     may_fuse: bool = True
 
     @property
@@ -174,12 +174,12 @@ class MemoryModel:
         if self.fused:
             everything = products = products + head_norms + 9 * lora.rank
             attention = everything - 2 * hidden
-        if not self.compiled:  # nothing is fused or dropped
+        if not self.compiled:  # eager mode also keeps intermediates that the compiler would drop
             products += 0 if routed else model.dim
             everything += hidden + queries + shape.more_uncompiled + (0 if lora.enable else 2 * model.dim)
-            if self.device_type == "cpu" and self.dtype != torch.float32:  # its norms work on fp32 copies
+            if self.device_type == "cpu" and self.dtype != torch.float32:  # CPU norms keep fp32 copies
                 everything += (2 * model.dim + head_norms) * (1 if lora.enable else 2)
-            if self.device_type == "mps":  # its attention keeps the scores, in fp32
+            if self.device_type == "mps":  # attention on MPS keeps the whole score matrix, in fp32
                 everything += shape.n_heads * self.args.seq_len * 4 / self.dtype.itemsize
         if lora.dropout:  # each adapter keeps its own dropped input, and a mask
             everything += 1.5 * (5 * model.dim + queries + hidden) - (2 * model.dim + hidden)
@@ -198,9 +198,9 @@ class MemoryModel:
         hidden = self.own.shape_of(layer).hidden_dim
         wide = self.tokens * self.dtype.itemsize * hidden  # bytes of a tensor as wide as the feed-forward
         narrow = self.tokens * self.dtype.itemsize * self.model.dim
-        if self.fused:  # in flight: the activation's gradient, the kernel's partial sums, and FP8 codes
-            codes = 1 if self.args.base_dtype == "float8" else 0
-            wide_kept, wide_in_flight, narrow_in_flight = 2, 1 + self.args.lora.rank / 32 + codes, 3
+        if self.fused:  # the temporaries are the activation's gradient, partial sums and any FP8 copy
+            in_fp8 = 1 if self.args.base_dtype == "float8" else 0
+            wide_kept, wide_in_flight, narrow_in_flight = 2, 1 + self.args.lora.rank / 32 + in_fp8, 3
         elif self.compiled:  # the compiler computes both gate gradients at once, and frees buffers later
             wide_kept, wide_in_flight, narrow_in_flight = 3, 5, 3
         else:
@@ -212,18 +212,16 @@ class MemoryModel:
             total += narrow
         if plan.tile:
             total += 3 * narrow - (wide_kept + wide_in_flight) * wide * max(1 - plan.tile / self.tokens, 0)
-        if not self.own.shape_of(
-            layer
-        ).attends:  # linear attention, after the feed-forward's tensors are freed
+        # Linear attention's backward pass reuses the feed-forward's freed memory, so only any excess counts.
+        if not self.own.shape_of(layer).attends:
             recurrence = backward_bytes(
                 self.model.details.delta_net, self.tokens, self.dtype, self.device_type
             )
             share_at_once = min(plan.tile / self.tokens, 1) if plan.tile else 1
             feed_forward = (wide_kept + wide_in_flight) * wide * share_at_once
             total += max(recurrence - feed_forward, 0)
-        if (
-            self.degrees.weight_shards > 1 and not self.args.lora.enable
-        ):  # the whole gradient, and its copy to scatter
+        # FSDP holds the block's unsharded gradient, and a copy of it for the reduce-scatter.
+        if self.degrees.weight_shards > 1 and not self.args.lora.enable:
             reduce_size = getattr(torch, self.args.parallel.reduce_dtype).itemsize
             total += self._sizes.block * (1 + reduce_size / self.dtype.itemsize)
         if self.args.base_dtype:  # one matrix, or one stack of experts, is dequantised at a time
@@ -243,10 +241,9 @@ class MemoryModel:
     def peak(self, plan: MemoryPlan) -> float:
         trained = self._sizes.trained
         gradients = trained * self.dtype.itemsize
-        earlier_sum = 4 * trained if self.accumulates else 0  # of the step's micro-batches, in fp32
-        adds_in_place = (
-            self.accumulates and self.dtype == torch.float32
-        )  # autograd adds to the earlier gradients
+        earlier_sum = 4 * trained if self.accumulates else 0  # earlier micro-batches' gradients, in fp32
+        # In fp32, autograd adds into the earlier micro-batches' gradients, so needs no new memory for them.
+        adds_in_place = self.accumulates and self.dtype == torch.float32
         peaks = []
         kept = 0.0
         for layer, keep in enumerate(plan.keeps):

@@ -32,7 +32,7 @@ WIDEST_LIMIT = 0.45  # so that a halved gradient never passes
 LOSS_SHARE = 0.1  # a loss may differ by this share of the widest limit of a kind
 SMALLEST_KIND = 1e-3  # floor for a kind's norm, as a share of the largest: a zero gradient is all noise
 ADAPTER_STRENGTH = 0.08  # scales a trial's noise in LoRA's B, to change a layer's output by about 5%
-FOLDED_LENGTH = 8191  # see `_folded`. A prime, so that it lines up with no row or column
+FOLDED_LENGTH = 8191  # the length of a gradient's sketch. A prime, so it aligns with no row or column
 
 PLAIN_PATH = "by the plain path, which is slower"
 FAILED = "The compiled path failed"
@@ -40,13 +40,13 @@ FAILED = "The compiled path failed"
 
 class Result(NamedTuple):
     losses: dict[str, float]
-    gradients: dict[str, Tensor]  # by kind, shrunk by `_folded`, on the host
+    gradients: dict[str, Tensor]  # each parameter's gradient in all layers, shrunk by `_folded`, on the CPU
 
 
 class CheckedPath(NamedTuple):
-    name: str  # completes "Going on ..."
+    name: str  # ends the log line "Going on ...", as in "without CUDA graphs"
     take: Callable[[], None]  # puts the model on this path
-    records: bool = False  # whether a first pass is recorded, and later ones replay it
+    records: bool = False  # whether this path captures and replays CUDA graphs
 
 
 # Runs passes on the path that the model is on, and gives a result for each batch.
@@ -108,7 +108,7 @@ class Reference:
     ) -> None:
         self.name = name
         self.model = model
-        self.seconds = 0.0  # of all trials
+        self.seconds = 0.0  # the total time spent in trial passes
         self.results = self.run(trial)
         with _rounding_differently(blocks, dtype):
             rounded = self.run(trial)
@@ -161,14 +161,14 @@ def take_first_right_path(
         try:
             with keeping_random_state():
                 path.take()
-            if path.records:  # records with other adapter weights, to catch a replay that keeps using them
+            if path.records:  # capture with other adapter weights, to expose a graph that bakes them in
                 reference.run(trial, seed=1)
             figures = reference.compare(reference.run(trial))
         except Mismatch as error:
             problem = str(error)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # the compiler, Triton and the C compiler each raise their own kinds
+        except Exception as error:  # the compiler, Triton and the C compiler each have their own error types
             problem = in_brief(error)
             if ranks_wait:
                 raise UserError(f"{FAILED}: {problem}. Set `compile: false`") from error

@@ -32,7 +32,7 @@ Forward = Callable[..., Any]
 @dataclass
 class _Offloaded:
     host: Tensor
-    on_device: Tensor | None  # once fetched
+    on_device: Tensor | None  # None until the backward pass copies it back
     earlier: "_Offloaded | None"  # the input of the block before, which the backward pass wants next
 
 
@@ -52,7 +52,7 @@ class Offloader:
         offloaded = _Offloaded(host, None, self.latest)
         self.latest = offloaded
         self._copy(x.detach(), host)
-        place = (x.data_ptr(), x.shape, x.stride())  # the hooks outlive this call and must not hold `x`
+        place = (x.data_ptr(), x.shape, x.stride())  # identifies `x`, which the hooks must not keep alive
 
         def pack(saved: Tensor) -> Tensor | _Offloaded:
             is_input = type(saved) is Tensor and (saved.data_ptr(), saved.shape, saved.stride()) == place
@@ -60,7 +60,7 @@ class Offloader:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
             output = forward(x, *args, **kwargs)
-        self._await_copies()  # after which `x` may be freed
+        self._await_copies()  # the copy to the host must finish before `x` is freed
         return output
 
     def _unpack(self, saved: Tensor | _Offloaded) -> Tensor:
@@ -156,7 +156,7 @@ def speed_up(
     def compiled(function: Forward) -> Forward:
         if not compile:
             return function
-        from finetune.build import compiling  # imports the compiler
+        from finetune.build import compiling  # imported late, as it loads the compiler
 
         if flat_tokens:
             return compiling.compiled_for_any_length(function)
@@ -164,11 +164,10 @@ def speed_up(
 
     for block, keep in zip(blocks, plan.keeps, strict=True):
         options = _random_state_option(block)
-        if keep in (Keep.PRODUCTS, Keep.ATTENTION) or has_experts:  # it saves more than its input
+        if keep in (Keep.PRODUCTS, Keep.ATTENTION) or has_experts:  # selective checkpointing
             options["context_fn"] = _saving(min(keep, Keep.INPUT), lora_rank)
-        if (
-            plan.tile
-        ):  # each half of the block is compiled alone, so that the compiler cannot overlap the tiles
+        if plan.tile:
+            # Attention and feed-forward are compiled separately, so the compiler cannot overlap the tiles.
             block.mix = compiled(block.mix)
             block.feed = partial(_in_tiles, compiled(block.feed), plan.tile, options)
             block.forward = partial(_recomputing, block.forward, options)
@@ -187,7 +186,7 @@ def fuse(blocks: Sequence[Any], plan: MemoryPlan, device: torch.device) -> None:
     Checkpointing stays outside the compiler, which would silently keep the fused kernels' outputs.
     """
     from finetune.build.compiling import compiled_for_any_length
-    from finetune.model.kernels import fused_lora  # imports Triton
+    from finetune.model.kernels import fused_lora  # imported late, as it needs Triton
 
     for block, keep in zip(blocks, plan.keeps, strict=True):
         options = _random_state_option(block)

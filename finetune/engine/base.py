@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 class Engine(ABC):
     shares_prefixes = True  # whether a batch may hold prefix trees
-    recordings = 0  # CUDA graphs made so far
+    recordings = 0  # how many CUDA graphs have been captured so far
     stages = 1  # pipeline stages in inference: this many neighbouring ranks hold one model between them
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:

@@ -39,7 +39,7 @@ PACKED_WIDTH = 512  # kept small, as a packed row's attention mask is a dense sq
 
 
 class Rows(NamedTuple):
-    tokens: np.ndarray  # (rows, width). Padding comes last, where no sample sees it
+    tokens: np.ndarray  # (rows, width). Padded on the right, so causal attention ignores the padding
     positions: np.ndarray | None  # None if each row is one sample
     places: np.ndarray  # where the batch's predictions are made, as indices into the flattened tokens
 
@@ -100,12 +100,13 @@ def in_rows(batch: Batch, packed_width: int) -> Rows:
 
     width = int(fills.max())
     starts = np.array([row * width + column for row, column in corners])
-    places = np.repeat(starts, sizes) + batch.positions  # of every token
+    places = np.repeat(starts, sizes) + batch.positions  # each token's index in the flattened rows
     tokens = np.full(count * width, batch.x[0])
     tokens[places] = batch.x
     if not packs:
         return Rows(tokens.reshape(count, width), None, places[batch.loss_positions])
-    positions = np.maximum(np.arange(width) - fills[:, None], 0)  # padding is one more sample
+    # A row's padding gets positions from 0, so that it counts as a separate sample.
+    positions = np.maximum(np.arange(width) - fills[:, None], 0)
     positions.flat[places] = batch.positions
     return Rows(tokens.reshape(count, width), positions, places[batch.loss_positions])
 
@@ -135,7 +136,7 @@ class TransformersEngine(Engine):
         self.logit_rule = probes.logit_rule(network)
 
         if isinstance(network, FSDPModule):
-            network.reshard()  # with no backward pass to follow, it would keep its gathered weights
+            network.reshard()  # frees the weights gathered for the probes, as no backward pass follows
         network.zero_grad()
         network.train(is_training)
 
@@ -144,7 +145,7 @@ class TransformersEngine(Engine):
             is_causal = probes.is_causal(self.model)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # whatever the model's code raises
+        except Exception as error:  # the model's code may raise any type
             raise UserError(
                 f"transformers cannot train {self.name} on plain tokens here ({in_brief(error)}). "
                 "If that is about dtypes, set `param_dtype` to float32"
@@ -155,7 +156,7 @@ class TransformersEngine(Engine):
     def _can_pack(self, width: int) -> bool:
         try:
             return probes.keeps_samples_apart(self.model, self.dtype, width)
-        except (ValueError, NotImplementedError, RuntimeError, ImportError):  # some refuse packed rows
+        except (ValueError, NotImplementedError, RuntimeError, ImportError):  # some models reject packing
             if isinstance(self.model, FSDPModule) and hasattr(FSDPModule, "reset_iter_state"):
                 self.model.reset_iter_state()  # clears FSDP's state from the aborted pass
             return False
@@ -189,7 +190,8 @@ class TransformersEngine(Engine):
     def _score(self, batches: list[Batch], per_token: bool) -> list[Any]:
         if per_token:
             return super()._score(batches, per_token)
-        parts = cut(batches, len(batches[0].x), self.packed_width)  # there is one stage, so one batch
+        # This backend has no pipeline stages, so `batches` holds a single batch.
+        parts = cut(batches, len(batches[0].x), self.packed_width)
         return [sum(self.loss(part).item() for part in parts)]
 
     def decode(self, prompts: list[list[int]], max_tokens: int, choose: probes.Choose) -> None:
@@ -208,7 +210,7 @@ def load_for_training(
 ) -> TransformersEngine:
     with fail_on_all_ranks(), explain_out_of_memory(args, "transformers"):
         network = trainable_model(base.args, args.lora, dtype)
-        # Dropout in the policy but not the reference would look like a reward. `data.version: 1` keeps it.
+        # No dropout under a preference loss, where it would look like a reward. `data.version: 1` keeps it.
         network.uses_config_noise = not args.preference.loss or args.data.version == 1
         # FSDP gives a weight to one unit only, so if blocks share any, the whole model is one unit.
         tied = {network.get_parameter(name) for name in network.tied_names()}

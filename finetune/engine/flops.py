@@ -40,7 +40,7 @@ def _weights_used(model: ModelArgs) -> tuple[float, float]:
 def batch_flops(model: ModelArgs, batch: Batch, frozen: bool) -> float:
     """A weight costs 2 FLOPs forward, 2 for the input's gradient, and 2 for its own unless `frozen`."""
     if model.is_fallback:
-        return math.nan  # not known
+        return math.nan  # FLOPs are not counted for the transformers backend
     per_weight = 4 if frozen else 6
     keys_seen = {
         window: int(np.minimum(batch.positions + 1, window or len(batch.x)).sum())

@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 # Launching a block's kernels takes about half this time, so a slower block never leaves the GPU idle.
 BUSY_BLOCK_SECONDS = 0.01
 UNKNOWN_CARD_FLOPS = 1e14
-ROW_COUNTS = 8  # trained rows are padded to a multiple of a full micro-batch's tokens divided by this
-TOLERANCE = 0.02  # a replay runs the same kernels, but a few of those add up in no fixed order
+ROW_COUNTS = 8  # the number of predictions is padded to one of about this many sizes, to need few graphs
+TOLERANCE = 0.02  # a replay's allowed relative error: the kernels are the same, but some sum in any order
 
 # --- Whether a run uses CUDA graphs, and the log line that says why not.
 
@@ -235,12 +235,12 @@ class Replayer:
     def _first_of_its_size(self, batch: DeviceBatch, size: Size) -> None:
         """Runs the batch unrecorded for its result, then records a graph, and keeps it if it agrees."""
         self.attempts += 1
-        with keeping_random_state():  # for the same dropout twice
+        with keeping_random_state():  # so that the replay below draws the same dropout masks
             self.recorder.run(partial(self._pass, batch, size.trains))
         outputs = [self.loss, self.gradient] if size.trains else [self.loss]
         wanted = [output.clone() for output in outputs]
         if not all(output.isfinite().all() for output in wanted):
-            return  # as after an overflow in fp16. A later batch can be compared
+            return  # non-finite results (an fp16 overflow) cannot be compared, so a later batch is recorded
         ordinary = self._result(size.trains)
 
         # Recorded on another batch, to catch a recording that keeps using its own batch's data.
@@ -248,7 +248,7 @@ class Replayer:
         try:
             recording = Recording(other, self.recorder.record(partial(self._pass, other, size.trains)))
             for output in outputs:
-                output.fill_(torch.nan)  # or a replay that did nothing would pass
+                output.fill_(torch.nan)  # so that a replay that writes nothing fails the check
             recording.replay(batch)
             found = distances(self._result(size.trains), ordinary)
             require_within(found, dict.fromkeys(found, TOLERANCE), "a pass that is not replayed")

@@ -136,7 +136,7 @@ class TrainingEngine(OwnEngine):
         with _quiet_compiler():
             take_first_right_path(paths, reference, trial, self.settings.compile is True, self.ranks_wait)
         if self.replayer:
-            self.replayer.retire_recordings()  # they were made without dropout
+            self.replayer.retire_recordings()  # the trials' graphs were captured with dropout off
 
     def check_against_cpu(self, batches: Iterator[Batch], has_eval: bool, by_log_probs: bool = False) -> str:
         """Compares this device's passes with the CPU's in fp32. Says how they agree, or raises `Mismatch`."""
@@ -235,7 +235,8 @@ class TrainingEngine(OwnEngine):
         samples, room = [], tokens
         for document in islice(documents, tokens):
             longest = min(tokens // FEWEST_TRIAL_DOCUMENTS, room)
-            if len(document) > longest:  # cuts the middle: the start may be a shared prefix; the end differs
+            # Keeps both ends: the start may be a shared prefix, and the end tells documents apart.
+            if len(document) > longest:
                 document = np.concatenate([document[: longest // 2], document[-(longest - longest // 2) :]])
             samples.append(_all_trained(np.append(document, document[0])))
             room -= len(document)

@@ -26,7 +26,7 @@ from finetune.interrupts import INTERRUPTED
 from finetune.ranks.hardware import can_use_gpu, warn_of_unusable_gpu
 
 BEAT_SECONDS = 1.0
-GRACE_SECONDS = 2.0  # for ranks that met the same error and are still closing their files
+GRACE_SECONDS = 2.0  # the wait before exiting on an error, so that failing ranks can close their files
 SILENCE = timedelta(minutes=5)  # heartbeat timeout, for a lost machine. A dead process is noticed at once
 LOST = (
     "Error: A rank was killed, or its machine cannot be reached. Its launcher's output names the signal; "
@@ -117,7 +117,7 @@ def require_same_inputs(fingerprint: object) -> None:
 @contextmanager
 def fail_on_all_ranks() -> Iterator[None]:
     """If the body fails on one rank, it fails on all. The body must not wait for other ranks."""
-    from_all_ranks(None)  # sets the group up while no rank is busy
+    from_all_ranks(None)  # creates the gloo group now, before a slow body can keep some rank from joining
     try:
         yield
     except (UserError, OSError) as error:
@@ -195,7 +195,7 @@ def _agree_on_a_new_prefix(store: dist.Store, rank: int, world_size: int) -> str
 
 
 def _leave(rank: int) -> None:
-    has_failed = hasattr(sys, "last_value")  # which Python sets once it has shown an uncaught exception
+    has_failed = hasattr(sys, "last_value")  # Python sets this after printing an uncaught exception
     end_ranks(f"Error: Rank {rank} failed, as shown above" if has_failed else "")
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -207,7 +207,7 @@ def end_ranks(error: str) -> None:
         if isinstance(thread, Heartbeat) and dist.is_initialized():
             thread.status = error
             thread.has_status.set()
-            thread.join()  # returns only if some rank has ended well; otherwise the thread ends the process
+            thread.join()  # if any rank reported an error, the thread exits the process instead of returning
 
 
 class Heartbeat(threading.Thread):
@@ -228,7 +228,7 @@ class Heartbeat(threading.Thread):
             while set(statuses := self._exchange()) == {None}:
                 self.has_status.wait(BEAT_SECONDS)
         except (RuntimeError, ValueError):
-            if not dist.is_initialized():  # the program has left the group by itself
+            if not dist.is_initialized():  # the program destroyed the process group, so no rank was lost
                 return
             _exit(LOST if os.environ.get("LOCAL_RANK", "0") == "0" else "")
         error = next(filter(None, statuses), "")

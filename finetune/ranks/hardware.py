@@ -23,7 +23,7 @@ from finetune.model.cards import nvidia_capability, shared_memory
 logger = logging.getLogger(__name__)
 
 APPLE_GPU = torch.device("mps", 0)
-AMD_WITH_BFLOAT16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # CDNA; RDNA from 3 on
+AMD_WITH_BFLOAT16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # CDNA, and RDNA 3 or later
 FP32_FLEX_SHARED_BYTES = 2**17  # shared memory that fp32 FlexAttention needs. sm_86 and sm_89 have 100 KiB
 # Dense 16-bit TFLOP/s, by a part of the card's name. The first match counts.
 PEAK_TFLOPS = {
@@ -41,8 +41,8 @@ PEAK_TFLOPS = {
     "Tesla T4": 65,
 }
 ROOT = Path("/")
-NVIDIA_VENDOR = "0x10de"  # on the PCI bus
-DISPLAY_CLASS = "0x03"  # cards without a screen have this class too
+NVIDIA_VENDOR = "0x10de"  # NVIDIA's PCI vendor id
+DISPLAY_CLASS = "0x03"  # the PCI class of GPUs, even those with no display output
 BUILDS = "https://pytorch.org/get-started/locally/"
 
 
@@ -50,7 +50,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has bf16. Where it is only emulated, matmuls are many times slower than fp32."""
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
-    if device.type == "cuda" and torch.version.hip:  # PyTorch claims it for all of AMD's cards
+    if device.type == "cuda" and torch.version.hip:  # PyTorch claims bf16 even on AMD cards that lack it
         return torch.cuda.get_device_properties(device).gcnArchName.startswith(AMD_WITH_BFLOAT16)
     if device.type == "cuda":
         return nvidia_capability(device) >= (8, 0)
@@ -142,7 +142,7 @@ def _has_kernels_for(card: int) -> bool:
         # Machine code runs within its generation. The driver translates `compute` code for any later one.
         if built_for <= capability and (built_for[0] == capability[0] or kind == "compute"):
             return True
-    return not targets  # a build that does not list them is trusted
+    return not targets  # a build that lists no architectures is assumed to work
 
 
 @cache
@@ -150,7 +150,8 @@ def warn_of_unusable_gpu() -> None:
     """Warns once for each machine. It prints, as the ranks have not joined and logging is not set up."""
     if _are_gpus_hidden() or not _has_nvidia_card():
         return
-    with warnings.catch_warnings(record=True) as remarks:  # or every rank would repeat the cause
+    # Holds back PyTorch's warnings, or every rank would print why the GPU is unusable.
+    with warnings.catch_warnings(record=True) as remarks:
         cause = "" if can_use_gpu() else _why_unusable()
     if not cause:
         for remark in remarks:
@@ -189,7 +190,7 @@ def _has_nvidia_card() -> bool:
     """Whether this process has been given an NVIDIA card, whether or not PyTorch can use it."""
     if any(os.access(node, os.R_OK) for node in ROOT.glob("dev/nvidia[0-9]*")):
         return True
-    if (ROOT / "dev/dxg").exists():  # WSL has this one node for any maker's cards
+    if (ROOT / "dev/dxg").exists():  # WSL's GPU device file, which does not say who made the card
         return shutil.which("nvidia-smi") is not None
     # Without a driver there are no nodes, and only the bus shows a card. It also shows the cards that a
     # container or a Slurm job was not given. A container is known by its lack of the kernel's modules.

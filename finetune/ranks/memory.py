@@ -13,7 +13,7 @@ import torch
 from finetune.ranks.group import get_world_size
 
 HOST_SHARE = 0.7  # the rest of a machine's memory is for the system, PyTorch's code and malloc's gaps
-# A container's limit, and the line of its statistics that counts what cannot be dropped: cgroup v2, then v1.
+# For cgroup v2, then v1: a container's limit file, its statistics file, and the unreclaimable memory's line.
 CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"),
@@ -76,6 +76,6 @@ def tune_allocator(device: torch.device) -> None:
     With several ranks it must hand them back, or collectives' buffers leave gaps as large as the model.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        mmap_threshold, trim_threshold = -3, -1  # from malloc.h
+        mmap_threshold, trim_threshold = -3, -1  # mallopt's option numbers, from malloc.h
         for option in (mmap_threshold, trim_threshold):
             ctypes.CDLL(None).mallopt(option, 2**30 if get_world_size() == 1 else 2**18)

@@ -154,7 +154,7 @@ class Parallel:
         with fail_on_all_ranks():
             self.degrees = degrees = fit_degrees(args, get_world_size())
         self.axes = _axes(replica=degrees.replicas, fsdp=degrees.weight_shards, tp=degrees.tp)
-        self.context: DeviceMesh | None = None  # the ranks that share a pack's tokens
+        self.context: DeviceMesh | None = None  # the context-parallel ranks, which split a pack's tokens
         if degrees.cp > 1:
             self.context = _axes(data=degrees.data_ranks, cp=degrees.cp, tp=degrees.tp)["cp"]
         self.data_rank = get_rank() // (degrees.cp * degrees.tp)
@@ -163,7 +163,7 @@ class Parallel:
         self.splits_a_pass = degrees.weight_shards * degrees.tp > 1
         self.reduce_dtype: torch.dtype = getattr(torch, args.reduce_dtype)
         self.is_local_sgd = bool(args.local_sgd_steps)
-        self.period = args.local_sgd_steps or 1  # the replicas are equal after every so many steps
+        self.period = args.local_sgd_steps or 1  # the number of steps between replica synchronisations
 
     def shard(self, model: nn.Module, blocks: Iterable[nn.Module], kept_whole: set[nn.Parameter]) -> None:
         """FSDP: a rank stores a part of each weight, but all of `kept_whole`, such as the small adapters."""
@@ -180,7 +180,7 @@ class Parallel:
 
     def seed_dropout(self, seed: int, step: int) -> None:
         """Seeds from the step and the rank alone, so a checkpoint needs no random state."""
-        own_tokens = get_rank() // self.degrees.tp  # ranks that hold the same tokens draw the same masks
+        own_tokens = get_rank() // self.degrees.tp  # tensor-parallel ranks must draw the same dropout masks
         torch.manual_seed(np.random.SeedSequence([seed, step, own_tokens]).generate_state(1)[0])
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
@@ -200,7 +200,8 @@ class Parallel:
             parts = [local_part(grad) for grad in grads]
             # If any gradient is not finite, all become so, because every rank must skip the same steps.
             zero_or_nan = 0 * self.sum_over_ranks(nn.utils.get_total_norm(parts))
-            torch._foreach_mul_(parts, self.degrees.replicas + zero_or_nan)  # a replica saw 1/N of the tokens
+            # Each of N replicas saw 1/N of the tokens that the loss was divided by, so scale up by N.
+            torch._foreach_mul_(parts, self.degrees.replicas + zero_or_nan)
 
     @torch.no_grad()
     def align_replicas(self, state: Callable[[], Mapping[str, Tensor]], step: int, total_steps: int) -> bool:
@@ -213,7 +214,7 @@ class Parallel:
         return is_aligned
 
     def is_due(self, step: int, every: int) -> bool:
-        """Whether a multiple of `every` has come since the replicas were last aligned."""
+        """Whether `step` is a multiple of `every`, or under local SGD the first synchronisation after one."""
         return every > 0 and step % every < self.period
 
 

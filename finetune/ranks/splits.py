@@ -28,7 +28,7 @@ from finetune.records import Batch
 # Every rank ends with the same loss, so the caller divides that by the number of ranks; from there
 # back, each rank's gradient is a part of the true one, as finetune/ranks/mesh.py expects.
 
-OUTPUTS, INPUTS = -2, -1  # the axes of a weight
+OUTPUTS, INPUTS = -2, -1  # a weight's axes of output features and of input features
 
 
 class _Sum(torch.autograd.Function):
@@ -68,7 +68,7 @@ def _own_product(linear: Any, axis: int, rank: int, ranks: int, x: Tensor, *grou
 
 def _store_split(linear: nn.Module, axis: int, mesh: DeviceMesh) -> None:
     for name, param in list(linear.named_parameters()):
-        if param.dim() > 1 and param.size(axis) > 1:  # not a bias, nor the one scale of a whole row
+        if param.dim() > 1 and param.size(axis) > 1:  # biases and per-row scales cannot be split here
             split = distribute_tensor(param.detach(), mesh, [Shard(param.dim() + axis)], src_data_rank=None)
             linear.register_parameter(name, nn.Parameter(split, param.requires_grad))
 
@@ -133,7 +133,7 @@ class _OverAllTokens:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         ranks = self.mesh.size()
         copies = ranks // math.gcd(ranks, k.size(1))
-        if copies > 1:  # too few key heads to go round
+        if copies > 1:  # repeat the key and value heads until they divide evenly among the ranks
             k = k.repeat_interleave(copies, 1)
             v = v.repeat_interleave(copies, 1)
         q, k, v = self._to_own_heads(q), self._to_own_heads(k), self._to_own_heads(v)

@@ -79,7 +79,7 @@ class Checkpointer:
                 logger.warning("A copy of the state would not fit in memory, so training waits for each save")
 
     def _require_disk(self, own_bytes: int) -> None:
-        """Checks each disk's free space. `keepers[r]` is the lowest rank on rank r's disk, and checks it."""
+        """Checks that a checkpoint fits. The lowest rank on each disk sums what that disk's ranks write."""
         sizes = zip(from_all_ranks(own_bytes), self.run_dir.keepers, strict=True)
         size = sum(size for size, keeper in sizes if keeper == get_rank())
         keep = self.args.num_ckpt_keep

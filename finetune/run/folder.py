@@ -41,11 +41,11 @@ SCORES_FILE = "latest_scores.json"
 SCORES_VERSION = 1
 MAX_MISTAKES = 200  # the most wrong answers that SCORES_FILE lists
 MAX_TEXT_CHARS = 2_000
-URL = re.compile(r"[\w+:.-]{2,}:/")  # one slash is enough: `Path` drops the second
+URL = re.compile(r"[\w+:.-]{2,}:/")  # matches a single slash, as `Path` collapses `://` to `:/`
 
 
 class RunDir:
-    """A run's folder. Machines may each have their own disk; its lowest rank, the keeper, manages it."""
+    """A run's folder. Machines may have separate disks: each disk's lowest rank ("keeper") manages it."""
 
     def __init__(
         self,
@@ -62,8 +62,9 @@ class RunDir:
             if not is_dry:
                 self.path.mkdir(parents=True, exist_ok=True)
         self.checkpoints = self.path / "checkpoints"
-        self.scratch = self.checkpoints / ".scratch.partial"  # for what is fetched from `resume.path`
-        self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())  # the keeper of each rank's disk
+        self.scratch = self.checkpoints / ".scratch.partial"  # holds downloads from a `resume.path` URL
+        # keepers[r] is the lowest rank that shares rank r's disk. It locks, publishes and prunes there.
+        self.keepers = from_all_ranks(self._lowest_rank_on_this_disk())
         self.is_keeper = self.keepers[get_rank()] == get_rank()
         with fail_on_all_ranks():
             if must_be_shared and any(self.keepers):
@@ -259,12 +260,12 @@ def read_scores(run_dir: Path, checkpoint: Path) -> dict[str, Any] | None:
 def _why_stale(stored: dict[str, Any], checkpoint: Path) -> str:
     if stored["version"] != SCORES_VERSION:
         return "are from a newer release"
-    scored = stored["ties"]  # as `score_provenance` gave it
+    scored = stored["ties"]  # the checkpoint and files that were scored, from `score_provenance`
     if scored["checkpoint"] != checkpoint.name:
         return f"are of {scored['checkpoint']}, not of {checkpoint.name}"
     if scored["manifest"] != checksum(checkpoint / MANIFEST):
         return f"are of an earlier {checkpoint.name}"
     for name, digest in scored["files"].items():
-        if Path(name).is_file() and checksum(Path(name)) != digest:  # a deleted file is no change
+        if Path(name).is_file() and checksum(Path(name)) != digest:  # deleted files are ignored
             return f"are of {Path(name).name} before it was changed"
     return ""

@@ -26,18 +26,21 @@ from finetune.files import (
 
 RUN_VERSION = 1
 STATE_VERSION = 1
-RECORD = "state/run.json"  # in a checkpoint
+RECORD = "state/run.json"  # this path and the next are relative to a checkpoint's folder
 MANIFEST = "state/manifest.json"
-MARKER = "best.json"  # beside the checkpoints. It names the best step, copied from the record
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what misshapen JSON raises
+MARKER = "best.json"  # written in the `checkpoints` folder, to name the best checkpoint's step
+# The exceptions that come from using JSON that is invalid or has an unexpected structure.
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 # Keys of a record's `extra`.
 STARTED_IN = "started_in"  # the folder that the settings' relative paths start from
-NEEDED_DTYPE = "needed_dtype"  # set if the base was exported in a wider dtype, lest rounding undo its tuning
-DATA_SIZE = "data_size"  # for a model card
+# Set if the base model is our own export, saved in a more precise dtype as rounding would undo its tuning.
+NEEDED_DTYPE = "needed_dtype"
+DATA_SIZE = "data_size"  # the dataset's size, which an export's model card reports
 EVAL_HISTORY_KEY = "eval_data"  # the eval data's fingerprint, and the first step scored on that data
 BEST_KEY = "early_stopping"  # the best checkpoint's step and eval loss, and the evals since without a gain
-IS_OUTDATED = "is_outdated"  # under BEST_KEY: training went on with no eval to compare with the best
+# A flag inside BEST_KEY: training continued with no comparable eval, so the stored best is no longer used.
+IS_OUTDATED = "is_outdated"
 
 
 @dataclass
@@ -52,8 +55,8 @@ class Record:
     total_steps: int
     step: int = 0
     epochs_done: float = 0.0
-    position: dict[str, Any] | None = None  # in the data, as the task describes it
-    optimizer: dict[str, Any] = field(default_factory=dict)  # its state, apart from tensors
+    position: dict[str, Any] | None = None  # where to resume in the data, in the task's own format
+    optimizer: dict[str, Any] = field(default_factory=dict)  # the optimizer's non-tensor state
     extra: dict[str, Any] = field(default_factory=dict)
 
     def encode(self) -> bytes:
@@ -107,7 +110,7 @@ class Damaged(UserError):
 @dataclass
 class Manifest:
     run_id: str
-    files: dict[str, str]  # path in the folder: SHA-256
+    files: dict[str, str]  # maps each file's path within the checkpoint to its SHA-256
 
     def encode(self) -> bytes:
         return json.dumps({"version": STATE_VERSION, **asdict(self)}, indent=2, sort_keys=True).encode()

@@ -48,7 +48,7 @@ Load = Literal["nothing", "adapter", "weights", "weights_and_schedule", "all", "
 class ResumePlan:
     source: Checkpoint | None = None  # the checkpoint to load from
     what_to_load: Load = "nothing"
-    previous: Record | None = None  # of an earlier start in this `run_dir`, even one that saved nothing
+    previous: Record | None = None  # the record of an earlier launch in `run_dir`, even if it saved nothing
 
     @property
     def continued(self) -> Checkpoint | None:
@@ -73,7 +73,8 @@ class ResumePlan:
             refuse_other(changed_inputs(fingerprints, self.source.record), args)
         if self.what_to_load == "adapter":
             path = Path(args.resume.path).expanduser()
-            base = read_label(path.parent if path.is_file() else path).get("base")  # if we exported it
+            # An adapter that we exported records its base model's fingerprint in finetune.json.
+            base = read_label(path.parent if path.is_file() else path).get("base")
             if base and base.digests and base.digests.get(BASE) != fingerprints.get(BASE):
                 refuse_other({BASE: f"the {BASE} changed"}, args)
 
@@ -81,7 +82,8 @@ class ResumePlan:
         """A reader of the checkpoint, and the `trained` parameters to load. Refuses mismatched shapes."""
         assert self.source
         if not (self.continued or self.source.record.settings["lora.train_tokens"]):
-            trained = without_token_rows(trained)  # this run may train a stop token that the source did not
+            # Loads no token rows: this run may train a stop token's embedding, which the checkpoint lacks.
+            trained = without_token_rows(trained)
         reader = StateReader(self.source.folder / "state")
         reader.require_fit(trained)
         return reader, trained
@@ -172,7 +174,7 @@ def find_other(
     wants_best = resume.load == "weights"
     if "://" in resume.path:
         if not is_dry:
-            shutil.rmtree(scratch, ignore_errors=True)  # a refused start may have left another URL's there
+            shutil.rmtree(scratch, ignore_errors=True)  # a failed launch may have left another URL's files
         store, step = split_url(resume.path)
         if wants_best and step is None:
             newest = newest_whole(scratch, store, "resume.path", vet=lambda _: None, is_dry=True)

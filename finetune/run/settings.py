@@ -39,7 +39,8 @@ MAY_CHANGE = (
     *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
     *("ckpt_*", "num_ckpt_keep", "no_ckpt", "save_adapters"),
 )
-FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")  # detected, unless the user sets them
+# Detected from the data unless the user sets them, so their absence on resuming is not a change.
+FOUND_IN_THE_DATA = ("data.columns.prompt", "data.columns.completion")
 # A saved adapter's weights have a different effect if one of these changes.
 ADAPTER_RESTS_ON = ("base weights", "lora.scaling", "lora.train_tokens")
 SAVING = ("ckpt_freq", "ckpt_minutes", "num_ckpt_keep", "ckpt_only_lora", "save_adapters")
@@ -54,7 +55,7 @@ def inherit(args: TrainArgs, other: Checkpoint | None) -> TrainArgs:
     label = model_label(args, revision_to_use(args))
     if other:
         args = _with_settings_of(args, other.record.settings, other.folder / "consolidated")
-    elif args.resume.path:  # an adapter with no checkpoint around it
+    elif args.resume.path:  # `resume.path` names a bare adapter, not a checkpoint
         path = Path(args.resume.path).expanduser()
         folder = path.parent if path.is_file() else path
         has_template = (folder / TEMPLATE_FILE).is_file() and not mistral_file_in(folder)
@@ -129,7 +130,7 @@ def _with_chat_template(args: TrainArgs, stored: Mapping[str, Any], weights: Pat
 
 
 def with_stored_choices(args: TrainArgs, record: Record, weights: Path | None = None) -> TrainArgs:
-    """Fills in what was left to `auto`, the hardware, the Hub or the data as the first start chose it."""
+    """Gives the automatically chosen settings (dtype, backend, ...) their values from the first launch."""
     args = _with_settings_of(with_stored_data_choices(args, record), record.settings, weights)
     if args.param_dtype == "auto":
         args = replace(args, param_dtype=record.settings["param_dtype"])
@@ -159,11 +160,12 @@ def with_stored_data_choices(args: TrainArgs, record: Record) -> TrainArgs:
 
 
 def changed_settings(args: TrainArgs, record: Record) -> dict[str, str]:
-    """Describes each change that affects the result. A setting newer than the record had its default."""
+    """Describes each change that affects the result. A setting that `record` lacks had its default."""
     before = dotted_settings(TrainArgs(backend="own")) | record.settings
     now = dotted_settings(with_stored_choices(args, record))
     now = {key: before[key] for key in FOUND_IN_THE_DATA if key in before} | now
-    if "system" in before["data.inherited"]:  # perhaps from the data's rows, which are not read yet
+    # An inherited system prompt may come from the data, which is not read yet, so assume the stored one.
+    if "system" in before["data.inherited"]:
         now["data.system"] = now["data.system"] or before["data.system"]
     return {
         key: f"`{key}` was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"

@@ -42,13 +42,13 @@ class Start:
 
     record: Record
     is_finished: bool
-    position: Any = None  # in the data
+    position: Any = None  # where in the data to start, from `Task.seek`
     stopping: EarlyStopping | None = None
     is_continued: bool = False  # resumed with a checkpoint's whole state, its metrics included
 
 
 def pinned_inputs(args: TrainArgs, plan: ResumePlan) -> tuple[TrainArgs, str | None, str]:
-    """The settings, the model's Hub commit and the chat template's date. A resumed run keeps its first."""
+    """The settings, the model's Hub commit and the chat template's date. Resuming reuses the originals."""
     today = from_all_ranks(date.today().isoformat())[0]
     first = plan.continued.record if plan.continued else plan.previous
     with fail_on_all_ranks():
@@ -79,7 +79,7 @@ def start_run(
         changed = changed_inputs(record.fingerprints, plan.source.record) if plan.source else {}
         is_same_data = changed.keys() <= {BASE, TOWERS}
         position = task.seek(record.step, record.position, is_same_data)
-        record.total_steps = task.plan.total_steps  # with `epochs`, `seek` has only now counted them
+        record.total_steps = task.plan.total_steps  # set here, as `seek` recounts it under `epochs`
         _vet_run(args, plan, record.total_steps, task.has_eval, get_world_size())
         needed = model_label(args, task.hub_commit).get("dtype")
         if needed and args.param_dtype in (needed, "float32"):

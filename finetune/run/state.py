@@ -68,7 +68,8 @@ class SavedState:
             if rank == 0:
                 writer.finish(self.metadata, all_written)
         self.own_files = {folder / result.storage_data.relative_path for result in written}
-        self.pieces: dict[str, list[tuple[int, Any]]] = {}  # key: (the rank that holds a piece, its place)
+        # For each tensor's key, its shards: (the rank that holds the shard, the shard's offsets and sizes).
+        self.pieces: dict[str, list[tuple[int, Any]]] = {}
         for holder, plan in enumerate(plans):
             for item in plan.items:
                 if item.tensor_data and item.tensor_data.chunk.sizes.numel():
@@ -81,7 +82,7 @@ class SavedState:
                 try:
                     use(self._whole)
                 finally:
-                    from_all_ranks(None)  # no more keys
+                    from_all_ranks(None)  # tells the other ranks that no more tensors are wanted
             else:
                 while key := from_all_ranks(None)[0]:
                     if any(holder == get_rank() for holder, _ in self.pieces[key]):
@@ -124,7 +125,7 @@ class StateReader:
                 raise ValueError("it is over the limit of 1 GiB")
             with (folder / ".metadata").open("rb") as file:
                 self.metadata = _MetadataOnly(file).load()
-            # key: a tensor with no data, of the stored shape and dtype
+            # For each stored key, a meta tensor that gives its shape and dtype.
             self.stored = {
                 key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
                 for key, entry in self.metadata.state_dict_metadata.items()

@@ -43,7 +43,8 @@ def stop_if_bad(row: dict[str, float], scales_loss: bool) -> None:
 @dataclass
 class EarlyStopping:
     args: EarlyStoppingArgs
-    search: dict[str, Any]  # a part of the run's record, changed in place so that checkpoints carry it
+    # The best step, its loss and the evals since. Part of the run's record, so checkpoints save each change.
+    search: dict[str, Any]
 
     @property
     def has_stopped(self) -> bool:
@@ -52,7 +53,7 @@ class EarlyStopping:
     def note_eval(self, number: int, loss: float) -> bool:
         """Records an eval loss. Returns whether to save this step: it is the best so far, or the last."""
         search = self.search
-        loss = from_all_ranks(loss)[0]  # rank 0's, as a one-bit difference could stop only some ranks
+        loss = from_all_ranks(loss)[0]  # all use rank 0's loss, or rounding could stop only some ranks
         to_beat = search["loss"] - self.args.min_delta if search["step"] else math.inf
         if loss < to_beat:
             search.update(step=number, loss=loss, misses=0)
@@ -71,7 +72,7 @@ def search_for_best(args: TrainArgs, record: Record, task: Task) -> EarlyStoppin
     search = record.extra.get(BEST_KEY, {})
     # Earlier releases stored only `eval_size`, so a missing key counts as equal.
     is_same_data = all(search.get(key, value) == value for key, value in eval_data.items())
-    # Under `data.version: 1`, only `patience` begins a search.
+    # Under `data.version: 1`, the best checkpoint is tracked only if `patience` is set.
     can_judge = task.plan.data_size.get("eval_rows", 0) >= FEWEST_ROWS_TO_JUDGE and args.data.version > 1
     if not (can_judge or args.early_stopping.patience or (best_step(record) and is_same_data)):
         if best_step(record):
@@ -100,7 +101,7 @@ class StopRequests:
     """Turns SIGTERM, SIGHUP, SIGUSR1 and Ctrl-C into a request, which the loop grants after its step."""
 
     def __init__(self) -> None:
-        self.received = 0  # the signal's number
+        self.received = 0  # the latest signal's number, or 0 if none has come
         self._is_listening = False
         self._handlers = ExitStack()
 
@@ -108,7 +109,7 @@ class StopRequests:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        """Honours a signal from the last step or save too, or the caller would start its next run."""
+        """Also stops for a signal during the last step or save, lest a sweep go on to its next run."""
         self._handlers.close()
         if kind is None and (number := max(from_all_ranks(self.received))):
             stop_run(number, ". The run is finished")

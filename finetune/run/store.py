@@ -59,7 +59,7 @@ class Store:
             if "AWS_MAX_ATTEMPTS" not in os.environ:
                 users = apply_config(s3fs.S3FileSystem, {}).get("config_kwargs", {})
                 retries = users.get("retries", {})
-                if "max_attempts" not in retries:  # botocore's other name for the count
+                if "max_attempts" not in retries:  # the user may have set the limit under this other name
                     retries = {"total_max_attempts": REQUEST_ATTEMPTS} | retries
                 options["config_kwargs"] = users | {"retries": retries}
         try:
@@ -157,10 +157,10 @@ class Store:
         folder = newest.with_name(checkpoint_name(best))
         try:
             if best in self.steps():
-                self.download(best, folder)  # a new machine's disk lacks it
+                self.download(best, folder)  # in case this is a new machine, whose disk lacks the best
             else:
                 verify(folder)
-                self._upload_if_missing(folder, best)  # a new store lacks it
+                self._upload_if_missing(folder, best)  # as when `ckpt_store` is new to this run
             self._mark_best(record)
         except Damaged as error:
             logger.warning(f"The best checkpoint is lost: {error}")
@@ -238,7 +238,7 @@ class Store:
         while True:
             try:
                 return action(*args, **kwargs)
-            except Exception as error:  # each back end raises its own kinds
+            except Exception as error:  # each fsspec backend has its own exception types
                 if may_be_absent and isinstance(error, FileNotFoundError):
                     return None
                 wait = next(waits, None)
