@@ -58,7 +58,7 @@ class Wording(NamedTuple):
         return [name for name in TEMPLATE_PART.findall(self.template) if name]
 
     def known_columns(self, columns: Columns) -> Columns:
-        """Adds the template's and answers' columns, as `prompt 0` and so on, so readers find the header."""
+        """`columns` plus those named here, keyed `prompt 0` and so on, so that a table's header is found."""
         prompts = {f"prompt {index}": name for index, name in enumerate(self.cells)}
         answers = {f"completion {index}": name for index, name in enumerate(self.answers)}
         return columns | prompts | answers

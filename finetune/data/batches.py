@@ -18,7 +18,7 @@ from finetune.records import Batch, Step
 def grow_tree(
     sequences: Sequence[np.ndarray], shared_lengths: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    """Gives the tree's tokens, their positions, and each sequence's path: where its tokens lie in the tree.
+    """Builds a prefix tree. Returns its tokens, their positions, and each sequence's indices into them.
 
     Each sequence shares its first `shared_lengths` tokens with the one before it.
     """
@@ -61,7 +61,7 @@ def build_batch(samples: Sequence[Sample], share_prefixes: bool) -> Batch:
 
 
 def idle_batch() -> Batch:
-    """For a rank with nothing left to do, which must still join the others' collectives."""
+    """A dummy batch with no loss, so that a rank with no work still joins the other ranks' collectives."""
     zeros = np.zeros(2, np.int64)
     return Batch(zeros, zeros, np.arange(2), np.arange(2), zeros, np.zeros(2, np.float32))
 

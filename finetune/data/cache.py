@@ -37,18 +37,19 @@ ERROR_KINDS: dict[type, Kind] = {Rejected: "rejected", FileError: "fatal", RowEr
 
 ROW = np.dtype(
     [
-        ("number", "<u8"),  # its index among the cached rows, which `whole_source` fills in
+        ("number", "<u8"),  # the row's index in the cache; 0 on disk, and set by `whole_source`
         ("file", "<u4"),
         ("line", "<u8"),
         ("is_text", "?"),
         ("samples", "<u4"),
-        ("longest", "<u4"),  # the size of its longest sample
-        ("group_size", "<u4"),  # the size of its samples as one prefix tree; 0 unless it has several answers
-        # Hashes, which checkpoints store:
+        ("longest", "<u4"),  # input tokens in the row's longest sample
+        ("group_size", "<u4"),  # input tokens of a preference pair, with shared prefixes counted once; else 0
+        # Hashes of the row. Checkpoints store them.
         ("digest", "<u8"),  # of its tokens and masks
         ("content", "<u8"),  # of its text, so independent of the tokenizer
         ("system", "<u8"),  # of its system prompt, or 0
-        ("openings", "<u8", 4),  # of non-system turns before the first, second and last reply; of all
+        # Four hashes of the non-system turns: those before the first, second and last reply, and all.
+        ("openings", "<u8", 4),
     ]
 )
 SAMPLE = np.dtype([("length", "<u4"), ("targets", "<u4"), ("answer", "<u4")])
@@ -80,7 +81,7 @@ class Tokenised:
 
     def window(self, start: int, end: int) -> Sample:
         trained = self.trained[start:end].copy()
-        trained[0] = False  # if a text is split, the previous window trains this token
+        trained[0] = False  # nothing predicts a first token; in a split text, the window before trains it
         return Sample(self.tokens[start:end], trained)
 
 
@@ -136,7 +137,7 @@ def _build_once(entry: Path, spec: SourceSpec, encoder: "Encoder", stamps: Stamp
     """Builds the cache entry atomically. If several processes ask at once, one builds and the rest wait."""
     entry.parent.mkdir(parents=True, exist_ok=True)
     partial = entry.with_suffix(".partial")
-    lock = FileLock(entry.with_suffix(".lock"))  # the system releases it when its holder dies
+    lock = FileLock(entry.with_suffix(".lock"))  # the OS releases the lock if its holder dies
     try:
         lock.acquire(timeout=5)
     except Timeout:
@@ -218,7 +219,7 @@ class Encoder:
     def __call__(self, chunk: Chunk) -> tuple[dict[str, bytes], list[Event], Survey]:
         """The bytes to append to each of ARRAYS, what happened to the rows, and what their columns hold."""
         rows = []
-        samples: list[tuple[int, Sample]] = []  # each with the index of its answer
+        samples: list[tuple[int, Sample]] = []  # (index of the answer in its row, sample)
         events: list[Event] = []
         survey = Survey()
         for file, (line, value, _) in chunk:
@@ -261,7 +262,7 @@ class Encoder:
             if not samples or not all(sample.trained[1:].any() for sample in samples):
                 raise RowError("The row gives no token to train on. Fill or remove it.")
             group.answers.append([Sample(np.asarray(tokens, "<i4"), mask) for tokens, mask in samples])
-        if group.has_identical_answers:  # they differ only in what the chat template leaves out
+        if group.has_identical_answers:  # the two answers differed only in text that the template drops
             raise Rejected(IDENTICAL)
         return group
 
@@ -284,7 +285,7 @@ def _content_of(row: Conversation | str) -> str:
         raise RowError(cause, str(error)) from None
     except UnicodeEncodeError as error:  # a lone surrogate
         cause = f"The row has bytes that cannot be decoded, or half of an escaped character. {ADVICE}"
-        before = error.object[: error.start].rpartition('"')[2][-30:]  # within the same text
+        before = error.object[: error.start].rpartition('"')[2][-30:]  # quote only the faulty JSON string
         raise RowError(cause, f"after {before!r}" if before else "at the start of a text") from None
 
 

@@ -25,17 +25,18 @@ from finetune.errors import UserError
 from finetune.field_names import Columns, fold, is_bookkeeping, meaning_of
 
 MOST_LISTED = 30
-MAX_RIVAL = 1 / 2  # a variant spelling this common, relative to the usual one, may not be a typing slip
+MAX_RIVAL = 1 / 2  # ask the user if a label's variant spelling has more than this times the usual one's rows
 MAX_RESPELT = 1 / 3  # the largest share of labelled rows that is respelt without asking
-TAG_WORDS = 3  # a cell with more is free text, even if it repeats
-_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese, where two characters are a word
+TAG_WORDS = 3  # a cell with more words than this is free text and not a label, even if it repeats
+# Thai, Lao, Japanese and Chinese put no spaces between words, so WORD counts two characters as one word.
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"
 WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
 DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4})([ T][\d:.+Z-]+( [A-Z]+)?)?")
 MEDIA_FILE = re.compile(
     r"(?i)(\S+\s){0,2}\S*\.(png|jpe?g|gif|webp|bmp|tiff?|heic|wav|mp3|flac|mp4)(\?\S*|\W*)"
 )
-NUMBERED_NAME = re.compile(r"(.*_|op)?[a-h]|\D+\d")  # such as `B` and `ending2`
-NAMED_FIELDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")  # files without a header
+NUMBERED_NAME = re.compile(r"(.*_|op)?[a-h]|\D+\d")  # a multiple-choice column, such as `B` or `ending2`
+NAMED_FIELDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")  # have no header row
 FLAGS = """\
 Name the columns with --data.columns.prompt NAME --data.columns.completion NAME, or in `data.columns`.
   Several columns: --data.columns.prompt '[NAME, NAME]', and likewise for the completion
@@ -69,9 +70,9 @@ def evident_columns(survey: Survey, known: Columns) -> Columns:
 def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
     spec, survey = report.spec, report.source.cached.survey
     if spec.is_eval and data.data and not data.instruct_data and report.source.rows["is_text"].any():
-        return  # plain text, as in training
+        return  # the run trains only on plain text, so plain text in its eval data is no surprise
     if any(finding.kind == "fatal" for finding in report.findings):
-        return  # the file's own fault is reported first, since it hides rows
+        return  # a fatal error in the file may hide rows, so that error is reported instead
     known = data.known_columns
     meanings = {meaning_of(name, known) for name in survey.columns}
     labels = [] if "label" in known else _unclear_labels(survey, known, spec.has_pairs)
@@ -174,7 +175,7 @@ def _is_set_aside(name: str, survey: Survey, known: Columns) -> bool:
 
 
 def _is_unused_content(name: str, survey: Survey, known: Columns) -> bool:
-    """Whether an unused column looks like content. Known names are exempt: only a setting leaves them out."""
+    """Whether a column with an unrecognised name is left out of training, yet seems to hold real content."""
     is_unknown = meaning_of(name, {}) is None or (meaning_of(name, known) == "text" and "text" not in known)
     if not is_unknown or survey.unused[name] <= 0 or _is_id_or_date(name, survey):
         return False

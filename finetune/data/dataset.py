@@ -143,7 +143,7 @@ def select_rows(source: Source, keep: np.ndarray) -> Source:
 
 
 def fold_of(digests: np.ndarray, eval_fold: int, folds: int) -> np.ndarray:
-    """The digests that `eval_fold` holds out. They are dealt round-robin, so the folds are equal in size."""
+    """The hashes in cross-validation fold `eval_fold` (from 1). Dealt round-robin, so folds are equal."""
     distinct = np.unique(digests)
     if len(distinct) < folds:
         raise UserError(f"{count_of(len(distinct), 'distinct prompt')} cannot fill {folds} folds. Use fewer.")

@@ -7,7 +7,8 @@ from typing import Literal
 
 from finetune.data.types import Code
 
-# fatal: stops the run. bad: `on_error` decides. dropped: too long. rejected: marked so. note: still trained.
+# What becomes of a row. fatal: stops the run. bad: `data.on_error` decides. dropped: too long.
+# rejected: left out, as the data marks it as a bad answer or a tie. note: still trained.
 Kind = Literal["fatal", "bad", "dropped", "rejected", "note"]
 EXAMPLES = 5
 
@@ -22,8 +23,8 @@ class Finding:
     cause: str
     code: Code = ""
     count: int = 0
-    places: list[tuple[int, int]] = field(default_factory=list)  # (file, line); a note keeps the first few
-    details: list[str] = field(default_factory=list)  # of the first few places
+    places: list[tuple[int, int]] = field(default_factory=list)  # (file, line); only a few for a `note`
+    details: list[str] = field(default_factory=list)  # extra text to show for the first EXAMPLES rows
 
     def add(self, file: int, line: int, detail: str = "") -> None:
         self.count += 1

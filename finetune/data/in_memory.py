@@ -28,7 +28,7 @@ SPELT_BY_STR = (date, time, timedelta, Decimal, uuid.UUID, Path)
 
 
 class Rows:
-    """In-memory rows, called `name` in errors. Training takes the `train` split, and scoring the other."""
+    """In-memory rows, called `name` in errors. Of a DatasetDict, training takes `train`, eval the other."""
 
     def __init__(self, table: Any, name: str, is_for_training: bool = False) -> None:
         self.name = name
@@ -75,12 +75,12 @@ class Rows:
                 "and several files as one string, with commas between them"
             )
         if isinstance(row, dict) and all(map(is_blank, row.values())):
-            return "\n"  # passed over, as a spreadsheet's empty row is
+            return "\n"  # the reader skips a blank line, and later rows keep their line numbers
         return json.dumps(row, ensure_ascii=False) + "\n"
 
 
 def _is_dataset(table: Any) -> bool:
-    return hasattr(type(table), "features")  # on the class, as a DataFrame may have such a column
+    return hasattr(type(table), "features")  # ask the class, as a DataFrame may have a `features` column
 
 
 def _one_split(splits: Mapping[str, Any], name: str, is_for_training: bool) -> Any:
@@ -92,7 +92,7 @@ def _one_split(splits: Mapping[str, Any], name: str, is_for_training: bool) -> A
 
 
 def _rows_of(table: Any, name: str) -> Iterable[Any]:
-    if hasattr(table, "iloc") and table.ndim == 2:  # pandas. Column by column, each cell keeps its type
+    if hasattr(table, "iloc") and table.ndim == 2:  # pandas: read by column, as rows would mix up dtypes
         columns = [_without_point_zero(table.iloc[:, place].array) for place in range(table.shape[1])]
         return _zipped(list(table.columns), columns, name)
     if _is_dataset(table):
@@ -155,7 +155,7 @@ def plain(value: Any, key: str = "") -> Any:
     if isinstance(value, np.datetime64 | np.timedelta64):
         return plain(value.astype(f"{value.dtype.kind}8[us]").item(), key)
     if isinstance(value, float | np.floating):
-        return None if np.isnan(value) else float(str(value))  # float32's 0.1 stays 0.1
+        return None if np.isnan(value) else float(str(value))  # via str, or float32's 0.1 is 0.10000000149
     if isinstance(value, str):
         return str(value)
     if isinstance(value, int):
@@ -164,14 +164,14 @@ def plain(value: Any, key: str = "") -> Any:
         return {str(name): plain(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, key) for item in value]
-    if isinstance(value, np.ndarray) and value.ndim:  # a frame has these for the lists of an Arrow table
+    if isinstance(value, np.ndarray) and value.ndim:  # pandas turns Arrow's list cells into arrays
         return without_padding([plain(item, key) for item in value])
-    if hasattr(value, "iloc") and value.ndim == 1:  # one row of a frame
+    if hasattr(value, "iloc") and value.ndim == 1:  # a pandas Series: one row of a DataFrame
         return plain(value.to_dict(), key)
     if hasattr(value, "tolist"):  # NumPy's scalars, and tensors
         return plain(value.tolist(), key)
     if isinstance(value, datetime) and value.time() == time() and not value.tzinfo:
-        return str(value.date())  # pandas has no other type for a day
+        return str(value.date())  # pandas stores dates as midnight timestamps
     if isinstance(value, SPELT_BY_STR) or type(value).__name__ in ("Period", "Interval"):
         return str(value)
     what = f"`{key}`" if key else "It"

@@ -25,7 +25,7 @@ LABEL_TOKENS = 12  # answers this short on average are like labels, and get up t
 FEWEST_UPDATES = 50  # epochs are added until the run has this many steps
 MOST_EPOCHS = 10
 
-# For warnings about a given length
+# For warning that a run is too short or too long
 FEW_STEPS = 30
 MANY_EPOCHS = 20
 FEW_EPOCHS = 0.5
@@ -67,7 +67,7 @@ def _rows_drawn(source: Source, index: int, draws: np.ndarray, seed: int | None)
         for number, part in zip(numbers, np.split(rows, starts[1:]), strict=False):
             # NumPy keeps RandomState's streams fixed across releases, unlike Generator's.
             random = np.random.RandomState([*divmod(seed, 2**32), index, number])
-            part[:] = random.permutation(row_count)[part]  # a view of `rows`
+            part[:] = random.permutation(row_count)[part]  # `part` is a view, so this writes into `rows`
     return rows
 
 
@@ -76,7 +76,7 @@ def _epoch_order(sources: Sequence[Source], seed: int | None, epoch: int, share:
     source_of, draws = _epoch_draws(sources, epoch)
     kept = max(round(share * len(draws)), 1 if epoch == 0 else 0)  # however short, a run trains on something
     source_of, draws = source_of[:kept], draws[:kept]
-    firsts, counts = np.empty((2, kept), np.int64)  # of each row's groups
+    firsts, counts = np.empty((2, kept), np.int64)  # each row's first group, and its number of groups
     for index, source in enumerate(sources):
         own = source_of == index
         rows = _rows_drawn(source, index, draws[own], seed)
@@ -93,7 +93,7 @@ def _epoch_order(sources: Sequence[Source], seed: int | None, epoch: int, share:
 
 
 class Packer(Iterator[Pack]):
-    """Packs whole groups, first fit. An epoch is used up before the next begins, in mid-pack if need be.
+    """Packs whole groups, first fit. Each epoch is used up before the next, so one pack may span both.
 
     Without `epochs` it never ends. A `seed` of None keeps the files' order.
     """
@@ -233,7 +233,7 @@ def epochs_for(args: TrainArgs, sources: Sequence[Source]) -> int:
 
 def length_warnings(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> list[str]:
     epochs = args.epochs
-    if not epochs:  # estimated from the first packs
+    if not epochs:  # `max_steps` sets the length, so estimate the epochs from the first packs
         planned = plan.total_steps * plan.packs_per_step
         simulated = min(planned, SIMULATED_PACKS, max(SIMULATED_TOKENS // args.seq_len, 1))
         packer = Packer(sources, args.seq_len, args.seed)

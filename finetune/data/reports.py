@@ -16,8 +16,8 @@ from finetune.data.types import Code
 from finetune.errors import UserError, did_you_mean
 from finetune.field_names import GETS_SYSTEM, GETS_TEMPLATE, mapping_note
 
-TRAINING_DATA = "training data (its rows, weights or tokens)"  # a stored key of a run's fingerprints
-FEW_ROWS = 3  # in a file of a handful of rows, losing this many is not "most of the data"
+TRAINING_DATA = "training data (its rows, weights or tokens)"  # a key in checkpoints: do not reword it
+FEW_ROWS = 3  # losing up to this many rows never counts as losing most of a source, however small
 SUMMARY_FINDINGS = 12
 CAUSES_SHOWN = 20
 FILES_SHOWN = 5
@@ -49,8 +49,9 @@ class Datasets:
     reports: list[SourceReport] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     skips_bad_rows: bool = False
-    held_out: list[np.ndarray] = field(default_factory=list)  # the rows taken from each training source
-    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)  # hashes, earlier runs' too
+    held_out: list[np.ndarray] = field(default_factory=list)  # rows moved from each source to eval
+    # Hashes of the prompts trained on, by this run or by the runs that made its starting weights.
+    trained_prompts: np.ndarray = field(default_factory=NO_PROMPTS.copy)
 
     @property
     def findings(self) -> list[Finding]:
@@ -129,7 +130,7 @@ class DataError(UserError):
         self.datasets = datasets
 
     def __reduce__(self) -> tuple:
-        return type(self), self.args  # a pickled memory map would be a copy of all the tokens
+        return type(self), self.args  # omit `datasets`: pickling its memory maps would copy every token
 
 
 def why_unusable(datasets: Datasets, data: DataArgs, complete: bool) -> str:

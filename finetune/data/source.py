@@ -15,7 +15,7 @@ SEQ_LEN = 2048  # the default `seq_len`, unless a row needs more
 MULTIPLE = 128  # a longer `seq_len` is rounded up to a multiple of this
 
 NO_PROMPTS = np.empty(0, np.uint64)
-LAST_PROMPT, WHOLE_ROW = 2, 3  # columns of a row's `openings`
+LAST_PROMPT, WHOLE_ROW = 2, 3  # indices into a row's `openings` hashes; see ROW in cache.py
 FEW_ROWS = 10
 
 SPLIT = "text longer than `seq_len` is split into several samples"
@@ -34,7 +34,7 @@ class Source:
     files: list[str]
     cached: Tokenised
     is_grouped: bool
-    rows: np.ndarray  # [rows] of the cache's ROW
+    rows: np.ndarray  # [rows], with the dtype ROW from cache.py
     row_starts: np.ndarray  # [rows + 1]: row r has the groups row_starts[r]:row_starts[r + 1]
     offsets: np.ndarray  # [groups]: where each starts in the cached tokens
     sizes: np.ndarray  # [groups]: its input tokens, with a common prefix counted once
@@ -167,11 +167,11 @@ def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Sou
 
 
 def _in_windows(whole: Source, seq_len: int) -> Source:
-    """Splits text into `seq_len` windows that overlap by one token. Other groups keep only their first."""
+    """Splits text into `seq_len` windows that overlap by one token. Other groups are cut to one window."""
     is_text = whole.per_group(whole.rows["is_text"])
     counts = np.where(is_text, (whole.sizes + seq_len - 1) // seq_len, 1)
     starts = starts_of(counts)
-    group_of = np.repeat(np.arange(len(counts)), counts)  # [windows], like all below
+    group_of = np.repeat(np.arange(len(counts)), counts)  # this array and those below are [windows]
     skipped = (np.arange(len(group_of)) - starts[group_of]) * seq_len
     sizes = np.minimum(whole.sizes[group_of] - skipped, seq_len)
     targets = np.where(is_text[group_of], sizes, whole.targets[group_of])
@@ -188,9 +188,9 @@ def _with_system(rows: np.ndarray) -> np.ndarray:
 
 
 def prompts_of(source: Source) -> np.ndarray:
-    """[rows]: a hash for each row's prompt: its fewest leading turns that are not common, or else all.
+    """[rows]: a hash of each row's prompt: its shortest opening that few rows share, or else the whole row.
 
-    A greeting or "Write a poem" may be common. A system prompt counts only if the source has several.
+    Many rows may open with a greeting or "Write a poem". System prompts count only if the source has several.
     """
     every, own = _with_system(source.cached.rows), _with_system(source.rows)
     if len(np.unique(source.cached.rows["system"])) == 1:

@@ -57,10 +57,13 @@ def _by_key(spellings: tuple[str, ...]) -> dict[str, str]:
 @dataclass
 class Survey:
     columns: dict[str, Values] = field(default_factory=dict)
-    answers: dict[str, Values] = field(default_factory=dict)  # the trained replies, or each key of their JSON
+    # Counts of the trained replies, under "". For JSON answers, counts of each key's values instead.
+    answers: dict[str, Values] = field(default_factory=dict)
     used: Counter[str] = field(default_factory=Counter)  # for each column, the rows that use it
-    unused: Counter[str] = field(default_factory=Counter)  # rows that skip it; -1 if it repeats used cells
-    doubts: Counter[str] = field(default_factory=Counter)  # rows, by why they are ambiguous; "" if not
+    # For each column, the rows that leave it unused. A row where it only copies the used cells counts -1.
+    unused: Counter[str] = field(default_factory=Counter)
+    # Row counts, keyed by why a row's columns are ambiguous. The key "" counts the clear rows.
+    doubts: Counter[str] = field(default_factory=Counter)
     systems: list[str] = field(default_factory=list)  # up to two distinct system prompts; "" for none
 
     @property
@@ -128,7 +131,7 @@ class Survey:
         if unused and any(meaning_of(name, columns) in ("prompt", "input") for name in used):
             for name in unused:
                 text = _text(cells[name])
-                is_copy = all(_text(cells[each]).strip() in text for each in used)  # as Alpaca's `text` is
+                is_copy = all(_text(cells[each]).strip() in text for each in used)  # like Alpaca's `text`
                 self.unused[name] += -1 if is_copy else 1
 
     def note_system(self, *prompts: str) -> None:
@@ -157,4 +160,4 @@ def _count(tallies: dict[str, Values], name: str, text: str) -> None:
 def _text(cell: Any) -> str:
     if isinstance(cell, list | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
-    return getattr(cell, "text", None) or str(cell)  # a number keeps its spelling
+    return getattr(cell, "text", None) or str(cell)  # a JSON `Number` has its original text, such as 1.50

@@ -76,7 +76,7 @@ def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
 
 
 def hash_samples(samples: Sequence[Sample]) -> bytes:
-    """Checkpoints store parts of this hash."""
+    """A hash of the samples' tokens and masks. Checkpoints store parts of it, so it must not change."""
     return hashlib.sha256(b"".join(tokens.tobytes() + mask.tobytes() for tokens, mask in samples)).digest()
 
 
@@ -109,7 +109,8 @@ class Group:
     Supervised training has one sample in a group. A preference pair has the chosen answer, then the rejected.
     """
 
-    answers: list[list[Sample]]  # each is one sample with its prompt, unless the chat template splits it
+    # For each answer, one sample of prompt and answer, or several if the chat template needs it split.
+    answers: list[list[Sample]]
 
     @property
     def samples(self) -> list[Sample]:

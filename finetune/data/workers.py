@@ -17,7 +17,7 @@ from typing import Any
 
 from finetune.errors import UserError
 
-MAX_WORKERS = 8  # each holds a tokenizer
+MAX_WORKERS = 8  # limits memory, as each worker holds its own tokenizer
 
 
 def parallel_map(function: Callable, tasks: Iterable) -> Generator:
@@ -29,7 +29,7 @@ def parallel_map(function: Callable, tasks: Iterable) -> Generator:
 
     workers = [_start_worker() for _ in range(count)]
     try:
-        pickled = pickle.dumps(function)  # as bytes, so that the workers unpickle it at the same time
+        pickled = pickle.dumps(function)  # sent as bytes, so workers receive it fast and unpickle in parallel
         for worker in workers:
             _send(worker, pickled)
         busy: deque[Popen] = deque()

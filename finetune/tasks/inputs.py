@@ -39,8 +39,9 @@ from finetune.run.record import RECORD, STARTED_IN, chosen_checkpoint, read_reco
 from finetune.run.resume import ResumePlan
 from finetune.run.settings import unused_by_plain_text
 
-EVAL_ROWS = "state/eval_rows.safetensors"  # in a checkpoint
-TRAINED_PROMPTS = "trained_prompts.hashes"  # in `state/` or an export. Servers would load a *.safetensors
+EVAL_ROWS = "state/eval_rows.safetensors"  # hashes of the eval rows, relative to a checkpoint's folder
+# A safetensors file in `state/` or an export. With the usual suffix, servers would load it as weights.
+TRAINED_PROMPTS = "trained_prompts.hashes"
 HASHES_VERSION = 1
 Hashes = dict[str, np.ndarray]
 
@@ -52,7 +53,7 @@ def hashes_of(rows: list[np.ndarray]) -> np.ndarray:
 
 
 def eval_rows_of(datasets: Datasets) -> Hashes:
-    """Row hashes: `listed` for all rows of the eval files, even unscored; `held_out` from training files."""
+    """Hashes of all rows in the eval files, scored or not, and of the rows held out from training files."""
     listed = [report.source.cached.rows for report in datasets.reports if report.spec.is_eval]
     return {"listed": hashes_of(listed), "held_out": hashes_of(datasets.held_out)}
 
@@ -205,7 +206,7 @@ def base_fingerprints(base: WeightReader) -> dict[str, str]:
     def gathered(part: dict[str, int]) -> dict[str, int]:
         return {name: value for each in from_all_ranks(part) for name, value in each.items()}
 
-    towers = sum(gathered(own_carried).values())  # ignores names, which differ between file layouts
+    towers = sum(gathered(own_carried).values())  # vision towers and the like; omits names, which vary
     return {BASE: base_digest(base.args, gathered(own_sums)), TOWERS: str(towers)}
 
 

@@ -54,7 +54,7 @@ def _open_on_apple_gpu(open_task: Callable[[], LanguageTask], exit_stack: ExitSt
             return task
     except UserError:
         raise
-    except Exception as error:  # Metal lacks some operations, and says so in several ways
+    except Exception as error:  # an operation that Metal lacks can raise several types of error
         problem = str(error) if isinstance(error, Mismatch) else in_brief(error)
     logger.warning(f"Apple's GPU failed: {problem}. Going on with the CPU")
     gc.collect()  # free the failed model: Apple's GPU shares its memory with the CPU

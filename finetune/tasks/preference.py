@@ -26,7 +26,7 @@ from finetune.records import Batch, Position, Step
 from finetune.tasks.inputs import Inputs
 from finetune.tasks.supervised import LanguageTask
 
-NEARLY_CERTAIN = -1e-12  # a log-probability of 0 would have infinite odds
+NEARLY_CERTAIN = -1e-12  # ORPO's cap on log-probabilities, since 0 would give infinite odds
 
 
 class Answers(NamedTuple):
@@ -61,7 +61,7 @@ def orpo(args: PreferenceArgs, answers: Answers) -> dict[str, Tensor]:
 
 
 class Objective(NamedTuple):
-    of_pairs: Callable[[PreferenceArgs, Answers], dict[str, Tensor]]  # each pair's loss, and any own metrics
+    of_pairs: Callable[[PreferenceArgs, Answers], dict[str, Tensor]]  # per-pair loss and extra metrics
     needs_reference: bool
     trains_prompt: bool = False  # its supervised term covers the prompt too, and has weight 1
 
@@ -116,9 +116,9 @@ class PairBatch(Batch):
     """A micro-batch of pairs. `loss_weights` weigh only the supervised term. An idle batch has no pairs."""
 
     ids: np.ndarray = field(default_factory=_empty)  # [pairs]: `Group.id`
-    entries: np.ndarray = field(default_factory=_empty)  # [answer tokens]: indices of their predictions
+    entries: np.ndarray = field(default_factory=_empty)  # [answer tokens]: indices into `targets`
     answers: np.ndarray = field(default_factory=_empty)  # [answer tokens]: 2 * pair, plus 1 if rejected
-    pairs_per_token: float = 0  # the loop divides by pairs, but the supervised term is a mean over tokens
+    pairs_per_token: float = 0  # rescales the supervised term to a token mean, as the loop divides by pairs
 
     @property
     def lengths(self) -> np.ndarray:
@@ -139,7 +139,8 @@ class PairBatch(Batch):
 
 
 def _pair_batch(pairs: list[Group], share_prefixes: bool, trains_prompt: bool) -> PairBatch:
-    numbers, samples, scored = [], [], []  # per sample: its answer's index, itself, and it with the loss mask
+    # For each sample: its answer's index, the sample, and a copy whose mask may also cover the prompt.
+    numbers, samples, scored = [], [], []
     for number, answer in enumerate(answer for pair in pairs for answer in pair.answers):
         first, *others = answer
         trained = first.trained.copy()
@@ -154,7 +155,7 @@ def _pair_batch(pairs: list[Group], share_prefixes: bool, trains_prompt: bool) -
     for index, number in enumerate(numbers):
         if number % 2 == 0:
             batch.loss_weights[entries[index]] += 1
-        entries[index] = entries[index][samples[index].trained[scored[index].trained]]  # without the prompt
+        entries[index] = entries[index][samples[index].trained[scored[index].trained]]  # drop prompt tokens
     ids = np.array([pair.id for pair in pairs], np.int64)
     answers = np.repeat(numbers, [len(each) for each in entries])
     return PairBatch(**vars(batch), ids=ids, entries=np.concatenate(entries), answers=answers)
@@ -226,7 +227,7 @@ class PreferenceTask(LanguageTask):
         sums = summed_metrics(
             self.args.preference, log_probs, reference, lengths, nll * batch.pairs_per_token
         )
-        return torch.stack(list(sums.values())) / self.parallel.degrees.tp  # each TP rank has the full sum
+        return torch.stack(list(sums.values())) / self.parallel.degrees.tp  # TP ranks all hold the same sums
 
     def backward(self, batch: PairBatch, factor: Tensor) -> Tensor:
         sums = self.loss(batch)

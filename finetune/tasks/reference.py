@@ -31,7 +31,7 @@ from finetune.tasks.preference import PairBatch, PreferenceTask
 
 logger = logging.getLogger(__name__)
 
-FOLDER = "reference"  # in a checkpoint. It also holds the adapter that the run started from, if any
+FOLDER = "reference"  # a checkpoint's subfolder for reference scores, and for any starting adapter
 LOG_PROBS = f"{FOLDER}/log_probs.safetensors"
 REFERENCE_VERSION = 1
 START_ANEW = "To make the trained model the reference of a new `run_dir`, set `resume.load: weights`"
@@ -39,10 +39,10 @@ START_ANEW = "To make the trained model the reference of a new `run_dir`, set `r
 
 @dataclass
 class Reference:
-    origin: Literal["base", "adapter", "full weights"]  # only the last is too large to keep
+    origin: Literal["base", "adapter", "full weights"]  # the start; full weights are too large to keep
     base: str = ""  # identifies the base weights and their quantisation. Empty until the run has begun
-    ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of the pairs, ascending
-    log_probs: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # of their two answers
+    ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # pair ids, sorted
+    log_probs: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # [pairs, 2]
 
     def of(self, ids: np.ndarray) -> np.ndarray:
         places = np.searchsorted(self.ids, ids)
@@ -134,7 +134,7 @@ class TaskWithReference(PreferenceTask):
         datasets = self.inputs.datasets
         is_kept = self.reference.origin != "full weights"
         reached: Iterable[Pack] = islice(self.train_packer(position), packs_left)
-        if not is_kept:  # all pairs are scored now, in case the run is made longer
+        if not is_kept:  # the reference will be gone later, so score all pairs in case the run is extended
             unweighted = [replace(source, weight=None) for source in datasets.train]
             reached = Packer(unweighted, self.args.seq_len, seed=None, epochs=1)
         known = set(self.reference.ids.tolist())

@@ -192,7 +192,7 @@ class LanguageTask:
         if self.args.saves_adapter_only:
             return peft_bytes + self.base_weights.dtype.itemsize * trained
         shapes = self.base_weights.shapes
-        if "tok_embeddings.weight" in shapes:  # a tied head is written out
+        if "tok_embeddings.weight" in shapes:  # count the output head even if tied, as it is saved separately
             shapes = shapes | {"output.weight": shapes["tok_embeddings.weight"]}
         whole = self.dtype.itemsize * sum(shape.numel() for shape in shapes.values())
         return peft_bytes + whole + sum(tensor.nbytes for tensor in self.base_weights.carried.values())

@@ -32,7 +32,7 @@ class Example:
     answers: list[Conversation] = field(default_factory=list)  # each includes the prompt's messages
     fields: dict[str, Any] = field(default_factory=dict)  # the row, as its file holds it
     text: str = ""
-    # `answers` without `data.system` or the template's text. Hashed, so rewording keeps the held-out split.
+    # `answers` without what `data.system` and the template add. Hashed, so editing those keeps the split.
     unworded: list[Conversation] = field(default_factory=list)
 
     @property

@@ -34,8 +34,9 @@ from finetune.field_names import (
 MAX_MESSAGES = 2_000
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's; may repeat the above
-PART_KINDS = {  # by a part's `type`
+# OpenRouter and LiteLLM store reasoning as lists. Read only as a fallback, as they may repeat the keys above.
+REASONING_LISTS = ("reasoning_details", "thinking_blocks")
+PART_KINDS = {  # a content part's `type` -> what the part holds
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("thinking", "reasoning", "reasoning_text", "summary_text"), "thought"),
     **dict.fromkeys(("tool_call", "tool_calls", "function_call"), "call"),
@@ -78,7 +79,7 @@ def _is_plain(item: dict[str, Any]) -> bool:
 
 
 def _message(item: dict[str, Any], row: Fields) -> Message:
-    rest = filled(item)  # what has not been read yet
+    rest = filled(item)  # fields are popped as they are read, so that leftovers can be reported
     if isinstance(rest.get("additional_kwargs"), dict):  # where LangChain keeps calls and reasoning
         for key, value in rest.pop("additional_kwargs").items():
             if is_blank(rest.get(fold(key))):
@@ -247,7 +248,7 @@ def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
     keys = [key for key in (written_kind, "text", "value", "content") if key in rest]
     if kind and keys:
         value = rest.pop(min(keys, key=lambda key: is_blank(rest[key])))
-        if filled(value).keys() == {"value", "annotations"}:  # OpenAI's Assistants
+        if filled(value).keys() == {"value", "annotations"}:  # OpenAI's Assistants API nests the text
             rest["annotations"] = value.get("annotations")
             value = filled(value)["value"]
         return kind, value, rest

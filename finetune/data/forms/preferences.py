@@ -38,7 +38,7 @@ def is_pair(row: Any, columns: Columns) -> bool:
 
 
 def read_sides(row: Any, options: ReadOptions, notes: set[str]) -> list[tuple[Conversation, Conversation]]:
-    """A (trained, hashed) conversation for chosen, then rejected. In a prompt, a blank side is left out."""
+    """`read_worded`'s result for chosen, then rejected. A blank side is skipped if no answer is needed."""
     columns = options.columns
     row = _with_chosen_reply(row, columns)
     names = {side: _name_of(side, row, columns) for side in SIDES}
@@ -81,7 +81,7 @@ def _with_chosen_reply(row: Any, columns: Columns) -> dict[str, Any]:
     if chosen or not name or not rejected or as_flag(row[rejected]) is not None:
         return row
     messages = row[name]
-    if isinstance(messages, str):  # a table's cell
+    if isinstance(messages, str):  # a table stores the list as JSON text
         with suppress(RowError):
             messages = parse_json(messages)
     if not isinstance(messages, list) or len(messages) < 2:
@@ -101,7 +101,7 @@ def _read_side(
 ) -> tuple[Conversation, Conversation]:
     """Reads one side as a supervised row. `row["chosen"]` holds its answer, even for the rejected side."""
     columns = {ours: theirs for ours, theirs in options.columns.items() if ours not in SIDES}
-    ignored = {"reasoning": "", "label": ""}  # in preference data, these fields may be a judge's
+    ignored = {"reasoning": "", "label": ""}  # in preference data, these may hold a judge's verdict
     options = replace(options, columns=ignored | columns | {"completion": "chosen"})
     own_opening = []  # stays empty unless the side is a whole conversation
     with suppress(RowError):

@@ -62,7 +62,7 @@ def _answer(row: Fields) -> Any:
         return answer
     if not row.needs_answer:
         return ""
-    # `[]` is a valid answer, as for a text with no entities, but SQuAD's and xLAM's `answers: []` is unknown.
+    # `[]` can be a real answer (no entities found), but in SQuAD and xLAM `answers: []` means a missing one.
     name = row.names["completion"][0]
     if "completion" in row.mapped and row.row[name] == [] and fold(name) != "answers":
         return "[]"
@@ -121,7 +121,7 @@ def _is_transcript(prompt: str, answer: str) -> bool:
 
 def _as_messages(value: Any, columns: Columns, is_prompt: bool = False) -> list[Any] | None:
     """`value` as a list of messages, or None if it is plain text or other objects."""
-    if isinstance(value, str) and _spells_messages(value):  # a table's cell
+    if isinstance(value, str) and _spells_messages(value):  # a table stores messages as JSON text
         value = parse_json(value, NOT_JSON)
     if isinstance(value, dict):
         return [value] if is_message(value) else None
@@ -171,7 +171,7 @@ def _reply(answer: Any, asked: list[Message], row: Fields) -> list[Message]:
             "or to train on this very JSON, write the row as `messages`."
         )
     elif filled(answer).get("tool_calls") or filled(answer).get("function_call"):
-        reply = answer  # already a message, but for its role
+        reply = answer  # already a message; only its role is missing
     else:
         prompts = [message["content"] for message in asked]
         reply = {"content": without_end_marker(as_text(answer, "answer"), prompts, row.notes)}
@@ -196,7 +196,7 @@ def _json_items(answer: Any) -> list[Any]:
 
 
 def _is_a_response(item: dict[str, Any]) -> bool:
-    """Whether `item` is a whole API response (OpenAI's `choices`, Gemini's `candidates`), and no quiz."""
+    """Whether `item` is a whole OpenAI or Gemini API response, rather than a quiz that has `choices`."""
     listed = item.get("choices") or item.get("candidates")
     first = filled(listed[0]) if isinstance(listed, list) and listed else {}
     return "finish_reason" in first or any(is_message(first.get(key)) for key in ("message", "content"))

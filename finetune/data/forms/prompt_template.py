@@ -38,13 +38,16 @@ class Built(NamedTuple):
 
     @property
     def placeholder(self) -> str:
-        return f"\uffff{self.hashed}\uffff"  # a noncharacter, which Unicode keeps for a program's own use
+        return f"\uffff{self.hashed}\uffff"  # U+FFFF is a Unicode noncharacter, so real text lacks it
 
 
 def read_worded(row: Any, options: ReadOptions, notes: set[str]) -> tuple[Conversation, Conversation] | str:
-    """The conversation as it is trained and as it is hashed, or the row's plain text."""
+    """Reads a row as two conversations: one to train on, and one to hash. Plain text gives a string.
+
+    Only the first has the text that `data.system` and `data.prompt_template` add.
+    """
     wording = options.wording
-    built: dict[str, Built] = {}  # by meaning
+    built: dict[str, Built] = {}  # keyed by "prompt" or "completion"
     if (wording.template or wording.answers) and isinstance(row, dict) and not _is_plain_text(row, options):
         if wording.template and not _asks_in_messages(row, options):
             built["prompt"] = build_prompt(row, wording)
@@ -95,7 +98,7 @@ def _with_placeholders(
     """The row and options, with placeholders instead of the cells that built the prompt and the answer."""
     columns = options.columns
     used = set(map(fold, options.wording.answers))
-    replaced = set(built)  # the meanings that no other column may have
+    replaced = set(built)  # other columns that would also be read as these fields are dropped
     if "prompt" in built:
         used.update(map(fold, options.wording.cells))
         replaced.add("input")

@@ -56,7 +56,7 @@ def _gemini_result(part: Part) -> Part:
 
 
 def _untyped_text(part: Part) -> Part:
-    kind = "reasoning" if part.pop("thought", False) else "text"  # Gemini marks its reasoning
+    kind = "reasoning" if part.pop("thought", False) else "text"  # Gemini flags reasoning as `thought`
     return part | {"type": kind}
 
 
@@ -202,7 +202,7 @@ def _from_turn(turn: dict[str, Any], columns: Columns, notes: set[str]) -> list[
     messages = [{"role": role, "content": content} for role, content in said.items() if not is_blank(content)]
     if not messages:
         raise RowError("A turn is empty. Fill or remove it.")
-    messages[-1] |= {key: turn[key] for key in fields.unused}  # such as its weight
+    messages[-1] |= {key: turn[key] for key in fields.unused}  # keep other keys, such as `weight`
     return messages
 
 
@@ -256,6 +256,6 @@ def with_our_fields(row: dict[str, Any], columns: Columns, notes: set[str]) -> d
 
 
 def _has_parts(contents: Any) -> bool:
-    if isinstance(contents, str):  # a table's cell
+    if isinstance(contents, str):  # a table stores the list as JSON text
         return contents.startswith("[") and '"parts"' in contents
     return isinstance(contents, list) and any("parts" in filled(item) for item in contents)

@@ -175,7 +175,7 @@ def _listed_messages(row: Fields) -> list[Message]:
     written = row.take("messages")
     if isinstance(written, str):
         written = _split_text(written, row.notes)
-    if isinstance(written, dict):  # Arrow stores a list for each key
+    if isinstance(written, dict):  # Arrow may store messages as {"role": [...], "content": [...]}
         written = rows_of_columns(written)
     if not isinstance(written, list):
         raise RowError(NOT_A_LIST)

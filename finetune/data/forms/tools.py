@@ -18,11 +18,11 @@ def normalise_tools(value: Any) -> Tools:
     declared = []
     for item in _items(value, "The tools are not valid JSON. Fix them."):
         wrapper = filled(item)
-        if "function_declarations" in wrapper:  # Gemini. Other keys are built-in tools, refused as nameless
+        if "function_declarations" in wrapper:  # Gemini; other keys are built-in tools, refused below
             declared += _with_lower_case_types(as_list(wrapper.pop("function_declarations")))
             declared += [wrapper] if wrapper else []
         elif wrapper.keys() != {"cache_point"}:
-            declared.append(wrapper.get("tool_spec", item))  # Bedrock
+            declared.append(wrapper.get("tool_spec", item))  # Bedrock wraps each tool in `toolSpec`
     return [{"type": "function", "function": _declaration(item)} for item in declared]
 
 
@@ -133,7 +133,7 @@ def _arguments(value: Any, notes: set[str]) -> dict[str, Any]:
 
 def link_results(messages: list[Message]) -> None:
     """Gives each tool call a distinct id, and matches each result to its call by id, name or order."""
-    waiting: list[tuple[str, dict[str, Any]]] = []  # the id as it was written, and the call
+    waiting: list[tuple[str, dict[str, Any]]] = []  # unanswered calls, as (id in the data, call)
     count = 0
     reply = ""
     for number, message in enumerate(messages, 1):

@@ -38,7 +38,8 @@ MASK_NAME = re.compile(
     r"|train|training|trainable|trained|learn|supervised?|loss_\w+|\w+_to_train"
     r"|(train|training)_(on\w*|details?|spans?|ranges?|turns?|roles?|flags?)"
 )
-MASK_OF_WORDS = re.compile(r"mask|loss_(mask|scale|on)|train_on\w*|\w+_to_train")  # `train_on: assistant`
+# Fields that count as loss masks even when their value is a word, as in `train_on: assistant`.
+MASK_OF_WORDS = re.compile(r"mask|loss_(mask|scale|on)|train_on\w*|\w+_to_train")
 
 
 class Fields:
@@ -50,7 +51,7 @@ class Fields:
         self.needs_answer = options.needs_answer
         self.notes = notes
         self.unused = {name for name, value in row.items() if not is_blank(value)}
-        self.names: dict[str, list[str]] = {}  # the row's names for each meaning
+        self.names: dict[str, list[str]] = {}  # a meaning, such as `prompt` -> the row's fields that have it
         for name in row:
             if meaning := meaning_of(name, self.columns):
                 self.names.setdefault(meaning, []).append(name)
@@ -106,7 +107,7 @@ def filled(item: Any) -> dict[str, Any]:
 def is_message(item: Any) -> bool:
     fields = filled(item)
     role = fields.get("role", fields.get("from"))
-    if isinstance(role, list) and role:  # Arrow stores a list for each key
+    if isinstance(role, list) and role:  # Arrow may store messages as {"role": [...], "content": [...]}
         role = role[0]
     return isinstance(role, str) and fold(role) in ROLES and not CONTENT_KEYS.isdisjoint(fields)
 
@@ -183,7 +184,7 @@ def _is_mask(name: str, value: Any) -> bool:
         return flag is False or isinstance(value, list)
     if not MASK_NAME.fullmatch(name):
         return False
-    if flag is None and isinstance(value, str) and value[0].isalpha():  # `masked_text` is only more text
+    if flag is None and isinstance(value, str) and value[0].isalpha():  # such as `masked_text`: not a mask
         return bool(MASK_OF_WORDS.fullmatch(name))
     if name in WEIGHT_KEYS or name.endswith("_weight"):
         return not flag

@@ -94,7 +94,7 @@ def one_split_of(folder: Path, files: list[Path], name: str) -> list[Path]:
     names = [file.relative_to(folder).as_posix() for file in files]
     are_documents = all(suffix_of(file) in TEXT_SUFFIXES for file in files)
     if are_documents and not any(re.search(r"(?<![a-z])train(?![a-z])", each.lower()) for each in names):
-        return files  # `testing.md` is about testing, and is no split
+        return files  # among documents, a name like `testing.md` is a topic and not a split
     chosen = set(one_split(names, folder / CARD, name, is_glob=False))
     return [file for file, each in zip(files, names, strict=True) if each in chosen]
 
@@ -157,7 +157,7 @@ def _by_names(files: list[str]) -> Splits:
         folder, _, file_name = file.rpartition("/")
         shard = _SHARD.match(file_name)
         words = _SPLIT_WORD.findall(file)
-        if shard and _SPLIT_WORD.search(shard[1]):  # the whole of `test_sft-00000-of-00002` is the split
+        if shard and _SPLIT_WORD.search(shard[1]):  # `test_sft-00000-of-00002` is in the split `test_sft`
             key = (folder, shard[1])
         elif words:
             key = ("", words[-1].lower())
@@ -268,7 +268,7 @@ def _list_files(repo: str, commit: str) -> list[str]:
 def _as_user_error(address: Address) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the client raises its own, the operating system's and its HTTP library's
+    except Exception as error:  # huggingface_hub raises its own errors, OS errors and HTTP errors
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"The Hub did not give the data set {address.version} ({reason}). "

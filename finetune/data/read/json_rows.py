@@ -114,7 +114,7 @@ def check_depth(level: list[Any]) -> None:
 def read_json(stream: TextIO, columns: Columns) -> Iterator[Record]:
     records = _read_values(stream, columns)
     first = list(islice(records, 2))
-    is_alone = len(first) == 1  # a table that could also be a row is accepted only as the sole value
+    is_alone = len(first) == 1  # an object that may be a table or a row is a table only if alone in the file
     may_hold_tables = is_alone or (first and PANDAS_START.match(str(first[0].value)))
     for record in chain(first, records):
         yield from _table_records(record, columns, is_alone) if may_hold_tables else [record]
@@ -167,7 +167,7 @@ def _opens_array(cursor: "_Cursor", columns: Columns) -> bool:
         return True
     if cursor.line > 1 or not re.match(r'\[\s*["\]]', text):
         return False
-    return not re.match(r'\[.*"\s*\]\s*\n\[', cursor.peek(BLOCK))  # a list of texts on each line
+    return not re.match(r'\[.*"\s*\]\s*\n\[', cursor.peek(BLOCK))  # a list on each line: each is a row
 
 
 def _looks_like_a_message(item: dict[str, Any], columns: Columns) -> bool:

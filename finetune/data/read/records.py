@@ -27,7 +27,7 @@ CODE_PAGES = (
     *(f"cp{number}" for number in (866, 874, 932, 949, *range(1250, 1259))),
     *("mac-roman", "mac-cyrillic", "iso8859-2", "iso8859-5", "koi8-r", "euc-jp", "gb18030", "big5"),
 )
-SAMPLE_BYTES = 200_000  # chardet reads no more
+SAMPLE_BYTES = 200_000  # the most that chardet looks at when it detects an encoding
 PIECE_BYTES = 1024
 MAX_CHANCE_UTF8 = 0.05  # a file is UTF-8 if at least this share of its non-ASCII byte runs is valid UTF-8
 ADVICE = "Save the file as UTF-8, or name its encoding in `data.encoding`, as in cp1250."
@@ -88,7 +88,7 @@ class Note(NamedTuple):
 
 
 class Record(NamedTuple):
-    line: int  # from 1; in Parquet, the row's number
+    line: int  # counted from 1; in Parquet, the row's number
     value: str | dict[str, Any] | RowError | Note  # a str is JSON, which is left for a worker to parse
     size: int = 0  # roughly, in characters
 
@@ -117,7 +117,7 @@ def first_bytes(file: IO[bytes]) -> bytes:
 
 
 def find_encoding(file: IO[bytes], given: str = "") -> str:
-    """Detects the file's encoding. `given` (`data.encoding`) covers a whole run, so Unicode overrides it."""
+    """The file's encoding. Detected Unicode beats `given` (`data.encoding`), which is set for all files."""
     import chardet
 
     # The sample is the file's start, and the pieces that are not ASCII, however late they come.
@@ -132,7 +132,7 @@ def find_encoding(file: IO[bytes], given: str = "") -> str:
         return UTF8
     if found in UNICODE:
         return found
-    if given == WESTERN_OR_UTF8:  # the rule of `data.version: 1`
+    if given == WESTERN_OR_UTF8:  # `data.version: 1` chooses only between Windows-1252 and UTF-8
         is_western = sample.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", sample)
         return "cp1252" if is_western else UTF8
     if given:

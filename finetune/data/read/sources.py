@@ -61,7 +61,7 @@ class SourceSpec(NamedTuple):
     setting: str  # data, instruct_data or eval_instruct_data
     weight: float | None
     files: list[Path]
-    left_out: list[Path]  # a folder's other files
+    left_out: list[Path]  # files in the folder that are not read
     has_pairs: bool = False  # whether `preference.loss` is set
 
     @property
@@ -120,7 +120,7 @@ def _split_at_commas(text: str) -> Iterator[str]:
     """A comma separates two sources, unless it is inside the name of something that exists."""
     pieces = text.split(",")
     while pieces:
-        count = len(pieces)  # the longest name wins
+        count = len(pieces)  # try the longest run of pieces first
         while count > 1 and not _exists(_split_weight(",".join(pieces[:count]))[0]):
             count -= 1
         yield ",".join(pieces[:count])

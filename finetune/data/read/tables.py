@@ -27,12 +27,12 @@ BATCH_ROWS = 64  # rows converted at a time from Parquet and Arrow
 DELIMITERS = ",;\t|"
 BAD_QUOTES = 'A quoted cell does not end properly. Close it, and write each " inside it as "".'
 MORE_CELLS = "The row has more cells than the header. Put quotes around a cell that holds the delimiter."
-NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+NO_DELIMITER = "\x1f"  # a character that text lacks, so a one-column table is not split at its commas
 NO_HEADER = (
     "The file has no header with known column names. Add one, such as `prompt,completion`, or name its "
     "columns in `data.columns`. Plain text goes in a .txt file under `data.data`."
 )
-OPEN_QUOTE = re.compile(r'(^|\t)"(?:[^"]|"")*+$')  # a cell of TSV that goes on in the next line
+OPEN_QUOTE = re.compile(r'(^|\t)"(?:[^"]|"")*+$')  # a TSV line that ends inside a quoted cell
 ABOVE_HEADER = Note("stands above the table's header, and is left out")
 REPEATS_HEADER = Note("repeats the table's header, and is left out")
 
@@ -196,7 +196,7 @@ def _batches(file: IO[bytes], arrow: Any) -> Iterable[Any]:
         parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         return table.iter_batches(batch_size=BATCH_ROWS, use_threads=False)
-    if first_bytes(file).startswith(b"ARROW1"):  # `to_feather` writes this, and `save_to_disk` a stream
+    if first_bytes(file).startswith(b"ARROW1"):  # Arrow's file format, rather than its stream format
         reader = arrow.ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))
     return arrow.ipc.open_stream(file)

@@ -37,8 +37,8 @@ from finetune.errors import UserError, did_you_mean, import_extra, in_brief
 NOT_COMPUTED = "A formula has no stored result. Open the workbook in a spreadsheet program, and save it."
 SHOWS_ERROR = "A cell shows an error. Fix its formula."
 MAX_ROWS = 1 << 20  # a spreadsheet's own limit
-MAX_ROW_SIZE = 2 * MAX_ROW_CHARS  # above this the file is refused; a smaller oversized row can be skipped
-ROW_START = re.compile(rb"<(?:\w+:)?(?:row|table-row|si)\b")  # `si` is one of Excel's shared strings
+MAX_ROW_SIZE = 2 * MAX_ROW_CHARS  # a row above this stops the file; one above MAX_ROW_CHARS is a bad row
+ROW_START = re.compile(rb"<(?:\w+:)?(?:row|table-row|si)\b")  # a row's XML tag; `si` is a shared string
 MAX_COLUMNS = 1 << 14  # a spreadsheet's own limit
 MAX_GROWTH = 10  # limit on an .ods sheet's text size over its XML size, as repeat counts can inflate it
 OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
@@ -56,7 +56,7 @@ UNREADABLE = (
 class Row(NamedTuple):
     number: int  # from 1, as the spreadsheet shows it
     cells: dict[int, Cell]  # by column, from 0. Empty ones may be left out
-    merged: dict[int, int]  # column: the last row of a merged cell that starts here
+    merged: dict[int, int]  # for merged cells that start in this row: column -> their last row
 
 
 Sheets = dict[str, Callable[[], Iterator[Row]]]  # by name, in the workbook's order
@@ -69,7 +69,7 @@ def read_workbook(file: IO[bytes], columns: dict[str, str], sheet: str) -> Itera
         yield from _records(_filled_rows(sheets[name]()), name, columns)
     except (FileError, UserError):
         raise
-    except Exception as error:  # the libraries raise every kind for a damaged file
+    except Exception as error:  # the libraries raise all kinds of exception on a damaged file
         raise FileError(UNREADABLE, in_brief(error)) from error
 
 
@@ -88,7 +88,7 @@ def _open(file: IO[bytes]) -> Sheets:
 
 
 def _choose(sheets: Sheets, wanted: str) -> str:
-    for name in sheets:  # no two names in a workbook differ in case alone
+    for name in sheets:  # ignoring case is safe: a workbook's sheet names never differ only in case
         if wanted and name.strip().casefold() == wanted.strip().casefold():
             return name
     if len(sheets) == 1 and not wanted:
@@ -105,7 +105,7 @@ def _choose(sheets: Sheets, wanted: str) -> str:
 
 def _filled_rows(rows: Iterator[Row]) -> Iterator[Row]:
     """Skips empty rows, and copies a vertically merged cell into each row that it spans."""
-    merged_down: dict[int, tuple[Cell, int]] = {}  # by column, with its last row
+    merged_down: dict[int, tuple[Cell, int]] = {}  # column -> (merged cell, the last row that it spans)
     for row in rows:
         if not any(map(_is_filled, row.cells.values())):
             continue
@@ -241,7 +241,7 @@ def _xlsx_cell(cell: Any, not_computed: set[str]) -> Cell:
         return RowError(NOT_COMPUTED) if cell.coordinate in not_computed else ""
     if cell.data_type == "e":
         return RowError(SHOWS_ERROR, cell.value)
-    value = unescape(cell.value) if isinstance(cell.value, str) else cell.value  # `_x000D_` is "\r"
+    value = unescape(cell.value) if isinstance(cell.value, str) else cell.value  # Excel's `_x000D_` is CR
     return shown(value, cell.number_format)
 
 
@@ -366,7 +366,7 @@ def _ods_cell(element: Element) -> Cell:
     if clock:
         hours, minutes, seconds = map(float, clock.groups())
         return iso_form(timedelta(hours=hours, minutes=minutes, seconds=seconds), has_time=True)
-    if kind == "boolean":  # the displayed text is in the user's language
+    if kind == "boolean":  # use the stored value, as the displayed TRUE or FALSE is translated
         return element.get(f"{OFFICE}boolean-value", text).upper()
     value = element.get(f"{OFFICE}value")
     if value and (not text or text == value):  # a script wrote the cell, and may have spelt 1 as 1.0

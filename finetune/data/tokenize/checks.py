@@ -27,7 +27,7 @@ CONTENT_NAMES = {
     "tool": "a `tool` result",
 }
 MARKS = re.compile(r"QZ\d+XJ")
-# Not searched for: a template may rewrite think tags, and SmolLM3's obeys and removes the `/` switches.
+# Text that may go missing harmlessly: templates rewrite think tags, and SmolLM3's removes its `/` switches.
 MARKUP = re.compile("</?think>|/think|/no_think|/system_override")
 ESCAPES: list[Callable[[str], str]] = [  # the ways in which a template may write a text
     str,
@@ -104,7 +104,7 @@ class MarkedRow:
             message["content"] = message["content"].replace("</think>", ending, 1)
         if trained and message.get("reasoning_content"):
             message["reasoning_content"] += self._mark("`reasoning_content`", trained)
-        if message.get("name") and message["role"] != "tool":  # a result's name only repeats its call's
+        if message.get("name") and message["role"] != "tool":  # a tool result's name repeats its call's
             message["name"] += self._mark("a message's `name`")
         for index, call in enumerate(calls):
             name = call["function"]["name"] + self._mark(LATER_CALLS if index else "`tool_calls`", trained)
@@ -130,7 +130,7 @@ def check_no_text_lost(parts: list[Part], messages: list[Message], tools: Tools,
                 notes.add(EARLIER_REASONING)
             texts = [answer]
         for call in message.get("tool_calls", ()):
-            texts += strings_in(call["function"]["arguments"])  # templates spell other values in many ways
+            texts += strings_in(call["function"]["arguments"])  # templates may respell non-string values
         for text in texts:
             if text not in written and (missing := _missing(text, written)):
                 use_once = "Use `<think>` and `</think>` only once, around reasoning that opens the reply"

@@ -190,7 +190,8 @@ def read_template(choice: str, folder: Path, config: dict[str, Any], kwargs: dic
         source = _read(_bundled("chatml") if choice == "chatml" else Path(choice).expanduser())
     else:
         source = _models_own(folder, config)
-    if "'<|tool|>' + message['tools']" in source and "tool_calls" not in source:  # Phi-4-mini's
+    # Phi-4-mini's template ignores the usual `tools` and `tool_calls`, so prepend code that converts them.
+    if "'<|tool|>' + message['tools']" in source and "tool_calls" not in source:
         source = _read(_bundled("phi_tools")) + source
 
     origin = f"The chat template of {choice or folder}"
@@ -250,5 +251,5 @@ def _read(path: Path) -> str:
         raise UserError(f"Cannot read the chat template ({error}). To fix it, {USE_CHATML}.") from None
     if not source.strip():
         raise UserError(f"The chat template {path} is empty. To fix it, {USE_CHATML}.")
-    is_export = path.with_name("finetune.json").is_file()  # its wording reaches us as settings, so strip it
+    is_export = path.with_name("finetune.json").is_file()  # if so, strip the code that our export prepended
     return source.rpartition(END_OF_WORDING)[2] if is_export else source

@@ -49,7 +49,7 @@ class MistralTokenizer:
         try:
             self.content = path.read_bytes()  # the file may be gone by the time we save
             library: Any = mistral.MistralTokenizer.from_file(path, mode=ValidationMode.agnostic)
-        except Exception as error:  # sentencepiece, json and mistral-common each raise their own
+        except Exception as error:  # sentencepiece, json and mistral-common raise unrelated error types
             raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
         self.validator = library._chat_completion_request_validator
         self.normalizer = library._instruct_request_normalizer
@@ -64,7 +64,7 @@ class MistralTokenizer:
         plain_encode = self.backend.encode
         self._encode = shared.cached_encoder(lambda text: plain_encode(text, False, False))
         self.backend.encode = self._cached_encode
-        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)  # each tool takes 1 ms
+        self._validate_tools = lru_cache(maxsize=256)(self._validate_tools_json)  # saves 1 ms for each tool
         self._control_text = shared.any_of(map(self.backend.id_to_piece, self.backend.special_ids))
 
         self.holds_reasoning = getattr(self.instruct, "BEGIN_THINK", None) is not None
@@ -108,7 +108,7 @@ class MistralTokenizer:
                 f"Mistral's v{self.version} chat format cannot hold {dropped}. Remove that from the row, "
                 "or set `chat_template` to `chatml` (which needs the model's tokenizer.json)."
             )
-        shared.note_control_text([messages, tools], self._control_text, notes)  # the library keeps it as text
+        shared.note_control_text([messages, tools], self._control_text, notes)  # it stays ordinary text
         if self.version == 2 and _has_unseen_calls(messages):
             notes.add(EARLIER_CALLS)
         if any(map(self._cannot_be_history, messages)):
@@ -135,7 +135,7 @@ class MistralTokenizer:
                 yield "the results of parallel calls"
             if self._cannot_be_history(message) and not is_trained(message):
                 yield "text beside `tool_calls` in a reply that is not trained"
-            if self.version in (2, 3) and message["role"] == "tool":  # these re-serialise JSON results
+            if self.version in (2, 3) and message["role"] == "tool":  # v2 and v3 rewrite JSON results
                 with suppress(ValueError, RecursionError):
                     json.loads(message["content"], object_pairs_hook=_refuse_repeated_keys)
 
@@ -155,7 +155,7 @@ class MistralTokenizer:
                 groups[-1].append(index)
             if (
                 (message["role"] == "user" and (tools_move or system_moves or calls_vanish))
-                or (message["role"] == "system" and self.version < 7)  # merged into the first system prompt
+                or (message["role"] == "system" and self.version < 7)  # it rewrites the first system prompt
                 or self._cannot_be_history(message)
             ):
                 groups.append([])

@@ -29,7 +29,7 @@ def split_thought(reply: Message) -> tuple[str, str]:
     inline = "</think>" in content and (INLINE.match(content) or UNOPENED.match(content))
     if not inline:
         return apart, content
-    thoughts = dict.fromkeys([apart.strip(), inline[1].strip()])  # some data sets repeat it in both
+    thoughts = dict.fromkeys([apart.strip(), inline[1].strip()])  # some data sets have the same text in both
     return "\n".join(filter(None, thoughts)), content[inline.end() :]
 
 
@@ -77,4 +77,4 @@ class ReasoningBehaviour:
         is_closed = prompt.rstrip().endswith(("</think>", "</think"))  # RWKV's template omits the `>`
         if self.keeps_apart or self.keeps_inline or is_closed:
             return reply
-        return f"<think>\n{thought}\n</think>\n\n{reply}"  # the template strips the model's reasoning
+        return f"<think>\n{thought}\n</think>\n\n{reply}"  # the template drops all reasoning, so add it here

@@ -21,7 +21,8 @@ GEMMA_OPENS = "<|channel>thought\n"
 GEMMA_CLOSES = "<channel|>"
 COHERE_EMPTY = "<|START_THINKING|><|END_THINKING|>"
 THOUGHT_TAGS = any_of(["<think>", "</think>", GEMMA_OPENS, GEMMA_CLOSES, COHERE_EMPTY])
-WORD = re.compile(r"<[^<>\s]+>|\w+|\S")  # a tag is one word, so `<think>` and `</think>` share no start
+# Splits text for finding a common prefix. A tag is one word, so `<think>` and `</think>` do not share `<`.
+WORD = re.compile(r"<[^<>\s]+>|\w+|\S")
 
 
 class ReplyFinder:
@@ -44,7 +45,7 @@ class ReplyFinder:
         """Renders the row as training sequences, with several replies in one wherever the template allows."""
         trained = [index for index, message in enumerate(messages) if is_trained(message)]
         messages = messages[: trained[-1] + 1]
-        if len(trained) == 1:  # most rows
+        if len(trained) == 1:  # fast path for the usual row
             prompt, reply = self._last_turn(messages, tools)
             return [Part(prompt + reply, {trained[0]: (len(prompt), len(prompt) + len(reply))})]
         if self._only_appends and (part := self._in_one_render(messages, tools)):
@@ -91,7 +92,7 @@ class ReplyFinder:
             try:
                 part = self._in_one_render(messages, tools)
             except RowError:
-                continue  # the template refuses such a conversation either way
+                continue  # the template refuses this probe, so it tells us nothing
             try:
                 parts = self._turn_by_turn(messages, tools)
             except RowError:
@@ -144,7 +145,7 @@ class ReplyFinder:
         if opens_thought(header):
             closing = "\n</think>\n\n" if header.endswith("\n") else "</think>"
             return rest if "</think>" in rest else closing + rest
-        if header.endswith(GEMMA_OPENS):  # after a tool's result, with thinking on
+        if header.endswith(GEMMA_OPENS):  # Gemma's prompt opens a thought after a tool result
             return rest.removeprefix(GEMMA_OPENS) if GEMMA_CLOSES in rest else GEMMA_CLOSES + rest
         if only_in_prompt.strip() and has_reasoning(reply):
             raise reasoning_ruled_out(self.template, header)

@@ -26,7 +26,7 @@ MAX_DIGITS = 10_000
 CHECK_INTERVAL = 0.05  # seconds
 
 # Filters and string methods whose result can be far larger than their input.
-WIDENING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}  # grow to the size of an argument
+WIDENING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round"}  # an argument sets the size
 INDENTING = {"indent", "expandtabs", "wordwrap", "tojson"}  # may add an argument's width for each character
 GROWING = WIDENING | INDENTING | {"replace", "join", "format"}
 DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -65,7 +65,7 @@ def render_limited(template: jinja2.Template, *args: Any, **variables: Any) -> s
         raise LimitError(f"nests more than the limit of {sys.getrecursionlimit():,} calls") from None
 
 
-@jinja2.pass_context  # or Jinja would run it on constants once, while it compiles
+@jinja2.pass_context  # stops Jinja from constant-folding this filter at compile time
 def _timed(context: Context, value: Any) -> Any:
     if time.monotonic() > METER.next_check:
         METER.check_time()
@@ -112,7 +112,7 @@ def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
     widths = [len(value) if isinstance(value, str) else value for value in arguments]
     width = max((value for value in widths if isinstance(value, int)), default=0)
     if name in WIDENING:
-        _check_length(width * 100)  # no real width is near a million, and a list's item takes many bytes
+        _check_length(width * 100)  # stricter: no real width nears a million, and list items are large
     elif name in INDENTING and width:
         _check_length(_printed_length(subject) * width)
     elif name == "replace" and len(arguments) > 1:
@@ -125,7 +125,7 @@ def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
 
 
 def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    first = 1 if hasattr(function, "jinja_pass_arg") else 0  # some get a context before their subject
+    first = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes some filters a context first
 
     @wraps(function)
     def limited(*args: Any, **kwargs: Any) -> Any:
@@ -180,7 +180,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
 
     def __init__(self, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(**options)
-        del self.globals["lipsum"]  # writes any amount of filler in one call
+        del self.globals["lipsum"]  # one call to it could generate unlimited filler text
         self.filters |= filters | {"timed": _timed, "metered": _metered, "measured": _measured}
         for name in GROWING & self.filters.keys():
             self.filters[name] = _limited_filter(name, self.filters[name])

@@ -116,7 +116,7 @@ def with_mistral_call_ids(messages: list[Message], notes: set[str]) -> list[Mess
     notes.add(RENUMBERED)
     renumbered = []
     new_ids = (f"call{number:05}" for number in count(1))
-    unanswered: dict[str, list[str]] = {}  # old id -> new ids; parallel calls may share an old one
+    unanswered: dict[str, list[str]] = {}  # old id -> new ids; parallel calls may share an old id
     for message in messages:
         if message.get("tool_calls"):
             calls = [call | {"id": next(new_ids)} for call in message["tool_calls"]]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from finetune.data.types import Conversation, Message, Sample, Tools
 from finetune.errors import UserError
 
-EXPORTED_TEKKEN = "mistral/tekken.json"  # where an `hf` export keeps it
+EXPORTED_TEKKEN = "mistral/tekken.json"  # where an `hf` export keeps Mistral's tokenizer file
 TOKENIZER_FILES = [  # what to download from the Hub
     "tekken.json",
     EXPORTED_TEKKEN,

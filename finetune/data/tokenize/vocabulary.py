@@ -42,15 +42,15 @@ class Vocabulary:
         path = folder / "tokenizer.json"
         try:
             self.backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # `tokenizers` raises a bare Exception
             raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
-        pieces = folder / "tokenizer.model"  # read only to be saved again, for llama.cpp
+        pieces = folder / "tokenizer.model"  # unused here, but `save` copies it for llama.cpp
         self.sentencepiece = pieces.read_bytes() if pieces.is_file() else b""
 
         self.config = read_json(folder / "tokenizer_config.json")
-        if "added_tokens_decoder" not in self.config:  # the older layout
+        if "added_tokens_decoder" not in self.config:  # older models list special tokens in another file
             self.config |= read_json(folder / "special_tokens_map.json")
         self.generation_config = read_json(folder / "generation_config.json")
         # A checkpoint's `eos_token` is the one that ends replies; the model's own is kept under our key.
@@ -175,7 +175,10 @@ class Vocabulary:
         tokens = np.concatenate(pieces)
 
         def cut_at(position: int) -> tuple[int, np.ndarray, bool]:
-            """Encodes `text[:position]` as `tokens[:n]` + tail: (n, tail, whether `tokens` has the tail)."""
+            """Encodes `text[:position]` alone, which gives `tokens[:n]` and then a tail.
+
+            Returns n, the tail, and whether `tokens` also continues with that tail.
+            """
             piece = max(bisect_left(cuts, position) - 1, 0)
             tail = self.encode(text[cuts[piece] : position])
             stays = tail.tobytes() == pieces[piece][: len(tail)].tobytes()
@@ -188,7 +191,7 @@ class Vocabulary:
             end_shared, end_tail, clean_end = cut_at(end)
             if clean_start and clean_end:
                 spans.append((shared + len(tail), end_shared + len(end_tail)))
-            else:  # a token straddles the reply's edge (two newlines may), which never happens in serving
+            else:  # a token such as "\n\n" spans the reply's edge, unlike in serving, so encode it apart
                 if spans and end == replies[-1][1]:  # keep the conversation's end in the last sample
                     samples.append(make_sample(tokens, spans))
                     spans = []
