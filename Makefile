@@ -13,9 +13,8 @@ demo: .venv/.installed
 	$(BIN)/python train.py example/demo.yaml --run_dir $(DEMO_RUN)
 	$(BIN)/finetune eval $(DEMO_RUN) --show 3
 
-# Three workers fill two cores, as many tests wait for other processes.
 test: .venv/.installed-dev .venv/older-peft
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "$(MARKS)"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)"
 
 test-slow:
 	$(MAKE) test MARKS=slow

@@ -20,7 +20,7 @@ from finetune.model.formats.adapters import write_native_adapter, write_peft
 from finetune.model.formats.native import params_from_args
 from finetune.model.formats.tensors import write_json
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device, get_rank, require_same_inputs
-from finetune.ranks.hardware import resolve_dtype
+from finetune.ranks.hardware import resolve_compile, resolve_dtype
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch, Position, Step, TrainedWeights
 from finetune.tasks.inputs import (
@@ -59,6 +59,8 @@ class LanguageTask:
             self.plan.data_size = datasets.size
             self.plan.eval_fingerprint = datasets.eval_fingerprint
             self.dtype = resolve_dtype(args.param_dtype, self.device, source.args.fits_float16)
+            if args.compile is True:
+                resolve_compile(True, self.device, self.dtype)  # refuses it before the weights are downloaded
             self.base_weights = source.open_weights()
             self._describe()
             if args.lora.enable and args.data.version > 1:

@@ -34,7 +34,9 @@ def server(tmp_path_factory):
     server.start()
     try:
         with patch.dict(os.environ, server.environment):
-            Store("s3://runs").fs.mkdir("runs")
+            fs = Store("s3://runs").fs
+            fs.mkdir("runs")
+            fs.pipe_file("runs/first", bytes(2**20))  # the server fails requests until it has made a volume
             yield server
     finally:
         server.stop()

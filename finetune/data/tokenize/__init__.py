@@ -1,0 +1,1 @@
+"""From a conversation to tokens and their loss mask. Start with tokenizer.py."""
