@@ -94,7 +94,7 @@ class GgufTarget(HfTarget):
         return shutil.which(name, path=self.tree / "build/bin") or shutil.which(name)
 
     def write(self, folder: Path) -> None:
-        merged = folder.with_name("merged")  # temporary: deleted with the scratch folder that holds both
+        merged = folder.with_name("merged")  # beside `folder`, in a scratch folder that is deleted afterwards
         served = self._describe(merged)
         self._try_without_weights(merged)
         self._warn_of_limits()

@@ -79,7 +79,7 @@ def headline(result: dict[str, Any]) -> str:
 
 
 def caption(result: dict[str, Any]) -> str:
-    """What was scored, and how. It names no folders."""
+    """One line with the step, the rows, the data files' names without their folders, and eval's flags."""
     sources = [f"{count_of(each['rows'], 'row')} of {PurePath(each['name']).name}" for each in result["data"]]
     data = " and ".join(sources)
     flags = " ".join(f"--{key} {value or repr(value)}" for key, value in result["options"].items())

@@ -76,8 +76,9 @@ def read_hashes(path: Path) -> Hashes | None:
 def prompts_known_to(
     model: Path, cache_folder: Path, warn: Callable[[str], None], *started_in: Path
 ) -> np.ndarray:
-    """Hashes of all prompts that `model` was trained on: a run, a checkpoint, a part of one, or an export.
+    """Hashes of all prompts that `model` was trained on.
 
+    `model` is the path of a run, a checkpoint, a folder or file in a checkpoint, or an export.
     Older checkpoints stored no hashes, so their data is reread, trying relative paths in `started_in` too.
     """
     folder = (model.parent if model.is_file() else model).resolve()
