@@ -36,7 +36,8 @@ from finetune.model.formats.reader import (
     read_config,
     weight_file_names,
 )
-from finetune.model.formats.tensors import Tensors
+from finetune.model.formats.tensors import Tensors, load_as_declared
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 
 logger = logging.getLogger(__name__)
 
@@ -237,6 +238,20 @@ def tensor_sums(base: Tensors, names: Iterable[str]) -> dict[str, int]:
 def base_digest(args: ModelArgs, sums: dict[str, int]) -> str:
     described = json.dumps([params_from_args(args), sums], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()
+
+
+def base_fingerprints(base: WeightReader) -> dict[str, str]:
+    """Checksums of the base model's weights. Call it on every rank, since each reads a share of them."""
+    own = slice(get_rank(), None, get_world_size())
+    with fail_on_all_ranks():
+        own_sums = tensor_sums(base, sorted(base.shapes)[own])
+        own_carried = {key: sum_of(load_as_declared(base.carried[key])) for key in sorted(base.carried)[own]}
+
+    def gathered(part: dict[str, int]) -> dict[str, int]:
+        return {name: value for each in from_all_ranks(part) for name, value in each.items()}
+
+    towers = sum(gathered(own_carried).values())  # vision towers and the like; omits names, which vary
+    return {BASE: base_digest(base.args, gathered(own_sums)), TOWERS: str(towers)}
 
 
 def read_label(folder: Path) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from finetune.build.base_model import revision_to_use, trains_diffusion
 from finetune.console import console_logging, printable, show_sections, titled
 from finetune.data.batches import steps_of
 from finetune.data.findings import count_of
+from finetune.data.forms.preferences import SIDES
 from finetune.data.packing import Packer, length_warnings, plan_steps
 from finetune.data.read.sources import parse_sources
 from finetune.data.reports import TRAINING_DATA, DataError, Datasets, why_unusable
@@ -51,7 +52,6 @@ SHOWN_LINES = 5
 SIMULATED_PACKS = 20_000
 SIMULATED_PACK_TOKENS = 2**26  # limits the simulation when `seq_len` is huge
 SIMULATED_SHARING_TOKENS = 2**21
-SIDES = ("chosen", "rejected")  # the names of a preference pair's answers, in stored order
 DUMP_START = b'{"source": '
 
 

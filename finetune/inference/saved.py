@@ -18,6 +18,7 @@ from finetune.build.base_model import (
     BaseFingerprint,
     ModelSource,
     as_user_errors,
+    base_fingerprints,
     find_model,
     read_label,
 )
@@ -28,7 +29,6 @@ from finetune.model.formats.adapters import adapted_reader
 from finetune.model.formats.reader import WeightReader, weight_file_names
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
 from finetune.run.record import MANIFEST, NEEDED_DTYPE, RECORD, STARTED_IN, chosen_checkpoint, read_manifest
-from finetune.tasks.inputs import base_fingerprints
 
 logger = logging.getLogger(__name__)
 

@@ -12,15 +12,11 @@ import safetensors.numpy
 from finetune.args import TrainArgs
 from finetune.build.adapters import token_ids_to_train
 from finetune.build.base_model import (
-    BASE,
-    TOWERS,
     ModelSource,
-    base_digest,
+    base_fingerprints,
     find_model,
     read_label,
     revision_to_use,
-    sum_of,
-    tensor_sums,
 )
 from finetune.config import verbatim
 from finetune.data.dataset import load_datasets
@@ -33,8 +29,6 @@ from finetune.errors import UserError
 from finetune.files import require_version
 from finetune.model.args import ModelArgs
 from finetune.model.formats.reader import WeightReader, quantisation_of
-from finetune.model.formats.tensors import load_as_declared
-from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank, get_world_size
 from finetune.run.record import RECORD, STARTED_IN, chosen_checkpoint, read_record
 from finetune.run.resume import ResumePlan
 from finetune.run.settings import unused_by_plain_text
@@ -195,20 +189,6 @@ def open_inputs(
 
 
 # --- Fingerprints, by which a resumed run knows that its inputs are the same
-
-
-def base_fingerprints(base: WeightReader) -> dict[str, str]:
-    """Checksums of the base model's weights. Call it on every rank, since each reads a share of them."""
-    own = slice(get_rank(), None, get_world_size())
-    with fail_on_all_ranks():
-        own_sums = tensor_sums(base, sorted(base.shapes)[own])
-        own_carried = {key: sum_of(load_as_declared(base.carried[key])) for key in sorted(base.carried)[own]}
-
-    def gathered(part: dict[str, int]) -> dict[str, int]:
-        return {name: value for each in from_all_ranks(part) for name, value in each.items()}
-
-    towers = sum(gathered(own_carried).values())  # vision towers and the like; omits names, which vary
-    return {BASE: base_digest(base.args, gathered(own_sums)), TOWERS: str(towers)}
 
 
 def fingerprints_of(base: WeightReader, data_fingerprint: str) -> dict[str, str]:

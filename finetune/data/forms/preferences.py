@@ -13,7 +13,7 @@ from finetune.data.read.records import AmbiguousRow, ReadOptions, Rejected
 from finetune.data.types import Conversation, Message, RowError
 from finetune.field_names import Columns, fold, list_names, mapping_note, meaning_of
 
-SIDES = ("chosen", "rejected")
+SIDES = ("chosen", "rejected")  # the names of a preference pair's answers, in stored order
 IDENTICAL = "The chosen and the rejected answer are identical, so there is nothing to prefer."
 NO_PAIR = (
     "The row has no `chosen` with a `rejected`, and `preference.loss` trains on such pairs only. Name them "
