@@ -29,12 +29,10 @@ from finetune.data.types import RowError, as_user_error
 from finetune.engine.base import Engine
 from finetune.errors import UserError, did_you_mean, require
 from finetune.evaluate.evaluation import evaluate
-from finetune.evaluate.graders import Kind
 from finetune.evaluate.held_out import PLACES
 from finetune.field_names import meaning_of
 from finetune.files import json_bytes, read_json, write_atomically
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.replies import without_empty_thoughts
 from finetune.inference.sampler import Sampling
 from finetune.inference.saved import open_saved
 from finetune.inference.session import Session
@@ -43,6 +41,8 @@ from finetune.run.folder import require_our_folder, require_sound_places
 from finetune.run.record import dotted_settings, steps_on_disk
 from finetune.run.settings import refuse_own
 from finetune.run_dir import read_metrics
+from finetune.tasks.graders import Kind
+from finetune.tasks.replies import without_empty_thoughts
 from finetune.tuning.choose import choose
 
 logger = logging.getLogger(__name__)

@@ -25,6 +25,10 @@ MAX_SEED = 2**64 - 1
 MAX_NAMED_COLUMNS = 1000
 MAX_FACTOR = 10**6  # limit for settings that multiply another number, such as `weight_decay`
 SMALLEST, LARGEST = 1e-30, 1e30  # bounds for settings that are used in fp32 arithmetic
+MAX_SAMPLES = 2**10
+
+BUILT_IN_REWARDS = ("match", "label", "json", "tool_call", "number")  # each is defined in tasks/rewards.py
+BaseDtype = Literal["", "bfloat16", "float16", "float32", "float8", "nf4"]  # empty: as `param_dtype`
 
 
 def require_encoding(name: str) -> None:
@@ -276,6 +280,43 @@ class PreferenceArgs:
 
 
 @dataclass
+class ReinforcementArgs:
+    rewards: list[str] = field(default_factory=list)  # built-in names, `FILE.py:NAME` or `MODULE:NAME`
+    weights: list[float] = field(default_factory=list)  # one for each reward; empty: all 1
+    teacher: str = ""
+    teacher_dtype: BaseDtype = ""
+    prompts: int = bounded(4, least=1, most=MAX_PACKS)  # in a step, over all ranks
+    samples: int = bounded(8, least=1, most=MAX_SAMPLES)  # answers to each prompt
+    max_tokens: int = bounded(256, least=1, most=MAX_SEQ_LEN)
+    loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    beta: float = bounded(0.0, least=0, most=MAX_FACTOR)  # weight of the KL to the model without its adapter
+    timeout: float = bounded(60.0, least=1e-3, most=MAX_FACTOR)  # seconds for one call of a reward
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "reinforcement.")
+        problem = "needs `reinforcement.teacher`"
+        require(bool(self.teacher) or not self.teacher_dtype, "reinforcement.teacher_dtype", problem)
+        for key in ("prompts", "samples", "max_tokens", "loss", "beta", "timeout"):
+            is_default = getattr(self, key) == getattr(ReinforcementArgs, key)
+            problem = "needs `reinforcement.rewards` or `reinforcement.teacher`"
+            require(self.is_on or is_default, f"reinforcement.{key}", problem)
+        require(len(set(self.rewards)) == len(self.rewards), "reinforcement.rewards", "lists a reward twice")
+        fits = len(self.weights) in (0, len(self.rewards)) and all(abs(w) <= MAX_FACTOR for w in self.weights)
+        require(fits, "reinforcement.weights", f"must have a number for each reward, up to {MAX_FACTOR:,}")
+        problem = "must be at least 2, as a reward teaches by comparing the answers to one prompt"
+        require(self.samples > 1 or not self.rewards, "reinforcement.samples", problem)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rewards or self.teacher)
+
+    @property
+    def needs_expected(self) -> bool:
+        """Whether every row must have an expected reply, for a built-in reward to compare with."""
+        return any(name in BUILT_IN_REWARDS for name in self.rewards)
+
+
+@dataclass
 class TrainArgs:
     data: DataArgs = field(default_factory=DataArgs)
     model_id_or_path: str = ""
@@ -299,7 +340,7 @@ class TrainArgs:
     max_norm: float = bounded(1.0, least=SMALLEST)
 
     param_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    base_dtype: Literal["", "bfloat16", "float16", "float32", "float8", "nf4"] = ""  # empty: as `param_dtype`
+    base_dtype: BaseDtype = ""
     checkpoint: bool | Literal["auto", "offload"] = "auto"
     compile: bool | Literal["auto"] = "auto"
 
@@ -329,6 +370,7 @@ class TrainArgs:
     backend: Literal["auto", "own", "transformers"] = "auto"
     model_revision: str = ""  # on the Hub: a branch, a tag or a commit
     preference: PreferenceArgs = field(default_factory=PreferenceArgs)
+    reinforcement: ReinforcementArgs = field(default_factory=ReinforcementArgs)
 
     # Not a setting: the dotted keys that the user wrote, to tell an explicit default from an absent key.
     given: InitVar[frozenset[str]] = frozenset()
@@ -343,6 +385,7 @@ class TrainArgs:
             self.lora.enable or not self.base_dtype, "base_dtype", "is for frozen weights, so it needs LoRA"
         )
         self._check_preference()
+        self._check_reinforcement()
         self._check_evaluation()
         self._check_saving()
 
@@ -358,6 +401,25 @@ class TrainArgs:
         problem = "would split a pair's answers, which `preference.loss` needs together. Use `tp_degree`"
         require(self.parallel.cp_degree == 1, "parallel.cp_degree", problem)
         require(self.cuda_graphs is not True, "cuda_graphs", "cannot replay a pass with `preference.loss`")
+
+    def _check_reinforcement(self) -> None:
+        if not self.reinforcement.is_on:
+            return
+        step_size = "`reinforcement.prompts` and `reinforcement.samples` set a step's size"
+        clashes = {
+            "preference.loss": (self.preference.loss, "Keep one"),
+            "data.data": (self.data.data, "Give prompts under `data.instruct_data`"),
+            "data.too_long": (self.data.too_long == "truncate", "Use `drop`, which leaves prompts whole"),
+            "packs_per_step": (self.packs_per_step not in (None, 1), step_size),
+            "num_microbatches": (self.num_microbatches > 1, step_size),
+            "lora.dropout": (self.lora.dropout, "The model that is trained must be the one that sampled"),
+            "parallel.cp_degree": (self.parallel.cp_degree > 1, "Use `dp_shards` or `tp_degree`"),
+            "parallel.local_sgd_steps": (self.parallel.local_sgd_steps, "All ranks must sample one model"),
+        }
+        for key, (is_set, fix) in clashes.items():
+            require(not is_set, key, f"cannot be used with rewards or a teacher. {fix}")
+        problem = "is a KL to the model with its adapter off, so it needs LoRA"
+        require(self.lora.enable or not self.reinforcement.beta, "reinforcement.beta", problem)
 
     def _check_evaluation(self) -> None:
         if self.eval_fold:

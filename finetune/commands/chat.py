@@ -12,16 +12,16 @@ from finetune.console import console_logging, say
 from finetune.data.types import Conversation, Message
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder, read_tools
-from finetune.inference.replies import (
+from finetune.inference.sampler import Sampling
+from finetune.inference.session import Session
+from finetune.interrupts import handling, raise_stopped
+from finetune.tasks.replies import (
     UNREAD_CALLS,
     parse_calls,
     sign_of_unread_calls,
     split_thoughts,
     text_beside_calls,
 )
-from finetune.inference.sampler import Sampling
-from finetune.inference.session import Session
-from finetune.interrupts import handling, raise_stopped
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.console import console_logging, format_table, printable, say
 from finetune.errors import require
 from finetune.evaluate.evaluation import evaluate
-from finetune.evaluate.graders import Kind
 from finetune.evaluate.held_out import PLACES
 from finetune.inference.output import as_csv, require_new_file, say_labelled, wants_csv, write_new_file
-from finetune.inference.replies import without_empty_thoughts
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.monitoring.scores import Table, detail_tables, remarks, summary_table
 from finetune.ranks.group import fail_on_all_ranks
+from finetune.tasks.graders import Kind
+from finetune.tasks.replies import without_empty_thoughts
 
 DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long", "preference")
 SHOWN_CHARS = 160

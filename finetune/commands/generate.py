@@ -20,10 +20,10 @@ from finetune.inference.output import (
     write_new_file,
 )
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.ranks.group import fail_on_all_ranks
+from finetune.tasks.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts
 
 logger = logging.getLogger(__name__)
 

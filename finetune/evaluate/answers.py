@@ -9,7 +9,10 @@ from typing import Any
 from finetune.data.survey import MAX_LABELS, are_few, could_be_label
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError, require
-from finetune.evaluate.graders import (
+from finetune.evaluate.held_out import Reply, RunData, replies_of
+from finetune.inference.sampler import Answer
+from finetune.monitoring.scores import share
+from finetune.tasks.graders import (
     NOT_JSON,
     Grade,
     Grader,
@@ -21,8 +24,7 @@ from finetune.evaluate.graders import (
     grade_calls,
     grade_json,
 )
-from finetune.evaluate.held_out import Reply, RunData, replies_of
-from finetune.inference.replies import (
+from finetune.tasks.replies import (
     LLAMA,
     call_format,
     has_unread_reasoning,
@@ -30,8 +32,6 @@ from finetune.inference.replies import (
     sign_of_unread_calls,
     without_thoughts,
 )
-from finetune.inference.sampler import Answer
-from finetune.monitoring.scores import share
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,6 @@ from finetune.data.source import Source
 from finetune.engine.base import Engine
 from finetune.errors import SharedError, require
 from finetune.evaluate.answers import GenerationEval
-from finetune.evaluate.graders import Kind
 from finetune.evaluate.held_out import PLACES, Reply, RunData, replies_of
 from finetune.inference.output import input_cells
 from finetune.inference.sampler import Sampling
@@ -28,6 +27,7 @@ from finetune.inference.session import Session
 from finetune.monitoring.scores import share
 from finetune.ranks.group import fail_on_all_ranks, get_rank, require_same_inputs
 from finetune.run.folder import score_provenance, write_scores
+from finetune.tasks.graders import Kind
 from finetune.tasks.inputs import context_of
 from finetune.tasks.preference import needs_reference, pair_batches, summed_metrics
 from finetune.tasks.reference import FOLDER, read_reference

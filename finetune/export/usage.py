@@ -10,8 +10,8 @@ from finetune.export.programs import auto_class
 from finetune.export.tokenizer import string_literal
 from finetune.field_names import TEMPLATE_PART, Wording
 from finetune.files import read_json
-from finetune.inference.replies import BODY
 from finetune.inference.saved import SavedModel
+from finetune.tasks.replies import BODY
 
 CODE = """{imports}
 

@@ -15,9 +15,9 @@ from finetune.export.programs import MAX_TOKENS, Served
 from finetune.export.targets import Target
 from finetune.export.training_rows import questions_for
 from finetune.inference.prompts import PromptEncoder
-from finetune.inference.replies import parse_calls
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
+from finetune.tasks.replies import parse_calls
 
 logger = logging.getLogger(__name__)
 

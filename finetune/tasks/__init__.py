@@ -1,1 +1,1 @@
-"""What a language model learns from: examples, or pairs of answers. Start with supervised.py."""
+"""What a language model learns from: examples, pairs, rewards or a teacher. Start with supervised.py."""

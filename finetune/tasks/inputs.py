@@ -97,7 +97,7 @@ def prompts_known_to(
 def datasets_of(checkpoint: Path, changed: Mapping[str, Any]) -> Datasets:
     """Rebuilds a run's train and eval data with its own settings and tokenizer. `checkpoint` is absolute."""
     record = read_record(checkpoint / RECORD)
-    keys = ("data.", "preference.loss", "seq_len", "eval_fold", "no_eval")
+    keys = ("data.", "preference.loss", "reinforcement.", "seq_len", "eval_fold", "no_eval")
     settings = {key: value for key, value in record.settings.items() if key.startswith(keys)}
     args = TrainArgs.load(None, verbatim({"data.version": 1, **settings, **changed}))
     split = args.data.instruct.dynamic_chunk_fn_call

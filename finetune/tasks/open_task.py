@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from finetune.args import OptimArgs, TrainArgs
 from finetune.build.path_check import Mismatch
 from finetune.engine.training import TrainingEngine
-from finetune.errors import UserError, in_brief
+from finetune.errors import UserError, in_brief, require
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.optimizer import Optimizer
 from finetune.ranks import hardware
@@ -31,6 +31,7 @@ def open_language_task(
     args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None, exit_stack: ExitStack
 ) -> LanguageTask:
     """Opens the supervised or preference task. `checkpoint` is the one that the run resumes from, if any."""
+    require(not args.reinforcement.is_on, "reinforcement", "cannot be trained yet")
     open_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
     if needs_reference(args.preference):
         open_task = partial(TaskWithReference, args, inputs, parallel, checkpoint)

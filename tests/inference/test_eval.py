@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.data.types import Conversation
 from finetune.errors import UserError
-from finetune.evaluate.graders import grade_calls
-from finetune.inference.replies import parse_calls
+from finetune.tasks.graders import grade_calls
+from finetune.tasks.replies import parse_calls
 from tests.data.test_tokenize_mistral import NAMES, write_mistral
 from tests.inference.test_generate import (
     TOOL,

@@ -12,11 +12,11 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.evaluate.evaluation import evaluate
-from finetune.evaluate.graders import Labels, grade_json
 from finetune.inference.sampler import Answer
 from finetune.inference.session import Session
 from finetune.monitoring.scores import share
 from finetune.run.folder import SCORES_FILE
+from finetune.tasks.graders import Labels, grade_json
 from tests.inference.test_generate import finetune
 from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
 

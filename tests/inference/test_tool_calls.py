@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.evaluate.graders import grade_calls
-from finetune.inference.replies import parse_calls, split_thoughts, text_beside_calls
 from finetune.inference.sampler import answer_all
+from finetune.tasks.graders import grade_calls
+from finetune.tasks.replies import parse_calls, split_thoughts, text_beside_calls
 from tests.data.test_tokenize_templates import encode
 from tests.family_tokenizers import write_family_model, write_family_tokenizer
 from tests.inference.test_eval import calling, scores, tagged

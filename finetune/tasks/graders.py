@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from finetune.data.read.json_rows import check_depth
 from finetune.data.survey import MOST, commonest_spellings, could_be_label, label_key
 from finetune.data.types import RowError
-from finetune.inference.replies import call_format, parse_calls, without_thoughts
+from finetune.tasks.replies import call_format, parse_calls, without_thoughts
 
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 NOT_JSON = "not JSON"
