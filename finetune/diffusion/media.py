@@ -11,6 +11,7 @@ from torch import Tensor
 from finetune.diffusion.families import Size
 from finetune.diffusion.pipeline import require_extra
 from finetune.errors import UserError
+from finetune.vision.pictures import IMAGE_SUFFIXES, ImageError, as_seen, open_image
 
 require_extra("av")
 require_extra("PIL")
@@ -18,12 +19,12 @@ import av  # noqa: E402
 from PIL import Image, ImageOps  # noqa: E402
 
 KINDS = {
-    "image": (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff"),
+    "image": tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != ".gif"),
     "video": (".mp4", ".mov", ".mkv", ".webm", ".avi", ".gif"),
 }
 # FFmpeg detects the format from the content, and would otherwise follow a disguised playlist to other files.
 VIDEO_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif"}
-DECODING_ERRORS = (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError, Image.DecompressionBombError)
+DECODING_ERRORS = (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError)
 
 
 def kind_of(path: Path) -> str:
@@ -34,6 +35,8 @@ def kind_of(path: Path) -> str:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except ImageError:
+        raise
     except DECODING_ERRORS as error:
         raise UserError(f"Cannot read {path} ({error}). Replace or remove it") from error
 
@@ -41,25 +44,15 @@ def _reading(path: Path) -> Iterator[None]:
 def _frames(path: Path, wanted: Sequence[int]) -> Iterator[Image.Image | None]:
     """Yields each `wanted` frame as RGB, and None for the others. All are decoded, so that damage shows."""
     if kind_of(path) == "image":
-        with Image.open(path, formats=["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF"]) as stored:
-            yield _as_rgb(ImageOps.exif_transpose(stored))
+        yield open_image(path)
         return
     with path.open("rb") as file, av.open(file, "r", options=VIDEO_OPTIONS) as container:
         for index, frame in enumerate(container.decode(video=0)):
             if index in wanted:
                 image = Image.fromarray(frame.to_ndarray(format="rgba"))
-                yield _as_rgb(image.rotate(frame.rotation, expand=True))
+                yield as_seen(image.rotate(frame.rotation, expand=True))
             else:
                 yield None
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F"):
-        raise ValueError("its 32-bit pixels have no fixed range")
-    if image.mode.startswith("I;16"):  # `convert` would clip 16-bit pixels to 255, not scale them
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
 def measure(path: Path) -> Size:

@@ -10,6 +10,8 @@ from ..args import ModelArgs
 from ..transformer import Transformer
 from . import gemma3, gemma4, gpt_oss, phi3, plain, qwen3_5
 
+TEXT_PREFIX = "model.language_model."  # starts the names of most wrappers' text tensors in transformers
+
 # By Hugging Face's `model_type`.
 FAMILIES = {
     "llama": plain.LLAMA,
@@ -37,6 +39,7 @@ class Wrapper(NamedTuple):
     architecture: str  # the class in transformers
     families: tuple[str, ...]  # its language model's possible `model_type`s. The first is the default
     older_prefixes: bool = False  # whether its published tensors' names begin with `language_model.`
+    text_prefix: str = TEXT_PREFIX
 
 
 # By Hugging Face's `model_type`.
@@ -44,10 +47,16 @@ WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), older_prefixes=True),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",)),
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
+    "idefics3": Wrapper("Idefics3ForConditionalGeneration", ("llama",), text_prefix="model.text_model."),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", ("mistral", "ministral3"), older_prefixes=True),
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
 }
+
+
+def text_prefix(args: ModelArgs) -> str:
+    """What the names of the language model's tensors start with in transformers, other than the head's."""
+    return WRAPPERS[args.wrapper].text_prefix if args.wrapper else "model."
 
 
 def new_network(args: ModelArgs) -> Transformer:

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..args import ModelArgs, ModelError
+from ..families.known import text_prefix
 from ..lora import merge, without_token_rows
 from .hf import loaded_name
 from .native import NATIVE_SCALING, native_storage
 from .reader import WeightReader, read_config
 from .tensors import (
     FUSED_STACKS,
-    TEXT_PREFIX,
     WEIGHTS_METADATA,
     Storage,
     Tensors,
@@ -235,7 +235,7 @@ def _peft_storage(name: str, shape: torch.Size, args: ModelArgs) -> Storage:
 def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, Tensor]:
     """Renames a PEFT file's tensors to the keys that `_peft_storage` gives, and drops all-zero extras."""
     if model.wrapper and all(key.startswith(PEFT_PREFIX) for key in stored):
-        stored = _text_part(stored)
+        stored = _text_part(stored, text_prefix(model))
     if not model.moe:
         return stored
     if not _has_fused_stacks(model):
@@ -257,7 +257,7 @@ def _with_usual_keys(stored: dict[str, Tensor], model: ModelArgs) -> dict[str, T
     return stored
 
 
-def _text_part(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+def _text_part(stored: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """Renames an adapter's tensors to their names in the multimodal class of current transformers.
 
     Other trainers use an older class, or the text-only one. Their bare `target_modules` also put
@@ -267,9 +267,9 @@ def _text_part(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     for key, tensor in stored.items():
         name = loaded_name(key.removeprefix(PEFT_PREFIX))
         if name.startswith(("model.layers.", "model.embed_tokens.")):
-            name = TEXT_PREFIX + name.removeprefix("model.")
+            name = prefix + name.removeprefix("model.")
         lora_b = stored.get(key.replace(".lora_A.", ".lora_B.")) if ".lora_" in key else None
-        is_in_a_tower = not name.startswith((TEXT_PREFIX, "lm_head."))
+        is_in_a_tower = not name.startswith((prefix, "lm_head."))
         if is_in_a_tower and lora_b is not None and not lora_b.any():
             continue
         tensors[PEFT_PREFIX + name] = tensor
@@ -340,7 +340,7 @@ def write_peft(
     # A regex, since bare names like `q_proj` would also match in the vision or audio towers.
     if model.wrapper and config["target_modules"]:
         config["target_modules"] = (
-            rf"{re.escape(TEXT_PREFIX)}layers\..*\.({'|'.join(config['target_modules'])})"
+            rf"{re.escape(text_prefix(model))}layers\..*\.({'|'.join(config['target_modules'])})"
         )
     if token_ids:
         config["trainable_token_indices"] = dict.fromkeys(modules_with(".trained_rows"), token_ids)

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from ..args import MAX_LAYERS, ModelArgs, ModelError, refuse_fields, require_count
 from ..families.family import Fields, optional_config, read_rope, write_rope
-from ..families.known import FAMILIES, WRAPPERS
+from ..families.known import FAMILIES, TEXT_PREFIX, WRAPPERS
 from .tensors import (
-    TEXT_PREFIX,
     BaseModel,
     Storage,
     hf_name,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..args import Declined, ModelArgs, ModelError, QuantisationError
-from ..families.known import FAMILIES, new_network
+from ..families.known import FAMILIES, TEXT_PREFIX, new_network, text_prefix
 from .hf import QUANTISATION_KEYS, args_from_config, hf_storage, loaded_name
 from .native import CARRIED_PREFIX, args_from_params, native_storage
 from .quantised import Quantisation, dequantised, read_quantisation, refusal
-from .tensors import STORED_DTYPES, TEXT_PREFIX, Storage, Stored, load, load_as_declared, read_header
+from .tensors import STORED_DTYPES, Storage, Stored, load, load_as_declared, read_header
 
 MAX_JSON_BYTES = 64 * 2**20
 MAX_REFUSAL = 400  # an error message about a config is cut to about this many characters
@@ -178,7 +178,7 @@ class WeightReader:
     def _is_carried(self, key: str) -> bool:
         if self._native:
             return key.startswith(CARRIED_PREFIX)
-        if self.args.wrapper and not key.startswith((TEXT_PREFIX, "lm_head.")):
+        if self.args.wrapper and not key.startswith((text_prefix(self.args), "lm_head.")):
             return True
         return FAMILIES[self.args.family].ignores(key, self.args)
 

@@ -13,12 +13,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..args import ModelArgs, ModelError
-from ..families.known import FAMILIES
+from ..families.known import FAMILIES, text_prefix
 
 WEIGHTS_METADATA = {"lean_finetune_version": "1"}
 STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 FUSED_STACKS = (".experts.gate_up_proj", ".experts.down_proj")  # the modules of `moe.FusedExperts`
-TEXT_PREFIX = "model.language_model."  # starts the names of a multimodal model's text tensors in transformers
 
 
 class Stored(NamedTuple):
@@ -105,7 +104,7 @@ def hf_name(name: str, args: ModelArgs) -> str:
     renamed = ".".join(parts.get(part, part) for part in name.split("."))
     if renamed.startswith("lm_head"):
         return renamed
-    return (TEXT_PREFIX if args.wrapper else "model.") + renamed
+    return text_prefix(args) + renamed
 
 
 def _item_bytes(code: str) -> int:
