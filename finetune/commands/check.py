@@ -22,7 +22,7 @@ from finetune.console import console_logging, printable, show_sections, titled
 from finetune.data.batches import steps_of
 from finetune.data.findings import count_of
 from finetune.data.forms.preferences import SIDES
-from finetune.data.packing import Packer, length_warnings, plan_steps
+from finetune.data.packing import Packer, length_warnings, plan_steps, train_packer
 from finetune.data.read.sources import parse_sources
 from finetune.data.reports import TRAINING_DATA, DataError, Datasets, why_unusable
 from finetune.data.source import Source, has_conflicting_answer, repeats, whole_source
@@ -176,18 +176,19 @@ def _report(
         )
     else:
         packs = math.ceil(steps.packs_per_step / degrees.data_ranks)
-        yield titled("Shared prefixes", _sharing(args, datasets.train, packs))
+        if not args.reinforcement.is_on:
+            yield titled("Shared prefixes", _sharing(args, datasets.train, packs))
         yield titled("Memory", _memory(args, shape, degrees, gpu_gib))
     yield titled("Duplicates", _duplicates(datasets.train))
-    yield _first_sample(datasets.train[0], inputs.tokenizer)
+    show_first = _first_prompt if args.reinforcement.is_on else _first_sample
+    yield show_first(datasets.train[0], inputs.tokenizer)
 
 
 def _lengths(datasets: Datasets, args: TrainArgs) -> str:
     """A histogram of training sample lengths, before any sample is truncated, split or dropped."""
     sources = [report.source for report in datasets.reports if not report.spec.is_eval]
-    sizes = np.concatenate(
-        [whole_source(each.name, False, each.files, each.cached).sizes for each in sources]
-    )
+    room = args.reinforcement.max_tokens
+    sizes = np.concatenate([whole_source("", False, [], each.cached, room).sizes for each in sources])
     if not len(sizes):
         return ""
     tops = sorted({max(args.seq_len >> halvings, 1) for halvings in range(6)})
@@ -198,20 +199,25 @@ def _lengths(datasets: Datasets, args: TrainArgs) -> str:
         for label, count in zip(labels, counts, strict=True)
     ]
     lines.append(f"shortest {sizes.min():,}, median {int(np.median(sizes)):,}, longest {sizes.max():,}")
-    title = (
-        "Pair lengths in tokens (the prompt once, and both answers)"
-        if args.preference.loss
-        else "Sample lengths in tokens"
-    )
+    title = "Sample lengths in tokens"
+    if args.preference.loss:
+        title = "Pair lengths in tokens (the prompt once, and both answers)"
+    elif args.reinforcement.is_on:
+        title = "Lengths in tokens of each prompt with its longest answer"
     return titled(f"{title}, against seq_len {args.seq_len:,}", "\n".join(lines))
 
 
 def _run(args: TrainArgs, sources: list[Source], plan: RunPlan, data_ranks: int) -> str:
+    if args.reinforcement.is_on:
+        prompts, samples = args.reinforcement.prompts, args.reinforcement.samples
+        passes = args.epochs or plan.total_steps * prompts / sum(len(source.rows) for source in sources)
+        step = f"{count_of(samples, 'answer')} to each of {count_of(prompts, 'prompt')}"
+        return f"{count_of(plan.total_steps, 'step')} of {step}\n{passes:.2f} epochs"
     planned = plan.total_steps * plan.packs_per_step
     drawn = np.zeros(len(sources))  # how many samples were packed from each source
     fills = []  # the number of tokens in each pack
     simulated = min(planned, SIMULATED_PACKS, SIMULATED_PACK_TOKENS // args.seq_len)
-    for pack in islice(Packer(sources, args.seq_len, args.seed, args.epochs), simulated):
+    for pack in islice(train_packer(args, sources), simulated):
         fills.append(sum(int(sources[source].sizes[index]) for source, index in pack))
         drawn += np.bincount([source for source, _ in pack], minlength=len(sources))
     epochs = drawn / [len(source.sizes) for source in sources]
@@ -288,13 +294,26 @@ def _first_sample(source: Source, tokenizer: Tokenizer) -> str:
     return "\n".join(lines)
 
 
+def _first_prompt(source: Source, tokenizer: Tokenizer) -> str:
+    row, (file, line) = source.prompt(0), source.place(0)
+    lines = [f"The first prompt ({file}, line {line})", _shortened(tokenizer.decode(row.tokens))]
+    if row.expected is not None:
+        lines.append(f"Expected reply: {_shortened(row.expected)}")
+    lines.append(f"Columns for the rewards: {', '.join(row.columns) or 'none'}")
+    return printable("\n".join(lines))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= SHOWN_CHARS:
+        return text
+    half = SHOWN_CHARS // 2
+    return f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
+
+
 def _marked(sample: Sample, tokenizer: Tokenizer, before: str, after: str) -> str:
     stretches = []
     for trained, run in groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
-        text = printable(tokenizer.decode([int(token) for token, _ in run]))
-        if len(text) > SHOWN_CHARS:
-            half = SHOWN_CHARS // 2
-            text = f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
+        text = _shortened(printable(tokenizer.decode([int(token) for token, _ in run])))
         stretches.append(before + text + after if trained else text)
     if len(stretches) > SHOWN_STRETCHES:
         stretches[SHOWN_STRETCHES - 2 : -2] = ["\n(... more turns ...)\n"]
@@ -337,6 +356,10 @@ def _write_dump(dump: str, sources: list[Source]) -> None:
 def _records_of(source: Source) -> Iterator[dict[str, Any]]:
     for index in range(len(source.sizes)):
         file, line = source.place(index)
+        if source.has_prompts:
+            row = source.prompt(index)
+            yield {"source": file, "line": line, "tokens": row.tokens, "expected": row.expected}
+            continue
         for side, samples in zip(SIDES, source.group(index).answers, strict=False):
             place = {"source": file, "line": line} | ({"side": side} if source.is_grouped else {})
             for tokens, trained in samples:

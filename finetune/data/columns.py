@@ -75,7 +75,8 @@ def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
         return  # a fatal error in the file may hide rows, so that error is reported instead
     known = data.known_columns
     meanings = {meaning_of(name, known) for name in survey.columns}
-    labels = [] if "label" in known else _unclear_labels(survey, known, spec.has_pairs)
+    may_rate = spec.needs_answer and "label" not in known
+    labels = _unclear_labels(survey, known, spec.has_pairs) if may_rate else []
     prompts = {fold(theirs) for ours, theirs in known.items() if ours.startswith("prompt")}
     is_named = not prompts.isdisjoint(map(fold, survey.columns))
     unused = [name for name in survey.columns if _is_unused_content(name, survey, known)]
@@ -84,7 +85,7 @@ def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
         doubt = f"`{media[0]}` holds the names of image or other media files, and only text can be trained."
     elif survey.doubt:
         doubt = survey.doubt
-    elif unused and not is_named:
+    elif unused and spec.needs_answer and not is_named:
         doubt = ", ".join(f"`{name}`" for name in unused[:MOST_LISTED]) + " would be left out."
     elif labels and not meanings.isdisjoint(("completion", "messages", "chosen")):
         doubt = f"`{labels[0]}` may or may not rate the answers."

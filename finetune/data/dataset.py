@@ -123,13 +123,13 @@ def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Sour
     data = args.data
     if data.version > 1:
         spec = with_one_split(spec)
-    spec = spec._replace(has_pairs=bool(args.preference.loss))
-    cached = load_tokens(
-        spec, tokenizer, ReadOptions.of(data, spec.setting, spec.has_pairs), args.cache_folder
-    )
+    options = ReadOptions.for_run(args, spec.setting)
+    spec = spec._replace(has_pairs=options.has_pairs, needs_answer=options.needs_answer)
+    cached = load_tokens(spec, tokenizer, options, args.cache_folder)
     shuffles = {"data": data.shuffle, "instruct_data": data.instruct.shuffle, "eval_instruct_data": False}
     files = [str(path) for path in spec.files]
-    return SourceReport(spec, whole_source(spec.name, shuffles[spec.setting], files, cached), cached.findings)
+    source = whole_source(spec.name, shuffles[spec.setting], files, cached, args.reinforcement.max_tokens)
+    return SourceReport(spec, source, cached.findings)
 
 
 def fitted(report: SourceReport, args: TrainArgs, context: int | None = None) -> SourceReport:

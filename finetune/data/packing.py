@@ -96,6 +96,7 @@ class Packer(Iterator[Pack]):
     """Packs whole groups, first fit. Each epoch is used up before the next, so one pack may span both.
 
     Without `epochs` it never ends. A `seed` of None keeps the files' order.
+    A prompt that the model answers itself has the size 1, so `seq_len` then counts the prompts in a pack.
     """
 
     def __init__(
@@ -124,6 +125,8 @@ class Packer(Iterator[Pack]):
         self._epoch = position.epoch
         share = float(np.clip(self._epochs - self._epoch, 0, 1))
         self._order = _epoch_order(self.sources, self._seed, self._epoch, share)
+        if self.sources[0].has_prompts:
+            self._order[:, 2] = 1
         self._epoch_length = len(self._order) / (share or 1)
         # A stored position may lie past the end, if `epochs` was lowered since.
         self._drawn = min(position.drawn, len(self._order))
@@ -167,6 +170,12 @@ class Packer(Iterator[Pack]):
         return room - gap
 
 
+def train_packer(args: TrainArgs, sources: Sequence[Source], start: Position | None = None) -> Packer:
+    """The run's packs. With a reward or a teacher, a pack is a whole step's prompts."""
+    room = args.reinforcement.prompts if args.reinforcement.is_on else args.seq_len
+    return Packer(sources, room, args.seed, args.epochs, start)
+
+
 def room_for(sources: Sequence[Source], seq_len: int) -> int:
     """A pack size that fits every group, for sources whose rows were allowed to exceed `seq_len`."""
     return max(seq_len, *(int(source.sizes.max()) for source in sources))
@@ -179,7 +188,7 @@ def plan_steps(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) 
     by_microbatches = args.batch_size * args.num_microbatches * data_ranks
     if args.num_microbatches > 1 and args.packs_per_step not in (None, by_microbatches):
         raise SettingError("num_microbatches", "and `packs_per_step` give different step sizes. Keep one")
-    packs_per_step = args.packs_per_step or by_microbatches
+    packs_per_step = 1 if args.reinforcement.is_on else args.packs_per_step or by_microbatches
     if packs_per_step * args.seq_len > MAX_STEP_TOKENS:
         raise SettingError(
             "seq_len",
@@ -191,7 +200,7 @@ def plan_steps(args: TrainArgs, sources: Sequence[Source], data_ranks: int = 1) 
 
 def steps_left(args: TrainArgs, sources: Sequence[Source], packs_per_step: int, start: Position) -> int:
     """The number of steps from `start` until `epochs` are done."""
-    packs = sum(1 for _ in Packer(sources, args.seq_len, args.seed, args.epochs, start))
+    packs = sum(1 for _ in train_packer(args, sources, start))
     return math.ceil(packs / packs_per_step)
 
 
@@ -222,6 +231,9 @@ def usual_epochs(sources: Sequence[Source]) -> int:
 
 def epochs_for(args: TrainArgs, sources: Sequence[Source]) -> int:
     """The default `epochs`. Steps are counted as if on one GPU, so the machine does not affect it."""
+    if args.reinforcement.is_on:
+        rows = sum(len(source.rows) for source in sources)
+        return math.ceil(FEW_STEPS * args.reinforcement.prompts / rows)
     packs_per_step = args.packs_per_step or args.batch_size * args.num_microbatches
     enough_packs = (FEWEST_UPDATES - 1) * packs_per_step + 1
     for epochs in range(usual_epochs(sources), MOST_EPOCHS):
@@ -232,6 +244,8 @@ def epochs_for(args: TrainArgs, sources: Sequence[Source]) -> int:
 
 
 def length_warnings(args: TrainArgs, sources: Sequence[Source], plan: RunPlan) -> list[str]:
+    if args.reinforcement.is_on:  # each step samples new answers, so neither few nor many epochs do harm
+        return []
     epochs = args.epochs
     if not epochs:  # `max_steps` sets the length, so estimate the epochs from the first packs
         planned = plan.total_steps * plan.packs_per_step

@@ -115,10 +115,14 @@ class Datasets:
 
 
 def _totals(source: Source) -> str:
-    totals = count_of(len(source.rows), "row")
-    if len(source.sizes) > len(source.rows):
+    rows = source.rows
+    totals = count_of(len(rows), "row")
+    if len(source.sizes) > len(rows):
         totals += f" in {len(source.sizes):,} samples"
-    totals += f", {source.sizes.sum():,} tokens, {source.targets.sum():,} trained"
+    if source.has_prompts:
+        totals += f", {rows['prompt'].sum():,} prompt tokens, {rows['has_reply'].sum():,} expected replies"
+    else:
+        totals += f", {source.sizes.sum():,} tokens, {source.targets.sum():,} trained"
     return totals if source.weight is None else f"{totals}, weight {source.weight:g}"
 
 

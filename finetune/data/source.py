@@ -1,5 +1,6 @@
 """A source as the packer sees it: groups of samples, which are windows on the cached tokens."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,13 @@ import numpy as np
 from finetune.args import MAX_SEQ_LEN, TrainArgs
 from finetune.data.cache import Tokenised, starts_of
 from finetune.data.findings import Finding, Kind
-from finetune.data.types import Group, Sample, unshared_size
+from finetune.data.types import Group, PromptRow, Sample, unshared_size
 
 SEQ_LEN = 2048  # the default `seq_len`, unless a row needs more
 MULTIPLE = 128  # a longer `seq_len` is rounded up to a multiple of this
 
 NO_PROMPTS = np.empty(0, np.uint64)
-LAST_PROMPT, WHOLE_ROW = 2, 3  # indices into a row's `openings` hashes; see ROW in cache.py
+LAST_PROMPT, WHOLE_ROW = 2, 3  # indices into a row's `openings` hashes; see ROW in encoder.py
 FEW_ROWS = 10
 
 SPLIT = "text longer than `seq_len` is split into several samples"
@@ -34,14 +35,21 @@ class Source:
     files: list[str]
     cached: Tokenised
     is_grouped: bool
-    rows: np.ndarray  # [rows], with the dtype ROW from cache.py
+    rows: np.ndarray  # [rows], with the dtype ROW from encoder.py
     row_starts: np.ndarray  # [rows + 1]: row r has the groups row_starts[r]:row_starts[r + 1]
     offsets: np.ndarray  # [groups]: where each starts in the cached tokens
-    sizes: np.ndarray  # [groups]: its input tokens, with a common prefix counted once
+    sizes: np.ndarray  # [groups]: its input tokens, with a common prefix counted once; see `whole_source`
     targets: np.ndarray  # [groups]: its trained tokens, at least 1
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the model answers the rows' prompts itself. Each row is then one group."""
+        return bool(self.rows["prompt"][:1].any())
 
     def group(self, index: int) -> Group:
         cached, offset, size = self.cached, self.offsets[index], self.sizes[index]
+        if self.has_prompts:
+            size = cached.samples["length"][self.rows["number"][index]] - 1
         if not self.is_grouped:
             return Group([[cached.window(offset, offset + size + 1)]])
         row = self.rows[index]
@@ -56,6 +64,11 @@ class Source:
     def sample(self, index: int) -> Sample:
         """A group's only sample, or the last one of its first answer."""
         return self.group(index).answers[0][-1]
+
+    def prompt(self, index: int) -> PromptRow:
+        row = self.rows[index]
+        tokens = self.sample(index).tokens[: row["prompt"]]
+        return PromptRow(tokens.tolist(), **json.loads(self.cached.details_of(int(row["number"]))))
 
     def unshared_size(self, index: int) -> int:
         return unshared_size(self.group(index).samples) if self.is_grouped else int(self.sizes[index])
@@ -95,13 +108,17 @@ class Source:
         )
 
 
-def whole_source(name: str, shuffle: bool, files: list[str], cached: Tokenised) -> Source:
-    """Every cached row at its full length."""
+def whole_source(
+    name: str, shuffle: bool, files: list[str], cached: Tokenised, max_tokens: int = 0
+) -> Source:
+    """Every cached row at its full length. A prompt's size has room for an answer of `max_tokens`."""
     rows = cached.rows.copy()
     rows["number"] = np.arange(len(rows))
     row_starts = starts_of(rows["samples"])
     offsets, targets = cached.sample_starts[:-1], cached.samples["targets"].astype(np.int64)
     sizes = cached.samples["length"].astype(np.int64) - 1
+    if rows["prompt"].any():
+        rows["longest"] = sizes = np.maximum(sizes, rows["prompt"].astype(np.int64) + max_tokens - 1)
     is_grouped = bool(rows["group_size"].any())
     if is_grouped:
         offsets, targets = offsets[row_starts[:-1]], np.add.reduceat(targets, row_starts[:-1])
@@ -159,6 +176,7 @@ def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Sou
         ("note", STILL_SHARED, stays_shared),
     ]
     unit = "tokens in the prompt and both answers" if source.is_grouped else "tokens"
+    unit += ", with room for `reinforcement.max_tokens`" if whole.has_prompts else ""
     findings = [Finding(kind, text) for kind, text, _ in outcomes]
     for finding, (_, _, applies) in zip(findings, outcomes, strict=True):
         for row in np.flatnonzero(applies):

@@ -87,18 +87,21 @@ class Survey:
 
         # Eval data may be plain text or conversations, so an unused field beside a text may be an answer.
         is_ambiguous = (
-            not example.answers
+            not example.unworded
+            and not options.has_prompts
             and options.setting == "eval_instruct_data"
             and "text" not in options.columns
             and any(unused_note(name) in notes and not is_bookkeeping(name) for name in cells)
         )
         self.doubts[TEXT_OR_ANSWER if is_ambiguous else ""] += 1
-        if is_ambiguous or example.answers:
+        if is_ambiguous or example.unworded:
             self._count_cells(cells)
             self._count_uses(cells, options.known_columns, notes)
         if len(example.answers) == 1:
             for reply in filter(is_trained, example.answers[0].messages):
                 reply["content"] = self._respell(reply["content"], options, notes)
+        if options.has_prompts and not options.needs_answer:  # the rewards may use any column
+            notes.difference_update(map(unused_note, cells))
         return example
 
     def _respell(self, reply: str, options: ReadOptions, notes: set[str]) -> str:

@@ -66,6 +66,17 @@ class Sample(NamedTuple):
     trained: np.ndarray  # booleans: whether each token is a target; never the first
 
 
+class PromptRow(NamedTuple):
+    """A row whose prompt the model answers itself, for a reward or a teacher to judge."""
+
+    tokens: list[int]  # the prompt, as a server would send it
+    messages: list[Message]
+    is_text: bool  # whether the row gave its prompt as a text, and not as messages
+    expected: str | None  # the row's own reply in the chat format, without its stop token
+    columns: dict[str, Any]  # all the row's fields, as its file holds them
+    tools: Tools
+
+
 def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
     """A sample that trains each `start:end` span, cut off after the last span."""
     tokens = tokens[: spans[-1][1]]

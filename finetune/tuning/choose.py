@@ -28,6 +28,7 @@ from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.errors import SettingError, UserError, require
 from finetune.files import read_json
 from finetune.model.args import ModelArgs
+from finetune.ranks.group import get_device
 from finetune.run.folder import require_sound_places
 from finetune.run.record import dotted_settings
 from finetune.run.resume import find_other
@@ -47,6 +48,11 @@ MOST_HELD_OUT = 500
 UNSTATED_CONTEXT = 32_768
 ADAPTER_SHAPE = ("lora.rank", "lora.scaling", "lora.target_modules")
 COMMENT_COLUMN = 30
+# With a reward or a teacher
+FEWEST_SAMPLED_STEPS, MOST_SAMPLED_STEPS = 30, 300
+PROMPTS_ON_A_GPU = 16
+SAMPLES_FOR_A_TEACHER = 4  # a teacher scores each token, so it needs no group of answers to compare
+WHOLE_REPLY_REWARDS = {"match", "label", "json", "tool_call"}  # a right answer is as long as the expected one
 
 
 class Choice(NamedTuple):
@@ -136,6 +142,8 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     _choose_kind(draft, data)
     _follow_earlier_run(draft)
     require_sound_places(draft.args)
+    if draft.args.reinforcement.is_on and (gpu_gib or get_device().type == "cuda"):
+        draft.set("reinforcement.prompts", PROMPTS_ON_A_GPU, "in an update")
     try:
         inputs = _choose_from_data(draft, context_of(shape) or UNSTATED_CONTEXT)
     except DataError as error:
@@ -159,6 +167,9 @@ def _free_run_dir(data: str) -> str:
 
 
 def _choose_kind(draft: Draft, data: str) -> None:
+    if draft.args.reinforcement.is_on:
+        draft.set("data.instruct_data", data)
+        return
     given = draft.args.data
     kind = kind_of_rows(parse_sources(data, "instruct_data", given.hub_commits)[0].files[0], given)
     if kind == "pairs" or draft.args.preference.loss:
@@ -200,6 +211,10 @@ def _choose_from_data(draft: Draft, context: int) -> Inputs:
         draft.given.pop("seq_len", None)  # a given 0 also means "choose for me"
         draft.set("seq_len", context)  # so that each row is seen at its full length
         draft.set("data.too_long", "drop")  # provisional: `_choose_too_long` decides later
+    rewards, teacher = draft.args.reinforcement.rewards, draft.args.reinforcement.teacher
+    follows_replies = bool(rewards) and not teacher and WHOLE_REPLY_REWARDS.issuperset(rewards)
+    if follows_replies:
+        draft.set("reinforcement.max_tokens", 1)  # provisional, until the replies are read
     _choose_template(draft)
     filled = draft.args
     inputs = open_inputs(filled)  # also writes the columns that it detects into `filled`
@@ -208,7 +223,10 @@ def _choose_from_data(draft: Draft, context: int) -> Inputs:
             draft.set(f"data.columns.{ours}", filled.data.columns[ours], reason)
     _choose_reasoning(draft, inputs)
     _choose_hold_out(draft, inputs.datasets.train)
-    _choose_step(draft, context)
+    if draft.args.reinforcement.is_on:
+        _choose_sampling(draft, context, follows_replies)
+    else:
+        _choose_step(draft, context)
     _choose_too_long(draft)
     inputs = open_inputs(draft.args)
     _choose_epochs(draft, inputs.datasets.train)
@@ -284,6 +302,30 @@ def _choose_step(draft: Draft, context: int) -> None:
         draft.set("num_microbatches", packs, "packs in an update, on each GPU")
 
 
+def _choose_sampling(draft: Draft, context: int, follows_replies: bool) -> None:
+    """Chooses how many answers are sampled and how long, the run's length, and a micro-batch's size."""
+    if not draft.args.reinforcement.rewards:
+        draft.set("reinforcement.samples", SAMPLES_FOR_A_TEACHER, "answers to each prompt")
+    datasets = open_inputs(draft.args).datasets
+    if follows_replies:
+        reply = _longest_but_outliers(np.concatenate([each.targets for each in datasets.train]), step=0)
+        reason = f"in an answer; the longest expected reply has {reply:,}"
+        draft.set("reinforcement.max_tokens", reply + max(reply // 2, 4), reason)
+        datasets = open_inputs(draft.args).datasets
+    settings = draft.args.reinforcement
+    if not draft.args.epochs:
+        steps = math.ceil(datasets.size["rows"] / settings.prompts)
+        reason = f"updates, each on {settings.samples} answers to {count_of(settings.prompts, 'prompt')}"
+        draft.set("max_steps", min(max(steps, FEWEST_SAMPLED_STEPS), MOST_SAMPLED_STEPS), reason)
+
+    sizes = np.concatenate([source.sizes for source in [*datasets.train, *datasets.eval]])
+    step = settings.prompts * (int(sizes.mean()) + (settings.samples - 1) * settings.max_tokens)
+    seq_len = seq_len_for(sizes, min(step, PACK_TOKENS), packs=1)
+    if draft.args.data.too_long == "stop":
+        seq_len = max(seq_len, int(sizes.max()))
+    draft.set("seq_len", min(seq_len, context), "tokens in a pass over prompts and their answers")
+
+
 def _step_tokens(sizes: np.ndarray, tokens_per_update: float) -> int:
     row = sizes.mean() if len(sizes) else 0
     fewest_rows = min(FEWEST_ROWS_IN_A_STEP, len(sizes) * MOST_EPOCHS // FEWEST_UPDATES)
@@ -322,7 +364,7 @@ def _choose_too_long(draft: Draft) -> None:
 
 
 def _choose_epochs(draft: Draft, sources: list[Source]) -> None:
-    if draft.args.max_steps:
+    if draft.args.max_steps or draft.args.reinforcement.is_on:
         return
     epochs = draft.args.epochs or epochs_for(draft.args, sources)
     targets = sum(source.targets.sum() for source in sources)
@@ -348,13 +390,21 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
 
 def _choose_rate(draft: Draft, width: int) -> None:
     lora, on_pairs = draft.args.lora, bool(draft.args.preference.loss)
+    on_samples = draft.args.reinforcement.is_on
     method = ("LoRA" if lora.enable else "full tuning") + (" on pairs" if on_pairs else "")
-    draft.set("optim.lr", learning_rate(width, lora, on_pairs), f"for {method}, in a model {width:,} wide")
+    if on_samples:
+        method += " on its own answers"
+        draft.set("optim.schedule", "constant")
+        draft.set("optim.weight_decay", 0.0)
+    rate = learning_rate(width, lora, on_pairs, on_samples)
+    draft.set("optim.lr", rate, f"for {method}, in a model {width:,} wide")
 
 
-def learning_rate(width: int, lora: LoraArgs, on_pairs: bool = False) -> float:
+def learning_rate(width: int, lora: LoraArgs, on_pairs: bool = False, on_samples: bool = False) -> float:
     narrowness = min(576 / width, 1)  # the rates were measured on SmolLM2-135M, which is 576 wide
-    rate = max(5e-4 * narrowness**2, 1e-5) if on_pairs else 1e-3 * narrowness**0.6
+    rate = (2e-4 if on_samples else 1e-3) * narrowness**0.6
+    if on_pairs:
+        rate = max(5e-4 * narrowness**2, 1e-5)
     return _one_digit(rate * math.sqrt(32 / (lora.rank * lora.scaling)) if lora.enable else rate / 10)
 
 

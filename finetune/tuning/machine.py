@@ -104,6 +104,8 @@ def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: flo
         memory_plan, explanation = memory.choose(available)
         lines.append(explanation)
         cost = RECOMPUTE_COST if memory_plan.recomputes else 1.0
+    if args.reinforcement.is_on:  # its time depends on the answers that the model will give
+        return lines
     # Forward-only passes cost half: the reference model's over the training data, and each evaluation.
     if needs_reference(args.preference):
         cost += 0.5 / max(args.epochs or 1, 1)

@@ -223,3 +223,26 @@ def test_pairs_get_a_preference_loss_and_a_lower_rate():
     assert choose(named, MODEL_PATH, {"data.columns": json.dumps(mapped.data.columns)}).args == mapped
     assert choose(data, MODEL_PATH, {"preference.loss": "orpo"}).args.preference.sft_weight == 0
     assert choose(data, MODEL_PATH, {"data.columns.completion": "chosen"}).args.preference.loss == ""
+
+
+def test_a_built_in_reward_gets_its_settings_from_the_replies(capsys):
+    args = command(table({"text": TEXTS, "category": LABELS}) + " --reinforcement.rewards match")
+    inputs = open_inputs(args)
+    source = inputs.datasets.train[0]
+    assert args.data.columns == {"prompt": "text", "completion": "category"}
+    assert source.targets.max() < args.reinforcement.max_tokens <= 2 * source.targets.max() + 4
+    assert args.max_steps == -(-len(source.rows) // 4) and args.optim.schedule == "constant"
+    check("config.yaml", dump="dump.jsonl")
+    shown = capsys.readouterr().out
+    assert f"{args.max_steps} steps of 8 answers to each of 4 prompts" in shown
+    first = json.loads(Path("dump.jsonl").read_text().splitlines()[0])
+    assert f"Expected reply: {first['expected']}\n" in shown and first["expected"] in LABELS
+
+
+def test_init_and_check_do_not_run_a_rewards_file(capsys):
+    Path("rewards.py").write_text("open('ran', 'w')\ndef short(completions, **columns): ...\n")
+    flags = " --reinforcement.rewards rewards.py:short --reinforcement.max_tokens 8"
+    command(table({"question": TEXTS, "hint": TEXTS[::-1]}) + flags)
+    check("config.yaml")
+    assert "Columns for the rewards: question, hint" in capsys.readouterr().out
+    assert not Path("ran").exists()

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from finetune.args import DataArgs
 from finetune.data import workers
-from finetune.data.cache import Encoder
+from finetune.data.encoder import Encoder
 from finetune.data.read.records import ReadOptions, Record
 from finetune.data.tokenize import sandbox
 from finetune.data.tokenize.checks import EARLIER_REASONING, TOOL_DETAILS

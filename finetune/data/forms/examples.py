@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from finetune.args import DataArgs
-from finetune.data.forms.messages import without_last_replies
+from finetune.data.forms.messages import LEFT_OFF, without_last_replies
 from finetune.data.forms.preferences import common_turns, is_pair, read_sides
 from finetune.data.forms.prompt_template import read_worded
 from finetune.data.forms.values import is_blank
 from finetune.data.read.folders import TEXT_SUFFIXES
 from finetune.data.read.json_rows import parse_row
-from finetune.data.read.records import Note, ReadOptions, suffix_of
+from finetune.data.read.records import AmbiguousRow, Note, ReadOptions, suffix_of
 from finetune.data.read.sources import read_file
 from finetune.data.types import Conversation, Message, RowError, Tools
 from finetune.field_names import fold, unused_note, with_dotted_names
 
 NAMES_OF_VERSION_2 = {"chosen_messages", "rejected_messages"}  # `data.version: 1` ignores these fields
 FIRST_ROWS = 1000  # how many rows `kind_of_rows` looks at
+NO_REPLY = (
+    "The row does not end with one expected reply, which a built-in reward compares answers with. "
+    "Add it, or name its column in `data.columns.completion`."
+)
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Example:
     fields: dict[str, Any] = field(default_factory=dict)  # the row, as its file holds it
     text: str = ""
     # `answers` without what `data.system` and the template add. Hashed, so editing those keeps the split.
+    # A row with no answer has its prompt here.
     unworded: list[Conversation] = field(default_factory=list)
 
     @property
@@ -46,12 +51,11 @@ class Example:
 
 def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
     """Reads one row. If `options.needs_answer` is false, any kind of row is taken, without its answers."""
+    if options.has_prompts:
+        return _read_question(row, options, notes)
     fields = row if isinstance(row, dict) else {}
     row = flattened(row, options)
-    has_pair = options.has_pairs
-    if not options.needs_answer:
-        has_pair = not options.columns.get("completion") and is_pair(row, options.columns)
-    if has_pair:
+    if options.has_pairs if options.needs_answer else _has_pair(row, options):
         sides = read_sides(row, options, notes)
     else:
         read = read_worded(row, options, notes)
@@ -71,7 +75,31 @@ def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
             _refuse_cut_off({name: cell for name, cell in row.items() if not is_blank(cell)}, notes)
     elif not example.messages:
         raise RowError("The conversation has only replies. Add a user message.")
+    else:
+        example.unworded = [Conversation(sides[0][1].messages[: len(example.messages)], example.tools)]
     return example
+
+
+def _has_pair(row: Any, options: ReadOptions) -> bool:
+    return not options.columns.get("completion") and is_pair(row, options.columns)
+
+
+def _read_question(row: Any, options: ReadOptions, notes: set[str]) -> Example:
+    """Reads a prompt, and its expected reply if the row could be trained on. A pair's is the chosen one."""
+    has_pair = _has_pair(flattened(row, options), options)
+    for_training = replace(options, has_prompts=False, needs_answer=True, has_pairs=has_pair)
+    own_notes: set[str] = set()
+    try:
+        example = read_example(row, for_training, own_notes)
+        has_one_reply = example.answers and len(example.answers[0].messages) == len(example.messages) + 1
+        if not has_one_reply or LEFT_OFF in own_notes:
+            raise AmbiguousRow(NO_REPLY)
+    except RowError:
+        if options.needs_answer:
+            raise
+        return read_example(row, options.for_prompts(), notes)
+    notes |= own_notes
+    return replace(example, answers=example.answers[:1], unworded=example.unworded[:1])
 
 
 def flattened(row: Any, options: ReadOptions) -> Any:

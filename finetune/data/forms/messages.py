@@ -32,6 +32,7 @@ from finetune.field_names import (
 )
 
 MAX_MESSAGES = 2_000
+LEFT_OFF = "the turns after the last trained reply are left off"
 TEXT_KEYS = ("value", "text", "refusal")  # other names of `content`
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 # OpenRouter and LiteLLM store reasoning as lists. Read only as a fallback, as they may repeat the keys above.
@@ -295,7 +296,7 @@ def _cut_after_last_trained(messages: list[Message], notes: set[str]) -> None:
             raise RowError("Every reply has weight 0, so nothing is trained. Give one weight 1.")
         raise RowError("The conversation has no assistant reply to train on. Add one, or remove the row.")
     while not messages[-1].get("weight"):
-        notes.add("the turns after the last trained reply are left off")
+        notes.add(LEFT_OFF)
         messages.pop()
 
 

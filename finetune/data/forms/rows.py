@@ -26,6 +26,7 @@ from finetune.field_names import FIELDS, MEDIA, Columns, fold, is_bookkeeping, l
 CHOSEN_NAMES = set(FIELDS["chosen"])
 REJECTED_NAMES = set(FIELDS["rejected"])
 REJECTED = "The answer is marked as rejected, so it is never trained on."
+CONTINUED = "plain text, which the model continues without a chat template"
 TEXT_OR_ANSWER = (
     "The row could be plain text, or a prompt and its answer. "
     "List plain text under `data.data`, or name the fields in `data.columns`."
@@ -114,7 +115,7 @@ def _plain_text(row: Fields, setting: str) -> str:
         has_a_side = any(map(row.has, ("prompt", "input", "completion", "label")))
         if has_a_side or (others and setting == "instruct_data"):
             raise AmbiguousRow(TEXT_OR_ANSWER, list_names(row.row))
-        row.notes.add("plain text, so every token counts")
+        row.notes.add("plain text, so every token counts" if row.needs_answer else CONTINUED)
     text = row.take("text")
     if text is None:
         raise RowError("The text is empty. Fill or remove the row.")

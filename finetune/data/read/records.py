@@ -4,12 +4,12 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
-from finetune.args import DATA_VERSION, WESTERN_OR_UTF8, DataArgs
+from finetune.args import DATA_VERSION, WESTERN_OR_UTF8, DataArgs, TrainArgs
 from finetune.data.types import RowError
 from finetune.field_names import Columns, Wording
 
@@ -45,7 +45,8 @@ class ReadOptions:
     has_pairs: bool = False  # whether `preference.loss` is set
     spellings: tuple[str, ...] = ()
     version: int = DATA_VERSION
-    needs_answer: bool = True  # false when reading prompts to generate from
+    needs_answer: bool = True  # false if a prompt alone will do
+    has_prompts: bool = False  # whether the model answers each prompt itself, for a reward or a teacher
 
     @classmethod
     def of(cls, data: DataArgs, setting: str, has_pairs: bool = False) -> "ReadOptions":
@@ -54,6 +55,18 @@ class ReadOptions:
         return cls(
             setting, columns, data.wording, data.code_page, data.sheet, has_pairs, spellings, data.version
         )
+
+    @classmethod
+    def for_run(cls, args: TrainArgs, setting: str) -> "ReadOptions":
+        options = cls.of(args.data, setting, bool(args.preference.loss))
+        if not args.reinforcement.is_on:
+            return options
+        return replace(options, has_prompts=True, needs_answer=args.reinforcement.needs_expected)
+
+    def for_prompts(self) -> "ReadOptions":
+        """Options that read only a row's prompt, whatever its answer, label or mask holds."""
+        ignored = dict.fromkeys(("completion", "reasoning", "label", "mask"), "")
+        return replace(self, columns=self.columns | ignored, needs_answer=False, has_prompts=False)
 
     @cached_property
     def known_columns(self) -> Columns:

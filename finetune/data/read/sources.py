@@ -63,6 +63,7 @@ class SourceSpec(NamedTuple):
     files: list[Path]
     left_out: list[Path]  # files in the folder that are not read
     has_pairs: bool = False  # whether `preference.loss` is set
+    needs_answer: bool = True  # false if a prompt alone will do, and its other columns go to the rewards
 
     @property
     def is_eval(self) -> bool:
