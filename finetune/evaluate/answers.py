@@ -6,10 +6,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from finetune.data.survey import MAX_LABELS, are_few, could_be_label
+from finetune.data.survey import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError, require
-from finetune.evaluate.held_out import Reply, RunData, replies_of
+from finetune.evaluate.held_out import RunData
 from finetune.inference.sampler import Answer
 from finetune.monitoring.scores import share
 from finetune.tasks.graders import (
@@ -32,6 +32,7 @@ from finetune.tasks.replies import (
     sign_of_unread_calls,
     without_thoughts,
 )
+from finetune.tasks.trained_replies import Reply, count_short_replies
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +63,7 @@ class GenerationEval:
             self.kind, self.grader = "json", grade_json
         elif kind == "labels" or (may_guess and are_short(self.expected)):
             # A small eval set may never repeat a label, so look at the training replies too.
-            trained = _short_training_replies(data)
-            self.trained = trained if kind == "labels" or are_few(trained) else Counter()
+            self.trained = _trained_labels(data, is_asked_for=kind == "labels")
             labels = self.trained + Counter(self.expected)
             if kind == "labels" or are_few(labels):
                 listed = data.args.data.spellings
@@ -169,19 +169,15 @@ def _count_name(reply: str, unread_sign: str) -> str:
     return "exact_calls" if is_call else "exact_answers"
 
 
-def _short_training_replies(data: RunData) -> Counter[str]:
-    """Counts the training replies that could be labels. Empty if the data is gone or far too varied."""
-    counts: Counter[tuple[int, ...]] = Counter()
-    for reply in replies_of(data.training.train if data.training else [], data.tokenizer.stop_ids):
-        counts[tuple(reply.tokens)] += 1
-        if len(counts) > 100 * MAX_LABELS:  # a loose limit, as replies with one label differ in reasoning
-            return Counter()
-    texts: Counter[str] = Counter()
-    for tokens, count in counts.items():
-        text = without_thoughts(data.tokenizer.decode(tokens))
-        if could_be_label(text):
-            texts[text] += count
-    return texts
+def _trained_labels(data: RunData, is_asked_for: bool) -> Counter[str]:
+    """Counts the labels in the training data. If `is_asked_for`, any short reply is a label."""
+    counts = data.replies.labels if data.replies else {}
+    if is_asked_for and not counts and data.training:
+        counts = count_short_replies(data.training.train, data.tokenizer)
+    labels: Counter[str] = Counter()
+    for label, count in counts.items():
+        labels[label.strip()] += count
+    return labels
 
 
 def _around_user_turn(tokenizer: Tokenizer) -> tuple[str, str]:

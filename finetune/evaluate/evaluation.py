@@ -20,7 +20,7 @@ from finetune.data.source import Source
 from finetune.engine.base import Engine
 from finetune.errors import SharedError, require
 from finetune.evaluate.answers import GenerationEval
-from finetune.evaluate.held_out import PLACES, Reply, RunData, replies_of
+from finetune.evaluate.held_out import PLACES, RunData
 from finetune.inference.output import input_cells
 from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
@@ -31,6 +31,7 @@ from finetune.tasks.graders import Kind
 from finetune.tasks.inputs import context_of
 from finetune.tasks.preference import needs_reference, pair_batches, summed_metrics
 from finetune.tasks.reference import FOLDER, read_reference
+from finetune.tasks.trained_replies import Reply, replies_of, room_for_replies
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def evaluate(
         require(bool(replies) or not generate, "--generate", "needs conversations; the data is plain text")
         if replies:
             longest = max(len(reply.tokens) for reply in replies)
-            sampling = replace(sampling, max_tokens=max_tokens or 2 * longest + 32)
+            sampling = replace(sampling, max_tokens=max_tokens or room_for_replies(longest))
             generation = _generation(session, run_data, replies, sampling, kind, is_asked_for=bool(generate))
         if generation and with_input:
             places = [(reply.source, reply.sample) for reply in replies]

@@ -2,24 +2,23 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from contextlib import chdir, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from finetune.args import TEXT_SETTINGS
 from finetune.console import printable
-from finetune.data.columns import new_spellings, require_clear_columns
+from finetune.data.columns import require_clear_columns
 from finetune.data.dataset import fitted, leave_out_seen, load_source, select_rows
 from finetune.data.findings import count_of
 from finetune.data.read.sources import parse_sources
 from finetune.data.reports import Datasets, SourceReport, why_unusable
 from finetune.data.source import Source, is_seen, seq_len_to_fit
-from finetune.data.survey import could_be_label
+from finetune.data.survey import could_be_label, label_key
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError, require
 from finetune.inference.saved import SavedModel
@@ -31,6 +30,7 @@ from finetune.tasks.inputs import (
     prompts_known_to,
     read_hashes,
 )
+from finetune.tasks.trained_replies import TrainedReplies, describe_replies
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,13 @@ class RunData:
             with suppress(UserError, OSError), chdir(folder):
                 return self._rebuild_training()
         return None
+
+    @cached_property
+    def replies(self) -> TrainedReplies | None:
+        """What the training replies were like. For an earlier release's run, that needs its data."""
+        if self.saved.replies or not self.training:
+            return self.saved.replies
+        return describe_replies(self.training.train, self.tokenizer)
 
     @cached_property
     def trained_prompts(self) -> np.ndarray:
@@ -137,16 +144,19 @@ class RunData:
         data = self.args.data
         surveys = [report.source.cached.survey for report in reports]
         answers = [text for survey in surveys for values in survey.answers.values() for text in values]
-        if data.version == 1 or not any(map(could_be_label, answers)):
+        if data.version == 1 or "" in data.spellings or not any(map(could_be_label, answers)):
             return reports
-        if not self.training:
+        if not self.replies:
             if all(map(could_be_label, answers)) and len(self.trained_prompts):
                 logger.warning(
                     "The training data was not found, so the spelling of its labels is not known. "
                     "The loss is of the answers as they are written"
                 )
             return reports
-        found = new_spellings(self.training.reports + reports, data)
+        trained = [*self.replies.labels, *self.replies.spellings]
+        usual = {label_key(label): label for label in reversed(trained)}
+        respelt = set(map(label_key, set(answers).difference(trained))) - set(map(label_key, data.spellings))
+        found = sorted(usual[key] for key in respelt & usual.keys())
         args = replace(self.args, data=replace(data, spellings=data.spellings + found))
         return [load_source(report.spec, args, self.tokenizer) for report in reports] if found else reports
 
@@ -233,22 +243,3 @@ def _narrowed(report: SourceReport, keep: np.ndarray) -> SourceReport:
     source = replace(select_rows(source, keep), name=name, shuffle=False)
     notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
     return SourceReport(spec._replace(name=name, setting="eval_instruct_data", left_out=[]), source, notes)
-
-
-class Reply(NamedTuple):
-    """A trained reply, without its stop token."""
-
-    source: Source
-    sample: int
-    prompt: np.ndarray
-    tokens: list[int]
-
-
-def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
-    for source in sources:
-        for index in np.flatnonzero(source.per_group(~source.rows["is_text"])).tolist():
-            for tokens, trained in source.group(index).answers[0]:  # for a pair, the chosen answer
-                edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
-                for start, end in edges.reshape(-1, 2):
-                    if tokens[end - 1] in stop_ids:  # skips a reply that `data.too_long` truncated
-                        yield Reply(source, index, tokens[:start], tokens[start : end - 1].tolist())

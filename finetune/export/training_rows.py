@@ -14,7 +14,7 @@ from finetune.data.survey import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
 from finetune.errors import UserError
-from finetune.evaluate.held_out import RunData, replies_of
+from finetune.evaluate.held_out import RunData
 from finetune.export.programs import Question
 from finetune.export.tokenizer import filled, parts_around_text
 from finetune.field_names import Wording
@@ -22,6 +22,7 @@ from finetune.inference.prompts import questions_in
 from finetune.inference.saved import SavedModel
 from finetune.tasks.graders import are_json, are_short
 from finetune.tasks.replies import without_thoughts
+from finetune.tasks.trained_replies import replies_of
 
 logger = logging.getLogger(__name__)
 

@@ -29,6 +29,7 @@ from finetune.model.formats.adapters import adapted_reader
 from finetune.model.formats.reader import WeightReader, weight_file_names
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
 from finetune.run.record import MANIFEST, NEEDED_DTYPE, RECORD, STARTED_IN, chosen_checkpoint, read_manifest
+from finetune.tasks.trained_replies import TrainedReplies, read_trained_replies
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +104,7 @@ class SavedModel:
     is_base_given: bool  # whether --base named the base
     needed_dtype: str  # the dtype to load in, if a coarser one would round the training away. Else empty
     has_base_template: bool  # use the base's template, as `--chat_template ""` asks
+    replies: TrainedReplies | None  # None for a model that we did not tune, or from an earlier release
     is_as_trained: bool = True  # false if the base is not the run's, or the weights were rounded
 
     @cached_property
@@ -245,6 +247,7 @@ def open_saved(path: str, base: str = "", overrides: Mapping[str, str] | None = 
         is_base_given=bool(base),
         needed_dtype=label.get("dtype") or record.get("extra", {}).get(NEEDED_DTYPE, ""),
         has_base_template=bool(base_name) and given.get("chat_template") == "",
+        replies=read_trained_replies((label or record.get("extra", {})).get("replies"), folder),
     )
 
 
