@@ -58,6 +58,7 @@ class DataArgs:
     on_error: Literal["stop", "skip"] = "stop"
     too_long: Literal["drop", "truncate", "stop"] = "stop"
     share_prefixes: bool = True
+    image_size: int = bounded(0, least=0, most=2**14)  # an image's longest side in pixels; 0: the model's own
     # For diffusion models only.
     dataset_config: str = ""
     precompute: bool = True
@@ -75,6 +76,7 @@ class DataArgs:
     inherited: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        check_bounds(self, "data.")
         require(0 <= self.eval_fraction < 1, "data.eval_fraction", "must be at least 0 and below 1")
         problem = f"must be from 1 to {DATA_VERSION}. For a later one, upgrade"
         require(1 <= self.version <= DATA_VERSION, "data.version", problem)
@@ -277,6 +279,10 @@ class PreferenceArgs:
         require(self.loss == "simpo" or not has_gamma, "preference.gamma", "is the margin of `simpo` alone")
         problem = "is not for `orpo`, which has its own supervised term"
         require(self.loss != "orpo" or not self.sft_weight, "preference.sft_weight", problem)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss in ("dpo", "ipo")
 
 
 @dataclass

@@ -57,6 +57,12 @@ RENAMED = {
     "preference.loss": "stage pref_loss loss_type",
     "preference.beta": "pref_beta rl_beta dpo_beta orpo_alpha",
     "preference.gamma": "simpo_gamma",
+    "reinforcement.rewards": "reward_funcs",
+    "reinforcement.weights": "reward_weights",
+    "reinforcement.samples": "num_generations",
+    "reinforcement.max_tokens": "max_completion_length",
+    "reinforcement.teacher": "teacher_model teacher_model_name_or_path",
+    "data.image_size": "image_max_pixels max_pixels",
     "parallel.tp_degree": "tensor_parallel_size tensor_parallel_dim",
     "parallel.cp_degree": "context_parallel_size sequence_parallel_degree",
 }
@@ -65,6 +71,7 @@ NOTES = {
     "batch_size": "It counts packs of `seq_len` tokens, each of which holds many short rows",
     "data.instruct_data": "It is a file, a folder or hf://datasets/OWNER/NAME",
     "data.eval_fraction": "It is a share of the rows",
+    "data.image_size": "It is the longest side, in pixels",
     "lora.scaling": "It is alpha / rank, or for rsLoRA alpha / sqrt(rank)",
     "optim.pct_start": "It is the share of all steps that warm up",
 }
@@ -104,6 +111,10 @@ NOT_NEEDED = {
     "logging_dir",
     "With ten eval rows or more, a run's folder means its best checkpoint": "load_best_model_at_end",
     "The tokenizer is used as it is, and needs no padding token": "special_tokens pad_token",
+    "The vision tower is always frozen": "freeze_vision_tower freeze_vit freeze_aligner "
+    "freeze_multi_modal_projector finetune_vision_layers",
+    "Answers are sampled from the model in training, at temperature 1, and get one update": "use_vllm "
+    "vllm_mode temperature top_p top_k num_iterations epsilon_high",
     "Set WANDB_ENTITY in the environment": "wandb_entity",
     "Set HF_TOKEN in the environment": "token hub_token hf_token hf_hub_token",
 }

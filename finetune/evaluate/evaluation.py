@@ -29,7 +29,7 @@ from finetune.ranks.group import fail_on_all_ranks, get_rank, require_same_input
 from finetune.run.folder import score_provenance, write_scores
 from finetune.tasks.graders import Kind
 from finetune.tasks.inputs import context_of
-from finetune.tasks.preference import needs_reference, pair_batches, summed_metrics
+from finetune.tasks.preference import pair_batches, summed_metrics
 from finetune.tasks.reference import FOLDER, read_reference
 from finetune.tasks.trained_replies import Reply, replies_of, room_for_replies
 
@@ -160,7 +160,7 @@ class PairScores:
         self.preference = session.saved.settings.preference
         self.batches = pair_batches(sources, session.saved.settings, session.shares_prefixes)
         self.reference: Tensor | None = None  # the reference's log-probs. If None, the first scored model's
-        self.origin = self._find_reference(session) if needs_reference(self.preference) else ""
+        self.origin = self._find_reference(session) if self.preference.needs_reference else ""
 
     def _find_reference(self, session: Session) -> str:
         """Sets `reference`, unless that is the base and is scored anyway. Returns which model it is from."""

@@ -34,7 +34,6 @@ from finetune.model.formats.adapters import read_adapter
 from finetune.model.lora import plain_name
 from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
 from finetune.ranks.hardware import resolve_dtype
-from finetune.tasks.preference import needs_reference
 from finetune.wrapped_model import cast_trainable, new_model, stream_weights
 
 logger = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class Session:
                 saved.whole = None  # use base plus adapter: training quantised the base, not the merge
             if compare is None:
                 compare = bool(saved.base_name)
-            uses_base = compare or bool(saved.adapter) or needs_reference(saved.settings.preference)
+            uses_base = compare or bool(saved.adapter) or saved.settings.preference.needs_reference
             require(uses_base or not base, "--base", "has no use here without --compare")
             self._check_model()
             self.tokenizer = saved.tokenizer()

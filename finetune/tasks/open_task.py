@@ -20,7 +20,7 @@ from finetune.ranks import hardware
 from finetune.ranks.group import get_world_size, on_device
 from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import Inputs
-from finetune.tasks.preference import PreferenceTask, needs_reference
+from finetune.tasks.preference import PreferenceTask
 from finetune.tasks.reference import TaskWithReference
 from finetune.tasks.supervised import LanguageTask
 
@@ -33,7 +33,7 @@ def open_language_task(
     """Opens the supervised or preference task. `checkpoint` is the one that the run resumes from, if any."""
     require(not args.reinforcement.is_on, "reinforcement", "cannot be trained yet")
     open_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
-    if needs_reference(args.preference):
+    if args.preference.needs_reference:
         open_task = partial(TaskWithReference, args, inputs, parallel, checkpoint)
     elif args.preference.loss:
         open_task = partial(PreferenceTask, args, inputs, parallel)

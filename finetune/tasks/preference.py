@@ -62,20 +62,15 @@ def orpo(args: PreferenceArgs, answers: Answers) -> dict[str, Tensor]:
 
 class Objective(NamedTuple):
     of_pairs: Callable[[PreferenceArgs, Answers], dict[str, Tensor]]  # per-pair loss and extra metrics
-    needs_reference: bool
     trains_prompt: bool = False  # its supervised term covers the prompt too, and has weight 1
 
 
 OBJECTIVES = {
-    "dpo": Objective(dpo, needs_reference=True),
-    "ipo": Objective(ipo, needs_reference=True),
-    "simpo": Objective(simpo, needs_reference=False),
-    "orpo": Objective(orpo, needs_reference=False, trains_prompt=True),
+    "dpo": Objective(dpo),
+    "ipo": Objective(ipo),
+    "simpo": Objective(simpo),
+    "orpo": Objective(orpo, trains_prompt=True),
 }
-
-
-def needs_reference(args: PreferenceArgs) -> bool:
-    return bool(args.loss) and OBJECTIVES[args.loss].needs_reference
 
 
 def summed_metrics(
@@ -88,8 +83,8 @@ def summed_metrics(
     objective = OBJECTIVES[args.loss]
     per_token = log_probs / lengths
     log_ratios = log_probs - reference
-    rewards = args.beta * (log_ratios if objective.needs_reference else per_token)
-    shown = log_probs if objective.needs_reference else per_token
+    rewards = args.beta * (log_ratios if args.needs_reference else per_token)
+    shown = log_probs if args.needs_reference else per_token
     own = objective.of_pairs(args, Answers(lengths, per_token, log_ratios, rewards))
     of_pairs = {
         "loss": own["loss"],

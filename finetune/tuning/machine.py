@@ -28,7 +28,6 @@ from finetune.ranks.hardware import (
 from finetune.ranks.memory import memory_available
 from finetune.ranks.mesh import Degrees, fit_degrees
 from finetune.records import Step
-from finetune.tasks.preference import needs_reference
 
 MAX_GPU_GIB = 10**6
 DRIVER_BYTES = 0.6 * GIB  # GPU memory that CUDA itself takes, before any tensor is allocated
@@ -107,7 +106,7 @@ def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: flo
     if args.reinforcement.is_on:  # its time depends on the answers that the model will give
         return lines
     # Forward-only passes cost half: the reference model's over the training data, and each evaluation.
-    if needs_reference(args.preference):
+    if args.preference.needs_reference:
         cost += 0.5 / max(args.epochs or 1, 1)
     evaluations = 1 + (plan.total_steps / args.eval_freq if args.eval_freq else 1)
     eval_tokens = evaluations * sum(int(source.sizes.sum()) for source in datasets.eval)
