@@ -127,6 +127,7 @@ def test_a_loaded_model_is_scored_in_silence(run, monkeypatch, capsys):
     monkeypatch.delattr(Session, "load")
     assert evaluate(session, str(run.parent / "train.csv"), tuned=tuned, limit=5)["trained_on"] == 12
 
+    session.saved.replies = None  # as from an earlier release
     (run.parent / "train.csv").unlink()  # five rows alone show no small set of labels
     assert evaluate(session, tuned=tuned, generate=True)["kind"] == "text"
     baseline = evaluate(session, tuned=tuned, kind="labels")["majority_baseline"]
@@ -163,6 +164,7 @@ def test_new_data_is_scored_in_the_spelling_that_was_trained(run, tmp_path, capl
     def loss(label, path=run):
         data = write_csv(tmp_path / "new.csv", [("prompt", "answer"), ("new", label), ("newer", "pin")])
         session = Session(str(path), "", False, 1, "", {})
+        session.saved.replies = None  # as from an earlier release
         return evaluate(session, str(data), generate=False)["tuned"]["loss"]
 
     caplog.set_level("INFO", "finetune")
