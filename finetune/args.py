@@ -12,7 +12,7 @@ from finetune.config import TEXT_SETTINGS, RawSettings, bounded, check_bounds, c
 from finetune.errors import SettingError, did_you_mean, require
 from finetune.field_names import MAPPABLE, TEMPLATE_PART, Wording, fold
 
-DATA_VERSION = 2  # version of the rules that turn files into rows. A run keeps the one it started with
+DATA_VERSION = 3  # version of the rules that turn files into rows. A run keeps the one it started with
 WESTERN_OR_UTF8 = "western or utf-8"  # the default encoding under `data.version: 1`
 
 # Far above real use. Past these limits, planning a run would not end, or a number would overflow.
@@ -58,6 +58,7 @@ class DataArgs:
     on_error: Literal["stop", "skip"] = "stop"
     too_long: Literal["drop", "truncate", "stop"] = "stop"
     share_prefixes: bool = True
+    image_folder: str = ""
     image_size: int = bounded(0, least=0, most=2**14)  # an image's longest side in pixels; 0: the model's own
     # For diffusion models only.
     dataset_config: str = ""

@@ -63,6 +63,7 @@ class RunPlan:
     total_steps: int
     data_size: dict[str, int] = field(default_factory=dict)  # counts such as `eval_rows`
     eval_fingerprint: str = ""  # a hash of the eval data; empty if there is none
+    replies: dict[str, Any] = field(default_factory=dict)  # the fields of a `TrainedReplies`
 
 
 @dataclass

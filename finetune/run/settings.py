@@ -28,12 +28,12 @@ MAY_CHANGE = (
     *("run_dir", "cache_dir", "resume.*", "max_steps", "epochs"),
     # These are paths or names. The contents that they point to are compared by fingerprint instead.
     *("model_id_or_path", "data.data", "data.instruct_data", "data.dataset_config", "chat_template"),
-    "model_revision",
+    *("model_revision", "data.image_folder"),
     # These affect how rows are read, and the resulting rows are compared by fingerprint too.
     *("data.encoding", "data.sheet", "data.hub_commits", "data.too_long", "data.spellings", "data.version"),
     "data.inherited",
     *("batch_size", "num_microbatches", "data.share_prefixes", "data.precompute"),
-    *("checkpoint", "compile", "cuda_graphs"),
+    *("checkpoint", "compile", "cuda_graphs", "reinforcement.timeout"),
     *("data.eval_instruct_data", "eval_freq", "no_eval", "early_stopping.*"),
     *("log_freq", "tensorboard", "wandb.*", "mlflow.*", "profile.*"),
     *("parallel.dp_degree", "parallel.dp_shards", "parallel.tp_degree", "parallel.cp_degree"),
@@ -93,8 +93,10 @@ def _with_settings_of(args: TrainArgs, stored: Mapping[str, Any], weights: Path 
 
 
 def _with_prompts(args: TrainArgs, stored: Mapping[str, Any]) -> TrainArgs:
-    """Takes a stored run's system prompt and prompt template."""
+    """Takes a stored run's system prompt, prompt template and size of images."""
     data = args.data
+    if not data.image_size and "data.image_size" not in args.given_keys:
+        data = replace(data, image_size=stored.get("data.image_size", 0))
     template = stored.get("data.prompt_template")
     if isinstance(data.columns.get("prompt"), list):  # a list of columns implies its own template
         template = ""

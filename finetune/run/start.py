@@ -23,6 +23,7 @@ from finetune.run.record import (
     DATA_SIZE,
     EVAL_HISTORY_KEY,
     NEEDED_DTYPE,
+    REPLIES,
     STARTED_IN,
     Record,
     dotted_settings,
@@ -86,6 +87,7 @@ def start_run(
             record.extra[NEEDED_DTYPE] = needed
         record.extra[STARTED_IN] = os.getcwd()
         record.extra[DATA_SIZE] = task.plan.data_size
+        record.extra[REPLIES] = task.plan.replies
 
     start = Start(record, record.step >= record.total_steps, position, is_continued=bool(plan.continued))
     if not start.is_finished:

@@ -31,6 +31,7 @@ from finetune.tasks.inputs import (
     fingerprints_of,
     write_hashes,
 )
+from finetune.tasks.trained_replies import describe_replies
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class LanguageTask:
             self.plan = plan_steps(args, datasets.train, parallel.data_ranks)
             self.plan.data_size = datasets.size
             self.plan.eval_fingerprint = datasets.eval_fingerprint
+            self.plan.replies = vars(describe_replies(datasets.train, inputs.tokenizer))
             self.dtype = resolve_dtype(args.param_dtype, self.device, source.args.fits_float16)
             if args.compile is True:
                 resolve_compile(True, self.device, self.dtype)  # refuses it before the weights are downloaded
