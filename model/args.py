@@ -94,6 +94,9 @@ class ModelArgs:
     logit_softcap: float | None = None  # if set, the output head squashes logits to within this, by tanh
     n_kv_shared_layers: int = 0  # how many of the last layers reuse earlier layers' keys and values
     fits_float16: bool = True  # False if the published weights give activations that overflow fp16
+    two_way_layers: tuple[int, ...] = ()  # the layers in which an image's tokens also see its later ones
+    mrope_pairs: tuple[int, ...] = ()  # M-RoPE: how many RoPE pairs follow an image's row, and its column
+    image_stand_in: int = 0  # the token whose per-layer embedding an image's tokens take
     details: Any = None  # family-specific settings: a frozen dataclass that only that family's code reads
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,32 +30,67 @@ MASKED_QUERIES = 512  # queries per attention call, for branches that need a mas
 SAFE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class Images(NamedTuple):
+    """A batch's images. Each tensor has an entry for every token, so that no shape depends on the images."""
+
+    is_image: Tensor  # (tokens, 1)
+    rows: Tensor  # (tokens, dim): the vision tower's output, which replaces an image token's embedding
+    cells: Tensor  # (tokens, 2): an image token's row and column in its image, for M-RoPE. Otherwise 0
+
+
+class TwoWay(NamedTuple):
+    """In `layers`, token i also sees the tokens after it, up to `lasts[i]`."""
+
+    layers: tuple[int, ...]
+    lasts: np.ndarray
+
+
 @dataclass
 class Layout:
-    positions: Tensor
+    positions: Tensor  # for RoPE. Only under M-RoPE, and after an image, do they differ from the depths
     attend: list[Attend]  # each layer's attention function, with its mask built in
-    forest: np.ndarray | None = None  # `positions` on the CPU. None if a KV cache holds earlier tokens
+    forest: np.ndarray | None = None  # the depths, on the CPU. None if a KV cache holds earlier tokens
+    images: Images | None = None
+
+    def for_tokens(self, tokens: slice, attend: list[Attend]) -> "Layout":
+        """The layout of a stretch of the tokens, whose `attend` must supply the others' keys and values."""
+        images = self.images and Images(*(tensor[tokens] for tensor in self.images))
+        return Layout(self.positions[tokens], attend, None, images)
+
+    def with_images(self, embedded: Tensor) -> Tensor:
+        return torch.where(self.images.is_image, self.images.rows, embedded) if self.images else embedded
 
 
 def lay_out(
-    positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, dtype: torch.dtype
+    positions: np.ndarray,
+    windows: tuple[int | None, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+    two_way: TwoWay | None = None,
 ) -> Layout:
-    def kernel(reach: int) -> Attend:
-        return one_document if reach == len(positions) else PlainKernel(positions, reach, device, dtype)
+    def kernel(reach: int, lasts: np.ndarray | None) -> Attend:
+        causal = one_document if reach == len(positions) else PlainKernel(positions, reach, device, dtype)
+        return causal if lasts is None else TwoWayKernel(causal, positions, reach, lasts, device)
 
-    return layout_of(positions, windows, device, kernel)
+    return layout_of(positions, windows, device, kernel, two_way)
 
 
 def layout_of(
     positions: np.ndarray,
     windows: tuple[int | None, ...],
     device: torch.device,
-    kernel: Callable[[int], Attend],
+    kernel: Callable[[int, np.ndarray | None], Attend],
+    two_way: TwoWay | None,
 ) -> Layout:
-    """Layers with the same window share one `kernel(reach)`. `reach` is the most tokens any token sees."""
+    """Layers with the same mask share one `kernel(reach, lasts)`. No token sees over `reach` back."""
     longest = int(positions.max()) + 1
-    kernels = {window: kernel(min(window or longest, longest)) for window in set(windows)}
-    return Layout(to_device(positions, device), [kernels[window] for window in windows], positions)
+    two_way_layers, lasts = two_way or ((), None)
+    masks = [(window, layer in two_way_layers) for layer, window in enumerate(windows)]
+    kernels = {
+        (window, is_two_way): kernel(min(window or longest, longest), lasts if is_two_way else None)
+        for window, is_two_way in set(masks)
+    }
+    return Layout(to_device(positions, device), [kernels[mask] for mask in masks], positions)
 
 
 def attend_by_token(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -142,6 +178,39 @@ class PlainKernel:
                 outputs.append(F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True))
             first += count
         return torch.cat(outputs, 2)[0].transpose(0, 1).flip(0)
+
+
+class TwoWayKernel:
+    """Runs the `causal` kernel, and then each image's queries again, with keys up to the image's end."""
+
+    def __init__(
+        self, causal: Attend, positions: np.ndarray, reach: int, lasts: np.ndarray, device: torch.device
+    ) -> None:
+        self.causal = causal
+        self.images: list[list[Tensor]] = []  # for each image: its queries' indices, its keys', and the mask
+        for length, path in branches(positions):
+            own = path[-length:]
+            for last in np.unique(lasts[own][lasts[own] > own]):
+                queries = own[lasts[own] == last]
+                keys = path[max(positions[queries[0]] - reach + 1, 0) : positions[last] + 1]
+                seen = positions[keys] > positions[queries, None] - reach
+                self.images.append([to_device(array, device) for array in (queries, keys, seen)])
+
+    @torch.compiler.disable
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        output = self.causal(q, k, v)
+        if not self.images:
+            return output
+        again = []
+        for queries, keys, seen in self.images:
+            own = for_every_head(q, k.index_select(2, keys), v.index_select(2, keys))
+            with sdpa_kernel(SAFE_KERNELS):
+                again.append(
+                    F.scaled_dot_product_attention(q.index_select(2, queries), *own, seen, enable_gqa=True)
+                )
+        return output.index_copy(
+            2, torch.cat([queries for queries, _, _ in self.images]), torch.cat(again, 2)
+        )
 
 
 def _heads_first(x: Tensor) -> Tensor:

@@ -44,7 +44,8 @@ def rotation_at(positions: Tensor, rope: RopeArgs, head_dim: int, dtype: torch.d
 
 
 def rotation_of(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.dtype) -> Rotation:
-    angles = positions[:, None, None].float() * frequencies
+    """`positions` is (tokens,), or (tokens, pairs) if each pair of a head has its own."""
+    angles = positions.reshape(len(positions), 1, -1).float() * frequencies
     cos, sin = angles.cos() * gain, angles.sin() * gain
     return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 

@@ -136,7 +136,7 @@ class Transformer(nn.Module):
         embeddings = self.tok_embeddings()
         x = self.embed(input_ids, embeddings) if states is None else states
         layout = layout or self.packed_layout(x, seqlens)
-        x = self.run_layers(layers, x, layout, rows)
+        x = self.run_layers(layers, layout.with_images(x) if states is None else x, layout, rows)
         if layers.stop < self.args.n_layers:
             return x
         return head(self.norm(x), embeddings if self.output is None else self.output())

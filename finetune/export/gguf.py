@@ -120,7 +120,9 @@ class GgufTarget(HfTarget):
         self.tokenizer.save(merged)
         add_tokenizer_json(merged, self.tokenizer)
         self._write_config(merged)
-        served = TemplateTokenizer(merged, "", {}, self.saved.date, split_tool_chats=True)
+        served = TemplateTokenizer(
+            merged, "", {}, self.saved.date, split_tool_chats=True, vision=self.tokenizer.vision
+        )
         template, vocabulary = served.template, served.vocabulary
         if served.can_chat:
             source = gguf_template(template, self.wording, self.tools)

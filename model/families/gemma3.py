@@ -134,6 +134,7 @@ def read(config: Fields) -> Fields:
         "own_blocks": True,
         "layer_shapes": (shape,) * config["num_hidden_layers"],
         "fits_float16": False,
+        "two_way_layers": tuple(range(config["num_hidden_layers"])),
         "details": Details(read_rope(config, sliding), scalar**-0.5),
     }
 

@@ -43,7 +43,7 @@ DEFAULT_ROPE = (
 )
 NEUTRAL_VALUES = {
     "hidden_activation": "gelu_pytorch_tanh",
-    "use_bidirectional_attention": "vision",  # harmless: it affects only image tokens
+    "use_bidirectional_attention": "vision",  # see `two_way_layers`
     "attn_logit_softcapping": None,
     "rope_scaling": None,
 }
@@ -225,6 +225,7 @@ class Gemma4(Transformer):
         embeddings = self.tok_embeddings()
         x = scaled(look_up(input_ids, embeddings), self.args.dim**0.5)
         layout = layout or self.packed_layout(x, seqlens)
+        x = layout.with_images(x)
         x = self._run_blocks(x, self._per_layer_inputs(input_ids, x), layout, rows)
         table = embeddings if self.output is None else self.output()
         return head(self.norm(x), table, softcap=self.args.logit_softcap)
@@ -292,6 +293,7 @@ def read(config: Fields) -> Fields:
     softcap = config.get("final_logit_softcapping")
     if softcap is not None and not 0 < softcap < float("inf"):
         raise ModelError(f"`final_logit_softcapping` must be above 0, or null, not {softcap!r}")
+    sliding = tuple(layer for layer, window in enumerate(windows) if window)
     return {
         "windows": windows,
         "rope": details.full_rope[0],
@@ -303,6 +305,8 @@ def read(config: Fields) -> Fields:
         "logit_softcap": softcap,
         "n_kv_shared_layers": len(details.lenders),
         "fits_float16": False,
+        "two_way_layers": sliding if config.get("use_bidirectional_attention") else (),
+        "image_stand_in": config.get("pad_token_id") or 0,
         "details": details,
     }
 

@@ -36,8 +36,9 @@ MOE_DEFAULTS = DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-# Ignored keys: M-RoPE gives image tokens three positions. For text all three are equal, which is plain RoPE.
+# M-RoPE gives image tokens three positions. For text all three are equal, which is plain RoPE.
 FOR_IMAGES = ("mrope_section", "mrope_interleaved")
+MROPE_SECTION = (11, 11, 10)  # transformers' default
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,16 @@ class Qwen35(Transformer):
             linear = self.args.linear_layers
             attend = [forest if layer in linear else own for layer, own in enumerate(layout.attend)]
             layout = replace(layout, attend=attend)
+        if layout.images:
+            layout = replace(layout, positions=self._by_pair(layout.positions, layout.images.cells))
         return super().run_layers(layers, x, layout, rows)
+
+    def _by_pair(self, positions: Tensor, cells: Tensor) -> Tensor:
+        """M-RoPE's (tokens, pairs). In each three pairs, the second adds the row, the third the column."""
+        by_pair = positions[:, None].repeat(1, self.args.details.rotary_dim // 2)
+        for axis, count in enumerate(self.args.mrope_pairs):
+            by_pair[:, 1 + axis : 3 * count : 3] += cells[:, axis, None]
+        return by_pair
 
 
 def read(config: Fields) -> Fields:
@@ -196,6 +206,7 @@ def _read_layers(config: Fields, hidden_dim: int) -> Fields:
         **attention_biases(config),
         "own_blocks": True,
         "layer_shapes": shapes,
+        "mrope_pairs": tuple(given.get("mrope_section") or MROPE_SECTION)[1:3],
         "details": Details(delta_net, rotary_dim),
     }
 

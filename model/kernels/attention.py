@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from ..attention import FLEX_BLOCK, Attend, Layout, branches, layout_of, to_device
+from ..attention import FLEX_BLOCK, Attend, Layout, TwoWay, branches, layout_of, to_device
 from ..cards import nvidia_capability, shared_memory
 
 LONG_DOCUMENT = 8192  # with fewer tokens, cuDNN's speed does not repay building a plan for each length
@@ -107,29 +107,36 @@ def flex_options(head_dim: int, itemsize: int, shared_bytes: int) -> Any:
 
 
 def lay_out_compiled(
-    positions: np.ndarray, windows: tuple[int | None, ...], device: torch.device, cudnn: bool = False
+    positions: np.ndarray,
+    windows: tuple[int | None, ...],
+    device: torch.device,
+    cudnn: bool = False,
+    two_way: TwoWay | None = None,
 ) -> Layout:
     """The attention layout for compiled layers. The number of tokens must be a multiple of FLEX_BLOCK.
 
     With `cudnn`, which `has_cudnn_kernel` must allow, one long document takes that faster kernel.
     """
 
-    def kernel(reach: int) -> Attend:
-        if cudnn and reach == len(positions) and reach >= LONG_DOCUMENT:
+    def kernel(reach: int, lasts: np.ndarray | None) -> Attend:
+        if cudnn and lasts is None and reach == len(positions) and reach >= LONG_DOCUMENT:
             return long_document
-        return FlexKernel(positions, reach, device)
+        return FlexKernel(positions, reach, device, lasts)
 
-    return layout_of(positions, windows, device, kernel)
+    return layout_of(positions, windows, device, kernel, two_way)
 
 
 class FlexKernel:
     """One FlexAttention call for the batch. Token i sees token j when `starts[i] <= j <= i < ends[j]`.
 
     `ends[j]` is just past j's subtree and `starts[i]` is i's oldest ancestor within reach. Both are
-    tensors, so a new forest, window or length causes no recompilation.
+    tensors, so a new forest, window or length causes no recompilation. With `lasts`, j may also come
+    after i, up to `lasts[i]`.
     """
 
-    def __init__(self, positions: np.ndarray, reach: int, device: torch.device) -> None:
+    def __init__(
+        self, positions: np.ndarray, reach: int, device: torch.device, lasts: np.ndarray | None = None
+    ) -> None:
         starts = np.empty(len(positions), np.int32)
         ends = np.empty(len(positions), np.int32)
         for length, path in branches(positions):
@@ -139,21 +146,22 @@ class FlexKernel:
         self.shared_bytes = shared_memory(device) if device.type == "cuda" else A100_SHARED_BYTES
         self.starts = to_device(starts, device)
         self.ends = to_device(ends, device)
-        lists = _block_lists(starts, ends)
+        self.lasts = None if lasts is None else to_device(lasts.astype(np.int32), device)
+        lists = _block_lists(starts, ends, np.arange(len(starts)) if lasts is None else lasts)
         self.blocks: dict[str, Any] = {name: to_device(array, device) for name, array in lists.items()}
         for tensor in self.tensors():
             for axis in range(tensor.dim()):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)  # an axis of size 1 stays static
 
     def tensors(self) -> list[Tensor]:
-        return [self.starts, self.ends, *self.blocks.values()]
+        return [self.starts, self.ends, *self.blocks.values(), *([] if self.lasts is None else [self.lasts])]
 
     @property
     def mask(self) -> BlockMask:
-        starts, ends = self.starts, self.ends
+        starts, ends, lasts = self.starts, self.ends, self.lasts
 
         def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return (starts[i] <= j) & (j <= i) & (i < ends[j])
+            return (starts[i] <= j) & (j <= (i if lasts is None else lasts[i])) & (i < ends[j])
 
         lengths = (starts.size(0), starts.size(0))
         return BlockMask(lengths, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees, **self.blocks)
@@ -169,13 +177,15 @@ class FlexKernel:
         return (output * share_of_keys[..., None]).to(q.dtype)
 
 
-def _block_lists(starts: np.ndarray, ends: np.ndarray) -> dict[str, np.ndarray]:
+def _block_lists(starts: np.ndarray, ends: np.ndarray, lasts: np.ndarray) -> dict[str, np.ndarray]:
     """BlockMask's eight arrays, made on the host, where they cost no kernel launches."""
     # Rows are blocks of queries and columns blocks of keys. A wholly visible block needs no mask.
     first = np.arange(0, len(starts), FLEX_BLOCK)
     last = first + FLEX_BLOCK - 1
-    starts, ends = starts.reshape(-1, FLEX_BLOCK), ends.reshape(-1, FLEX_BLOCK)
-    touched = np.tril((starts.min(1)[:, None] <= last) & (first[:, None] < ends.max(1)))
+    starts, ends, lasts = (array.reshape(-1, FLEX_BLOCK) for array in (starts, ends, lasts))
+    touched = (
+        (starts.min(1)[:, None] <= last) & (first <= lasts.max(1)[:, None]) & (first[:, None] < ends.max(1))
+    )
     whole = np.tril((starts.max(1)[:, None] <= first) & (last[:, None] < ends.min(1)), -1)
     partial = touched & ~whole
 

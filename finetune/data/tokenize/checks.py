@@ -16,6 +16,7 @@ from finetune.data.tokenize.replies import ReplyFinder, reasoning_ruled_out
 from finetune.data.tokenize.shared import strings_in
 from finetune.data.tokenize.vocabulary import Part
 from finetune.data.types import Message, Tools, is_trained
+from finetune.vision.pictures import IMAGE_MARK
 
 EARLIER_REASONING = "the reasoning of a reply that is not trained is left out, as the chat template does"
 TOOL_DETAILS = "a tool's description, parameter or choice is left out, as the chat template does"
@@ -28,7 +29,7 @@ CONTENT_NAMES = {
 }
 MARKS = re.compile(r"QZ\d+XJ")
 # Text that may go missing harmlessly: templates rewrite think tags, and SmolLM3's removes its `/` switches.
-MARKUP = re.compile("</?think>|/think|/no_think|/system_override")
+MARKUP = re.compile(f"</?think>|/think|/no_think|/system_override|{IMAGE_MARK}")
 ESCAPES: list[Callable[[str], str]] = [  # the ways in which a template may write a text
     str,
     lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
@@ -50,6 +51,7 @@ def shape_of(messages: list[Message], tools: Tools) -> Hashable:
             "</think>" in message["content"],
             bool(message.get("reasoning_content")),
             bool(message.get("name")),
+            bool(message.get("images")),
             len(message.get("tool_calls") or []),
         )
         for message in messages

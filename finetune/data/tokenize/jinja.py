@@ -1,7 +1,8 @@
 """Chat templates: reading one, rendering it as transformers does, and probing what it writes."""
 
 import json
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,9 +13,11 @@ import jinja2.ext
 import jinja2.meta
 
 from finetune.data.tokenize.sandbox import LimitedEnvironment, LimitError, render_limited
+from finetune.data.tokenize.shared import parts_of, pictures_of
 from finetune.data.types import Coded, Message, RowError, Tools
 from finetune.errors import UserError, did_you_mean
 from finetune.files import read_json
+from finetune.vision.markers import Vision
 
 TEMPLATE_FILE = "chat_template.jinja"
 # Ends the Jinja code that an export prepends to apply `data.system` and `data.prompt_template`.
@@ -73,14 +76,37 @@ class ChatTemplate:
     source: str  # empty if the model has no template
     named_tokens: dict[str, str]  # such as `eos_token`
     now: datetime
+    vision: Vision = field(default_factory=Vision)
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         """The conversation as text. With `prompt`, the text ends with the header of the next reply."""
+        text = self._run([as_served(message, self._needs_parts) for message in messages], tools, prompt)
+        pictures = pictures_of(messages)
+        if not pictures:
+            return text
+        marker = self.vision.sizing.marker
+        pieces = text.split(marker)
+        if len(pieces) != len(pictures) + 1:
+            raise RowError(
+                f"The chat template does not write one {marker} for each image. "
+                "Use the model's own template, and put images in user messages.",
+                f"{len(pieces) - 1} for {len(pictures)}",
+            )
+        return self.vision.expanded(pieces, pictures)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it is a vision model's template that drops any content but a list of parts."""
+        with suppress(RowError):
+            return self.vision.can_see and MARK not in self._run([HELLO | {"content": MARK}], [], True)
+        return False
+
+    def _run(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         try:
             return render_limited(
                 _compile(self.source),
                 self.named_tokens,
-                messages=[as_served(message) for message in messages],
+                messages=messages,
                 tools=tools or None,
                 documents=None,
                 add_generation_prompt=prompt,
@@ -159,11 +185,14 @@ def template_error(problem: str, fix: str, detail: str = "") -> RowError:
     return RowError(Coded(cause, "needs_other_template"), detail)
 
 
-def as_served(message: Message) -> Message:
+def as_served(message: Message, in_parts: bool = False) -> Message:
     """A message as a server hands it to a template: without `weight`, and with both names for reasoning."""
     message = {key: value for key, value in message.items() if key != "weight" and value is not None}
     if "reasoning_content" in message:
         message["thinking"] = message["reasoning_content"]
+    if in_parts or message.get("images"):
+        message["content"] = parts_of(message)
+        message.pop("images", None)
     return message
 
 

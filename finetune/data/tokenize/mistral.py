@@ -33,17 +33,23 @@ from finetune.data.types import (
     make_sample,
 )
 from finetune.errors import SettingError, UserError
+from finetune.vision.markers import Vision
 
 EARLIER_CALLS = "calls or results before a later user message are left out, as Mistral's v2 format does"
 TEXT_BESIDE_CALLS = "text beside calls trained, but left out of later prompts, which cannot hold it"
 TAGS_AS_TEXT = "`<think>` tags trained as text: only `reasoning_content` gets Mistral's [THINK] tokens"
 SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # reserved tokens that no chat format uses
 
+# mistral-common encodes all text as plain text, so an image's special tokens pass through it behind a tag.
+IMAGE_TAG = "QZ7IMAGE4XJ"
+IMAGE_TOKEN = re.compile(IMAGE_TAG + r"(\[IMG(?:_BREAK|_END)?\])")
+
 
 class MistralTokenizer:
     can_chat = True
 
-    def __init__(self, path: Path, split_tool_chats: bool) -> None:
+    def __init__(self, path: Path, split_tool_chats: bool, vision: Vision) -> None:
+        self.vision = vision
         self.path = path
         self.split_tool_chats = split_tool_chats
         try:
@@ -74,15 +80,20 @@ class MistralTokenizer:
         if (path.parent / "tokenizer.json").is_file():
             self.notices.append(f"Tokens and chat format come from {path.name}, not from tokenizer.json.")
         digest = hashlib.sha256(self.content).hexdigest()
-        self.fingerprint = shared.fingerprint(library_version, digest, self.version, split_tool_chats)
+        self.fingerprint = shared.fingerprint(
+            library_version, digest, self.version, split_tool_chats, vision.fingerprint
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MistralTokenizer, (self.path, self.split_tool_chats)
+        return MistralTokenizer, (self.path, self.split_tool_chats, self.vision)
 
     def _cached_encode(self, text: str, bos: bool, eos: bool) -> list[int]:
         begin = [self.backend.bos_id] if bos else []
         end = [self.backend.eos_id] if eos else []
-        return begin + self._encode(text).tolist() + end
+        tokens: list[int] = []
+        for index, piece in enumerate(IMAGE_TOKEN.split(text)):  # odd pieces are an image's special tokens
+            tokens += [self._ids[piece]] if index % 2 else self._encode(piece).tolist()
+        return begin + tokens + end
 
     def _validate_tools_json(self, tools: str) -> None:
         request = ChatCompletionRequest.from_openai([{"role": "user", "content": ""}], json.loads(tools))
@@ -100,6 +111,8 @@ class MistralTokenizer:
         return shared.samples_to_keep(samples, bool(tools) and not self.split_tool_chats, notes)
 
     def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> list[Message]:
+        with shared.image_refusals():
+            self.vision.add(shared.pictures_of(messages))
         writes_ids = 3 <= self.version < 13
         messages = shared.with_mistral_call_ids(messages, notes if writes_ids else set())
         messages = shared.join_replies(messages, "\n\n", notes)
@@ -109,6 +122,8 @@ class MistralTokenizer:
                 "or set `chat_template` to `chatml` (which needs the model's tokenizer.json)."
             )
         shared.note_control_text([messages, tools], self._control_text, notes)  # it stays ordinary text
+        if any(IMAGE_TAG in text for text in shared.strings_in([messages, tools])):
+            raise RowError(f"The text {IMAGE_TAG} is reserved. Remove it.")
         if self.version == 2 and _has_unseen_calls(messages):
             notes.add(EARLIER_CALLS)
         if any(map(self._cannot_be_history, messages)):
@@ -129,6 +144,8 @@ class MistralTokenizer:
         for previous, message in pairwise([{"role": ""}, *messages]):
             if message.get("name") and message["role"] != "tool":
                 yield "a message's `name`"
+            if message.get("images") and message["role"] != "user":
+                yield "an image outside a user message"
             if message.get("reasoning_content") and not self.holds_reasoning:
                 yield "`reasoning_content`"
             if self.version == 2 and previous["role"] == message["role"] == "tool":
@@ -163,11 +180,20 @@ class MistralTokenizer:
 
     def _request(self, messages: list[Message], tools: Tools) -> Any:
         plain = [
-            {key: value for key, value in message.items() if value and key != "weight"}
-            | {"content": "" if self._cannot_be_history(message) else message["content"]}
+            {key: value for key, value in message.items() if value and key not in ("weight", "images")}
+            | {"content": "" if self._cannot_be_history(message) else self._content_of(message)}
             for message in messages
         ]
         return ChatCompletionRequest.from_openai(plain, tools or None)
+
+    def _content_of(self, message: Message) -> str:
+        if not message.get("images"):
+            return message["content"]
+        parts = shared.parts_of(message)
+        if len(parts) == 2:  # Mistral's format moves a lone image before a lone text
+            parts.sort(key=lambda part: part["type"])
+        texts = (self.vision.sizing.text(self.vision.grid_of(picture)) for picture in message["images"])
+        return "".join(part.get("text") or next(texts).replace("[", IMAGE_TAG + "[") for part in parts)
 
     def _encode_chat(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens of mistral-common's `encode_chat_completion`, and the `start:end` of every reply."""
@@ -193,6 +219,8 @@ class MistralTokenizer:
                     system_prompt=request.system_prompt,
                     settings=request.settings,
                 )[0]
+        if shared.pictures_of(messages):
+            tokens = shared.with_image_ids(np.array(tokens), messages, self).tolist()
         return tokens, replies
 
     def _sample(self, messages: list[Message], tools: Tools, trained: set[int]) -> Sample:
@@ -203,7 +231,7 @@ class MistralTokenizer:
             replies[-1] = start, len(tokens)
         indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         spans = [span for index, span in zip(indices, replies, strict=True) if index in trained]
-        return make_sample(np.array(tokens, np.int32), spans)
+        return make_sample(np.array(tokens, np.int64 if shared.pictures_of(messages) else np.int32), spans)
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
         shared.note_control_text(text, self._control_text, notes)
@@ -221,7 +249,7 @@ class MistralTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         # Decode in runs: asked to keep control tokens, SentencePiece returns all other text as raw pieces.
-        known = [int(i) for i in ids if i < self.vocab_size]
+        known = [i for i in shared.with_placeholders(ids, self) if i < self.vocab_size]
         return "".join(
             "".join(map(self.backend.id_to_piece, run)) if is_special else self.backend.decode(list(run))
             for is_special, run in groupby(known, self.backend.is_special)
@@ -248,6 +276,7 @@ class MistralTokenizer:
         # A plain tokenizer.model would pass for Mistral's only beside a params.json.
         name = "tokenizer.model.v1" if self.path.name == "tokenizer.model" else self.path.name
         (folder / name).write_bytes(self.content)
+        self.vision.save(folder)
 
 
 @contextmanager

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from finetune.data.types import Message, RowError, Sample, is_trained
+from finetune.vision.markers import FIRST_IMAGE_ID, Vision
+from finetune.vision.pictures import IMAGE_MARK, ImageError, Picture
 
 ALGORITHM_VERSION = 1  # raise it when the same inputs would give other tokens or masks
 # Splitting a conversation repeats the history for each reply, so its cost grows with the length squared.
@@ -22,6 +25,14 @@ SPLIT = "split into several samples, so that each reply follows its serving prom
 LAST_PART_ONLY = "earlier replies not trained, as `data.instruct.dynamic_chunk_fn_call` is false"
 JOINED = "replies in a row joined into one, as the chat format demands"
 RENUMBERED = "call ids replaced by the nine letters and digits that the format demands"
+
+
+class Seeing(Protocol):
+    """The part of a tokenizer that images need."""
+
+    vision: Vision
+
+    def token_id(self, text: str) -> int | None: ...
 
 
 def fingerprint(*parts: Any) -> str:
@@ -78,6 +89,46 @@ def check_split_size(replies: int, size: int) -> None:
             "over all its samples). Divide it into shorter conversations.",
             f"{replies} replies",
         )
+
+
+def pictures_of(messages: list[Message]) -> list[Picture]:
+    return [picture for message in messages for picture in message.get("images", ())]
+
+
+def parts_of(message: Message) -> list[dict[str, str]]:
+    """A message's content as the text and image parts that transformers gives a template."""
+    texts = message["content"].split(IMAGE_MARK) if message.get("images") else [message["content"]]
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+    return [part for part in parts[1:] if part.get("text") != ""] or parts[1:]
+
+
+@contextmanager
+def image_refusals() -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        raise RowError(error.cause, error.detail) from None
+
+
+def with_image_ids(tokens: np.ndarray, messages: list[Message], tokenizer: Seeing) -> np.ndarray:
+    """Gives the placeholders in `tokens` the ids of the messages' images."""
+    if pictures := pictures_of(messages):
+        with image_refusals():
+            return tokenizer.vision.with_image_ids(tokens, _placeholder_id(tokenizer), pictures)
+    return tokens
+
+
+def with_placeholders(ids: Sequence[int], tokenizer: Seeing) -> list[int]:
+    """The reverse of `with_image_ids`."""
+    return [int(i) if i < FIRST_IMAGE_ID else _placeholder_id(tokenizer) for i in ids]
+
+
+def _placeholder_id(tokenizer: Seeing) -> int:
+    placeholder = tokenizer.vision.sizing.placeholder
+    index = tokenizer.token_id(placeholder)
+    if index is None:
+        raise RowError(f"The vocabulary has no {placeholder} for images. Use the model's own tokenizer.")
+    return index
 
 
 def samples_to_keep(samples: list[Sample], last_only: bool, notes: set[str]) -> list[Sample]:

@@ -36,6 +36,7 @@ from finetune.data.types import (
     make_sample,
 )
 from finetune.errors import UserError
+from finetune.vision.markers import Vision
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,15 @@ TAGGED_RESULT = re.compile(r"<tool_response>(.*)</tool_response>", re.DOTALL)
 
 class TemplateTokenizer:
     def __init__(
-        self, folder: Path, choice: str, kwargs: dict[str, Any] | None, day: str, split_tool_chats: bool
+        self,
+        folder: Path,
+        choice: str,
+        kwargs: dict[str, Any] | None,
+        day: str,
+        split_tool_chats: bool,
+        vision: Vision,
     ) -> None:
+        self.vision = vision
         self.vocabulary = vocabulary = Vocabulary(folder)
         self.vocab_size = max(vocabulary.backend.get_vocab().values()) + 1
         self.split_tool_chats = split_tool_chats
@@ -63,7 +71,7 @@ class TemplateTokenizer:
             now = datetime.fromisoformat(day or date.today().isoformat())
         except ValueError:
             raise UserError(f"The date for the chat template is {day!r}. Write it as YYYY-MM-DD.") from None
-        self.template = ChatTemplate(source, vocabulary.named_tokens, now)
+        self.template = ChatTemplate(source, vocabulary.named_tokens, now, vision)
         self.can_chat = bool(source)
 
         self.stops = list(dict.fromkeys([self._choose_end_token(), *vocabulary.stops]))
@@ -121,11 +129,14 @@ class TemplateTokenizer:
             template.source,
             template.now.isoformat() if "strftime_now" in template.source else "",
             self.split_tool_chats,
+            self.vision.fingerprint,
         )
 
     def _prepare(self, messages: list[Message], tools: Tools, notes: set[str]) -> tuple[list[Message], Tools]:
         """Repairs what the template would refuse or write twice, and escapes control-token text."""
         template = self.template
+        with shared.image_refusals():
+            self.vision.add(shared.pictures_of(messages))
         if not self.can_chat:
             cause = f"The model has no chat template. To use conversations, {USE_CHATML}."
             raise RowError(Coded(cause, "needs_other_template"))
@@ -154,7 +165,11 @@ class TemplateTokenizer:
                 notes.add(Coded(f"{ASKS_FOR_NONE}. {self.template.how_to_reason}", "unasked_reasoning"))
             elif not reasons and opens_thought(self.template.header):
                 notes.add(NO_THOUGHT)
-        samples = [sample for part in parts for sample in self.vocabulary.samples_of(part)]
+        samples = [
+            Sample(shared.with_image_ids(tokens, messages, self), trained)
+            for part in parts
+            for tokens, trained in self.vocabulary.samples_of(part)
+        ]
         return shared.samples_to_keep(samples, bool(tools) and not self.split_tool_chats, notes)
 
     def encode_text(self, text: str, notes: set[str]) -> Sample:
@@ -172,12 +187,12 @@ class TemplateTokenizer:
                 if field not in self._warned_of:
                     self._warned_of.add(field)
                     logger.warning(f"The chat template drops {field}, so the model does not see that.")
-            return self.vocabulary.encode(prompt).tolist()
+            return shared.with_image_ids(self.vocabulary.encode(prompt), messages, self).tolist()
         except RowError as error:
             raise as_user_error(error) from None
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.vocabulary.backend.decode([int(i) for i in ids], skip_special_tokens=False)
+        return self.vocabulary.backend.decode(shared.with_placeholders(ids, self), skip_special_tokens=False)
 
     def token_id(self, text: str) -> int | None:
         index = self.vocabulary.backend.token_to_id(text)
@@ -189,6 +204,7 @@ class TemplateTokenizer:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.vocabulary.save(folder, self.stops)
+        self.vision.save(folder)
         source = self.template.source
         own = self.vocabulary.stops[0]
         # The saved `eos_token` is the token that ends a reply, but the template must still get the model's.

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from finetune.data.types import Conversation, Message, Sample, Tools
 from finetune.errors import UserError
+from finetune.vision.markers import Vision
 
 EXPORTED_TEKKEN = "mistral/tekken.json"  # where an `hf` export keeps Mistral's tokenizer file
 TOKENIZER_FILES = [  # what to download from the Hub
@@ -31,6 +32,7 @@ class Tokenizer(Protocol):
     vocab_size: int  # the largest id + 1
     notices: list[str]  # messages to show the user once
     can_chat: bool  # false for a model without a chat template
+    vision: Vision  # how it turns images into tokens
 
     @property
     def fingerprint(self) -> str:
@@ -46,7 +48,7 @@ class Tokenizer(Protocol):
         """The tokens that a server would send to get the next reply. Raises UserError."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of the tokens, including control tokens."""
+        """The text of the tokens, including control tokens, and a placeholder for each image token."""
 
     def token_id(self, text: str) -> int | None:
         """The id of the single token that spells `text`, if there is one."""
@@ -64,9 +66,11 @@ def load_tokenizer(
     chat_template_kwargs: dict[str, Any] | None = None,
     date: str = "",
     dynamic_chunk_fn_call: bool = True,
+    vision: Vision | None = None,
 ) -> Tokenizer:
     """`chat_template` is "" (the model's own), "chatml" or a file. `date` is an ISO date, or "" for today."""
     folder = Path(folder)
+    vision = vision or Vision()
     mistral_file = mistral_file_in(folder)
     if mistral_file and not chat_template:
         if chat_template_kwargs:
@@ -76,12 +80,14 @@ def load_tokenizer(
             )
         from finetune.data.tokenize.mistral import MistralTokenizer
 
-        return MistralTokenizer(mistral_file, dynamic_chunk_fn_call)
+        return MistralTokenizer(mistral_file, dynamic_chunk_fn_call, vision)
 
     if (folder / "tokenizer.json").is_file():
         from finetune.data.tokenize.template import TemplateTokenizer
 
-        return TemplateTokenizer(folder, chat_template, chat_template_kwargs, date, dynamic_chunk_fn_call)
+        return TemplateTokenizer(
+            folder, chat_template, chat_template_kwargs, date, dynamic_chunk_fn_call, vision
+        )
     if mistral_file:
         raise UserError(
             f"`chat_template` needs a tokenizer.json, and {folder} has only {mistral_file.name}, "
