@@ -86,7 +86,7 @@ def export(
         with appearing_whole(final) as folder:
             target.write(folder)
             write_card(folder, final.name, target)
-            write_label(folder, target.saved, stamp)
+            write_label(folder, target.saved, target.replies, stamp)
             # Written after the upload list, to stay private: a hash can confirm a guessed training prompt.
             write_hashes(folder / TRAINED_PROMPTS, {"prompts": trained_prompts(target.saved)})
     except ModelError as error:

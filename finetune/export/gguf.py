@@ -195,20 +195,26 @@ class GgufTarget(HfTarget):
             logger.info("In Ollama, tools need version 0.30 or later.")
 
     def _commands(self, out: Path, name: str) -> list[str]:
-        """The two shell commands that run the export: in llama.cpp, and in Ollama."""
+        """The shell commands that run the export: in llama.cpp, in Ollama, and as a server."""
         program = ["llama-cli"] if self.tokenizer.can_chat else ["llama-completion", "-p", "TEXT"]
         name = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-") or "tuned"
         create = shlex.join(["ollama", "create", name, "-f", str(out / "Modelfile")])
         return [
             shlex.join([*program, "-m", str(out / self.file_name)]),
             f"{create} && ollama run {name}" + ("" if self.ollama_may_think else " --think=false"),
+            shlex.join(
+                ["llama-server", "-m", str(out / self.file_name), "-c", str(self.context), "--port", "8080"]
+            ),
         ]
 
     def usage(self, folder: Path, name: str) -> list[str]:
         return usage.in_shell(self._commands(Path(), name), self.saved.settings.data.wording)
 
     def say_how_to_run(self, out: Path) -> None:
-        logger.info("To run it (both keep the chat: type /clear between questions that stand alone):")
+        logger.info(
+            "To chat with it (type /clear between questions that stand alone), "
+            "or to serve it to OpenAI's clients at http://127.0.0.1:8080/v1:"
+        )
         say("\n".join(self._commands(out, out.resolve().name)))
 
     def programs(self) -> dict[str, Program]:

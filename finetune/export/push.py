@@ -18,6 +18,7 @@ from finetune.errors import UserError, require
 from finetune.export.card import CARD
 from finetune.files import json_bytes, read_json, write_atomically
 from finetune.inference.saved import SavedModel
+from finetune.tasks.trained_replies import TrainedReplies
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +40,12 @@ def stamp_of(saved: SavedModel, options: list[object]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
+def write_label(folder: Path, saved: SavedModel, replies: TrainedReplies | None, stamp: str) -> None:
     """Writes finetune.json: the prompt settings, and the files written so far, which are those to upload."""
     data = saved.settings.data
     settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
     settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
+    settings["data.spellings"] = data.spellings
     settings |= {f"preference.{key}": value for key, value in asdict(saved.settings.preference).items()}
     files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
     label = {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}
@@ -52,6 +54,8 @@ def write_label(folder: Path, saved: SavedModel, stamp: str) -> None:
         settings["lora.train_tokens"] = saved.origin.settings.get("lora.train_tokens", [])
     if saved.needed_dtype:
         label["dtype"] = saved.needed_dtype
+    if replies:
+        label["replies"] = asdict(replies)
     (folder / LABEL).write_bytes(json_bytes(label))
 
 

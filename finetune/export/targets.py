@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from finetune.build.base_model import as_user_errors
 from finetune.errors import UserError, require
+from finetune.evaluate.held_out import RunData
 from finetune.export import usage
 from finetune.export.programs import Program, ask_transformers
 from finetune.export.tokenizer import add_tokenizer_json, add_wording, prepare_for_llama_cpp
@@ -60,6 +61,7 @@ class Target(ABC):
             saved.check_base()
         self.tokenizer = saved.tokenizer()
         self.wording = saved.settings.data.wording
+        self.replies = RunData(saved, self.tokenizer).replies
 
     @property
     def args(self) -> ModelArgs:
@@ -89,7 +91,7 @@ class Target(ABC):
         if with_tokenizer_json:
             add_tokenizer_json(folder, self.tokenizer)
         add_wording(folder, self.wording)
-        if answers_are_fixed(self.saved, self.tokenizer):
+        if answers_are_fixed(self.saved, self.replies):
             make_greedy(folder)
 
     def _copy_processor(self, folder: Path) -> None:

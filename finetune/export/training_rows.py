@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import chdir, suppress
 from itertools import islice
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from finetune.data.read.sources import parse_sources
-from finetune.data.survey import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
 from finetune.errors import UserError
@@ -20,9 +18,7 @@ from finetune.export.tokenizer import filled, parts_around_text
 from finetune.field_names import Wording
 from finetune.inference.prompts import questions_in
 from finetune.inference.saved import SavedModel
-from finetune.tasks.graders import are_json, are_short
-from finetune.tasks.replies import without_thoughts
-from finetune.tasks.trained_replies import replies_of
+from finetune.tasks.trained_replies import TrainedReplies
 
 logger = logging.getLogger(__name__)
 
@@ -98,13 +94,8 @@ def _made_up(can_chat: bool) -> list[Question]:
     return [Conversation(chat[:1]), Conversation(chat)]
 
 
-def answers_are_fixed(saved: SavedModel, tokenizer: Tokenizer) -> bool:
-    """Whether the replies are labels or JSON, which are decoded greedily. True if the data has gone."""
-    if not saved.origin.settings.get("data.instruct_data"):
-        return False
-    training = RunData(saved, tokenizer).training if saved.origin.run_dir else None
-    if not training:
-        return True
-    first = islice(replies_of(training.train, tokenizer.stop_ids), ROWS_READ)
-    replies = [without_thoughts(tokenizer.decode(reply.tokens)) for reply in first]
-    return are_json(replies) or (are_short(replies) and are_few(Counter(replies)))
+def answers_are_fixed(saved: SavedModel, replies: TrainedReplies | None) -> bool:
+    """Whether the replies are labels or JSON, which are decoded greedily. True if the run's are unknown."""
+    if replies:
+        return replies.is_json or bool(replies.labels)
+    return bool(saved.origin.settings.get("data.instruct_data"))

@@ -75,7 +75,7 @@ def test_a_tuned_model_answers_in_both_servers_and_calls_its_tool(
     out = tmp_path / "my $model's"
     capsys.readouterr()
     export(run, out, "--verify")
-    *verdicts, in_llama_cpp, in_ollama = capsys.readouterr().out.splitlines()
+    *verdicts, in_llama_cpp, in_ollama, as_server = capsys.readouterr().out.splitlines()
     agreed = "the same prompt tokens in 1/1 rows, the same answer in 1"
     assert verdicts == [
         f"llama.cpp: {agreed}",
@@ -84,6 +84,7 @@ def test_a_tuned_model_answers_in_both_servers_and_calls_its_tool(
     ]
     assert shlex.split(in_ollama)[:5] == ["ollama", "create", "my-model-s", "-f", str(out / "Modelfile")]
     assert shlex.split(in_llama_cpp) == ["llama-cli", "-m", str(out / "model-f16.gguf")]
+    assert shlex.split(as_server)[:3] == ["llama-server", "-m", str(out / "model-f16.gguf")]
     assert (out / "system.txt").read_bytes().decode() == AWKWARD + "\n"
     assert not list(tmp_path.glob(".*"))
     assert not any(tmp_path.name.encode() in file.read_bytes() for file in out.iterdir())
