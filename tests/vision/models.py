@@ -3,12 +3,16 @@
 import functools
 import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
+from transformers import Gemma4Processor, Qwen3VLProcessor
+from transformers.models.pixtral import image_processing_pil_pixtral
 
 from finetune.build.base_model import find_model
 from finetune.data.tokenize.tokenizer import load_tokenizer
@@ -20,6 +24,7 @@ from tests.tiny_models import GEMMA3, GEMMA4, MISTRAL3, QWEN3_5, TOWER, write_mo
 from tests.tiny_tokenizer import write_tokenizer
 
 VOCABULARY = 384
+GEMMAS_NAMES = ["image_token", "boi_token", "eoi_token", "audio_token", "boa_token", "eoa_token"]
 TILES = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
 SMOLVLM = {"model_type": "idefics3", "vision_config": TOWER | {"image_size": 8, "patch_size": 2}}
 GEMMA4_PROCESSOR = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 2, "max_soft_tokens": 70}
@@ -27,7 +32,7 @@ GEMMA4_CASE = {
     "wrapper": GEMMA4
     | {"vision_config": GEMMA4["vision_config"] | {"patch_size": 2, "position_embedding_size": 256}},
     "template": "gemma4",
-    "tokens": ["<|image|>", "<|image>", "<image|>"],
+    "tokens": ["<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>"],
     "image_processor": GEMMA4_PROCESSOR,
 }
 # The first of `tokens` is the placeholder. Each Gemma's images are longer than its window of 11.
@@ -98,7 +103,7 @@ def seeing_folder(name):
 
     named = {"eos_token": stops[0], "bos_token": tokens and tokens.begin}
     if name.startswith("gemma"):
-        named |= dict(zip(["image_token", "boi_token", "eoi_token"], case["tokens"], strict=True))
+        named |= dict(zip(GEMMAS_NAMES, case["tokens"], strict=False))
     write_tokenizer(folder, special, chat_template=template_source(case["template"]), **named)
     if name == "smolvlm":  # as older models have it
         (folder / "preprocessor_config.json").write_text(json.dumps(case["image_processor"]))
@@ -136,15 +141,18 @@ def their_processor(folder):
     kind = json.loads((folder / "config.json").read_text())["model_type"]
     if kind in ("idefics3", "gemma3"):
         return transformers.AutoProcessor.from_pretrained(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
-    name = {"mistral3": "PixtralProcessor", "qwen3_5": "Qwen3VLProcessor", "gemma4": "Gemma4Processor"}[kind]
+    with pytest.MonkeyPatch.context() as patch:  # it imports one function, which the Pillow version has too
+        patch.setitem(sys.modules, "transformers.models.pixtral.image_processing_pixtral", image_processing_pil_pixtral)
+        from transformers.models.pixtral.processing_pixtral import PixtralProcessor
+    whole = {"mistral3": PixtralProcessor, "qwen3_5": Qwen3VLProcessor, "gemma4": Gemma4Processor}[kind]
     outer = json.loads((folder / "processor_config.json").read_text())
     options = {key: outer[key] for key in ("patch_size", "spatial_merge_size") if key in outer}
     options |= {} if kind == "mistral3" else {"video_processor": None}
     options |= {"feature_extractor": None} if kind == "gemma4" else {}
     unchecked = type(
-        name, (getattr(transformers, name),), {"check_argument_for_proper_class": lambda *_: None}
+        whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None}
     )
     return unchecked(
         image_processor=images, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **options
@@ -159,7 +167,9 @@ def their_inputs(folder, messages):
         parts = [{"type": "text", "text": texts[0]}]
         for text in texts[1:]:
             parts += [{"type": "image"}, {"type": "text", "text": text}]
-        chat.append({"role": message["role"], "content": [part for part in parts if part.get("text") != ""]})
+        parts = [part for part in parts if part.get("text") != ""]
+        is_text = len(texts) == 1 and "gemma4" in str(folder)  # which spaces a system prompt's parts otherwise
+        chat.append({"role": message["role"], "content": texts[0] if is_text else parts})
     processor = their_processor(folder)
     text = processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     images = [picture.open() for message in messages for picture in message.get("images", [])]

@@ -89,7 +89,7 @@ def test_refusals(tmp_path):
     assert "must be 8 or 16 or 24 or 32" in refusal(seeing_folder("smolvlm"), size=12)
     assert "200 times" in refusal(seeing_folder("qwen3_5"), asking(noise(402, 2)))
     assert "too thin" in refusal(seeing_folder("ministral3"), asking(noise(402, 2)))
-    in_system = asking(WIDE, "Rules") | {"role": "system"}
+    in_system = asking("Rules", WIDE) | {"role": "system"}
     assert "does not write one <start_of_image>" in refusal(seeing_folder("gemma3"), in_system, asking("Hi"))
     twins = [Picture(digit + "0" * 63, 8, 8, b"") for digit in "12"]
     assert "same short hash" in refusal(seeing_folder("smolvlm"), asking(WIDE, TALL) | {"images": twins})
