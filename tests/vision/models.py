@@ -144,16 +144,16 @@ def their_processor(folder):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     with pytest.MonkeyPatch.context() as patch:  # it imports one function, which the Pillow version has too
-        patch.setitem(sys.modules, "transformers.models.pixtral.image_processing_pixtral", image_processing_pil_pixtral)
+        patch.setitem(
+            sys.modules, "transformers.models.pixtral.image_processing_pixtral", image_processing_pil_pixtral
+        )
         from transformers.models.pixtral.processing_pixtral import PixtralProcessor
     whole = {"mistral3": PixtralProcessor, "qwen3_5": Qwen3VLProcessor, "gemma4": Gemma4Processor}[kind]
     outer = json.loads((folder / "processor_config.json").read_text())
     options = {key: outer[key] for key in ("patch_size", "spatial_merge_size") if key in outer}
     options |= {} if kind == "mistral3" else {"video_processor": None}
     options |= {"feature_extractor": None} if kind == "gemma4" else {}
-    unchecked = type(
-        whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None}
-    )
+    unchecked = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
     return unchecked(
         image_processor=images, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **options
     )
@@ -168,7 +168,9 @@ def their_inputs(folder, messages):
         for text in texts[1:]:
             parts += [{"type": "image"}, {"type": "text", "text": text}]
         parts = [part for part in parts if part.get("text") != ""]
-        is_text = len(texts) == 1 and "gemma4" in str(folder)  # which spaces a system prompt's parts otherwise
+        is_text = len(texts) == 1 and "gemma4" in str(
+            folder
+        )  # which spaces a system prompt's parts otherwise
         chat.append({"role": message["role"], "content": texts[0] if is_text else parts})
     processor = their_processor(folder)
     text = processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
