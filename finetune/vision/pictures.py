@@ -75,7 +75,7 @@ def read_picture(value: Any, folder: Path = Path()) -> Picture:
     """Takes a path from `folder`, a `data:` or `file:` URL, bytes, `{bytes, path}` or a Pillow image."""
     if isinstance(value, Picture):
         return value
-    source = _source_of(value, folder)
+    source = source_of(value, folder)
     content = _content_of(source)
     digest = hashlib.sha256(content).hexdigest()
     if digest not in _sizes:
@@ -128,7 +128,8 @@ def as_seen(image: "Image") -> "Image":
     return image.convert("RGB")
 
 
-def _source_of(value: Any, folder: Path) -> str | bytes:
+def source_of(value: Any, folder: Path) -> str | bytes:
+    """An absolute path, which is not yet opened, or a file's bytes."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):

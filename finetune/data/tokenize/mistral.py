@@ -247,12 +247,13 @@ class MistralTokenizer:
         except RowError as error:
             raise as_user_error(error) from None
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
         # Decode in runs: asked to keep control tokens, SentencePiece returns all other text as raw pieces.
         known = [i for i in shared.with_placeholders(ids, self) if i < self.vocab_size]
         return "".join(
             "".join(map(self.backend.id_to_piece, run)) if is_special else self.backend.decode(list(run))
             for is_special, run in groupby(known, self.backend.is_special)
+            if special or not is_special
         )
 
     @cached_property

@@ -191,8 +191,10 @@ class TemplateTokenizer:
         except RowError as error:
             raise as_user_error(error) from None
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.vocabulary.backend.decode(shared.with_placeholders(ids, self), skip_special_tokens=False)
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
+        return self.vocabulary.backend.decode(
+            shared.with_placeholders(ids, self), skip_special_tokens=not special
+        )
 
     def token_id(self, text: str) -> int | None:
         index = self.vocabulary.backend.token_to_id(text)

@@ -47,8 +47,8 @@ class Tokenizer(Protocol):
     def encode_prompt(self, messages: list[Message], tools: Tools | None = None) -> list[int]:
         """The tokens that a server would send to get the next reply. Raises UserError."""
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of the tokens, including control tokens, and a placeholder for each image token."""
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
+        """The text of the tokens. With `special`, that includes control tokens and images' placeholders."""
 
     def token_id(self, text: str) -> int | None:
         """The id of the single token that spells `text`, if there is one."""
