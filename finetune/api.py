@@ -27,13 +27,13 @@ from finetune.data.in_memory import Rows, plain
 from finetune.data.read.sources import source_names
 from finetune.data.types import RowError, as_user_error
 from finetune.engine.base import Engine
+from finetune.engine.sampler import Sampling
 from finetune.errors import UserError, did_you_mean, require
 from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.held_out import PLACES
 from finetune.field_names import meaning_of
 from finetune.files import json_bytes, read_json, write_atomically
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.sampler import Sampling
 from finetune.inference.saved import open_saved
 from finetune.inference.session import Session
 from finetune.ranks.group import alone, fail_on_all_ranks, from_all_ranks, get_rank, join_ranks

@@ -3,7 +3,8 @@
 They replace methods in place, so parameters keep their names and FSDP's hooks still wrap them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -227,8 +228,18 @@ def speed_up_transformer(
     speed_up(blocks, plan, device, rank, compile, whole_graph, flat_tokens=True, has_experts=bool(moe))
 
 
-def undo_speed_up(blocks: Iterable[nn.Module]) -> None:
-    """Each block goes back to its class's methods."""
-    for block in blocks:
-        for method in ("forward", "mix", "feed"):
-            vars(block).pop(method, None)
+def undo_speed_up(blocks: Iterable[nn.Module]) -> list[dict[str, Forward]]:
+    """Each block goes back to its class's methods. Returns the methods that each had."""
+    methods = ("forward", "mix", "feed")
+    return [{name: vars(block).pop(name) for name in methods if name in vars(block)} for block in blocks]
+
+
+@contextmanager
+def plain_methods(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Undoes the speed-ups for a while. They come back as they were, so nothing compiles again."""
+    removed = undo_speed_up(blocks)
+    try:
+        yield
+    finally:
+        for block, methods in zip(blocks, removed, strict=True):
+            vars(block).update(methods)

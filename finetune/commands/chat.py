@@ -10,9 +10,9 @@ from typing import Any
 from finetune.config import MODEL_SETTINGS, require_known
 from finetune.console import console_logging, say
 from finetune.data.types import Conversation, Message
+from finetune.engine.sampler import Sampling
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder, read_tools
-from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.interrupts import handling, raise_stopped
 from finetune.tasks.replies import (

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.console import console_logging, format_table, printable, say
+from finetune.engine.sampler import Sampling
 from finetune.errors import require
 from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.held_out import PLACES
 from finetune.inference.output import as_csv, require_new_file, say_labelled, wants_csv, write_new_file
-from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.monitoring.scores import Table, detail_tables, remarks, summary_table
 from finetune.ranks.group import fail_on_all_ranks

@@ -10,6 +10,7 @@ from finetune.args import TEXT_SETTINGS
 from finetune.build.base_model import is_pipeline
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.console import console_logging, say
+from finetune.engine.sampler import Sampling
 from finetune.errors import require
 from finetune.inference.output import (
     as_csv,
@@ -20,7 +21,6 @@ from finetune.inference.output import (
     write_new_file,
 )
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.ranks.group import fail_on_all_ranks
 from finetune.tasks.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from finetune.model.args import ModelArgs
 from finetune.ranks.group import from_all_ranks, get_rank, get_world_size
+from finetune.ranks.mesh import gathered
 from finetune.records import Batch
 
 Item = TypeVar("Item")
@@ -49,7 +52,27 @@ class Engine(ABC):
     ) -> None:
         """Compiles and checks any fast path. Set `by_log_probs` if the run trains through `log_probs`."""
 
-    # Inference on several ranks: each pipeline takes a share of the inputs, and none waits for another.
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Readies a model in training for the sampler, and then puts it back. Enter it on every rank.
+
+        Dropout is off. Sharded weights are gathered once, so that ranks need not make equally many passes.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.callback(self.model.train, self.model.training)
+            self.model.eval()
+            for module in self.model.modules():
+                if isinstance(module, FSDPModule):
+                    stack.enter_context(gathered(module))
+            yield
+
+    # Inference on several ranks: each copy of the model takes a share of the inputs, at its own pace.
+
+    @property
+    def ranks_per_model(self) -> int:
+        """How many neighbouring ranks run one copy of the model between them."""
+        return self.stages
 
     def score(self, batches: Iterable[Batch]) -> list[float]:
         """Each batch's summed loss. Every rank gives all the batches, and gets all the results."""
@@ -70,11 +93,12 @@ class Engine(ABC):
         return [function(batch).tolist() for batch in batches]
 
     def own_share(self, items: Iterable[Item]) -> Iterator[Item]:
-        return islice(items, get_rank() // self.stages, None, get_world_size() // self.stages)
+        ranks = self.ranks_per_model
+        return islice(items, get_rank() // ranks, None, get_world_size() // ranks)
 
     def gather(self, results: list[Item]) -> list[Item]:
         """Takes a result for each item of `own_share`. Gives those of all ranks, in the items' order."""
-        shares = from_all_ranks(results)[:: self.stages]
+        shares = from_all_ranks(results)[:: self.ranks_per_model]
         total = sum(map(len, shares))
         return [shares[index % len(shares)][index // len(shares)] for index in range(total)]
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.build.path_check import Mismatch, Result, distances, require_within, result_of
+from finetune.engine.kv_cache import KeyValueCache, Step
 from finetune.engine.own import ROW_MULTIPLE, DeviceBatch, OwnEngine, dummy_batch, round_up
 from finetune.errors import in_brief
 from finetune.model.kernels.attention import LONG_DOCUMENT, FlexKernel
@@ -28,6 +31,7 @@ logger = logging.getLogger(__name__)
 BUSY_BLOCK_SECONDS = 0.01
 UNKNOWN_CARD_FLOPS = 1e14
 ROW_COUNTS = 8  # the number of predictions is padded to one of about this many sizes, to need few graphs
+STEPS_BEFORE_RECORDING = 4  # decoding steps of one shape. Recording costs about as much as they do
 TOLERANCE = 0.02  # a replay's allowed relative error: the kernels are the same, but some sum in any order
 
 # --- Whether a run uses CUDA graphs, and the log line that says why not.
@@ -261,3 +265,63 @@ class Replayer:
 
     def _result(self, trains: bool) -> Result:
         return result_of({"loss": self.loss}, zip(self.names, self.grads, strict=True) if trains else ())
+
+
+# --- Records a decoding step. Its sizes are padded to powers of two, so a graph serves many steps.
+
+
+class DecodingReplayer:
+    def __init__(self, engine: OwnEngine, cache: KeyValueCache) -> None:
+        self.engine = engine
+        self.cache = cache
+        self.recorder: Recorder | None = None
+        self.steps_seen: Counter[tuple] = Counter()
+        # Each shape's inputs and launch. All are kept: PyTorch may refuse a pool whose last graph was freed.
+        self.recordings: dict[tuple, tuple[list[Tensor], Callable[[], None]]] = {}
+        self.outputs: dict[int, Tensor] = {}  # the logits, by their number of rows
+
+    def logits(self, tokens: list[int]) -> Tensor:
+        """Appends a token to each of the cache's sequences, and gives their logits until the next call."""
+        step = self.cache.extend(tokens, padded=lambda size: 1 << (size - 1).bit_length())
+        tensors = tree_leaves(step)
+        shape = (self.cache.moves, *step.readers, *(tensor.shape for tensor in tensors))
+        if shape in self.recordings:
+            inputs, launch = self.recordings[shape]
+            torch._foreach_copy_(inputs, tensors)
+            launch()
+            return self.outputs[len(step.tokens)][: len(tokens)]
+        logits = self._pass(step)
+        self.steps_seen[shape] += 1
+        if self.steps_seen[shape] == STEPS_BEFORE_RECORDING and self.engine.may_replay:
+            self._record(shape, step, logits)
+        return logits[: len(tokens)]
+
+    def _pass(self, step: Step) -> Tensor:
+        x, layout, rows = self.cache.inputs(step)
+        return self.engine.model(x, layout=layout, rows=rows)
+
+    def _record(self, shape: tuple, step: Step, wanted: Tensor) -> None:
+        """Keeps a graph if it gives the `wanted` logits. Running a step twice writes the same keys twice."""
+        self.recorder = self.recorder or Recorder()
+        output = self.outputs.setdefault(len(wanted), torch.empty_like(wanted))
+        # Blank inputs catch a recording that keeps using them. The slots stay, so it can spoil no other keys.
+        blank = tree_map(torch.zeros_like, step)._replace(slots=step.slots.clone())
+
+        def work(step: Step) -> None:
+            output.copy_(self._pass(step))
+
+        try:
+            if not self.recordings:
+                self.recorder.run(partial(work, step))  # libraries set up their workspaces for a new stream
+            launch = self.recorder.record(partial(work, blank))
+            output.fill_(torch.nan)  # so that a replay that writes nothing fails the check
+            torch._foreach_copy_(tree_leaves(blank), tree_leaves(step))
+            launch()
+            distance = ((output - wanted).float().norm() / wanted.float().norm()).item()
+            if not distance <= TOLERANCE:
+                raise Mismatch(f"its logits are {distance:.1%} from those of a pass that is not replayed")
+            self.recordings[shape] = (tree_leaves(blank), launch)
+        except (Mismatch, RuntimeError) as error:
+            logger.warning(f"A CUDA graph of decoding failed ({in_brief(error)}). Going on without them")
+            self.engine.may_replay = False
+            self._pass(step)  # puts back the keys and values that the replay may have overwritten

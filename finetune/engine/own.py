@@ -1,7 +1,8 @@
 """The engine for our own transformer: pads a micro-batch, moves it to the device, and runs it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.build.speedups import plain_methods
 from finetune.engine.base import Engine
 from finetune.loss import summed_loss, target_log_probs
 from finetune.model.attention import FLEX_BLOCK, Layout, lay_out, to_device
 from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled
+from finetune.model.moe import has_grouped_kernel
 from finetune.model.table import Table
 from finetune.model.transformer import Transformer
 from finetune.ranks.hardware import has_flex_attention
@@ -56,6 +59,7 @@ class DeviceBatch:
 class OwnEngine(Engine):
     model: Transformer
     compiled = False  # whether the blocks are compiled now
+    may_replay = True  # whether decoding may use CUDA graphs. A failed one turns this off
     full_tokens = 0  # tokens in the largest micro-batch. Only the compiled path needs it
 
     def __init__(
@@ -65,6 +69,30 @@ class OwnEngine(Engine):
         super().__init__(model, device, dtype)
         self.degrees = parallel.degrees if parallel else Degrees()
         self.context = parallel.context if parallel else None
+
+    @property
+    def ranks_per_model(self) -> int:
+        return self.stages * self.degrees.tp
+
+    @property
+    def replays_decoding(self) -> bool:
+        """Whether decoding can be replayed as CUDA graphs: on one card, with no host work in a pass."""
+        args = self.args
+        is_routed_on_host = args.moe and not has_grouped_kernel(
+            self.device, self.dtype, args.dim, args.moe.hidden_dim
+        )
+        is_on_one_card = self.device.type == "cuda" and self.ranks_per_model == 1
+        return self.may_replay and is_on_one_card and not (args.linear_layers or is_routed_on_host)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """The blocks run their plain methods, as compiled ones would compile again for the cache."""
+        with super().decoding(), plain_methods(self.model.layers):
+            yield
+
+    def inputs(self, tokens: np.ndarray, positions: np.ndarray) -> tuple[Tensor, Layout]:
+        """The tokens and the layout of a prefill, on the device."""
+        return to_device(tokens, self.device), lay_out(positions, self.args.windows, self.device, self.dtype)
 
     def loss(self, batch: Batch) -> Tensor:
         return self.loss_on_device(self.to_device(self.padded(batch)))

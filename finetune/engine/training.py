@@ -87,6 +87,7 @@ class TrainingEngine(OwnEngine):
         )
         super().__init__(model, parallel, device, dtype)
         self.settings = args
+        self.may_replay = args.cuda_graphs is not False
         self.ranks_wait = parallel.splits_a_pass
         self.full_tokens = args.batch_size * args.seq_len
         self.params = dict(model.named_parameters())

@@ -18,11 +18,11 @@ from finetune.data.batches import build_batch
 from finetune.data.packing import Packer, room_for
 from finetune.data.source import Source
 from finetune.engine.base import Engine
+from finetune.engine.sampler import Sampling
 from finetune.errors import SharedError, require
 from finetune.evaluate.answers import GenerationEval
 from finetune.evaluate.held_out import PLACES, RunData
 from finetune.inference.output import input_cells
-from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.monitoring.scores import share
 from finetune.ranks.group import fail_on_all_ranks, get_rank, require_same_inputs

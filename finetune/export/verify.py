@@ -10,12 +10,12 @@ import numpy as np
 from finetune.console import printable, say
 from finetune.data.batches import build_batch
 from finetune.data.types import make_sample
+from finetune.engine.sampler import Sampling
 from finetune.errors import UserError
 from finetune.export.programs import MAX_TOKENS, Served
 from finetune.export.targets import Target
 from finetune.export.training_rows import questions_for
 from finetune.inference.prompts import PromptEncoder
-from finetune.inference.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.tasks.replies import parse_calls
 

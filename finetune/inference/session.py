@@ -26,8 +26,8 @@ from finetune.console import say
 from finetune.engine.backends import CANNOT, check_positions
 from finetune.engine.base import Engine
 from finetune.engine.own import OwnEngine
+from finetune.engine.sampler import Answer, Sampling, answer_all
 from finetune.errors import SharedError, UserError, require
-from finetune.inference.sampler import Answer, Sampling, answer_all
 from finetune.inference.saved import SavedModel, Weights, open_saved
 from finetune.model.families.known import FAMILIES
 from finetune.model.formats.adapters import read_adapter

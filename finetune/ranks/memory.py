@@ -47,6 +47,13 @@ def memory_available(device: torch.device) -> float:
     return HOST_SHARE * min(INSTALLED, limit) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def memory_free(device: torch.device) -> float:
+    """What this process may still allocate, with its model loaded."""
+    if device.type != "cpu":
+        return memory_available(device)
+    return free_host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def free_host_memory() -> int:
     """The bytes of host memory that can still be allocated, within any container's limit."""
     free_kib = _read_number("/proc/meminfo", "MemAvailable:")

@@ -8,8 +8,9 @@ at every micro-batch. The rest is summed once a step.
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -216,6 +217,23 @@ class Parallel:
     def is_due(self, step: int, every: int) -> bool:
         """Whether `step` is a multiple of `every`, or under local SGD the first synchronisation after one."""
         return every > 0 and step % every < self.period
+
+
+@contextmanager
+def gathered(module: Any) -> Iterator[None]:
+    """Gathers an FSDP module's weights, and sets its hooks aside, so that its passes send nothing.
+
+    The hooks also note each pass, and ranks that made different passes would later prefetch differently.
+    """
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    module.reshard()  # a pass with no backward pass may have left an older copy gathered
+    module.unshard()
+    module._forward_pre_hooks, module._forward_hooks = {}, {}
+    try:
+        yield
+    finally:
+        module._forward_pre_hooks, module._forward_hooks = hooks
+        module.reshard()
 
 
 def _axes(**sizes: int) -> dict[str, DeviceMesh]:

@@ -14,7 +14,7 @@ from finetune.build.base_model import find_model
 from finetune.commands.export import export
 from finetune.data.batches import build_batch
 from finetune.engine.fallback import cut, in_rows, load_for_training
-from finetune.inference.sampler import Sampling
+from finetune.engine.sampler import Sampling
 from finetune.inference.session import Session
 from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import open_inputs

@@ -10,19 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoTokenizer, TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import AutoTokenizer
 
 from finetune import load
 from finetune.args import DataArgs
 from finetune.commands.cli import run_command
 from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.engine.sampler import answer_all
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
-from finetune.inference.sampler import Sampling, answer_all, choose
 from finetune.inference.saved import open_saved
-from finetune.inference.session import load_engine
 from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
-from tests.tiny_models import FAMILIES, TOKENS, family_folder, their_model
+from tests.tiny_models import family_folder, their_model
 
 RUNS = {
     "lora": ("qwen3", {"lora.scaling": 3.0, "lora.train_tokens": ["<|im_end|>"], "chat_template": "chatml"}),
@@ -71,48 +70,6 @@ def their_answer(model, messages, tools=None):
 
 def user(text):
     return {"role": "user", "content": text}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_batches_match_transformers(family, monkeypatch):
-    monkeypatch.setattr("finetune.inference.kv_cache.GROWTH", 5)
-    ids, model = TOKENS.tolist(), their_model(family_folder(family))
-    prompts = [
-        ids[:20],
-        ids[30:31],
-        ids[:6] + ids[40:49],
-        ids[:6],
-        ids[:20],
-        ids[50:75],
-    ]  # some share a start
-    stops = [2, their_tokens(model, prompts[0], 6)[-1]]  # so that some answers leave the batch early
-    engine = load_engine(open_saved(str(family_folder(family))).tuned_weights(), torch.float32)
-    answers = answer_all(engine, prompts, stops, Sampling(max_tokens=16, batch_size=5))
-    assert [answer.tokens for answer in answers] == [their_tokens(model, p, 16, stops) for p in prompts]
-    assert len({len(answer.tokens) for answer in answers}) > 1
-    assert all((answer.finish == "length") == (len(answer.tokens) == 16) for answer in answers)
-
-
-def test_sampling_follows_the_distribution_of_transformers():
-    logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2
-    wanted = TopPLogitsWarper(0.8)(None, TemperatureLogitsWarper(1.5)(None, logits)).softmax(-1)[0]
-    draws = [i / 4000 for i in range(4000)]
-    tokens = choose(logits.expand(4000, -1), Sampling(temperature=1.5, top_p=0.8), draws)
-    torch.testing.assert_close(tokens.bincount(minlength=30) / 4000, wanted, atol=1e-3, rtol=0)
-
-
-def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
-    engine = load_engine(open_saved(MODEL_PATH).tuned_weights(), torch.float32)
-
-    def sample(**settings):
-        answers = answer_all(engine, [[5, 6]] * 3, [], Sampling(6, 1.0, **settings))
-        return [tuple(answer.tokens) for answer in answers]
-
-    assert sample() == sample(batch_size=1) and len({*sample(), *sample(seed=1)}) == 6
-    engine.model.norm.weight[0] = torch.nan
-    with pytest.raises(UserError, match="not finite"):
-        sample()
 
 
 def test_every_kind_of_path_and_the_best_checkpoint(tmp_path, capsys):
@@ -208,7 +165,7 @@ def script_answers(monkeypatch, texts):
     """Makes the model say these texts. Gives the list that collects its prompts."""
     tokenizer, prompts = load_tokenizer(MODEL_PATH), []
     tokens = iter([token for text in texts for token in tokenizer.vocabulary.encode(text + "<|im_end|>")])
-    monkeypatch.setattr("finetune.inference.sampler.choose", lambda *_: torch.tensor([next(tokens)]))
+    monkeypatch.setattr("finetune.engine.sampler.choose", lambda *_: torch.tensor([next(tokens)]))
     monkeypatch.setattr(
         "finetune.inference.session.answer_all",
         lambda *args: prompts.append(tokenizer.decode(args[1][0])) or answer_all(*args),

@@ -10,9 +10,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from finetune.engine.sampler import Answer
 from finetune.errors import UserError
 from finetune.evaluate.evaluation import evaluate
-from finetune.inference.sampler import Answer
 from finetune.inference.session import Session
 from finetune.monitoring.scores import share
 from finetune.run.folder import SCORES_FILE

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
-from finetune.inference.sampler import answer_all
+from finetune.engine.sampler import answer_all
 from finetune.tasks.graders import grade_calls
 from finetune.tasks.replies import parse_calls, split_thoughts, text_beside_calls
 from tests.data.test_tokenize_templates import encode
@@ -118,7 +118,7 @@ def script(monkeypatch, tokenizer, texts):
     """Makes the model say these texts, stop tokens included. Gives the list that collects its prompts."""
     prompts = []
     tokens = iter([token for text in texts for token in tokenizer.vocabulary.encode(text)])
-    monkeypatch.setattr("finetune.inference.sampler.choose", lambda *_: torch.tensor([next(tokens)]))
+    monkeypatch.setattr("finetune.engine.sampler.choose", lambda *_: torch.tensor([next(tokens)]))
     monkeypatch.setattr(
         "finetune.inference.session.answer_all",
         lambda *args: prompts.append(tokenizer.decode(args[1][0])) or answer_all(*args),

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,11 +13,11 @@ from finetune.args import LoraArgs
 from finetune.build.base_model import find_model
 from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.commands.export import export
+from finetune.engine.kv_cache import KeyValueCache
+from finetune.engine.sampler import Answer, Sampling, _Writer
 from finetune.errors import UserError
-from finetune.inference.kv_cache import KeyValueCache
-from finetune.inference.sampler import Answer, Sampling, _head
 from finetune.loss import CHUNK_LOGITS, summed_loss
-from finetune.model.attention import one_document
+from finetune.model.attention import lay_out, one_document
 from finetune.model.formats.adapters import adapted_reader
 from finetune.model.formats.reader import WeightReader
 from finetune.model.kernels.attention import FLEX_OPTIONS, flex_options
@@ -117,7 +118,7 @@ def test_sampling_has_the_softcap():
     """Greedy text cannot show it. Without the cap, the first token would be all but certain."""
     answers = [Answer(number) for number in range(200)]
     states, table = torch.full((200, 1), 50.0), torch.tensor([[1.0], [0.5]])
-    tokens = _head(Sampling(temperature=1), answers, states, table, softcap=2.0)
+    tokens = _Writer(Sampling(temperature=1), [], None, None).head(answers, states, table, softcap=2.0)[:, 0]
     assert 70 < tokens.sum() < 130
 
 
@@ -127,10 +128,12 @@ def test_borrowing_layers_take_no_room_in_the_cache_and_run_only_the_wanted_rows
     lengths = []
     for block in model.layers:
         block.mlp.register_forward_hook(lambda _, inputs, output: lengths.append(len(output)))
-    cache = KeyValueCache(model.args.windows, torch.device("cpu"), torch.float32)
-    tokens, layout, rows = cache.start([TOKENS.tolist()])
+    cache = KeyValueCache(model.args, torch.device("cpu"))
+    positions = np.arange(len(TOKENS))
+    layout = lay_out(positions, model.args.windows, cache.device, torch.float32)
+    tokens, layout, rows = cache.add(TOKENS, layout, [positions], np.zeros(1, int), most=1)
     model(tokens, layout=layout, rows=rows)
-    assert sorted(cache.layers) == [0, 1, 2] and lengths == [80, 80, 1, 1, 1]
+    assert sorted(cache.pools[0]) == [0, 1, 2] and lengths == [80, 80, 1, 1, 1]
 
 
 def test_unused_keys_and_values_and_trained_tokens_reach_the_exports(tmp_path):

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from finetune.build.adapters import check_base_dtype
 from finetune.build.memory import GIB, Keep, MemoryModel, MemoryPlan
 from finetune.commands.export import export
-from finetune.inference.sampler import Sampling, answer_all
+from finetune.engine.sampler import Sampling, answer_all
 from finetune.inference.saved import open_saved
 from finetune.inference.session import load_engine
 from finetune.model.attention import attend_with_sinks

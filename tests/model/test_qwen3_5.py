@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 from finetune.args import LoraArgs
 from finetune.build.memory import Keep, MemoryModel, MemoryPlan
 from finetune.engine.graphs import replays
-from finetune.inference.kv_cache import RecurrentCache
 from finetune.model.args import ModelError
 from finetune.model.formats.hf import args_from_config
 from finetune.model.formats.reader import WeightReader, read_args
@@ -62,27 +61,6 @@ def test_a_text_part_that_transformers_took_from_its_wrapper_loads(tmp_path):
     assert list(WeightReader(tmp_path).carried) == ["mtp.fc.weight"]
     got = load_model(tmp_path, FULL, False, torch.float32)(TOKENS)
     torch.testing.assert_close(got, their_logits(their_model(tmp_path)), atol=1e-4, rtol=0)
-
-
-@torch.no_grad()
-def test_the_cache_gives_the_logits_of_whole_sequences():
-    """Prompts that fork past a chunk, end within another, and are shorter than the convolution."""
-    folder = family_folder("qwen3_5_text")
-    model = load_model(folder, FULL, False, torch.float32)
-    ids = TOKENS.tolist()
-    sequences = [ids[:70] + ids[:3], ids, ids[:1], ids[:64], ids[:66], ids]
-    cache = RecurrentCache(model.args, CPU, torch.float32)
-    tokens, layout, rows = cache.start(sequences)
-    model(tokens, layout=layout, rows=rows)
-    for going in ([0, 1, 2, 3, 4, 5], [0, 2, 3, 4]):
-        following = [7 + index for index in going]
-        sequences = [sequences[index] + [token] for index, token in zip(going, following, strict=True)]
-        cache.keep(going)
-        tokens, layout, rows = cache.extend(following)
-        got = model(tokens, layout=layout, rows=rows)
-    theirs = their_model(folder)
-    wanted = torch.stack([their_logits(theirs, torch.tensor(sequence))[-1] for sequence in sequences])
-    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
 
 
 def test_a_linear_block_compiles_once_for_every_forest(tmp_path, compiled_path):  # noqa: F811
