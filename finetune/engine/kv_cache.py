@@ -72,7 +72,7 @@ class KeyValueCache:
 
     @property
     def tokens_held(self) -> int:
-        return PAGE * np.count_nonzero(np.bincount(self.table[self.table != NO_PAGE]))
+        return PAGE * len(np.flatnonzero(np.bincount(self.table[self.table != NO_PAGE])))
 
     def keep(self, sequences: list[int]) -> None:
         """Keeps the sequences at these indices. The others' pages become free."""
@@ -86,7 +86,7 @@ class KeyValueCache:
         for pool, size in enumerate(self.sizes):
             in_pool = (self.table % POOLS == pool) & (self.table != NO_PAGE)
             used = np.flatnonzero(np.bincount(self.table[in_pool] // POOLS))
-            wanted = np.count_nonzero(pools == pool)
+            wanted = int((pools == pool).sum())
             needed = len(used) + wanted
             if not size / 2 <= needed <= size:
                 self.table[in_pool] = used.searchsorted(self.table[in_pool] // POOLS) * POOLS + pool
@@ -109,7 +109,7 @@ class KeyValueCache:
 
     def _widen(self, pages: int) -> None:
         """Lets a row of the table hold so many pages, and drops the columns that no row uses."""
-        used = np.count_nonzero((self.table != NO_PAGE).any(0))
+        used = int((self.table != NO_PAGE).any(0).sum())
         self.table = np.pad(
             self.table[:, :used], [(0, 0), (0, max(pages - used, 0))], constant_values=NO_PAGE
         )

@@ -65,6 +65,11 @@ class Answer:
     stop: int | None = None  # the stop token, if it ended with one
     log_probs: list[float] = field(default_factory=list)  # of `tokens`, then of `stop`, at temperature 1
 
+    @property
+    def ids(self) -> list[int]:
+        """All that the model wrote, with its stop token."""
+        return self.tokens if self.stop is None else [*self.tokens, self.stop]
+
 
 def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> Tensor:
     """A token for each row of fp32 logits, given a uniform draw from [0, 1) for each."""
@@ -198,7 +203,7 @@ class _Lane:
             return 0
         computed = (lengths - shared).cumsum() - (lengths - shared)[0]
         in_one_pass = np.count_nonzero((computed <= PREFILL_TOKENS) & (lengths.cumsum() <= PREFILL_LENGTHS))
-        return max(min(fitting, in_one_pass), 1)
+        return max(min(int(fitting), int(in_one_pass)), 1)
 
     def _prefill(self, count: int) -> tuple[Job, list[Answer]]:
         """The prompts run as a prefix tree, so what they share is computed once."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from finetune.data.survey import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.engine.sampler import Answer
 from finetune.errors import UserError, require
 from finetune.evaluate.held_out import RunData
-from finetune.engine.sampler import Answer
 from finetune.monitoring.scores import share
 from finetune.tasks.graders import (
     NOT_JSON,

@@ -43,14 +43,10 @@ def tiny_engine():
     return engine_of(family_folder("qwen2"))
 
 
-def said(answer):
-    return answer.tokens + ([] if answer.stop is None else [answer.stop])
-
-
 def assert_trains_alike(engine, prompts, answers, atol=1e-4):
     for answer in answers:
         prompt = prompts[answer.number]
-        tokens = np.array(prompt + said(answer))
+        tokens = np.array(prompt + answer.ids)
         batch = build_batch([Sample(tokens, np.arange(len(tokens)) >= len(prompt))], False)
         with torch.no_grad():
             assert answer.log_probs == pytest.approx(engine.log_probs(batch).tolist(), abs=atol)
@@ -72,9 +68,9 @@ def test_greedy_answers_and_their_log_probs_match_transformers(family):
     answers = answer_all(engine, PROMPTS, stops, Sampling(max_tokens=10, batch_size=4))
     model = their_model(family_folder(family))
     for prompt, answer in zip(PROMPTS, answers, strict=True):
-        logits = their_logits(model, torch.tensor(prompt + said(answer)[:-1]))[len(prompt) - 1 :]
+        logits = their_logits(model, torch.tensor(prompt + answer.ids[:-1]))[len(prompt) - 1 :]
         best = logits.log_softmax(-1).max(-1)
-        assert said(answer) == best.indices.tolist()
+        assert answer.ids == best.indices.tolist()
         assert answer.log_probs == pytest.approx(best.values.tolist(), abs=2e-4)
         assert (answer.finish, answer.stop) == (("length", None) if answer.tokens[9:] else ("stop", stops[0]))
     assert len({len(answer.tokens) for answer in answers}) > 1
