@@ -49,6 +49,13 @@ def fill(param: Tensor, whole: Tensor) -> None:
     local_part(param).copy_(local_part(whole))
 
 
+def drop_gathered_weights(model: nn.Module) -> None:
+    """Reshards: after a forward pass with no backward, FSDP would keep using stale gathered weights."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def in_groups(tensors: Iterable[AnyTensor]) -> Iterator[list[AnyTensor]]:
     """Groups of about GROUP_ELEMENTS elements: enough to share a message or kernel, yet cheap to copy."""
     group, size = [], 0
