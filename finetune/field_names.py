@@ -15,6 +15,7 @@ FIELDS = {
     "completion": ("completion", "output", "answer", "response", "solution", "reply", "assistant"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "tools": ("tools", "functions", "function_description"),
+    "images": ("images", "image", "image_url", "input_image"),
     "text": ("text", "content"),
     "label": ("label", "kto_tag", "accepted", "is_correct"),
     "only_last": ("only_last",),
@@ -36,7 +37,8 @@ ROLES = {
 _BOOKKEEPING = re.compile(
     r"id|idx|index|uid|uuid|url|meta|metadata|timestamp|split|row|#|n[or]\.?|unnamed:.*|.*_(id|no|nr|url)"
 )
-MEDIA = {"image", "images", "image_url", "input_image", "audio", "audios", "input_audio", "video", "videos"}
+SOUND_AND_VIDEO = {"audio", "audios", "input_audio", "video", "videos"}
+MEDIA = {*FIELDS["images"], *SOUND_AND_VIDEO}
 
 _MEANINGS = {name: meaning for meaning, names in FIELDS.items() for name in names}
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]+)\}")

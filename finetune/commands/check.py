@@ -43,7 +43,8 @@ from finetune.run.folder import open_run_dir, require_sound_places
 from finetune.run.record import Record
 from finetune.run.start import check_start, pinned_inputs
 from finetune.tasks.inputs import Inputs, fingerprints_of, open_inputs
-from finetune.tuning.machine import fewest_ranks, memory_on, require_gpu_size, require_memory
+from finetune.tuning.machine import fewest_ranks, image_costs, memory_on, require_gpu_size, require_memory
+from finetune.vision.markers import FIRST_IMAGE_ID
 from finetune.wrapped_model import trainable_model
 
 SHOWN_CHARS = 1_200  # the most characters printed of each trained or untrained span of a sample
@@ -167,6 +168,7 @@ def _report(
     yield titled("Rows that are not trained", datasets.problems(("bad", "dropped", "rejected"), True))
     yield titled("Notices", "\n".join(inputs.notices))
     yield _lengths(datasets, args)
+    yield titled("Images", "\n".join(image_costs(args, inputs, gpu_gib)))
     yield titled("Run", _run(args, datasets.train, steps, degrees.data_ranks))
     if shape.is_fallback:
         from finetune.engine.fallback import LACKS
@@ -296,11 +298,20 @@ def _first_sample(source: Source, tokenizer: Tokenizer) -> str:
 
 def _first_prompt(source: Source, tokenizer: Tokenizer) -> str:
     row, (file, line) = source.prompt(0), source.place(0)
-    lines = [f"The first prompt ({file}, line {line})", _shortened(tokenizer.decode(row.tokens))]
+    lines = [f"The first prompt ({file}, line {line})", _shortened(_decoded(row.tokens, tokenizer))]
     if row.expected is not None:
         lines.append(f"Expected reply: {_shortened(row.expected)}")
     lines.append(f"Columns for the rewards: {', '.join(row.columns) or 'none'}")
     return printable("\n".join(lines))
+
+
+def _decoded(tokens: list[int], tokenizer: Tokenizer) -> str:
+    """The tokens' text, with a count in place of each run of an image's tokens."""
+    runs = groupby(tokens, key=lambda token: token >= FIRST_IMAGE_ID)
+    return "".join(
+        f"({len(list(run))} image tokens)" if is_image else tokenizer.decode(list(run))
+        for is_image, run in runs
+    )
 
 
 def _shortened(text: str) -> str:
@@ -313,7 +324,7 @@ def _shortened(text: str) -> str:
 def _marked(sample: Sample, tokenizer: Tokenizer, before: str, after: str) -> str:
     stretches = []
     for trained, run in groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
-        text = _shortened(printable(tokenizer.decode([int(token) for token, _ in run])))
+        text = _shortened(printable(_decoded([int(token) for token, _ in run], tokenizer)))
         stretches.append(before + text + after if trained else text)
     if len(stretches) > SHOWN_STRETCHES:
         stretches[SHOWN_STRETCHES - 2 : -2] = ["\n(... more turns ...)\n"]

@@ -83,17 +83,21 @@ def cut_packs(
     groups = [group for pack in packs for group in pack]
     parts = [sum(packs[i : i + args.batch_size], []) for i in range(0, len(packs), args.batch_size)]
     if share and len(parts) > 1:
-        in_order = sorted(groups, key=lambda group: tree_order(group.samples[0]))
         # Sorting puts common prefixes together, but keep the original packs if they take less work.
-        parts = min(parts, _cut(in_order, capacity, _shared_cost), key=_passes_and_tokens)
+        parts = min(parts, cut_groups(groups, capacity, share), key=_passes_and_tokens)
     elif not share and any(len(group.samples) > 1 for group in groups):
         # Packs were sized assuming that a group's samples share their prefix, so recut them.
-        parts = _cut(sorted(groups, key=_width, reverse=True), capacity, _padded_cost)
+        parts = cut_groups(groups, capacity, share)
     return [(part, share or (can_share and unshared_size(samples_of(part)) > capacity)) for part in parts]
 
 
-def _cut(groups: list[Group], capacity: int, cost: Callable[[list[Group], Group], int]) -> list[list[Group]]:
-    """Cuts the list into runs that fit. `cost` gives the tokens that a group adds to a run."""
+def cut_groups(groups: Sequence[Group], capacity: int, share: bool) -> list[list[Group]]:
+    """Cuts the groups into runs of up to `capacity` tokens: in tree order if `share`, else widest first."""
+    cost = _shared_cost if share else _padded_cost
+    if share:
+        groups = sorted(groups, key=lambda group: tree_order(group.samples[0]))
+    else:
+        groups = sorted(groups, key=_width, reverse=True)
     runs: list[list[Group]] = []
     room = 0
     for group in groups:

@@ -23,6 +23,7 @@ from finetune.data.survey import (
 )
 from finetune.errors import UserError
 from finetune.field_names import Columns, fold, is_bookkeeping, meaning_of
+from finetune.vision.pictures import IMAGE_SUFFIXES
 
 MOST_LISTED = 30
 MAX_RIVAL = 1 / 2  # ask the user if a label's variant spelling has more than this times the usual one's rows
@@ -35,6 +36,7 @@ DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4})([ T][\d:.+Z-]+( [A
 MEDIA_FILE = re.compile(
     r"(?i)(\S+\s){0,2}\S*\.(png|jpe?g|gif|webp|bmp|tiff?|heic|wav|mp3|flac|mp4)(\?\S*|\W*)"
 )
+IMAGE_PATH = re.compile(rf"(?is)(?!\w+://).*({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\W*")
 NUMBERED_NAME = re.compile(r"(.*_|op)?[a-h]|\D+\d")  # a multiple-choice column, such as `B` or `ending2`
 NAMED_FIELDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")  # have no header row
 FLAGS = """\
@@ -42,6 +44,7 @@ Name the columns with --data.columns.prompt NAME --data.columns.completion NAME,
   Several columns: --data.columns.prompt '[NAME, NAME]', and likewise for the completion
   A better and a worse answer: --preference.loss dpo --data.columns.chosen NAME --data.columns.rejected NAME
   A conversation: --data.columns.messages NAME
+  Images: --data.columns.images NAME
   Plain text: --data.columns.text NAME"""
 LABEL_FLAGS = """\
 If labels rate the answers, add --data.columns.label NAME: rows with false or 0 are then left out.
@@ -52,9 +55,25 @@ Some answers differ only in case or spacing, too often for typing slips: {} and 
   To train each label in one spelling, list those: --data.spellings '[{}]'"""
 
 
+def evident_images(survey: Survey, known: Columns) -> Columns:
+    """Guesses the column of images: only if none is named, and one unknown column holds images' paths."""
+    meanings = {name: meaning_of(name, known) for name in survey.columns}
+    if "images" in known or "images" in meanings.values():
+        return {}
+    unknown = [name for name, meaning in meanings.items() if not meaning]
+    found = [name for name in unknown if _share(survey.columns[name], IMAGE_PATH.fullmatch) > 0.5]
+    return {"images": found[0]} if len(found) == 1 else {}
+
+
 def evident_columns(survey: Survey, known: Columns) -> Columns:
-    """Guesses the prompt and answer columns: only if two candidates remain and the second holds labels."""
+    """Guesses the prompt and answer columns: only if two candidates remain and the second holds labels.
+
+    Beside images, which can be the whole prompt, one remaining candidate is the answer.
+    """
     left = [name for name in survey.columns if not _is_set_aside(name, survey, known)]
+    has_images = any(meaning_of(name, known) == "images" for name in survey.columns)
+    if survey.doubt and has_images and len(left) == 1:
+        return {"completion": left[0]} if meaning_of(left[0], known) in (None, "label", "text") else {}
     if not survey.doubt or len(left) != 2:
         return {}
     prompt, answer = left
@@ -82,7 +101,7 @@ def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
     unused = [name for name in survey.columns if _is_unused_content(name, survey, known)]
     media = [name for name, values in survey.columns.items() if survey.used[name] and _is_media(values)]
     if media:
-        doubt = f"`{media[0]}` holds the names of image or other media files, and only text can be trained."
+        doubt = f"`{media[0]}` holds the names of image or other media files, which are not trained as text."
     elif survey.doubt:
         doubt = survey.doubt
     elif unused and spec.needs_answer and not is_named:
@@ -171,7 +190,7 @@ def _is_set_aside(name: str, survey: Survey, known: Columns) -> bool:
     """An id, a date, a constant or a system prompt is neither the prompt nor the answer."""
     values = survey.columns[name]
     if meaning_of(name, known):
-        return meaning_of(name, known) == "system"
+        return meaning_of(name, known) in ("system", "images")
     return _is_id_or_date(name, survey) or (len(values) == 1 and not _is_content(values, survey))
 
 

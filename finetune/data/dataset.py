@@ -6,7 +6,7 @@ import numpy as np
 
 from finetune.args import TrainArgs
 from finetune.data.cache import load_tokens
-from finetune.data.columns import evident_columns, new_spellings, require_clear_columns
+from finetune.data.columns import evident_columns, evident_images, new_spellings, require_clear_columns
 from finetune.data.findings import count_of
 from finetune.data.read.folders import describe_commits, pin_commits
 from finetune.data.read.records import ReadOptions
@@ -19,6 +19,8 @@ from finetune.data.source import (
     is_seen,
     prompts_of,
     seq_len_to_fit,
+    split_keys,
+    telling_images,
     whole_source,
 )
 from finetune.data.tokenize.tokenizer import Tokenizer
@@ -66,12 +68,16 @@ def load_datasets(
             source.weight = spec.weight or 1.0
     if data.hub_commits:
         datasets.remarks += describe_commits(hub_names([spec.name for spec in specs]), data.hub_commits)
+    if not datasets.pictures:
+        unused = [key for key in ("image_size", "image_folder") if getattr(data, key)]
+        datasets.remarks += [f"`data.{key}` has no effect: no row has an image." for key in unused]
     if refusal := why_unusable(datasets, data, complete=False):
         raise DataError(refusal, datasets)
 
     if data.eval_fraction:
         _hold_out(datasets, args)
-    datasets.trained_prompts = np.unique(np.concatenate([known, *map(prompts_of, datasets.train)]))
+    images = [telling_images(source)[1] for source in datasets.train]
+    datasets.trained_prompts = np.unique(np.concatenate([known, *map(prompts_of, datasets.train), *images]))
     if datasets.eval and data.version > 1:
         leave_out_seen(datasets, datasets.trained_prompts)
         if not datasets.eval:
@@ -94,12 +100,12 @@ def _load_and_infer_settings(
     if data.version == 1:
         return reports
 
-    for spec, source, _ in reports:
-        evident = evident_columns(source.cached.survey, data.known_columns)
-        if evident and spec.setting == "instruct_data" and not spec.has_pairs:
+    guesses = [evident_images] if tokenizer.vision.can_see and data.version > 2 else []
+    for guess in guesses if args.preference.loss else [*guesses, evident_columns]:
+        surveys = [source.cached.survey for spec, source, _ in reports if spec.setting == "instruct_data"]
+        if evident := next(filter(None, (guess(survey, data.known_columns) for survey in surveys)), None):
             data.columns = {**evident, **data.columns}
             reports = load_all()
-            break
     for report in reports:
         require_clear_columns(report, data)
 
@@ -126,6 +132,7 @@ def load_source(spec: SourceSpec, args: TrainArgs, tokenizer: Tokenizer) -> Sour
     options = ReadOptions.for_run(args, spec.setting)
     spec = spec._replace(has_pairs=options.has_pairs, needs_answer=options.needs_answer)
     cached = load_tokens(spec, tokenizer, options, args.cache_folder)
+    tokenizer.vision.add(cached.pictures.values())
     shuffles = {"data": data.shuffle, "instruct_data": data.instruct.shuffle, "eval_instruct_data": False}
     files = [str(path) for path in spec.files]
     source = whole_source(spec.name, shuffles[spec.setting], files, cached, args.reinforcement.max_tokens)
@@ -151,11 +158,15 @@ def fold_of(digests: np.ndarray, eval_fold: int, folds: int) -> np.ndarray:
 
 
 def _hold_out(datasets: Datasets, args: TrainArgs) -> None:
-    """Moves `data.eval_fraction` of the training rows to the eval data. Rows of one prompt stay together.
+    """Holds out `data.eval_fraction` of the training rows. The rows of one prompt or image stay together.
 
     Without folds, a threshold on the prompt's hash decides, so adding rows does not reshuffle the split.
     """
-    hashes = [prompts_of(each) if args.data.version > 1 else each.rows["content"] for each in datasets.train]
+    hashes = (
+        split_keys(datasets.train)
+        if args.data.version > 1
+        else [each.rows["content"] for each in datasets.train]
+    )
     digests = np.concatenate(hashes)
     if args.eval_fold:
         chosen = fold_of(digests, args.eval_fold, args.folds)
@@ -184,8 +195,9 @@ def leave_out_seen(datasets: Datasets, trained: np.ndarray) -> None:
         seen = is_seen(source, trained)
         if seen.any():
             file, line = select_rows(source, seen).place(0)
+            what = "prompts or images" if source.rows["images"].any() else "prompts"
             datasets.remarks.append(
-                f"Not scored, as the model is trained on their prompts: {seen.sum():,} of the "
+                f"Not scored, as the model is trained on their {what}: {seen.sum():,} of the "
                 f"{count_of(len(seen), 'row')} of {source.name} (first: {file}, line {line})."
             )
         if not seen.all():

@@ -5,19 +5,23 @@ import json
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from finetune.data.findings import Kind
 from finetune.data.forms.examples import Example
+from finetune.data.forms.images import IMAGE_TAG, NOT_IMAGES
 from finetune.data.forms.preferences import IDENTICAL
-from finetune.data.read.records import ADVICE, FileError, Note, ReadOptions, Record, Rejected
+from finetune.data.image_files import ImageFinder
+from finetune.data.read.records import ADVICE, FileError, Note, ReadOptions, Record, Rejected, text_of
 from finetune.data.survey import Survey
 from finetune.data.tokenize.template import NO_THOUGHT
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Group, RowError, Sample, hash_samples, make_sample, tree_size
 from finetune.field_names import is_bookkeeping, meaning_of
+from finetune.vision.pictures import Picture
 
 ERROR_KINDS: dict[type, Kind] = {Rejected: "rejected", FileError: "fatal", RowError: "bad"}
 
@@ -33,9 +37,10 @@ ROW = np.dtype(
         ("prompt", "<u4"),  # tokens of a prompt that the model answers itself; else 0
         ("has_reply", "?"),  # whether the data answers the row's prompt
         ("details", "<u4"),  # the row's bytes in `details`
+        ("images", "<u4"),  # the row's entries in `images`
         # Hashes of the row. Checkpoints store them.
         ("digest", "<u8"),  # of its tokens, masks and details
-        ("content", "<u8"),  # of its text, so independent of the tokenizer
+        ("content", "<u8"),  # of its text and images, so independent of the tokenizer
         ("system", "<u8"),  # of its system prompt, or 0
         # Four hashes of the non-system turns: those before the first, second and last reply, and all.
         ("openings", "<u8", 4),
@@ -45,24 +50,44 @@ SAMPLE = np.dtype([("length", "<u4"), ("targets", "<u4"), ("answer", "<u4")])
 ARRAYS = {
     "rows": ROW,
     "samples": SAMPLE,
-    "tokens": np.dtype("<i4"),
+    "tokens": np.dtype("<i4"),  # or 64 bits; see `Encoder.token_type`
     "trained": np.dtype("?"),
     "details": np.dtype("u1"),
+    "images": np.dtype("<u8"),
 }
 
 Chunk = list[tuple[int, Record]]  # each record with the index of its file
 Event = tuple[Kind, str, int, int, str]  # kind, cause, file, line, detail
 
 
+class Encoded(NamedTuple):
+    arrays: dict[str, bytes]  # what to append to each of ARRAYS
+    events: list[Event]
+    survey: Survey
+    pictures: list[Picture]
+    paths: dict[str, str]  # see `ImageFinder.paths`
+
+
+def hash_of(picture: Picture) -> int:
+    return int(picture.digest[:16], 16)
+
+
 @dataclass
 class Encoder:
     tokenizer: Tokenizer
     options: ReadOptions
+    files: list[Path]
+    image_store: Path
 
-    def __call__(self, chunk: Chunk) -> tuple[dict[str, bytes], list[Event], Survey]:
-        """The bytes to append to each of ARRAYS, what happened to the rows, and what their columns hold."""
+    @property
+    def token_type(self) -> str:
+        return "<i8" if self.tokenizer.vision.can_see else "<i4"  # an image's ids need 64 bits
+
+    def __call__(self, chunk: Chunk) -> Encoded:
         rows = []
         details = []
+        pictures: list[Picture] = []
+        paths: dict[str, str] = {}
         samples: list[tuple[int, Sample]] = []  # (index of the answer in its row, sample)
         events: list[Event] = []
         survey = Survey()
@@ -73,6 +98,7 @@ class Encoder:
             notes: set[str] = set()
             try:
                 example = survey.read(value, self.options, notes)
+                self._open_images(example, file, paths)
                 row, group, detail = self._encode(example, notes)
             except RowError as error:
                 kind = next(kind for cls, kind in ERROR_KINDS.items() if isinstance(error, cls))
@@ -81,6 +107,8 @@ class Encoder:
             row |= {"number": 0, "file": file, "line": line}
             rows.append(tuple(row[name] for name in ROW.names or ()))
             details.append(detail)
+            pictures += example.images
+            survey.present.update(self._columns(example).keys())
             samples += [(index, sample) for index, answer in enumerate(group.answers) for sample in answer]
             if example.unworded:
                 survey.note_system(example.system)
@@ -92,8 +120,28 @@ class Encoder:
             "tokens": b"".join(sample.tokens.tobytes() for _, sample in samples),
             "trained": b"".join(sample.trained.tobytes() for _, sample in samples),
             "details": b"".join(details),
+            "images": np.array([hash_of(picture) for picture in pictures], "<u8").tobytes(),
         }
-        return arrays, events, survey
+        return Encoded(arrays, events, survey, pictures, paths)
+
+    def _open_images(self, example: Example, file: int, paths: dict[str, str]) -> None:
+        vision, options = self.tokenizer.vision, self.options
+        if example.images:
+            if not vision.can_see:
+                raise RowError(f"{vision.refusal} {NOT_IMAGES}")
+            ImageFinder(self.files[file], options.image_folder, self.image_store, paths).open_all(example)
+        if vision.can_see and options.reads_images and options.columns.get("images") != "":
+            messages = example.answers[0].messages if example.answers else example.messages
+            if any(each["role"] == "user" and IMAGE_TAG in each["content"] for each in messages):
+                fix = f"Name their column in `data.columns.images`. {NOT_IMAGES}"
+                raise RowError(f"The row has `{IMAGE_TAG}`, and no image for it. {fix}")
+
+    def _columns(self, example: Example) -> dict[str, Any]:
+        """The fields that go to the rewards. Images are known by their bytes, so their paths are left out."""
+        fields = example.fields if self.options.has_prompts else {}
+        return {
+            name: cell for name, cell in fields.items() if meaning_of(name, self.options.columns) != "images"
+        }
 
     def _encode(self, example: Example, notes: set[str]) -> tuple[dict[str, Any], Group, bytes]:
         """The row's fields of ROW, its samples and its details."""
@@ -104,8 +152,10 @@ class Encoder:
             group = Group([[self._question(example, notes)]])
             prompt = int(group.samples[0].trained.argmax())
             expected = self.tokenizer.decode(group.samples[0].tokens[prompt:-1].tolist())
-            details = json.dumps(self._for_rewards(example, expected), default=str).encode()
-            columns = {name: cell for name, cell in example.fields.items() if not is_bookkeeping(name)}
+            details = text_of(self._for_rewards(example, expected)).encode(errors="backslashreplace")
+            columns = {
+                name: cell for name, cell in self._columns(example).items() if not is_bookkeeping(name)
+            }
             content += json.dumps(columns, default=str, sort_keys=True)
         else:
             group = self._tokenise(example, notes)
@@ -119,6 +169,7 @@ class Encoder:
             "prompt": prompt,
             "has_reply": bool(example.answers),
             "details": len(details),
+            "images": len(example.images),
             "digest": _hash(digest + details) if details else int.from_bytes(digest[:8]),
             "content": _hash(content.encode()),
             "system": system,
@@ -130,7 +181,7 @@ class Encoder:
         """The prompt and then, as the targets, the expected reply or else only a stop token."""
         if not example.messages:
             tokens = self.tokenizer.encode_text(example.text, notes).tokens
-            return make_sample(tokens.astype("<i4"), [(len(tokens) - 1, len(tokens))])
+            return make_sample(tokens.astype(self.token_type), [(len(tokens) - 1, len(tokens))])
         # A made-up reply puts the prompt through the checks that a training row gets.
         history = [each | {"weight": 0} if "weight" in each else each for each in example.messages]
         reply = example.answers[0].messages[-1] if example.answers else {"role": "assistant", "content": "."}
@@ -140,7 +191,7 @@ class Encoder:
         start = int(trained.argmax())
         if not example.answers:
             tokens = np.append(tokens[:start], self.tokenizer.stop_ids[0])
-        return make_sample(tokens.astype("<i4"), [(start, len(tokens))])
+        return make_sample(tokens.astype(self.token_type), [(start, len(tokens))])
 
     def _for_rewards(self, example: Example, expected: str) -> dict[str, Any]:
         """The fields of a PromptRow, other than its tokens."""
@@ -156,7 +207,7 @@ class Encoder:
             "messages": messages,
             "is_text": turns == 1 and not is_listed,
             "expected": expected if example.answers else None,
-            "columns": example.fields,
+            "columns": self._columns(example),
             "tools": example.tools,
         }
 
@@ -166,7 +217,7 @@ class Encoder:
         for samples in answers or [[self.tokenizer.encode_text(example.text, notes)]]:
             if not samples or not all(sample.trained[1:].any() for sample in samples):
                 raise RowError("The row gives no token to train on. Fill or remove it.")
-            group.answers.append([Sample(np.asarray(tokens, "<i4"), mask) for tokens, mask in samples])
+            group.answers.append([Sample(np.asarray(ids, self.token_type), mask) for ids, mask in samples])
         if group.has_identical_answers:  # the two answers differed only in text that the template drops
             raise Rejected(IDENTICAL)
         return group
@@ -182,7 +233,8 @@ def _content_of(row: Conversation | str) -> str:
     if isinstance(row, Conversation):
         keys = ("role", "name", "content", "reasoning_content")
         calls = [call["function"] for message in row.messages for call in message.get("tool_calls", ())]
-        content = [[[message.get(key) for key in keys] for message in row.messages], calls, row.tools]
+        said = [[*map(message.get, keys), *map(str, message.get("images", ()))] for message in row.messages]
+        content = [said, calls, row.tools]
     try:
         return json.dumps(content, ensure_ascii=False, sort_keys=True).encode().decode()
     except TypeError as error:
@@ -202,7 +254,8 @@ def _openings_of(example: Example) -> tuple[int, list[int]]:
     prompts = []
     for message in example.unworded[0].messages:
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        turn = json.dumps([message["role"], message["content"].strip(), calls], sort_keys=True).encode()
+        said = [message["role"], message["content"].strip(), calls, *map(str, message.get("images", ()))]
+        turn = json.dumps(said, sort_keys=True).encode()
         if message["role"] == "assistant":
             prompts.append(turns)
         if message["role"] == "system":

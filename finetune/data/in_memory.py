@@ -17,10 +17,14 @@ from typing import Any
 import numpy as np
 
 from finetune.data.forms.values import is_blank
+from finetune.data.image_files import InlineImage
 from finetune.data.read.records import TOO_DEEP
 from finetune.data.read.tables import without_padding
+from finetune.data.tokenize.shared import strings_in
 from finetune.errors import UserError
+from finetune.field_names import FIELDS
 from finetune.files import write_atomically
+from finetune.vision.pictures import as_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +65,10 @@ class Rows:
         path = folder / f"{self.name}-{hashlib.sha256(content).hexdigest()[:12]}.jsonl"
         if not (path.is_file() and path.read_bytes() == content):
             write_atomically(path, content, is_shared=True)
+        for image in strings_in(self.values):
+            if isinstance(image, InlineImage) and not (folder / image).is_file():
+                (folder / image).parent.mkdir(exist_ok=True)
+                write_atomically(folder / image, image.content, is_shared=True)
         try:
             yield path
         except UserError as error:
@@ -146,6 +154,12 @@ def _with_label_names(cell: Any, feature: Any) -> Any:
     return cell
 
 
+def _inline(content: bytes) -> InlineImage:
+    image = InlineImage(f"images/{hashlib.sha256(content).hexdigest()[:32]}.png")
+    image.content = content
+    return image
+
+
 def plain(value: Any, key: str = "") -> Any:
     """The value in JSON's own types. `key` names it in an error."""
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
@@ -157,7 +171,9 @@ def plain(value: Any, key: str = "") -> Any:
     if isinstance(value, float | np.floating):
         return None if np.isnan(value) else float(str(value))  # via str, or float32's 0.1 is 0.10000000149
     if isinstance(value, str):
-        return str(value)
+        return value if isinstance(value, InlineImage) else str(value)
+    if hasattr(type(value), "getexif") or (isinstance(value, bytes) and key in ("bytes", *FIELDS["images"])):
+        return _inline(value if isinstance(value, bytes) else as_bytes(value))
     if isinstance(value, int):
         return value
     if isinstance(value, Mapping):

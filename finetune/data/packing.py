@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 ORDER_VERSION = 1  # raise it with any change to the packs that a seed gives
 LOOKAHEAD = 256  # how many groups a pack may choose among to fill its last gap
+ROWS_OF_AN_IMAGE = 8  # this many rows about one image are drawn together, so that they can share its tokens
 
 # For choosing `epochs`
 ENOUGH_TRAINED_TOKENS = 60_000  # smaller data gets more epochs, to approach this total
@@ -67,8 +68,26 @@ def _rows_drawn(source: Source, index: int, draws: np.ndarray, seed: int | None)
         for number, part in zip(numbers, np.split(rows, starts[1:]), strict=False):
             # NumPy keeps RandomState's streams fixed across releases, unlike Generator's.
             random = np.random.RandomState([*divmod(seed, 2**32), index, number])
-            part[:] = random.permutation(row_count)[part]  # `part` is a view, so this writes into `rows`
+            part[:] = _shuffled(source, random)[part]  # `part` is a view, so this writes into `rows`
     return rows
+
+
+def _shuffled(source: Source, random: np.random.RandomState) -> np.ndarray:
+    """The rows in a random order, in which those with the same first image come in runs."""
+    order = random.permutation(len(source.rows))
+    rows, images = source.images()
+    if not len(rows):
+        return order
+    first_image = dict(zip(rows[::-1].tolist(), images[::-1].tolist(), strict=True))
+    runs: list[list[int]] = []
+    latest: dict[int | None, list[int]] = {}  # an image -> its latest run
+    for row in order.tolist():
+        image = first_image.get(row)
+        if image is None or image not in latest or len(latest[image]) == ROWS_OF_AN_IMAGE:
+            latest[image] = []
+            runs.append(latest[image])
+        latest[image].append(row)
+    return np.concatenate([runs[index] for index in random.permutation(len(runs))])
 
 
 def _epoch_order(sources: Sequence[Source], seed: int | None, epoch: int, share: float) -> np.ndarray:

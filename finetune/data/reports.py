@@ -15,6 +15,7 @@ from finetune.data.source import NO_PROMPTS, Source
 from finetune.data.types import Code
 from finetune.errors import UserError, did_you_mean
 from finetune.field_names import GETS_SYSTEM, GETS_TEMPLATE, mapping_note
+from finetune.vision.pictures import Picture
 
 TRAINING_DATA = "training data (its rows, weights or tokens)"  # a key in checkpoints: do not reword it
 FEW_ROWS = 3  # losing up to this many rows never counts as losing most of a source, however small
@@ -56,6 +57,16 @@ class Datasets:
     @property
     def findings(self) -> list[Finding]:
         return [finding for report in self.reports for finding in report.findings]
+
+    @property
+    def column_names(self) -> list[str]:
+        """The fields that any prompt row has for the rewards."""
+        return sorted({name for report in self.reports for name in report.source.cached.survey.present})
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """The distinct images of the rows that are trained or scored."""
+        return list(dict.fromkeys(each for source in self.train + self.eval for each in source.pictures))
 
     def has_finding(self, code: Code) -> bool:
         return any(finding.code == code for finding in self.findings)
@@ -119,6 +130,8 @@ def _totals(source: Source) -> str:
     totals = count_of(len(rows), "row")
     if len(source.sizes) > len(rows):
         totals += f" in {len(source.sizes):,} samples"
+    if rows["images"].any():
+        totals += f", {count_of(len(source.pictures), 'image')}"
     if source.has_prompts:
         totals += f", {rows['prompt'].sum():,} prompt tokens, {rows['has_reply'].sum():,} expected replies"
     else:

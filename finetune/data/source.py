@@ -11,6 +11,8 @@ from finetune.args import MAX_SEQ_LEN, TrainArgs
 from finetune.data.cache import Tokenised, starts_of
 from finetune.data.findings import Finding, Kind
 from finetune.data.types import Group, PromptRow, Sample, unshared_size
+from finetune.vision.markers import FIRST_IMAGE_ID
+from finetune.vision.pictures import Picture
 
 SEQ_LEN = 2048  # the default `seq_len`, unless a row needs more
 MULTIPLE = 128  # a longer `seq_len` is rounded up to a multiple of this
@@ -85,6 +87,18 @@ class Source:
         """Repeats each row's value for each of its groups: [rows] -> [groups]."""
         return np.repeat(values, np.diff(self.row_starts))
 
+    def images(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each image of each row, in order: the row's index, and the image's hash."""
+        counts = self.rows["images"].astype(np.int64)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        firsts = starts_of(self.cached.rows["images"])[self.rows["number"]]
+        return rows, self.cached.images[(firsts - starts_of(counts)[:-1])[rows] + np.arange(len(rows))]
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """The distinct images of the rows."""
+        return [self.cached.pictures[image] for image in np.unique(self.images()[1]).tolist()]
+
     @property
     def longest(self) -> int:
         """The most tokens that the model reads in one sequence."""
@@ -152,7 +166,8 @@ def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Sou
             group = source.group(index)
             targets = [sum(sample.trained.sum() for sample in answer) for answer in group.answers]
             source.targets[index] = sum(targets)
-            if all(targets):
+            uncut = int(whole.row_starts[row_of[index]] + index - source.row_starts[row_of[index]])
+            if all(targets) and _image_tokens(group) == _image_tokens(whole.group(uncut)):
                 is_lost[row_of[index]] = False
                 is_tied[row_of[index]] = group.has_identical_answers
                 keep[index] = not is_tied[row_of[index]]
@@ -162,7 +177,8 @@ def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Sou
 
     lost: Kind = "fatal" if too_long == "stop" else "dropped"
     cause = f"The row is longer than `seq_len` ({seq_len:,})"
-    cause += " before its first trained token." if too_long == "truncate" else "."
+    kept = "first trained token or its last image" if rows["images"].any() else "first trained token"
+    cause += f" before its {kept}." if too_long == "truncate" else "."
     other_fix = ", or set `data.too_long` to `drop` or `truncate`." if too_long == "stop" else "."
     limit = context or MAX_SEQ_LEN
     enough = needed[is_long & (needed <= limit)].max(initial=0)
@@ -182,6 +198,10 @@ def fit_source(whole: Source, args: TrainArgs, context: int | None) -> tuple[Sou
         for row in np.flatnonzero(applies):
             finding.add(int(rows["file"][row]), int(rows["line"][row]), f"{needed[row]:,} {unit}")
     return source.select(keep), [finding for finding in findings if finding.count]
+
+
+def _image_tokens(group: Group) -> int:
+    return sum(int((sample.tokens >= FIRST_IMAGE_ID).sum()) for sample in group.samples)
 
 
 def _in_windows(whole: Source, seq_len: int) -> Source:
@@ -224,9 +244,46 @@ def prompts_of(source: Source) -> np.ndarray:
 
 
 def is_seen(source: Source, trained: np.ndarray) -> np.ndarray:
-    """[rows]: whether the row opens with one of the `trained` prompts."""
+    """[rows]: whether the row opens with one of the `trained` prompts, or has one of those images."""
     openings = np.hstack([source.rows["openings"], _with_system(source.rows)])
-    return np.isin(openings, trained).sum(axis=1) > 0
+    seen = np.isin(openings, trained).sum(axis=1) > 0
+    rows, images = source.images()
+    seen[rows[np.isin(images, trained)]] = True
+    return seen
+
+
+def telling_images(source: Source) -> tuple[np.ndarray, np.ndarray]:
+    """As `Source.images`, without one that many rows show beside their own, such as a worked example."""
+    rows, images = source.images()
+    every, counts = np.unique(source.cached.images, return_counts=True)
+    is_common = np.isin(images, every[counts > max(len(source.cached.rows) // 10, FEW_ROWS)])
+    keep = ~is_common | ~np.isin(rows, rows[~is_common])
+    return rows[keep], images[keep]
+
+
+def split_keys(sources: Sequence[Source]) -> list[np.ndarray]:
+    """For each source's rows, the hash that decides their side of a split: that of the prompt, or an image.
+
+    Rows that are linked by shared images all get the lowest hash among their images.
+    """
+    lower: dict[int, int] = {}  # union-find: an image -> a linked one with a lower hash
+
+    def lowest(image: int) -> int:
+        while image in lower:
+            lower[image] = lower.get(lower[image], lower[image])
+            image = lower[image]
+        return image
+
+    shown = [telling_images(source) for source in sources]
+    for rows, images in shown:
+        for index in np.flatnonzero(rows[1:] == rows[:-1]):  # two images of one row
+            low, high = sorted(map(lowest, images[index : index + 2].tolist()))
+            if low != high:
+                lower[high] = low
+    keys = [prompts_of(source).copy() for source in sources]
+    for own, (rows, images) in zip(keys, shown, strict=True):
+        own[rows] = np.array([lowest(image) for image in images.tolist()], np.uint64)
+    return keys
 
 
 def repeats(hashes: np.ndarray) -> np.ndarray:

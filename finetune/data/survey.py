@@ -1,6 +1,5 @@
 """What a source's columns and answers hold. It is counted as the rows are read, and kept in the cache."""
 
-import json
 import re
 import unicodedata
 import zlib
@@ -13,7 +12,7 @@ from finetune.data.forms.examples import Example, flattened, read_example
 from finetune.data.forms.rows import TEXT_OR_ANSWER
 from finetune.data.forms.values import is_blank
 from finetune.data.read.json_rows import parse_row
-from finetune.data.read.records import AmbiguousRow, ReadOptions
+from finetune.data.read.records import AmbiguousRow, ReadOptions, text_of
 from finetune.data.types import RowError, is_trained
 from finetune.field_names import Columns, is_bookkeeping, meaning_of, unused_note
 
@@ -59,6 +58,7 @@ class Survey:
     columns: dict[str, Values] = field(default_factory=dict)
     # Counts of the trained replies, under "". For JSON answers, counts of each key's values instead.
     answers: dict[str, Values] = field(default_factory=dict)
+    present: Counter[str] = field(default_factory=Counter)  # for each field, the prompt rows that have it
     used: Counter[str] = field(default_factory=Counter)  # for each column, the rows that use it
     # For each column, the rows that leave it unused. A row where it only copies the used cells counts -1.
     unused: Counter[str] = field(default_factory=Counter)
@@ -128,10 +128,13 @@ class Survey:
 
     def _count_uses(self, cells: dict[str, Any], columns: Columns, notes: set[str]) -> None:
         unused = [name for name in cells if unused_note(name) in notes]
-        used = [name for name in cells if name not in unused and not isinstance(cells[name], list | dict)]
-        self.used.update(cells.keys() - unused)
+        texts = [name for name in cells if name not in unused and meaning_of(name, columns) != "images"]
+        used = [name for name in texts if not isinstance(cells[name], list | dict)]
+        self.used.update(texts)
         # A row with no prompt column is a conversation, whose extra fields are harmless.
-        if unused and any(meaning_of(name, columns) in ("prompt", "input") for name in used):
+        meanings = {meaning_of(name, columns) for name in used}
+        has_only_images = len(texts) + len(unused) < len(cells) and meanings == {"completion"}
+        if unused and (has_only_images or meanings & {"prompt", "input"}):
             for name in unused:
                 text = _text(cells[name])
                 is_copy = all(_text(cells[each]).strip() in text for each in used)  # like Alpaca's `text`
@@ -147,7 +150,7 @@ class Survey:
                 has_room = len(tallies[name]) < MAX_VALUES if name in tallies else len(tallies) < MAX_COLUMNS
                 if has_room:
                     tallies.setdefault(name, Counter()).update(values)
-        for group in ("used", "unused", "doubts"):
+        for group in ("present", "used", "unused", "doubts"):
             getattr(self, group).update(other[group])
         self.note_system(*other["systems"])
 
@@ -161,6 +164,6 @@ def _count(tallies: dict[str, Values], name: str, text: str) -> None:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
+    if isinstance(cell, list | dict | bytes):
+        return text_of(cell)
     return getattr(cell, "text", None) or str(cell)  # a JSON `Number` has its original text, such as 1.50

@@ -48,6 +48,7 @@ class Conversation:
     A reply has `weight` (0 or 1) and may have `reasoning_content` and `tool_calls`, each
     `{"id": str, "type": "function", "function": {"name": str, "arguments": dict}}`.
     A tool result has `tool_call_id`. Any message may have `name`.
+    A user's message may have `images`, with one IMAGE_MARK in its content for each; see forms/images.py.
     A tool is `{"type": "function", "function": {"name": ..., ...}}`.
     """
 
@@ -88,7 +89,11 @@ def make_sample(tokens: np.ndarray, spans: list[tuple[int, int]]) -> Sample:
 
 def hash_samples(samples: Sequence[Sample]) -> bytes:
     """A hash of the samples' tokens and masks. Checkpoints store parts of it, so it must not change."""
-    return hashlib.sha256(b"".join(tokens.tobytes() + mask.tobytes() for tokens, mask in samples)).digest()
+    digest = hashlib.sha256()
+    for tokens, mask in samples:
+        is_needlessly_wide = tokens.itemsize > 4 and tokens.max() < 2**31  # only images' ids need 64 bits
+        digest.update((tokens.astype("<i4") if is_needlessly_wide else tokens).tobytes() + mask.tobytes())
+    return digest.digest()
 
 
 def shared_length(first: Sample, second: Sample) -> int:
@@ -100,7 +105,7 @@ def shared_length(first: Sample, second: Sample) -> int:
 
 def tree_order(sample: Sample) -> bytes:
     """The sort key that puts samples with a common prefix together: depth first in their prefix tree."""
-    return sample.tokens[:-1].astype(np.int32).tobytes()
+    return sample.tokens[:-1].astype(np.int64).tobytes()
 
 
 def unshared_size(samples: Sequence[Sample]) -> int:

@@ -23,7 +23,7 @@ from finetune.data.forms.examples import kind_of_rows
 from finetune.data.packing import FEWEST_UPDATES, MOST_EPOCHS, epochs_for, plan_steps, usual_epochs
 from finetune.data.read.sources import parse_sources, source_names
 from finetune.data.reports import DataError, Datasets, why_unusable
-from finetune.data.source import MULTIPLE, Source, prompts_of
+from finetune.data.source import MULTIPLE, Source, split_keys
 from finetune.data.tokenize.template import TemplateTokenizer
 from finetune.errors import SettingError, UserError, require
 from finetune.files import read_json
@@ -36,6 +36,7 @@ from finetune.run.settings import inherit
 from finetune.run.stopping import FEWEST_ROWS_TO_JUDGE
 from finetune.tasks.inputs import Inputs, context_of, open_inputs
 from finetune.tuning.machine import forecast, memory_on, planned_degrees
+from finetune.vision.markers import Vision, open_vision
 
 UPDATES = 100  # for a small data set, the tokens per step are cut to give about this many updates
 PACK_TOKENS = 2048  # enough to keep a GPU busy. A larger step is split into several packs
@@ -48,6 +49,11 @@ MOST_HELD_OUT = 500
 UNSTATED_CONTEXT = 32_768
 ADAPTER_SHAPE = ("lora.rank", "lora.scaling", "lora.target_modules")
 COMMENT_COLUMN = 30
+COLUMN_REASONS = {
+    "images": "what the model is shown",
+    "prompt": "what the model is asked",
+    "completion": "what it learns to answer",
+}
 # With a reward or a teacher
 FEWEST_SAMPLED_STEPS, MOST_SAMPLED_STEPS = 30, 300
 PROMPTS_ON_A_GPU = 16
@@ -123,8 +129,13 @@ def _inline_yaml(value: Any) -> str:
     return text.removesuffix("...\n").strip()
 
 
-def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: float = 0) -> Choice:
-    """Chooses a run's settings. `overrides` have dotted keys; `gpu_gib` plans for a GPU of that size."""
+def choose(
+    data: str, model: str, overrides: Mapping[str, object], gpu_gib: float = 0, image_folder: str = ""
+) -> Choice:
+    """Chooses a run's settings. `overrides` have dotted keys; `gpu_gib` plans for a GPU of that size.
+
+    `image_folder` is the default of `data.image_folder`, if the data has images.
+    """
     for key in ("model_id_or_path", "data.instruct_data"):
         require(key not in overrides, key, "is given twice: the data and the model come first. Remove it")
     require(bool(source_names(data)), "data", "is missing. Name a file or a folder of examples")
@@ -137,15 +148,18 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
     revision = revision_to_use(draft.args)
     if trains_diffusion(model, draft.args.data, revision):
         raise UserError("Settings are chosen only for language models. Start from example/diffusion.yaml")
-    shape = find_model(model, revision, draft.args.backend).args
+    source = find_model(model, revision, draft.args.backend)
+    shape, vision = source.args, open_vision(source.folder, source.args, source.name)
 
+    if image_folder:
+        draft.set("data.image_folder", image_folder)
     _choose_kind(draft, data)
     _follow_earlier_run(draft)
     require_sound_places(draft.args)
     if draft.args.reinforcement.is_on and (gpu_gib or get_device().type == "cuda"):
         draft.set("reinforcement.prompts", PROMPTS_ON_A_GPU, "in an update")
     try:
-        inputs = _choose_from_data(draft, context_of(shape) or UNSTATED_CONTEXT)
+        inputs = _choose_from_data(draft, context_of(shape) or UNSTATED_CONTEXT, vision)
     except DataError as error:
         if not error.datasets:
             raise
@@ -156,7 +170,7 @@ def choose(data: str, model: str, overrides: Mapping[str, object], gpu_gib: floa
 
     text = draft.as_yaml()
     report = [inputs.datasets.summary(complete=True), "", text, *inputs.notices]
-    report += forecast(draft.args, shape, inputs.datasets, gpu_gib)
+    report += forecast(draft.args, inputs, gpu_gib)
     return Choice(draft.args, text, "\n".join(report))
 
 
@@ -205,7 +219,7 @@ def _follow_earlier_run(draft: Draft) -> None:
             draft.set(key, value, "as the model was trained")
 
 
-def _choose_from_data(draft: Draft, context: int) -> Inputs:
+def _choose_from_data(draft: Draft, context: int, vision: Vision) -> Inputs:
     """Chooses the settings that depend on the data. Reopening the data is cheap, as tokens are cached."""
     if not draft.args.seq_len:
         draft.given.pop("seq_len", None)  # a given 0 also means "choose for me"
@@ -215,10 +229,10 @@ def _choose_from_data(draft: Draft, context: int) -> Inputs:
     follows_replies = bool(rewards) and not teacher and WHOLE_REPLY_REWARDS.issuperset(rewards)
     if follows_replies:
         draft.set("reinforcement.max_tokens", 1)  # provisional, until the replies are read
-    _choose_template(draft)
+    _choose_template_and_image_size(draft, vision)
     filled = draft.args
     inputs = open_inputs(filled)  # also writes the columns that it detects into `filled`
-    for ours, reason in (("prompt", "what the model is asked"), ("completion", "what it learns to answer")):
+    for ours, reason in COLUMN_REASONS.items():
         if ours in filled.data.columns and ours not in draft.args.data.columns:
             draft.set(f"data.columns.{ours}", filled.data.columns[ours], reason)
     _choose_reasoning(draft, inputs)
@@ -234,15 +248,19 @@ def _choose_from_data(draft: Draft, context: int) -> Inputs:
     return inputs
 
 
-def _choose_template(draft: Draft) -> None:
-    if draft.args.chat_template:
-        return
-    datasets: Datasets | None
+def _choose_template_and_image_size(draft: Draft, vision: Vision) -> None:
+    """Chooses the two settings without which rows may be unusable."""
     try:
         datasets = open_inputs(draft.args).datasets
     except DataError as error:
-        datasets = error.datasets
-    if datasets and datasets.has_finding("needs_other_template"):
+        datasets = error.datasets or Datasets()
+    pictures = {each for report in datasets.reports for each in report.source.cached.pictures.values()}
+    if pictures and not draft.args.data.image_size:
+        draft.set("data.image_size", *vision.choose_size(pictures))
+    if not pictures:
+        draft.unset("data.image_folder")
+    # ChatML has no place for an image.
+    if datasets.has_finding("needs_other_template") and not (draft.args.chat_template or pictures):
         draft.set("chat_template", "chatml", "the model has no template that can hold these rows")
 
 
@@ -268,11 +286,10 @@ def _choose_reasoning(draft: Draft, inputs: Inputs) -> None:
 def _choose_hold_out(draft: Draft, sources: list[Source]) -> None:
     if draft.args.data.eval_instruct_data or draft.args.no_eval:
         return
-    prompts = sum(len(np.unique(prompts_of(source))) for source in sources)
+    prompts = sum(len(np.unique(keys)) for keys in split_keys(sources))
     if prompts < FEWEST_ROWS_TO_HOLD_OUT:
-        draft.set(
-            "data.eval_fraction", 0.0, f"{count_of(prompts, 'distinct prompt')}: too few to hold any out"
-        )
+        noun = "distinct image" if any(source.pictures for source in sources) else "distinct prompt"
+        draft.set("data.eval_fraction", 0.0, f"{count_of(prompts, noun)}: too few to hold any out")
     else:
         share = min(0.1, _one_digit(MOST_HELD_OUT / prompts))
         draft.set("data.eval_fraction", share, "held out, to score the model on")

@@ -1,9 +1,11 @@
 """The memory and the time that a planned run will take, on this machine or on a GPU of a given size."""
 
 import math
+import shutil
 import time
 from itertools import islice
 
+import numpy as np
 import torch
 
 from finetune.args import ParallelArgs, TrainArgs
@@ -11,7 +13,6 @@ from finetune.build.memory import GIB, MemoryModel
 from finetune.data.batches import steps_of
 from finetune.data.findings import count_of
 from finetune.data.packing import Packer, length_warnings, plan_steps
-from finetune.data.reports import Datasets
 from finetune.data.source import has_conflicting_answer
 from finetune.engine.flops import batch_flops
 from finetune.engine.graphs import replays
@@ -28,6 +29,8 @@ from finetune.ranks.hardware import (
 from finetune.ranks.memory import memory_available
 from finetune.ranks.mesh import Degrees, fit_degrees
 from finetune.records import Step
+from finetune.tasks.inputs import Inputs
+from finetune.vision.tower import cost_of
 
 MAX_GPU_GIB = 10**6
 DRIVER_BYTES = 0.6 * GIB  # GPU memory that CUDA itself takes, before any tensor is allocated
@@ -85,13 +88,35 @@ def memory_on(
     return memory, available
 
 
-def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: float) -> list[str]:
+def image_costs(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
+    """Lines on the images' tokens, their cache and the vision tower's time. Empty if there are no images."""
+    pictures, vision, model = inputs.datasets.pictures, inputs.tokenizer.vision, inputs.model_source.args
+    if not pictures:
+        return []
+    memory, _ = memory_on(gpu_gib, args, model, planned_degrees(args))
+    tokens = np.array([vision.tokens_of(picture) for picture in pictures])
+    size, flops = cost_of(vision, model, memory.dtype)
+    free = shutil.disk_usage(args.cache_folder).free
+    seconds = flops / _flops_per_second(memory, is_absent=bool(gpu_gib))
+    each = f"{tokens.min():,} to {tokens.max():,}" if np.ptp(tokens) else f"{tokens[0]:,}"
+    lines = [
+        f"{count_of(len(pictures), 'distinct image')} of {each} tokens each, {tokens.sum():,} in all.",
+        f"Their cache takes {size / 2**20:,.1f} MiB, and `cache_dir` has {free / 2**20:,.0f} MiB free.",
+        f"The vision tower encodes them once, in roughly {_in_words(seconds)}.",
+    ]
+    if size > free:
+        lines.append("Warning: unless they are cached already, free some space or lower `data.image_size`.")
+    return lines
+
+
+def forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
     """The warnings, memory plan and time estimate that `init` prints. Raises if the run would not fit."""
+    model, datasets = inputs.model_source.args, inputs.datasets
     plan = plan_steps(args, datasets.train)
     degrees = planned_degrees(args)
     require_memory(gpu_gib, args, model, degrees)
     memory, available = memory_on(gpu_gib, args, model, degrees)
-    lines = list(length_warnings(args, datasets.train, plan))
+    lines = length_warnings(args, datasets.train, plan) + image_costs(args, inputs, gpu_gib)
     rows = int(has_conflicting_answer(datasets.train).sum())
     if rows and not args.preference.loss:  # preference pairs often share a prompt on purpose
         lines.append(
@@ -121,19 +146,25 @@ def forecast(args: TrainArgs, model: ModelArgs, datasets: Datasets, gpu_gib: flo
 
 
 def _seconds_of(steps: list[Step], memory: MemoryModel, is_absent: bool) -> float:
-    model, device = memory.model, torch.device(memory.device_type)
+    model = memory.model
     batches = [batch for step in steps for batch in step.batches]
     flops = sum(batch_flops(model, batch, memory.args.lora.enable) for batch in batches)
     if math.isnan(flops):  # the transformers backend has no FLOP count, so assume standard blocks
         weights = model.dim * (12 * model.dim * model.n_layers + model.vocab_size)
         flops = 6 * weights * sum(step.tokens for step in steps)
+    overhead = CPU_OVERHEAD_TOKENS * len(batches) / sum(len(batch.x) for batch in batches)
+    return flops / _flops_per_second(memory, is_absent, overhead)
+
+
+def _flops_per_second(memory: MemoryModel, is_absent: bool, cpu_overhead: float = 0) -> float:
+    """A whole pass's speed. `cpu_overhead` is its fixed cost on a CPU, as a share of its work in fp32."""
+    device = torch.device(memory.device_type)
     if device.type == "cpu":
-        overhead = CPU_OVERHEAD_TOKENS * len(batches) / sum(len(batch.x) for batch in batches)
-        flops *= overhead + (1 if memory.dtype == torch.float32 else 1 / CPU_GAIN_IN_16_BITS)
-        rate = _matmul_flops(device, torch.float32)
+        cost = cpu_overhead + (1 if memory.dtype == torch.float32 else 1 / CPU_GAIN_IN_16_BITS)
+        rate = _matmul_flops(device, torch.float32) / cost
     else:
         rate = ABSENT_GPU_FLOPS if is_absent else _matmul_flops(device, memory.dtype)
-    return flops / (UTILISATION[device.type] * rate)
+    return UTILISATION[device.type] * rate
 
 
 def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:

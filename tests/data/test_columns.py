@@ -176,7 +176,7 @@ def test_the_names_of_images_are_not_trained_even_if_asked_for(tmp_path, setting
 
 
 def test_the_refusals_of_an_image_column_and_of_splits_say_what_to_do(tmp_path):
-    with pytest.raises(UserError, match="Remove the column `image`"):
+    with pytest.raises(UserError, match="takes no images"):
         load_table(tmp_path, {"image": IMAGES, **QA})
     for split in ("train", "test"):
         write(tmp_path / f"set/{split}.csv", as_csv(QA))

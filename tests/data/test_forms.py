@@ -229,7 +229,7 @@ def test_a_marker_that_the_row_is_about_stays_text():
         ({"messages": ["Be brief.", "Q", "A"]}, "odd number"),
         ({"messages": [ASK, {"type": "web_search_call"}, ANSWER]}, "not a function"),
         ({"contents": [{"parts": [{"fileData": {"fileUri": "a.png"}}]}]}, "image"),
-        (chat([{"image": {"format": "png"}}], "A pot."), "image"),
+        (chat([{"video": {"format": "mp4"}}], "A pot."), "video"),
         ({"text": "<s>[INST] How hot? [/INST] Cone six.</s>"}, "already in a model's chat format"),
         ({"input_ids": [5, 6], "labels": [-100, 6]}, "token ids"),
         ({"question": "Q", "answer": {"text": [], "answer_start": []}}, "has no answer"),

@@ -3,7 +3,6 @@
 import pytest
 from transformers import AutoTokenizer
 
-from finetune.args import DataArgs
 from finetune.data import workers
 from finetune.data.encoder import Encoder
 from finetune.data.read.records import ReadOptions, Record
@@ -248,11 +247,7 @@ def test_a_row_that_sets_a_template_off_stops_the_workers_too(tmp_path, monkeypa
     chunks = [[(0, Record(1, {"messages": [user(text), reply("Yes.")]}, 1))] for text in ("Hi", "Grow")]
     monkeypatch.setattr(workers, "_count_cores", lambda: 2)
     with pytest.raises(UserError, match="100,000,000 characters, on a conversation that ends with 'Grow'"):
-        list(
-            workers.parallel_map(
-                Encoder(tokenizer, ReadOptions.of(DataArgs(), "instruct_data", False)), chunks
-            )
-        )
+        list(workers.parallel_map(Encoder(tokenizer, ReadOptions(), [], tmp_path), chunks))
 
 
 def test_the_limits_leave_jinja_as_it_is_in_transformers(tmp_path):

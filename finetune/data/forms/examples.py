@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from finetune.args import DataArgs
+from finetune.data.forms.images import place_images, take_image_column
 from finetune.data.forms.messages import LEFT_OFF, without_last_replies
 from finetune.data.forms.preferences import common_turns, is_pair, read_sides
 from finetune.data.forms.prompt_template import read_worded
+from finetune.data.forms.rows import TEXT_OR_ANSWER
 from finetune.data.forms.values import is_blank
 from finetune.data.read.folders import TEXT_SUFFIXES
 from finetune.data.read.json_rows import parse_row
@@ -45,6 +47,11 @@ class Example:
         return self.messages[0]["content"] if self.messages and self.messages[0]["role"] == "system" else ""
 
     @property
+    def images(self) -> list[Any]:
+        messages = [message for each in self.answers for message in each.messages] or self.messages
+        return [image for message in messages for image in message.get("images", ())]
+
+    @property
     def prompt(self) -> Conversation | str:
         return Conversation(self.messages, self.tools) if self.messages else self.text
 
@@ -54,14 +61,24 @@ def read_example(row: Any, options: ReadOptions, notes: set[str]) -> Example:
     if options.has_prompts:
         return _read_question(row, options, notes)
     fields = row if isinstance(row, dict) else {}
-    row = flattened(row, options)
-    if options.has_pairs if options.needs_answer else _has_pair(row, options):
+    row, images = take_image_column(flattened(row, options), options, notes)
+    has_pair = options.has_pairs if options.needs_answer else _has_pair(row, options)
+    if has_pair:
         sides = read_sides(row, options, notes)
     else:
         read = read_worded(row, options, notes)
+        if isinstance(read, str) and images:  # the text may be a question about the image, or its caption
+            raise AmbiguousRow(TEXT_OR_ANSWER, "it has images, which plain text cannot hold")
         if isinstance(read, str):
             return Example(fields=fields, text=read)
         sides = [read]
+
+    conversations = [conversation for side in sides for conversation in side]
+    if images or any("images" in message for each in conversations for message in each.messages):
+        if not options.reads_images:
+            raise RowError("The row has an image, and `data.version` is below 3, which reads none. Raise it.")
+        for conversation in conversations:
+            conversation.messages = place_images(conversation.messages, images)
 
     answers = [trained for trained, _ in sides]
     messages = answers[0].messages

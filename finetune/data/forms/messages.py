@@ -1,8 +1,10 @@
 """Converts OpenAI's and ShareGPT's messages, in all their variants, to a Conversation's messages."""
 
 import re
+from itertools import groupby
 from typing import Any
 
+from finetune.data.forms.images import IMAGE_TYPES, SOURCE_KEYS, source_in
 from finetune.data.forms.providers import HIDDEN_REASONING, as_messages, from_bare_items, typed_parts
 from finetune.data.forms.tools import link_results, normalise_calls, split_call_text, with_results_in_order
 from finetune.data.forms.transcripts import without_end_marker
@@ -30,6 +32,7 @@ from finetune.field_names import (
     mapping_note,
     with_dotted_names,
 )
+from finetune.vision.pictures import IMAGE_MARK
 
 MAX_MESSAGES = 2_000
 LEFT_OFF = "the turns after the last trained reply are left off"
@@ -90,8 +93,10 @@ def _message(item: dict[str, Any], row: Fields) -> Message:
     if content is None and role not in ("assistant", "call"):
         cause = "A message has no `content`. Add it, or name its key in `data.columns.content`."
         raise RowError(cause, list_names(rest))
-    text, thoughts, calls = _content(content, role, row)
+    text, thoughts, calls, images = _content(content, role, row)
     message: Message = {"role": "assistant" if role == "call" else role, "content": text}
+    if images:
+        message["images"] = images
     weights = [rest.pop(key) for key in WEIGHT_KEYS if key in rest]
     if message["role"] == "assistant":
         message["weight"] = _weight(weights, rest, row.notes)
@@ -196,26 +201,28 @@ def _account_for(key: str, value: Any, message: Message, row: Fields) -> None:
 # --- A message's content.
 
 
-def _content(content: Any, role: str, row: Fields) -> tuple[str, str, list[Any]]:
-    """Splits a message's content into its text, its reasoning and its unparsed tool calls."""
+def _content(content: Any, role: str, row: Fields) -> tuple[str, str, list[Any], list[Any]]:
+    """Splits a message's content into its text, its reasoning, its unparsed tool calls and its images."""
     if role == "call":
         text, thoughts, calls = split_call_text(content) if isinstance(content, str) else ("", "", content)
-        return text, thoughts, [calls]
+        return text, thoughts, [calls], []
     if not isinstance(content, list | dict):
-        return "" if content is None else as_text(content, "content"), "", []
+        return "" if content is None else as_text(content, "content"), "", [], []
     opened = [_open(part) for part in as_list(content)]
     kinds = {kind for kind, _, _ in opened}
+    if "image" in kinds and role != "user":
+        raise RowError(NO_MEDIA, f"an image in a message of the {role}")
     if role == "tool" and kinds != {"text"}:
-        return as_text(content, "tool result"), "", []
+        return as_text(content, "tool result"), "", [], []
     if isinstance(content, dict) and kinds == {""}:
-        return as_text(content, "content"), "", []
+        return as_text(content, "content"), "", [], []
 
-    found: dict[str, list[Any]] = {"text": [], "thought": [], "call": []}
+    found: dict[str, list[Any]] = {"text": [], "thought": [], "call": [], "image": []}
     for kind, value, rest in opened:
         if not kind:
             cause = "A content part is not text, reasoning or a call, so it cannot be trained. Remove it."
             raise RowError(cause, repr(value)[:60])
-        if kind != "text" and role != "assistant":
+        if kind in ("thought", "call") and role != "assistant":
             raise RowError("Reasoning or a call stands outside a reply. Move it into one.", repr(value)[:60])
         found[kind].append(value)
         for key, unused in rest.items():
@@ -227,22 +234,28 @@ def _content(content: Any, role: str, row: Fields) -> tuple[str, str, list[Any]]
     separator = "" if any(rest.get("citations") for _, _, rest in opened) else "\n"
     if len(found["text"]) > 1 and separator:
         row.notes.add("a message's text parts are joined by line breaks")
-    text = separator.join(as_text(value, "content") for value in found["text"])
-    return text, "\n".join(only_text(value, row) for value in found["thought"]), found["call"]
+    text = ""
+    shown = [(kind, value) for kind, value, _ in opened if kind in ("text", "image")]
+    for kind, run in groupby(shown, key=lambda part: part[0]):
+        pieces = [as_text(value, "content") if kind == "text" else IMAGE_MARK for _, value in run]
+        text += (separator if kind == "text" else "").join(pieces)
+    thoughts = "\n".join(only_text(value, row) for value in found["thought"])
+    return text, thoughts, found["call"], found["image"]
 
 
 def only_text(value: Any, row: Fields) -> str:
     """The text of reasoning or of a system prompt, either of which may be a list of content parts."""
     if isinstance(filled(value).get("parts"), list | dict):
         value = as_list(filled(value)["parts"])
-    text, _, _ = _content(typed_parts(value, row.notes) if isinstance(value, list) else value, "system", row)
-    return text
+    return _content(typed_parts(value, row.notes) if isinstance(value, list) else value, "system", row)[0]
 
 
 def _open(part: Any) -> tuple[str, Any, dict[str, Any]]:
     """Splits a content part into its kind ("" if unknown), its value and its other fields."""
     rest = filled(part)
     written_kind = str(rest.pop("type", ""))
+    if written_kind in IMAGE_TYPES:
+        return "image", source_in(rest), {key: rest[key] for key in rest.keys() - SOURCE_KEYS}
     if written_kind in MEDIA:
         raise RowError(NO_MEDIA, f"a part of type `{written_kind}`")
     kind = PART_KINDS.get(written_kind, "")

@@ -154,4 +154,4 @@ def common_turns(first: list[Message], second: list[Message]) -> int:
 def _said(message: Message) -> list[Any]:
     """The parts of a message to compare. Call ids are left out, as each side may have its own."""
     texts = [message.get(key, "").strip() for key in ("role", "name", "content", "reasoning_content")]
-    return [texts, [call["function"] for call in message.get("tool_calls", ())]]
+    return [texts, [call["function"] for call in message.get("tool_calls", ())], message.get("images")]

@@ -10,6 +10,7 @@ from finetune.data.read.json_rows import parse_json, parse_values
 from finetune.data.read.records import AmbiguousRow
 from finetune.data.types import Message, RowError
 from finetune.field_names import MESSAGE_COLUMNS, ROLES, Columns, fold, list_names, meaning_of
+from finetune.vision.pictures import IMAGE_MARK
 
 NOT_A_LIST = "The messages are not a list. Write a list of {role, content} objects."
 BAD_HISTORY = (
@@ -241,10 +242,12 @@ def _split_system(messages: list[Message]) -> tuple[list[Message], list[Message]
 
 
 def _said(messages: list[Message]) -> list[Any]:
-    return [
-        (each["role"], each["content"].strip(), [call["function"] for call in each.get("tool_calls", ())])
-        for each in messages
-    ]
+    """What to compare of each message. A prompt that is a text lacks the image parts of its copy."""
+    said = []
+    for each in messages:
+        calls = [call["function"] for call in each.get("tool_calls", ())]
+        said.append((each["role"], each["content"].replace(IMAGE_MARK, "").strip(), calls))
+    return said
 
 
 def _merged(prompt: list[Message], repeated: list[Message]) -> list[Message]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from finetune.data.forms.images import IMAGE_TYPES
 from finetune.data.forms.values import NO_MEDIA, NOT_JSON, Fields, as_list, as_text, filled, is_blank
 from finetune.data.read.json_rows import parse_json
 from finetune.data.read.records import ReadOptions
@@ -92,10 +93,13 @@ PART_FORMS: list[tuple[Callable[[Part], bool], Callable[[Part], Part]]] = [
 
 def typed_parts(parts: list[Any], notes: set[str]) -> list[Any]:
     """Converts each content part by PART_FORMS. Parts of an unknown form stay as they are."""
-    _refuse_media(parts)
     converted = []
     for written in parts:
         part = filled(written)
+        if part.get("type") in IMAGE_TYPES or part.keys() in ({"image"}, {"inline_data"}):
+            converted.append(part | {"type": "image"})  # Qwen's, Bedrock's and Gemini's parts have no type
+            continue
+        _refuse_media([part])
         reasoning = filled(part.get("reasoning_content"))
         if part.get("type") == "redacted_thinking" or "redacted_content" in reasoning:
             notes.add(HIDDEN_REASONING)

@@ -21,7 +21,15 @@ from finetune.data.forms.values import NOT_JSON, Fields, as_flag, as_text, is_bl
 from finetune.data.read.json_rows import parse_json, rows_of_columns
 from finetune.data.read.records import AmbiguousRow, ReadOptions, Rejected
 from finetune.data.types import Conversation, Message, RowError
-from finetune.field_names import FIELDS, MEDIA, Columns, fold, is_bookkeeping, list_names, unused_note
+from finetune.field_names import (
+    FIELDS,
+    SOUND_AND_VIDEO,
+    Columns,
+    fold,
+    is_bookkeeping,
+    list_names,
+    unused_note,
+)
 
 CHOSEN_NAMES = set(FIELDS["chosen"])
 REJECTED_NAMES = set(FIELDS["rejected"])
@@ -57,8 +65,8 @@ def read_row(written: Any, options: ReadOptions, notes: set[str]) -> Conversatio
 def _refuse_media_and_preferences(row: dict[str, Any], columns: Columns) -> None:
     mapped = set(map(fold, columns.values()))
     cells = {fold(name): value for name, value in row.items() if not is_blank(value)}
-    if media := MEDIA.intersection(cells) - mapped:
-        raise RowError(f"No image, audio or video can be trained. Remove the column `{min(media)}`.")
+    if media := SOUND_AND_VIDEO.intersection(cells) - mapped:
+        raise RowError(f"No audio or video can be trained. Remove the column `{min(media)}`.")
     ratings = (CHOSEN_NAMES | REJECTED_NAMES).intersection(cells)
     if columns.get("rejected") == "" and not ratings & CHOSEN_NAMES:
         return

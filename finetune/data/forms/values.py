@@ -15,7 +15,7 @@ FLAGS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good", "chosen", "accepted"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad", "rejected"), False),
 }
-NO_MEDIA = "The row holds an image, audio or video, and only text can be trained. Remove the row."
+NO_MEDIA = "The row holds audio, video, or an image that is not in a user's content. Remove or move it."
 NOT_JSON = "The messages are text, but not JSON. Write them as a JSON list (in pandas, with json.dumps)."
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")

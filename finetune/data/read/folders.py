@@ -16,6 +16,7 @@ from finetune.console import NoBar
 from finetune.data.findings import count_of
 from finetune.data.read.records import suffix_of
 from finetune.errors import UserError, did_you_mean, in_brief
+from finetune.vision.pictures import IMAGE_SUFFIXES
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 TEXT_SUFFIXES = (".txt", ".md")
@@ -38,7 +39,7 @@ Splits = dict[tuple[str, str], list[str]]  # the files of each subset and split
 def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
     """The folder's data files, and the files that are left out."""
     found = walk_folder(folder, set())
-    files = data_files_among(found, setting)
+    files = data_files_among(found, setting) or list(filter(is_image, found))
     if not files:
         suffixes = ", ".join(_usual_suffixes(setting) + SOURCE_SUFFIXES)
         raise UserError(f"`data.{setting}`: the folder {folder} has no file ending in {suffixes}.")
@@ -47,6 +48,20 @@ def list_folder(folder: Path, setting: str) -> tuple[list[Path], list[Path]]:
             files = [file for file in files if file.parent != state.parent] + _shards(state)
     chosen = set(files)
     return files, [file for file in found if file not in chosen and file.name not in DESCRIPTIONS]
+
+
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in IMAGE_SUFFIXES
+
+
+def require_label_folders(folder: Path, images: list[Path]) -> None:
+    """Refuses images that are to be trained or scored, unless each lies in a folder named for its label."""
+    misplaced = [image for image in images if image.parent.parent != folder]
+    if misplaced or all(_SPLIT_WORD.fullmatch(image.parent.name) for image in images):
+        raise UserError(
+            f"{(misplaced or images)[0]} has no label. Name a folder that has one folder of images for each "
+            "label, such as that of one split, or a table that lists the images with their answers."
+        )
 
 
 def _shards(state: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """What the readers share: their limits and options, the records that they give, and text from bytes."""
 
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ BLOCK = 1 << 20  # how much of a file is read at a time
 MAX_ROW_CHARS = 8_000_000
 MAX_DEPTH = 64
 DOCUMENT_CHARS = 1_000_000
+IMAGE_CHARS = 10_000  # what an image adds to its record's size, for sharing out the work
 TOO_LARGE = f"The row has more than {MAX_ROW_CHARS:,} characters. Split it."
 TOO_DEEP = f"The row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
@@ -47,6 +49,7 @@ class ReadOptions:
     version: int = DATA_VERSION
     needs_answer: bool = True  # false if a prompt alone will do
     has_prompts: bool = False  # whether the model answers each prompt itself, for a reward or a teacher
+    image_folder: str = field(default="", repr=False)  # not in the cache's key, which is this repr
 
     @classmethod
     def of(cls, data: DataArgs, setting: str, has_pairs: bool = False) -> "ReadOptions":
@@ -59,14 +62,19 @@ class ReadOptions:
     @classmethod
     def for_run(cls, args: TrainArgs, setting: str) -> "ReadOptions":
         options = cls.of(args.data, setting, bool(args.preference.loss))
+        options = replace(options, image_folder=args.data.image_folder)
         if not args.reinforcement.is_on:
             return options
         return replace(options, has_prompts=True, needs_answer=args.reinforcement.needs_expected)
 
     def for_prompts(self) -> "ReadOptions":
         """Options that read only a row's prompt, whatever its answer, label or mask holds."""
-        ignored = dict.fromkeys(("completion", "reasoning", "label", "mask"), "")
-        return replace(self, columns=self.columns | ignored, needs_answer=False, has_prompts=False)
+        columns = {"completion": "", "reasoning": ""} | self.columns | {"label": "", "mask": ""}
+        return replace(self, columns=columns, needs_answer=False, has_prompts=False)
+
+    @property
+    def reads_images(self) -> bool:
+        return self.version >= 3
 
     @cached_property
     def known_columns(self) -> Columns:
@@ -104,6 +112,15 @@ class Record(NamedTuple):
     line: int  # counted from 1; in Parquet, the row's number
     value: str | dict[str, Any] | RowError | Note  # a str is JSON, which is left for a worker to parse
     size: int = 0  # roughly, in characters
+
+
+def text_of(value: Any) -> str:
+    """A row or a cell as JSON. Bytes, which are images, are only counted."""
+
+    def spell(odd: Any) -> str:
+        return f"{len(odd)} bytes" if isinstance(odd, bytes) else str(odd)
+
+    return json.dumps(value, ensure_ascii=False, default=spell)
 
 
 def suffix_of(path: Path) -> str:

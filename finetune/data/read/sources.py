@@ -9,7 +9,14 @@ from io import BufferedReader
 from pathlib import Path
 from typing import IO, NamedTuple, TextIO, cast
 
-from finetune.data.read.folders import TEXT_SUFFIXES, fetch_files, list_folder, one_split_of
+from finetune.data.read.folders import (
+    TEXT_SUFFIXES,
+    fetch_files,
+    is_image,
+    list_folder,
+    one_split_of,
+    require_label_folders,
+)
 from finetune.data.read.json_rows import read_json
 from finetune.data.read.records import (
     ADVICE,
@@ -96,6 +103,9 @@ def parse_sources(value: str | list[str], setting: str, hub_commits: Sequence[st
 def with_one_split(spec: SourceSpec) -> SourceSpec:
     """Narrows a local folder to one split, or refuses it. Hub sources were narrowed before download."""
     folder = Path(os.path.expanduser(spec.name))
+    if is_image(spec.files[0]):
+        require_label_folders(folder, spec.files)
+        return spec
     files = one_split_of(folder, spec.files, spec.name) if folder.is_dir() else spec.files
     return spec._replace(files=files, left_out=spec.left_out + sorted(set(spec.files) - set(files)))
 
@@ -169,7 +179,15 @@ def open_input(path: Path) -> BufferedReader:
 
 def read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
     with open_input(path) as file:
-        yield from read_rows(file, suffix_of(path), options)
+        yield from read_opened(file, path, options)
+
+
+def read_opened(file: IO[bytes], path: Path, options: ReadOptions) -> Iterator[Record]:
+    """An image is one row, whose answer is the name of its folder."""
+    if not is_image(path):
+        return read_rows(file, suffix_of(path), options)
+    image = path.absolute()
+    return iter([Record(1, {"image": str(image), "completion": image.parent.name})])
 
 
 def read_rows(file: IO[bytes], suffix: str, options: ReadOptions) -> Iterator[Record]:

@@ -11,12 +11,14 @@ from typing import IO, Any, NamedTuple, TextIO
 
 from finetune.data.read.json_rows import parse_json
 from finetune.data.read.records import (
+    IMAGE_CHARS,
     MAX_ROW_CHARS,
     TOO_LARGE,
     FileError,
     Note,
     Record,
     first_bytes,
+    text_of,
 )
 from finetune.data.types import RowError
 from finetune.errors import import_extra
@@ -183,10 +185,11 @@ def read_arrow(file: IO[bytes]) -> Iterator[Record]:
         for batch in _batches(file, arrow):
             batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
             json_types = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+            has_bytes = any("binary" in str(field.type) for field in batch.schema)
             for start in range(0, len(batch), BATCH_ROWS):
                 for row in batch.slice(start, BATCH_ROWS).to_pylist():
                     number += 1
-                    yield _arrow_record(number, row, json_types)
+                    yield _arrow_record(number, row, json_types, has_bytes)
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise FileError(f"The {kind} file is damaged. Copy or write it again.", str(error)) from error
 
@@ -202,10 +205,11 @@ def _batches(file: IO[bytes], arrow: Any) -> Iterable[Any]:
     return arrow.ipc.open_stream(file)
 
 
-def _arrow_record(number: int, row: dict[str, Any], json_types: dict[str, Any]) -> Record:
-    size = len(str(row))
+def _arrow_record(number: int, row: dict[str, Any], json_types: dict[str, Any], has_bytes: bool) -> Record:
+    size = len(text_of(row) if has_bytes else str(row))
     if size > MAX_ROW_CHARS:
         return Record(number, RowError(TOO_LARGE), size)
+    size += IMAGE_CHARS if has_bytes else 0
     row = without_padding(row)
     try:
         parsed = {

@@ -1,0 +1,109 @@
+"""Opens the images that rows name. A data file may name only those in its own folder or `data.image_folder`.
+
+So a downloaded data set cannot bring a user's other pictures into a model or a report.
+"""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from finetune.data.forms.examples import Example
+from finetune.data.forms.images import NOT_IMAGES, place_images
+from finetune.data.types import Message, RowError, as_user_error
+from finetune.files import write_atomically
+from finetune.vision.pictures import ImageError, Picture, digest_of, read_picture, source_of
+
+OUTSIDE = "The image lies outside the data file's folder. To allow its folder, set `data.image_folder`."
+
+
+class InlineImage(str):
+    """An image that was given in memory. The string is its path, once `Rows.in_file` has written it."""
+
+    content: bytes
+
+
+@dataclass
+class ImageFinder:
+    """Opens the images of one data `file`. Without a file, any path is allowed, from the current folder."""
+
+    file: Path | None = None
+    image_folder: str = ""
+    store: Path | None = None  # a folder for images that come as bytes, so that they need not stay in memory
+    paths: dict[str, str] = field(default_factory=dict)  # with a `store`: each path tried -> `state_of` it
+
+    @property
+    def folders(self) -> list[Path]:
+        own = self.file.parent if self.file else Path()
+        return [Path(self.image_folder).expanduser(), own] if self.image_folder else [own]
+
+    def open_all(self, example: Example) -> None:
+        """Replaces the images in the example's messages with Pictures."""
+        copies = [message for each in example.answers + example.unworded for message in each.messages]
+        lists = [message["images"] for message in example.messages + copies if "images" in message]
+        sources = {id(source): source for images in lists for source in images}  # the copies share them
+        opened = {key: self.open(source) for key, source in sources.items()}
+        for images in lists:
+            images[:] = [opened.get(id(source), source) for source in images]
+
+    def open(self, value: Any) -> Picture:
+        if isinstance(value, Picture):
+            return value
+        try:
+            sources = [source_of(getattr(value, "content", value), folder) for folder in self.folders]
+            source = sources[0] if isinstance(sources[0], bytes) else self._allowed(list(map(str, sources)))
+            picture = read_picture(source)
+        except ImageError as error:
+            is_no_path = self.file and isinstance(value, str) and not Path(value[-100:]).suffix
+            raise RowError(
+                f"{error.cause} {NOT_IMAGES}" if is_no_path else error.cause, error.detail
+            ) from None
+        if self.store and isinstance(source, bytes):
+            path = self.store.absolute() / picture.digest
+            if state_of(str(path)) != picture.digest:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, source, is_shared=True)
+            self.paths[str(path)] = picture.digest
+            return replace(picture, source=str(path))
+        return picture
+
+    def _allowed(self, paths: list[str]) -> str:
+        """The first of the paths that exists, or else the last. Links count as the files they lead to."""
+        if "\0" in paths[0]:
+            raise ImageError("The image's path has a null character. Correct it.")
+        # The Hub's cache, like some users' folders, links each file to one place.
+        homes = [*self.folders, Path(os.path.realpath(self.file)).parent] if self.file else []
+        for path in paths:
+            real = Path(os.path.realpath(path))
+            is_inside = not homes or any(real.is_relative_to(os.path.realpath(home)) for home in homes)
+            if self.store:
+                self.paths[path] = state_of(path)
+            if os.path.exists(path):
+                break
+        if not is_inside:
+            raise ImageError(OUTSIDE, path[-300:])
+        return path
+
+
+def state_of(path: str) -> str:
+    """The digest of the file's bytes, or "" if it cannot be read. It is recomputed only after a change."""
+    try:
+        status = os.stat(path)
+        return _digest(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except (OSError, ImageError):
+        return ""
+
+
+@lru_cache(maxsize=2**20)
+def _digest(path: str, *stamps: int) -> str:
+    return digest_of(path)
+
+
+def user_message(text: str, images: list[Any]) -> Message:
+    """A user's message with these paths or Pillow images, where the text has `<image>`, or else first."""
+    message = {"role": "user", "content": text}
+    try:
+        return place_images([message], list(map(ImageFinder().open, images)))[0] if images else message
+    except RowError as error:
+        raise as_user_error(error) from None
