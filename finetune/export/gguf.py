@@ -20,6 +20,7 @@ from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.data.types import Tools
 from finetune.errors import UserError, import_extra, require
 from finetune.export import usage
+from finetune.export.mmproj import MMPROJ, size_options, with_media_markers
 from finetune.export.ollama import as_ollama_sends, modelfile
 from finetune.export.programs import Program, ask_llama_cpp, ask_ollama, run
 from finetune.export.targets import HfTarget, Options, make_greedy, update_json
@@ -84,6 +85,7 @@ class GgufTarget(HfTarget):
         self.has_ollama_renderer = self.args.family.startswith("gemma4")  # built in; ignores our template
         self.ollama_may_think = True
         self.added_begin: list[int] = []  # the BOS token, if llama.cpp and Ollama should add one
+        self.has_mmproj = self.tokenizer.vision.can_see
 
     @property
     def file_name(self) -> str:
@@ -110,6 +112,8 @@ class GgufTarget(HfTarget):
         self.saved.is_as_trained &= self.quant in DTYPES
         gguf = folder / self.file_name
         self._convert(merged, gguf, "llama.cpp's converter failed", "--model-name", model_name)
+        if self.has_mmproj:
+            self._write_mmproj(merged, folder / MMPROJ)
         for shard in merged.glob("*.safetensors"):
             shard.unlink()  # frees disk space for the quantiser's output
         _set_added_tokens(gguf, bos=bool(self.added_begin), eos=False)
@@ -126,6 +130,8 @@ class GgufTarget(HfTarget):
         template, vocabulary = served.template, served.vocabulary
         if served.can_chat:
             source = gguf_template(template, self.wording, self.tools)
+            if self.has_mmproj:
+                source = with_media_markers(source, served.vision.sizing)
             (merged / TEMPLATE_FILE).write_text(source, encoding="utf-8")
         starts_with_begin = vocabulary.encode(template.first_prompt())[:1].tolist() == vocabulary.begin_ids
         # Ollama's built-in renderer writes BOS itself, so adding one would double it.
@@ -168,6 +174,41 @@ class GgufTarget(HfTarget):
             options += ("--no-mtp",)  # the multi-token prediction head was not tuned, and may be missing
         run([sys.executable, "-B", script, merged, "--outfile", gguf, "--outtype", kind, *options], problem)
 
+    def _write_mmproj(self, merged: Path, file: Path) -> None:
+        """Converts the vision tower, which is never quantised. A run on text alone can do without it."""
+        kind = "f32" if self.quant == "f32" else "f16" if self.args.fits_float16 else "bf16"
+        command: list[str | Path] = [
+            sys.executable,
+            "-B",
+            self.tree / SCRIPT,
+            merged,
+            "--mmproj",
+            "--outfile",
+            file,
+        ]
+        try:
+            run([*command, "--outtype", kind], "llama.cpp's converter failed on the vision tower")
+        except UserError as error:
+            if self.saved.settings.data.image_size:
+                raise
+            file.unlink(missing_ok=True)
+            self.has_mmproj = False
+            logger.warning(f"The export takes no images: {error}")
+        else:
+            logger.info("llama.cpp sizes images by its own code, and Ollama gets none. See docs/images.md")
+
+    def _files(self, folder: Path) -> list[str]:
+        """The options that give llama.cpp the export."""
+        model = ["-m", str(folder / self.file_name)]
+        if not self.has_mmproj:
+            return model
+        return [
+            *model,
+            "--mmproj",
+            str(folder / MMPROJ),
+            *size_options(self.tokenizer.vision.sizing, self.args),
+        ]
+
     def _quantise(self, gguf: Path, problem: str) -> None:
         """Runs llama-quantize on `gguf` in place, if the converter cannot write this quantisation."""
         if self.quantiser:
@@ -200,11 +241,9 @@ class GgufTarget(HfTarget):
         name = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-") or "tuned"
         create = shlex.join(["ollama", "create", name, "-f", str(out / "Modelfile")])
         return [
-            shlex.join([*program, "-m", str(out / self.file_name)]),
+            shlex.join([*program, *self._files(out)]),
             f"{create} && ollama run {name}" + ("" if self.ollama_may_think else " --think=false"),
-            shlex.join(
-                ["llama-server", "-m", str(out / self.file_name), "-c", str(self.context), "--port", "8080"]
-            ),
+            shlex.join(["llama-server", *self._files(out), "-c", str(self.context), "--port", "8080"]),
         ]
 
     def usage(self, folder: Path, name: str) -> list[str]:
@@ -222,15 +261,16 @@ class GgufTarget(HfTarget):
         system = self.wording.system
         if server := self._program("llama-server"):
             programs["llama.cpp"] = lambda folder, _, questions: ask_llama_cpp(
-                server, folder / self.file_name, self.context, system, self.tokenizer, questions
+                [server, *self._files(folder)], folder, self.context, system, self.tokenizer, questions
             )
-        if ollama := shutil.which("ollama"):
+        # Ollama is given no vision tower, so it cannot answer a run's questions about images.
+        if (ollama := shutil.which("ollama")) and not self.saved.settings.data.image_size:
             programs["Ollama"] = lambda folder, _, questions: ask_ollama(
                 ollama, folder, system, self.added_begin, self.ollama_may_think, questions
             )
         if not programs:
             raise UserError(f"--verify finds neither llama-server nor ollama. {GET_PROGRAMS}")
-        if len(programs) == 1:
+        if not (server and ollama):
             logger.info(
                 f"{'ollama' if server else 'llama-server'} is not on PATH, so --verify leaves it out."
             )

@@ -51,6 +51,7 @@ def _template(mistral: MistralTokenizer) -> str:
     values = {
         "version": mistral.version,
         "has_thoughts": mistral.holds_reasoning,
+        "sees": mistral.vision.can_see,
         "id_token": "[CALL_ID]" if mistral.version == 11 else "",
         "arguments_token": "[ARGS]" if mistral.version >= 11 else "",
         "model_settings": bare_prompt.removeprefix("<s>").partition("[INST]")[0],

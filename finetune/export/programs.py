@@ -3,6 +3,7 @@
 llama.cpp and Ollama each get a short-lived server of our own, on loopback.
 """
 
+import base64
 import json
 import os
 import socket
@@ -19,6 +20,7 @@ import torch
 
 from finetune.console import printable
 from finetune.data.tokenize.jinja import as_served
+from finetune.data.tokenize.shared import pictures_of
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation
 from finetune.errors import UserError, in_brief
@@ -26,6 +28,7 @@ from finetune.files import read_json, scratch_beside
 from finetune.inference.session import Session
 from finetune.model.args import ModelArgs
 from finetune.ranks.group import get_device
+from finetune.vision.pictures import Picture, as_bytes
 
 MAX_TOKENS = 64  # the length limit of each test answer
 HOST = "127.0.0.1"
@@ -35,7 +38,7 @@ TIMEOUT = 900  # seconds, for a large model to load or to answer
 class Served(NamedTuple):
     """Another program's prompt tokens and answer for one question."""
 
-    prompt: list[int]
+    prompt: list[int] | None  # None if the program does not show it, as for a question with images
     answer: str  # with control tokens, and without the stop token
     tokens: list[int] | None  # the answer's token ids, or None if the program returns only text
     calls: list[dict[str, Any]] | None = None  # None if the program parses no tool calls, or got no tools
@@ -50,13 +53,19 @@ def ask_transformers(folder: Path, session: Session, questions: list[Question]) 
 
     def ask(question: Question) -> Served:
         if isinstance(question, str):
-            prompt = tokenizer(question)["input_ids"]
+            inputs = tokenizer(question, return_tensors="pt")
         else:
-            options = {"tools": question.tools or None, "add_generation_prompt": True, "return_dict": True}
-            prompt = tokenizer.apply_chat_template(_chat(question)["messages"], **options)["input_ids"]
-        inputs = torch.tensor([prompt], device=get_device())
+            options = {"tools": question.tools or None, "add_generation_prompt": True, "return_tensors": "pt"}
+            encoder = (
+                transformers.AutoProcessor.from_pretrained(folder) if has_images(question) else tokenizer
+            )
+            chat = _chat(question, as_part=lambda picture: {"type": "image", "image": picture.open()})
+            inputs = encoder.apply_chat_template(chat["messages"], tokenize=True, return_dict=True, **options)
+        prompt = inputs["input_ids"][0].tolist()
+        if not has_images(question):
+            inputs.pop("token_type_ids", None)  # some tokenizers give these, which their models refuse
         greedy = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": MAX_TOKENS}
-        output = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), **greedy)
+        output = model.generate(**inputs.to(get_device()), **greedy)
         answer = output[0, len(prompt) :].tolist()
         if answer[-1] in session.tokenizer.stop_ids:
             answer.pop()
@@ -97,10 +106,20 @@ def auto_class(args: ModelArgs | None) -> str:
 
 
 def ask_llama_cpp(
-    program: str, gguf: Path, context: int, system: str, tokenizer: Tokenizer, questions: list[Question]
+    program: list[str],
+    folder: Path,
+    context: int,
+    system: str,
+    tokenizer: Tokenizer,
+    questions: list[Question],
 ) -> list[Served]:
     def ask(question: Question) -> Served:
-        chat = _chat(question, system)
+        chat = _chat(question, system, _as_url)
+        if has_images(question):
+            reply = server.call(
+                "/v1/chat/completions", **chat, max_tokens=MAX_TOKENS, reasoning_format="none"
+            )
+            return Served(None, reply["choices"][0]["message"]["content"], None)
         text = server.call("/apply-template", **chat)["prompt"] if chat else question
         prompt = server.call("/tokenize", content=text, add_special=True)["tokens"]
         done = server.call("/completion", prompt=prompt, n_predict=MAX_TOKENS, return_tokens=True)
@@ -112,9 +131,9 @@ def ask_llama_cpp(
         return Served(prompt, tokenizer.decode(answer), answer, calls)
 
     server = Server()
-    command = [program, "-m", str(gguf), "--host", HOST, "--port", str(server.port), "--offline"]
+    command = [*program, "--host", HOST, "--port", str(server.port), "--offline"]
     command += ["--parallel", "1", "--ctx-size", str(context), "--threads", str(torch.get_num_threads())]
-    with scratch_beside(gguf.parent) as scratch, server.running(command, scratch / "log", "/health"):
+    with scratch_beside(folder) as scratch, server.running(command, scratch / "log", "/health"):
         return [ask(question) for question in questions]
 
 
@@ -156,11 +175,28 @@ def ask_ollama(
             return [ask(question) for question in questions]
 
 
-def _chat(question: Question, built_in_system: str = "") -> dict[str, Any]:
+def has_images(question: Question) -> bool:
+    return isinstance(question, Conversation) and bool(pictures_of(question.messages))
+
+
+def _as_url(picture: Picture) -> dict[str, Any]:
+    """OpenAI's part for an image. It is sent upright and on white, as llama.cpp sees to neither."""
+    content = base64.b64encode(as_bytes(picture.open())).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{content}"}}
+
+
+def _chat(
+    question: Question, built_in_system: str = "", as_part: Callable[[Picture], Any] = str
+) -> dict[str, Any]:
     """A chat request's fields; empty for plain text. Omits the system prompt built into the export."""
     if isinstance(question, str):
         return {}
     messages = [as_served(message) for message in question.messages]
+    images = map(as_part, pictures_of(question.messages))
+    for message in (each for each in messages if isinstance(each["content"], list)):
+        message["content"] = [
+            next(images) if part["type"] == "image" else part for part in message["content"]
+        ]
     if built_in_system and messages[0] == {"role": "system", "content": built_in_system}:
         del messages[0]
     return {"messages": messages, "tools": question.tools} if question.tools else {"messages": messages}

@@ -99,6 +99,7 @@ class Target(ABC):
         with suppress(UserError):
             for file in self.saved.base.folder.glob(PROCESSOR_FILES):
                 shutil.copyfile(file, folder / file.name)
+        self.tokenizer.vision.save(folder)
 
 
 class HfTarget(Target):
@@ -134,8 +135,8 @@ class HfTarget(Target):
             config = config_from_args(replace(args, max_positions=length)) | ids
             if args.wrapper:
                 config["text_config"] |= ids
-                if args.family.startswith("gemma4") and ids["pad_token_id"] is None:
-                    config["text_config"]["pad_token_id"] = 0  # Gemma 4 replaces image tokens by this id
+                if args.family.startswith("gemma4"):  # it replaces image tokens by this id
+                    config["text_config"]["pad_token_id"] = args.image_stand_in
         (folder / GENERATION_CONFIG).write_bytes(json_bytes(generation))
         (folder / "config.json").write_bytes(json_bytes(config))
 
@@ -149,6 +150,7 @@ class HfTarget(Target):
         else:
             update_json(folder / "config.json", torch_dtype=dtype_name(weights.dtype))
             write_hf_model(folder, weights.stored, weights.read, weights.dtype, shard_bytes)
+        self.tokenizer.vision.save(folder)  # again, as the weights come with the base's processor files
         self.saved = weights.exported()
 
 

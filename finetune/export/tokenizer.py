@@ -16,6 +16,7 @@ from finetune.errors import UserError
 from finetune.field_names import Wording, fold
 from finetune.files import json_bytes, read_json
 from finetune.inference.saved import SavedModel
+from finetune.vision.pictures import IMAGE_MARK
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +28,13 @@ DEFAULT_SYSTEM = """{%- if not messages or messages[0]['role'] not in ['system',
 FILLED_PROMPTS = """{%- set worded = namespace(parts=LITERAL, messages=[]) %}
 {%- for turn in messages %}
     {%- set text = turn['content'] if turn['role'] == 'user' else none %}
-    {%- if text and text is not string and text | length == 1 %}{%- set text = text[0]['text'] %}{%- endif %}
+    {%- set images = text[:-1] if text and text is not string else [] %}
+    {%- if text and text is not string and (not images or images[-1]['type'] == 'image') %}
+        {%- set text = text[-1]['text'] %}
+    {%- endif %}
     {%- if text is string and not (text.startswith(worded.parts[0]) and text.endswith(worded.parts[-1])) %}
-        {%- set filled = {'role': 'user', 'content': worded.parts | join(text)} %}
+        {%- set text = worded.parts | join(text) %}
+        {%- set filled = {'role': 'user', 'content': images + [{'type': 'text', 'text': text}] if images else text} %}
         {%- set worded.messages = worded.messages + [filled] %}
     {%- else %}
         {%- set worded.messages = worded.messages + [turn] %}
@@ -49,8 +54,9 @@ def parts_around_text(wording: Wording) -> list[str]:
 
 def filled(text: str, parts: list[str]) -> str:
     """Wraps a user's message in the prompt template's `parts`, unless it already starts and ends so."""
-    is_worded = not parts or (text.startswith(parts[0]) and text.endswith(parts[-1]))
-    return text if is_worded else text.join(parts)
+    before, image, text = text.rpartition(IMAGE_MARK)  # only the text after the last image is wrapped
+    is_worded = not parts or (text.startswith(parts[0]) and text.endswith(parts[-1])) or (image and not text)
+    return before + image + (text if is_worded else text.join(parts))
 
 
 def with_wording(source: str, wording: Wording) -> str:

@@ -16,7 +16,7 @@ from finetune.tasks.replies import BODY
 CODE = """{imports}
 
 MODEL = "."  # this folder
-tokenizer = AutoTokenizer.from_pretrained(MODEL)
+tokenizer = {encoder}.from_pretrained(MODEL)
 {load}
 
 {encode}
@@ -31,7 +31,7 @@ model = PeftModel.from_pretrained(base, MODEL, config=config)"""
 ENCODE_TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
 ENCODE_CHAT = """
 inputs = tokenizer.apply_chat_template(
-    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
 )"""
 LAST_MESSAGE = """start = max((place for place, token in enumerate(answer) if token == {body_id}), default=0)
 answer = answer[start:]  # the last message, without its channel's name
@@ -41,7 +41,9 @@ answer = answer[start:]  # the last message, without its channel's name
 def in_transformers(saved: SavedModel, tokenizer: Tokenizer, is_adapter: bool) -> list[str]:
     source = saved.whole or base_of(saved)
     auto = auto_class(source.args if source else None)
-    imports = f"from transformers import {auto}, AutoTokenizer"
+    has_images = bool(saved.settings.data.image_size)
+    encoder = "AutoProcessor" if has_images else "AutoTokenizer"
+    imports = f"from transformers import {auto}, {encoder}"
     load = f"model = {auto}.from_pretrained(MODEL)"
     notes = []
     if is_adapter:
@@ -57,10 +59,12 @@ def in_transformers(saved: SavedModel, tokenizer: Tokenizer, is_adapter: bool) -
 
     data = saved.settings.data
     is_chat = tokenizer.can_chat and (data.instruct_data or not data.data or any(data.wording))
-    encode = _messages(data.wording) + ENCODE_CHAT if is_chat else ENCODE_TEXT
+    encode = _messages(data.wording, has_images) + ENCODE_CHAT if is_chat else ENCODE_TEXT
     body_id = tokenizer.token_id(BODY)  # only gpt-oss has this token
     cut = "" if body_id is None else LAST_MESSAGE.format(body_id=body_id)
-    code = CODE.format(imports=imports, load=load, encode=encode, stops=tokenizer.stop_ids, cut=cut)
+    code = CODE.format(
+        imports=imports, encoder=encoder, load=load, encode=encode, stops=tokenizer.stop_ids, cut=cut
+    )
     return [*notes, code_block("python", code), *dtype_advice(saved)]
 
 
@@ -90,11 +94,13 @@ def quoted(text: str) -> str:
     return re.sub("``+", lambda run: "\\x60" * len(run[0]), string_literal(text))
 
 
-def _messages(wording: Wording) -> str:
+def _messages(wording: Wording, has_images: bool = False) -> str:
     lines = ['prompt = "Your question"']
     if wording.template:
         cells = ", ".join(f'{quoted(name)}: "..."' for name in dict.fromkeys(wording.cells))
         lines = [f"row = {{{cells}}}", f"prompt = {_as_sum(wording.template)}"]
+    if has_images:
+        lines.append('prompt = [{"type": "image", "path": "image.jpg"}, {"type": "text", "text": prompt}]')
     system = [f'    {{"role": "system", "content": {quoted(wording.system)}}},'] if wording.system else []
     return "\n".join([*lines, "messages = [", *system, '    {"role": "user", "content": prompt},', "]"])
 

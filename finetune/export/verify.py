@@ -9,6 +9,7 @@ import numpy as np
 
 from finetune.console import printable, say
 from finetune.data.batches import build_batch
+from finetune.data.tokenize.shared import with_placeholders
 from finetune.data.types import make_sample
 from finetune.engine.sampler import Sampling
 from finetune.errors import UserError
@@ -59,9 +60,10 @@ class Verification:
         differences: dict[str, list[list[str]]] = {"prompts": [], "answers": [], "calls": []}
         near_ties = with_calls = 0
         for prompt, answer, theirs in zip(self.prompts, self.answers, served, strict=True):
-            if theirs.prompt != prompt:
-                start = max(len(commonprefix([prompt, theirs.prompt])) - 2, 0)
-                windows = [tokens[start : start + 8] for tokens in (prompt, theirs.prompt)]
+            plain = with_placeholders(prompt, self.tokenizer)
+            if theirs.prompt is not None and theirs.prompt != plain:
+                start = max(len(commonprefix([plain, theirs.prompt])) - 2, 0)
+                windows = [tokens[start : start + 8] for tokens in (plain, theirs.prompt)]
                 differences["prompts"].append([f"{tokens} {decode(tokens)!r}" for tokens in windows])
             texts = [decode(answer.tokens), theirs.answer]
             # An answer that is cut off may end inside a character.
@@ -78,7 +80,9 @@ class Verification:
 
         rows = len(served)
         wrong_prompts, wrong_answers, wrong_calls = map(len, differences.values())
-        line = f"{name}: the same prompt tokens in {rows - wrong_prompts}/{rows} rows"
+        shown = sum(theirs.prompt is not None for theirs in served)
+        line = f"{name}: the same prompt tokens in {shown - wrong_prompts}/{shown} rows"
+        line += f" (it shows none for {rows - shown} with images)" if shown < rows else ""
         line += f", the same answer in {rows - wrong_answers - near_ties}"
         line += f" (the answers diverge at a near tie in {near_ties})" if near_ties else ""
         say(line + (f", calls parsed in {with_calls - wrong_calls}/{with_calls}" if with_calls else ""))

@@ -19,6 +19,7 @@ class Sizing:
 
     processor: ClassVar[str]  # the image processor's class in transformers
     marker: ClassVar[str]  # what the chat template writes for an image
+    around_marker: ClassVar[tuple[str, str]] = ("", "")  # the template's own tokens before and after it
     placeholder: ClassVar[str]  # the token that stands for each of the tower's rows
     tower_inputs: ClassVar[tuple[str, ...]]  # the processor's outputs that `get_image_features` takes
     scales_up: ClassVar[bool] = True  # whether a small image is enlarged to the size limit
@@ -26,6 +27,7 @@ class Sizing:
     size: int  # the size limit now, as a value of `data.image_size`
     sizes: Sequence[int]  # the values that it may have, ascending
     patches_per_token: int
+    token_range: tuple[int, int] | None = None  # an image's fewest and most tokens, if its area decides them
 
     def __init__(self, settings: Fields, outer: Fields) -> None:
         self.settings = settings
@@ -105,6 +107,7 @@ class Ministral(Sizing):
         self.sizes = range(self.cell, self.size + 1)
         self.patches_per_token = merged**2
         self.options = {"patch_size": self.cell}
+        self.token_range = 1, math.ceil(self.size / self.cell) ** 2
 
     def grid(self, width: int, height: int) -> Grid:
         shrink = max(width / self.size, height / self.size, 1)
@@ -120,6 +123,7 @@ class Qwen(Sizing):
 
     processor = "Qwen2VLImageProcessorPil"
     marker = placeholder = "<|image_pad|>"
+    around_marker = ("<|vision_start|>", "<|vision_end|>")
     tower_inputs = ("pixel_values", "image_grid_thw")
     scales_up = False
     MAX_ASPECT = 200
@@ -131,6 +135,7 @@ class Qwen(Sizing):
         self.least = settings.get("min_pixels") or settings["size"]["shortest_edge"]  # both are areas
         self.most = settings.get("max_pixels") or settings["size"]["longest_edge"]
         self.size = math.isqrt(self.most)
+        self.token_range = math.ceil(self.least / self.cell**2), math.ceil(self.most / self.cell**2)
         self.sizes = range(math.ceil(self.least**0.5), self.size + 1)
         self.patches_per_token = merged**2
 
@@ -192,6 +197,7 @@ class Gemma4(Sizing):
         self.sizes = [round(self.cell * budget**0.5) for budget in self.BUDGETS]
         self.size = self.sizes[self.BUDGETS.index(self.budget)]
         self.patches_per_token = pooled**2
+        self.token_range = self.budget * 5 // 6, self.budget  # both sides are rounded down to whole cells
 
     def limit(self, size: int) -> Fields:
         return {"max_soft_tokens": self.BUDGETS[self.sizes.index(size)]}

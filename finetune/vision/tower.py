@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
@@ -127,9 +127,9 @@ class ImageRows:
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
         return self.cache / "images" / digest.hexdigest()[:32]
 
-    def encode_all(self) -> None:
+    def encode_all(self, needed: Iterable[Picture] | None = None) -> None:
         """Fills the cache, and unloads the tower. Call it on every rank, before the model is loaded."""
-        pictures = [picture for _, picture in sorted(self.vision.pictures.items())]
+        pictures = sorted(set(self.vision.pictures.values() if needed is None else needed), key=str)
         if not pictures:
             return
         with fail_on_all_ranks():
