@@ -26,7 +26,7 @@ def with_images(
     found: ImageTokens,
     args: ModelArgs,
     lay_out: Callable[[TwoWay | None], Layout],
-) -> tuple[np.ndarray, Layout]:
+) -> tuple[Tensor, Layout]:
     """The tokens with only ids of the vocabulary, and their layout. An image's ids must be consecutive."""
     is_image = np.zeros(len(tokens), bool)
     is_image[found.places] = True
@@ -45,7 +45,7 @@ def with_images(
     rows = own_rows.new_zeros(len(tokens), args.dim, device=device)
     rows[to_device(found.places, device)] = own_rows.to(device, non_blocking=True)
     images = Images(to_device(is_image[:, None], device), rows, to_device(cells, device))
-    return np.where(is_image, args.image_stand_in, tokens), replace(layout, images=images)
+    return to_device(np.where(is_image, args.image_stand_in, tokens), device), replace(layout, images=images)
 
 
 def _lasts(tokens: np.ndarray, positions: np.ndarray, is_image: np.ndarray) -> np.ndarray:

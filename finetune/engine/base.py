@@ -14,6 +14,7 @@ from finetune.model.args import ModelArgs
 from finetune.ranks.group import from_all_ranks, get_rank, get_world_size
 from finetune.ranks.mesh import gathered
 from finetune.records import Batch
+from finetune.vision.tower import ImageRows
 
 Item = TypeVar("Item")
 
@@ -22,6 +23,7 @@ class Engine(ABC):
     shares_prefixes = True  # whether a batch may hold prefix trees
     recordings = 0  # how many CUDA graphs have been captured so far
     stages = 1  # pipeline stages in inference: this many neighbouring ranks hold one model between them
+    images: ImageRows | None = None  # what image tokens stand for. Set it before the first pass
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.model = model

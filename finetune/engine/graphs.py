@@ -124,6 +124,7 @@ class Recording:
 def _tensors_of(batch: DeviceBatch) -> list[Tensor]:
     """The tensors that differ between two batches of one `Size`, which a replay must copy in."""
     tensors = [batch.x, batch.layout.positions, batch.loss_positions, batch.targets, batch.loss_weights]
+    tensors += batch.layout.images or ()
     for attend in dict.fromkeys(batch.layout.attend):
         if isinstance(attend, FlexKernel):
             tensors += attend.tensors()

@@ -142,7 +142,7 @@ class KeyValueCache:
         attend: list[Attend] = [
             partial(self._fill, layer, kernel, reads, writes) for layer, kernel in enumerate(layout.attend)
         ]
-        layout = replace(layout, positions=layout.positions[skipped:], attend=attend, forest=None)
+        layout = layout.for_tokens(slice(skipped, None), attend)
         return x[skipped:], layout, to_device(ends - skipped, self.device)
 
     def _add_rows(

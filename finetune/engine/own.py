@@ -15,6 +15,7 @@ from finetune.build.speedups import plain_methods
 from finetune.engine.base import Engine
 from finetune.loss import summed_loss, target_log_probs
 from finetune.model.attention import FLEX_BLOCK, Layout, lay_out, to_device
+from finetune.model.images import with_images
 from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled
 from finetune.model.moe import has_grouped_kernel
 from finetune.model.table import Table
@@ -90,9 +91,17 @@ class OwnEngine(Engine):
         with super().decoding(), plain_methods(self.model.layers):
             yield
 
-    def inputs(self, tokens: np.ndarray, positions: np.ndarray) -> tuple[Tensor, Layout]:
-        """The tokens and the layout of a prefill, on the device."""
-        return to_device(tokens, self.device), lay_out(positions, self.args.windows, self.device, self.dtype)
+    def inputs(
+        self, tokens: np.ndarray, positions: np.ndarray, compiled: bool = False
+    ) -> tuple[Tensor, Layout]:
+        """The tokens and the layout of a pass, on the device. Image tokens become the tower's rows here."""
+        layout = partial(lay_out, positions, self.args.windows, self.device, self.dtype)
+        if compiled and self.has_flex:
+            layout = partial(lay_out_compiled, positions, self.args.windows, self.device, self.has_cudnn)
+        # If a run has any images, all its batches take this path, so that they share compiled graphs.
+        if not (self.images and self.images.vision.pictures):
+            return to_device(tokens, self.device), layout()
+        return with_images(tokens, positions, self.images.look_up(tokens), self.args, layout)
 
     def loss(self, batch: Batch) -> Tensor:
         return self.loss_on_device(self.to_device(self.padded(batch)))
@@ -133,17 +142,12 @@ class OwnEngine(Engine):
 
     def to_device(self, batch: Batch) -> DeviceBatch:
         """Moves a batch from `padded` to the device. Context parallelism keeps only this rank's slice."""
-        layout = self.layout(batch)
+        x, layout = self.inputs(batch.x, batch.positions, self.compiled)
         if self.context:
-            batch, layout = own_stretch(batch, layout, self.context)
-        arrays = (batch.x, batch.loss_positions, batch.targets, batch.loss_weights)
-        x, rows, targets, counts = (to_device(array, self.device) for array in arrays)
+            batch, x, layout = own_stretch(batch, x, layout, self.context)
+        arrays = (batch.loss_positions, batch.targets, batch.loss_weights)
+        rows, targets, counts = (to_device(array, self.device) for array in arrays)
         return DeviceBatch(x, layout, rows, targets, counts)
-
-    def layout(self, batch: Batch) -> Layout:
-        if self.compiled and self.has_flex:
-            return lay_out_compiled(batch.positions, self.args.windows, self.device, self.has_cudnn)
-        return lay_out(batch.positions, self.args.windows, self.device, self.dtype)
 
     @cached_property
     def has_flex(self) -> bool:

@@ -43,6 +43,7 @@ from finetune.ranks.hardware import resolve_compile
 from finetune.ranks.memory import memory_available
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch
+from finetune.vision.markers import FIRST_IMAGE_ID
 from finetune.wrapped_model import load_model
 
 logger = logging.getLogger(__name__)
@@ -264,7 +265,8 @@ def _with_spread_targets(batch: Batch, count: int) -> Batch:
     late = np.flatnonzero(batch.positions >= np.median(batch.positions))
     rows = late[np.linspace(0, len(late) - 1, count).astype(np.int64)]
     counts = 1 + np.arange(count, dtype=np.float32) % 2
-    return replace(batch, loss_positions=rows, targets=batch.y[rows], loss_weights=counts)
+    targets = np.where(batch.y[rows] < FIRST_IMAGE_ID, batch.y[rows], 0)  # an image token has no logit
+    return replace(batch, loss_positions=rows, targets=targets, loss_weights=counts)
 
 
 @contextmanager

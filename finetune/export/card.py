@@ -27,7 +27,7 @@ JSON_ANSWER = "The answer is a JSON object, with the keys in `data.columns.compl
 SHOWN_SETTINGS = (
     *("data.system", "data.prompt_template", "data.columns.*", "data.eval_fraction", "data.too_long"),
     *("seq_len", "packs_per_step", "max_steps", "epochs", "seed", "param_dtype", "base_dtype"),
-    *("lora.*", "optim.*", "max_norm", "preference.*"),
+    *("lora.*", "optim.*", "max_norm", "preference.*", "data.image_size"),
 )
 # How the card names the scored data, as file names may be private. Keyed by whether it was the run's own.
 SCORED_DATA = {

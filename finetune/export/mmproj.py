@@ -17,7 +17,8 @@ AROUND_TEMPLATE = """{%- set media = namespace(marker='', messages=[], parts=[])
         {%- set media.parts = [] %}
         {%- for piece in text.split(media.marker) %}
             {%- set image = [] if loop.first else [{'type': 'image'}] %}
-            {%- set media.parts = media.parts + image + ([{'type': 'text', 'text': piece}] if piece else []) %}
+            {%- set words = [{'type': 'text', 'text': piece}] if piece else [] %}
+            {%- set media.parts = media.parts + image + words %}
         {%- endfor %}
         {%- set media.messages = media.messages + [{'role': 'user', 'content': media.parts}] %}
     {%- else %}

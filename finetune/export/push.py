@@ -43,9 +43,11 @@ def stamp_of(saved: SavedModel, options: list[object]) -> str:
 def write_label(folder: Path, saved: SavedModel, replies: TrainedReplies | None, stamp: str) -> None:
     """Writes finetune.json: the prompt settings, and the files written so far, which are those to upload."""
     data = saved.settings.data
-    settings = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
+    settings: dict[str, object] = {f"data.columns.{ours}": theirs for ours, theirs in data.columns.items()}
     settings |= {"data.system": data.system, "data.prompt_template": data.prompt_template}
     settings["data.spellings"] = data.spellings
+    if data.image_size:
+        settings["data.image_size"] = data.image_size
     settings |= {f"preference.{key}": value for key, value in asdict(saved.settings.preference).items()}
     files = [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
     label = {"version": LABEL_VERSION, "settings": settings, "stamp": stamp, "files": files}

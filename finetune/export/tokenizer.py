@@ -34,7 +34,8 @@ FILLED_PROMPTS = """{%- set worded = namespace(parts=LITERAL, messages=[]) %}
     {%- endif %}
     {%- if text is string and not (text.startswith(worded.parts[0]) and text.endswith(worded.parts[-1])) %}
         {%- set text = worded.parts | join(text) %}
-        {%- set filled = {'role': 'user', 'content': images + [{'type': 'text', 'text': text}] if images else text} %}
+        {%- set content = images + [{'type': 'text', 'text': text}] if images else text %}
+        {%- set filled = {'role': 'user', 'content': content} %}
         {%- set worded.messages = worded.messages + [filled] %}
     {%- else %}
         {%- set worded.messages = worded.messages + [turn] %}

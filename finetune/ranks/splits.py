@@ -143,7 +143,7 @@ class _OverAllTokens:
         return self._to_own_tokens(attend_with_sinks(self.attend, q, k, v, own_sinks))
 
 
-def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, Layout]:
+def own_stretch(batch: Batch, x: Tensor, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, Tensor, Layout]:
     """This rank's slice of the tokens. The number of ranks must divide the batch's length."""
     length = len(batch.x) // mesh.size()
     start = mesh.get_local_rank() * length
@@ -161,5 +161,4 @@ def own_stretch(batch: Batch, layout: Layout, mesh: DeviceMesh) -> tuple[Batch, 
         targets=of_own_rows(batch.targets),
         loss_weights=of_own_rows(batch.loss_weights),
     )
-    own_layout = Layout(layout.positions[own], [_OverAllTokens(attend, mesh) for attend in layout.attend])
-    return own_batch, own_layout
+    return own_batch, x[own], layout.for_tokens(own, [_OverAllTokens(each, mesh) for each in layout.attend])
