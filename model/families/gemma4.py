@@ -207,7 +207,9 @@ class Gemma4(Transformer):
         details = args.details
         if details.per_layer_dim:
             width = args.n_layers * details.per_layer_dim
-            self.embed_tokens_per_layer = nn.Embedding(details.per_layer_vocab_size, width, args.image_stand_in)
+            self.embed_tokens_per_layer = nn.Embedding(
+                details.per_layer_vocab_size, width, args.image_stand_in
+            )
             self.per_layer_model_projection = nn.Linear(args.dim, width, bias=False)
             self.per_layer_projection_norm = nn.RMSNorm(details.per_layer_dim, args.norm_eps)
 

@@ -82,7 +82,8 @@ SEEING = {
         },
         "outer": {"processor_class": "Gemma3Processor", "image_seq_length": 16},
     },
-    "gemma4": GEMMA4_CASE | {"text": {"vocab_size_per_layer_input": VOCABULARY, "pad_token_id": VOCABULARY - 1}},
+    "gemma4": GEMMA4_CASE
+    | {"text": {"vocab_size_per_layer_input": VOCABULARY, "pad_token_id": VOCABULARY - 1}},
     "gemma4_moe": GEMMA4_CASE,
 }
 
