@@ -44,7 +44,7 @@ Name the columns with --data.columns.prompt NAME --data.columns.completion NAME,
   Several columns: --data.columns.prompt '[NAME, NAME]', and likewise for the completion
   A better and a worse answer: --preference.loss dpo --data.columns.chosen NAME --data.columns.rejected NAME
   A conversation: --data.columns.messages NAME
-  Images: --data.columns.images NAME
+  Images: --data.columns.images NAME, or '' for none
   Plain text: --data.columns.text NAME"""
 LABEL_FLAGS = """\
 If labels rate the answers, add --data.columns.label NAME: rows with false or 0 are then left out.
@@ -86,7 +86,7 @@ def evident_columns(survey: Survey, known: Columns) -> Columns:
     return {}
 
 
-def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
+def require_clear_columns(report: SourceReport, data: DataArgs, can_see: bool = False) -> None:
     spec, survey = report.spec, report.source.cached.survey
     if spec.is_eval and data.data and not data.instruct_data and report.source.rows["is_text"].any():
         return  # the run trains only on plain text, so plain text in its eval data is no surprise
@@ -96,16 +96,24 @@ def require_clear_columns(report: SourceReport, data: DataArgs) -> None:
     meanings = {meaning_of(name, known) for name in survey.columns}
     may_rate = spec.needs_answer and "label" not in known
     labels = _unclear_labels(survey, known, spec.has_pairs) if may_rate else []
-    prompts = {fold(theirs) for ours, theirs in known.items() if ours.startswith("prompt")}
-    is_named = not prompts.isdisjoint(map(fold, survey.columns))
+    has_only_images = "images" in meanings and meanings.isdisjoint(("prompt", "input"))
+    side = "completion" if has_only_images else "prompt"  # naming this one settles which columns count
+    named = {fold(theirs) for ours, theirs in known.items() if ours.startswith(side)}
+    is_named = not named.isdisjoint(map(fold, survey.columns))
     unused = [name for name in survey.columns if _is_unused_content(name, survey, known)]
-    media = [name for name, values in survey.columns.items() if survey.used[name] and _is_media(values)]
-    if media:
-        doubt = f"`{media[0]}` holds the names of image or other media files, which are not trained as text."
+    media = [name for name, values in survey.columns.items() if _is_media(values)]
+    as_text = [name for name in media if survey.used[name]]
+    unseen = [name for name in media if meaning_of(name, known) != "images"]
+    if as_text:
+        doubt = (
+            f"`{as_text[0]}` holds the names of image or other media files, which are not trained as text."
+        )
     elif survey.doubt:
         doubt = survey.doubt
     elif unused and spec.needs_answer and not is_named:
         doubt = ", ".join(f"`{name}`" for name in unused[:MOST_LISTED]) + " would be left out."
+    elif unseen and can_see and "images" not in known:
+        doubt = f"`{unseen[0]}` may hold images, which would be left out."
     elif labels and not meanings.isdisjoint(("completion", "messages", "chosen")):
         doubt = f"`{labels[0]}` may or may not rate the answers."
     else:

@@ -100,14 +100,15 @@ def _load_and_infer_settings(
     if data.version == 1:
         return reports
 
-    guesses = [evident_images] if tokenizer.vision.can_see and data.version > 2 else []
+    can_see = tokenizer.vision.can_see and data.version > 2
+    guesses = [evident_images] if can_see else []
     for guess in guesses if args.preference.loss else [*guesses, evident_columns]:
         surveys = [source.cached.survey for spec, source, _ in reports if spec.setting == "instruct_data"]
         if evident := next(filter(None, (guess(survey, data.known_columns) for survey in surveys)), None):
             data.columns = {**evident, **data.columns}
             reports = load_all()
     for report in reports:
-        require_clear_columns(report, data)
+        require_clear_columns(report, data, can_see)
 
     if spellings := new_spellings(reports, data):
         data.spellings = data.spellings + spellings

@@ -4,6 +4,8 @@ So a downloaded data set cannot bring a user's other pictures into a model or a 
 """
 
 import os
+import re
+import unicodedata
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -51,8 +53,9 @@ class ImageFinder:
         if isinstance(value, Picture):
             return value
         try:
-            sources = [source_of(getattr(value, "content", value), folder) for folder in self.folders]
-            source = sources[0] if isinstance(sources[0], bytes) else self._allowed(list(map(str, sources)))
+            source = source_of(getattr(value, "content", value), self.folders[0])
+            if isinstance(source, str):
+                source = self._allowed([str(source_of(value, folder)) for folder in self.folders])
             picture = read_picture(source)
         except ImageError as error:
             is_no_path = self.file and isinstance(value, str) and not Path(value[-100:]).suffix
@@ -70,11 +73,11 @@ class ImageFinder:
 
     def _allowed(self, paths: list[str]) -> str:
         """The first of the paths that exists, or else the last. Links count as the files they lead to."""
-        if "\0" in paths[0]:
-            raise ImageError("The image's path has a null character. Correct it.")
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", paths[0]):
+            raise ImageError("The image's path has a character that no path can hold. Correct it.")
         # The Hub's cache, like some users' folders, links each file to one place.
         homes = [*self.folders, Path(os.path.realpath(self.file)).parent] if self.file else []
-        for path in paths:
+        for path in (spelling for written in paths for spelling in _spellings(written)):
             real = Path(os.path.realpath(path))
             is_inside = not homes or any(real.is_relative_to(os.path.realpath(home)) for home in homes)
             if self.store:
@@ -84,6 +87,12 @@ class ImageFinder:
         if not is_inside:
             raise ImageError(OUTSIDE, path[-300:])
         return path
+
+
+def _spellings(path: str) -> list[str]:
+    """The path, then its spellings on other systems: Windows has backslashes, and macOS splits accents."""
+    slashed = path.replace("\\", "/")
+    return [path, unicodedata.normalize("NFD", slashed), unicodedata.normalize("NFC", slashed)]
 
 
 def state_of(path: str) -> str:

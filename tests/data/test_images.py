@@ -74,7 +74,9 @@ def test_every_form_gives_the_tokens_of_transformers(load, seeing):
         chat("What?", "Noise") | {"image": {"bytes": None, "path": "0.png"}},
         {"conversations": llava, "image": "0.png"},
         QA | {"Image": '["0.png"]'},
+        QA | {"image": "caf\u00e9\\0.png"},
     ]
+    write(Path("set/cafe\u0301/0.png"), PNG)
     table = pyarrow.Table.from_pylist([QA | {"image": {"bytes": PNG, "path": "gone.png"}}])
     pyarrow.parquet.write_table(table, "set/rows.parquet")
     tables = [
@@ -148,11 +150,12 @@ def test_bad_images_are_bad_rows_with_their_lines(load, tmp_path):
         (QA | {"image": "cut.png"}, "cannot be decoded"),
         (QA | {"image": "https://example.invalid/a.png"}, "not fetched"),
         (QA | {"image": "nginx:latest"}, 'images: ""'),
-        (QA | {"image": "a\0.png"}, "null character"),
+        (QA | {"image": "a\0.png"}, "no path can hold"),
         (QA | {"image": 7}, "must be a file's path"),
         *((QA | {"image": path}, "outside the data file's folder") for path in outside),
         (chat("<image><image>", "A") | {"image": "0.png"}, "one image for each"),
         (chat([{"type": "image"}], "A"), "one image for each"),
+        (chat([{"type": "image", "path": "0.png"}], "A") | {"image": "0.png"}, "one image for each"),
         (chat("<image> What?", "A"), "no image for it"),
         (chat("\ufdd0", "A") | {"image": "0.png"}, "U+FDD0"),
         (chat("Draw", [{"type": "image", "path": "0.png"}]), "not in a user's content"),
@@ -179,6 +182,17 @@ def test_text_keeps_its_meaning(load):
         load([with_column], using=tokenizer())
     with pytest.raises(UserError, match="`file` would be left out"):
         load([QA | {"file": "0.png"}], version=2)
+
+
+def test_no_column_of_images_is_left_out_unasked(load):
+    for more in ({"photo": "https://example.invalid/a.png"}, {"image": "0.png", "photo": "1.png"}):
+        with pytest.raises(UserError, match="`photo` may hold images"):
+            load([chat("What?", "Noise") | more])
+    assert len(load([chat("What?", "Noise") | more], columns={"images": "photo"}).pictures) == 1
+    hinted = [{"image": "0.png", "hint": "It is only some noise", "answer": "Noise"}]
+    with pytest.raises(UserError, match="`hint` would be left out"):
+        load(hinted)
+    assert len(load(hinted, columns={"completion": "answer"}).pictures) == 1
 
 
 def test_an_image_is_known_by_its_bytes(load, seeing):

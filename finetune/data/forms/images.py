@@ -80,7 +80,8 @@ def place_images(messages: list[Message], sources: list[Any]) -> list[Message]:
     places = sum(message.get("images", []).count(None) for message in users)
     if sources:
         places += sum(message["content"].count(IMAGE_TAG) for message in users)
-    if places not in (0, len(sources)) or not users:
+    go_first = not places and users and not any("images" in message for message in users)
+    if places != len(sources) and not go_first:
         cause = "The row needs one image for each `<image>` or empty image part in its user's messages."
         raise RowError(cause, f"{len(sources)} for {places}")
     if not sources:
@@ -91,7 +92,7 @@ def place_images(messages: list[Message], sources: list[Any]) -> list[Message]:
     for message in messages:
         if message["role"] == "user":
             text = message["content"]
-            if not places and message is users[0]:
+            if go_first and message is users[0]:
                 text = IMAGE_TAG * len(sources) + text
             own = iter(message.get("images", ()))
             found = [next(own) if mark == IMAGE_MARK else None for mark in TAG_OR_MARK.findall(text)]
