@@ -72,7 +72,9 @@ def ours(engine: OwnEngine, case: Case, prompts: Tokens, lengths: list[int]) -> 
 
 
 def in_transformers(model: Any, batch_size: int, case: Case, prompts: Tokens, lengths: list[int]) -> Tokens:
-    drawing = {"do_sample": True, "top_k": 0, "num_return_sequences": case.samples} if case.samples > 1 else {}
+    drawing = (
+        {"do_sample": True, "top_k": 0, "num_return_sequences": case.samples} if case.samples > 1 else {}
+    )
     config = GenerationConfig(max_new_tokens=case.new_tokens[1], pad_token_id=0, **drawing)
     tensor = partial(torch.tensor, device=model.device)
     answers = []
@@ -93,7 +95,9 @@ def in_vllm(llm: Any, case: Case, prompts: Tokens, lengths: list[int]) -> Tokens
     from vllm import SamplingParams
 
     llm.reset_prefix_cache()
-    options = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True, detokenize=False) for n in lengths]
+    options = [
+        SamplingParams(temperature=0, max_tokens=n, ignore_eos=True, detokenize=False) for n in lengths
+    ]
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
     return [list(result.outputs[0].token_ids) for result in results]
 
@@ -145,7 +149,10 @@ def measure(case: Case, folder: Path, batch_sizes: list[int], rounds: int) -> No
                 equal = sum(a == b for a, b in zip(answers[name], answers[peer], strict=True))
                 verdict += f"; {equal} of {case.prompts} answers equal transformers'"
         speed = case.samples * sum(lengths) / taken
-        print(table_line([case.name, name, f"{taken:.1f}", f"{speed:,.0f}", f"{ratio:.2f}", verdict]), flush=True)
+        print(
+            table_line([case.name, name, f"{taken:.1f}", f"{speed:,.0f}", f"{ratio:.2f}", verdict]),
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -167,7 +174,9 @@ def main() -> None:
                 shape = workloads.with_fewest_layers(shape) | workloads.TINY
                 case = case._replace(prompts=4, new_tokens=(5, 20))
             is_random = options.rehearse or case.needs_card
-            model = workloads.write_random_model(Path(place) / "model", shape) if is_random else workloads.SMOLLM2
+            model = (
+                workloads.write_random_model(Path(place) / "model", shape) if is_random else workloads.SMOLLM2
+            )
             measure(case, find_model(model).folder, options.batch_sizes, options.rounds)
 
 

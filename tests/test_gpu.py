@@ -18,6 +18,7 @@ from finetune.commands.cli import run_command
 from finetune.commands.eval import eval as eval_command
 from finetune.data.args import DataArgs
 from finetune.engine.own import OwnEngine
+from finetune.engine.sampler import Sampling, answer_all
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.model.attention import lay_out, one_document
 from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled, long_document
@@ -26,6 +27,7 @@ from finetune.ranks import hardware
 from finetune.ranks.hardware import peak_flops
 from finetune.wrapped_model import load_model
 from tests.build.test_speedups import loss_and_gradients
+from tests.inference.test_sampler import PROMPTS, assert_trains_alike
 from tests.language.test_path_check import halve_the_gradient_of_a
 from tests.model.test_attention import dense_mask, random_forest, written_out
 from tests.model.test_quantised import relative_error
@@ -209,6 +211,21 @@ def test_replayed_graphs_train_as_ordinary_passes_do(tmp_path, caplog, monkeypat
     assert len(replays) >= 6 + 3  # each step and each evaluation. Shared prefixes can join micro-batches
     assert 2 < len(set(replays)) < len(replays)
     assert_same_up_to_rounding(replayed, ordinary)
+
+
+@pytest.mark.parametrize(("dtype", "base_dtype"), [(FP32, ""), (BF16, ""), (BF16, "float8"), (BF16, "nf4")])
+def test_replayed_decoding_repeats_itself_and_trains_alike(tmp_path, caplog, monkeypatch, dtype, base_dtype):
+    folder = write_native_model(tmp_path, std=0.04, **SHAPE)
+    engine = OwnEngine(load_model(folder, LoraArgs(), False, dtype, base_dtype=base_dtype), None, GPU, dtype)
+    replays, plain_replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(1), plain_replay(graph))
+    )
+    sampling = Sampling(150, temperature=1, batch_size=16, n=4)
+    answers = answer_all(engine, PROMPTS, [3, 4], sampling)
+    assert not fallbacks(caplog) and len(replays) > 100
+    assert answers == answer_all(engine, PROMPTS, [3, 4], sampling)
+    assert_trains_alike(engine, PROMPTS, answers, atol=1e-3 if dtype == FP32 else 0.15)
 
 
 def test_full_tuning_compiles_once_for_long_and_short_batches(tmp_path, caplog):

@@ -27,7 +27,9 @@ PAGE = 32
 # about equally many readers: up to the first of these numbers, up to the second, and so on.
 POOL_READERS = (1, 8, 64)
 POOLS = len(POOL_READERS) + 1
-HEADROOM = 1.5  # a pool that is full, or half empty, moves to this multiple of the pages that it needs
+# A pool that is too full or too empty moves to this multiple of the pages that it needs. Free pages are read
+# too, but on a card each move also costs a new CUDA graph.
+HEADROOM = {"cuda": 1.5, "mps": 1.2, "cpu": 1.2}
 NO_PAGE = -1  # pads the table. Any other entry is `index in the pool * POOLS + pool`
 MASKED = -1e30  # finite, so that a page that lies wholly outside a window gives no NaN
 
@@ -63,6 +65,7 @@ class KeyValueCache:
         self.device = device
         # For each pool and layer, the keys and values: (2, heads, pages, PAGE, head_dim).
         self.pools: list[dict[int, Tensor]] = [{} for _ in range(POOLS)]
+        self.headroom = HEADROOM[device.type]
         self.sizes = [0] * POOLS
         self.moves = 0  # how often a pool has moved in memory
         # Each sequence's pages. Row 0 keeps those of the latest prompt that the next prompt may share.
@@ -88,9 +91,9 @@ class KeyValueCache:
             used = np.flatnonzero(np.bincount(self.table[in_pool] // POOLS))
             wanted = int((pools == pool).sum())
             needed = len(used) + wanted
-            if not size / 2 <= needed <= size:
+            if not size / self.headroom**2 <= needed <= size:
                 self.table[in_pool] = used.searchsorted(self.table[in_pool] // POOLS) * POOLS + pool
-                self._move(pool, used, math.ceil(HEADROOM * needed) if size else needed)
+                self._move(pool, used, math.ceil(self.headroom * needed) if size else needed)
                 used = np.arange(len(used))
             free = np.flatnonzero(np.bincount(used, minlength=self.sizes[pool]) == 0)
             pages[pools == pool] = free[:wanted] * POOLS + pool

@@ -19,12 +19,12 @@ from finetune.config import bounded, check_bounds
 from finetune.data.batches import grow_tree
 from finetune.engine.base import Engine, in_groups
 from finetune.engine.graphs import DecodingReplayer
-from finetune.engine.kv_cache import HEADROOM, PAGE, KeyValueCache, RecurrentCache, state_bytes, token_bytes
+from finetune.engine.kv_cache import PAGE, KeyValueCache, RecurrentCache, state_bytes, token_bytes
 from finetune.engine.own import Job, OwnEngine
 from finetune.errors import SharedError, require
 from finetune.model.table import Table, logits_of
 from finetune.ranks.group import from_all_ranks, get_rank
-from finetune.ranks.memory import memory_free
+from finetune.ranks.memory import memory_free, tune_allocator
 
 if TYPE_CHECKING:
     from finetune.engine.fallback import TransformersEngine
@@ -36,6 +36,7 @@ MOST_AT_ONCE = {"cuda": 512, "mps": 256, "cpu": 256}  # answers, by device. More
 AT_ONCE_IN_TRANSFORMERS = 32
 CACHE_SHARE = 0.75  # of the free memory. The rest is for the passes
 LOGIT_BYTES = 32  # the memory that choosing a token takes, for each token of the vocabulary
+HEAD_ROWS_ON_CPU = 1024  # in parts that fit its cache, a CPU makes the logits about 1.5 times as fast
 REFILL_SHARE = 1 / 8  # a prefill waits until it can add this share to the batch, as a tiny one wastes a pass
 # Limits on a prefill, which its first prompt may pass: the tokens to compute, and its prompts' total length.
 PREFILL_TOKENS = 4096
@@ -109,6 +110,9 @@ class _Writer:
     def head(
         self, answers: list[Answer], states: Tensor, table: Table, softcap: float | None = None
     ) -> Tensor:
+        if states.is_cpu and isinstance(table, Tensor):
+            parts = [logits_of(states, rows, softcap) for rows in table.split(HEAD_ROWS_ON_CPU)]
+            return self.pick(answers, torch.cat(parts, -1))
         return self.pick(answers, logits_of(states, table, softcap))
 
     def _draw(self, answer: Answer) -> float:
@@ -162,7 +166,7 @@ class _Lane:
         self.replayer = DecodingReplayer(engine, self.cache) if engine.replays_decoding else None
         self.most = writer.sampling.batch_size or MOST_AT_ONCE[engine.device.type]
         self.room = room
-        self.token_bytes = HEADROOM * token_bytes(args, engine.dtype) / engine.ranks_per_model
+        self.token_bytes = self.cache.headroom * token_bytes(args, engine.dtype) / engine.ranks_per_model
         # An answer also takes logits, recurrent states (twice, while they move) and a page's unused end.
         self.answer_bytes = LOGIT_BYTES * args.vocab_size + 2 * state_bytes(args) + PAGE * self.token_bytes
         self.going: list[Answer] = []
@@ -218,6 +222,7 @@ class _Lane:
 
 
 def _decode_own(engine: OwnEngine, prompts: list[list[int]], answers: list[Answer], writer: _Writer) -> None:
+    tune_allocator(engine.device)
     # The ranks that hold one model must form the same batches, so all go by the least free memory.
     room = CACHE_SHARE * min(from_all_ranks(memory_free(engine.device))) / engine.stages
     in_order = sorted(answers, key=lambda answer: prompts[answer.number])
