@@ -4,10 +4,11 @@ import gc
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -23,19 +24,20 @@ from finetune.config import MODEL_SETTINGS, convert, require_known, verbatim
 from finetune.console import console_logging
 from finetune.data.forms.tools import normalise_tools
 from finetune.data.forms.values import is_message
-from finetune.data.in_memory import Rows, plain
+from finetune.data.in_memory import Rows, is_listing, plain
 from finetune.data.read.sources import source_names
 from finetune.data.types import RowError, as_user_error
-from finetune.engine.base import Engine
+from finetune.engine.base import Engine, in_groups
 from finetune.engine.sampler import Sampling
 from finetune.errors import UserError, did_you_mean, require
 from finetune.evaluate.evaluation import evaluate
-from finetune.evaluate.held_out import PLACES
+from finetune.evaluate.held_out import PLACES, RunData
 from finetune.field_names import meaning_of
 from finetune.files import json_bytes, read_json, write_atomically
+from finetune.inference.confidence import label_log_probs, label_tokens
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.saved import open_saved
-from finetune.inference.session import Session
+from finetune.inference.session import Session, stop_texts
 from finetune.ranks.group import alone, fail_on_all_ranks, from_all_ranks, get_rank, join_ranks
 from finetune.run.folder import require_our_folder, require_sound_places
 from finetune.run.record import dotted_settings, steps_on_disk
@@ -229,27 +231,75 @@ class Tuned:
         system: str | None = None,
         tools: Any = None,
         raw: bool = False,
+        max_tokens: int | None = None,
+        stop: str | list[str] | None = None,
+        seed: int | None = None,
         **sampling: Any,
-    ) -> list[str]:
+    ) -> list[Any]:
         """An answer for each prompt: a text, a row, or a conversation. A DataFrame or a Dataset holds rows.
 
-        `sampling` takes `max_tokens`, `temperature`, `top_p`, `seed` and `batch_size`.
+        `sampling` takes `temperature`, `top_p`, `batch_size` and `n`. With `n` above 1, each gets a list.
         """
         session = self._session
         with _as_a_library(is_loaded=True):
-            options = Sampling(**_checked(sampling, Sampling))
-            with fail_on_all_ranks():
-                data = session.saved.settings.data
-                data = replace(data, system="") if system == "" else data
-                encoder = PromptEncoder(session.tokenizer, system or "", _tools(tools), raw, data)
-                asked = self._encode(prompts, encoder)
+            kinds = Sampling.__annotations__ | Tuned.generate.__annotations__
+            given = _checked(sampling | {"max_tokens": max_tokens, "stop": stop, "seed": seed}, kinds)
+            stops = stop_texts(given.pop("stop"))
+            options = session.sampling(raw=raw, **given)
+            asked = self._ask(prompts, system, tools, raw)
             if not asked:
                 return []
-            answers = session.answer(self._engine, [prompt.tokens for prompt in asked], options)
-            cut_off = sum(answer.finish != "stop" for answer in answers)
-            if cut_off:
-                logger.warning(f"{cut_off} of {len(answers)} answers reached max_tokens={options.max_tokens}")
-        return [without_empty_thoughts(session.tokenizer.decode(answer.tokens)) for answer in answers]
+            answers = session.answer(self._engine, asked, options, stops=stops)
+            records = [{"answer": session.text_of(each, stops), "finish": each.finish} for each in answers]
+            session.log_faults(records, options, raw, always=False)
+        texts = [without_empty_thoughts(record["answer"]) for record in records]
+        return texts if options.n == 1 else list(in_groups(texts, options.n))
+
+    def classify(
+        self, prompts: Any, *, labels: Any = None, system: str | None = None, tools: Any = None
+    ) -> list[dict[str, float]]:
+        """For each prompt, every label and the probability that the model answers with it, likeliest first.
+
+        They are not rescaled to add up to 1. `labels` replaces those that the model was tuned on.
+        """
+        session = self._session
+        with _as_a_library(is_loaded=True):
+            with fail_on_all_ranks():
+                written = self._labels if labels is None else _given_labels(labels)
+                encoded = label_tokens(session.tokenizer, written)
+            asked = self._ask(prompts, system, tools, raw=False)
+            if not asked:
+                return []
+            session.check_length(max(map(len, asked)) + max(map(len, encoded)) - 1)
+            engine = self._engine
+            with session.explain_out_of_memory("shorten the prompts"):
+                log_probs = label_log_probs(engine, asked, encoded)
+        results = []
+        for row in log_probs:
+            chances: dict[str, float] = {}
+            for label, log_prob in zip(map(str.strip, written), row, strict=True):
+                chances[label] = chances.get(label, 0.0) + math.exp(log_prob)
+            results.append(dict(sorted(chances.items(), key=lambda item: -item[1])))
+        return results
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        replies = RunData(self._session.saved, self._session.tokenizer, self._settings).replies
+        if not replies:
+            raise UserError("The model does not say which labels it was tuned on. Give them: labels=[...]")
+        if not replies.labels:
+            raise UserError("The model was not tuned on labels. To score some anyway, give labels=[...]")
+        if replies.has_reasoning:
+            raise UserError("The model was tuned to reason before it gives a label. Use `generate`")
+        return list(replies.labels)
+
+    def _ask(self, prompts: Any, system: str | None, tools: Any, raw: bool) -> list[list[int]]:
+        """Each prompt's tokens. Call it on every rank."""
+        with fail_on_all_ranks():
+            data = self._session.saved.settings.data
+            data = replace(data, system="") if system == "" else data
+            encoder = PromptEncoder(self._session.tokenizer, system or "", _tools(tools), raw, data)
+            return [prompt.tokens for prompt in self._encode(prompts, encoder)]
 
     def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
         if isinstance(prompts, os.PathLike):
@@ -283,7 +333,7 @@ class Tuned:
         """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
         given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
         with _as_a_library(is_loaded=True), ExitStack() as stack:
-            options = _checked(given | {"batch_size": batch_size}, evaluate)
+            options = _checked(given | {"batch_size": batch_size}, evaluate.__annotations__)
             source = "" if data is None else _path_or_rows(data, "held_out")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             path = stack.enter_context(_stored_in(scratch, source))
@@ -300,12 +350,19 @@ class Tuned:
     def export(self, out: PathName, **options: Any) -> Path:
         """Writes the new folder `out`, with the options of `finetune export`, such as `format="peft"`."""
         with _as_a_library():
-            options = _checked({"base": self._base} | options, export)
+            options = _checked({"base": self._base} | options, export.__annotations__)
             with fail_on_all_ranks():
                 if get_rank() == 0:
                     with alone():
                         export(self.path, os.fspath(out), **options)
         return Path(out).expanduser()
+
+
+def _given_labels(labels: Any) -> list[str]:
+    written = [plain(label, "labels") for label in labels] if is_listing(labels) else []
+    are_labels = written and all(type(label) in (str, int) and str(label).strip() for label in written)
+    require(bool(are_labels), "labels", "must be a list of texts, none of them empty")
+    return list(dict.fromkeys(map(str, written)))
 
 
 def _tools(tools: Any) -> list[dict[str, Any]]:
@@ -363,9 +420,8 @@ def _as_a_library(is_loaded: bool = False) -> Iterator[None]:
         raise UserError(message) from None
 
 
-def _checked(options: Mapping[str, Any], callee: Callable[..., Any]) -> dict[str, Any]:
-    """Checks and converts each option by `callee`'s annotations, as the command line does."""
-    kinds = callee.__annotations__
+def _checked(options: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks and converts each option by its annotation in `kinds`, as the command line does."""
     for name in options:
         if name not in kinds:
             raise UserError(f"`{name}` is not an option of this call.{did_you_mean(name, kinds)}")

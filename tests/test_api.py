@@ -20,6 +20,7 @@ from finetune.commands.init import init
 from finetune.inference.session import Session
 from finetune.interrupts import STOP_SIGNALS
 from finetune.monitoring.monitor import Monitor
+from finetune.ranks.group import alone, from_all_ranks
 from tests.test_utils import (
     MODEL_PATH,
     REPO,
@@ -216,6 +217,10 @@ def _fit_on_a_rank(rank, world_size, filename, _, run_dir, wanted):
     packs = json.loads((wanted / "run.json").read_text())["settings"]["packs_per_step"]
     tuned = fit(run_dir, packs_per_step=packs)
     assert len(tuned.generate(FRAME[:3], max_tokens=2)) == len(tuned.evaluate(FRAME[:3])["replies"]) == 3
+    same = tuned.generate(FRAME[:3], max_tokens=2, temperature=1, n=2), tuned.classify(FRAME[:40])
+    assert from_all_ranks(same) == [same] * world_size
+    with alone():
+        assert tuned.classify(FRAME[:40])[-1] == pytest.approx(same[1][-1], rel=1e-3)
     assert (tuned.export(run_dir / "out") / "config.json").is_file()
 
 

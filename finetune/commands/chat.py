@@ -13,7 +13,7 @@ from finetune.data.types import Conversation, Message
 from finetune.engine.sampler import Sampling
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder, read_tools
-from finetune.inference.session import Session
+from finetune.inference.session import Session, stop_texts
 from finetune.interrupts import handling, raise_stopped
 from finetune.tasks.replies import (
     UNREAD_CALLS,
@@ -25,6 +25,8 @@ from finetune.tasks.replies import (
 
 logger = logging.getLogger(__name__)
 
+MAX_TOKENS = 1024
+
 
 @console_logging(to_stderr=True)
 def chat(
@@ -35,10 +37,12 @@ def chat(
     compare: bool = False,
     base: str = "",
     base_dtype: str = "",
-    max_tokens: int = 1024,
+    history: bool | None = None,
+    max_tokens: int | None = None,
+    stop: str | list[str] | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
-    seed: int = 0,
+    seed: int | None = None,
     **settings: str,
 ) -> None:
     """Talk with a model, a line for each message. docs/inference.md explains every option.
@@ -51,9 +55,12 @@ def chat(
         compare: run the base model too.
         base: the base model, if it has moved.
         base_dtype: float8 or nf4, to fit a smaller card.
-        max_tokens: the longest answer.
+        history: send the earlier turns too; by default, unless the model was tuned only on single turns.
+        max_tokens: the longest answer; by default 1024, or more if the run's own replies need it.
+        stop: a text that ends the answer, and is left out. It may be given several times.
         temperature: 0 takes the likeliest token.
         top_p: sample among the likeliest tokens that add up to this share.
+        seed: repeats a sampling; by default, a new one.
 
     Example:
         finetune chat runs/tickets --compare
@@ -61,16 +68,32 @@ def chat(
     require_known(settings, MODEL_SETTINGS, chat.__annotations__)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`chat` reads the terminal, so it runs in one process. Start it without torchrun")
-    sampling = Sampling(max_tokens, temperature, top_p, seed)
+    stops = stop_texts(stop)
     session = Session(path, base, compare, 1, base_dtype, settings, is_chat=True)
+    sampling = session.sampling(max_tokens, seed, temperature=temperature, top_p=top_p)
+    if max_tokens is None:
+        sampling.max_tokens = max(sampling.max_tokens, MAX_TOKENS)
     encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), data=session.saved.settings.data)
     encoder.remind_of_context()
     # A missing chat template is refused before the weights load.
     encoder.encode(Conversation([{"role": "user", "content": "Hello"}]))
-    _converse(session, encoder, sampling, takes_calls=bool(tools))
+    if history is None:
+        history = not (session.saved.replies and session.saved.replies.is_single_turn)
+        if not history:
+            logger.info(
+                "It was tuned on single turns, so each line is answered alone. --history changes that."
+            )
+    _converse(session, encoder, sampling, stops, history, takes_calls=bool(tools))
 
 
-def _converse(session: Session, encoder: PromptEncoder, sampling: Sampling, takes_calls: bool) -> None:
+def _converse(
+    session: Session,
+    encoder: PromptEncoder,
+    sampling: Sampling,
+    stops: list[str],
+    history: bool,
+    takes_calls: bool,
+) -> None:
     """Reads a line, answers it, and asks for the results of any tool calls."""
     if takes_calls and sign_of_unread_calls(session.tokenizer):
         logger.warning(f"{UNREAD_CALLS}, so you will not be asked for their results.")
@@ -91,17 +114,18 @@ def _converse(session: Session, encoder: PromptEncoder, sampling: Sampling, take
         if waiting:
             messages.append({"role": "tool", "tool_call_id": waiting.pop(0)["id"], "content": line})
         else:
+            messages = messages if history else []
             messages.append({"role": "user", "content": encoder.user_message(line)})
         if waiting:
             continue
 
         prompt = encoder.encode(Conversation(messages)).tokens
-        turn_sampling = replace(sampling, seed=sampling.seed + len(messages) - 1)
         for name, engine in engines.items():  # the tuned model is last, so its answer joins the chat
             if len(engines) > 1:
                 say(f"{name.capitalize()}: ", end="")
-            (answer,) = session.answer(engine, [prompt], turn_sampling, stream=True)
-        text = session.tokenizer.decode(answer.tokens)
+            (answer,) = session.answer(engine, [prompt], sampling, stream=True, stops=stops)
+        sampling = replace(sampling, seed=sampling.seed + 1)
+        text = session.text_of(answer, stops)
         functions = parse_calls(text, session.tokenizer.decode(prompt)) if takes_calls else []
         messages.append(_as_message(text, functions, len(messages)))
         waiting = list(messages[-1].get("tool_calls", []))

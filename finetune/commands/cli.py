@@ -83,14 +83,16 @@ def parse(signature: inspect.Signature, argv: Sequence[str]) -> inspect.BoundArg
         elif name in ("out", "dump") and "://" in values[name]:
             raise UserError(f"`{name}` is a URL. Write to a local path, and then copy that")
         else:
-            values[name] = convert(Unquoted(values[name]), each.annotation, f"--{name}")
+            given = values[name]
+            typed = list(map(Unquoted, given)) if isinstance(given, list) else Unquoted(given)
+            values[name] = convert(typed, each.annotation, f"--{name}")
     return bound
 
 
-def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
     """Splits `argv` into positional arguments and a dict from each flag's name to its value."""
     words = []
-    flags = {}
+    flags: dict[str, Any] = {}
     rest = list(argv)
     while rest:
         word = rest.pop(0)
@@ -101,16 +103,17 @@ def _split(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[
             continue
         name, equals, value = word[2:].partition("=")
         name = key_alone(name).replace("-", "_")
-        if name in flags:
+        may_repeat = list[str] in choices_of(kinds.get(name))
+        if name in flags and not may_repeat:
             raise UserError(f"--{name} is given twice. Keep one")
         if not equals:
             value = _take_value(name, kinds.get(name), rest)
         # `--system ""` should clear the run's system prompt, but commands take `system=""` as not given.
         if name == "system" and not value:
             name = "data.system"
-        if name in TEXT_SETTINGS:  # turns a typed \n into a newline; \\n gives a literal \n
+        if name in (*TEXT_SETTINGS, "stop"):  # turns a typed \n into a newline; \\n gives a literal \n
             value = re.sub(r"\\(\\)?n", lambda found: "\\n" if found[1] else "\n", value)
-        flags[name] = value
+        flags[name] = [*flags.get(name, []), value] if may_repeat else value
     return words, flags
 
 

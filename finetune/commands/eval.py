@@ -9,7 +9,15 @@ from finetune.engine.sampler import Sampling
 from finetune.errors import require
 from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.held_out import PLACES
-from finetune.inference.output import as_csv, require_new_file, say_labelled, wants_csv, write_new_file
+from finetune.inference.output import (
+    Cells,
+    require_new_file,
+    require_room,
+    say_labelled,
+    wants_sheet,
+    write_new_file,
+    write_sheet,
+)
 from finetune.inference.session import Session
 from finetune.monitoring.scores import Table, detail_tables, remarks, summary_table
 from finetune.ranks.group import fail_on_all_ranks
@@ -49,12 +57,12 @@ def eval(
         generate: also answer each prompt, and mark the answer.
         show: print so many answers, or the wrong ones.
         limit: answer only the first so many.
-        out: a new file for the scores and the answers.
+        out: a new file for the scores and the answers in JSON, or the answers in .csv or .xlsx.
         compare: run the base model too.
         base: the base model, if it has moved.
         base_dtype: float8 or nf4, to fit a smaller card.
         max_tokens: the longest answer.
-        batch_size: prompts answered at once.
+        batch_size: the most answers at once; 0 is as many as fit.
         pp_degree: ranks that the layers are split over.
         kind: how answers are marked.
 
@@ -63,7 +71,7 @@ def eval(
     """
     require_known(settings, MODEL_SETTINGS + DATA_SETTINGS + PLACES, eval.__annotations__)
     require(show == "wrong" or show >= 0, "--show", "must be at least 0, or `wrong`")
-    is_csv = wants_csv(out)
+    is_sheet = wants_sheet(out)
 
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
     if out:
@@ -72,13 +80,13 @@ def eval(
     result = evaluate(
         session,
         data,
-        generate=True if show or is_csv else generate,
+        generate=True if show or is_sheet else generate,
         kind=kind,
         limit=limit,
         max_tokens=max_tokens,
         batch_size=batch_size,
         settings=settings,
-        with_input=is_csv,
+        with_input=is_sheet,
     )
 
     replies = result["replies"]
@@ -95,20 +103,25 @@ def eval(
     _show_table(summary_table(result))  # last, so that it stays on the screen
     for remark in remarks(result):
         say(remark)
-    if is_csv:
-        write_new_file(out, as_csv([row["input"] for row in replies], list(map(_cells, replies))))
+    if is_sheet:
+        require_room(out, len(replies))
+        inputs, columns = [row["input"] for row in replies], session.saved.settings.data.known_columns
+        write_sheet(out, inputs, list(map(_cells, replies)), columns, "eval")
     elif out:
-        write_new_file(out, json.dumps(result, ensure_ascii=False) + "\n")
+        write_new_file(out, lambda file: print(json.dumps(result, ensure_ascii=False), file=file))
 
 
-def _cells(reply: dict[str, Any]) -> dict[str, str]:
+def _cells(reply: dict[str, Any]) -> Cells:
     cells = {"prompt": reply["prompt"], "expected": without_empty_thoughts(reply["expected"])}
     for model, prefix in (("tuned", ""), ("base", "base_")):
         if model in reply:
             cells[f"{prefix}answer"] = without_empty_thoughts(reply[model]["answer"])
+            cells |= {
+                prefix + key: each for key, each in reply[model].items() if key.startswith("confidence")
+            }
             cells[f"{prefix}right"] = "false" if reply[model]["mistake"] else "true"
             cells[f"{prefix}mistake"] = reply[model]["mistake"]
-    return cells | {"source": reply["source"], "line": str(reply["line"])}
+    return cells | {"source": reply["source"], "line": reply["line"]}
 
 
 def _one_line(text: str, most: int) -> str:

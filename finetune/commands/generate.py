@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from finetune.console import console_logging, say
 from finetune.engine.sampler import Sampling
 from finetune.errors import require
 from finetune.inference.output import (
-    as_csv,
+    Cells,
     cells_of,
     require_new_file,
+    require_room,
     say_labelled,
-    wants_csv,
+    wants_sheet,
     write_new_file,
+    write_sheet,
 )
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.session import Session
+from finetune.inference.session import Session, stop_texts
 from finetune.ranks.group import fail_on_all_ranks
 from finetune.tasks.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts
 
@@ -41,10 +44,12 @@ def generate(
     compare: bool = False,
     base: str = "",
     base_dtype: str = "",
-    max_tokens: int = Sampling.max_tokens,
+    max_tokens: int | None = None,
+    stop: str | list[str] | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
-    seed: int = 0,
+    seed: int | None = None,
+    n: int = 1,
     batch_size: int = Sampling.batch_size,
     pp_degree: int = 1,
     **settings: str,
@@ -57,17 +62,20 @@ def generate(
     Args:
         prompt: one user message.
         prompts: a file of prompts.
-        out: a new file for the answers: CSV if it is named so, or else JSON lines.
+        out: a new file for the answers: a .csv or .xlsx sheet, or else JSON lines.
         system: a system prompt, in place of the run's.
         tools: a JSON list of tools, or data whose first row has some.
         raw: continue the text, with no chat template.
         compare: run the base model too.
         base: the base model, if it has moved.
         base_dtype: float8 or nf4, to fit a smaller card.
-        max_tokens: the longest answer.
+        max_tokens: the longest answer; by default, what the run's own replies need.
+        stop: a text that ends the answer, and is left out. It may be given several times.
         temperature: 0 takes the likeliest token.
         top_p: sample among the likeliest tokens that add up to this share.
-        batch_size: prompts answered at once.
+        seed: repeats a sampling; by default, a new one.
+        n: answers for each prompt.
+        batch_size: the most answers at once; 0 is as many as fit.
         pp_degree: ranks that the layers are split over.
 
     Example:
@@ -87,9 +95,11 @@ def generate(
     require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
     for key in TEXT_SETTINGS:
         require(not (raw and settings.get(key)), f"--{key}", "cannot apply to --raw text. Remove one")
-    is_csv = wants_csv(out)
-    sampling = Sampling(max_tokens, temperature, top_p, seed, batch_size)
+    is_sheet, stops = wants_sheet(out), stop_texts(stop)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
+    sampling = session.sampling(
+        max_tokens, seed, raw, temperature=temperature, top_p=top_p, batch_size=batch_size, n=n
+    )
     with fail_on_all_ranks():
         if out:
             require_new_file(out)
@@ -98,19 +108,24 @@ def generate(
         if prompt and not raw:
             encoder.remind_of_context()
         asked = encoder.of_source(prompts, data) if prompts else [encoder.of_text(prompt)]
+        require_room(out, len(asked) * n)
 
-    records = _answer(session, asked, sampling, stream=not (prompts or out))
-    if is_csv:
-        inputs = [cells_of(prompt.row, data.column_names) for prompt in asked]
-        write_new_file(out, as_csv(inputs, list(map(_cells, records))))
+    stream = n == 1 and not (prompts or out)
+    records = _answer(session, asked, sampling, stream, stops)
+    if is_sheet:
+        inputs = [cells_of(prompt.row, data.column_names) for prompt in asked for _ in range(n)]
+        write_sheet(out, inputs, list(map(_cells, records)), data.known_columns, "model")
     elif out:
         unread_sign = sign_of_unread_calls(session.tokenizer)
         if unread_sign and any(unread_sign in record["answer"] for record in records):
             logger.warning(f"{UNREAD_CALLS}, so they are in `answer` and not in `tool_calls`.")
-        write_new_file(out, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
-    elif prompts:
+        lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        write_new_file(out, lambda file: file.writelines(lines))
+    elif not stream:
         for record in records:
             _show(record)
+    if not stream or records[0]["finish"] == "stop":  # a streamed answer has said if it was cut off
+        session.log_faults(records, sampling, raw, always=not stream)
 
 
 def _is_diffusion(path: str) -> bool:
@@ -119,33 +134,38 @@ def _is_diffusion(path: str) -> bool:
     return any(any(folder.glob(place)) for place in places) or is_pipeline(path)
 
 
-def _answer(session: Session, asked: list[Prompt], sampling: Sampling, stream: bool) -> list[dict[str, Any]]:
-    """Answers the prompts with each model. Returns a dict per prompt, as written to `--out` in JSON."""
-    records: list[dict[str, Any]] = [{"line": prompt.line, "prompt": prompt.text} for prompt in asked]
-    for record, prompt in zip(records, asked, strict=True):
+def _answer(
+    session: Session, asked: list[Prompt], sampling: Sampling, stream: bool, stops: list[str]
+) -> list[dict[str, Any]]:
+    """Answers the prompts with each model. Returns a dict per answer, as written to `--out` in JSON."""
+    records: list[dict[str, Any]] = []
+    for prompt, sample in product(asked, range(1, sampling.n + 1)):
+        records.append({"line": prompt.line, "prompt": prompt.text})
         if prompt.source:
-            record["source"] = prompt.source
+            records[-1]["source"] = prompt.source
+        if sampling.n > 1:
+            records[-1]["sample"] = sample
     for name in session.names:
         engine = session.load(name)
         if stream and len(session.names) > 1:
             say(f"{name.capitalize() + ':':10}", end="")
-        answers = session.answer(engine, [prompt.tokens for prompt in asked], sampling, stream)
+        answers = session.answer(engine, [prompt.tokens for prompt in asked], sampling, stream, stops)
         del engine  # one model is in memory at a time
-        for record, prompt, answer in zip(records, asked, answers, strict=True):
-            text = session.tokenizer.decode(answer.tokens)
-            calls = parse_calls(text, session.tokenizer.decode(prompt.tokens))
-            fields = {"answer": text, "tool_calls": calls, "finish": answer.finish}
+        for record, answer in zip(records, answers, strict=True):
+            fields = session.record_of(answer, stops)
+            prompt_text = session.tokenizer.decode(asked[answer.number].tokens)
+            fields["tool_calls"] = parse_calls(fields["answer"], prompt_text)
             record.update({"base": fields} if name == "base" else fields)
     return records
 
 
-def _cells(record: dict[str, Any]) -> dict[str, str]:
-    cells: dict[str, str] = {key: str(record[key]) for key in ("source", "line", "prompt") if key in record}
+def _cells(record: dict[str, Any]) -> Cells:
+    cells = {"prompt": record["prompt"]}
     for fields, prefix in ((record, ""), (record.get("base"), "base_")):
         if fields:
             cells[f"{prefix}answer"] = without_empty_thoughts(fields["answer"])
-            cells[f"{prefix}finish"] = fields["finish"]
-    return cells
+            cells |= {prefix + key: fields[key] for key in fields if key.startswith(("confidence", "finish"))}
+    return cells | {key: record[key] for key in ("sample", "source", "line") if key in record}
 
 
 def _show(record: dict[str, Any]) -> None:

@@ -15,8 +15,8 @@ from finetune.commands import ROOT
 from finetune.config import MODEL_SETTINGS, setting_types
 
 # The placeholder shown for each type of value. A boolean option takes no value, so it has none.
-OPTION_VALUES = {"int": "N", "float": "X", "str": "TEXT", "list": "[...]", "dict": "{...}"}
-SETTING_VALUES = OPTION_VALUES | {"bool": "true|false", "None": "null"}
+OPTION_VALUES = {"int": "N", "float": "X", "str": "TEXT", "dict": "{...}"}
+SETTING_VALUES = OPTION_VALUES | {"list": "[...]", "bool": "true|false", "None": "null"}
 
 
 def help_text(source: Path, function_name: str, typed_name: str) -> str:

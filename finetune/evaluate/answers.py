@@ -8,7 +8,6 @@ from typing import Any
 
 from finetune.data.survey import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.engine.sampler import Answer
 from finetune.errors import UserError, require
 from finetune.evaluate.held_out import RunData
 from finetune.monitoring.scores import share
@@ -35,6 +34,8 @@ from finetune.tasks.replies import (
 from finetune.tasks.trained_replies import Reply, count_short_replies
 
 logger = logging.getLogger(__name__)
+
+THRESHOLDS = [percent / 100 for percent in (*range(0, 100, 5), 99)]
 
 
 class GenerationEval:
@@ -79,22 +80,23 @@ class GenerationEval:
         if has_unread_reasoning(self.tokenizer):
             logger.warning("This model's reasoning cannot be told from its answer, so it is compared too.")
 
-    def grade(self, name: str, answers: list[Answer]) -> dict[str, Any]:
-        """Writes a model's answers into the rows, under its name, and gives its scores."""
+    def grade(self, name: str, answers: list[dict[str, Any]]) -> dict[str, Any]:
+        """Puts a model's answers, from `Session.record_of`, in the rows under its name. Gives its scores."""
         grades = []
         flags: dict[str, list[bool]] = {}
         for row, reply, count, answer in zip(self.rows, self.replies, self.counted_as, answers, strict=True):
-            text, prompt = self.tokenizer.decode(answer.tokens), self.tokenizer.decode(reply.prompt.tolist())
-            is_whole = answer.finish == "stop"
+            text, prompt = answer["answer"], self.tokenizer.decode(reply.prompt.tolist())
+            is_whole = answer["finish"] == "stop"
             grades.append(self.grader(text if is_whole else "", row["expected"], prompt))
             is_exact = is_whole and not grade_calls(text, row["expected"], prompt).mistake
             mistake = grades[-1].mistake if is_whole else "cut off"
-            row[name] = {"answer": text, "finish": answer.finish, "right": is_exact, "mistake": mistake}
+            row[name] = answer | {"right": is_exact, "mistake": mistake}
             flags.setdefault(count, []).append(is_exact)
             flags.setdefault("cut_off", []).append(not is_whole)
 
         scores: dict[str, Any] = {key: {"count": sum(each), "of": len(each)} for key, each in flags.items()}
         scores["accuracy"] = _share_of([not row[name]["mistake"] for row in self.rows])
+        scores["thresholds"] = _threshold_scores([row[name] for row in self.rows])
         if self.kind == "labels":
             scores |= self._label_scores(grades, [row[name]["answer"] for row in self.rows])
         elif self.kind == "json":
@@ -159,6 +161,15 @@ class GenerationEval:
 
 def _share_of(flags: list[bool]) -> dict[str, Any]:
     return share(sum(flags), len(flags))
+
+
+def _threshold_scores(answers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each threshold, the share of answers that reach it, and the share of those that are right."""
+    scores = []
+    for least in THRESHOLDS:
+        kept = [not each["mistake"] for each in answers if (each["confidence"] or 0) >= least]
+        scores.append({"confidence": least, "rows": share(len(kept), len(answers)), "right": _share_of(kept)})
+    return scores
 
 
 def _count_name(reply: str, unread_sign: str) -> str:

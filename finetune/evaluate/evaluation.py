@@ -100,7 +100,8 @@ def evaluate(
             result[name] = pairs.of(engine) if pairs else _token_scores(engine, sources, seq_len)
         if generation:
             prompts = [reply.prompt.tolist() for reply in replies]
-            result[name] |= generation.grade(name, session.answer(engine, prompts, sampling))
+            answers = session.answer(engine, prompts, sampling)
+            result[name] |= generation.grade(name, list(map(session.record_of, answers)))
         del engine  # one model is in memory at a time
 
     result["step"] = origin.record.get("step")

@@ -1,25 +1,27 @@
 """The results of `generate` and `eval`: in the terminal, or in the new file that `--out` names."""
 
 import csv
-import io
 import json
 import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from finetune.args import TrainArgs
 from finetune.console import printable, say
 from finetune.data.forms.examples import read_examples
 from finetune.data.read.json_rows import Number
 from finetune.data.read.records import ReadOptions
+from finetune.data.read.workbooks import MAX_ROWS
 from finetune.data.source import Source
-from finetune.errors import UserError, require
-from finetune.field_names import meaning_of
+from finetune.errors import UserError, import_extra, require
+from finetune.field_names import Columns, fold, meaning_of
 from finetune.files import whole_text_file
 from finetune.ranks.group import fail_on_all_ranks, get_rank
 
@@ -29,7 +31,9 @@ logger = logging.getLogger(__name__)
 FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 MAX_CELL_UNITS = 32_000  # UTF-16 code units. Excel spills a cell of over 32,767 into the next row
-Cells = dict[str, str]  # one row's texts, by column name
+NOT_IN_XML = {0xFFFE: r"\ufffe", 0xFFFF: r"\uffff"}
+MAX_OWN_COLUMNS = 100  # a model may make up any number of JSON fields, and each would get a column
+Cells = dict[str, Any]  # one row's texts and numbers, by column name
 
 
 def say_labelled(texts: Mapping[str, str]) -> None:
@@ -38,12 +42,23 @@ def say_labelled(texts: Mapping[str, str]) -> None:
     say()
 
 
-def wants_csv(out: str) -> bool:
-    """Whether `out` names a CSV file. Other table formats are refused; any other name gets JSON."""
+def wants_sheet(out: str) -> bool:
+    """Whether `out` names a .csv or .xlsx file. Other tables are refused; any other name gets JSON."""
     suffix = Path(out).suffix.lower()
-    is_other_table = suffix in (".xlsx", ".xls", ".ods", ".tsv", ".parquet")
-    require(not is_other_table, "--out", f"cannot write {suffix}. Name a .csv file, or a .json one")
-    return suffix == ".csv"
+    is_other_table = suffix in (".xls", ".xlsm", ".ods", ".tsv", ".parquet")
+    require(not is_other_table, "--out", f"cannot write {suffix}. Name a .csv, .xlsx or .json file")
+    if _is_workbook(out):
+        import_extra("openpyxl", "excel", "Writing .xlsx")
+    return suffix in (".csv", ".xlsx")
+
+
+def _is_workbook(out: str) -> bool:
+    return Path(out).suffix.lower() == ".xlsx"
+
+
+def require_room(out: str, rows: int) -> None:
+    fits = rows < MAX_ROWS or not _is_workbook(out)
+    require(fits, "--out", f"would have {rows:,} rows, more than a workbook holds. Name a .csv file")
 
 
 def require_new_file(out: str) -> None:
@@ -63,17 +78,18 @@ def explaining_write_errors(out: str) -> Iterator[None]:
         raise UserError(f"Cannot write {out}: {cause}. Fix that, and run the same command") from error
 
 
-def write_new_file(out: str, text: str) -> None:
+def write_new_file(out: str, write: Callable[[TextIO], object]) -> None:
+    """Calls `write` on rank 0, with a file that becomes `out` once it is whole."""
     with fail_on_all_ranks(), explaining_write_errors(out):
         if get_rank() == 0:
             with whole_text_file(Path(out).expanduser(), may_replace=False) as file:
-                file.write(text)
+                write(file)
     logger.info(f"Wrote {out}")
 
 
 def input_cells(samples: list[tuple[Source, int]], folder: Path, args: TrainArgs) -> list[Cells]:
     """The cells of the row that each sample came from. The files' paths start from `folder`."""
-    options = ReadOptions.of(args.data, "eval_instruct_data", has_pairs=bool(args.preference.loss))
+    options = ReadOptions.for_run(args, "eval_instruct_data")
     cells = []
     for source in dict.fromkeys(source for source, _ in samples):
         numbers = [int(source.row_of(index)["number"]) for owner, index in samples if owner is source]
@@ -102,9 +118,14 @@ def _fields_of_rows(source: Source, numbers: list[int], folder: Path, options: R
     return {number: row for place in matched for number, row in zip(on_line[place], read[place], strict=True)}
 
 
-def cells_of(row: Any, columns: dict[str, str]) -> Cells:
+def cells_of(row: Any, columns: Columns) -> Cells:
+    """A row's fields as text. A list of messages in JSON is no column of a sheet, and is left out."""
     fields = row if isinstance(row, dict) else {}
-    return {name: _text(cell) for name, cell in fields.items() if meaning_of(name, columns) != "messages"}
+    return {
+        name: _text(cell)
+        for name, cell in fields.items()
+        if isinstance(cell, str) or meaning_of(name, columns) != "messages"
+    }
 
 
 def _text(cell: Any) -> str:
@@ -115,35 +136,68 @@ def _text(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def as_csv(inputs: list[Cells], results: list[Cells]) -> str:
-    """CSV text with each result beside its input row. Omits input columns that repeat prompt or expected."""
+def write_sheet(out: str, inputs: list[Cells], results: list[Cells], columns: Columns, word: str) -> None:
+    """Writes each input row, and after it our results. Their `prompt` is left out if the inputs show it.
 
-    def column(rows: list[Cells], name: str) -> list[str]:
-        return [cells.get(name, "").strip() for cells in rows]
+    If an input column has the name of one of ours, all of ours get `word` in front. That keeps `answer`
+    and `finish` a pair, by which training knows an answer that was cut off.
+    """
+    fullest = max(inputs, key=len)  # gives the columns' order, as other rows may lack some
+    theirs = list(dict.fromkeys(chain(fullest, *inputs)))
+    uses = Counter(chain(*results))
+    commonest = dict(uses.most_common(MAX_OWN_COLUMNS))
+    ours = [name for name in uses if name in commonest]
+    asking = {name for name in theirs if meaning_of(name, columns) in ("prompt", "input", "text", "messages")}
+    if all(asking & cells.keys() for cells in inputs):
+        ours.remove("prompt")
 
-    repeats = [column(results, name) for name in ("prompt", "expected") if name in results[0]]
-    header: dict[str, str] = {}  # from each CSV heading to the input column that it shows
-    for name in dict.fromkeys(name for cells in inputs for name in cells):
-        title = name
-        while title in results[0] or title in header:
-            title = f"input {title}"
-        if column(inputs, name) not in repeats:
-            header[title] = name
-
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_ALL)  # some programs also split at a bare ; or tab
-    writer.writerow(map(_as_plain_text, [*header, *results[0]]))
-    for cells, result in zip(inputs, results, strict=True):
-        kept = [cells.get(name, "") for name in header.values()]
-        writer.writerow(map(_as_plain_text, [*kept, *result.values()]))
-    return "\ufeff" + text.getvalue()  # Excel needs the byte-order mark to read UTF-8
+    taken = set(map(fold, theirs))
+    prefixes = chain(["", f"{word}_"], (f"{word}{number}_" for number in count(2)))
+    prefix = next(each for each in prefixes if taken.isdisjoint(fold(each + name) for name in ours))
+    if prefix:
+        logger.info(f"The new columns start with `{prefix}`, as the input has one of their names")
+    header = theirs + [prefix + name for name in ours]
+    rows = (
+        [*map(cells.get, theirs), *map(result.get, ours)]
+        for cells, result in zip(inputs, results, strict=True)
+    )
+    write_new_file(out, partial(_write_workbook if _is_workbook(out) else _write_csv, chain([header], rows)))
 
 
-def _as_plain_text(cell: str) -> str:
-    """Makes a cell safe for spreadsheets: truncates it, and escapes a formula with a leading apostrophe."""
-    cell = printable(cell.replace("\r\n", "\n"))
-    units = cell.encode("utf-16-le")
-    if len(units) > 2 * MAX_CELL_UNITS:
-        cell = units[: 2 * MAX_CELL_UNITS].decode("utf-16-le", "ignore") + " ..."
-    is_formula = FORMULA.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
+def _write_csv(rows: Iterable[list[Any]], file: TextIO) -> None:
+    def escaped(value: Any) -> str:
+        text = _fitted(_text(value))
+        return f"'{text}" if FORMULA.match(text) and not NEGATIVE_NUMBER.fullmatch(text) else text
+
+    file.write("\ufeff")  # Excel needs the byte-order mark to read UTF-8
+    writer = csv.writer(file, quoting=csv.QUOTE_ALL)  # some programs also split at a bare ; or tab
+    writer.writerows(map(escaped, row) for row in rows)
+
+
+def _write_workbook(rows: Iterable[list[Any]], file: TextIO) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    def as_cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        cell = WriteOnlyCell(sheet, _fitted(value) or None)
+        cell.data_type = "s"  # or "=1+1" would be a formula, and "#N/A" an error
+        cell.number_format = "@"  # so that it also stays text when it is edited
+        return cell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("Answers")
+    sheet.freeze_panes = "A2"
+    for row in rows:
+        sheet.append(list(map(as_cell, row)))
+    book.save(file.buffer)
+
+
+def _fitted(text: str) -> str:
+    """The text as a spreadsheet's cell can hold it: with control codes escaped, and cut if it is too long."""
+    text = printable(text.replace("\r\n", "\n")).translate(NOT_IN_XML)
+    units = text.encode("utf-16-le")
+    if len(units) <= 2 * MAX_CELL_UNITS:
+        return text
+    return units[: 2 * MAX_CELL_UNITS].decode("utf-16-le", "ignore") + " ..."

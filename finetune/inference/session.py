@@ -2,10 +2,12 @@
 
 import gc
 import logging
-from collections.abc import Mapping
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import torch
 import torch.distributed as dist
@@ -23,17 +25,21 @@ from finetune.build.adapters import (
 from finetune.build.base_model import as_user_errors
 from finetune.build.memory import advise_on_out_of_memory, what_helps
 from finetune.console import say
+from finetune.data.findings import count_of
 from finetune.engine.backends import CANNOT, check_positions
 from finetune.engine.base import Engine
 from finetune.engine.own import OwnEngine
 from finetune.engine.sampler import Answer, Sampling, answer_all
 from finetune.errors import SharedError, UserError, require
+from finetune.inference.confidence import confidence_of
 from finetune.inference.saved import SavedModel, Weights, open_saved
 from finetune.model.families.known import FAMILIES
 from finetune.model.formats.adapters import read_adapter
 from finetune.model.lora import plain_name
-from finetune.ranks.group import fail_on_all_ranks, get_device, get_world_size, join_ranks
+from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device, get_world_size, join_ranks
 from finetune.ranks.hardware import resolve_dtype
+from finetune.tasks.graders import Labels
+from finetune.tasks.replies import without_thoughts
 from finetune.wrapped_model import cast_trainable, new_model, stream_weights
 
 logger = logging.getLogger(__name__)
@@ -139,10 +145,32 @@ class Session:
         }
         return advise_on_out_of_memory(what_helps(dict.fromkeys(fixes, True) | for_the_model))
 
+    def sampling(
+        self, max_tokens: int | None = None, seed: int | None = None, raw: bool = False, **options: Any
+    ) -> Sampling:
+        """Fills in the length that the run's replies need, and a fresh seed. Call it on every rank."""
+        if max_tokens is None:
+            replies = None if raw else self.saved.replies
+            max_tokens = (replies and replies.max_tokens) or Sampling.max_tokens
+            if self.args.length_limit:  # leave room for the prompt
+                max_tokens = min(max_tokens, self.args.length_limit // 2)
+        sampling = Sampling(max_tokens=max_tokens, seed=seed or 0, **options)
+        is_random = sampling.temperature > 0
+        require(is_random or sampling.n == 1, "--n", "would repeat one answer. Add --temperature 1")
+        if is_random and seed is None:
+            sampling.seed = from_all_ranks(secrets.randbelow(2**31))[0]
+            logger.info(f"Sampling with seed {sampling.seed}")
+        return sampling
+
     def answer(
-        self, engine: Engine, prompts: list[list[int]], sampling: Sampling, stream: bool = False
+        self,
+        engine: Engine,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        stream: bool = False,
+        stops: Sequence[str] = (),
     ) -> list[Answer]:
-        """Answers the prompts. `stream` prints the answer as it grows, and needs a single prompt."""
+        """Answers the prompts, up to a stop token or one of `stops`. `stream` prints a lone answer live."""
         longest = max(map(len, prompts))
         too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last token is not an input
         if too_long:
@@ -152,24 +180,62 @@ class Session:
             )
         if self.args.max_positions and longest > self.args.max_positions:
             logger.warning(f"A prompt has {longest} tokens; the model was made for {self.args.max_positions}")
+        stop_bytes = max((len(stop.encode(errors="replace")) for stop in stops), default=0)
         printed = 0  # characters of the answer printed so far
 
-        def print_more(answer: Answer) -> None:
+        def on_token(answer: Answer) -> None:
             nonlocal printed
-            text = self.tokenizer.decode(answer.tokens)
-            text = text + "\n" if answer.finish else text.rstrip("\ufffd")  # holds back a partial character
-            say(text[printed:], end="")
-            printed = max(printed, len(text))
+            # A token has at least a byte. One more is decoded, as a first token may lose its space.
+            tail = self.tokenizer.decode(answer.tokens[-stop_bytes - 1 :]) if stops else ""
+            if answer.finish in ("", "length") and any(stop in tail for stop in stops):
+                answer.finish = "stop"
+            if stream:
+                text = self.text_of(answer, stops)
+                if not answer.finish:  # holds back a partial character, and what may begin a stop text
+                    text = text.rstrip("\ufffd")[: -stop_bytes or None]
+                say(text[printed:], end="\n" if answer.finish else "")
+                printed = max(printed, len(text))
 
-        fixes = ["lower --batch_size"] if min(len(prompts), sampling.batch_size) > 1 else []
-        on_token = print_more if stream else None
+        is_batch = len(prompts) * sampling.n > 1 and sampling.batch_size != 1
+        fixes = ["lower --batch_size"] if is_batch else []
         with self.explain_out_of_memory(*fixes, "shorten the prompts or lower --max_tokens"):
-            answers = answer_all(engine, prompts, self.tokenizer.stop_ids, sampling, on_token)
-        if stream and len(answers[0].tokens) == sampling.max_tokens:
+            answers = answer_all(
+                engine, prompts, self.tokenizer.stop_ids, sampling, on_token if stream or stops else None
+            )
+        if stream and answers[0].finish != "stop":
             logger.warning(f"(cut off at --max_tokens {sampling.max_tokens})")
-        elif stream and not self.tokenizer.decode(answers[0].tokens).strip():
+        elif stream and not self.text_of(answers[0], stops).strip():
             logger.warning("(the model stopped without an answer)")
         return answers
+
+    def text_of(self, answer: Answer, stops: Sequence[str] = ()) -> str:
+        """The decoded answer, up to the first of `stops`."""
+        text = self.tokenizer.decode(answer.tokens)
+        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+    def record_of(self, answer: Answer, stops: Sequence[str] = ()) -> dict[str, Any]:
+        """The answer's text, confidence and finish, as `--out` holds them."""
+        text = self.text_of(answer, stops)
+        confidence = confidence_of(answer, text, self.tokenizer.decode)
+        return {"answer": text, "confidence": None, "finish": answer.finish} | confidence
+
+    def log_faults(self, records: list[dict[str, Any]], sampling: Sampling, raw: bool, always: bool) -> None:
+        """Counts the answers that were cut off or are no label. If none is, it logs only if `always`."""
+        whole = [without_thoughts(record["answer"]) for record in records if record["finish"] == "stop"]
+        counts = {f"cut off at {sampling.max_tokens:,} tokens": len(records) - len(whole)}
+        if self.saved.replies and self.saved.replies.labels and not raw:
+            labels = Labels(Counter(self.saved.replies.labels))
+            counts["none of the trained labels"] = sum(labels.find(text) is None for text in whole)
+        if always or any(counts.values()):
+            faults = ", ".join(f"{count:,} {fault}" for fault, count in counts.items())
+            level = logging.WARNING if any(counts.values()) else logging.INFO
+            logger.log(level, f"{count_of(len(records), 'answer')}: {faults}")
+
+
+def stop_texts(stop: str | list[str] | None) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else stop or []
+    require(all(stops), "--stop", "is empty, and would end every answer at once. Remove it")
+    return stops
 
 
 def _check_options(pp_degree: int, base_dtype: str) -> None:

@@ -36,6 +36,7 @@ PAIR_CHARTS = {  # preference metrics, drawn only if a run logged them
     "Chosen reward": ("train", "rewards/chosen"),
     "Rejected reward": ("train", "rewards/rejected"),
 }
+THRESHOLD_CHARTS = {"rows": "Rows that reach a confidence, %", "right": "Right among those rows, %"}
 # A file that starts with this text is an earlier report, and may be overwritten.
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>lean-finetune report</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -62,10 +63,14 @@ p { margin: .4em 0 } .note, .interval, .interval td { color: #6b6b6b } summary {
 <details class="card" {{ "open" if is_open }}><summary>{{ table.title }}</summary>
 <div class="scroll">{{ table | html }}</div></details>
 {% endmacro %}
+{% macro grid(charts) %}
+<main>{% for title, svg in charts.items() %}<div><h2>{{ title }}</h2>{{ svg | safe }}</div>{% endfor %}</main>
+{% endmacro %}
 <h1>Training report</h1>
 {{ overview | html }}
-<main>{% for title, svg in charts.items() %}<div><h2>{{ title }}</h2>{{ svg | safe }}</div>{% endfor %}</main>
+{{ grid(charts) }}
 <h2>Scores</h2>
+{{ grid(threshold_charts) }}
 {% for run in runs %}
   {% if run.problem %}
     <p>{{ run.name }} <span class="note">{{ run.problem }}. Run <code>finetune eval</code> on it.</span></p>
@@ -103,6 +108,11 @@ def page(folders: list[Path]) -> str:
         runs=runs,
         overview=Table("", header, rows, text_columns=len(header)),
         charts={title: chart(each) for title, each in curves.items() if title in CHARTS or any(each)},
+        threshold_charts={
+            title: chart([run.get(key, []) for run in runs], "confidence, %")
+            for key, title in THRESHOLD_CHARTS.items()
+            if any(run.get(key) for run in runs)
+        },
         settings=_settings_tables(names, records),
     )
 
@@ -145,11 +155,17 @@ def _run_section(index: int, folder: Path) -> dict[str, Any]:
             "remarks": scores.remarks(stored),
             "tables": [scores.summary_table(stored), *counted],
             "mistakes": _mistakes_table(stored),
+            **{key: _threshold_curve(stored, key) for key in THRESHOLD_CHARTS},
         }
     except UserError as error:
         return run | {"problem": str(error)}
     except (*MALFORMED, ArithmeticError):
         return run | {"problem": "The stored scores cannot be read"}
+
+
+def _threshold_curve(stored: dict[str, Any], key: str) -> Curve:
+    reached = [each for each in stored["tuned"].get("thresholds", []) if each[key]["of"]]
+    return [(100 * float(each["confidence"]), 100 * each[key]["count"] / each[key]["of"]) for each in reached]
 
 
 def _mistakes_table(stored: dict[str, Any]) -> Table:
@@ -195,7 +211,7 @@ def _curve(run: Path, kind: str, key: str) -> Curve:
         raise UserError(f"{run}/metrics.{kind}.jsonl is damaged. Leave that run out") from error
 
 
-def chart(curves: list[Curve]) -> str:
+def chart(curves: list[Curve], x_title: str = "step") -> str:
     """A line chart as inline SVG. Curve i gets the CSS class `run{i}`."""
     curves = [_thinned(curve) for curve in curves]
     if not any(curves):
@@ -210,7 +226,7 @@ def chart(curves: list[Curve]) -> str:
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    parts = [f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 4}">step</text>']
+    parts = [f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 4}">{x_title}</text>']
     parts += [f'<text x="{x(tick)}" y="{BOTTOM + 18}">{tick:,.0f}</text>' for tick in x_ticks]
     for tick in y_ticks:
         parts.append(f'<path d="M{LEFT} {y(tick)}H{RIGHT}"/>')

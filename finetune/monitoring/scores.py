@@ -29,6 +29,7 @@ COUNTS = {
 INTERVAL = "95% interval"
 WITH_INTERVAL = ("rewards/accuracies", "accuracy", "exact_answers", "right_calls", "exact_calls")
 HIDDEN_IF_ZERO = ("no_label", "cut_off")
+SHOWN_THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
 
 
 class Table(NamedTuple):
@@ -89,6 +90,13 @@ def caption(result: dict[str, Any]) -> str:
 def remarks(result: dict[str, Any]) -> list[str]:
     """Sentences that go below the summary table."""
     lines = []
+    for each in result["tuned"].get("thresholds", []):
+        if each["confidence"] in SHOWN_THRESHOLDS and each["rows"]["count"]:
+            rows, right = (_percent(each[key]["share"]) for key in ("rows", "right"))
+            lines.append(
+                f"Confidence at {each['confidence']} or more: {rows}% of the rows, "
+                f"{right}% right ({_interval(each['right'])})."
+            )
     if result.get("reference") == "base":
         lines.append("Rewards are gains over the base model, so its own are 0 and rank nothing.")
     elif result.get("reference"):

@@ -117,7 +117,7 @@ class Reply(NamedTuple):
 
 def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
     for source in sources:
-        for index in np.flatnonzero(source.per_group(~source.rows["is_text"])).tolist():
+        for index in np.flatnonzero(source.per_group(source.rows["has_reply"])).tolist():
             for tokens, trained in source.group(index).answers[0]:  # for a pair, the chosen answer
                 edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
                 for start, end in edges.reshape(-1, 2):

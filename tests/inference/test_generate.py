@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -196,11 +197,15 @@ def test_an_empty_answer_is_said_to_be_the_models(monkeypatch, caplog, answer, i
     assert ("stopped without an answer" in caplog.text) == is_empty
 
 
+def sheet_lines(path):
+    """The lines of a CSV file without their quotes, and with P for each probability."""
+    return re.sub(r'"\d(\.\d+|e-)[^"]*"', "P", path.read_text("utf-8-sig")).replace('"', "").splitlines()
+
+
 def test_answers_go_to_a_csv_file_as_text(tmp_path, monkeypatch):
     script_answers(monkeypatch, ["=1+1"])
     finetune("generate", MODEL_PATH, "--prompt", "Sum?", "--out", tmp_path / "a.csv")
-    rows = (tmp_path / "a.csv").read_text("utf-8-sig").splitlines()
-    assert rows == ['"line","prompt","answer","finish"', '"1","Sum?","\'=1+1","stop"']
+    assert sheet_lines(tmp_path / "a.csv") == ["prompt,answer,confidence,finish,line", "Sum?,'=1+1,P,stop,1"]
     with pytest.raises(UserError, match="The prompt is empty"):
         PromptEncoder(load_tokenizer(MODEL_PATH), "", []).of_row({"prompt": ""})
 
@@ -218,7 +223,7 @@ def test_answers_go_to_a_csv_file_as_text(tmp_path, monkeypatch):
 def test_an_empty_thought_is_left_out_of_tables_and_of_pythons_answers(tmp_path, monkeypatch, written, shown):
     script_answers(monkeypatch, [written] * 2)
     finetune("generate", MODEL_PATH, "--prompt", "Hi", "--out", tmp_path / "a.csv")
-    assert f'"Hi","{shown}","stop"' in (tmp_path / "a.csv").read_text("utf-8-sig")
+    assert f'"Hi","{shown}",' in (tmp_path / "a.csv").read_text("utf-8-sig")
     assert load(MODEL_PATH).generate("Hi") == [shown]
 
 
@@ -237,10 +242,10 @@ def test_a_table_of_prompts_keeps_its_other_columns(tmp_path, monkeypatch):
     script_answers(monkeypatch, ["2", "So"])
     options = ["--prompts", tmp_path / "new.csv", "--batch_size", 1, "--out", tmp_path / "a.csv"]
     finetune("generate", MODEL_PATH, *options)
-    assert (tmp_path / "a.csv").read_text("utf-8-sig").replace('"', "").splitlines() == [
-        "id,input finish,line,prompt,answer,finish",
-        "007,'=A1,2,Sum?,2,stop",
-        "8,,3,Why?,So,stop",
+    assert sheet_lines(tmp_path / "a.csv") == [
+        "id,question,finish,model_answer,model_confidence,model_finish,model_line",
+        "007,Sum?,'=A1,2,P,stop,2",
+        "8,Why?,,So,P,stop,3",
     ]
 
 
@@ -264,7 +269,8 @@ def test_a_prompt_stays_the_text_that_was_typed(monkeypatch, text):
         ("--prompt a --pp_degree 2", "must divide the number of ranks"),
         ("--prompt a --compare", "Name that with --base"),
         ("--prompt a --base b", "has no use here"),
-        ("--prompt a --out a.xlsx", "Name a .csv file"),
+        ("--prompt a --out a.ods", "Name a .csv, .xlsx or .json file"),
+        ("--prompt a --prompt b", "given twice"),
         ("--prompts missing.txt", "There is no file"),
         ("--prompts bad.jsonl", "bad.jsonl, line 2"),
     ],

@@ -71,9 +71,8 @@ def test_the_whole_model_is_never_held_unquantised(tmp_path):
 def test_generate_and_chat_answer_from_the_quantised_model(monkeypatch, capsys):
     def said(command, *argv):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
-        finetune(
-            command, MODEL_PATH, "--max_tokens", 30, "--temperature", 1, "--param_dtype", "float32", *argv
-        )
+        sampling = ["--max_tokens", 30, "--temperature", 1, "--seed", 0]
+        finetune(command, MODEL_PATH, *sampling, "--param_dtype", "float32", *argv)
         return capsys.readouterr().out
 
     quantised = said("generate", "--prompt", "Hi", "--base_dtype", "float8")

@@ -25,14 +25,8 @@ def run_commands(rank, world_size, filename, filename_rpc, commands, model):
 
 def commands(tmp_path, trained, label, stages):
     common = ["--param_dtype", "float32", "--max_tokens", 6, "--batch_size", 3, "--pp_degree", stages]
-    prompts = [
-        "--prompts",
-        tmp_path / "prompts.txt",
-        "--temperature",
-        1,
-        "--out",
-        tmp_path / f"{label}.jsonl",
-    ]
+    prompts = ["--prompts", tmp_path / "prompts.txt", "--out", tmp_path / f"{label}.jsonl"]
+    prompts += ["--temperature", 1, "--seed", 0, "--stop", "e"]
     scoring = ["--kind", "labels", "--limit", 3, "--out", tmp_path / f"{label}.json"]
     return [
         ["generate", trained("lora"), *prompts, *common],  # a tied head
@@ -47,6 +41,11 @@ def commands(tmp_path, trained, label, stages):
             *common,
         ],
     ]
+
+
+def roughly(text):
+    """JSON whose confidences may differ by rounding."""
+    return json.loads(text, parse_float=lambda number: pytest.approx(float(number), rel=1e-3))
 
 
 @pytest.mark.slow
@@ -65,12 +64,14 @@ def test_ranks_and_stages_change_no_result(tmp_path):
 
     assert len({row["answer"] for row in read_lines(tmp_path / "alone.jsonl")}) == 9
     for label in ("spread", "staged"):
-        assert read_lines(tmp_path / f"{label}.jsonl") == read_lines(tmp_path / "alone.jsonl")
+        assert read_lines(tmp_path / f"{label}.jsonl") == list(
+            map(roughly, (tmp_path / "alone.jsonl").read_bytes().splitlines())
+        )
         for ending in (".json", "-8.json"):
             got, wanted = (
                 json.loads((tmp_path / f"{name}{ending}").read_text()) for name in (label, "alone")
             )
-            assert got["replies"] == wanted["replies"]
+            assert got["replies"] == roughly(json.dumps(wanted["replies"]))
             assert got["majority_baseline"] == wanted["majority_baseline"]
             for model in ("base", "tuned"):
                 assert got[model]["labels"] == wanted[model]["labels"]

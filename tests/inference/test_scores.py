@@ -231,16 +231,18 @@ def test_csv_keeps_other_columns_and_runs_no_formula(run, tmp_path, monkeypatch)
     rows = read_csv(tmp_path / "answers.CSV")
     assert rows[2] == {
         "'-id": "002",
-        "input line": "'@me",
         "prompt": "'=1+1",
-        "expected": "card",
-        "answer": "' +cmd|x",
-        "right": "false",
-        "mistake": "no label",
-        "source": "test.csv",
-        "line": "4",
+        "answer": "card",
+        "line": "'@me",
+        "eval_expected": "card",
+        "eval_answer": "' +cmd|x",
+        "eval_confidence": "1.0",
+        "eval_right": "false",
+        "eval_mistake": "no label",
+        "eval_source": "test.csv",
+        "eval_line": "4",
     }
-    assert [rows[index]["answer"] for index in (1, 3, 4)] == ["-1.5", '"a",\nb', "😀" * 16_000 + " ..."]
+    assert [rows[index]["eval_answer"] for index in (1, 3, 4)] == ["-1.5", '"a",\nb', "😀" * 16_000 + " ..."]
 
 
 def report_text(run):
