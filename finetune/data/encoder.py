@@ -98,17 +98,18 @@ class Encoder:
             notes: set[str] = set()
             try:
                 example = survey.read(value, self.options, notes)
-                self._open_images(example, file, paths)
+                shown = self._open_images(example, file, paths)
                 row, group, detail = self._encode(example, notes)
             except RowError as error:
                 kind = next(kind for cls, kind in ERROR_KINDS.items() if isinstance(error, cls))
                 events.append((kind, error.cause, file, line, error.detail))
                 continue
-            row |= {"number": 0, "file": file, "line": line}
-            rows.append(tuple(row[name] for name in ROW.names or ()))
+            row |= {"number": 0, "file": file, "line": line, "images": len(shown)}
+            rows.append(tuple(map(row.get, ROW.names or ())))
             details.append(detail)
-            pictures += example.images
-            survey.present.update(self._columns(example).keys())
+            pictures += shown
+            if self.options.has_prompts:
+                survey.present.update(self._columns(example).keys())
             samples += [(index, sample) for index, answer in enumerate(group.answers) for sample in answer]
             if example.unworded:
                 survey.note_system(example.system)
@@ -124,9 +125,10 @@ class Encoder:
         }
         return Encoded(arrays, events, survey, pictures, paths)
 
-    def _open_images(self, example: Example, file: int, paths: dict[str, str]) -> None:
+    def _open_images(self, example: Example, file: int, paths: dict[str, str]) -> list[Picture]:
         vision, options = self.tokenizer.vision, self.options
-        if example.images:
+        has_images = bool(example.images)
+        if has_images:
             if not vision.can_see:
                 raise RowError(f"{vision.refusal} {NOT_IMAGES}")
             ImageFinder(self.files[file], options.image_folder, self.image_store, paths).open_all(example)
@@ -135,10 +137,11 @@ class Encoder:
             if any(each["role"] == "user" and IMAGE_TAG in each["content"] for each in messages):
                 fix = f"Name their column in `data.columns.images`. {NOT_IMAGES}"
                 raise RowError(f"The row has `{IMAGE_TAG}`, and no image for it. {fix}")
+        return example.images if has_images else []
 
     def _columns(self, example: Example) -> dict[str, Any]:
         """The fields that go to the rewards. Images are known by their bytes, so their paths are left out."""
-        fields = example.fields if self.options.has_prompts else {}
+        fields = example.fields
         return {
             name: cell for name, cell in fields.items() if meaning_of(name, self.options.columns) != "images"
         }
@@ -169,7 +172,6 @@ class Encoder:
             "prompt": prompt,
             "has_reply": bool(example.answers),
             "details": len(details),
-            "images": len(example.images),
             "digest": _hash(digest + details) if details else int.from_bytes(digest[:8]),
             "content": _hash(content.encode()),
             "system": system,

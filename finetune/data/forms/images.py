@@ -37,11 +37,11 @@ def take_image_column(row: Any, options: ReadOptions, notes: set[str]) -> tuple[
     """The row without its column of images, and those images."""
     columns = options.known_columns
     names = [name for name in row if meaning_of(name, columns) == "images"] if isinstance(row, dict) else []
+    if not names:
+        return row, []
     mapped = [name for name in names if fold(name) == fold(columns.get("images", ""))]
     if mapped:
         notes.add(mapping_note("images", columns["images"]))
-    if not names:
-        return row, []
     cells = [row[name] for name in mapped or names if not is_blank(row[name])]
     if len(cells) > 1:
         raise RowError("The row has two columns of images. Name one in `data.columns.images`.")
