@@ -16,6 +16,7 @@ from finetune.args import TrainArgs
 from finetune.build.base_model import revision_to_use, trains_diffusion
 from finetune.build.memory import explain_out_of_memory
 from finetune.console import console_logging, recorded_log, surviving_lost_output
+from finetune.errors import Halted
 from finetune.mixed_precision import downcast_mixed_precision, set_gradients_aside, upcast_mixed_precision
 from finetune.model.cards import widest_float
 from finetune.monitoring.monitor import Monitor, announce_training, name_result, profile_step
@@ -80,7 +81,11 @@ def _train(args: TrainArgs, exit_stack: ExitStack) -> None:
             check_step = partial(stop_if_bad, scales_loss=optimizer.scales_loss)
             monitor = Monitor(run_dir.path, args.log_freq, start.record, task, send_row, on_step=check_step)
             with StopRequests() as requests, checkpointer, monitor.bar:
-                _loop(args, start, task, optimizer, checkpointer, monitor, requests)
+                try:
+                    _loop(args, start, task, optimizer, checkpointer, monitor, requests)
+                except Halted:
+                    _save_before_halting(checkpointer, monitor)
+                    raise
         name_result(run_dir, start.record)
 
 
@@ -96,7 +101,12 @@ def open_task(args: TrainArgs, hub_commit: str | None, date: str, plan: ResumePl
         return DiffusionTask(args, hub_commit, parallel)
     with fail_on_all_ranks():
         inputs = open_inputs(args, hub_commit, date, plan)
-    return open_language_task(args, inputs, parallel, plan.step_from, stack)
+    teacher = None
+    if args.reinforcement.teacher:
+        from finetune.inference.teacher import Teacher
+
+        teacher = Teacher(args, inputs)
+    return open_language_task(args, inputs, parallel, plan.step_from, stack, teacher)
 
 
 def _loop(
@@ -145,8 +155,10 @@ def _loop(
         if not replicas_in_sync:  # local SGD: evaluate and save only when the replicas have been averaged
             continue
 
+        checkpointer.unsaved = (number, step)
+        is_last = number == total_steps or step.is_last
         is_best_or_early_stop = False
-        if task.has_eval and (number == total_steps or parallel.is_due(number, args.eval_freq)):
+        if task.has_eval and (is_last or parallel.is_due(number, args.eval_freq)):
             eval_loss = score(number)
             if stopping:
                 is_best_or_early_stop = stopping.note_eval(number, eval_loss)
@@ -154,17 +166,24 @@ def _loop(
         # Signals, clocks and failed saves differ between ranks, so share them and decide together.
         reports = from_all_ranks((requests.received, checkpointer.status()))
         signals, statuses = zip(*reports, strict=True)
-        if checkpointer.is_due(number, step, statuses) or is_best_or_early_stop or any(signals):
+        if checkpointer.is_due(number, step, statuses) or is_last or is_best_or_early_stop or any(signals):
             with monitor.paused():
                 checkpointer.save(number, step)
-        if any(signals) and number < total_steps:
+        if any(signals) and not is_last:
             checkpointer.wait()
             outlook = "`no_ckpt` is set, so nothing is saved" if args.no_ckpt else "The same command resumes"
             stop_run(max(signals), f" after step {number}. {outlook}")
-        if stopping and stopping.has_stopped:
+        if is_last or (stopping and stopping.has_stopped):
             break
 
     monitor.summarise()
+
+
+def _save_before_halting(checkpointer: Checkpointer, monitor: Monitor) -> None:
+    if checkpointer.unsaved:
+        with monitor.paused():
+            checkpointer.save(*checkpointer.unsaved)
+    checkpointer.wait()
 
 
 @torch.no_grad()
@@ -173,13 +192,15 @@ def evaluate(task: Task) -> dict[str, float]:
     sums = torch.zeros(len(task.metrics), dtype=widest_float(task.device), device=task.device)
     count = 0
     task.model.eval()
+    measured: dict[str, float] = {}
     for step in task.eval_steps():
         count += step.count
+        measured |= step.measured
         for batch in step.batches:
             sums += task.loss(batch)
     task.model.train()
     means = task.parallel.sum_over_ranks(sums) / count
-    return dict(zip(task.metrics, means.tolist(), strict=True))
+    return measured or dict(zip(task.metrics, means.tolist(), strict=True))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ MAX_FACTOR = 10**6  # limit for settings that multiply another number, such as `
 SMALLEST, LARGEST = 1e-30, 1e30  # bounds for settings that are used in fp32 arithmetic
 MAX_SAMPLES = 2**10
 
-BUILT_IN_REWARDS = ("match", "label", "json", "tool_call", "number")  # each is defined in tasks/rewards.py
+BUILT_IN_REWARDS = ("match", "label", "json", "tool_call", "number")  # each is defined in tasks/graders.py
 BaseDtype = Literal["", "bfloat16", "float16", "float32", "float8", "nf4"]  # empty: as `param_dtype`
 
 

@@ -31,6 +31,10 @@ class SharedError(UserError):
     """Raised on every rank at the same point, so only one of them prints it."""
 
 
+class Halted(SharedError):
+    """A task cannot go on, though its weights are sound, so the run saves them before it stops."""
+
+
 class SettingError(UserError):
     """An error in one setting. It carries the key, so that the config loader can add the file and line."""
 

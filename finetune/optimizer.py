@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from finetune.args import OptimArgs, TrainArgs
 from finetune.errors import import_extra
 from finetune.mixed_precision import master_of, prepare_mixed_precision
 from finetune.ranks.group import get_world_size
-from finetune.ranks.mesh import gather, local_part
+from finetune.ranks.mesh import drop_gathered_weights, gather, local_part
 
 FIRST_SHARE = 1 / 25  # `one_cycle`'s first learning rate (and below, its last), as a share of the peak
 LAST_SHARE = FIRST_SHARE / 1e4
@@ -179,12 +178,13 @@ class Optimizer:
                 # An fp32 parameter shares its master's memory, so y is cloned before x overwrites it.
                 kept.append((param, y.clone() if param.dtype == y.dtype else y))
                 param.detach().copy_(_running_average(y, state["z"], self.betas))
-        yield
-        for module in model.modules():
-            if kept and isinstance(module, FSDPModule):
-                module.reshard()  # without a backward pass, FSDP would go on using the x that it gathered
-        for param, y in kept:
-            param.detach().copy_(y)
+        try:
+            yield
+        finally:  # a run that halts in an evaluation still saves y
+            if kept:
+                drop_gathered_weights(model)
+            for param, y in kept:
+                param.detach().copy_(y)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint saves and loads into: masters, moments and the loss scale."""

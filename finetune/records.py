@@ -55,6 +55,9 @@ class Step:
     computed_tokens: int = 0  # the same total, with each shared prefix counted once
     flops: float = 0  # this rank's only, not counting activation recomputation
     count_name: str = "trained_tokens"  # what `count` counts, as the metrics name it
+    measured: dict[str, float] = field(default_factory=dict)  # metrics that are known before any pass
+    answers: list[dict[str, Any]] = field(default_factory=list)  # a few that the model gave, for the report
+    is_last: bool = False  # whether the task ends the run with this step, ahead of its plan
 
 
 @dataclass

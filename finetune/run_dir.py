@@ -6,7 +6,7 @@ from typing import Any
 
 
 def read_metrics(run_dir: str | Path, kind: str) -> list[dict[str, Any]]:
-    """The rows of `kind`, "train" or "eval". A last line that a kill cut short is left out."""
+    """The rows of `kind`, "train", "eval" or "answers". A last line that a kill cut short is left out."""
     path = Path(run_dir, f"metrics.{kind}.jsonl")
     if not path.exists():
         return []

@@ -18,7 +18,7 @@ class Task(Protocol):
     plan: RunPlan
     has_eval: bool
     has_perplexity: bool  # whether the loss is a cross-entropy
-    metrics: tuple[str, ...]  # the names of the values that `loss()` returns, "loss" among them
+    metrics: tuple[str, ...]  # names the values that `loss()` returns; "loss" is one, or in `Step.measured`
     hub_commit: str | None
     backend: str  # the backend in use, with `auto` resolved
 
@@ -36,6 +36,7 @@ class Task(Protocol):
         """The steps from `start`, a position from `seek`. Every rank gets equally many micro-batches.
 
         A step is requested only after the previous update, so a task may build it with the current weights.
+        A step without micro-batches changes no weight. The task may raise `Halted`, here and in `eval_steps`.
         """
 
     def eval_steps(self) -> Iterator[Step]: ...

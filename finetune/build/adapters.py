@@ -45,7 +45,9 @@ def projections_of(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in modules if is_projection(name, module)}
 
 
-def target_projections(lora: LoraArgs, has_experts: bool, present: Sequence[str] = PROJECTIONS) -> set[str]:
+def target_projections(
+    lora: LoraArgs, has_experts: bool, present: Sequence[str] = PROJECTIONS, has_tower: bool = False
+) -> set[str]:
     """Those of the `present` projections that the settings name, in Mistral's way or Hugging Face's."""
     if lora.target_modules in ([], ["all-linear"]):
         return set(present)
@@ -60,6 +62,7 @@ def target_projections(lora: LoraArgs, has_experts: bool, present: Sequence[str]
         named = (named - (halves - spellings.keys())) | {"gate_up_proj"}
     if unknown := sorted(named - spellings.keys()):
         hint = did_you_mean(unknown[0], spellings)
+        hint += " A vision tower is always frozen." if has_tower else ""
         raise SettingError(key, f"names {unknown[0]}. Choose among {', '.join(spellings)}.{hint}")
     targets = {spellings[name] for name in named}
     if has_experts and ("w1" in targets) != ("w3" in targets):
@@ -73,7 +76,8 @@ def targets_in(model: Any, lora: LoraArgs) -> list[str]:
     """The full names of the layers that get an adapter."""
     kinds = {name: name.rpartition(".")[2] for name in projections_of(model)}
     require(bool(kinds), "lora.enable", "finds no matrix to adapt in this model. Set it to false")
-    targets = target_projections(lora, model.args.moe is not None, list(dict.fromkeys(kinds.values())))
+    present = list(dict.fromkeys(kinds.values()))
+    targets = target_projections(lora, model.args.moe is not None, present, bool(model.args.wrapper))
     return [name for name, kind in kinds.items() if kind in targets]
 
 

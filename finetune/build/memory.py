@@ -86,6 +86,12 @@ def _ever_leaner(richest: Keep, leanest: Keep, blocks: int) -> Iterator[tuple[Ke
 # --- The estimate. It needs neither weights nor a GPU.
 
 
+def token_bytes(args: ModelArgs, dtype: torch.dtype) -> int:
+    """What one position's keys and values take, over all layers."""
+    shapes = [args.shape_of(layer) for layer in range(args.n_layers - args.n_kv_shared_layers)]
+    return sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes if shape.attends) * dtype.itemsize
+
+
 class _Sizes(NamedTuple):
     weights: float  # bytes of all the weights
     block: float  # bytes of one block's weights
@@ -123,7 +129,8 @@ class MemoryModel:
     @property
     def accumulates(self) -> bool:
         packs_on_a_rank = (self.args.packs_per_step or 0) / self.degrees.data_ranks
-        return self.args.num_microbatches > 1 or packs_on_a_rank > self.args.batch_size
+        has_several = self.args.num_microbatches > 1 or packs_on_a_rank > self.args.batch_size
+        return has_several or self.args.reinforcement.is_on
 
     @cached_property
     def _sizes(self) -> _Sizes:
@@ -238,7 +245,17 @@ class MemoryModel:
             total += model.vocab_size * model.dim * (8 + size)
         return total
 
-    def peak(self, plan: MemoryPlan) -> float:
+    def cache_bytes(self, prompts: int | None = None) -> float:
+        """The keys and values of so many prompts and their longest answers. By default, a rank's step."""
+        settings = self.args.reinforcement
+        if not settings.is_on:
+            return 0
+        prompts = prompts or math.ceil(settings.prompts / self.degrees.data_ranks)
+        tokens = prompts * (self.args.seq_len + (settings.samples - 1) * settings.max_tokens)
+        return tokens * token_bytes(self.own, self.dtype)
+
+    def peak(self, plan: MemoryPlan, prompts: int | None = None) -> float:
+        """`prompts` is as for `cache_bytes`. The sampler frees its cache before the training passes."""
         trained = self._sizes.trained
         gradients = trained * self.dtype.itemsize
         earlier_sum = 4 * trained if self.accumulates else 0  # earlier micro-batches' gradients, in fp32
@@ -252,14 +269,20 @@ class MemoryModel:
             peaks.append(kept + self._backward_of_block(layer, plan) + grown)
         one_pass = max(*peaks, kept + self._loss())
         update = 4 * trained  # the optimizer step holds fp32 gradients and no activations
+        sampling = self.cache_bytes(prompts)
+        if sampling and self.degrees.weight_shards > 1:  # the sampler gathers every block at once
+            sampling += self._sizes.block * max(self.model.n_layers - 2, 0)
         if self.replayed:
             # The graphs' pool never frees a pass's memory. Beside it are the gradient's buffer, and either
             # the update's gradients or the two copies with which a new recording is checked.
-            return self._persistent() + one_pass + gradients + max(update, earlier_sum + 2 * gradients)
-        return self._persistent() + max(one_pass + earlier_sum, update)
+            return (
+                self._persistent() + one_pass + gradients + max(update, earlier_sum + 2 * gradients, sampling)
+            )
+        return self._persistent() + max(one_pass + earlier_sum, update, sampling)
 
     def fits(self, plan: MemoryPlan, available: float) -> bool:
-        return self.peak(plan) <= USABLE_SHARE * available
+        # The sampler takes fewer prompts at a time if it must, so a slower plan would not help it.
+        return self.peak(plan, prompts=1) <= USABLE_SHARE * available
 
     def choose(self, available: float) -> tuple[MemoryPlan, str]:
         """The fastest plan that fits, and a log line about it. If none seems to fit, the leanest."""
@@ -268,12 +291,16 @@ class MemoryModel:
         fitting = next((plan for plan in plans if self.fits(plan, available)), None)
         plan = fitting or min(plans, key=self.peak)
 
-        line = f"Tensors will peak near {self.peak(plan) / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
+        peak = min(self.peak(plan), USABLE_SHARE * available) if fitting else self.peak(plan, prompts=1)
+        line = f"Tensors will peak near {peak / GIB:.1f} of {available / GIB:.1f} GiB; {plan}"
         on_host = plan.keeps.count(Keep.INPUT_ON_HOST) * self.tokens * self.dtype.itemsize * self.model.dim
         if on_host and on_gpu:
             line += f" ({on_host / GIB:.2f} GiB there)"
         elif on_host:
             line += " (no saving on a CPU, whatever `checkpoint` says)"
+        if self.cache_bytes():
+            line += f". Sampling a step's answers takes a cache of up to {self.cache_bytes() / GIB:.2f} GiB"
+            line += ", so is done in parts" if peak < self.peak(plan) else ""
         if not fitting:
             return plan, f"{line}. This may not fit. {training_advice(self.args, offloads=on_host > 0)}"
         unsharded = replace(self, degrees=replace(self.degrees, shards=1))
@@ -314,6 +341,9 @@ def training_advice(args: TrainArgs, backend: str = "own", offloads: bool = Fals
         "set `checkpoint: offload`": is_own and args.checkpoint == "auto" and not offloads,
         "lower `batch_size` (`packs_per_step` keeps the step the same)": args.batch_size > 1,
         "lower `seq_len`": True,
+        "lower `reinforcement.max_tokens`": args.reinforcement.is_on,
+        "set `reinforcement.teacher_dtype: nf4`": bool(args.reinforcement.teacher)
+        and args.reinforcement.teacher_dtype != "nf4",
         "set `lora.enable: true`": not args.lora.enable,
         "set `base_dtype: float8` or `nf4`": can_quantise and args.base_dtype not in QUANTISED,
         "set `base_dtype: nf4`": args.base_dtype == "float8",

@@ -51,12 +51,6 @@ class Step(NamedTuple):
     readers: dict[int, Readers]  # by pool
 
 
-def token_bytes(args: ModelArgs, dtype: torch.dtype) -> int:
-    """What one position's keys and values take, over all layers."""
-    shapes = [args.shape_of(layer) for layer in range(args.n_layers - args.n_kv_shared_layers)]
-    return sum(2 * shape.n_kv_heads * shape.head_dim for shape in shapes if shape.attends) * dtype.itemsize
-
-
 class KeyValueCache:
     skips_held_tokens = True  # whether a prefill can start from the pages of an earlier one
 

@@ -15,11 +15,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from finetune.args import MAX_COUNT
+from finetune.build.memory import token_bytes
 from finetune.config import bounded, check_bounds
 from finetune.data.batches import grow_tree
 from finetune.engine.base import Engine, in_groups
 from finetune.engine.graphs import DecodingReplayer
-from finetune.engine.kv_cache import PAGE, KeyValueCache, RecurrentCache, state_bytes, token_bytes
+from finetune.engine.kv_cache import PAGE, KeyValueCache, RecurrentCache, state_bytes
 from finetune.engine.own import Job, OwnEngine
 from finetune.errors import SharedError, require
 from finetune.model.table import Table, logits_of

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,17 @@ from finetune.run_dir import read_metrics
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
+
+SCORES = {  # the metrics that a line of the log shows, if the task has them
+    "loss": "loss {:.4f}",
+    "rewards/margins": "margin {:.3f}",
+    "rewards/accuracies": "{:.0%} ranked rightly",
+    "reward": "reward {:.3f}",
+    "teacher_kl": "KL to the teacher {:.4f}",
+    "answer_tokens": "{:.1f} tokens an answer",
+    "flat_groups": "{:.0%} flat",
+    "cut_off": "{:.0%} cut off",
+}
 
 
 class Moment:
@@ -98,7 +109,7 @@ class Monitor:
     def record_eval(self, number: int, means: dict[str, float]) -> None:
         loss = means["loss"]
         row = {"step": number} | {f"eval_{name}": mean for name, mean in means.items()}
-        line = f"step {number}: eval loss {loss:.4f}{_describe_rewards(means)}"
+        line = f"step {number}: eval {_describe_score(means)}"
         if self.task.has_perplexity:
             row["perplexity"] = math.inf if loss > 700 else math.exp(loss)
             line += f", perplexity {row['perplexity']:#.4g}"
@@ -139,6 +150,7 @@ class Monitor:
         allocated, peak = memory_in_use(self.task.device)
         row = {
             "step": number,
+            **step.measured,
             **dict(zip(pending.names, pending.values.tolist(), strict=True)),
             "lr": pending.lr,
             "epoch": step.epochs_done,
@@ -150,8 +162,11 @@ class Monitor:
             "allocated_mem": allocated / 2**30,
             "peak_allocated_mem": peak / 2**30,
         }
-        if number % self.log_freq == 0 or number == self.total_steps or not math.isfinite(row["grad_norm"]):
+        is_last = number == self.total_steps or step.is_last or not math.isfinite(row["grad_norm"])
+        if number % self.log_freq == 0 or is_last:
             self._write("train", row)
+            for answer in step.answers:
+                self._append("answers", {"step": number} | answer)
             if self.bar.disable:
                 logger.info(f"step {number}/{self.total_steps}: {_describe_step(row)}")
             else:
@@ -180,16 +195,20 @@ class Monitor:
         return speeds
 
     def _write(self, kind: str, row: Row) -> None:
+        finite = {key: value for key, value in row.items() if math.isfinite(value)}
+        self._append(kind, {key: finite.get(key) for key in row})  # JSON has no NaN
+        if get_rank() == 0:
+            self.send_row(kind, finite)
+
+    def _append(self, kind: str, row: dict[str, Any]) -> None:
         if get_rank() > 0:
             return
         path = self.folder / f"metrics.{kind}.jsonl"
-        finite = {key: value for key, value in row.items() if math.isfinite(value)}
         try:
             with path.open("a") as file:
-                file.write(json.dumps({key: finite.get(key) for key in row}) + "\n")  # JSON has no NaN
+                file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error}. Fix that, and run the same command") from error
-        self.send_row(kind, finite)
 
 
 def progress_bar(steps_done: int, total_steps: int) -> tqdm:
@@ -209,23 +228,22 @@ def progress_bar(steps_done: int, total_steps: int) -> tqdm:
 
 def _describe_step(row: Row) -> str:
     parts = [
-        f"loss {row['loss']:.4f}{_describe_rewards(row)}",
+        _describe_score(row),
         "prepared kernels" if math.isnan(row["wps"]) else f"{row['wps']:,.0f} tokens/s",
         f"peak {row['peak_allocated_mem']:.1f} GiB",
     ]
     if row.get("mfu", 0) > 0:
         parts.append(f"{row['mfu']:.0%} of the card's peak")
-    if row["tokens"] > 1.05 * row["computed_tokens"]:
+    if row["tokens"] > 1.05 * row["computed_tokens"] and "entropy" not in row:  # flat groups are skipped too
         parts.append(f"{row['tokens'] / row['computed_tokens']:.1f}x from shared prefixes")
     if not math.isnan(row["eta_in_seconds"]):
         parts.append(f"{timedelta(seconds=round(row['eta_in_seconds']))} left")
     return ", ".join(parts)
 
 
-def _describe_rewards(row: Row) -> str:
-    if "rewards/margins" not in row:
-        return ""
-    return f", margin {row['rewards/margins']:.3f}, {row['rewards/accuracies']:.0%} ranked rightly"
+def _describe_score(row: Row) -> str:
+    shown = [text.format(row[name]) for name, text in SCORES.items() if name in row]
+    return ", ".join(shown[1:] if "entropy" in row else shown)  # a reward or a KL says more than its loss
 
 
 def announce_training(params: list[nn.Parameter], dtype: torch.dtype, device: torch.device) -> None:
@@ -234,23 +252,26 @@ def announce_training(params: list[nn.Parameter], dtype: torch.dtype, device: to
 
 
 def name_result(run_dir: RunDir, record: Record) -> None:
-    """Logs a run's last line: the checkpoint that is the run's model, and its eval loss."""
+    """Logs a run's last line: the checkpoint that is the run's model, and its eval loss or reward."""
     if get_rank() > 0:
         return
     first_step = first_comparable_step(record.extra)
     rows = [row for row in read_metrics(run_dir.path, "eval") if row["step"] >= first_step]
-    losses = {row["step"]: math.nan if row["eval_loss"] is None else row["eval_loss"] for row in rows}
+    name, sign = ("reward", -1) if rows and "eval_reward" in rows[-1] else ("loss", 1)
+    key = f"eval_{name}"
+    scores = {row["step"]: math.nan if row.get(key) is None else row[key] for row in rows}
     saved = steps_on_disk(run_dir.checkpoints)
-    step = chosen_step(record) or max(saved or losses, default=0)
+    step = chosen_step(record) or max(saved or scores, default=0)
     checkpoint = run_dir.checkpoints / checkpoint_name(step)
     line = f"The run's model is {checkpoint}" if saved else "The run has ended"
-    if step in losses:
-        line += f", with eval loss {losses[step]:.4f}"
-    if step in losses and not first_step:
-        before = losses[min(losses)]
+    if step in scores:
+        line += f", with eval {name} {scores[step]:.4f}"
+    if step in scores and not first_step:
+        before = scores[min(scores)]
         line += f" ({before:.4f} before training)"
-        if losses[step] > before:
-            logger.warning("The eval loss rose, so the model got worse. Lower `optim.lr` or `epochs`")
+        if sign * scores[step] > sign * before:
+            change = "loss rose" if name == "loss" else "reward fell"
+            logger.warning(f"The eval {change}, so the model got worse. Lower `optim.lr` or `epochs`")
     logger.info(line)
 
 

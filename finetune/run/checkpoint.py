@@ -69,6 +69,7 @@ class Checkpointer:
         self.shapes = {name: param.shape for name, param in optimizer.trained.items()}
         self.saving: Future[None] | None = None
         self.saved_at = time.monotonic()
+        self.unsaved: tuple[int, Step] | None = None  # the latest update, if no checkpoint holds it
         self.epoch = int(record.epochs_done)
         if not args.no_ckpt:
             # 12 bytes for each trained element: its fp32 master and two optimizer moments.
@@ -117,7 +118,7 @@ class Checkpointer:
             self.epoch = int(step.epochs_done)
         else:
             is_periodic = self.task.parallel.is_due(number, self.args.ckpt_freq)
-        return number == self.record.total_steps or is_periodic or (is_late and not is_writing)
+        return is_periodic or (is_late and not is_writing)
 
     def wait(self) -> None:
         """Waits for the background save, if there is one. Raises if it failed."""
@@ -129,6 +130,7 @@ class Checkpointer:
     def save(self, number: int, step: Step) -> None:
         """Saves in the background from a host copy of the state. If no copy fits, waits for the save."""
         self.wait()  # one save at a time, so the host never holds two copies of the state
+        self.unsaved = None
         if not self.args.no_ckpt:
             record = replace(deepcopy(self.record), step=number, optimizer=self.optimizer.values())
             record.epochs_done, record.position = step.epochs_done, asdict(step.position)

@@ -35,7 +35,7 @@ from finetune.run.store import Store
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILES = ("metrics.train.jsonl", "metrics.eval.jsonl")
+METRICS_FILES = ("metrics.train.jsonl", "metrics.eval.jsonl", "metrics.answers.jsonl")
 SUMMARY_FILE = "summary.txt"
 SCORES_FILE = "latest_scores.json"
 SCORES_VERSION = 1

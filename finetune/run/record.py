@@ -32,6 +32,9 @@ MARKER = "best.json"  # written in the `checkpoints` folder, to name the best ch
 # The exceptions that come from using JSON that is invalid or has an unexpected structure.
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
+# Keys of a record's `fingerprints`, for what judges the answers that a model samples.
+REWARD_CODE, TEACHER = JUDGES = ("code of the rewards", "teacher")
+
 # Keys of a record's `extra`.
 STARTED_IN = "started_in"  # the folder that the settings' relative paths start from
 # Set if the base model is our own export, saved in a more precise dtype as rounding would undo its tuning.

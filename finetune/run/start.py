@@ -22,6 +22,7 @@ from finetune.run.folder import RunDir
 from finetune.run.record import (
     DATA_SIZE,
     EVAL_HISTORY_KEY,
+    JUDGES,
     NEEDED_DTYPE,
     REPLIES,
     STARTED_IN,
@@ -78,7 +79,7 @@ def start_run(
 
         plan.load(args, record, task, optimizer)
         changed = changed_inputs(record.fingerprints, plan.source.record) if plan.source else {}
-        is_same_data = changed.keys() <= {BASE, TOWERS}
+        is_same_data = changed.keys() <= {BASE, TOWERS, *JUDGES}
         position = task.seek(record.step, record.position, is_same_data)
         record.total_steps = task.plan.total_steps  # set here, as `seek` recounts it under `epochs`
         _vet_run(args, plan, record.total_steps, task.has_eval, get_world_size())
@@ -173,9 +174,8 @@ def _announce(args: TrainArgs, plan: ResumePlan, start: Start) -> None:
         limit = "`early_stopping.patience`" if step < length else "`max_steps` or `epochs`"
         logger.info(f"This run finished at step {step}. Raise {limit} to go on")
     elif source and step:
-        logger.info(
-            f"Resuming after step {step} from {source.folder}, with {args.packs_per_step} pack(s) a step"
-        )
+        packs = "" if args.reinforcement.is_on else f", with {args.packs_per_step} pack(s) a step"
+        logger.info(f"Resuming after step {step} from {source.folder}{packs}")
         if source.record.total_steps != length:
             _announce_new_length(args, step, source.record.total_steps, length)
     elif source:

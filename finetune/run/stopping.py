@@ -14,7 +14,7 @@ from finetune.args import EarlyStoppingArgs, TrainArgs
 from finetune.errors import SharedError
 from finetune.interrupts import INTERRUPTED, STOP_SIGNALS, Stopped, handling
 from finetune.ranks.group import end_ranks, from_all_ranks, get_rank
-from finetune.run.record import BEST_KEY, IS_OUTDATED, Record, best_step
+from finetune.run.record import BEST_KEY, IS_OUTDATED, JUDGES, Record, best_step
 from finetune.task import Task
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def search_for_best(args: TrainArgs, record: Record, task: Task) -> EarlyStoppin
     """Tracks the best checkpoint, afresh if the eval data changed. None if the run picks no best."""
     if args.no_ckpt:
         return None
-    eval_data = _describe_eval_data(task)
+    eval_data = _describe_judges(record, task) if args.reinforcement.is_on else _describe_eval_data(task)
     search = record.extra.get(BEST_KEY, {})
     # Earlier releases stored only `eval_size`, so a missing key counts as equal.
     is_same_data = all(search.get(key, value) == value for key, value in eval_data.items())
@@ -79,7 +79,8 @@ def search_for_best(args: TrainArgs, record: Record, task: Task) -> EarlyStoppin
             search[IS_OUTDATED] = True
         return None
     if not is_same_data:
-        logger.warning("The eval data changed, so the run forgets its best loss")
+        changed = "eval data or what judges it" if args.reinforcement.is_on else "eval data"
+        logger.warning(f"The {changed} changed, so the run forgets its best loss")
         del record.extra[BEST_KEY]
     search = record.extra.setdefault(BEST_KEY, {"step": None, "loss": None, "misses": 0})
     search.update(eval_data)
@@ -91,6 +92,11 @@ def _describe_eval_data(task: Task) -> dict[str, Any]:
     sizes = [(step.count, step.tokens) for step in task.eval_steps()] if task.has_eval else []
     totals = [sum(column) for column in zip(*sizes, strict=True)]
     return {"eval_size": totals, "eval_fingerprint": task.plan.eval_fingerprint}
+
+
+def _describe_judges(record: Record, task: Task) -> dict[str, Any]:
+    judges = [record.fingerprints[name] for name in JUDGES]
+    return {"judges": judges, "eval_fingerprint": task.plan.eval_fingerprint}
 
 
 class _SecondCtrlC(Stopped):

@@ -4,14 +4,19 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 from finetune.data.read.json_rows import check_depth
 from finetune.data.survey import MOST, commonest_spellings, could_be_label, label_key
 from finetune.data.types import RowError
+from finetune.errors import UserError
 from finetune.tasks.replies import call_format, parse_calls, without_thoughts
 
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+# Such as 72, -1,200.50, .5 or 3/4. A dash after a word or a number is no minus.
+NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)")
 NOT_JSON = "not JSON"
 Kind = Literal["auto", "labels", "json", "text"]  # the kind of answer, which decides the grader
 JsonPath = tuple[str | int, ...]  # the keys and indices that lead to a value
@@ -123,3 +128,52 @@ def are_json(replies: list[str]) -> bool:
 
 def are_short(replies: list[str]) -> bool:
     return sum(map(could_be_label, replies)) >= MOST * len(replies)
+
+
+# --- The built-in rewards. Each takes what a grader takes, and gives a number from 0 to 1.
+
+
+def reward_label(answer: str, expected: str, prompt: str) -> float:
+    return float(label_key(without_thoughts(answer)) == label_key(without_thoughts(expected)))
+
+
+def reward_json(answer: str, expected: str, prompt: str) -> float:
+    """The share of fields that are right. A field that should not be there counts as wrong."""
+    grade = grade_json(answer, expected)
+    return sum(grade.fields.values()) / len(grade.fields) if grade.fields else float(not grade.mistake)
+
+
+def reward_tool_call(answer: str, expected: str, prompt: str) -> float:
+    return float(not grade_calls(answer, expected, prompt).mistake)
+
+
+def reward_match(answer: str, expected: str, prompt: str) -> float:
+    """Whichever of the three above suits the expected reply."""
+    if parse_calls(expected, prompt):
+        return reward_tool_call(answer, expected, prompt)
+    reward = reward_label if fields_of(without_thoughts(expected)) is None else reward_json
+    return reward(answer, expected, prompt)
+
+
+def reward_number(answer: str, expected: str, prompt: str) -> float:
+    wanted = final_number(expected)
+    if wanted is None:
+        raise UserError("the expected reply has no number")
+    return float(final_number(answer) == wanted)
+
+
+def final_number(text: str) -> Fraction | None:
+    """The last number in a reply, which in GSM8K follows `####`."""
+    text = without_thoughts(text).replace("\N{MINUS SIGN}", "-")
+    with suppress(IndexError, ValueError, ZeroDivisionError):
+        return Fraction(re.sub("[,$]", "", NUMBER.findall(text)[-1]))
+    return None
+
+
+REWARDS = {
+    "match": reward_match,
+    "label": reward_label,
+    "json": reward_json,
+    "tool_call": reward_tool_call,
+    "number": reward_number,
+}

@@ -32,6 +32,8 @@ from finetune.model.formats.reader import WeightReader, quantisation_of
 from finetune.run.record import RECORD, STARTED_IN, chosen_checkpoint, read_record
 from finetune.run.resume import ResumePlan
 from finetune.run.settings import unused_by_plain_text
+from finetune.tasks.reward_code import require_findable
+from finetune.vision.markers import open_vision
 
 EVAL_ROWS = "state/eval_rows.safetensors"  # hashes of the eval rows, relative to a checkpoint's folder
 # A safetensors file in `state/` or an export. With the usual suffix, servers would load it as weights.
@@ -101,7 +103,10 @@ def datasets_of(checkpoint: Path, changed: Mapping[str, Any]) -> Datasets:
     settings = {key: value for key, value in record.settings.items() if key.startswith(keys)}
     args = TrainArgs.load(None, verbatim({"data.version": 1, **settings, **changed}))
     split = args.data.instruct.dynamic_chunk_fn_call
-    datasets = load_datasets(args, load_tokenizer(checkpoint / "consolidated", "", {}, record.date, split))
+    folder, vision = checkpoint / "consolidated", None
+    if record.settings.get("backend", "own") == "own":  # transformers is given no images
+        vision = open_vision(folder, find_model(folder).args, str(folder), args.data.image_size)
+    datasets = load_datasets(args, load_tokenizer(folder, "", {}, record.date, split, vision))
     if datasets.fingerprint != record.fingerprints.get(TRAINING_DATA):
         raise UserError(f"The training data, as seen from {Path.cwd()}, has changed since the run")
     return datasets
@@ -141,6 +146,7 @@ def open_inputs(
 ) -> Inputs:
     """Also fills in settings that depend on the data, like `seq_len`. The other arguments resume a run."""
     resume = resume or ResumePlan()
+    require_findable(args.reinforcement.rewards)
     source = find_model(
         args.model_id_or_path, revision_to_use(args, hub_commit), args.backend, resume.base_fingerprint
     )
@@ -151,6 +157,7 @@ def open_inputs(
         args.chat_template_kwargs,
         date,
         args.data.instruct.dynamic_chunk_fn_call,
+        open_vision(source.folder, source.args, source.name, args.data.image_size),
     )
     if tokenizer.vocab_size > source.args.vocab_size:
         raise UserError(

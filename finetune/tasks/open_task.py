@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from finetune.args import OptimArgs, TrainArgs
 from finetune.build.path_check import Mismatch
 from finetune.engine.training import TrainingEngine
-from finetune.errors import UserError, in_brief, require
+from finetune.errors import UserError, in_brief
 from finetune.mixed_precision import downcast_mixed_precision, prepare_mixed_precision, upcast_mixed_precision
 from finetune.optimizer import Optimizer
 from finetune.ranks import hardware
@@ -22,21 +22,28 @@ from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import Inputs
 from finetune.tasks.preference import PreferenceTask
 from finetune.tasks.reference import TaskWithReference
+from finetune.tasks.reinforcement import ReinforcementTask, TeacherToLoad
 from finetune.tasks.supervised import LanguageTask
 
 logger = logging.getLogger(__name__)
 
 
 def open_language_task(
-    args: TrainArgs, inputs: Inputs, parallel: Parallel, checkpoint: Path | None, exit_stack: ExitStack
+    args: TrainArgs,
+    inputs: Inputs,
+    parallel: Parallel,
+    checkpoint: Path | None,
+    exit_stack: ExitStack,
+    teacher: TeacherToLoad | None = None,
 ) -> LanguageTask:
-    """Opens the supervised or preference task. `checkpoint` is the one that the run resumes from, if any."""
-    require(not args.reinforcement.is_on, "reinforcement", "cannot be trained yet")
+    """Opens the task that the settings ask for. `checkpoint` is the one that the run resumes from, if any."""
     open_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
     if args.preference.needs_reference:
         open_task = partial(TaskWithReference, args, inputs, parallel, checkpoint)
     elif args.preference.loss:
         open_task = partial(PreferenceTask, args, inputs, parallel)
+    elif args.reinforcement.is_on:
+        open_task = partial(ReinforcementTask, args, inputs, parallel, teacher)
     if hardware.has_apple_gpu():
         unsupported = hardware.unsupported_on_apple_gpu(args, inputs.model_source.args, get_world_size())
         if not unsupported:

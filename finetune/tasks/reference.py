@@ -3,8 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -14,7 +14,6 @@ import numpy as np
 import safetensors.numpy
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from finetune.args import TrainArgs
 from finetune.build.base_model import BASE
@@ -24,7 +23,7 @@ from finetune.errors import UserError
 from finetune.files import require_version
 from finetune.monitoring.monitor import progress_bar
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
-from finetune.ranks.mesh import Parallel, fill, local_part
+from finetune.ranks.mesh import Parallel
 from finetune.records import Position, TrainedWeights
 from finetune.tasks.inputs import Inputs
 from finetune.tasks.preference import PairBatch, PreferenceTask
@@ -160,7 +159,7 @@ class TaskWithReference(PreferenceTask):
         logger.info(f"Scoring {self.new_pairs:,} pair(s) with the reference, which is {which}")
         began = time.monotonic()
         self.model.eval()
-        with torch.no_grad(), nullcontext() if self.is_at_start else self._starting_weights():
+        with torch.no_grad(), nullcontext() if self.is_at_start else self.other_weights(self.adapter):
             self._score()
         self.model.train()
         logger.info(f"The reference took {time.monotonic() - began:.2f} s")
@@ -178,32 +177,6 @@ class TaskWithReference(PreferenceTask):
         ids, scores = zip((reference.ids, reference.log_probs), *chain(*from_all_ranks(own)), strict=True)
         reference.ids, firsts = np.unique(np.concatenate(ids), return_index=True)
         reference.log_probs = np.concatenate(scores)[firsts]
-
-    @contextmanager
-    def _starting_weights(self) -> Iterator[None]:
-        """Swaps in the weights that the run started from. The trained ones are kept on the CPU meanwhile."""
-        with fail_on_all_ranks():
-            kept = {name: local_part(param).to("cpu", copy=True) for name, param in self.trained.items()}
-            self._drop_gathered_weights()
-            for name, param in self.trained.items():
-                fill(param, self.adapter[name] if self.adapter else self._base_weight(name, param))
-        yield
-        self._drop_gathered_weights()
-        for name, param in self.trained.items():
-            local_part(param).copy_(kept[name])
-
-    def _drop_gathered_weights(self) -> None:
-        """Reshards: after a forward pass with no backward, FSDP would keep using stale gathered weights."""
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
-
-    def _base_weight(self, name: str, param: Tensor) -> Tensor:
-        if ".lora_" in name:
-            return torch.zeros_like(param)
-        if name.endswith(".trained_rows"):
-            return self.base_weights.read(name.replace("trained_rows", "weight"))[self.token_ids]
-        return self.base_weights.read(name)
 
     def write_weights(self, folder: Path, trained: TrainedWeights) -> None:
         super().write_weights(folder, trained)

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from finetune.args import TrainArgs
 from finetune.build.adapters import read_adapter_file, token_ids_to_train, train_stop_tokens
 from finetune.build.base_model import HeldBase
 from finetune.data.batches import idle_batch, one_ahead, plain_batches, steps_of
-from finetune.data.packing import Packer, length_warnings, plan_steps, seek
+from finetune.data.packing import Packer, length_warnings, plan_steps, seek, train_packer
 from finetune.data.types import Group
 from finetune.engine.backends import load_for_training, peft_fields, write_model
 from finetune.engine.flops import batch_flops
@@ -21,7 +23,7 @@ from finetune.model.formats.native import params_from_args
 from finetune.model.formats.tensors import write_json
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device, get_rank, require_same_inputs
 from finetune.ranks.hardware import resolve_compile, resolve_dtype
-from finetune.ranks.mesh import Parallel
+from finetune.ranks.mesh import Parallel, drop_gathered_weights, fill, local_part
 from finetune.records import Batch, Position, Step, TrainedWeights
 from finetune.tasks.inputs import (
     EVAL_ROWS,
@@ -32,6 +34,7 @@ from finetune.tasks.inputs import (
     write_hashes,
 )
 from finetune.tasks.trained_replies import describe_replies
+from finetune.vision.tower import ImageRows
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class LanguageTask:
         self.hub_commit = source.commit
         self.backend = source.backend
         self.idle_batch = idle_batch()
+        self._base_rows: dict[str, Tensor] = {}  # of `lora.train_tokens`, read when they are first needed
         require_same_inputs(
             (source.commit, datasets.fingerprint, [len(each.sizes) for each in datasets.eval])
         )
@@ -69,7 +73,10 @@ class LanguageTask:
                 train_stop_tokens(args.lora, self.base_weights, inputs.tokenizer, datasets.train)
                 inputs.trained_token_ids = token_ids_to_train(args.lora.train_tokens, inputs.tokenizer)
         self.token_ids = inputs.trained_token_ids
+        images = ImageRows(inputs.tokenizer.vision, self.base_weights, self.dtype, args.cache_folder)
+        images.encode_all(datasets.pictures)
         self.engine = load_for_training(args, source, self.base_weights, self.token_ids, parallel, self.dtype)
+        self.engine.images = images
         self.model = self.engine.model
         self.trained = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
         with fail_on_all_ranks():
@@ -83,14 +90,18 @@ class LanguageTask:
         logger.info(datasets.summary())
         for notice in [*self.inputs.notices, *length_warnings(self.args, datasets.train, self.plan)]:
             logger.warning(notice)
-        packs, ranks = self.plan.packs_per_step, self.parallel.data_ranks
-        if packs % ranks:
-            logger.warning(f"A step's {packs} pack(s) do not divide among {ranks} ranks, so some will wait")
+        (count, unit), ranks = self.work_in_a_step(), self.parallel.data_ranks
+        if count % ranks:
+            logger.warning(f"A step's {count} {unit}(s) do not divide among {ranks} ranks, so some will wait")
+
+    def work_in_a_step(self) -> tuple[int, str]:
+        """How many pieces the ranks share, and what they are called."""
+        return self.plan.packs_per_step, "pack"
 
     # --- Steps
 
     def train_packer(self, start: Position | None) -> Packer:
-        return Packer(self.inputs.datasets.train, self.args.seq_len, self.args.seed, self.args.epochs, start)
+        return train_packer(self.args, self.inputs.datasets.train, start)
 
     def eval_packer(self) -> Packer:
         return Packer(self.inputs.datasets.eval, self.args.seq_len, seed=None, epochs=1)
@@ -99,19 +110,20 @@ class LanguageTask:
         return self.engine.cut(plain_batches(packs, args))
 
     def steps(self, packer: Packer) -> Iterator[Step]:
-        parallel, args = self.parallel, self.args
-        own_share = (self.plan.packs_per_step, parallel.data_rank, parallel.data_ranks)
-        for step in one_ahead(steps_of(packer, args, *own_share, self.make_batches)):
-            sizes = from_all_ranks([len(batch.x) for batch in step.batches])
-            ranks_per_batch = len(sizes) // parallel.data_ranks
-            step.computed_tokens = sum(map(sum, sizes)) // ranks_per_batch
-            flops = sum(
-                batch_flops(self.inputs.model_source.args, each, args.lora.enable) for each in step.batches
-            )
-            step.flops = flops / ranks_per_batch
-            # Every pass gathers weights from all ranks, so all must make the same number of passes.
-            step.batches += [self.idle_batch] * (max(map(len, sizes)) - len(step.batches))
-            yield step
+        own_share = (self.plan.packs_per_step, self.parallel.data_rank, self.parallel.data_ranks)
+        for step in one_ahead(steps_of(packer, self.args, *own_share, self.make_batches)):
+            yield self.evened(step)
+
+    def evened(self, step: Step) -> Step:
+        """Counts the step's work, and gives this rank as many micro-batches as any other has."""
+        sizes = from_all_ranks([len(batch.x) for batch in step.batches])
+        ranks_per_batch = len(sizes) // self.parallel.data_ranks
+        step.computed_tokens = sum(map(sum, sizes)) // ranks_per_batch
+        shape, is_frozen = self.inputs.model_source.args, self.args.lora.enable
+        step.flops = sum(batch_flops(shape, each, is_frozen) for each in step.batches) / ranks_per_batch
+        # Every pass gathers weights from all ranks, so all must make the same number of passes.
+        step.batches += [self.idle_batch] * (max(map(len, sizes)) - len(step.batches))
+        return step
 
     def train_steps(self, start: Position | None = None) -> Iterator[Step]:
         return self.steps(self.train_packer(start))
@@ -142,6 +154,32 @@ class LanguageTask:
 
     def backward(self, batch: Any, factor: Tensor) -> Tensor:
         return self.engine.backward(batch, factor)
+
+    @contextmanager
+    def other_weights(self, adapter: dict[str, Tensor] | None = None) -> Iterator[None]:
+        """Swaps in `adapter`, or else the base model's weights. Nothing is merged, so the return is exact."""
+        place = self.device if self.args.lora.enable else "cpu"
+        with fail_on_all_ranks(), torch.no_grad():
+            kept = {name: local_part(param).to(place, copy=True) for name, param in self.trained.items()}
+            drop_gathered_weights(self.model)
+            for name, param in self.trained.items():
+                fill(param, adapter[name] if adapter else self._base_weight(name, param))
+        yield
+        drop_gathered_weights(self.model)
+        with torch.no_grad():
+            for name, param in self.trained.items():
+                local_part(param).copy_(kept[name])
+
+    def _base_weight(self, name: str, param: Tensor) -> Tensor:
+        if ".lora_" in name:
+            return torch.zeros_like(param)
+        if not name.endswith(".trained_rows"):
+            return self.base_weights.read(name)
+        if name not in self._base_rows:
+            self._base_rows[name] = self.base_weights.read(name.replace("trained_rows", "weight"))[
+                self.token_ids
+            ]
+        return self._base_rows[name]
 
     # --- Checkpoints
 
