@@ -18,6 +18,7 @@ import torch
 from finetune.args import MAX_RANKS, TrainArgs
 from finetune.build.adapters import read_adapter_file
 from finetune.build.base_model import revision_to_use, trains_diffusion
+from finetune.build.memory import GIB
 from finetune.console import console_logging, printable, show_sections, titled
 from finetune.data.batches import steps_of
 from finetune.data.findings import count_of
@@ -43,7 +44,14 @@ from finetune.run.folder import open_run_dir, require_sound_places
 from finetune.run.record import Record
 from finetune.run.start import check_start, pinned_inputs
 from finetune.tasks.inputs import Inputs, fingerprints_of, open_inputs
-from finetune.tuning.machine import fewest_ranks, image_costs, memory_on, require_gpu_size, require_memory
+from finetune.tuning.machine import (
+    fewest_ranks,
+    image_costs,
+    memory_on,
+    require_gpu_size,
+    require_memory,
+    teacher_bytes,
+)
 from finetune.vision.markers import FIRST_IMAGE_ID
 from finetune.wrapped_model import trainable_model
 
@@ -114,6 +122,7 @@ def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gp
         with fail_on_all_ranks():
             try:
                 inputs = open_inputs(args, commit, date, plan)
+                teacher = teacher_bytes(args, inputs)
             except DataError as error:
                 if not (shows and error.datasets):
                     raise
@@ -124,10 +133,10 @@ def dry_run(args: TrainArgs, ranks: int, shows: bool = False, dump: str = "", gp
         steps = plan_steps(args, inputs.datasets.train, degrees.data_ranks)
         total_steps, for_resuming = steps.total_steps, _for_resuming(args, inputs)
         if shows:
-            show_sections(*_report(args, inputs, steps, degrees, gpu_gib))
+            show_sections(*_report(args, inputs, steps, degrees, gpu_gib, teacher))
             if dump:
                 _write_dump(dump, inputs.datasets.train)
-            require_memory(gpu_gib, args, inputs.model_source.args, degrees)
+            require_memory(gpu_gib, args, inputs.model_source.args, degrees, teacher)
 
     if refusal:
         raise refusal
@@ -161,7 +170,7 @@ def _for_resuming(args: TrainArgs, inputs: Inputs) -> tuple[Callable[..., Any], 
 
 
 def _report(
-    args: TrainArgs, inputs: Inputs, steps: RunPlan, degrees: Degrees, gpu_gib: float
+    args: TrainArgs, inputs: Inputs, steps: RunPlan, degrees: Degrees, gpu_gib: float, teacher: float
 ) -> Iterator[str]:
     datasets, shape = inputs.datasets, inputs.model_source.args
     yield titled("Data", datasets.summary(complete=True))
@@ -180,7 +189,7 @@ def _report(
         packs = math.ceil(steps.packs_per_step / degrees.data_ranks)
         if not args.reinforcement.is_on:
             yield titled("Shared prefixes", _sharing(args, datasets.train, packs))
-        yield titled("Memory", _memory(args, shape, degrees, gpu_gib))
+        yield titled("Memory", _memory(args, shape, degrees, gpu_gib, teacher))
     yield titled("Duplicates", _duplicates(datasets.train))
     show_first = _first_prompt if args.reinforcement.is_on else _first_sample
     yield show_first(datasets.train[0], inputs.tokenizer)
@@ -254,14 +263,15 @@ def _sharing(args: TrainArgs, sources: list[Source], packs_per_rank: int) -> str
     return line if args.data.share_prefixes else f"Off. With `data.share_prefixes: true`, {line}"
 
 
-def _memory(args: TrainArgs, shape: ModelArgs, degrees: Degrees, gpu_gib: float) -> str:
-    memory, available = memory_on(gpu_gib, args, shape, degrees)
+def _memory(args: TrainArgs, shape: ModelArgs, degrees: Degrees, gpu_gib: float, teacher: float) -> str:
+    memory, available = memory_on(gpu_gib, args, shape, degrees, teacher)
     device = "CPU" if memory.device_type == "cpu" else "GPU"
     where = (
         f"a GPU of {gpu_gib:g} GiB"
         if gpu_gib
         else f"this machine's {device} (`--gpu_gib 24` asks about a GPU)"
     )
+    where += f", beside a teacher of {teacher / GIB:.1f} GiB" if teacher else ""
     _, explanation = memory.choose(available)
     return f"On {where}, in {str(memory.dtype).removeprefix('torch.')}:\n{explanation}"
 

@@ -6,18 +6,17 @@ docs/first-run.md states the rules and the evidence for them.
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import yaml
 
 from finetune.args import LoraArgs, TrainArgs
 from finetune.build.adapters import check_base_dtype
 from finetune.build.base_model import find_model, revision_to_use, trains_diffusion
-from finetune.config import NULLS, verbatim
+from finetune.config import verbatim
 from finetune.data.findings import count_of
 from finetune.data.forms.examples import kind_of_rows
 from finetune.data.packing import FEWEST_UPDATES, MOST_EPOCHS, epochs_for, plan_steps, usual_epochs
@@ -35,7 +34,8 @@ from finetune.run.resume import find_other
 from finetune.run.settings import inherit
 from finetune.run.stopping import FEWEST_ROWS_TO_JUDGE
 from finetune.tasks.inputs import Inputs, context_of, open_inputs
-from finetune.tuning.machine import forecast, memory_on, planned_degrees
+from finetune.tuning.draft import Draft
+from finetune.tuning.machine import forecast, memory_on, planned_degrees, teacher_bytes
 from finetune.vision.markers import Vision, open_vision
 
 UPDATES = 100  # for a small data set, the tokens per step are cut to give about this many updates
@@ -48,7 +48,6 @@ FEWEST_ROWS_TO_HOLD_OUT = 20
 MOST_HELD_OUT = 500
 UNSTATED_CONTEXT = 32_768
 ADAPTER_SHAPE = ("lora.rank", "lora.scaling", "lora.target_modules")
-COMMENT_COLUMN = 30
 COLUMN_REASONS = {
     "images": "what the model is shown",
     "prompt": "what the model is asked",
@@ -65,68 +64,6 @@ class Choice(NamedTuple):
     args: TrainArgs
     yaml: str  # the text of the config file, with comments
     report: str  # for the user: a data summary, the config file, and memory and time estimates
-
-
-class Draft:
-    """The settings so far, each with its reason. What the user gave always wins."""
-
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self.given = dict(given)
-        self.chosen: dict[str, Any] = {"eval_freq": 1}  # a placeholder, since `patience` needs an `eval_freq`
-        self.reasons: dict[str, str] = {}
-
-    @property
-    def args(self) -> TrainArgs:
-        return TrainArgs.load(None, self.chosen | self.given)
-
-    def set(self, key: str, value: Any, reason: str = "") -> None:
-        if key not in self.given:
-            self.chosen[key] = value
-            self.reasons[key] = reason
-
-    def unset(self, key: str) -> None:
-        self.chosen.pop(key, None)
-
-    def as_yaml(self) -> str:
-        """The config file's text: the model and `run_dir` first, then the rest in `TrainArgs` order."""
-        tree = asdict(self.args)
-        first = {key: tree.pop(key) for key in ("model_id_or_path", "run_dir")}
-        return "\n".join(self._lines(first | tree, "", dotted_settings(TrainArgs()))) + "\n"
-
-    def _lines(self, tree: dict[str, Any], prefix: str, defaults: dict[str, Any]) -> list[str]:
-        lines = []
-        indent = "  " * prefix.count(".")
-        for name, value in tree.items():
-            key = prefix + name
-            if isinstance(value, dict):
-                inner = self._lines(value, f"{key}.", defaults)
-                lines += [f"{indent}{_inline_yaml(name)}:", *inner] if inner else []
-            elif key in self.chosen or key in self.given or key not in defaults or value != defaults[key]:
-                line = f"{indent}{_inline_yaml(name)}: {_inline_yaml(value)}"
-                reason = self.reasons.get(key) if value == self.chosen.get(key) else ""
-                lines.append(f"{line:{COMMENT_COLUMN}}  # {reason}" if reason else line)
-        return lines
-
-
-def _inline_yaml(value: Any) -> str:
-    """`value` as one line of YAML. A string is quoted unless every YAML parser would read it as a string."""
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_inline_yaml, value)) + "]"
-    if isinstance(value, dict):
-        return (
-            "{"
-            + ", ".join(f"{_inline_yaml(name)}: {_inline_yaml(item)}" for name, item in value.items())
-            + "}"
-        )
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e6:
-        value = int(value)
-    needs_quotes = isinstance(value, str) and (
-        value in NULLS or not re.fullmatch(r"[A-Za-z/][\w/.-]*", value)
-    )
-    text = yaml.safe_dump(
-        value, default_style='"' if needs_quotes else None, allow_unicode=True, width=math.inf
-    )
-    return text.removesuffix("...\n").strip()
 
 
 def choose(
@@ -166,11 +103,12 @@ def choose(
         # Give the full report, since there is no config file yet to run `finetune check` on.
         raise UserError(why_unusable(error.datasets, draft.args.data, complete=True)) from None
     _choose_rate(draft, shape.dim)
-    _choose_base_dtype(draft, shape, gpu_gib)
+    teacher = teacher_bytes(draft.args, inputs)
+    _choose_base_dtype(draft, shape, gpu_gib, teacher)
 
     text = draft.as_yaml()
     report = [inputs.datasets.summary(complete=True), "", text, *inputs.notices]
-    report += forecast(draft.args, inputs, gpu_gib)
+    report += forecast(draft.args, inputs, gpu_gib, teacher)
     return Choice(draft.args, text, "\n".join(report))
 
 
@@ -429,7 +367,7 @@ def _one_digit(number: float) -> float:
     return float(f"{number:.0e}")
 
 
-def _choose_base_dtype(draft: Draft, shape: ModelArgs, gpu_gib: float) -> None:
+def _choose_base_dtype(draft: Draft, shape: ModelArgs, gpu_gib: float, teacher: float) -> None:
     """Picks the most precise base weight format that fits in memory, or else the smallest one allowed."""
     args = draft.args
     if shape.is_fallback or not args.lora.enable:
@@ -443,7 +381,7 @@ def _choose_base_dtype(draft: Draft, shape: ModelArgs, gpu_gib: float) -> None:
             extra = ' (needs the extra: pip install ".[nf4]")' if base_dtype == "nf4" else ""
             draft.set("base_dtype", base_dtype, f"the unquantised model would not fit{extra}")
         memory, available = memory_on(
-            gpu_gib, replace(args, base_dtype=base_dtype), shape, planned_degrees(args)
+            gpu_gib, replace(args, base_dtype=base_dtype), shape, planned_degrees(args), teacher
         )
         if memory.fits(memory.choose(available)[0], available):
             return

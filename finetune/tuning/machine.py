@@ -17,8 +17,9 @@ from finetune.data.source import has_conflicting_answer
 from finetune.engine.flops import batch_flops
 from finetune.engine.graphs import replays
 from finetune.errors import UserError, require
+from finetune.inference.teacher import Teacher
 from finetune.model.args import ModelArgs
-from finetune.ranks.group import get_device, get_world_size
+from finetune.ranks.group import alone, get_device, get_world_size
 from finetune.ranks.hardware import (
     APPLE_GPU,
     has_apple_gpu,
@@ -57,31 +58,46 @@ def planned_degrees(args: TrainArgs) -> Degrees:
     return fit_degrees(args.parallel, ranks)
 
 
-def require_memory(gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees) -> None:
+def teacher_bytes(args: TrainArgs, inputs: Inputs) -> float:
+    """The memory that a teacher's weights take, or 0. Refuses a teacher that does not fit the student."""
+    if not args.reinforcement.teacher:
+        return 0
+    with alone():  # `fit` chooses its settings on one rank
+        return Teacher(args, inputs).nbytes
+
+
+def require_memory(
+    gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees, teacher: float
+) -> None:
     if model.is_fallback:  # memory is not estimated for the transformers backend
         return
-    memory, available = memory_on(gpu_gib, args, model, degrees)
+    memory, available = memory_on(gpu_gib, args, model, degrees, teacher)
     plan, explanation = memory.choose(available)
     if not memory.fits(plan, available):
         where = f"a GPU of {gpu_gib:g} GiB" if gpu_gib else "this machine (--gpu_gib plans for another)"
-        raise UserError(f"No memory plan fits {where}. {explanation}")
+        beside = f", beside a teacher of {teacher / GIB:.1f} GiB" if teacher else ""
+        raise UserError(f"No memory plan fits {where}{beside}. {explanation}")
 
 
 def memory_on(
-    gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees
+    gpu_gib: float, args: TrainArgs, model: ModelArgs, degrees: Degrees, teacher: float = 0
 ) -> tuple[MemoryModel, float]:
-    """The memory model and the bytes available, on a bf16 GPU of `gpu_gib` GiB or (if 0) this machine."""
+    """The memory model and the bytes available, on a bf16 GPU of `gpu_gib` GiB or (if 0) this machine.
+
+    A teacher's weights take `teacher` bytes first.
+    """
     if gpu_gib:
         device = torch.device("cuda")
         dtype = torch.bfloat16 if args.param_dtype == "auto" else getattr(torch, args.param_dtype)
         compiled = args.compile is not False
-        available = max(gpu_gib * GIB - DRIVER_BYTES, 0)
+        available = gpu_gib * GIB - DRIVER_BYTES
     else:
         is_on_apple_gpu = has_apple_gpu() and not unsupported_on_apple_gpu(args, model, get_world_size())
         device = APPLE_GPU if is_on_apple_gpu else get_device()
         dtype = resolve_dtype(args.param_dtype, device, model.fits_float16)
         compiled = resolve_compile(args.compile, device, dtype)
         available = memory_available(device)
+    available = max(available - teacher, 0)
     memory = MemoryModel(args, model, dtype, device.type, compiled, degrees)
     if args.cuda_graphs is True:
         memory.replayed = replays(memory, available, device, is_absent=bool(gpu_gib))
@@ -109,13 +125,13 @@ def image_costs(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
     return lines
 
 
-def forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float) -> list[str]:
+def forecast(args: TrainArgs, inputs: Inputs, gpu_gib: float, teacher: float) -> list[str]:
     """The warnings, memory plan and time estimate that `init` prints. Raises if the run would not fit."""
     model, datasets = inputs.model_source.args, inputs.datasets
     plan = plan_steps(args, datasets.train)
     degrees = planned_degrees(args)
-    require_memory(gpu_gib, args, model, degrees)
-    memory, available = memory_on(gpu_gib, args, model, degrees)
+    require_memory(gpu_gib, args, model, degrees, teacher)
+    memory, available = memory_on(gpu_gib, args, model, degrees, teacher)
     lines = length_warnings(args, datasets.train, plan) + image_costs(args, inputs, gpu_gib)
     rows = int(has_conflicting_answer(datasets.train).sum())
     if rows and not args.preference.loss:  # preference pairs often share a prompt on purpose

@@ -17,6 +17,7 @@ from finetune.commands.export import export
 from finetune.commands.init import init
 from finetune.data.packing import length_warnings, plan_steps
 from finetune.errors import UserError
+from finetune.inference.teacher import Teacher
 from finetune.tasks.inputs import open_inputs
 from finetune.tuning import choose as rules
 from finetune.tuning.choose import choose
@@ -24,6 +25,7 @@ from tests.family_tokenizers import write_family_tokenizer
 from tests.test_utils import MODEL_PATH, read_metrics, run_training, tiny_args, write_chats
 from tests.tiny_models import family_folder, write_model
 from tests.tiny_tokenizer import write_tokenizer
+from tests.vision.models import noise, seeing_folder
 
 TEXTS = [f"Where has parcel {number} got to?" for number in range(240)]
 LABELS = [("lost", "late", "broken")[number % 3] for number in range(240)]
@@ -246,3 +248,32 @@ def test_init_and_check_do_not_run_a_rewards_file(capsys):
     check("config.yaml")
     assert "Columns for the rewards: question, hint" in capsys.readouterr().out
     assert not Path("ran").exists()
+
+
+def test_small_images_get_one_tile_and_check_gives_their_cost(capsys):
+    for number in range(24):
+        noise(8, 6, number).save(f"{number}.png")
+    data = table({"file": [f"{number % 24}.png" for number in range(48)], "team": LABELS[:48]})
+    choice = choose(data, str(seeing_folder("smolvlm")), {}, image_folder=".")
+    assert choice.args.data.columns == {"images": "file", "completion": "team"}
+    assert (choice.args.data.image_size, choice.args.data.image_folder) == (8, ".")
+    assert "at most 8 pixels long" in choice.yaml and "a model 1 wide" not in choice.yaml
+    Path("config.yaml").write_text(choice.yaml)
+    check("config.yaml")
+    shown = capsys.readouterr().out
+    assert "24 distinct images of 4 tokens each, 96 in all" in shown and "(4 image tokens)" in shown
+    assert not choose(
+        table({"text": TEXTS, "team": LABELS}), MODEL_PATH, {}, image_folder="."
+    ).args.data.image_folder
+
+
+def test_a_teacher_is_checked_and_takes_its_memory(monkeypatch):
+    data, given = table({"prompt": TEXTS}), {"reinforcement.max_tokens": 8}
+    with pytest.raises(UserError, match="has other tokens"):
+        choose(data, MODEL_PATH, given | {"reinforcement.teacher": str(seeing_folder("smolvlm"))})
+    given["reinforcement.teacher"] = MODEL_PATH
+    Path("config.yaml").write_text(choose(data, MODEL_PATH, given).yaml)
+    check("config.yaml", gpu_gib=24)
+    monkeypatch.setattr(Teacher, "nbytes", 24 * 2**30)
+    with pytest.raises(UserError, match="beside a teacher of 24.0 GiB"):
+        check("config.yaml", gpu_gib=24)

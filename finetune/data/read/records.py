@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
-from finetune.args import DATA_VERSION, WESTERN_OR_UTF8, DataArgs, TrainArgs
+from finetune.args import DATA_VERSION, WESTERN_OR_UTF8, TrainArgs
 from finetune.data.types import RowError
 from finetune.field_names import Columns, Wording
 
@@ -52,20 +52,21 @@ class ReadOptions:
     image_folder: str = field(default="", repr=False)  # not in the cache's key, which is this repr
 
     @classmethod
-    def of(cls, data: DataArgs, setting: str, has_pairs: bool = False) -> "ReadOptions":
-        columns = dict(sorted(data.column_names.items()))
-        spellings = tuple(data.spellings)
-        return cls(
-            setting, columns, data.wording, data.code_page, data.sheet, has_pairs, spellings, data.version
-        )
-
-    @classmethod
     def for_run(cls, args: TrainArgs, setting: str) -> "ReadOptions":
-        options = cls.of(args.data, setting, bool(args.preference.loss))
-        options = replace(options, image_folder=args.data.image_folder)
-        if not args.reinforcement.is_on:
-            return options
-        return replace(options, has_prompts=True, needs_answer=args.reinforcement.needs_expected)
+        data, reinforcement = args.data, args.reinforcement
+        return cls(
+            setting=setting,
+            columns=dict(sorted(data.column_names.items())),
+            wording=data.wording,
+            encoding=data.code_page,
+            sheet=data.sheet,
+            has_pairs=bool(args.preference.loss),
+            spellings=tuple(data.spellings),
+            version=data.version,
+            needs_answer=reinforcement.needs_expected or not reinforcement.is_on,
+            has_prompts=reinforcement.is_on,
+            image_folder=data.image_folder,
+        )
 
     def for_prompts(self) -> "ReadOptions":
         """Options that read only a row's prompt, whatever its answer, label or mask holds."""
