@@ -264,7 +264,8 @@ def telling_images(source: Source) -> tuple[np.ndarray, np.ndarray]:
 def split_keys(sources: Sequence[Source]) -> list[np.ndarray]:
     """For each source's rows, the hash that decides their side of a split: that of the prompt, or an image.
 
-    Rows that are linked by shared images all get the lowest hash among their images.
+    Rows that are linked by shared images all get the lowest hash among their images. Its bytes are reversed,
+    or rows with several images would have low keys, and be held out too often.
     """
     lower: dict[int, int] = {}  # union-find: an image -> a linked one with a lower hash
 
@@ -282,7 +283,7 @@ def split_keys(sources: Sequence[Source]) -> list[np.ndarray]:
                 lower[high] = low
     keys = [prompts_of(source).copy() for source in sources]
     for own, (rows, images) in zip(keys, shown, strict=True):
-        own[rows] = np.array([lowest(image) for image in images.tolist()], np.uint64)
+        own[rows] = np.array([lowest(image) for image in images.tolist()], np.uint64).byteswap()
     return keys
 
 

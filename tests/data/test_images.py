@@ -15,7 +15,7 @@ from finetune.data.dataset import load_datasets
 from finetune.data.image_files import user_message
 from finetune.data.in_memory import Rows
 from finetune.data.packing import Packer
-from finetune.data.source import repeats
+from finetune.data.source import repeats, split_keys
 from finetune.errors import UserError
 from finetune.vision.pictures import read_picture
 from tests.data.test_support import as_lists, chat, tokenizer, write
@@ -231,6 +231,14 @@ def test_the_rows_of_an_image_stay_on_one_side_and_are_drawn_together(load):
     images = np.reshape(order, (24, 3)) % 24
     assert sorted(order) == list(range(72)) and (images == images[:, :1]).all()
     assert images[:, 0].tolist() != sorted(images[:, 0])
+
+
+def test_rows_with_several_images_are_not_held_out_more_often(load):
+    for number in range(240):
+        noise(8, 8, number).save(f"set/{number}.bmp")
+    rows = [{"images": [f"{4 * row + n}.bmp" for n in range(4)], "answer": "A"} for row in range(60)]
+    (keys,) = split_keys(load(rows).train)
+    assert 20 <= (keys < 2**63).sum() <= 40  # the lowest of four hashes is in the lower half 15 times in 16
 
 
 def test_truncating_drops_a_row_that_would_lose_any_of_an_image(load, seeing):
