@@ -1,6 +1,7 @@
 """The teacher of a run that distils: any saved model that has the student's tokens."""
 
 import hashlib
+import logging
 import re
 from itertools import zip_longest
 
@@ -11,12 +12,15 @@ from finetune.engine.base import Engine
 from finetune.errors import SettingError, SharedError, UserError, require
 from finetune.inference.session import Session
 from finetune.model.quantised import QUANTISED_BYTES
-from finetune.ranks.group import fail_on_all_ranks
+from finetune.ranks.group import fail_on_all_ranks, get_device
+from finetune.ranks.hardware import resolve_dtype
 from finetune.run.record import checksum
 from finetune.tasks.inputs import Inputs
 from finetune.vision.markers import open_vision
 from finetune.vision.tower import ImageRows
 from finetune.wrapped_model import new_model
+
+logger = logging.getLogger(__name__)
 
 KEY = "reinforcement.teacher"
 BY_TEXT = (
@@ -30,7 +34,10 @@ class Teacher:
         """Refuses a teacher that does not fit the student. It loads no weights. Call it on every rank."""
         self.args, self.inputs = args, inputs
         settings = args.reinforcement
-        given = {"param_dtype": args.param_dtype}
+        # A resumed run has `auto` resolved. The teacher must get the same dtype as at the first start.
+        dtype = resolve_dtype(args.param_dtype, get_device(), inputs.model_source.args.fits_float16)
+        is_usual = dtype == resolve_dtype("auto", get_device())
+        given = {} if is_usual else {"param_dtype": str(dtype).removeprefix("torch.")}
         datasets = inputs.datasets
         try:
             self.session = Session(settings.teacher, "", False, 1, settings.teacher_dtype, given)
@@ -44,6 +51,12 @@ class Teacher:
             _require_same_tokens(inputs.tokenizer, self.session.tokenizer)
             if datasets.pictures:
                 self._require_same_sight()
+        own, theirs = args.data.wording, self.session.saved.settings.data.wording
+        for name, key in (("system", "data.system"), ("template", "data.prompt_template")):
+            if (text := getattr(theirs, name)) and text != getattr(own, name):
+                logger.warning(
+                    f"The teacher reads the student's prompts, but was tuned with `{key}` {text!r:.200}"
+                )
 
     def _require_same_sight(self) -> None:
         source = self.session.saved.whole or self.session.saved.base

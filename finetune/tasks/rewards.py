@@ -34,6 +34,7 @@ from finetune.tasks.reward_code import load_functions
 from finetune.vision.pictures import IMAGE_MARK
 
 CALLERS = (__file__, "/contextlib.py", "/futures/_base.py")  # the files above a reward in a traceback
+REMINDER_SECONDS = 0.25
 WITHHELD = ("prompt", "completion")  # columns that TRL does not pass
 
 
@@ -283,15 +284,22 @@ def _time_limit(seconds: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return check()
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGPROF))
+    body, is_over = threading.get_ident(), threading.Event()
+
+    def remind() -> None:
+        # More than once, as the body may catch the first, or wait again while it cleans up.
+        while not is_over.wait(max(deadline - time.monotonic(), REMINDER_SECONDS)):
+            signal.pthread_kill(body, signal.SIGPROF)
+
+    timer = threading.Thread(target=remind, daemon=True)
     with handling([signal.SIGPROF], check):
         try:
             timer.start()
-            signal.setitimer(signal.ITIMER_PROF, seconds, 1)
+            signal.setitimer(signal.ITIMER_PROF, seconds, REMINDER_SECONDS)
             yield
         finally:
             signal.signal(signal.SIGPROF, signal.SIG_IGN)  # first, so that a late signal cannot skip the rest
             signal.setitimer(signal.ITIMER_PROF, 0)
-            timer.cancel()
+            is_over.set()
             timer.join()
     check()

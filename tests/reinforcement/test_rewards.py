@@ -145,6 +145,8 @@ def swallowing():
         time.sleep(30)
     except Exception:
         return 0
+    finally:
+        time.sleep(30)  # as a pool of threads waits for its workers
 
 
 FAULTS = {
@@ -165,8 +167,10 @@ def test_a_failure_names_the_function_and_the_row(message):
 
     rows = [row_of(level=level) for level in (1, 2, 3)]
     answers = [answer_of("a", number) for number in (0, 0, 1, 1, 2, 2)]
+    began = time.monotonic()
     with pytest.raises(Halted, match=f"The reward `fragile` failed on rows.jsonl, line 2: {message}"):
         scores(fragile, rows, answers, timeout=0.2 if "took" in message else 60)
+    assert time.monotonic() - began < 20
     assert (
         signal.getitimer(signal.ITIMER_PROF) == (0, 0) and signal.getsignal(signal.SIGPROF) == signal.SIG_DFL
     )

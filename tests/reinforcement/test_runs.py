@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import finetune
 from finetune.args import TrainArgs
@@ -14,10 +16,13 @@ from finetune.build.memory import USABLE_SHARE, MemoryModel
 from finetune.commands.generate import generate
 from finetune.engine.training import TrainingEngine
 from finetune.errors import Halted, UserError
+from finetune.inference.teacher import Teacher
 from finetune.model.formats.reader import read_args
 from finetune.run.record import chosen_checkpoint, steps_on_disk
 from finetune.run_dir import read_metrics
 from finetune.tasks import reinforcement
+from finetune.tasks.inputs import open_inputs
+from finetune.tasks.reward_code import naming
 from tests.reinforcement.common import (
     MAX_TOKENS,
     REWARD_FILE,
@@ -30,7 +35,15 @@ from tests.reinforcement.common import (
     train_with,
     write_rows,
 )
-from tests.test_utils import assert_same_run, run_training, saved_weights, train_on_ranks
+from tests.test_utils import (
+    MODEL_PATH,
+    assert_same_run,
+    run_training,
+    saved_weights,
+    setup_mp_test_dist,
+    spawn_for_all_world_sizes,
+    tiny_args,
+)
 from tests.tiny_models import write_model
 from tests.tiny_tokenizer import SPECIAL_TOKENS, write_tokenizer
 from tests.vision.models import seeing_folder
@@ -210,6 +223,22 @@ def test_16_bits_and_quantised_models_keep_their_base_weights(tmp_path, base_dty
     assert all(abs(row["sampler_gap"]) < 0.05 for row in rows) and rows[-1]["grad_norm"] > 0
 
 
+def on_two_ranks(rank, world_size, filename, _, runs, failing_run):
+    def fails_on_one_rank(prompts, trainer_state):
+        return [index / (rank == 0 or trainer_state.global_step == 0) for index in range(len(prompts))]
+
+    setup_mp_test_dist(rank, world_size, filename)
+    for args in runs:
+        run_training(args)
+    with (
+        naming(fails_on_one_rank) as names,
+        pytest.raises(Halted, match="line 4: it raised ZeroDivisionError"),
+    ):
+        rewarded = replace(runs[0].reinforcement, rewards=names)
+        run_training(replace(runs[0], run_dir=str(failing_run), reinforcement=rewarded, no_eval=True))
+    assert steps_on_disk(failing_run / "checkpoints") == [1]
+
+
 @pytest.mark.slow
 def test_two_ranks_equal_one(tmp_path):
     """Of a step's two prompts, none, one or both have a signal, so that ranks are idle in every way."""
@@ -223,7 +252,8 @@ def test_two_ranks_equal_one(tmp_path):
     mostly_flat = [row | {"is_flat": number not in (0, 1, 2, 6)} for number, row in enumerate(ROWS[:8])]
     common = {"data.instruct_data": write_rows(tmp_path / "rows.jsonl", mostly_flat), "max_steps": 4}
     common |= {"data.instruct.shuffle": False, "reinforcement.prompts": 2, "optim.eps": 1e-4}
-    train_on_ranks(2, [reward_args(tmp_path / name, common | layout) for name, layout in layouts.items()])
+    runs = [reward_args(tmp_path / name, common | layout) for name, layout in layouts.items()]
+    spawn_for_all_world_sizes(on_two_ranks, [2], [runs, tmp_path / "failing"])
     for name, layout in layouts.items():
         alone = {key: value for key, value in layout.items() if not key.startswith("parallel.")}
         reference = run_training(reward_args(tmp_path / f"{name}, alone", common | alone))
@@ -272,6 +302,14 @@ def test_teachers_that_are_refused_before_any_weights_load(tmp_path):
     )
     (padded / "tokenizer.json").write_text(json.dumps(spec))
     run_training(reward_args(tmp_path / "run", {"reinforcement.teacher": padded}, max_steps=1, no_eval=True))
+
+
+def test_a_teacher_with_another_system_prompt_is_warned_of(tmp_path, caplog):
+    tuned = run_training(tiny_args(tmp_path / "tuned", {"data.system": "Count."}, max_steps=1, no_eval=True))
+    args = reward_args(tmp_path / "run", {"reinforcement.teacher": tuned})
+    weights = load_file(f"{MODEL_PATH}/consolidated.safetensors")
+    assert Teacher(args, open_inputs(args)).nbytes == sum(tensor.nbytes for tensor in weights.values())
+    assert "was tuned with `data.system` 'Count.'" in caplog.text
 
 
 def test_settings_that_are_refused():
