@@ -240,14 +240,6 @@ def attend_with_sinks(attend: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: Te
     return attend(q, k, v, sinks=sinks)  # type: ignore[call-arg]  # other kernels support sinks themselves
 
 
-def attend_to_cache(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, sinks: Tensor) -> Tensor:
-    """Decodes one token per sequence, with sinks. `queries` is (sequences, key heads, group, head_dim)."""
-    scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
-    scores = scores.float().masked_fill(~seen, -torch.inf)
-    log_sums = torch.logaddexp(scores.logsumexp(-1), sinks.float().view(queries.shape[1:3]))
-    return (scores - log_sums[..., None]).exp().to(values.dtype) @ values
-
-
 def _with_sink_column(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scores = sinks.float() * q.size(-1) ** 0.5  # cancels the kernel's 1 / sqrt(head_dim)
     scores = scores[:, None, None].expand(*q.shape[:-1], 1).to(q.dtype)  # cast last: gradients sum in fp32

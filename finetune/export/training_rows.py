@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from finetune.data.image_files import ImageFinder
 from finetune.data.read.sources import parse_sources
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.data.types import Conversation, Tools
@@ -80,6 +81,10 @@ def _held_out(saved: SavedModel, tokenizer: Tokenizer) -> Iterator[Question]:
         for name in source.files:
             for line, row in questions_in(folder / name, saved.settings.data):
                 if (name, line) in places:
+                    finder = ImageFinder(folder / name, saved.settings.data.image_folder)
+                    for message in [] if isinstance(row, str) else row.messages:
+                        if "images" in message:
+                            message["images"] = list(map(finder.open, message["images"]))
                     yield row[:200] if isinstance(row, str) else row
 
 

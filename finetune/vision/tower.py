@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -183,6 +184,7 @@ class ImageRows:
         if not pictures:
             return
         tower = self._tower = self._tower or Tower(self.vision, self.weights, self.dtype)
+        start = time.perf_counter()
         is_hidden = get_rank() > 0 or len(pictures) == 1
         with (
             ThreadPoolExecutor(PREPARED_AHEAD) as threads,
@@ -195,6 +197,8 @@ class ImageRows:
             for picture in bar:
                 waiting += islice(upcoming, 1)
                 self._store(picture, tower.encode(waiting.pop(0).result()))
+        if not is_hidden:
+            logger.info(f"Encoded {len(pictures):,} images in {time.perf_counter() - start:.1f} s")
 
     def _store(self, picture: Picture, rows: Tensor) -> None:
         expected = self.vision.tokens_of(picture)

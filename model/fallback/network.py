@@ -42,8 +42,8 @@ def describe(fields: dict[str, Any]) -> ModelArgs:
     n_layers = require_count("num_hidden_layers", getattr(text, "num_hidden_layers", 1), MAX_LAYERS)
     return ModelArgs(
         family=FALLBACK,
+        dim=getattr(text, "hidden_size", None) or 1,
         # Placeholders: these sizes are read only for models that we run without transformers.
-        dim=1,
         n_heads=1,
         n_kv_heads=1,
         head_dim=2,
