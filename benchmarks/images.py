@@ -31,7 +31,12 @@ EPOCHS = 3
 TARGETS = {(1, 1): "1", (1, 3): "2", (4, 3): "5"}  # by questions and epochs
 IGNORED = -100
 GEMMA3_4B = {
-    "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024},
+    "text_config": {
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "sliding_window": 1024,
+    },
     "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
     | {"num_attention_heads": 16, "image_size": 896, "patch_size": 14, "vision_use_head": False},
 }
@@ -145,7 +150,9 @@ def train_peer(setup: Setup, name: str, folder: Path) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             if setup.peer == "Unsloth":  # its own fused loss is its fastest way
                 before = batch["input_ids"].size(1) - batch.pop("logits_to_keep") + 1
-                loss = model(**batch, labels=torch.nn.functional.pad(targets, (before, 0), value=IGNORED)).loss
+                loss = model(
+                    **batch, labels=torch.nn.functional.pad(targets, (before, 0), value=IGNORED)
+                ).loss
             else:
                 logits = model(**batch, use_cache=False).logits[:, :-1]
                 loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
@@ -188,7 +195,9 @@ def run_ours(setup: Setup, name: str, folder: Path) -> Result:
     settings |= {"run_dir": str(folder / "run"), "cache_dir": str(folder / "cache")}
     settings |= {"checkpoint": False, "no_ckpt": True, "no_eval": True, "log_freq": 1}
     (folder / "config.yaml").write_text(json.dumps(settings))
-    output = finished(Job("ours", ["-m", "finetune", "train", str(folder / "config.yaml")], folder / "ours.log"))
+    output = finished(
+        Job("ours", ["-m", "finetune", "train", str(folder / "config.yaml")], folder / "ours.log")
+    )
     tower = float(re.search(r"Encoded \S+ images in (\S+) s", output)[1])
     steps = read_metrics(folder / "run", "train")
     rates = sorted(row["wps"] for row in steps if row["wps"])  # a step that recorded a graph has none
