@@ -19,10 +19,30 @@ HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 # For each: the case of test_gguf_matrix.py with its text model, its tower, its processor, and an image's size.
 # llama.cpp resamples by its own code, so these sizes need no resampling.
 MODELS = {
-    "smolvlm": ("smollm2", {"image_size": 32, "patch_size": 8}, {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}, (64, 32)),
-    "ministral3": ("ministral3", {"head_dim": 16, "image_size": 256, "patch_size": 4, "hidden_act": "silu"}, {"size": {"longest_edge": 64}, "patch_size": 4}, (48, 24)),
-    "qwen3_5": ("qwen3_5_text", {"num_heads": 2, "patch_size": 4, "num_position_embeddings": 16}, {"size": {"shortest_edge": 512, "longest_edge": 4096}, "patch_size": 4}, (48, 24)),
-    "gemma3": ("gemma3", {"image_size": 64, "patch_size": 4}, {"size": {"height": 64, "width": 64}}, (64, 64)),
+    "smolvlm": (
+        "smollm2",
+        {"image_size": 32, "patch_size": 8},
+        {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}},
+        (64, 32),
+    ),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 16, "image_size": 256, "patch_size": 4, "hidden_act": "silu"},
+        {"size": {"longest_edge": 64}, "patch_size": 4},
+        (48, 24),
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"num_heads": 2, "patch_size": 4, "num_position_embeddings": 16},
+        {"size": {"shortest_edge": 512, "longest_edge": 4096}, "patch_size": 4},
+        (48, 24),
+    ),
+    "gemma3": (
+        "gemma3",
+        {"image_size": 64, "patch_size": 4},
+        {"size": {"height": 64, "width": 64}},
+        (64, 64),
+    ),
     "gemma4": ("gemma4", {"head_dim": 16, "patch_size": 4}, {"patch_size": 4}, (120, 84)),
 }
 
@@ -42,11 +62,15 @@ def write_seeing_model(folder, name):
         turn = "{{ m.role }}:{% if m.content is string %} {{ m.content }}{% else %}PARTS{% endif %}<|im_end|>"
         parts = "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
         source = "{% for m in messages %}" + turn.replace("PARTS", parts) + "{% endfor %}"
-        (apart / "chat_template.jinja").write_text(source + "{{ 'assistant:' if add_generation_prompt else '' }}")
+        (apart / "chat_template.jinja").write_text(
+            source + "{{ 'assistant:' if add_generation_prompt else '' }}"
+        )
 
     wrapper = case["wrapper"] | {"vision_config": case["wrapper"]["vision_config"] | TOWER | tower}
     text = text | {"vocab_size": size, "max_position_embeddings": 1024, "wrapper": wrapper}
-    write_model(folder, text_case, **text | ({"vocab_size_per_layer_input": size} if name == "gemma4" else {}))
+    write_model(
+        folder, text_case, **text | ({"vocab_size_per_layer_input": size} if name == "gemma4" else {})
+    )
     for path in [*folder.glob("tokenizer*"), folder / "generation_config.json"]:
         path.unlink()
     outer = case.get("outer", {}) | ({"patch_size": 4} if name == "ministral3" else {})
@@ -69,7 +93,9 @@ def test_llama_cpp_answers_about_an_image_as_we_do(tmp_path, quick_converter, mo
     for module in ("verify", "programs"):
         monkeypatch.setattr(f"finetune.export.{module}.MAX_TOKENS", 6)
     which = shutil.which
-    monkeypatch.setattr(shutil, "which", lambda name, **rest: None if name == "ollama" else which(name, **rest))
+    monkeypatch.setattr(
+        shutil, "which", lambda name, **rest: None if name == "ollama" else which(name, **rest)
+    )
     finetune("export", model, tmp_path / "out", "--format", "gguf", "--quant", "f32", "--verify")
     printed = capsys.readouterr().out
     assert "1/1 rows (it shows none for 2 with images), the same answer in 3\n" in printed

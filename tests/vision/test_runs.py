@@ -49,19 +49,31 @@ def data_folder():
         rows.append({"image": f"{number}.png", "question": "Hue?", "answer": name})
     write_rows(folder / "train.jsonl", rows[:8])
     write_rows(folder / "eval.jsonl", rows[8:])
-    write_rows(folder / "swapped.jsonl", [row | {"image": f"{(8 + i) ^ 1}.png"} for i, row in enumerate(rows[8:])])
+    write_rows(
+        folder / "swapped.jsonl", [row | {"image": f"{(8 + i) ^ 1}.png"} for i, row in enumerate(rows[8:])]
+    )
     words = [{"question": f"{number}? " * 25, "answer": "x"} for number in range(8)]
     write_rows(folder / "mixed.jsonl", [*rows[:3], *words])
-    pairs = [{"image": row["image"], "prompt": "Hue?", "chosen": row["answer"], "rejected": "x"} for row in rows]
+    pairs = [
+        {"image": row["image"], "prompt": "Hue?", "chosen": row["answer"], "rejected": "x"} for row in rows
+    ]
     write_rows(folder / "pairs.jsonl", pairs)
     return folder
 
 
 def image_args(run_dir, overrides=None, name="smolvlm", train="train.jsonl"):
-    files = {"data.instruct_data": data_folder() / train, "data.eval_instruct_data": data_folder() / "eval.jsonl"}
-    settings = {"model_id_or_path": seeing_folder(name), "cache_dir": run_dir.with_name(f"{run_dir.name}_cache")}
+    files = {
+        "data.instruct_data": data_folder() / train,
+        "data.eval_instruct_data": data_folder() / "eval.jsonl",
+    }
+    settings = {
+        "model_id_or_path": seeing_folder(name),
+        "cache_dir": run_dir.with_name(f"{run_dir.name}_cache"),
+    }
     settings |= {"data.image_size": 8} if name == "smolvlm" else {}
-    return tiny_args(run_dir, {key: str(value) for key, value in (files | settings).items()} | (overrides or {}))
+    return tiny_args(
+        run_dir, {key: str(value) for key, value in (files | settings).items()} | (overrides or {})
+    )
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +110,9 @@ def test_an_export_sees_as_the_run_did(run, tmp_path, capsys, kind):
 
 def test_a_run_on_text_loads_no_tower(tmp_path, monkeypatch):
     monkeypatch.setattr(tower, "tower_tensors", None)
-    run_training(tiny_args(tmp_path / "run", model_id_or_path=str(seeing_folder("gemma3")), cache_dir=str(tmp_path)))
+    run_training(
+        tiny_args(tmp_path / "run", model_id_or_path=str(seeing_folder("gemma3")), cache_dir=str(tmp_path))
+    )
     assert not (tmp_path / "images").exists()
 
 
@@ -161,11 +175,19 @@ def test_two_ranks_equal_one(tmp_path):
         "shards": ("smolvlm", "mixed.jsonl", {}, {}),
         "tp": ("smolvlm", "mixed.jsonl", {}, {"parallel.tp_degree": 2}),
         "cp": ("gemma3", "mixed.jsonl", {}, {"parallel.cp_degree": 2}),
-        "pairs": ("qwen3_5", "pairs.jsonl", {"preference.loss": "dpo", "data.eval_instruct_data": "", "data.eval_fraction": 0.2}, {}),
+        "pairs": (
+            "qwen3_5",
+            "pairs.jsonl",
+            {"preference.loss": "dpo", "data.eval_instruct_data": "", "data.eval_fraction": 0.2},
+            {},
+        ),
     }
     train_on_ranks(
         2,
-        [image_args(tmp_path / key, same | both | own, name, rows) for key, (name, rows, both, own) in cases.items()],
+        [
+            image_args(tmp_path / key, same | both | own, name, rows)
+            for key, (name, rows, both, own) in cases.items()
+        ],
     )
     for key, (name, rows, both, _) in cases.items():
         alone = run_training(image_args(tmp_path / f"{key}_alone", same | both, name, rows))
