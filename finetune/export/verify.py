@@ -46,9 +46,10 @@ class Verification:
             except (UserError, OSError) as error:
                 logger.warning(f"{name} fails: {error}")
         if served:
-            self.engine = self.session.load("tuned")
             encoder = PromptEncoder(self.tokenizer, "", [])
             self.prompts = [encoder.encode(question).tokens for question in self.questions]
+            self.session.tokenizer.vision.add(self.tokenizer.vision.pictures_in(sum(self.prompts, [])))
+            self.engine = self.session.load("tuned")
             self.answers = self.session.answer(self.engine, self.prompts, Sampling(MAX_TOKENS))
         passed = [name for name in served if self._agrees(name, served[name])]
         if failed := [name for name in self.programs if name not in passed]:
