@@ -20,7 +20,7 @@ from finetune.data.tokenize.vocabulary import Vocabulary
 from finetune.data.types import Tools
 from finetune.errors import UserError, import_extra, require
 from finetune.export import usage
-from finetune.export.mmproj import MMPROJ, size_options, with_media_markers
+from finetune.export.mmproj import MMPROJ, add_row_break, size_options, with_media_markers
 from finetune.export.ollama import as_ollama_sends, modelfile
 from finetune.export.programs import Program, ask_llama_cpp, ask_ollama, run
 from finetune.export.targets import HfTarget, Options, make_greedy, update_json
@@ -113,6 +113,7 @@ class GgufTarget(HfTarget):
         gguf = folder / self.file_name
         self._convert(merged, gguf, "llama.cpp's converter failed", "--model-name", model_name)
         if self.has_mmproj:
+            add_row_break(merged, weights, self.tokenizer)
             self._write_mmproj(merged, folder / MMPROJ)
         for shard in merged.glob("*.safetensors"):
             shard.unlink()  # frees disk space for the quantiser's output
@@ -146,6 +147,9 @@ class GgufTarget(HfTarget):
             # Newer converters fuse a linear layer's projections, which older builds cannot load. There is no
             # flag to stop that, but they skip the fusing for a model whose config has this key.
             update_json(merged / "config.json", quantization_config={"quant_method": None})
+        if self.args.wrapper == "idefics3":  # the converter knows it only by its text model's class
+            text = read_json(merged / "config.json")["text_config"] | {"architectures": ["LlamaForCausalLM"]}
+            update_json(merged / "config.json", text_config=text)
         return served
 
     def _try_without_weights(self, merged: Path) -> None:

@@ -1,6 +1,12 @@
 """Images in llama.cpp, which reads the vision tower from a second file and sizes images by its own code."""
 
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.export.tokenizer import literal
+from finetune.export.weights import RoundedWeights
 from finetune.model.args import ModelArgs
 from finetune.vision.families import Sizing
 
@@ -38,6 +44,14 @@ def with_media_markers(source: str, sizing: Sizing) -> str:
     written = sizing.around_marker[0] + sizing.marker + sizing.around_marker[1]
     wrapper = AROUND_TEMPLATE.replace("WRITTEN", literal(written)).replace("SPACE", literal(space))
     return wrapper.replace("SOURCE", source.removesuffix("\n"))  # Jinja drops a template's last newline
+
+
+def add_row_break(merged: Path, weights: RoundedWeights, tokenizer: Tokenizer) -> None:
+    """Mistral's mmproj file needs [IMG_BREAK]'s embedding, but the converter skips `language_model.*`."""
+    if token := tokenizer.token_id("[IMG_BREAK]"):
+        rows = weights.read("tok_embeddings.weight")[: token + 1].clone()
+        save_file({"embed_tokens.weight": rows}, merged / "model-break.safetensors")
+        (merged / "model.safetensors.index.json").unlink(missing_ok=True)  # or only its files are read
 
 
 def size_options(sizing: Sizing, model: ModelArgs) -> list[str]:

@@ -42,6 +42,7 @@ class Served(NamedTuple):
     answer: str  # with control tokens, and without the stop token
     tokens: list[int] | None  # the answer's token ids, or None if the program returns only text
     calls: list[dict[str, Any]] | None = None  # None if the program parses no tool calls, or got no tools
+    prompt_length: int = 0  # in tokens, for when `prompt` is None
 
 
 Question = Conversation | str  # a chat that ends before a reply, or a text to continue
@@ -57,12 +58,12 @@ def ask_transformers(folder: Path, session: Session, questions: list[Question]) 
         else:
             options = {"tools": question.tools or None, "add_generation_prompt": True, "return_tensors": "pt"}
             encoder = (
-                transformers.AutoProcessor.from_pretrained(folder) if has_images(question) else tokenizer
+                transformers.AutoProcessor.from_pretrained(folder) if _pictures_of(question) else tokenizer
             )
             chat = _chat(question, as_part=lambda picture: {"type": "image", "image": picture.open()})
             inputs = encoder.apply_chat_template(chat["messages"], tokenize=True, return_dict=True, **options)
         prompt = inputs["input_ids"][0].tolist()
-        if not has_images(question):
+        if not _pictures_of(question):
             inputs.pop("token_type_ids", None)  # some tokenizers give these, which their models refuse
         greedy = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": MAX_TOKENS}
         output = model.generate(**inputs.to(get_device()), **greedy)
@@ -115,20 +116,18 @@ def ask_llama_cpp(
 ) -> list[Served]:
     def ask(question: Question) -> Served:
         chat = _chat(question, system, _as_url)
-        if has_images(question):
-            reply = server.call(
-                "/v1/chat/completions", **chat, max_tokens=MAX_TOKENS, reasoning_format="none"
-            )
-            return Served(None, reply["choices"][0]["message"]["content"], None)
         text = server.call("/apply-template", **chat)["prompt"] if chat else question
-        prompt = server.call("/tokenize", content=text, add_special=True)["tokens"]
-        done = server.call("/completion", prompt=prompt, n_predict=MAX_TOKENS, return_tokens=True)
+        if images := list(map(_in_base64, _pictures_of(question))):
+            prompt, given = None, {"prompt_string": text, "multimodal_data": images}
+        else:
+            prompt = given = server.call("/tokenize", content=text, add_special=True)["tokens"]
+        done = server.call("/completion", prompt=given, n_predict=MAX_TOKENS, return_tokens=True)
         answer = [token for token in done["tokens"] if token not in tokenizer.stop_ids]
         calls = None
         if "tools" in chat and done["stop_type"] != "limit":
             reply = server.call("/v1/chat/completions", **chat, max_tokens=2 * MAX_TOKENS)
             calls = _calls(reply["choices"][0]["message"])
-        return Served(prompt, tokenizer.decode(answer), answer, calls)
+        return Served(prompt, tokenizer.decode(answer), answer, calls, done["tokens_evaluated"])
 
     server = Server()
     command = [*program, "--host", HOST, "--port", str(server.port), "--offline"]
@@ -175,14 +174,17 @@ def ask_ollama(
             return [ask(question) for question in questions]
 
 
-def has_images(question: Question) -> bool:
-    return isinstance(question, Conversation) and bool(pictures_of(question.messages))
+def _pictures_of(question: Question) -> list[Picture]:
+    return [] if isinstance(question, str) else pictures_of(question.messages)
+
+
+def _in_base64(picture: Picture) -> str:
+    """The image upright and on white, as llama.cpp sees to neither."""
+    return base64.b64encode(as_bytes(picture.open())).decode()
 
 
 def _as_url(picture: Picture) -> dict[str, Any]:
-    """OpenAI's part for an image. It is sent upright and on white, as llama.cpp sees to neither."""
-    content = base64.b64encode(as_bytes(picture.open())).decode()
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{content}"}}
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_in_base64(picture)}"}}
 
 
 def _chat(

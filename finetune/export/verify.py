@@ -59,6 +59,7 @@ class Verification:
         """Prints the counts, and warns of the first difference of each kind."""
         decode = self.tokenizer.decode
         differences: dict[str, list[list[str]]] = {"prompts": [], "answers": [], "calls": []}
+        lengths = []  # of prompts with images, where they differ
         near_ties = with_calls = 0
         for prompt, answer, theirs in zip(self.prompts, self.answers, served, strict=True):
             plain = with_placeholders(prompt, self.tokenizer)
@@ -66,6 +67,8 @@ class Verification:
                 start = max(len(commonprefix([plain, theirs.prompt])) - 2, 0)
                 windows = [tokens[start : start + 8] for tokens in (plain, theirs.prompt)]
                 differences["prompts"].append([f"{tokens} {decode(tokens)!r}" for tokens in windows])
+            if theirs.prompt is None and theirs.prompt_length != len(prompt):
+                lengths.append(f"{theirs.prompt_length} tokens in place of {len(prompt)}")
             texts = [decode(answer.tokens), theirs.answer]
             # An answer that is cut off may end inside a character.
             if len({text.rstrip("\ufffd").strip() for text in texts}) > 1:
@@ -91,7 +94,9 @@ class Verification:
             if found:
                 first = "  run:    {}\n  export: {}".format(*found[0])
                 logger.warning(printable(f"The {kind} differ. The first:\n{first}"))
-        if wrong_answers and not wrong_prompts:
+        if lengths:
+            logger.warning(f"{name} lays out the images of {len(lengths)} rows otherwise: {lengths[0]}.")
+        elif wrong_answers and not wrong_prompts:
             logger.warning("Rounding may be the cause. Export again with a wider --dtype or --quant.")
         return not any(differences.values())
 

@@ -1,23 +1,31 @@
 """Each family that sees, in llama.cpp: its `mmproj` file, and the spacing around an image."""
 
 import json
+import shlex
 import shutil
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from finetune.data.types import Conversation
+from finetune.export.programs import HOST, Server, _as_url, _chat, _in_base64
+from finetune.inference.session import Session
+from finetune.vision.pictures import read_picture
 from tests.export.llama_tools import write_known_tokenizer
 from tests.export.test_gguf_matrix import CASES
 from tests.inference.test_generate import finetune
-from tests.tiny_chats import TOOLS, user
 from tests.tiny_models import write_model
 from tests.vision.models import SEEING, asking, noise
 
-TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
+TOLERANCE = 0.02
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-# For each: the case of test_gguf_matrix.py with its text model, its tower, its processor, and an image's size.
-# llama.cpp resamples by its own code, so these sizes need no resampling.
+# For each: its text model in test_gguf_matrix.py, its tower, its processor, and an image's size.
+# llama.cpp resamples by its own code, so these sizes need little resampling of pixels or position tables.
 MODELS = {
     "smolvlm": (
         "smollm2",
@@ -33,9 +41,9 @@ MODELS = {
     ),
     "qwen3_5": (
         "qwen3_5_text",
-        {"num_heads": 2, "patch_size": 4, "num_position_embeddings": 16},
+        {"num_heads": 2, "patch_size": 4, "num_position_embeddings": 64},
         {"size": {"shortest_edge": 512, "longest_edge": 4096}, "patch_size": 4},
-        (48, 24),
+        (32, 32),
     ),
     "gemma3": (
         "gemma3",
@@ -73,6 +81,14 @@ def write_seeing_model(folder, name):
     )
     for path in [*folder.glob("tokenizer*"), folder / "generation_config.json"]:
         path.unlink()
+    if name == "gemma3":  # the published files have transformers 4's names for the tower
+        weights = load_file(folder / "model.safetensors").items()
+        renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights}
+        save_file(renamed, folder / "model.safetensors")
+    if name == "gemma4":  # llama.cpp b9222 norms after this projection, not before. A rotation hides that
+        weights = load_file(folder / "model.safetensors")
+        torch.nn.init.orthogonal_(weights["model.embed_vision.embedding_projection.weight"])
+        save_file(weights, folder / "model.safetensors")
     outer = case.get("outer", {}) | ({"patch_size": 4} if name == "ministral3" else {})
     processor = case["image_processor"] | HALVES | processor
     (folder / "processor_config.json").write_text(json.dumps(outer | {"image_processor": processor}))
@@ -81,22 +97,30 @@ def write_seeing_model(folder, name):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", MODELS)
-def test_llama_cpp_answers_about_an_image_as_we_do(tmp_path, quick_converter, monkeypatch, capsys, name):
+def test_llama_cpp_answers_about_an_image_as_we_do(tmp_path, quick_converter, capsys, name):
+    """By the first token's log-probabilities, as a random model's likeliest tokens are nearly tied."""
     model = write_seeing_model(tmp_path / "model", name)
-    first, second = (noise(*MODELS[name][3], seed) for seed in range(2))
-    questions = [
-        Conversation([asking(first, "What?")]),
-        Conversation([asking("Is ", first, " like ", second)]),
-        Conversation([user("Rain?")], [] if name in ("smolvlm", "gemma3") else TOOLS),
-    ]
-    monkeypatch.setattr("finetune.export.training_rows._made_up", lambda can_chat: questions)
-    for module in ("verify", "programs"):
-        monkeypatch.setattr(f"finetune.export.{module}.MAX_TOKENS", 6)
-    which = shutil.which
-    monkeypatch.setattr(
-        shutil, "which", lambda name, **rest: None if name == "ollama" else which(name, **rest)
-    )
-    finetune("export", model, tmp_path / "out", "--format", "gguf", "--quant", "f32", "--verify")
-    printed = capsys.readouterr().out
-    assert "1/1 rows (it shows none for 2 with images), the same answer in 3\n" in printed
-    assert f"--mmproj {tmp_path}/out/mmproj.gguf" in printed
+    finetune("export", model, tmp_path / "out", "--format", "gguf", "--quant", "f32")
+    printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    session = Session(str(model), "", False, 1, "", {"cache_dir": str(tmp_path)})
+    engine = session.load("tuned")
+
+    def log_probs(message):
+        tokens = np.array(session.tokenizer.encode_prompt([message]))
+        x, layout = engine.inputs(tokens, np.arange(len(tokens)))
+        return len(tokens), engine.model(x, layout=layout)[-1].log_softmax(-1)
+
+    first, second = (noise(2, 2, seed).resize(MODELS[name][3], Image.Resampling.BILINEAR) for seed in range(2))
+    server = Server()
+    command = [*printed[:-1], str(server.port), "--host", HOST, "--offline", "--threads", "1"]
+    with server.running([*command, "-fa", "off", "-ctk", "f32", "-ctv", "f32"], tmp_path / "log", "/health"):
+        for message in (asking(first, "What?"), asking("Is ", first, " like ", second)):
+            text = server.call("/apply-template", **_chat(Conversation([message]), "", _as_url))["prompt"]
+            prompt = {"prompt_string": text, "multimodal_data": list(map(_in_base64, message["images"]))}
+            done = server.call("/completion", prompt=prompt, n_predict=1, n_probs=8)
+            theirs = {each["id"]: each["logprob"] for each in done["completion_probabilities"][0]["top_logprobs"]}
+            length, ours = log_probs(message)
+            assert done["tokens_evaluated"] == length
+            assert ours[list(theirs)].tolist() == pytest.approx(list(theirs.values()), abs=TOLERANCE)
+            _, other = log_probs(message | {"images": [read_picture(second)] * len(message["images"])})
+            assert (other - ours)[list(theirs)].abs().max() > TOLERANCE
