@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
@@ -51,7 +50,7 @@ MODELS = {
         {"size": {"height": 64, "width": 64}},
         (64, 64),
     ),
-    "gemma4": ("gemma4", {"head_dim": 16, "patch_size": 4}, {"patch_size": 4}, (120, 84)),
+    "gemma4": ("gemma4", {"head_dim": 16, "patch_size": 4}, {"patch_size": 4, "image_mean": [0] * 3, "image_std": [1] * 3}, (120, 84)),
 }
 
 
@@ -85,10 +84,6 @@ def write_seeing_model(folder, name):
         weights = load_file(folder / "model.safetensors").items()
         renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights}
         save_file(renamed, folder / "model.safetensors")
-    if name == "gemma4":  # llama.cpp b9222 norms after this projection, not before. A rotation hides that
-        weights = load_file(folder / "model.safetensors")
-        torch.nn.init.orthogonal_(weights["model.embed_vision.embedding_projection.weight"])
-        save_file(weights, folder / "model.safetensors")
     outer = case.get("outer", {}) | ({"patch_size": 4} if name == "ministral3" else {})
     processor = case["image_processor"] | HALVES | processor
     (folder / "processor_config.json").write_text(json.dumps(outer | {"image_processor": processor}))
