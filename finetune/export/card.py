@@ -28,6 +28,7 @@ SHOWN_SETTINGS = (
     *("data.system", "data.prompt_template", "data.columns.*", "data.eval_fraction", "data.too_long"),
     *("seq_len", "packs_per_step", "max_steps", "epochs", "seed", "param_dtype", "base_dtype"),
     *("lora.*", "optim.*", "max_norm", "preference.*", "data.image_size"),
+    *(f"reinforcement.{key}" for key in ("prompts", "samples", "max_tokens", "loss", "beta")),
 )
 # How the card names the scored data, as file names may be private. Keyed by whether it was the run's own.
 SCORED_DATA = {
@@ -109,13 +110,15 @@ def _scores(saved: SavedModel) -> list[str]:
     origin = saved.origin
     if not origin.record:
         return []
-    losses = {row["step"]: row["eval_loss"] for row in read_metrics(origin.checkpoint / "state", "eval")}
+    name = "reward" if origin.settings.get("reinforcement.rewards") else "loss"
+    rows = read_metrics(origin.checkpoint / "state", "eval")
+    losses = {row["step"]: row[f"eval_{name}"] for row in rows if row.get(f"eval_{name}") is not None}
     step = origin.record["step"]
     lines = []
     if step in losses and origin.settings.get("base_dtype") not in QUANTISED:
         has_start = step and 0 in losses and not first_comparable_step(origin.record.get("extra", {}))
         before = f", from {losses[0]:.4f} before training" if has_start else ""
-        lines.append(f"Held-out loss: {losses[step]:.4f}{before}.")
+        lines.append(f"Held-out {name}: {losses[step]:.4f}{before}.")
     try:
         lines += _evaluation(read_scores(origin.run_dir, origin.checkpoint) if origin.run_dir else None)
     except StaleScores as error:
@@ -147,14 +150,18 @@ def _training(saved: SavedModel) -> list[str]:
     facts = f"Trained with lean-finetune for {count_of(record['step'], 'step')}"
     facts += f" ({record['epochs_done']:,.2f} epochs)"
     size = record.get("extra", {}).get(DATA_SIZE)  # earlier releases did not store it
+    judges = [name for name in ("rewards", "teacher") if saved.origin.settings.get(f"reinforcement.{name}")]
     if size:
         facts += f", on {count_of(size['rows'], 'row')} of {size['tokens']:,} tokens"
-        facts += f", {size['trained_tokens']:,} of them trained"
+        facts += "" if judges else f", {size['trained_tokens']:,} of them trained"
         facts += f". Held out: {count_of(size['eval_rows'], 'row')}"
+    if judges:  # they are not named, as their names may be local paths
+        facts += f". It learnt from its own answers, judged by its {' and '.join(judges)}"
     if saved.origin.settings.get("resume.path"):
         facts += ". It started from the weights of an earlier run, whose data and settings are not shown here"
     settings = saved.origin.settings
     unused = ["preference.gamma"] if settings.get("preference.loss") != "simpo" else []
+    unused += [] if judges else [key for key in settings if key.startswith("reinforcement.")]
     for group, switch in (("lora.", "lora.enable"), ("preference.", "preference.loss")):
         if not settings.get(switch):
             unused += [key for key in settings if key.startswith(group) and key != switch]
