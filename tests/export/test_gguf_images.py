@@ -50,7 +50,12 @@ MODELS = {
         {"size": {"height": 64, "width": 64}},
         (64, 64),
     ),
-    "gemma4": ("gemma4", {"head_dim": 16, "patch_size": 4}, {"patch_size": 4, "image_mean": [0] * 3, "image_std": [1] * 3}, (120, 84)),
+    "gemma4": (
+        "gemma4",
+        {"head_dim": 16, "patch_size": 4},
+        {"patch_size": 4, "image_mean": [0] * 3, "image_std": [1] * 3},
+        (120, 84),
+    ),
 }
 
 
@@ -82,7 +87,9 @@ def write_seeing_model(folder, name):
         path.unlink()
     if name == "gemma3":  # the published files have transformers 4's names for the tower
         weights = load_file(folder / "model.safetensors").items()
-        renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights}
+        renamed = {
+            key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights
+        }
         save_file(renamed, folder / "model.safetensors")
     outer = case.get("outer", {}) | ({"patch_size": 4} if name == "ministral3" else {})
     processor = case["image_processor"] | HALVES | processor
@@ -105,7 +112,9 @@ def test_llama_cpp_answers_about_an_image_as_we_do(tmp_path, quick_converter, ca
         x, layout = engine.inputs(tokens, np.arange(len(tokens)))
         return len(tokens), engine.model(x, layout=layout)[-1].log_softmax(-1)
 
-    first, second = (noise(2, 2, seed).resize(MODELS[name][3], Image.Resampling.BILINEAR) for seed in range(2))
+    first, second = (
+        noise(2, 2, seed).resize(MODELS[name][3], Image.Resampling.BILINEAR) for seed in range(2)
+    )
     server = Server()
     command = [*printed[:-1], str(server.port), "--host", HOST, "--offline", "--threads", "1"]
     with server.running([*command, "-fa", "off", "-ctk", "f32", "-ctv", "f32"], tmp_path / "log", "/health"):
@@ -113,7 +122,9 @@ def test_llama_cpp_answers_about_an_image_as_we_do(tmp_path, quick_converter, ca
             text = server.call("/apply-template", **_chat(Conversation([message]), "", _as_url))["prompt"]
             prompt = {"prompt_string": text, "multimodal_data": list(map(_in_base64, message["images"]))}
             done = server.call("/completion", prompt=prompt, n_predict=1, n_probs=8)
-            theirs = {each["id"]: each["logprob"] for each in done["completion_probabilities"][0]["top_logprobs"]}
+            theirs = {
+                each["id"]: each["logprob"] for each in done["completion_probabilities"][0]["top_logprobs"]
+            }
             length, ours = log_probs(message)
             assert done["tokens_evaluated"] == length
             assert ours[list(theirs)].tolist() == pytest.approx(list(theirs.values()), abs=TOLERANCE)
