@@ -72,21 +72,21 @@ class ImageFinder:
         return picture
 
     def _allowed(self, paths: list[str]) -> str:
-        """The first of the paths that exists, or else the last. Links count as the files they lead to."""
+        """The one of the paths that exists, or else the last. A link counts as the file that it leads to."""
         if re.search("[\0\ud800-\udc7f\udd00-\udfff]", paths[0]):
             raise ImageError("The image's path has a character that no path can hold. Correct it.")
+        tried = list(dict.fromkeys(spelling for path in paths for spelling in _spellings(path)))
+        if self.store:
+            self.paths.update({path: state_of(path) for path in tried})
+        found = [path for path in tried if os.path.exists(path)] or paths[-1:]
         # The Hub's cache, like some users' folders, links each file to one place.
         homes = [*self.folders, Path(os.path.realpath(self.file)).parent] if self.file else []
-        for path in (spelling for written in paths for spelling in _spellings(written)):
-            real = Path(os.path.realpath(path))
-            is_inside = not homes or any(real.is_relative_to(os.path.realpath(home)) for home in homes)
-            if self.store:
-                self.paths[path] = state_of(path)
-            if os.path.exists(path):
-                break
-        if not is_inside:
-            raise ImageError(OUTSIDE, path[-300:])
-        return path
+        real = Path(os.path.realpath(found[0]))
+        if homes and not any(real.is_relative_to(os.path.realpath(home)) for home in homes):
+            raise ImageError(OUTSIDE, found[0][-300:])
+        if len(found) > 1 and len(set(map(state_of, found))) > 1:
+            raise ImageError("The path fits two different images. Write it in full.", " and ".join(found))
+        return found[0]
 
 
 def _spellings(path: str) -> list[str]:

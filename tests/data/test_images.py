@@ -172,6 +172,15 @@ def test_bad_images_are_bad_rows_with_their_lines(load, tmp_path):
     )
 
 
+def test_a_path_that_fits_two_images_is_refused(load, seeing):
+    write(Path("media/1.png"), PNG)
+    write(Path("media/only.png"), PNG)
+    rows = [QA | {"image": name} for name in ("only.png", "2.png", "1.png")]
+    assert digests(seeing, load(rows[:2], image_folder="media")) == [[0], [2]]
+    with pytest.raises(UserError, match=r"(?s)fits two different images.*line 3"):
+        load(rows, image_folder="media")
+
+
 def test_text_keeps_its_meaning(load):
     tagged, with_column = chat("Is <image> a tag?", "Yes"), QA | {"image": "0.png"}
     as_text = as_lists(load([tagged, QA], version=2))
