@@ -34,10 +34,10 @@ from finetune.evaluate.evaluation import evaluate
 from finetune.evaluate.held_out import PLACES, RunData
 from finetune.field_names import meaning_of
 from finetune.files import json_bytes, read_json, write_atomically
-from finetune.inference.confidence import label_log_probs, label_tokens
+from finetune.inference.confidence import label_log_probs
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.saved import open_saved
-from finetune.inference.session import Session, stop_texts
+from finetune.inference.session import Session
 from finetune.ranks.group import alone, fail_on_all_ranks, from_all_ranks, get_rank, join_ranks
 from finetune.run.folder import require_our_folder, require_sound_places
 from finetune.run.record import dotted_settings, steps_on_disk
@@ -45,6 +45,8 @@ from finetune.run.settings import refuse_own
 from finetune.run_dir import read_metrics
 from finetune.tasks.graders import Kind
 from finetune.tasks.replies import without_empty_thoughts
+from finetune.tasks.reward_code import naming
+from finetune.tasks.trained_replies import reply_tokens
 from finetune.tuning.choose import choose
 
 logger = logging.getLogger(__name__)
@@ -69,18 +71,21 @@ def fit(
     model: PathName,
     run_dir: PathName = "",
     eval_data: Any = None,
+    rewards: Any = None,
+    teacher: PathName = "",
     **settings: Any,
 ) -> "Tuned":
     """Trains `model` on the examples, with settings chosen as by `finetune init`.
 
     The examples and `eval_data` are each a path, a list of dicts, a DataFrame or a Dataset.
     Any setting can be given, as in `optim={"lr": 3e-4}`. The same call again resumes the run.
+    With `rewards` (functions or names) or a `teacher`, it learns from its own answers to the prompts.
     """
     with _as_a_library(), ExitStack() as stack:
         if examples is None:
             examples = settings.pop("data", None)
         sources = {"data": _path_or_rows(examples, "data", is_for_training=True)}
-        given = _dotted(settings)
+        given = _dotted(_with_rewards(settings, rewards, teacher, stack))
         for key in ("model_id_or_path", "data.instruct_data"):
             require(
                 key not in given, key, "is given twice: as a setting, and as an argument of fit. Remove it"
@@ -101,7 +106,10 @@ def fit(
         if "eval_data" in paths:
             given |= verbatim({EVAL_DATA: paths["eval_data"]})
         with fail_on_all_ranks():  # rank 0 chooses for all, as their machines may differ
-            args = _settings_for(folder, paths["data"], model, given) if get_rank() == 0 else None
+            image_folder = _image_folder_of(sources["data"])
+            args = (
+                _settings_for(folder, paths["data"], model, given, image_folder) if get_rank() == 0 else None
+            )
         args = from_all_ranks(args)[0]
         assert args
         import_train()._train(args, stack)
@@ -109,6 +117,23 @@ def fit(
     saved = open_saved(str(folder))
     has_moved = Path(model).expanduser().is_dir() and saved.adapter and not Path(saved.base_name).is_dir()
     return load(folder, base=model if has_moved else "", cache_dir=args.cache_dir)
+
+
+def _with_rewards(
+    settings: dict[str, Any], rewards: Any, teacher: PathName, stack: ExitStack
+) -> dict[str, Any]:
+    """Adds both to the settings. Each function becomes a name, which finds it until `stack` closes."""
+    group = settings.get("reinforcement") or {}
+    require(isinstance(group, Mapping), "reinforcement", "is a group of settings. Give a dict")
+    group = dict(group)
+    for name, value in (("rewards", rewards), ("teacher", teacher)):
+        if value:
+            is_new = name not in group and f"reinforcement.{name}" not in settings
+            require(is_new, f"reinforcement.{name}", f"is the same as `{name}`. Keep one")
+            group[name] = value
+    if group.get("rewards"):
+        group["rewards"] = stack.enter_context(naming(group["rewards"]))
+    return settings | {"reinforcement": group}
 
 
 def _run_dir_for(sources: dict[str, str | Rows], model: str, given: dict[str, Any]) -> str:
@@ -139,7 +164,12 @@ def _stored_in(folder: Path, source: str | Rows) -> Iterator[str]:
                     folder.rmdir()
 
 
-def _settings_for(folder: Path, data: str, model: str, given: dict[str, Any]) -> TrainArgs:
+def _image_folder_of(source: str | Rows) -> str:
+    """Paths in a file start from its folder. Those of in-memory rows start from the current one."""
+    return "." if isinstance(source, Rows) else ""
+
+
+def _settings_for(folder: Path, data: str, model: str, given: dict[str, Any], image_folder: str) -> TrainArgs:
     """Chooses settings for a new run, or reuses a begun run's. `_train` checks its data and model later."""
     has_begun = steps_on_disk(folder / "checkpoints") or (folder / "metrics.train.jsonl").exists()
     stored = read_json(folder / "run.json").get("settings")
@@ -147,7 +177,7 @@ def _settings_for(folder: Path, data: str, model: str, given: dict[str, Any]) ->
     if has_begun and stored:
         args = _resumed(stored, given_before or {}, data, model, given)
     else:
-        args, _, report = choose(data, model, given)
+        args, _, report = choose(data, model, given, image_folder=image_folder)
         logger.info(report)
     given_now = _compared(args, given)
     if given_now != given_before:
@@ -162,6 +192,10 @@ def _resumed(
     """The stored settings, overridden by the given ones. Refuses a call that differs from the last."""
     dropped = [key for key in given_before if key not in given]
     forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
+    # Only the call names code and models to load, since the run's folder may have been downloaded.
+    for key in ("reinforcement.rewards", "reinforcement.teacher"):
+        problem = "was set for the run in `run_dir`. Give it again, or choose another folder"
+        require(key in given or not stored.get(key), key, problem)
     kept = {key: value for key, value in stored.items() if key not in forgotten and not _may_change(key)}
     data_key = "data.instruct_data" if stored["data.instruct_data"] else "data.data"
     args = TrainArgs.load(None, _dotted(kept | {data_key: data, "model_id_or_path": model}) | given)
@@ -244,13 +278,14 @@ class Tuned:
         with _as_a_library(is_loaded=True):
             kinds = Sampling.__annotations__ | Tuned.generate.__annotations__
             given = _checked(sampling | {"max_tokens": max_tokens, "stop": stop, "seed": seed}, kinds)
-            stops = stop_texts(given.pop("stop"))
+            trim = session.trim(given.pop("stop"), raw)
             options = session.sampling(raw=raw, **given)
             asked = self._ask(prompts, system, tools, raw)
             if not asked:
                 return []
-            answers = session.answer(self._engine, asked, options, stops=stops)
-            records = [{"answer": session.text_of(each, stops), "finish": each.finish} for each in answers]
+            answers = session.answer(self._engine, asked, options, trim=trim)
+            decode = session.tokenizer.decode
+            records = [{"answer": trim(decode(each.tokens)), "finish": each.finish} for each in answers]
             session.log_faults(records, options, raw, always=False)
         texts = [without_empty_thoughts(record["answer"]) for record in records]
         return texts if options.n == 1 else list(in_groups(texts, options.n))
@@ -266,7 +301,7 @@ class Tuned:
         with _as_a_library(is_loaded=True):
             with fail_on_all_ranks():
                 written = self._labels if labels is None else _given_labels(labels)
-                encoded = label_tokens(session.tokenizer, written)
+                encoded = [reply_tokens(session.tokenizer, label) for label in written]
             asked = self._ask(prompts, system, tools, raw=False)
             if not asked:
                 return []
@@ -298,16 +333,22 @@ class Tuned:
         with fail_on_all_ranks():
             data = self._session.saved.settings.data
             data = replace(data, system="") if system == "" else data
-            encoder = PromptEncoder(self._session.tokenizer, system or "", _tools(tools), raw, data)
-            return [prompt.tokens for prompt in self._encode(prompts, encoder)]
+            tokenizer, image_folder = self._session.tokenizer, self._settings.get("data.image_folder", "")
+            tokenizer.vision.pictures.clear()  # forgets the last call's, which may hold their bytes
+            encoder = PromptEncoder(tokenizer, system or "", _tools(tools), raw, data, image_folder)
+            asked = self._encode(prompts, encoder)
+            encoder.remind_of_images(asked)
+        return [prompt.tokens for prompt in asked]
 
     def _encode(self, prompts: Any, encoder: PromptEncoder) -> list[Prompt]:
         if isinstance(prompts, os.PathLike):
             return encoder.of_source(os.fspath(prompts), encoder.data)
         if _is_row_of_a_frame(prompts, encoder.data):
             prompts = prompts.to_dict()
+        if isinstance(prompts, list | tuple) and any(isinstance(each, os.PathLike) for each in prompts):
+            prompts = [{"image": each} if isinstance(each, os.PathLike) else each for each in prompts]
         rows = Rows([prompts] if _is_one_prompt(prompts) else prompts, "prompts")
-        has_bare_text = not encoder.raw and any(isinstance(row, str) for row in rows.values)
+        has_bare_text = not encoder.raw and any(type(row) is str for row in rows.values)
         if has_bare_text and not self._has_reminded:
             encoder.remind_of_context()
             self._has_reminded = True
@@ -329,17 +370,22 @@ class Tuned:
         limit: int | None = None,
         max_tokens: int | None = None,
         batch_size: int = Sampling.batch_size,
+        rewards: Any = None,
     ) -> dict[str, Any]:
         """The scores on `data`, or on the run's own held-out rows. `compare` adds the base's, as `base`."""
         given = {"generate": generate, "kind": kind, "limit": limit, "max_tokens": max_tokens}
         with _as_a_library(is_loaded=True), ExitStack() as stack:
             options = _checked(given | {"batch_size": batch_size}, evaluate.__annotations__)
+            options["rewards"] = stack.enter_context(naming(rewards or []))
             source = "" if data is None else _path_or_rows(data, "held_out")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             path = stack.enter_context(_stored_in(scratch, source))
             session = self._session
             if compare:
                 session = Session(self.path, self._base, True, 1, session.base_dtype, self._settings)
+                session.tokenizer = self._session.tokenizer  # the loaded model finds its images through it
+            self._session.tokenizer.vision.pictures.clear()
+            options["image_folder"] = _image_folder_of(source)
             result = evaluate(session, path, tuned=self._engine, settings=self._settings, **options)
         if isinstance(source, Rows):
             for reply in result["replies"]:
@@ -388,7 +434,7 @@ def _is_one_prompt(prompts: Any) -> bool:
         return any(isinstance(cell, str) or _is_one_prompt(cell) for cell in prompts.values())
     if isinstance(prompts, list):
         return bool(prompts) and all(isinstance(item, dict) and is_message(item) for item in prompts)
-    return isinstance(prompts, str)
+    return isinstance(prompts, str | os.PathLike) or hasattr(type(prompts), "getexif")  # a Pillow image
 
 
 def _flattened(result: dict[str, Any]) -> dict[str, Any]:

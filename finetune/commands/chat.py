@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from finetune.config import MODEL_SETTINGS, require_known
-from finetune.console import console_logging, say
+from finetune.console import console_logging, printable, say
 from finetune.data.types import Conversation, Message
 from finetune.engine.sampler import Sampling
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder, read_tools
-from finetune.inference.session import Session, stop_texts
+from finetune.inference.session import IMAGE_SETTINGS, Session, Trim
 from finetune.interrupts import handling, raise_stopped
 from finetune.tasks.replies import (
     UNREAD_CALLS,
@@ -22,6 +22,7 @@ from finetune.tasks.replies import (
     split_thoughts,
     text_beside_calls,
 )
+from finetune.vision.pictures import Picture, read_picture
 
 logger = logging.getLogger(__name__)
 
@@ -65,10 +66,9 @@ def chat(
     Example:
         finetune chat runs/tickets --compare
     """
-    require_known(settings, MODEL_SETTINGS, chat.__annotations__)
+    require_known(settings, MODEL_SETTINGS + IMAGE_SETTINGS, chat.__annotations__)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`chat` reads the terminal, so it runs in one process. Start it without torchrun")
-    stops = stop_texts(stop)
     session = Session(path, base, compare, 1, base_dtype, settings, is_chat=True)
     sampling = session.sampling(max_tokens, seed, temperature=temperature, top_p=top_p)
     if max_tokens is None:
@@ -83,14 +83,14 @@ def chat(
             logger.info(
                 "It was tuned on single turns, so each line is answered alone. --history changes that."
             )
-    _converse(session, encoder, sampling, stops, history, takes_calls=bool(tools))
+    _converse(session, encoder, sampling, session.trim(stop), history, takes_calls=bool(tools))
 
 
 def _converse(
     session: Session,
     encoder: PromptEncoder,
     sampling: Sampling,
-    stops: list[str],
+    trim: Trim,
     history: bool,
     takes_calls: bool,
 ) -> None:
@@ -98,24 +98,31 @@ def _converse(
     if takes_calls and sign_of_unread_calls(session.tokenizer):
         logger.warning(f"{UNREAD_CALLS}, so you will not be asked for their results.")
     engines = {name: session.load(name) for name in session.names}
+    if session.tokenizer.vision.can_see:
+        logger.info("/image FILE adds an image to your next line, which may be empty.")
     logger.info("/reset starts again; /exit or Ctrl-D ends.")
 
     messages: list[Message] = []
     waiting: list[Message] = []  # calls whose results the user has yet to type
+    pictures: list[Picture] = []  # for the user's next message
     while True:
         line = _read(f"Result of {waiting[0]['function']['name']}" if waiting else "You")
         if line == "/exit":
             return
         if line == "/reset":
-            messages, waiting = [], []
+            messages, waiting, pictures = [], [], []
             continue
-        if not line.strip():
+        if line.startswith("/image "):
+            pictures += _picture(line.removeprefix("/image "), session)
+            continue
+        if not line.strip() and (waiting or not pictures):
             continue
         if waiting:
             messages.append({"role": "tool", "tool_call_id": waiting.pop(0)["id"], "content": line})
         else:
             messages = messages if history else []
-            messages.append({"role": "user", "content": encoder.user_message(line)})
+            messages.append(encoder.user_message(line, pictures))
+            pictures = []
         if waiting:
             continue
 
@@ -123,12 +130,23 @@ def _converse(
         for name, engine in engines.items():  # the tuned model is last, so its answer joins the chat
             if len(engines) > 1:
                 say(f"{name.capitalize()}: ", end="")
-            (answer,) = session.answer(engine, [prompt], sampling, stream=True, stops=stops)
+            (answer,) = session.answer(engine, [prompt], sampling, stream=True, trim=trim)
         sampling = replace(sampling, seed=sampling.seed + 1)
-        text = session.text_of(answer, stops)
+        text = trim(session.tokenizer.decode(answer.tokens))
         functions = parse_calls(text, session.tokenizer.decode(prompt)) if takes_calls else []
         messages.append(_as_message(text, functions, len(messages)))
         waiting = list(messages[-1].get("tool_calls", []))
+
+
+def _picture(path: str, session: Session) -> list[Picture]:
+    """The picture at `path`, which a terminal may have quoted. A bad one only gets a warning."""
+    try:
+        picture = read_picture(path.strip().strip("'\""))
+        session.tokenizer.vision.add([picture])
+        return [picture]
+    except UserError as error:
+        logger.warning(printable(str(error)))
+        return []
 
 
 def _read(label: str) -> str:

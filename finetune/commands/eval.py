@@ -18,13 +18,20 @@ from finetune.inference.output import (
     write_new_file,
     write_sheet,
 )
-from finetune.inference.session import Session
+from finetune.inference.session import IMAGE_SETTINGS, Session
 from finetune.monitoring.scores import Table, detail_tables, remarks, summary_table
 from finetune.ranks.group import fail_on_all_ranks
 from finetune.tasks.graders import Kind
 from finetune.tasks.replies import without_empty_thoughts
 
-DATA_SETTINGS = ("seq_len", "cache_dir", *READING_SETTINGS, "data.on_error", "data.too_long", "preference")
+DATA_SETTINGS = (
+    "seq_len",
+    *IMAGE_SETTINGS,
+    *READING_SETTINGS,
+    "data.on_error",
+    "data.too_long",
+    "preference",
+)
 SHOWN_CHARS = 160
 CELL_CHARS = 50
 SHOWN_ROWS = 15
@@ -46,6 +53,7 @@ def eval(
     batch_size: int = Sampling.batch_size,
     pp_degree: int = 1,
     kind: Kind = "auto",
+    rewards: str = "",
     **settings: str,
 ) -> None:
     """Score a model on --data FILE, or on its run's eval data. docs/inference.md explains every option.
@@ -65,6 +73,7 @@ def eval(
         batch_size: the most answers at once; 0 is as many as fit.
         pp_degree: ranks that the layers are split over.
         kind: how answers are marked.
+        rewards: score the answers with these, between commas: built-in names, or FILE.py:NAME.
 
     Example:
         finetune eval runs/tickets --show wrong --out answers.csv
@@ -85,6 +94,7 @@ def eval(
         limit=limit,
         max_tokens=max_tokens,
         batch_size=batch_size,
+        rewards=[name.strip() for name in rewards.split(",") if name.strip()],
         settings=settings,
         with_input=is_sheet,
     )
@@ -117,9 +127,12 @@ def _cells(reply: dict[str, Any]) -> Cells:
         if model in reply:
             cells[f"{prefix}answer"] = without_empty_thoughts(reply[model]["answer"])
             cells |= {
-                prefix + key: each for key, each in reply[model].items() if key.startswith("confidence")
+                prefix + key: each
+                for key, each in reply[model].items()
+                if key.startswith(("confidence", "reward"))
             }
-            cells[f"{prefix}right"] = "false" if reply[model]["mistake"] else "true"
+            if "right" in reply[model]:  # else only rewards judged it
+                cells[f"{prefix}right"] = "false" if reply[model]["mistake"] else "true"
             cells[f"{prefix}mistake"] = reply[model]["mistake"]
     return cells | {"source": reply["source"], "line": reply["line"]}
 

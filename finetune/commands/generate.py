@@ -1,8 +1,12 @@
 """`finetune generate`: answers to one prompt, or to a file of them."""
 
+import base64
 import inspect
 import json
 import logging
+import os
+from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,9 +28,10 @@ from finetune.inference.output import (
     write_sheet,
 )
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
-from finetune.inference.session import Session, stop_texts
+from finetune.inference.session import IMAGE_SETTINGS, Session, Trim
 from finetune.ranks.group import fail_on_all_ranks
 from finetune.tasks.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts
+from finetune.vision.pictures import Picture
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +41,7 @@ def generate(
     path: str,
     *,
     prompt: str = "",
+    image: str | list[str] | None = None,
     prompts: str = "",
     out: str = "",
     system: str = "",
@@ -61,7 +67,8 @@ def generate(
 
     Args:
         prompt: one user message.
-        prompts: a file of prompts.
+        image: an image file to go with it. It may be given several times.
+        prompts: a file of prompts, or a folder of images.
         out: a new file for the answers: a .csv or .xlsx sheet, or else JSON lines.
         system: a system prompt, in place of the run's.
         tools: a JSON list of tools, or data whose first row has some.
@@ -90,13 +97,20 @@ def generate(
         given = {key: arguments[key] for key in defaults if arguments[key] != defaults[key]}
         return generate_media(path, given | settings)
 
-    allowed = (*MODEL_SETTINGS, *READING_SETTINGS) if prompts else MODEL_SETTINGS
+    allowed = MODEL_SETTINGS + IMAGE_SETTINGS + (READING_SETTINGS if prompts else ())
     require_known(settings, allowed, generate.__annotations__)
-    require(bool(prompt) != bool(prompts), "--prompt TEXT", "or `--prompts FILE` is needed, and not both")
+    images = [image] if isinstance(image, str) else image or []
+    require(not (images and prompts), "--image", "goes with --prompt. In --prompts, add a column `image`")
+    require(
+        bool(prompt or images) != bool(prompts),
+        "--prompt TEXT",
+        "or `--prompts FILE` is needed, and not both",
+    )
     for key in TEXT_SETTINGS:
         require(not (raw and settings.get(key)), f"--{key}", "cannot apply to --raw text. Remove one")
-    is_sheet, stops = wants_sheet(out), stop_texts(stop)
+    is_sheet = wants_sheet(out)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
+    trim = session.trim(stop, raw)
     sampling = session.sampling(
         max_tokens, seed, raw, temperature=temperature, top_p=top_p, batch_size=batch_size, n=n
     )
@@ -104,14 +118,18 @@ def generate(
         if out:
             require_new_file(out)
         data = session.saved.settings.data
-        encoder = PromptEncoder(session.tokenizer, system, read_tools(tools), raw, data)
+        encoder = PromptEncoder(
+            session.tokenizer, system, read_tools(tools), raw, data, settings.get("data.image_folder", "")
+        )
         if prompt and not raw:
             encoder.remind_of_context()
-        asked = encoder.of_source(prompts, data) if prompts else [encoder.of_text(prompt)]
+        asked = encoder.of_source(prompts, data) if prompts else [encoder.of_text(prompt, images=images)]
+        encoder.remind_of_images(asked)
         require_room(out, len(asked) * n)
 
     stream = n == 1 and not (prompts or out)
-    records = _answer(session, asked, sampling, stream, stops)
+    records = _answer(session, asked, sampling, stream, trim)
+    all_pictures = [prompt.pictures for prompt in asked for _ in range(n)]
     if is_sheet:
         inputs = [cells_of(prompt.row, data.column_names) for prompt in asked for _ in range(n)]
         write_sheet(out, inputs, list(map(_cells, records)), data.known_columns, "model")
@@ -119,11 +137,11 @@ def generate(
         unread_sign = sign_of_unread_calls(session.tokenizer)
         if unread_sign and any(unread_sign in record["answer"] for record in records):
             logger.warning(f"{UNREAD_CALLS}, so they are in `answer` and not in `tool_calls`.")
-        lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        lines = map(partial(_json_line, Path(out).expanduser().parent), records, all_pictures)
         write_new_file(out, lambda file: file.writelines(lines))
     elif not stream:
-        for record in records:
-            _show(record)
+        for record, pictures in zip(records, all_pictures, strict=True):
+            _show(record, pictures)
     if not stream or records[0]["finish"] == "stop":  # a streamed answer has said if it was cut off
         session.log_faults(records, sampling, raw, always=not stream)
 
@@ -135,7 +153,7 @@ def _is_diffusion(path: str) -> bool:
 
 
 def _answer(
-    session: Session, asked: list[Prompt], sampling: Sampling, stream: bool, stops: list[str]
+    session: Session, asked: list[Prompt], sampling: Sampling, stream: bool, trim: Trim
 ) -> list[dict[str, Any]]:
     """Answers the prompts with each model. Returns a dict per answer, as written to `--out` in JSON."""
     records: list[dict[str, Any]] = []
@@ -149,14 +167,25 @@ def _answer(
         engine = session.load(name)
         if stream and len(session.names) > 1:
             say(f"{name.capitalize() + ':':10}", end="")
-        answers = session.answer(engine, [prompt.tokens for prompt in asked], sampling, stream, stops)
+        answers = session.answer(engine, [prompt.tokens for prompt in asked], sampling, stream, trim)
         del engine  # one model is in memory at a time
         for record, answer in zip(records, answers, strict=True):
-            fields = session.record_of(answer, stops)
+            fields = session.record_of(answer, trim)
             prompt_text = session.tokenizer.decode(asked[answer.number].tokens)
             fields["tool_calls"] = parse_calls(fields["answer"], prompt_text)
             record.update({"base": fields} if name == "base" else fields)
     return records
+
+
+def _json_line(folder: Path, record: dict[str, Any], pictures: Sequence[Picture]) -> str:
+    """The record with its images, as training would find them from a file in `folder`."""
+    images = [
+        os.path.relpath(source, folder)
+        if isinstance(source, str)
+        else f"data:;base64,{base64.b64encode(source).decode()}"
+        for source in (picture.source for picture in pictures)
+    ]
+    return json.dumps(record | ({"images": images} if images else {}), ensure_ascii=False) + "\n"
 
 
 def _cells(record: dict[str, Any]) -> Cells:
@@ -168,9 +197,11 @@ def _cells(record: dict[str, Any]) -> Cells:
     return cells | {key: record[key] for key in ("sample", "source", "line") if key in record}
 
 
-def _show(record: dict[str, Any]) -> None:
+def _show(record: dict[str, Any], pictures: Sequence[Picture]) -> None:
     answers = {"base": record["base"], "tuned": record} if "base" in record else {"answer": record}
     texts = {"prompt": record["prompt"]}
+    if files := [picture.source for picture in pictures if isinstance(picture.source, str)]:
+        texts["image"] = "\n".join(files)
     for label, fields in answers.items():
         texts[label] = fields["answer"] + ("" if fields["finish"] == "stop" else " [cut off]")
     say_labelled(texts)

@@ -6,11 +6,17 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from finetune.data.forms.images import IMAGE_TAG
 from finetune.data.survey import are_few
 from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.engine.sampler import Answer
 from finetune.errors import UserError, require
 from finetune.evaluate.held_out import RunData
+from finetune.inference.session import Session, Trim
 from finetune.monitoring.scores import share
+from finetune.run.folder import MAX_MISTAKES
 from finetune.tasks.graders import (
     NOT_JSON,
     Grade,
@@ -31,25 +37,41 @@ from finetune.tasks.replies import (
     sign_of_unread_calls,
     without_thoughts,
 )
-from finetune.tasks.trained_replies import Reply, count_short_replies
+from finetune.tasks.rewards import Rewards
+from finetune.tasks.trained_replies import Reply, count_short_replies, leading_space
+from finetune.vision.pictures import thumbnail
 
 logger = logging.getLogger(__name__)
 
+MAX_THUMBNAILS = 4  # for one row
 THRESHOLDS = [percent / 100 for percent in (*range(0, 100, 5), 99)]
 
 
 class GenerationEval:
     """Grades generated answers. `rows` holds each prompt and expected reply; `grade` adds the answers."""
 
-    def __init__(self, replies: list[Reply], kind: Kind, data: RunData) -> None:
+    def __init__(
+        self, replies: list[Reply], kind: Kind, data: RunData, rewards: Rewards | None = None
+    ) -> None:
+        self.rewards = rewards
+        self.trim = Trim(leading_space(data.tokenizer), [])
+        # Under other rewards, a good answer need not be like the row's reply, if it has one.
+        self.compares = (
+            not rewards or kind != "auto" or bool({"match", "label", "json"} & set(rewards.full_names))
+        )
         self.replies, self.tokenizer = replies, data.tokenizer
         self.rows: list[dict[str, Any]] = []
         header, footer = _around_user_turn(self.tokenizer)
+        vision = self.tokenizer.vision
         for reply in replies:
             source, line = reply.source.place(reply.sample)
             prompt = self.tokenizer.decode(reply.prompt.tolist())
-            last_turn = prompt.removesuffix(footer).rpartition(header)[2] if header else prompt
-            expected = self.tokenizer.decode(reply.tokens)
+            for picture in vision.pictures_in(reply.prompt):
+                prompt = prompt.replace(vision.expanded(["", ""], [picture]), IMAGE_TAG, 1)
+            last_turn = (
+                prompt.removesuffix(footer).rpartition(header)[2].removeprefix(" ") if header else prompt
+            )
+            expected = self.trim(self.tokenizer.decode(reply.tokens))
             self.rows.append({"source": source, "line": line, "prompt": last_turn, "expected": expected})
         self.expected = [without_thoughts(row["expected"]) for row in self.rows]
         unread_sign = sign_of_unread_calls(self.tokenizer)
@@ -57,7 +79,8 @@ class GenerationEval:
 
         self.kind: Kind = "text"
         self.grader: Grader = grade_calls
-        may_guess = kind == "auto" and set(self.counted_as) == {"exact_answers"}  # no reply calls a tool
+        has_calls = set(self.counted_as) != {"exact_answers"}
+        may_guess = kind == "auto" and self.compares and not has_calls
         if kind == "json" or (may_guess and are_json(self.expected)):
             has_json = any(fields_of(text) is not None for text in self.expected)
             require(has_json, "--kind", "is json, but no reply is a JSON object or list. Remove it")
@@ -72,7 +95,7 @@ class GenerationEval:
                 self.kind, self.grader = "labels", self.labels
 
     def warn_of_unread_formats(self) -> None:
-        if "exact_calls" in self.counted_as:
+        if "exact_calls" in self.counted_as and self.compares:
             logger.warning(
                 f"The tool calls in {self.counted_as.count('exact_calls')} of the replies cannot be read. "
                 "They are compared as text, so calls that differ only in order or spacing count as wrong."
@@ -80,19 +103,42 @@ class GenerationEval:
         if has_unread_reasoning(self.tokenizer):
             logger.warning("This model's reasoning cannot be told from its answer, so it is compared too.")
 
-    def grade(self, name: str, answers: list[dict[str, Any]]) -> dict[str, Any]:
-        """Puts a model's answers, from `Session.record_of`, in the rows under its name. Gives its scores."""
+    def grade(self, name: str, answers: list[Answer], session: Session) -> dict[str, Any]:
+        """Puts a model's answers in the rows, under its name, and scores them. Call it on every rank."""
+        for row, answer in zip(self.rows, answers, strict=True):
+            row[name] = session.record_of(answer, self.trim)
+        cut_off = sum(answer.finish != "stop" for answer in answers)
+        scores: dict[str, Any] = {"cut_off": {"count": cut_off, "of": len(answers)}}
+        if self.rewards:
+            scores |= self._reward_scores(name, answers, self.rewards)
+        return scores | (self._compare(name) if self.compares else {})
+
+    def _reward_scores(self, name: str, answers: list[Answer], rewards: Rewards) -> dict[str, Any]:
+        """Each reward's mean. An answer counts as a mistake if its total is not positive, or not the best."""
+        prompts = [reply.source.prompt(reply.sample) for reply in self.replies]
+        places = [f"{row['source']}, line {row['line']}" for row in self.rows]
+        each = rewards.score(prompts, answers, self.tokenizer, places)
+        totals = np.ma.masked_invalid(rewards.total(each))  # a masked value is None in a list
+        best = totals.max()
+        for row, total in zip(self.rows, totals.tolist(), strict=True):
+            is_low = total is not None and (total <= 0 or total < best)
+            row[name] |= {"reward": total, "mistake": f"reward {total:g}" if is_low else ""}
+        means = np.ma.masked_invalid(np.column_stack([totals.filled(np.nan), each])).mean(axis=0).tolist()
+        return {"reward": means[0], "rewards": dict(zip(rewards.names, means[1:], strict=True))}
+
+    def _compare(self, name: str) -> dict[str, Any]:
+        """Grades the model's answers against the expected replies."""
         grades = []
         flags: dict[str, list[bool]] = {}
-        for row, reply, count, answer in zip(self.rows, self.replies, self.counted_as, answers, strict=True):
+        for row, reply, count in zip(self.rows, self.replies, self.counted_as, strict=True):
+            answer = row[name]
             text, prompt = answer["answer"], self.tokenizer.decode(reply.prompt.tolist())
             is_whole = answer["finish"] == "stop"
             grades.append(self.grader(text if is_whole else "", row["expected"], prompt))
             is_exact = is_whole and not grade_calls(text, row["expected"], prompt).mistake
             mistake = grades[-1].mistake if is_whole else "cut off"
-            row[name] = answer | {"right": is_exact, "mistake": mistake}
+            answer |= {"right": is_exact, "mistake": mistake}
             flags.setdefault(count, []).append(is_exact)
-            flags.setdefault("cut_off", []).append(not is_whole)
 
         scores: dict[str, Any] = {key: {"count": sum(each), "of": len(each)} for key, each in flags.items()}
         scores["accuracy"] = _share_of([not row[name]["mistake"] for row in self.rows])
@@ -140,6 +186,13 @@ class GenerationEval:
             ],
             "other_answers": [{"answer": text, "count": count} for text, count in others.most_common(20)],
         }
+
+    def wrong_pictures(self) -> list[list[str]]:
+        """Thumbnails for the tuned model's first mistakes. They are stored, so a report opens no image."""
+        pairs = zip(self.replies, self.rows, strict=True)
+        wrong = [reply for reply, row in pairs if row["tuned"]["mistake"]][:MAX_MISTAKES]
+        pictures = (self.tokenizer.vision.pictures_in(reply.prompt)[-MAX_THUMBNAILS:] for reply in wrong)
+        return [list(map(thumbnail, each)) for each in pictures]
 
     def majority_baseline(self) -> dict[str, Any]:
         """The accuracy of always giving the label that training saw most often."""
@@ -197,5 +250,5 @@ def _around_user_turn(tokenizer: Tokenizer) -> tuple[str, str]:
         probe = tokenizer.decode(tokenizer.encode_prompt([{"role": "user", "content": "PROBE"}]))
         before, _, after = probe.partition("PROBE")
         if header := re.search(r"[<\[][^<\[]*$", before):
-            return header[0], after
+            return header[0].rstrip(" "), after  # SmolVLM writes that space only before a text
     return "", ""

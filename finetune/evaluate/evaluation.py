@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.args import MAX_COUNT
+from finetune.args import BUILT_IN_REWARDS, MAX_COUNT
 from finetune.build.adapters import QUANTISED
 from finetune.data.batches import build_batch
 from finetune.data.packing import Packer, room_for
@@ -31,6 +32,7 @@ from finetune.tasks.graders import Kind
 from finetune.tasks.inputs import context_of
 from finetune.tasks.preference import pair_batches, summed_metrics
 from finetune.tasks.reference import FOLDER, read_reference
+from finetune.tasks.rewards import Rewards
 from finetune.tasks.trained_replies import Reply, replies_of, room_for_replies
 
 logger = logging.getLogger(__name__)
@@ -51,35 +53,57 @@ def evaluate(
     limit: int | None = None,
     max_tokens: int | None = None,
     batch_size: int = Sampling.batch_size,
+    rewards: list[str] | None = None,
     settings: Mapping[str, str] | None = None,
     with_input: bool = False,
+    image_folder: str = "",
 ) -> dict[str, Any]:
     """Scores the session's models on `data`, or on the run's own rows. Call it on every rank.
 
     `tuned` is the tuned model, if it is already loaded. `settings` are the overrides given to the session.
     If `generate` is None, answers are generated only for a small set of labels or JSON.
+    `rewards` are imported and score the answers. Of those that a run stored, only built-in ones are used.
     `with_input` adds the input row's columns to each reply. For a run, the result is saved in its folder.
     """
     settings = settings or {}
     require(limit is None or 0 < limit <= MAX_COUNT, "--limit", f"must be from 1 to {MAX_COUNT:,}")
     sampling = Sampling(Sampling.max_tokens if max_tokens is None else max_tokens, batch_size=batch_size)
-    if limit or max_tokens or kind != "auto":
-        require(generate is not False, "--generate", "is needed for --limit, --max_tokens and --kind")
+    was_reinforced = session.saved.settings.reinforcement.is_on
+    has_prompts = was_reinforced or bool(rewards)  # such rows have no loss, only answers to score
+    require(was_reinforced or bool(data) or not rewards, "--rewards", "needs --data for this model")
+    if limit or max_tokens or kind != "auto" or has_prompts:
+        require(
+            generate is not False, "--generate", "is needed for rewards, --limit, --max_tokens and --kind"
+        )
         generate = True
 
     origin = session.saved.origin
     run_data = RunData(session.saved, session.tokenizer, settings, context_of(session.args))
     generation = provenance = None
     with fail_on_all_ranks():
-        sources, folder = run_data.eval_sources(data)
+        scorer = _rewards(session, rewards) if has_prompts else None
+        if rewards:
+            run_data.read_for(rewards)
+        sources, folder = run_data.eval_sources(data, image_folder)
         sources, facts = run_data.unseen_part(sources, is_own=not data)
+        vision = session.tokenizer.vision
+        vision.pictures.clear()  # forgets those of the rows that are not scored, which need no encoding
+        vision.add(picture for source in sources for picture in source.pictures)
         most = 0 if generate is False else limit if generate else QUICK_REPLIES + 1
-        replies = list(islice(replies_of(sources, session.tokenizer.stop_ids), most))
+        replies = list(islice(replies_of(sources, session.tokenizer.stop_ids, bool(scorer)), most))
+        require(
+            bool(replies) or not has_prompts, "--rewards", "is needed, as the rows have no expected reply"
+        )
+        has_replies = all(source.rows["has_reply"].all() for source in sources)
+        require(has_replies or kind == "auto" or not scorer, "--kind", "needs an expected reply in every row")
         require(bool(replies) or not generate, "--generate", "needs conversations; the data is plain text")
         if replies:
-            longest = max(len(reply.tokens) for reply in replies)
-            sampling = replace(sampling, max_tokens=max_tokens or room_for_replies(longest))
-            generation = _generation(session, run_data, replies, sampling, kind, is_asked_for=bool(generate))
+            room = room_for_replies(max(len(reply.tokens) for reply in replies))
+            if has_prompts:
+                room = max(session.sampling().max_tokens, 0 if was_reinforced else room)
+            sampling = replace(sampling, max_tokens=max_tokens or room)
+            graded = partial(GenerationEval, replies, kind, run_data, scorer)
+            generation = _generation(session, graded, replies, sampling, is_asked_for=bool(generate))
         if generation and with_input:
             places = [(reply.source, reply.sample) for reply in replies]
             for row, cells in zip(generation.rows, input_cells(places, folder, run_data.args), strict=True):
@@ -92,16 +116,17 @@ def evaluate(
     session.check_length(max(source.longest for source in sources))
 
     result: dict[str, Any] = {"version": 1}
-    pairs = PairScores(session, sources) if session.saved.settings.preference.loss else None
+    pairs = PairScores(session, sources) if run_data.args.preference.loss else None
     seq_len = room_for(sources, run_data.args.seq_len)
     for name in session.names:
         engine = tuned if tuned and name == "tuned" else session.load(name)
-        with session.explain_out_of_memory("lower --seq_len"):
-            result[name] = pairs.of(engine) if pairs else _token_scores(engine, sources, seq_len)
+        result[name] = {}
+        if not has_prompts:
+            with session.explain_out_of_memory("lower --seq_len"):
+                result[name] = pairs.of(engine) if pairs else _token_scores(engine, sources, seq_len)
         if generation:
             prompts = [reply.prompt.tolist() for reply in replies]
-            answers = session.answer(engine, prompts, sampling)
-            result[name] |= generation.grade(name, list(map(session.record_of, answers)))
+            result[name] |= generation.grade(name, session.answer(engine, prompts, sampling), session)
         del engine  # one model is in memory at a time
 
     result["step"] = origin.record.get("step")
@@ -114,18 +139,35 @@ def evaluate(
     if provenance and origin.run_dir:
         provenance["is_as_trained"] = session.saved.is_as_trained and session.base_dtype not in QUANTISED
         provenance["is_own_data"] = not data
-        write_scores(origin.run_dir, result, provenance)
+        shown = {"pictures": generation.wrong_pictures()} if generation and vision.pictures else {}
+        write_scores(origin.run_dir, result | shown, provenance)
     return result
 
 
+def _rewards(session: Session, given: list[str] | None) -> Rewards | None:
+    """The given rewards, or else the run's if all are built in: a downloaded run must not execute code."""
+    stored = session.saved.settings.reinforcement
+    names = given or stored.rewards
+    if not given and not all(name in BUILT_IN_REWARDS for name in names):
+        logger.info("The run's rewards are code, which is not imported unasked. Name them with --rewards")
+        return None
+    return (
+        Rewards(names, stored.weights if names == stored.rewards else (), stored.timeout) if names else None
+    )
+
+
 def _generation(
-    session: Session, data: RunData, replies: list[Reply], sampling: Sampling, kind: Kind, is_asked_for: bool
+    session: Session,
+    graded: Callable[[], GenerationEval],
+    replies: list[Reply],
+    sampling: Sampling,
+    is_asked_for: bool,
 ) -> GenerationEval | None:
     """Sets up answer grading if the user asked for it, or for a small set of labels or JSON. Else None."""
     tokens = sum(len(reply.tokens) for reply in replies)
     too_long = session.args.why_too_long(max(len(reply.prompt) for reply in replies) + sampling.max_tokens)
     if is_asked_for or (len(replies) <= QUICK_REPLIES and tokens <= QUICK_TOKENS and not too_long):
-        generation = GenerationEval(replies, kind, data)
+        generation = graded()
         if is_asked_for or generation.kind != "text":
             generation.warn_of_unread_formats()
             return generation
@@ -135,7 +177,9 @@ def _generation(
 
 def _shown_options(session: Session, given: dict[str, Any]) -> dict[str, str]:
     """The options that affect the scores. Paths are cut to names, as they may go on a model card."""
-    options = {key: value for key, value in given.items() if key not in (*PLACES, "cache_dir")}
+    options = {
+        key: value for key, value in given.items() if key not in (*PLACES, "cache_dir", "data.image_folder")
+    }
     options["base_dtype"] = session.base_dtype or None
     if session.saved.is_base_given:
         options["base"] = Path(session.saved.base_name).name

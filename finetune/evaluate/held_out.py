@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.args import TEXT_SETTINGS
+from finetune.args import TEXT_SETTINGS, ReinforcementArgs, TrainArgs
 from finetune.console import printable
 from finetune.data.columns import require_clear_columns
 from finetune.data.dataset import fitted, leave_out_seen, load_source, select_rows
@@ -62,6 +62,17 @@ class RunData:
         # The folders that relative data paths are tried from, in order.
         self.folders = list(dict.fromkeys([*first, *self.origin.folders, Path.cwd()]))
 
+    def read_for(self, rewards: list[str]) -> None:
+        """Makes the eval rows prompts for these rewards, with their other columns. It imports nothing."""
+        args, data = self.args, self.args.data
+        too_long = "drop" if data.too_long == "truncate" else data.too_long
+        self.args = TrainArgs(
+            data=replace(data, data="", too_long=too_long),
+            seq_len=args.seq_len,
+            cache_dir=args.cache_dir,
+            reinforcement=ReinforcementArgs(rewards=rewards, max_tokens=args.reinforcement.max_tokens),
+        )
+
     @cached_property
     def training(self) -> Datasets | None:
         """The run's training data, rebuilt. None if there was no run, or its files have gone or changed."""
@@ -81,8 +92,13 @@ class RunData:
     def trained_prompts(self) -> np.ndarray:
         return trained_prompts(self.saved)
 
-    def eval_sources(self, files: str = "") -> tuple[list[Source], Path]:
-        """The eval sources from `files`, or else the run's own, and the base folder of their paths."""
+    def eval_sources(self, files: str = "", image_folder: str = "") -> tuple[list[Source], Path]:
+        """The eval sources from `files`, or else the run's own, and the base folder of their paths.
+
+        For `files`, `image_folder` replaces the run's, where a new image's name could find a training image.
+        """
+        if files and "data.image_folder" not in self.given:
+            self.args = replace(self.args, data=replace(self.args.data, image_folder=image_folder))
         data, is_own = self.args.data, bool(self.origin.run_dir) and not files
         for key in PLACES:
             has_use = is_own and (key == EVAL_FILES or data.eval_fraction > 0)

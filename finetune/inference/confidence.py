@@ -11,8 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from finetune.data.batches import batch_with_entries
-from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.types import Conversation, RowError, Sample, as_user_error, tree_size
+from finetune.data.types import Sample, tree_size
 from finetune.engine.base import Engine, in_groups
 from finetune.engine.sampler import Answer
 from finetune.errors import SharedError
@@ -72,21 +71,6 @@ def _value_ends(text: str) -> list[tuple[int, str]]:
         return []
     fields = fields_of(JSON_PART.sub(as_place, text)) or {}
     return sorted((place, name) for name, values in fields.items() for place, _ in values.values())
-
-
-def label_tokens(tokenizer: Tokenizer, labels: Sequence[str]) -> list[np.ndarray]:
-    """Each label as training writes it after a prompt, with its stop token."""
-    encoded = []
-    for label in labels:
-        reply = {"role": "assistant", "content": label, "weight": 1}
-        try:
-            (sample,) = tokenizer.encode_conversation(
-                Conversation([{"role": "user", "content": "Hi"}, reply]), set()
-            )
-        except RowError as error:
-            raise as_user_error(error) from None
-        encoded.append(sample.tokens[sample.trained])
-    return encoded
 
 
 def label_log_probs(engine: Engine, prompts: list[list[int]], labels: list[np.ndarray]) -> np.ndarray:

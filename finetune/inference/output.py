@@ -33,6 +33,7 @@ NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 MAX_CELL_UNITS = 32_000  # UTF-16 code units. Excel spills a cell of over 32,767 into the next row
 NOT_IN_XML = {0xFFFE: r"\ufffe", 0xFFFF: r"\uffff"}
 MAX_OWN_COLUMNS = 100  # a model may make up any number of JSON fields, and each would get a column
+ASKING = ("prompt", "input", "text", "messages", "images")  # the kinds of column that show a prompt
 Cells = dict[str, Any]  # one row's texts and numbers, by column name
 
 
@@ -132,7 +133,9 @@ def _text(cell: Any) -> str:
     if isinstance(cell, Number):
         return cell.text
     if isinstance(cell, dict | list | bool):
-        return json.dumps(cell, ensure_ascii=False, default=str)
+        return json.dumps(cell, ensure_ascii=False, default=_text)
+    if isinstance(cell, bytes):  # such as an image in a Parquet file
+        return f"({len(cell):,} bytes)"
     return "" if cell is None else str(cell)
 
 
@@ -147,7 +150,7 @@ def write_sheet(out: str, inputs: list[Cells], results: list[Cells], columns: Co
     uses = Counter(chain(*results))
     commonest = dict(uses.most_common(MAX_OWN_COLUMNS))
     ours = [name for name in uses if name in commonest]
-    asking = {name for name in theirs if meaning_of(name, columns) in ("prompt", "input", "text", "messages")}
+    asking = {name for name in theirs if meaning_of(name, columns) in ASKING}
     if all(asking & cells.keys() for cells in inputs):
         ours.remove("prompt")
 

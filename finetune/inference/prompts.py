@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 from finetune.args import DataArgs
 from finetune.console import printable
 from finetune.data.forms.examples import read_example
+from finetune.data.forms.images import IMAGE_TAG
 from finetune.data.forms.prompt_template import build_prompt
 from finetune.data.forms.tools import normalise_tools
-from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES
+from finetune.data.image_files import ImageFinder, InlineImage, user_message
+from finetune.data.read.folders import ROW_SUFFIXES, SOURCE_SUFFIXES, is_image
 from finetune.data.read.json_rows import parse_json, parse_row
 from finetune.data.read.records import ADVICE, NoHeader, Note, ReadOptions, find_encoding, suffix_of
 from finetune.data.read.sources import HUB, hub_names, parse_sources, read_file
 from finetune.data.tokenize.jinja import USE_CHATML
 from finetune.data.tokenize.tokenizer import Tokenizer
-from finetune.data.types import Conversation, RowError, as_user_error
-from finetune.errors import UserError
+from finetune.data.types import Conversation, Message, RowError, as_user_error
+from finetune.errors import UserError, require
 from finetune.field_names import fold, with_dotted_names
+from finetune.vision.pictures import IMAGE_MARK, Picture
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     row: Any = None  # the raw row, if the prompt came from a file
     source: str = ""  # the prompt's file, set only if there are several
+    pictures: Sequence[Picture] = ()  # those of the last message, in whose `text` each is an <image>
 
 
 @dataclass
@@ -46,29 +50,38 @@ class PromptEncoder:
     tools: list[dict[str, Any]]
     raw: bool = False
     data: DataArgs = field(default_factory=DataArgs)
+    image_folder: str = ""  # not the run's, where a new image's name could find a training image
     has_warned: bool = False
 
     def of_row(self, row: str | dict[str, Any] | list[Any], line: int = 1) -> Prompt:
         """Encodes a text, or a row in any form that training reads, with the run's prompt settings."""
+        if isinstance(row, InlineImage):
+            return self.of_text("", line, [row])
         if isinstance(row, str):
             return self.of_text(row, line)
         if row is None:
             raise UserError("The prompt is empty. Fill or remove it")
         try:
-            return self.encode(_question(row, _options(self.data)), line)
+            finder = ImageFinder(None, self.image_folder)
+            return self.encode(_question(row, _options(self.data), finder), line)
         except RowError as error:
             raise as_user_error(error) from None
 
-    def of_text(self, text: str, line: int = 1) -> Prompt:
+    def of_text(self, text: str, line: int = 1, images: Sequence[Any] = ()) -> Prompt:
         if self.raw:
+            require(not images, "--raw", "continues plain text, which holds no images. Remove it")
             return self.encode(text, line)
         if not self.tokenizer.can_chat:
             raise UserError(
                 f"The model has no chat template. To continue the text, add --raw. To ask it, {USE_CHATML}."
             )
-        return self.encode(Conversation([{"role": "user", "content": self.user_message(text)}]), line)
+        return self.encode(Conversation([self.user_message(text, images)]), line)
 
-    def user_message(self, text: str) -> str:
+    def user_message(self, text: str, images: Sequence[Any] = ()) -> Message:
+        """`images` are paths or Pillow images."""
+        return user_message(self._in_template(text) if text or not images else "", list(images))
+
+    def _in_template(self, text: str) -> str:
         """Fills the prompt template with `text` (JSON, for several columns). If it cannot, returns `text`."""
         wording = self.data.wording
         if not wording.template:
@@ -102,7 +115,12 @@ class PromptEncoder:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         tokens = self.tokenizer.encode_prompt(messages, row.tools or self.tools)
-        return Prompt(line, messages[-1]["content"], tokens)
+        text, pictures = messages[-1]["content"], messages[-1].get("images", ())
+        return Prompt(line, text.replace(IMAGE_MARK, IMAGE_TAG), tokens, pictures=pictures)
+
+    def remind_of_images(self, prompts: list[Prompt]) -> None:
+        if prompts and self.data.image_size and not self.tokenizer.vision.pictures:
+            logger.warning("The model was tuned on images, and no prompt has one. A file's name is only text")
 
     def remind_of_context(self) -> None:
         """Hints at --tools and --system, since a model stores neither tools nor per-row system prompts."""
@@ -124,13 +142,14 @@ class PromptEncoder:
         elif not files[0].is_file():
             raise UserError(f"There is no file {files[0]}. Correct --prompts")
         return [
-            prompt._replace(source=str(file) if len(files) > 1 else "")
+            prompt._replace(source=str(file) if len(files) > 1 and not is_image(file) else "")
             for file in files
             for prompt in self._of_file(file, _options(data))
         ]
 
     def _of_file(self, path: Path, options: ReadOptions) -> list[Prompt]:
         prompts = []
+        finder = ImageFinder(path, self.image_folder)
         notes: dict[str, str] = {}  # the reader's warnings: only the first of each kind is kept
         for line, row in _rows(path, options):
             try:
@@ -147,7 +166,7 @@ class PromptEncoder:
                 elif isinstance(row, str):
                     prompts.append(self.of_text(row, line))
                 else:
-                    prompts.append(self.encode(_question(row, options), line)._replace(row=row))
+                    prompts.append(self.encode(_question(row, options, finder), line)._replace(row=row))
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None
@@ -167,6 +186,9 @@ def _options(data: DataArgs) -> ReadOptions:
 
 def _rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, Any]]:
     """Yields (line, row or Note or RowError). Text-file lines and texts for a template stay strings."""
+    if is_image(path):  # `read_file` would add its folder's name as the answer
+        yield 1, {"image": str(path.absolute())}
+        return
     is_table = suffix_of(path) in ROW_SUFFIXES + SOURCE_SUFFIXES
     for line, value, _ in read_file(path, options):
         if not is_table and isinstance(value, dict) and list(value) == ["text"]:
@@ -180,10 +202,14 @@ def _rows(path: Path, options: ReadOptions) -> Iterator[tuple[int, Any]]:
         yield line, {"prompt": row} if isinstance(row, str) and not options.wording.template else row
 
 
-def _question(row: Any, options: ReadOptions) -> Conversation | str:
+def _question(row: Any, options: ReadOptions, finder: ImageFinder | None = None) -> Conversation | str:
+    """The row's prompt. Its images are opened only if there is a `finder`."""
     if not isinstance(row, dict):
         row = {"messages" if isinstance(row, list) else "prompt": row}
-    return read_example(row, options, set()).prompt
+    example = read_example(row, options, set())
+    if finder:
+        finder.open_all(example)
+    return example.prompt
 
 
 def questions_in(path: Path, data: DataArgs) -> Iterator[tuple[int, Conversation | str]]:

@@ -30,6 +30,7 @@ from finetune.model.formats.reader import WeightReader, weight_file_names
 from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_rank
 from finetune.run.record import MANIFEST, NEEDED_DTYPE, RECORD, STARTED_IN, chosen_checkpoint, read_manifest
 from finetune.tasks.trained_replies import TrainedReplies, read_trained_replies
+from finetune.vision.markers import open_vision
 
 logger = logging.getLogger(__name__)
 
@@ -177,7 +178,13 @@ class SavedModel:
         folder = own if own and has_files and not self.has_base_template else self.base.folder
         settings = self.settings
         split = settings.data.instruct.dynamic_chunk_fn_call
-        return load_tokenizer(folder, settings.chat_template, settings.chat_template_kwargs, self.date, split)
+        source, vision = self.whole, None
+        with suppress(UserError):  # an adapter can be exported without its base
+            source = source or self.base
+        if source:
+            vision = open_vision(source.folder, source.args, source.name, settings.data.image_size)
+        template, kwargs = settings.chat_template, settings.chat_template_kwargs
+        return load_tokenizer(folder, template, kwargs, self.date, split, vision)
 
     def tuned_weights(self) -> Weights:
         return _with_adapter((self.whole or self.base).open_weights(), None if self.whole else self.adapter)
@@ -287,6 +294,7 @@ def _settings(run_dir: Path | None, given: Mapping[str, str], stored: Mapping[st
     if stored:
         overrides |= {key: stored.get(key, "") for key in TEXT_SETTINGS}
         overrides["data.spellings"] = stored.get("data.spellings", [])
+        overrides["data.image_size"] = stored.get("data.image_size", 0)
     # The run's preference settings apply only to its own loss. With another loss, use the defaults.
     for name, default in asdict(PreferenceArgs()).items():
         key = f"preference.{name}"

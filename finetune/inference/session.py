@@ -4,10 +4,10 @@ import gc
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import torch
 import torch.distributed as dist
@@ -40,11 +40,28 @@ from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, get_device, 
 from finetune.ranks.hardware import resolve_dtype
 from finetune.tasks.graders import Labels
 from finetune.tasks.replies import without_thoughts
+from finetune.tasks.trained_replies import leading_space
+from finetune.vision.tower import ImageRows
 from finetune.wrapped_model import cast_trainable, new_model, stream_weights
 
 logger = logging.getLogger(__name__)
 
 BASE_DTYPES = [kind for kind in get_args(get_type_hints(TrainArgs)["base_dtype"]) if kind]
+IMAGE_SETTINGS = ("data.image_size", "data.image_folder", "cache_dir")  # flags of all three commands
+
+
+class Trim(NamedTuple):
+    """Cuts from a decoded answer the template's leading space, and all from the first stop text on."""
+
+    lead: str
+    stops: list[str]
+
+    def __call__(self, text: str) -> str:
+        end = min((text.index(stop) for stop in self.stops if stop in text), default=None)
+        return text[:end].removeprefix(self.lead)
+
+
+NO_TRIM = Trim("", [])
 
 
 class Session:
@@ -117,7 +134,10 @@ class Session:
             check_positions(self.args, longest)
 
     def load(self, name: str, adapter: Path | None = None) -> Engine:
-        """Loads the "tuned" or the "base" model. `adapter`, if given, is applied to the base."""
+        """Loads the "tuned" or the "base" model. `adapter`, if given, is applied to the base.
+
+        The images that the tokenizer has met are encoded first, so that the vision tower can be unloaded.
+        """
         if self.pp_degree > 1:
             gc.collect()  # frees the previous model, which a pipeline's reference cycles keep alive
         if self._is_first_load:
@@ -127,8 +147,14 @@ class Session:
             self._is_first_load = False
         with fail_on_all_ranks():
             weights = self.saved.base_weights(adapter) if name == "base" else self.saved.tuned_weights()
+        images = ImageRows(
+            self.tokenizer.vision, weights.stored, self.dtype, self.saved.settings.cache_folder
+        )
+        images.encode_all()
         with fail_on_all_ranks(), self.explain_out_of_memory():
-            return load_engine(weights, self.dtype, self.pp_degree, self.base_dtype)
+            engine = load_engine(weights, self.dtype, self.pp_degree, self.base_dtype)
+        engine.images = images
+        return engine
 
     def explain_out_of_memory(self, *fixes: str) -> AbstractContextManager[None]:
         """Adds advice to out-of-memory errors: the caller's `fixes`, then ways to shrink the model."""
@@ -162,15 +188,20 @@ class Session:
             logger.info(f"Sampling with seed {sampling.seed}")
         return sampling
 
+    def trim(self, stop: str | list[str] | None = None, raw: bool = False) -> Trim:
+        stops = [stop] if isinstance(stop, str) else stop or []
+        require(all(stops), "--stop", "is empty, and would end every answer at once. Remove it")
+        return Trim("" if raw else leading_space(self.tokenizer), stops)
+
     def answer(
         self,
         engine: Engine,
         prompts: list[list[int]],
         sampling: Sampling,
         stream: bool = False,
-        stops: Sequence[str] = (),
+        trim: Trim = NO_TRIM,
     ) -> list[Answer]:
-        """Answers the prompts, up to a stop token or one of `stops`. `stream` prints a lone answer live."""
+        """Answers the prompts, up to a stop token or text. `stream` prints a lone answer live."""
         longest = max(map(len, prompts))
         too_long = self.args.why_too_long(longest + sampling.max_tokens - 1)  # the last token is not an input
         if too_long:
@@ -180,6 +211,7 @@ class Session:
             )
         if self.args.max_positions and longest > self.args.max_positions:
             logger.warning(f"A prompt has {longest} tokens; the model was made for {self.args.max_positions}")
+        stops = trim.stops
         stop_bytes = max((len(stop.encode(errors="replace")) for stop in stops), default=0)
         printed = 0  # characters of the answer printed so far
 
@@ -190,7 +222,7 @@ class Session:
             if answer.finish in ("", "length") and any(stop in tail for stop in stops):
                 answer.finish = "stop"
             if stream:
-                text = self.text_of(answer, stops)
+                text = trim(self.tokenizer.decode(answer.tokens))
                 if not answer.finish:  # holds back a partial character, and what may begin a stop text
                     text = text.rstrip("\ufffd")[: -stop_bytes or None]
                 say(text[printed:], end="\n" if answer.finish else "")
@@ -204,20 +236,15 @@ class Session:
             )
         if stream and answers[0].finish != "stop":
             logger.warning(f"(cut off at --max_tokens {sampling.max_tokens})")
-        elif stream and not self.text_of(answers[0], stops).strip():
+        elif stream and not trim(self.tokenizer.decode(answers[0].tokens)).strip():
             logger.warning("(the model stopped without an answer)")
         return answers
 
-    def text_of(self, answer: Answer, stops: Sequence[str] = ()) -> str:
-        """The decoded answer, up to the first of `stops`."""
-        text = self.tokenizer.decode(answer.tokens)
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-
-    def record_of(self, answer: Answer, stops: Sequence[str] = ()) -> dict[str, Any]:
+    def record_of(self, answer: Answer, trim: Trim) -> dict[str, Any]:
         """The answer's text, confidence and finish, as `--out` holds them."""
-        text = self.text_of(answer, stops)
-        confidence = confidence_of(answer, text, self.tokenizer.decode)
-        return {"answer": text, "confidence": None, "finish": answer.finish} | confidence
+        text = self.tokenizer.decode(answer.tokens)
+        confidence = confidence_of(answer, trim._replace(lead="")(text), self.tokenizer.decode)
+        return {"answer": trim(text), "confidence": None, "finish": answer.finish} | confidence
 
     def log_faults(self, records: list[dict[str, Any]], sampling: Sampling, raw: bool, always: bool) -> None:
         """Counts the answers that were cut off or are no label. If none is, it logs only if `always`."""
@@ -230,12 +257,6 @@ class Session:
             faults = ", ".join(f"{count:,} {fault}" for fault, count in counts.items())
             level = logging.WARNING if any(counts.values()) else logging.INFO
             logger.log(level, f"{count_of(len(records), 'answer')}: {faults}")
-
-
-def stop_texts(stop: str | list[str] | None) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else stop or []
-    require(all(stops), "--stop", "is empty, and would end every answer at once. Remove it")
-    return stops
 
 
 def _check_options(pp_degree: int, base_dtype: str) -> None:

@@ -2,6 +2,10 @@
 
 import json
 import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePath
 from statistics import fmean
 from typing import Any
@@ -36,12 +40,27 @@ PAIR_CHARTS = {  # preference metrics, drawn only if a run logged them
     "Chosen reward": ("train", "rewards/chosen"),
     "Rejected reward": ("train", "rewards/rejected"),
 }
+REWARD_CHARTS = {  # likewise, for a run that samples its own answers
+    "Reward": ("train", "reward"),
+    "Eval reward": ("eval", "eval_reward"),
+    "KL to the teacher": ("train", "teacher_kl"),
+    "Eval: KL to the teacher": ("eval", "eval_teacher_kl"),
+    "Tokens in an answer": ("train", "answer_tokens"),
+    "Entropy": ("train", "entropy"),
+    "Share of flat groups": ("train", "flat_groups"),
+    "Share of cut-off answers": ("train", "cut_off"),
+    "KL to the base": ("train", "kl"),
+}
+SHOWN_STEPS = 3  # sampled answers are shown from so many of the first logged steps, and of the last
 THRESHOLD_CHARTS = {"rows": "Rows that reach a confidence, %", "right": "Right among those rows, %"}
 # A file that starts with this text is an earlier report, and may be overwritten.
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>lean-finetune report</title>
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width">"""
-BODY = """<style>
+"""
+THUMBNAIL = re.compile(r"data:image/jpeg;base64,[\w+/=]+")
+BODY = """<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta name="viewport" content="width=device-width">
+<style>
 body { font: 15px/1.4 system-ui, sans-serif; color: #222; max-width: 1300px; margin: auto; padding: 1em }
 main { display: grid; grid-template-columns: repeat(auto-fill, minmax(340px, 1fr)); gap: 0 2em }
 h2 { font-size: 1.1em; margin: 1.4em 0 .4em } table { border-collapse: collapse }
@@ -69,6 +88,10 @@ p { margin: .4em 0 } .note, .interval, .interval td { color: #6b6b6b } summary {
 <h1>Training report</h1>
 {{ overview | html }}
 {{ grid(charts) }}
+{% for run in runs if run.answers %}
+  <h2>Sampled answers</h2><p>{{ run.name }} <span class="note">Each step's best and worst.</span></p>
+  <div class="cards">{% for table in run.answers %}{{ card(table, runs | length == 1) }}{% endfor %}</div>
+{% endfor %}
 <h2>Scores</h2>
 {{ grid(threshold_charts) }}
 {% for run in runs %}
@@ -90,14 +113,24 @@ p { margin: .4em 0 } .note, .interval, .interval td { color: #6b6b6b } summary {
 def page(folders: list[Path]) -> str:
     """The HTML report on these runs. All text is escaped, unless it is `Markup`."""
     records = [read_record(folder / "run.json") for folder in folders]
+    metrics = [{kind: read_metrics(folder, kind) for kind in ("train", "eval")} for folder in folders]
+    logged = dict.fromkeys(
+        key for each in metrics for row in each["train"] if isinstance(row, dict) for key in row
+    )
+    parts = {f"Reward: {key[7:]}": ("train", key) for key in logged if key.startswith("reward_")}
+    charts = REWARD_CHARTS | (parts if len(parts) > 1 else {}) | CHARTS | PAIR_CHARTS
     curves = {
-        title: [_curve(folder, kind, key) for folder in folders]
-        for title, (kind, key) in (CHARTS | PAIR_CHARTS).items()
+        title: [_curve(folder, each[kind], key) for folder, each in zip(folders, metrics, strict=True)]
+        for title, (kind, key) in charts.items()
     }
+    losses, evals = curves["Loss"], curves["Eval loss"]
+    header, best = ["Run", "Steps", "First eval loss", "Lowest", "Last"], min
+    if all(curves["Reward"]):  # such a run's loss is only minus its reward
+        del curves["Loss"], curves["Eval loss"]
+        header[2:4], evals, best = ["First eval reward", "Highest"], curves["Eval reward"], max
     runs = [_run_section(index, folder) for index, folder in enumerate(folders)]
     names = [run["name"] for run in runs]
-    header = ["Run", "Steps", "First eval loss", "Lowest", "Last"]
-    rows = list(map(_overview_row, names, records, curves["Loss"], curves["Eval loss"]))
+    rows = list(map(partial(_overview_row, best), names, records, losses, evals))
     if any(run.get("accuracy") for run in runs):
         header.append("Right answers")
         rows = [[*row, run.get("accuracy", "")] for row, run in zip(rows, runs, strict=True)]
@@ -141,6 +174,7 @@ def _run_section(index: int, folder: Path) -> dict[str, Any]:
     run = {
         "name": Markup('<b class="run%d">&#9632; %s</b>') % (index, _printable(folder)),
         "summary": file.read_text(encoding="utf-8", errors="replace") if file.exists() else "Not recorded.",
+        "answers": _answer_tables(folder),
     }
     try:
         is_scored = (folder / SCORES_FILE).exists()  # an unscored run may have no checkpoint to look up
@@ -175,15 +209,20 @@ def _mistakes_table(stored: dict[str, Any]) -> Table:
         rows.append([row["prompt"], row["expected"], row["answer"], row["mistake"], place])
     part = f"the first {len(rows)} of " if len(rows) < stored["wrong"] else ""
     header = ["Prompt", "Expected", "Answered", "Mistake", "Line"]
-    return Table(f"Mistakes ({part}{stored['wrong']:,})", header, rows, text_columns=4)
+    if "pictures" in stored:
+        header.insert(0, "Images")
+        for cells, urls in zip(rows, stored["pictures"], strict=True):
+            images = (Markup('<img alt="" src="%s">') % url for url in urls if THUMBNAIL.fullmatch(url))
+            cells.insert(0, Markup(" ").join(images))
+    return Table(f"Mistakes ({part}{stored['wrong']:,})", header, rows, text_columns=len(header) - 1)
 
 
-def _overview_row(name: str, record: Record, losses: Curve, evals: Curve) -> list[str]:
+def _overview_row(best: Callable, name: str, record: Record, losses: Curve, evals: Curve) -> list[str]:
     cells = ["none"] * 3
     comparable = [point for point in evals if point[0] >= first_comparable_step(record.extra)]
     if comparable:
-        lowest = min(comparable, key=lambda point: point[1])
-        cells = [f"{value:.4f} at step {step}" for step, value in (comparable[0], lowest, comparable[-1])]
+        chosen = best(comparable, key=lambda point: point[1])
+        cells = [f"{value:.4f} at step {step}" for step, value in (comparable[0], chosen, comparable[-1])]
     reached = max((step for step, _ in losses + evals), default=0)
     return [name, f"{reached} of {record.total_steps}", *cells]
 
@@ -203,12 +242,36 @@ def _settings_tables(names: list[str], records: list[Record]) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _curve(run: Path, kind: str, key: str) -> Curve:
-    try:
-        points = [(row["step"], row[key]) for row in read_metrics(run, kind) if row.get(key) is not None]
+def _curve(run: Path, rows: list[dict[str, Any]], key: str) -> Curve:
+    with _reading_metrics(run):
+        points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
         return [point for point in points if all(map(math.isfinite, point))]
-    except (KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise UserError(f"{run}/metrics.{kind}.jsonl is damaged. Leave that run out") from error
+
+
+@contextmanager
+def _reading_metrics(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*MALFORMED, OverflowError) as error:
+        raise UserError(f"A metrics file in {run} is damaged. Leave that run out") from error
+
+
+def _answer_tables(run: Path) -> list[Table]:
+    """The answers that a run sampled early and late in its training."""
+    logged = read_metrics(run, "answers")
+    tables = []
+    with _reading_metrics(run):
+        steps = sorted({row["step"] for row in logged})
+        count = min(SHOWN_STEPS, math.ceil(len(steps) / 2))
+        for title, shown in (("Early", steps[:count]), ("Late", steps[count:][-count:])):
+            rows = [_answer_row(row) for row in logged if row["step"] in shown]
+            tables.append(Table(title, ["Prompt", "Answer", "Reward", "Step"], rows, text_columns=2))
+    return [table for table in tables if table.rows]
+
+
+def _answer_row(row: dict[str, Any]) -> list[str]:
+    answer = row["answer"] + ("" if row["finish"] == "stop" else " [cut off]")
+    return [row["prompt"], answer, "" if row["reward"] is None else f"{row['reward']:g}", str(row["step"])]
 
 
 def chart(curves: list[Curve], x_title: str = "step") -> str:

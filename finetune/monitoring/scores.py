@@ -54,8 +54,12 @@ def summary_table(result: dict[str, Any]) -> Table:
     names = [name for name in ("base", "tuned") if name in result]
     models = [result[name] for name in names]
     rows = [[MEANS[key], *(f"{model[key]:.4f}" for model in models)] for key in MEANS if key in models[0]]
-    if result.get("trained_on"):
+    if result.get("trained_on") and rows:
         rows[0][0] = "Training loss"
+    if "reward" in models[0]:
+        rows.append(["Reward", *(_mean(model["reward"]) for model in models)])
+        parts = models[0]["rewards"] if len(models[0]["rewards"]) > 1 else []
+        rows += [[f"Reward: {name}", *(_mean(model["rewards"][name]) for model in models)] for name in parts]
     for key, title in COUNTS.items():
         if key in models[0] and not _is_redundant(key, models):
             rows.append([title, *(_count(model[key]) for model in models)])
@@ -147,6 +151,10 @@ def _label_rows(labels: dict[str, Any]) -> list[list[str]]:
             row = [name, _count(precision), _interval(precision), _count(recall), _interval(recall)]
             ranked.append((f1, -uses, row))
     return [row for _, _, row in sorted(ranked)]
+
+
+def _mean(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
 
 
 def _count(part: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from itertools import islice
@@ -13,6 +14,7 @@ from finetune.config import convert
 from finetune.data.source import LAST_PROMPT, Source
 from finetune.data.survey import MAX_LABELS, MOST, are_few, commonest_spellings, could_be_label
 from finetune.data.tokenize.tokenizer import Tokenizer
+from finetune.data.types import Conversation, RowError, as_user_error
 from finetune.errors import SettingError, UserError
 from finetune.tasks.graders import are_json, are_short
 from finetune.tasks.replies import LLAMA, call_format, split_thoughts, without_empty_thoughts
@@ -75,16 +77,37 @@ def room_for_replies(longest: int) -> int:
     return 2 * longest + 32
 
 
+def reply_tokens(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """A reply as training writes it after a prompt, with its stop token."""
+    reply = {"role": "assistant", "content": text, "weight": 1}
+    try:
+        sample = tokenizer.encode_conversation(
+            Conversation([{"role": "user", "content": "Hi"}, reply]), set()
+        )[-1]
+    except RowError as error:
+        raise as_user_error(error) from None
+    return sample.tokens[sample.trained]
+
+
+def leading_space(tokenizer: Tokenizer) -> str:
+    """The white space that the chat template itself writes before every reply, as SmolVLM's does."""
+    with suppress(UserError):
+        text = tokenizer.decode(reply_tokens(tokenizer, "Yes")[:-1].tolist())
+        return text.removesuffix(text.lstrip()) if text.strip() == "Yes" else ""
+    return ""
+
+
 def count_short_replies(sources: Sequence[Source], tokenizer: Tokenizer) -> Counter[str]:
     """Counts the replies that could be labels, without their reasoning. Empty if they are far too varied."""
+    lead = leading_space(tokenizer)
 
     @lru_cache(maxsize=4 * MAX_LABELS)
     def label_of(tokens: tuple[int, ...]) -> str:
-        text = tokenizer.decode(tokens)
+        text = tokenizer.decode(tokens).removeprefix(lead)
         reasoning, answer = split_thoughts(text)
         if not could_be_label(answer):
             return ""
-        # Spaces around a bare label stay, as they decide its tokens.
+        # Spaces that the data has around a label stay, as they decide its tokens.
         return answer if reasoning.strip() else without_empty_thoughts(text)
 
     counts: Counter[str] = Counter()
@@ -115,9 +138,12 @@ class Reply(NamedTuple):
     tokens: list[int]
 
 
-def replies_of(sources: Sequence[Source], stop_ids: Sequence[int]) -> Iterator[Reply]:
+def replies_of(
+    sources: Sequence[Source], stop_ids: Sequence[int], every_prompt: bool = False
+) -> Iterator[Reply]:
+    """With `every_prompt`, a prompt that the data does not answer gives an empty reply."""
     for source in sources:
-        for index in np.flatnonzero(source.per_group(source.rows["has_reply"])).tolist():
+        for index in np.flatnonzero(source.per_group(source.rows["has_reply"] | every_prompt)).tolist():
             for tokens, trained in source.group(index).answers[0]:  # for a pair, the chosen answer
                 edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
                 for start, end in edges.reshape(-1, 2):
