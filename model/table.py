@@ -1,5 +1,6 @@
 """The two uses of an embedding matrix: looking tokens up, and computing logits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,10 +28,12 @@ def look_up(tokens: Tensor, table: Table) -> Tensor:
     return torch.where(matches.any(-1, keepdim=True), trained, F.embedding(tokens, table.frozen))
 
 
-def logits_of(hidden: Tensor, table: Table, softcap: float | None = None) -> Tensor:
+def logits_of(
+    hidden: Tensor, table: Table, softcap: float | None = None, linear: Callable = F.linear
+) -> Tensor:
     """`hidden @ table.T`. With a `softcap`, tanh squashes the logits to within that bound, in fp32."""
     if isinstance(table, Tensor):
-        logits = F.linear(hidden, table)
+        logits = linear(hidden, table)
     else:
-        logits = F.linear(hidden, table.frozen).index_copy_(1, table.ids, F.linear(hidden, table.rows))
+        logits = linear(hidden, table.frozen).index_copy_(1, table.ids, F.linear(hidden, table.rows))
     return softcap * (logits.float() / softcap).tanh() if softcap else logits

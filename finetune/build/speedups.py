@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -24,6 +25,8 @@ from finetune.ranks.mesh import split_shape
 
 ATTENTION_OPS = ("flex_attention", "cudnn_attention", "delta_rule")
 PRODUCT_OPS = ("mm", "addmm", "_grouped_mm", "_scaled_mm", "widened_product")
+FEW_ROWS = 256
+WEIGHT_SLICE = 64  # rows
 
 Forward = Callable[..., Any]
 
@@ -234,12 +237,31 @@ def undo_speed_up(blocks: Iterable[nn.Module]) -> list[dict[str, Forward]]:
     return [{name: vars(block).pop(name) for name in methods if name in vars(block)} for block in blocks]
 
 
+# --- Decoding, whose passes have few tokens and no backward pass.
+
+
+def linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. With few rows, MKL uses its threads better on a batch of slices of the weight."""
+    is_for_mkl = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkl.is_available()
+    if not is_for_mkl or x.dim() != 2 or len(x) > FEW_ROWS or len(weight) % WEIGHT_SLICE:
+        return F.linear(x, weight, bias)
+    slices = weight.view(-1, WEIGHT_SLICE, weight.size(1)).mT
+    output = torch.bmm(x.expand(len(slices), -1, -1), slices).transpose(0, 1).flatten(1)
+    return output if bias is None else output + bias
+
+
 @contextmanager
-def plain_methods(blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Undoes the speed-ups for a while. They come back as they were, so nothing compiles again."""
+def decoding_methods(blocks: Any) -> Iterator[None]:
+    """Swaps training's speed-ups for decoding's. They come back as they were, so nothing recompiles."""
     removed = undo_speed_up(blocks)
+    linears: list[Any] = [
+        each for each in blocks.modules() if type(each) is nn.Linear and "forward" not in vars(each)
+    ]
+    for linear in linears:
+        linear.forward = partial(linear_for_few_rows, weight=linear.weight, bias=linear.bias)
     try:
         yield
     finally:
+        undo_speed_up(linears)
         for block, methods in zip(blocks, removed, strict=True):
             vars(block).update(methods)

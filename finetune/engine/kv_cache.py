@@ -6,9 +6,9 @@ Each page gives each of its readers a partial result, and a sequence's results a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -225,14 +225,9 @@ class KeyValueCache:
 
     def inputs(self, step: Step) -> tuple[Tensor, Layout, Tensor]:
         """A step's tokens, layout and output rows. It reads nothing on the host, so it can be recorded."""
-        places = torch.arange(PAGE, device=self.device)
-        ages = [each.ages[..., None, None] - places for each in step.readers.values()]
-        masks = {
-            window: [torch.where((age >= 0) & (age < (window or torch.inf)), 0.0, MASKED) for age in ages]
-            for window in set(self.args.windows)
-        }
+        plan = cache(partial(_plan, step))  # layers with the same window and heads share one
         attend: list[Attend] = [
-            partial(self._attend, layer, step, masks[window])
+            partial(self._attend, layer, step, partial(plan, window))
             for layer, window in enumerate(self.args.windows)
         ]
         return step.tokens, Layout(step.positions, attend), torch.arange(len(step.tokens), device=self.device)
@@ -241,7 +236,7 @@ class KeyValueCache:
         self,
         layer: int,
         step: Step,
-        masks: list[Tensor],
+        plan_for: Callable[[int, int], "_Plan"],
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -251,45 +246,65 @@ class KeyValueCache:
         if layer not in self.pools[0]:  # every prompt so far filled its last page, and shared it
             self.pools[0][layer] = k.new_zeros(2, heads, self.sizes[0], PAGE, head_dim)
         self.pools[0][layer].flatten(2, 3).index_copy_(2, step.slots, torch.cat([k, v]))
+        keys, values = zip(*(self.pools[pool][layer].flatten(1, 2) for pool in step.readers), strict=True)
+        plan = plan_for(heads, q.size(1) // heads)
 
-        # Grouped-query attention: the query heads of one key head are further readers of its pages.
-        queries = q[0].unflatten(0, (heads, -1)).transpose(1, 2).contiguous()
-        group = queries.size(2)
-        outputs, log_sums = [], []
-        for (pool, readers), mask in zip(step.readers.items(), masks, strict=True):
-            keys, values = self.pools[pool][layer].flatten(1, 2)
-            seated = queries.index_select(1, readers.sequences.flatten()).view(len(keys), -1, head_dim)
-            scores = _product(seated, keys.mT).view(heads, *readers.sequences.shape, group, PAGE)
-            scores = torch.add(mask, scores, alpha=head_dim**-0.5)
-            shares = scores.softmax(-1)
-            log_sums.append((scores.amax(-1) - shares.amax(-1).log()).view(heads, -1))
-            outputs.append(_product(shares.view(len(keys), -1, PAGE).to(v.dtype), values).view(heads, -1))
-        mixed = _merge(torch.cat(outputs, 1).view(-1, head_dim), torch.cat(log_sums, 1), step, group, sinks)
-        return mixed.to(q.dtype).transpose(0, 1)[None]
+        def times(rows: Tensor, pools: Sequence[Tensor]) -> Tensor:
+            """Multiplies each row by its own page."""
+            parts = zip(rows.split(plan.sizes), pools, strict=True)
+            return torch.cat([_product(x.view(len(pages), -1, x.size(1)), pages) for x, pages in parts])
+
+        queries = q[0].transpose(0, 1).reshape(-1, head_dim).index_select(0, plan.queries)
+        scores = torch.add(plan.mask, times(queries, [pages.mT for pages in keys]), alpha=head_dim**-0.5)
+        shares = scores.softmax(-1)
+        outputs = times(shares.to(v.dtype), values)
+
+        # A page's output is weighted by its share of the sequence's whole softmax.
+        log_sums = scores.amax(-1) - shares.amax(-1).log()
+        log_sums = log_sums.take(plan.results).masked_fill_(plan.is_padding, -torch.inf)
+        if sinks is not None:
+            log_sums = torch.cat([log_sums, sinks.float()[:, None].expand(len(log_sums), -1, 1)], -1)
+        weights = log_sums.softmax(-1)[..., : plan.results.size(-1)].flatten(0, 1)
+        # Unlike `index_add`, this sum is not atomic, so a GPU gives the same result every time.
+        mixed = F.embedding_bag(plan.results.flatten(0, 1), outputs, mode="sum", per_sample_weights=weights)
+        return mixed.to(q.dtype).view(1, -1, q.size(1), head_dim).transpose(1, 2)
 
 
-def _merge(outputs: Tensor, log_sums: Tensor, step: Step, group: int, sinks: Tensor | None) -> Tensor:
-    """Each sequence's output, (sequences, query heads, head_dim): its pages' outputs, each weighted by that
-    page's share of the whole softmax. No sum is atomic, so a GPU gives the same result every time.
+class _Plan(NamedTuple):
+    """A decoding step's attention, as rows that each take one query head to one page.
+
+    Rows run by pool, key head, page, reader, and query head within the key head's group.
     """
-    heads, per_head = log_sums.shape
-    numbers = partial(torch.arange, device=outputs.device)
-    of_head = (numbers(heads)[:, None] * per_head + numbers(group)).view(-1, 1)
-    results = step.results[:, None]
-    index = results.clamp(min=0) * group + of_head  # (sequences, query heads, pages)
-    scores = log_sums.view(-1)[index].masked_fill_(results == NO_PAGE, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float()[:, None].expand(len(scores), -1, 1)], -1)
-    weights = scores.softmax(-1)[..., : index.size(-1)].flatten(0, 1)
-    mixed = F.embedding_bag(index.flatten(0, 1), outputs, mode="sum", per_sample_weights=weights)
-    return mixed.unflatten(0, index.shape[:2])
+
+    sizes: list[int]  # each pool's number of rows
+    queries: Tensor  # (rows,): an index among the sequences' query heads
+    mask: Tensor  # (rows, PAGE), to add to the scores
+    results: Tensor  # (sequences, query heads, pages): the row of each partial result
+    is_padding: Tensor  # where `results` runs past a sequence's pages
+
+
+def _plan(step: Step, window: int | None, heads: int, group: int) -> _Plan:
+    numbers = partial(torch.arange, device=step.tokens.device)
+    query_heads = numbers(heads * group).view(heads, 1, group)
+    queries, ages, rows = [], [], []
+    sizes: list[int] = []
+    for readers in step.readers.values():  # each of these tensors is (heads, pages x readers, group)
+        queries.append(readers.sequences.view(-1, 1) * heads * group + query_heads)
+        ages.append(readers.ages.view(-1, 1).expand_as(queries[-1]).flatten())
+        rows.append(sum(sizes) + numbers(len(ages[-1])).view_as(queries[-1]))
+        sizes.append(len(ages[-1]))
+    age = torch.cat(ages)[:, None] - numbers(PAGE)
+    mask = torch.where((age >= 0) & (age < (window or torch.inf)), 0.0, MASKED)
+    results = torch.cat(rows, 1)[:, step.results].permute(1, 0, 3, 2).flatten(1, 2).contiguous()
+    flat_queries = torch.cat([each.flatten() for each in queries])
+    return _Plan(sizes, flat_queries, mask, results, step.results[:, None] == NO_PAGE)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """A batched product in fp32. In 16 bits, a score of 30 would be off by up to 0.12."""
+    """The rows of a batched product, in fp32. In 16 bits, a score of 30 would be off by up to 0.12."""
     if left.dtype != torch.float32 and nvidia_capability(left.device) >= (8, 0):
-        return torch.bmm(left, right, out_dtype=torch.float32)
-    return torch.bmm(left.float(), right.float())
+        return torch.bmm(left, right, out_dtype=torch.float32).flatten(0, 1)
+    return torch.bmm(left.float(), right.float()).flatten(0, 1)
 
 
 def _count_earlier_equals(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.build.speedups import plain_methods
+from finetune.build.speedups import decoding_methods
 from finetune.engine.base import Engine
 from finetune.loss import summed_loss, target_log_probs
 from finetune.model.attention import FLEX_BLOCK, Layout, lay_out, to_device
@@ -87,8 +87,8 @@ class OwnEngine(Engine):
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """The blocks run their plain methods, as compiled ones would compile again for the cache."""
-        with super().decoding(), plain_methods(self.model.layers):
+        """The blocks are not compiled meanwhile, as they would compile again for the cache."""
+        with super().decoding(), decoding_methods(self.model.layers):
             yield
 
     def inputs(

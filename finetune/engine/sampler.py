@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from finetune.args import MAX_COUNT
 from finetune.build.memory import token_bytes
+from finetune.build.speedups import linear_for_few_rows
 from finetune.config import bounded, check_bounds
 from finetune.data.batches import grow_tree
 from finetune.engine.base import Engine, in_groups
@@ -37,7 +38,6 @@ MOST_AT_ONCE = {"cuda": 512, "mps": 256, "cpu": 256}  # answers, by device. More
 AT_ONCE_IN_TRANSFORMERS = 32
 CACHE_SHARE = 0.75  # of the free memory. The rest is for the passes
 LOGIT_BYTES = 32  # the memory that choosing a token takes, for each token of the vocabulary
-HEAD_ROWS_ON_CPU = 1024  # in parts that fit its cache, a CPU makes the logits about 1.5 times as fast
 REFILL_SHARE = 1 / 8  # a prefill waits until it can add this share to the batch, as a tiny one wastes a pass
 # Limits on a prefill, which its first prompt may pass: the tokens to compute, and its prompts' total length.
 PREFILL_TOKENS = 4096
@@ -111,10 +111,7 @@ class _Writer:
     def head(
         self, answers: list[Answer], states: Tensor, table: Table, softcap: float | None = None
     ) -> Tensor:
-        if states.is_cpu and isinstance(table, Tensor):
-            parts = [logits_of(states, rows, softcap) for rows in table.split(HEAD_ROWS_ON_CPU)]
-            return self.pick(answers, torch.cat(parts, -1))
-        return self.pick(answers, logits_of(states, table, softcap))
+        return self.pick(answers, logits_of(states, table, softcap, linear=linear_for_few_rows))
 
     def _draw(self, answer: Answer) -> float:
         key = (answer.number, answer.sample)
