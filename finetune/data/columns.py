@@ -38,6 +38,7 @@ MEDIA_FILE = re.compile(
 )
 IMAGE_PATH = re.compile(rf"(?is)(?!\w+://).*({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\W*")
 NUMBERED_NAME = re.compile(r"(.*_|op)?[a-h]|\D+\d")  # a multiple-choice column, such as `B` or `ending2`
+GENERATED = re.compile(r"confidence(\..*)?|finish|sample|source|line")  # what `generate` adds beside `answer`
 NAMED_FIELDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")  # have no header row
 FLAGS = """\
 Name the columns with --data.columns.prompt NAME --data.columns.completion NAME, or in `data.columns`.
@@ -81,7 +82,8 @@ def evident_columns(survey: Survey, known: Columns) -> Columns:
     names_agree &= meaning_of(answer, known) in (None, "label", "completion")
     labels = survey.columns[answer]
     has_header = answer not in labels
-    if names_agree and has_header and _distinct(labels) > 1 and _holds_labels(labels, survey):
+    has_labels = has_header and _distinct(labels) > 1 and _holds_labels(labels, survey)
+    if names_agree and (has_labels or (answer == "answer" and _is_generated(survey))):
         return {"prompt": prompt, "completion": answer}
     return {}
 
@@ -194,11 +196,18 @@ def _is_content(values: Values, survey: Survey) -> bool:
     return is_free_text or _is_nested(values) or _is_media(values)
 
 
+def _is_generated(survey: Survey) -> bool:
+    """Whether the rows are a sheet that `finetune generate` answered."""
+    return {"answer", "confidence", "finish"} <= survey.columns.keys()
+
+
 def _is_set_aside(name: str, survey: Survey, known: Columns) -> bool:
     """An id, a date, a constant or a system prompt is neither the prompt nor the answer."""
     values = survey.columns[name]
     if meaning_of(name, known):
         return meaning_of(name, known) in ("system", "images")
+    if GENERATED.fullmatch(name) and _is_generated(survey):
+        return True
     return _is_id_or_date(name, survey) or (len(values) == 1 and not _is_content(values, survey))
 
 
