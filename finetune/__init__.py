@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
-    from finetune.api import Tuned, fit, load
+    from finetune.api.fitting import fit
+    from finetune.api.tuned import Tuned, load
 
 __all__ = ["Tuned", "UserError", "fit", "load"]
 
@@ -33,9 +34,9 @@ def __getattr__(name: str) -> object:
     """Imports the API on first use, since importing PyTorch takes seconds."""
     if name not in __all__:
         raise AttributeError(f"module 'finetune' has no attribute {name!r}")
-    from finetune import api
+    from finetune.api import fitting, tuned
 
-    return getattr(api, name)
+    return getattr(fitting if name == "fit" else tuned, name)
 
 
 def __dir__() -> list[str]:

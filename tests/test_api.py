@@ -121,7 +121,7 @@ def test_a_stopped_call_resumes_elsewhere_without_choosing_again(finished, tmp_p
         fit(tmp_path / "first")
     assert read_metrics(tmp_path / "first", "step") == [1, 2]
     (tmp_path / "first").rename(tmp_path / "second")
-    monkeypatch.delattr("finetune.api.choose")
+    monkeypatch.delattr("finetune.api.fitting.choose")
     assert_same_run(fit(tmp_path / "second", log_freq=1).run_dir, finished, tolerance=0)
 
 

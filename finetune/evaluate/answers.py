@@ -43,6 +43,7 @@ from finetune.vision.pictures import thumbnail
 
 logger = logging.getLogger(__name__)
 
+COMPARING = {"match", "label", "json"}  # the rewards that ask for the expected reply itself
 MAX_THUMBNAILS = 4  # for one row
 THRESHOLDS = [percent / 100 for percent in (*range(0, 100, 5), 99)]
 
@@ -53,26 +54,21 @@ class GenerationEval:
     def __init__(
         self, replies: list[Reply], kind: Kind, data: RunData, rewards: Rewards | None = None
     ) -> None:
-        self.rewards = rewards
-        self.trim = Trim(leading_space(data.tokenizer), [])
+        self.replies, self.tokenizer, self.rewards = replies, data.tokenizer, rewards
+        has_expected = all(reply.source.row_of(reply.sample)["has_reply"] for reply in replies)
+        require(has_expected or kind == "auto", "--kind", "needs an expected reply in every row")
         # Under other rewards, a good answer need not be like the row's reply, if it has one.
-        self.compares = (
-            not rewards or kind != "auto" or bool({"match", "label", "json"} & set(rewards.full_names))
-        )
-        self.replies, self.tokenizer = replies, data.tokenizer
+        self.compares = not rewards or kind != "auto" or not COMPARING.isdisjoint(rewards.full_names)
+        self.trim = Trim(leading_space(self.tokenizer), [])
         self.rows: list[dict[str, Any]] = []
         header, footer = _around_user_turn(self.tokenizer)
-        vision = self.tokenizer.vision
         for reply in replies:
             source, line = reply.source.place(reply.sample)
-            prompt = self.tokenizer.decode(reply.prompt.tolist())
-            for picture in vision.pictures_in(reply.prompt):
-                prompt = prompt.replace(vision.expanded(["", ""], [picture]), IMAGE_TAG, 1)
-            last_turn = (
-                prompt.removesuffix(footer).rpartition(header)[2].removeprefix(" ") if header else prompt
-            )
+            prompt = _with_image_tags(reply.prompt, self.tokenizer)
+            if header:
+                prompt = prompt.removesuffix(footer).rpartition(header)[2].removeprefix(" ")
             expected = self.trim(self.tokenizer.decode(reply.tokens))
-            self.rows.append({"source": source, "line": line, "prompt": last_turn, "expected": expected})
+            self.rows.append({"source": source, "line": line, "prompt": prompt, "expected": expected})
         self.expected = [without_thoughts(row["expected"]) for row in self.rows]
         unread_sign = sign_of_unread_calls(self.tokenizer)
         self.counted_as = [_count_name(text, unread_sign) for text in self.expected]
@@ -242,6 +238,14 @@ def _trained_labels(data: RunData, is_asked_for: bool) -> Counter[str]:
     for label, count in counts.items():
         labels[label.strip()] += count
     return labels
+
+
+def _with_image_tags(prompt: np.ndarray, tokenizer: Tokenizer) -> str:
+    """The decoded prompt, with one <image> in place of each image's tokens."""
+    text = tokenizer.decode(prompt.tolist())
+    for picture in tokenizer.vision.pictures_in(prompt):
+        text = text.replace(tokenizer.vision.expanded(["", ""], [picture]), IMAGE_TAG, 1)
+    return text
 
 
 def _around_user_turn(tokenizer: Tokenizer) -> tuple[str, str]:

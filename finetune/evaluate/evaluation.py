@@ -2,9 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -72,9 +70,8 @@ def evaluate(
     has_prompts = was_reinforced or bool(rewards)  # such rows have no loss, only answers to score
     require(was_reinforced or bool(data) or not rewards, "--rewards", "needs --data for this model")
     if limit or max_tokens or kind != "auto" or has_prompts:
-        require(
-            generate is not False, "--generate", "is needed for rewards, --limit, --max_tokens and --kind"
-        )
+        problem = "is needed for rewards, --limit, --max_tokens and --kind"
+        require(generate is not False, "--generate", problem)
         generate = True
 
     origin = session.saved.origin
@@ -89,23 +86,20 @@ def evaluate(
         vision = session.tokenizer.vision
         vision.pictures.clear()  # forgets those of the rows that are not scored, which need no encoding
         vision.add(picture for source in sources for picture in source.pictures)
-        most = 0 if generate is False else limit if generate else QUICK_REPLIES + 1
-        replies = list(islice(replies_of(sources, session.tokenizer.stop_ids, bool(scorer)), most))
+        if generate is not False:
+            most = limit if generate else QUICK_REPLIES + 1
+            replies = list(islice(replies_of(sources, session.tokenizer.stop_ids, bool(scorer)), most))
+            if replies:
+                sampling.max_tokens = max_tokens or _room_for_answers(session, replies)
+                is_tried = generate or _are_quick(session, replies, sampling)
+                generation = GenerationEval(replies, kind, run_data, scorer) if is_tried else None
+                generation = _worth_running(generation, is_asked_for=bool(generate))
         require(
-            bool(replies) or not has_prompts, "--rewards", "is needed, as the rows have no expected reply"
+            bool(generation) or not has_prompts, "--rewards", "is needed: the rows have no expected reply"
         )
-        has_replies = all(source.rows["has_reply"].all() for source in sources)
-        require(has_replies or kind == "auto" or not scorer, "--kind", "needs an expected reply in every row")
-        require(bool(replies) or not generate, "--generate", "needs conversations; the data is plain text")
-        if replies:
-            room = room_for_replies(max(len(reply.tokens) for reply in replies))
-            if has_prompts:
-                room = max(session.sampling().max_tokens, 0 if was_reinforced else room)
-            sampling = replace(sampling, max_tokens=max_tokens or room)
-            graded = partial(GenerationEval, replies, kind, run_data, scorer)
-            generation = _generation(session, graded, replies, sampling, is_asked_for=bool(generate))
+        require(bool(generation) or not generate, "--generate", "needs conversations; the data is plain text")
         if generation and with_input:
-            places = [(reply.source, reply.sample) for reply in replies]
+            places = [(reply.source, reply.sample) for reply in generation.replies]
             for row, cells in zip(generation.rows, input_cells(places, folder, run_data.args), strict=True):
                 row["input"] = cells
         if origin.run_dir and get_rank() == 0:
@@ -125,7 +119,7 @@ def evaluate(
             with session.explain_out_of_memory("lower --seq_len"):
                 result[name] = pairs.of(engine) if pairs else _token_scores(engine, sources, seq_len)
         if generation:
-            prompts = [reply.prompt.tolist() for reply in replies]
+            prompts = [reply.prompt.tolist() for reply in generation.replies]
             result[name] |= generation.grade(name, session.answer(engine, prompts, sampling), session)
         del engine  # one model is in memory at a time
 
@@ -151,35 +145,37 @@ def _rewards(session: Session, given: list[str] | None) -> Rewards | None:
     if not given and not all(name in BUILT_IN_REWARDS for name in names):
         logger.info("The run's rewards are code, which is not imported unasked. Name them with --rewards")
         return None
-    return (
-        Rewards(names, stored.weights if names == stored.rewards else (), stored.timeout) if names else None
-    )
+    weights = stored.weights if names == stored.rewards else []
+    return Rewards(names, weights, stored.timeout) if names else None
 
 
-def _generation(
-    session: Session,
-    graded: Callable[[], GenerationEval],
-    replies: list[Reply],
-    sampling: Sampling,
-    is_asked_for: bool,
-) -> GenerationEval | None:
-    """Sets up answer grading if the user asked for it, or for a small set of labels or JSON. Else None."""
+def _room_for_answers(session: Session, replies: list[Reply]) -> int:
+    """The longest answer to allow. Under a reward, it need not be like the expected reply."""
+    if session.saved.settings.reinforcement.is_on:
+        return session.saved.settings.reinforcement.max_tokens
+    room = room_for_replies(max(len(reply.tokens) for reply in replies))
+    return max(room, session.sampling().max_tokens) if replies[0].source.has_prompts else room
+
+
+def _are_quick(session: Session, replies: list[Reply], sampling: Sampling) -> bool:
     tokens = sum(len(reply.tokens) for reply in replies)
     too_long = session.args.why_too_long(max(len(reply.prompt) for reply in replies) + sampling.max_tokens)
-    if is_asked_for or (len(replies) <= QUICK_REPLIES and tokens <= QUICK_TOKENS and not too_long):
-        generation = graded()
-        if is_asked_for or generation.kind != "text":
-            generation.warn_of_unread_formats()
-            return generation
+    return len(replies) <= QUICK_REPLIES and tokens <= QUICK_TOKENS and not too_long
+
+
+def _worth_running(generation: GenerationEval | None, is_asked_for: bool) -> GenerationEval | None:
+    """Unless the user asked for answers, they are generated only for labels and JSON."""
+    if generation and (is_asked_for or generation.kind != "text"):
+        generation.warn_of_unread_formats()
+        return generation
     logger.info("To have the model answer too, and see how often it is right, add --generate")
     return None
 
 
 def _shown_options(session: Session, given: dict[str, Any]) -> dict[str, str]:
     """The options that affect the scores. Paths are cut to names, as they may go on a model card."""
-    options = {
-        key: value for key, value in given.items() if key not in (*PLACES, "cache_dir", "data.image_folder")
-    }
+    paths = (*PLACES, "cache_dir", "data.image_folder")
+    options = {key: value for key, value in given.items() if key not in paths}
     options["base_dtype"] = session.base_dtype or None
     if session.saved.is_base_given:
         options["base"] = Path(session.saved.base_name).name

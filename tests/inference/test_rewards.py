@@ -123,7 +123,7 @@ def test_the_report_plots_rewards_and_shows_early_and_late_answers(run, tmp_path
     [
         ("a.jsonl", "text", '{"to": {"city": "Oslo"}}'),
         ("a.csv", "question", '{"n": 1}'),
-        ("a.xlsx", "prompt", "yes"),
+        ("a.xlsx", "text", "yes"),
     ],
 )
 def test_init_takes_a_teacher_s_answers_as_they_are_written(tmp_path, monkeypatch, out, column, reply):

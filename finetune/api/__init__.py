@@ -1,0 +1,1 @@
+"""`finetune.fit` and `finetune.load`. docs/python.md is the manual."""
