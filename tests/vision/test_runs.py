@@ -85,7 +85,7 @@ def run(tmp_path_factory):
 def test_labels_that_only_pixels_reveal_are_learnt(run, tmp_path):
     for name, right in (("eval", "rbrb"), ("swapped", "brbr")):
         out = tmp_path / f"{name}.jsonl"
-        finetune("generate", run, "--data", data_folder() / f"{name}.jsonl", "--out", out)
+        finetune("generate", run, "--prompts", data_folder() / f"{name}.jsonl", "--out", out)
         assert "".join(json.loads(line)["output"] for line in out.read_text().splitlines()) == right
 
 

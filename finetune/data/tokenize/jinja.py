@@ -1,7 +1,6 @@
 """Chat templates: reading one, rendering it as transformers does, and probing what it writes."""
 
 import json
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -80,7 +79,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         """The conversation as text. With `prompt`, the text ends with the header of the next reply."""
-        text = self._run([as_served(message, self._needs_parts) for message in messages], tools, prompt)
+        text = self._run([as_served(message) for message in messages], tools, prompt)
         pictures = pictures_of(messages)
         if not pictures:
             return text
@@ -94,12 +93,11 @@ class ChatTemplate:
             )
         return self.vision.expanded(pieces, pictures)
 
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Whether it is a vision model's template that drops any content but a list of parts."""
-        with suppress(RowError):
-            return self.vision.can_see and MARK not in self._run([HELLO | {"content": MARK}], [], True)
-        return False
+    def taking_text(self) -> "ChatTemplate":
+        """Prepends code to a vision model's template that drops any content but a list of parts."""
+        if self.vision.can_see and self.source and MARK not in self.probe([HELLO | {"content": MARK}]):
+            return replace(self, source=_read(_bundled("parts")) + self.source)
+        return self
 
     def _run(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         try:
@@ -185,12 +183,12 @@ def template_error(problem: str, fix: str, detail: str = "") -> RowError:
     return RowError(Coded(cause, "needs_other_template"), detail)
 
 
-def as_served(message: Message, in_parts: bool = False) -> Message:
+def as_served(message: Message) -> Message:
     """A message as a server hands it to a template: without `weight`, and with both names for reasoning."""
     message = {key: value for key, value in message.items() if key != "weight" and value is not None}
     if "reasoning_content" in message:
         message["thinking"] = message["reasoning_content"]
-    if in_parts or message.get("images"):
+    if message.get("images"):
         message["content"] = parts_of(message)
         message.pop("images", None)
     return message

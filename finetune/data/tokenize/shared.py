@@ -97,9 +97,9 @@ def pictures_of(messages: list[Message]) -> list[Picture]:
 
 def parts_of(message: Message) -> list[dict[str, str]]:
     """A message's content as the text and image parts that transformers gives a template."""
-    texts = message["content"].split(IMAGE_MARK) if message.get("images") else [message["content"]]
+    texts = message["content"].split(IMAGE_MARK)
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
-    return [part for part in parts[1:] if part.get("text") != ""] or parts[1:]
+    return [part for part in parts[1:] if part.get("text") != ""]
 
 
 @contextmanager

@@ -71,7 +71,7 @@ class TemplateTokenizer:
             now = datetime.fromisoformat(day or date.today().isoformat())
         except ValueError:
             raise UserError(f"The date for the chat template is {day!r}. Write it as YYYY-MM-DD.") from None
-        self.template = ChatTemplate(source, vocabulary.named_tokens, now, vision)
+        self.template = ChatTemplate(source, vocabulary.named_tokens, now, vision).taking_text()
         self.can_chat = bool(source)
 
         self.stops = list(dict.fromkeys([self._choose_end_token(), *vocabulary.stops]))
