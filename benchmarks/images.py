@@ -75,9 +75,11 @@ def write_gemma(folder: Path, is_tiny: bool) -> Path:
     """Random weights, with Gemma 3's template and a token for each byte."""
     import transformers
 
+    from tests.family_tokenizers import template_source
     from tests.vision.models import seeing_folder
 
     shutil.copytree(seeing_folder("gemma3"), folder)
+    (folder / "chat_template.jinja").write_text(template_source("gemma3"))
     if not is_tiny:
         (folder / "model.safetensors").unlink()
         image_id = json.loads((folder / "config.json").read_text())["image_token_index"]

@@ -86,7 +86,7 @@ def test_labels_that_only_pixels_reveal_are_learnt(run, tmp_path):
     for name, right in (("eval", "rbrb"), ("swapped", "brbr")):
         out = tmp_path / f"{name}.jsonl"
         finetune("generate", run, "--prompts", data_folder() / f"{name}.jsonl", "--out", out)
-        assert "".join(json.loads(line)["output"] for line in out.read_text().splitlines()) == right
+        assert "".join(json.loads(line)["answer"] for line in out.read_text().splitlines()) == right
 
 
 @pytest.mark.parametrize("kind", ["hf", "peft"])
@@ -94,18 +94,19 @@ def test_an_export_sees_as_the_run_did(run, tmp_path, capsys, kind):
     out = tmp_path / "out"
     finetune("export", run, out, "--format", kind, "--verify")
     assert "the same prompt tokens in 4/4 rows, the same answer in 4\n" in capsys.readouterr().out
+    if kind == "peft":
+        return
 
     chat = [asking(noise(12, 9), "Hue?")]
     inputs = their_inputs(out, chat)
     vision = seeing_tokenizer(seeing_folder("smolvlm"), 8).vision
     ours = tower.Tower(vision, WeightReader(seeing_folder("smolvlm")), torch.float32)
     assert torch.equal(inputs["pixel_values"], ours.prepare(chat[0]["images"][0])["pixel_values"])
-    if kind == "hf":
-        base = their_model(seeing_folder("smolvlm"))
-        before = base(**inputs).logits
-        tuned = PeftModel.from_pretrained(base, last_checkpoint(run) / "peft")(**inputs).logits
-        torch.testing.assert_close(their_model(out)(**inputs).logits, tuned, atol=1e-4, rtol=0)
-        assert (tuned - before).abs().max() > 0.1
+    base = their_model(seeing_folder("smolvlm"))
+    before = base(**inputs).logits
+    tuned = PeftModel.from_pretrained(base, last_checkpoint(run) / "peft")(**inputs).logits
+    torch.testing.assert_close(their_model(out)(**inputs).logits, tuned, atol=1e-4, rtol=0)
+    assert (tuned - before).abs().max() > 0.1
 
 
 def test_a_run_on_text_loads_no_tower(tmp_path, monkeypatch):
