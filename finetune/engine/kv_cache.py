@@ -261,7 +261,7 @@ class KeyValueCache:
 
         # A page's output is weighted by its share of the sequence's whole softmax.
         log_sums = scores.amax(-1) - shares.amax(-1).log()
-        log_sums = log_sums.take(plan.results).masked_fill_(plan.is_padding, -torch.inf)
+        log_sums = log_sums[plan.results].masked_fill_(plan.is_padding, -torch.inf)
         if sinks is not None:
             log_sums = torch.cat([log_sums, sinks.float()[:, None].expand(len(log_sums), -1, 1)], -1)
         weights = log_sums.softmax(-1)[..., : plan.results.size(-1)].flatten(0, 1)

@@ -17,7 +17,7 @@ from finetune.loss import summed_loss, target_log_probs
 from finetune.model.attention import FLEX_BLOCK, Layout, lay_out, to_device
 from finetune.model.images import with_images
 from finetune.model.kernels.attention import has_cudnn_kernel, lay_out_compiled
-from finetune.model.moe import has_grouped_kernel
+from finetune.model.moe import GroupedLinear, has_grouped_kernel
 from finetune.model.table import Table
 from finetune.model.transformer import Transformer
 from finetune.ranks.hardware import has_flex_attention
@@ -78,12 +78,11 @@ class OwnEngine(Engine):
     @property
     def replays_decoding(self) -> bool:
         """Whether decoding can be replayed as CUDA graphs: on one card, with no host work in a pass."""
-        args = self.args
-        is_routed_on_host = args.moe and not has_grouped_kernel(
-            self.device, self.dtype, args.dim, args.moe.hidden_dim
-        )
+        weights = [each.weight for each in self.model.modules() if isinstance(each, GroupedLinear)]
+        widths = [width for weight in weights for width in weight.shape[1:]]
+        is_routed_on_host = self.args.moe and not has_grouped_kernel(self.device, self.dtype, *widths)
         is_on_one_card = self.device.type == "cuda" and self.ranks_per_model == 1
-        return self.may_replay and is_on_one_card and not (args.linear_layers or is_routed_on_host)
+        return self.may_replay and is_on_one_card and not (self.args.linear_layers or is_routed_on_host)
 
     @contextmanager
     def decoding(self) -> Iterator[None]:

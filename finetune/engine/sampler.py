@@ -33,11 +33,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+NOT_FINITE = "The model's output is not finite. Try --param_dtype float32, or another checkpoint"
 MOST_SAMPLES = 1024
 MOST_AT_ONCE = {"cuda": 512, "mps": 256, "cpu": 256}  # answers, by device. More would be no faster
 AT_ONCE_IN_TRANSFORMERS = 32
 CACHE_SHARE = 0.75  # of the free memory. The rest is for the passes
 LOGIT_BYTES = 32  # the memory that choosing a token takes, for each token of the vocabulary
+ATTENTION_BYTES = 32  # the same for each value of a query that a page reads. A CUDA graph holds half of it
+GROWTH_TOKENS = 256  # an answer starts only if every answer then has room for so many more tokens
 REFILL_SHARE = 1 / 8  # a prefill waits until it can add this share to the batch, as a tiny one wastes a pass
 # Limits on a prefill, which its first prompt may pass: the tokens to compute, and its prompts' total length.
 PREFILL_TOKENS = 4096
@@ -155,7 +158,10 @@ class _Lane:
         self.engine = engine
         self.writer = writer
         self.answers = answers
-        self.prompts = [prompts[answer.number] for answer in answers]
+        # An answer that was set aside for lack of memory goes on from its tokens so far.
+        self.prompts = [
+            prompts[each.number] + each.tokens if each.tokens else prompts[each.number] for each in answers
+        ]
         self.lengths = np.array(list(map(len, self.prompts)))
         pairs = pairwise(self.prompts)
         self.common = np.array([0, *(len(a) if a is b else len(commonprefix([a, b])) for a, b in pairs)])
@@ -163,20 +169,22 @@ class _Lane:
         self.cache = (RecurrentCache if args.linear_layers else KeyValueCache)(args, engine.device)
         self.replayer = DecodingReplayer(engine, self.cache) if engine.replays_decoding else None
         self.most = writer.sampling.batch_size or MOST_AT_ONCE[engine.device.type]
-        self.room = room
-        self.token_bytes = self.cache.headroom * token_bytes(args, engine.dtype) / engine.ranks_per_model
-        # An answer also takes logits, recurrent states (twice, while they move) and a page's unused end.
-        self.answer_bytes = LOGIT_BYTES * args.vocab_size + 2 * state_bytes(args) + PAGE * self.token_bytes
         self.going: list[Answer] = []
         self.started = 0
+
+        self.room = room
+        self.token_bytes = self.cache.headroom * token_bytes(args, engine.dtype) / engine.ranks_per_model
+        # What a step takes for each token that an answer reads, shared or not.
+        self.read_bytes = ATTENTION_BYTES * args.n_heads * args.head_dim / PAGE
+        # An answer also takes logits, recurrent states (twice, while they move) and a page's unused end.
+        self.answer_bytes = LOGIT_BYTES * args.vocab_size + 2 * state_bytes(args) + PAGE * self.token_bytes
 
     def passes(self) -> Iterator[tuple[Job, list[Answer]]]:
         """Yields each pass to run, with the answers that it extends. It runs replayed passes itself."""
         while True:
-            kept = [index for index, answer in enumerate(self.going) if not answer.finish]
-            if len(kept) < len(self.going):
-                self.cache.keep(kept)
-                self.going = [self.going[index] for index in kept]
+            self._keep([index for index, answer in enumerate(self.going) if not answer.finish])
+            while len(self.going) > 1 and self._bytes_taken() > self.room:
+                self._keep(list(range(len(self.going) - 1)))  # sets the newest aside, for a later lane
             tokens = [answer.tokens[-1] for answer in self.going]
             if count := self._count_to_start():
                 yield self._prefill(count)
@@ -189,18 +197,27 @@ class _Lane:
                 inputs = self.cache.inputs(self.cache.extend(tokens))
                 yield Job(*inputs, partial(self.writer.head, self.going)), self.going
 
+    def _keep(self, indices: list[int]) -> None:
+        if len(indices) < len(self.going):
+            self.cache.keep(indices)
+            self.going = [self.going[index] for index in indices]
+
+    def _bytes_taken(self) -> float:
+        read = self.cache.lengths.sum() * self.read_bytes
+        return self.cache.tokens_held * self.token_bytes + read + len(self.going) * self.answer_bytes
+
     def _count_to_start(self) -> int:
-        """How many waiting answers to prefill now. Each has memory set aside for its greatest length."""
+        """How many waiting answers to prefill now."""
         waiting = slice(self.started, self.started + self.most - len(self.going))
         lengths, shared = self.lengths[waiting], self.shared[waiting]
-        worthwhile = min(math.ceil(REFILL_SHARE * len(self.going)), len(self.answers) - self.started)
+        share = REFILL_SHARE if self.cache.skips_held_tokens else 1  # else each prefill repeats the prefix
+        worthwhile = min(math.ceil(share * len(self.going)), len(self.answers) - self.started)
         if not len(lengths) or len(lengths) < worthwhile:
             return 0
-        max_tokens = self.writer.sampling.max_tokens
-        promised = self.cache.tokens_held + sum(max_tokens - len(answer.tokens) for answer in self.going)
-        taken = promised * self.token_bytes + len(self.going) * self.answer_bytes
-        needs = (lengths - shared // PAGE * PAGE + max_tokens) * self.token_bytes + self.answer_bytes
-        fitting = np.count_nonzero(taken + needs.cumsum() <= self.room)
+        growth = min(self.writer.sampling.max_tokens, GROWTH_TOKENS) * (self.token_bytes + self.read_bytes)
+        free = self.room - self._bytes_taken() - len(self.going) * growth
+        needs = (lengths - shared // PAGE * PAGE) * self.token_bytes + lengths * self.read_bytes
+        fitting = np.count_nonzero((needs + growth + self.answer_bytes).cumsum() <= free)
         if fitting < worthwhile:
             return 0
         computed = (lengths - shared).cumsum() - (lengths - shared)[0]
@@ -223,13 +240,14 @@ def _decode_own(engine: OwnEngine, prompts: list[list[int]], answers: list[Answe
     tune_allocator(engine.device)
     # The ranks that hold one model must form the same batches, so all go by the least free memory.
     room = CACHE_SHARE * min(from_all_ranks(memory_free(engine.device))) / engine.stages
-    in_order = sorted(answers, key=lambda answer: prompts[answer.number])
-    parts = in_groups(in_order, math.ceil(len(answers) / engine.stages))
-    lanes = [_Lane(engine, prompts, part, writer, room).passes() for part in parts]
-    while passes := [each for lane in lanes if (each := next(lane, None))]:
-        results = engine.run([job for job, _ in passes])
-        for (_, extended), picks in zip(passes, results, strict=True):
-            writer.add(extended, picks)
+    waiting = sorted(answers, key=lambda answer: prompts[answer.number])
+    while waiting := [answer for answer in waiting if not answer.finish]:
+        parts = in_groups(waiting, math.ceil(len(waiting) / engine.stages))
+        lanes = [_Lane(engine, prompts, part, writer, room).passes() for part in parts]
+        while passes := [each for lane in lanes if (each := next(lane, None))]:
+            results = engine.run([job for job, _ in passes])
+            for (_, extended), picks in zip(passes, results, strict=True):
+                writer.add(extended, picks)
 
 
 # --- transformers: its own `generate`, a fixed batch at a time.
@@ -281,7 +299,5 @@ def answer_all(
         decode(engine, prompts, own, _Writer(sampling, stop_ids, on_token, bar))
     answers = [answer for group in engine.gather(groups) for answer in group]
     if any(answer.finish == "failed" for answer in answers):
-        raise SharedError(
-            "The model's output is not finite. Try --param_dtype float32, or another checkpoint"
-        )
+        raise SharedError(NOT_FINITE)
     return answers

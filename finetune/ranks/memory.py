@@ -49,7 +49,10 @@ def memory_available(device: torch.device) -> float:
 
 def memory_free(device: torch.device) -> float:
     """What this process may still allocate, with its model loaded."""
-    if device.type != "cpu":
+    if device.type == "cuda":  # PyTorch's unused memory is not counted, as much of it belongs to CUDA graphs
+        torch.cuda.empty_cache()
+        return min(torch.cuda.mem_get_info(device)[0], memory_available(device))
+    if device.type == "mps":
         return memory_available(device)
     return free_host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

@@ -132,6 +132,20 @@ def test_the_batch_shrinks_to_the_free_memory(monkeypatch, tokens_of_passes):
     assert largest_batch(0) == 1 < largest_batch(2e5) < largest_batch(4e5) < largest_batch(1e9) == 20
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
+def test_answers_that_outgrow_the_memory_are_set_aside_and_end_the_same(monkeypatch, family):
+    engine = engine_of(family_folder(family))
+    ask = functools.partial(answer_all, engine, PROMPTS[:4], [], Sampling(12, temperature=1, n=2))
+    wanted = ask()
+    monkeypatch.setattr(sampler, "GROWTH_TOKENS", 0)
+    monkeypatch.setattr(sampler, "memory_free", lambda _: 3e5)
+    rounds, passes = [], sampler._Lane.passes
+    monkeypatch.setattr(sampler._Lane, "passes", lambda lane: rounds.append(lane.answers) or passes(lane))
+    answers = ask()
+    assert len(rounds) > 1 and [each.tokens for each in answers] == [each.tokens for each in wanted]
+    assert_trains_alike(engine, PROMPTS, answers)
+
+
 @pytest.mark.parametrize("top_p", [1, 0.8])
 def test_draws_follow_the_distribution_of_transformers(monkeypatch, top_p):
     logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2
