@@ -103,7 +103,8 @@ def _load(folder: Path, session: Session) -> Any:
 
 
 def auto_class(args: ModelArgs | None) -> str:
-    return "AutoModelForImageTextToText" if args and args.wrapper else "AutoModelForCausalLM"
+    is_wrapped = args and (args.wrapper or "ForConditionalGeneration" in args.config_json)
+    return "AutoModelForImageTextToText" if is_wrapped else "AutoModelForCausalLM"
 
 
 def ask_llama_cpp(
