@@ -18,6 +18,7 @@ from finetune.args import LoraArgs
 from finetune.build.adapters import can_fuse
 from finetune.build.memory import Keep, MemoryPlan
 from finetune.model.args import ModelArgs
+from finetune.model.lora import LoRALinear
 from finetune.model.moe import has_grouped_kernel
 from finetune.model.transformer import Transformer
 from finetune.ranks.hardware import has_flex_attention
@@ -250,18 +251,31 @@ def linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return output if bias is None else output + bias
 
 
+def _adapted(base: Forward, a: Tensor, b: Tensor, scaling: float, x: Tensor) -> Tensor:
+    """`LoRALinear.forward` in half the operations, with no dropout. The adapter is still not merged."""
+    return base(x).addmm_(F.linear(x, a), b.T, alpha=scaling)
+
+
 @contextmanager
 def decoding_methods(blocks: Any) -> Iterator[None]:
     """Swaps training's speed-ups for decoding's. They come back as they were, so nothing recompiles."""
+
+    def is_plain(module: nn.Module) -> bool:  # tensor parallelism gives a layer its own `forward`
+        return type(module) is nn.Linear and "forward" not in vars(module)
+
     removed = undo_speed_up(blocks)
-    linears: list[Any] = [
-        each for each in blocks.modules() if type(each) is nn.Linear and "forward" not in vars(each)
-    ]
-    for linear in linears:
-        linear.forward = partial(linear_for_few_rows, weight=linear.weight, bias=linear.bias)
+    methods: dict[nn.Module, Forward] = {}
+    for module in blocks.modules():
+        if is_plain(module):
+            methods[module] = partial(linear_for_few_rows, weight=module.weight, bias=module.bias)
+        elif isinstance(module, LoRALinear) and is_plain(module.lora_A) and is_plain(module.lora_B):
+            matrices = module.lora_A.get_parameter("weight"), module.lora_B.get_parameter("weight")
+            methods[module] = partial(_adapted, module.base, *matrices, module.scaling)
+    for module, forward in methods.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        undo_speed_up(linears)
-        for block, methods in zip(blocks, removed, strict=True):
-            vars(block).update(methods)
+        undo_speed_up(methods)
+        for block, own in zip(blocks, removed, strict=True):
+            vars(block).update(own)
