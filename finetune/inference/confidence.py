@@ -13,14 +13,13 @@ from tqdm import tqdm
 from finetune.data.batches import batch_with_entries
 from finetune.data.types import Sample, tree_size
 from finetune.engine.base import Engine, in_groups
-from finetune.engine.sampler import Answer
+from finetune.engine.sampler import NOT_FINITE, Answer
 from finetune.errors import SharedError
 from finetune.ranks.group import get_rank, get_world_size
 from finetune.tasks.graders import fields_of
 from finetune.tasks.replies import split_thoughts
 
 FIELD = "confidence."  # the prefix of a JSON field's confidence, in an answer's record
-NOT_FINITE = "The model's output is not finite. Try --param_dtype float32, or another checkpoint"
 PASS_TOKENS = 1024  # `classify` fills a pass to about this many tokens
 # In valid JSON: a key with its colon, or a value that holds no other.
 JSON_PART = re.compile(

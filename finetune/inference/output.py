@@ -7,7 +7,8 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -31,6 +32,9 @@ logger = logging.getLogger(__name__)
 FORMULA = re.compile(r"[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 MAX_CELL_UNITS = 32_000  # UTF-16 code units. Excel spills a cell of over 32,767 into the next row
+# Texts that a workbook shows unchanged if it holds them as a number (it keeps 15 digits), or as a date.
+PLAIN_NUMBER = re.compile(r"(?!-[0.]*$)-?(?=[0-9.]{1,15}$)(0|[1-9][0-9]*)(\.[0-9]+)?")
+ISO_DATE = re.compile(r"(19[1-9]|[2-9]\d\d)\d-\d\d-\d\d(T\d\d:\d\d:\d\d)?", re.ASCII)
 NOT_IN_XML = {0xFFFE: r"\ufffe", 0xFFFF: r"\uffff"}
 MAX_OWN_COLUMNS = 100  # a model may make up any number of JSON fields, and each would get a column
 ASKING = ("prompt", "input", "text", "messages", "images")  # the kinds of column that show a prompt
@@ -184,9 +188,11 @@ def _write_workbook(rows: Iterable[list[Any]], file: TextIO) -> None:
     def as_cell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        cell = WriteOnlyCell(sheet, _fitted(value) or None)
-        cell.data_type = "s"  # or "=1+1" would be a formula, and "#N/A" an error
-        cell.number_format = "@"  # so that it also stays text when it is edited
+        typed, number_format = _typed(value)
+        cell = WriteOnlyCell(sheet, typed)
+        cell.number_format = number_format
+        if isinstance(typed, str):
+            cell.data_type = "s"  # or "=1+1" would be a formula, and "#N/A" an error
         return cell
 
     book = Workbook(write_only=True)
@@ -195,6 +201,16 @@ def _write_workbook(rows: Iterable[list[Any]], file: TextIO) -> None:
     for row in rows:
         sheet.append(list(map(as_cell, row)))
     book.save(file.buffer)
+
+
+def _typed(text: str) -> tuple[Any, str]:
+    """A workbook's value and number format that show exactly `text`."""
+    if PLAIN_NUMBER.fullmatch(text):
+        return float(text), "0" + re.sub("[0-9]", "0", text.lstrip("-0123456789"))
+    if ISO_DATE.fullmatch(text):
+        with suppress(ValueError):  # no such day
+            return datetime.fromisoformat(text), "yyyy-mm-dd hh:mm:ss" if "T" in text else "yyyy-mm-dd"
+    return _fitted(text) or None, "@"  # that format keeps it text when it is edited
 
 
 def _fitted(text: str) -> str:

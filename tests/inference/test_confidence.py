@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,14 @@ from openpyxl import load_workbook
 from transformers import AutoTokenizer
 
 from finetune import load
+from finetune.args import DataArgs
 from finetune.data.tokenize.tokenizer import load_tokenizer
 from finetune.engine.own import OwnEngine
 from finetune.engine.sampler import Answer
 from finetune.errors import UserError
 from finetune.inference.confidence import confidence_of
+from finetune.inference.output import write_sheet
+from finetune.inference.prompts import PromptEncoder
 from finetune.inference.session import Session
 from finetune.run.record import MANIFEST, RECORD, checksum
 from tests.inference.test_generate import finetune, read_lines, script_answers, user
@@ -201,6 +205,21 @@ def test_a_workbook_keeps_its_columns_and_texts_and_the_last_line_counts_faults(
     first, second, third = ([cell.value for cell in row[5:]] for row in cells)
     assert (first[0], first[2:]) == ("CARD", ["stop", 2, None])
     assert 0 < second[1] == second[4] < 1 and third[1:3] == [None, "length"]
+
+
+def test_a_workbook_has_numbers_and_dates_where_they_show_unchanged(tmp_path):
+    typed = {"12.50": 12.5, "-3": -3, "2024-02-29": datetime(2024, 2, 29)}
+    typed["2024-01-05T09:30:00"] = datetime(2024, 1, 5, 9, 30)
+    texts = [*typed, "007", "1e3", "-0", "1234567890123456", "2023-02-29", "1800-01-01"]
+    out = tmp_path / "a.xlsx"
+    write_sheet(str(out), [{"text": text} for text in texts], [{"prompt": ""}] * len(texts), {}, "model")
+    assert [row[0] for row in load_workbook(out).active.values][1:] == [
+        typed.get(text, text) for text in texts
+    ]
+    assert [
+        prompt.text
+        for prompt in PromptEncoder(load_tokenizer(MODEL_PATH), "", []).of_source(str(out), DataArgs())
+    ] == texts
 
 
 def test_eval_says_what_a_threshold_buys_and_the_report_plots_it(tmp_path, monkeypatch, capsys):
