@@ -26,6 +26,7 @@ from finetune.ranks.group import fail_on_all_ranks, from_all_ranks, join_ranks, 
 from finetune.ranks.mesh import Parallel
 from finetune.run.checkpoint import Checkpointer
 from finetune.run.folder import open_run_dir
+from finetune.run.record import IS_UNSCORED
 from finetune.run.resume import ResumePlan, plan_run
 from finetune.run.start import Start, pinned_inputs, start_run
 from finetune.run.stopping import StopRequests, exiting_when_stopped, stop_if_bad, stop_run
@@ -101,12 +102,12 @@ def open_task(args: TrainArgs, hub_commit: str | None, date: str, plan: ResumePl
         return DiffusionTask(args, hub_commit, parallel)
     with fail_on_all_ranks():
         inputs = open_inputs(args, hub_commit, date, plan)
-    teacher = None
+    load_teacher = None
     if args.reinforcement.teacher:
         from finetune.inference.teacher import Teacher
 
-        teacher = Teacher(args, inputs)
-    return open_language_task(args, inputs, parallel, plan.step_from, stack, teacher)
+        load_teacher = Teacher(args, inputs).load
+    return open_language_task(args, inputs, parallel, plan.step_from, stack, load_teacher)
 
 
 def _loop(
@@ -123,13 +124,18 @@ def _loop(
     steps = task.train_steps(start.position)
 
     def score(number: int) -> float:
+        start.record.extra[IS_UNSCORED] = True  # which is saved only if the evaluation halts the run
         with monitor.paused(), optimizer.averaged_weights(task.model):
             means = evaluate(task)
             monitor.record_eval(number, means)
+        del start.record.extra[IS_UNSCORED]
         return means["loss"]
 
-    if task.has_eval and not start.is_continued:
-        score(steps_done)
+    is_unscored = start.record.extra.pop(IS_UNSCORED, False)
+    if task.has_eval and (is_unscored or not start.is_continued):
+        eval_loss = score(steps_done)
+        if is_unscored and stopping and stopping.note_eval(steps_done, eval_loss):
+            checkpointer.mark_best()
 
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
         parallel.seed_dropout(args.seed, number)

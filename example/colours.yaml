@@ -14,8 +14,8 @@ reinforcement:
   max_tokens: 4
 
 seq_len: 512
-max_steps: 12
+max_steps: 8
 eval_freq: 4
 optim:
-  lr: 2.0e-4
+  lr: 5.0e-4
   schedule: constant

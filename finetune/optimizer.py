@@ -163,8 +163,9 @@ class Optimizer:
             self.inner.grad_scale = divisor
             self.inner.found_inf = is_bad.float()
             self.inner.step()
-        elif not is_bad:
-            grads = [local_part(param.grad) for param in self.params if param.grad is not None]
+            return
+        grads = [local_part(param.grad) for param in self.params if param.grad is not None]
+        if grads and not is_bad:  # a step with no signal has none
             torch._foreach_div_(grads, divisor)
             self.inner.step()
 

@@ -60,8 +60,8 @@ class Teacher:
 
     def _require_same_sight(self) -> None:
         source = self.session.saved.whole or self.session.saved.base
-        vision = open_vision(source.folder, source.args, source.name)
-        require(vision.can_see, KEY, f"cannot read the data's images. {vision.refusal}")
+        blind = self.session.tokenizer.vision.refusal
+        require(not blind, KEY, f"cannot read the data's images. {blind}")
         vision = open_vision(source.folder, source.args, source.name, self.args.data.image_size)
         is_same = vision.fingerprint == self.inputs.tokenizer.vision.fingerprint
         require(is_same, KEY, f"turns an image into other tokens than the student does. {BY_TEXT}")

@@ -120,6 +120,12 @@ class Checkpointer:
             is_periodic = self.task.parallel.is_due(number, self.args.ckpt_freq)
         return is_periodic or (is_late and not is_writing)
 
+    def mark_best(self) -> None:
+        """For a score that came after its step was saved. A save marks the best by itself."""
+        with fail_on_all_ranks():
+            if self.run_dir.is_keeper:
+                mark_best(self.run_dir.checkpoints, self.record)
+
     def wait(self) -> None:
         """Waits for the background save, if there is one. Raises if it failed."""
         if saving := self.saving:

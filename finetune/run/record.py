@@ -41,6 +41,7 @@ STARTED_IN = "started_in"  # the folder that the settings' relative paths start 
 NEEDED_DTYPE = "needed_dtype"
 DATA_SIZE = "data_size"  # the dataset's size, which an export's model card reports
 REPLIES = "replies"  # what the training replies are like, such as their labels
+IS_UNSCORED = "is_unscored"  # the run halted in this step's evaluation, so resuming starts with that
 EVAL_HISTORY_KEY = "eval_data"  # the eval data's fingerprint, and the first step scored on that data
 BEST_KEY = "early_stopping"  # the best checkpoint's step and eval loss, and the evals since without a gain
 # A flag inside BEST_KEY: training continued with no comparable eval, so the stored best is no longer used.

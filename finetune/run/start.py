@@ -22,6 +22,7 @@ from finetune.run.folder import RunDir
 from finetune.run.record import (
     DATA_SIZE,
     EVAL_HISTORY_KEY,
+    IS_UNSCORED,
     JUDGES,
     NEEDED_DTYPE,
     REPLIES,
@@ -90,7 +91,8 @@ def start_run(
         record.extra[DATA_SIZE] = task.plan.data_size
         record.extra[REPLIES] = task.plan.replies
 
-    start = Start(record, record.step >= record.total_steps, position, is_continued=bool(plan.continued))
+    is_finished = record.step >= record.total_steps and not record.extra.get(IS_UNSCORED)
+    start = Start(record, is_finished, position, is_continued=bool(plan.continued))
     if not start.is_finished:
         _note_eval_data(record, task.plan.eval_fingerprint, plan)
         start.stopping = search_for_best(args, record, task)

@@ -177,3 +177,4 @@ REWARDS = {
     "tool_call": reward_tool_call,
     "number": reward_number,
 }
+WHOLE_REPLY_REWARDS = REWARDS.keys() - {"number"}  # those that ask for the expected reply itself

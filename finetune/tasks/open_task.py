@@ -22,7 +22,7 @@ from finetune.ranks.mesh import Parallel
 from finetune.tasks.inputs import Inputs
 from finetune.tasks.preference import PreferenceTask
 from finetune.tasks.reference import TaskWithReference
-from finetune.tasks.reinforcement import ReinforcementTask, TeacherToLoad
+from finetune.tasks.reinforcement import LoadTeacher, ReinforcementTask
 from finetune.tasks.supervised import LanguageTask
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def open_language_task(
     parallel: Parallel,
     checkpoint: Path | None,
     exit_stack: ExitStack,
-    teacher: TeacherToLoad | None = None,
+    load_teacher: LoadTeacher | None = None,
 ) -> LanguageTask:
     """Opens the task that the settings ask for. `checkpoint` is the one that the run resumes from, if any."""
     open_task: Callable[[], LanguageTask] = partial(LanguageTask, args, inputs, parallel)
@@ -43,7 +43,7 @@ def open_language_task(
     elif args.preference.loss:
         open_task = partial(PreferenceTask, args, inputs, parallel)
     elif args.reinforcement.is_on:
-        open_task = partial(ReinforcementTask, args, inputs, parallel, teacher)
+        open_task = partial(ReinforcementTask, args, inputs, parallel, load_teacher)
     if hardware.has_apple_gpu():
         unsupported = hardware.unsupported_on_apple_gpu(args, inputs.model_source.args, get_world_size())
         if not unsupported:

@@ -5,10 +5,10 @@ so the policy gradient is that of the cross-entropy, with the advantages as the 
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from finetune.ranks.group import fail_on_all_ranks, from_all_ranks
 from finetune.ranks.mesh import Parallel
 from finetune.records import Batch, Position, Step
 from finetune.run.record import REWARD_CODE, TEACHER
+from finetune.tasks.graders import WHOLE_REPLY_REWARDS
 from finetune.tasks.inputs import Inputs
 from finetune.tasks.rewards import Rewards
 from finetune.tasks.supervised import LanguageTask
@@ -38,9 +39,7 @@ EVAL_ANSWERS = 256  # a small eval set gets several answers to each prompt, up t
 UNKNOWN_LOG_PROB = -30.0  # the teacher's, for a spare row of the student's head that the teacher lacks
 SHOWN_CHARS = 1000
 
-
-class TeacherToLoad(Protocol):
-    def load(self) -> tuple[Engine, str]: ...
+LoadTeacher = Callable[[], tuple[Engine, str]]  # gives the model, and a hash of its weights
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class ReinforcementTask(LanguageTask):
     metrics = ("sampler_gap",)
 
     def __init__(
-        self, args: TrainArgs, inputs: Inputs, parallel: Parallel, teacher: TeacherToLoad | None
+        self, args: TrainArgs, inputs: Inputs, parallel: Parallel, load_teacher: LoadTeacher | None
     ) -> None:
         self.settings = settings = args.reinforcement
         with fail_on_all_ranks():
@@ -86,15 +85,15 @@ class ReinforcementTask(LanguageTask):
             self.rewards = Rewards(settings.rewards, settings.weights, settings.timeout, at_once=answers)
         self.teacher: Engine | None = None
         self.teacher_fingerprint = ""
-        if teacher:  # it is loaded first, so that the student's memory plan sees what is left of a card
-            self.teacher, self.teacher_fingerprint = teacher.load()
+        if load_teacher:  # first, so that the student's memory plan sees what is left of a card
+            self.teacher, self.teacher_fingerprint = load_teacher()
         super().__init__(args, inputs, parallel)
         self.rewards.columns = inputs.datasets.column_names
         self.idle_batch = RolloutBatch(**vars(self.idle_batch))
         self.evaluates = bool(settings.beta)
         self.steps_done = 0
         self.plan.replies["max_tokens"] = settings.max_tokens
-        if not {"match", "label", "json"} & set(settings.rewards):  # the answers need not be like the replies
+        if WHOLE_REPLY_REWARDS.isdisjoint(settings.rewards):  # the answers need not be like the replies
             self.plan.replies |= {"labels": {}, "is_json": False}
 
     def work_in_a_step(self) -> tuple[int, str]:

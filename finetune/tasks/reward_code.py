@@ -9,18 +9,18 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from finetune.args import BUILT_IN_REWARDS
 from finetune.errors import SettingError, did_you_mean, in_brief, require
+from finetune.ranks.group import from_all_ranks
 
 KEY = "reinforcement.rewards"
 IN_A_FILE_OR_MODULE = re.compile(r"(.+\.py|\w[\w.]*):(\w+)")
-PLAIN_VALUES = (str, bytes, int, float, complex, re.Pattern, Path, range, type(None))
+FILLERS = ("append", "extend", "add", "update", "setdefault")  # methods by which a function keeps a log
 
 _given: dict[str, Callable[..., Any]] = {}  # the functions that were passed in Python, by their stored names
 
@@ -84,7 +84,7 @@ def _import(place: str) -> ModuleType:
 
 @contextmanager
 def naming(rewards: Any) -> Iterator[list[str]]:
-    """Yields the rewards as names for the settings. Within the block, those names find the functions."""
+    """Yields the rewards as names, which find the functions within the block. Enter it on every rank."""
     names = []
     earlier = dict(_given)
     for reward in rewards if isinstance(rewards, list | tuple) else [rewards]:
@@ -94,6 +94,7 @@ def naming(rewards: Any) -> Iterator[list[str]]:
             label = re.sub(r"\W", "", getattr(own, "__name__", type(own).__name__))
             described = repr(_describe(reward, getattr(own, "__module__", ""), []))
             name = f"{label}#{hashlib.sha256(described.encode()).hexdigest()[:12]}"
+            name = from_all_ranks(name)[0]  # a function may read a variable that differs between ranks
             _given[name] = reward
         names.append(name if callable(reward) else reward)
     try:
@@ -106,15 +107,11 @@ def naming(rewards: Any) -> Iterator[list[str]]:
 def _describe(value: Any, module: str, enclosing: list[int]) -> Any:
     """What decides a function's result, in a form that is the same in every process.
 
-    It follows the functions and objects of the reward's own `module`. Those of others count by their names.
+    It follows the functions and objects of the reward's own `module`. Others count as they print.
     """
-    if isinstance(value, PLAIN_VALUES):
-        return repr(value)
     if id(value) in enclosing:
         return "a cycle"
     describe = partial(_describe, module=module, enclosing=[*enclosing, id(value)])
-    if isinstance(value, np.ndarray):
-        return describe(value.tolist())
     if isinstance(value, set | frozenset):
         return sorted(repr(describe(item)) for item in value)
     if isinstance(value, list | tuple | Mapping):
@@ -128,7 +125,9 @@ def _describe(value: Any, module: str, enclosing: list[int]) -> Any:
     if callable(value) and hasattr(value, "__wrapped__") and not isinstance(value, FunctionType):
         return describe(value.__wrapped__)  # such as a function with a cache
     if getattr(value, "__module__", None) != module:
-        return getattr(value, "__name__", type(value).__name__)
+        if callable(value) or isinstance(value, ModuleType):
+            return getattr(value, "__name__", type(value).__name__)
+        return re.sub(r" at 0x\w+", "", repr(value))
     if isinstance(value, FunctionType):
         return describe([value.__code__, value.__defaults__, value.__kwdefaults__, _variables_of(value)])
     members = {
@@ -138,7 +137,7 @@ def _describe(value: Any, module: str, enclosing: list[int]) -> Any:
 
 
 def _variables_of(function: FunctionType) -> dict[str, Any]:
-    """The outer variables that a function reads. Those that it assigns, such as counters, are left out."""
+    """The outer variables that a function reads. Those that it changes, such as counters, are left out."""
     known = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
@@ -146,7 +145,8 @@ def _variables_of(function: FunctionType) -> dict[str, Any]:
     steps = list(_instructions(function.__code__))
     read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")}
     assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    return {name: known[name] for name in sorted(read - assigned) if name in known}
+    filled = {step.argval for step, following in pairwise(steps) if following.argrepr in FILLERS}
+    return {name: known[name] for name in sorted(read - assigned - filled) if name in known}
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -51,6 +51,11 @@ class _Failed(Exception):
     """A reward gave no usable result. `args` are the problem and the reward's name."""
 
 
+def short_name(name: str) -> str:
+    """A reward's name without its file, module or hash."""
+    return name.rpartition(":")[2].partition("#")[0]
+
+
 class Rewards:
     def __init__(
         self, names: Sequence[str], weights: Sequence[float] = (), timeout: float = 60, at_once: int = 64
@@ -68,7 +73,7 @@ class Rewards:
 
         self.names: list[str] = []  # short and distinct, for metrics
         for number, name in enumerate(names, 1):
-            short = name.rpartition(":")[2].partition("#")[0]
+            short = short_name(name)
             self.names.append(f"{short}_{number}" if short in self.names else short)
 
     def total(self, scores: np.ndarray) -> np.ndarray:
@@ -256,6 +261,7 @@ def _guarded(name: str, seconds: float) -> Iterator[None]:
         with _time_limit(seconds):
             yield
     except _TimeIsUp:
+        _event_loop.cache_clear()  # an async function may be blocking its loop
         raise _Failed(
             f"it took over {seconds:g} s. Make it faster, or raise `reinforcement.timeout`", name
         ) from None

@@ -33,6 +33,7 @@ from finetune.run.record import dotted_settings
 from finetune.run.resume import find_other
 from finetune.run.settings import inherit
 from finetune.run.stopping import FEWEST_ROWS_TO_JUDGE
+from finetune.tasks.graders import WHOLE_REPLY_REWARDS
 from finetune.tasks.inputs import Inputs, context_of, open_inputs
 from finetune.tuning.draft import Draft
 from finetune.tuning.machine import forecast, memory_on, planned_degrees, teacher_bytes
@@ -56,8 +57,6 @@ COLUMN_REASONS = {
 # With a reward or a teacher
 FEWEST_SAMPLED_STEPS, MOST_SAMPLED_STEPS = 30, 300
 PROMPTS_ON_A_GPU = 16
-SAMPLES_FOR_A_TEACHER = 4  # a teacher scores each token, so it needs no group of answers to compare
-WHOLE_REPLY_REWARDS = {"match", "label", "json", "tool_call"}  # a right answer is as long as the expected one
 
 
 class Choice(NamedTuple):
@@ -258,9 +257,7 @@ def _choose_step(draft: Draft, context: int) -> None:
 
 
 def _choose_sampling(draft: Draft, context: int, follows_replies: bool) -> None:
-    """Chooses how many answers are sampled and how long, the run's length, and a micro-batch's size."""
-    if not draft.args.reinforcement.rewards:
-        draft.set("reinforcement.samples", SAMPLES_FOR_A_TEACHER, "answers to each prompt")
+    """Chooses the answers' greatest length, the run's length, and a micro-batch's size."""
     datasets = open_inputs(draft.args).datasets
     if follows_replies:
         reply = _longest_but_outliers(np.concatenate([each.targets for each in datasets.train]), step=0)
@@ -339,7 +336,9 @@ def _choose_evaluation(draft: Draft, datasets: Datasets) -> None:
     draft.set(
         "eval_freq", math.ceil(updates / evaluations), f"updates between scores of {count_of(rows, 'row')}"
     )
-    if rows >= FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and not args.no_ckpt:
+    # A model that learns from its own answers may explore for a long time before its score moves.
+    may_stop = not (args.no_ckpt or args.reinforcement.is_on)
+    if rows >= FEWEST_ROWS_TO_JUDGE and draft.args.eval_freq and may_stop:
         draft.set("early_stopping.patience", 3, "scores without a gain, after which the run stops")
 
 
@@ -357,7 +356,7 @@ def _choose_rate(draft: Draft, width: int) -> None:
 
 def learning_rate(width: int, lora: LoraArgs, on_pairs: bool = False, on_samples: bool = False) -> float:
     narrowness = min(576 / width, 1)  # the rates were measured on SmolLM2-135M, which is 576 wide
-    rate = (2e-4 if on_samples else 1e-3) * narrowness**0.6
+    rate = (5e-4 if on_samples else 1e-3) * narrowness**0.6
     if on_pairs:
         rate = max(5e-4 * narrowness**2, 1e-5)
     return _one_digit(rate * math.sqrt(32 / (lora.rank * lora.scaling)) if lora.enable else rate / 10)

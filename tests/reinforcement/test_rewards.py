@@ -180,6 +180,13 @@ def test_other_failures():
     async def hangs(prompts):
         await asyncio.sleep(30)
 
+    async def blocks(prompts):
+        time.sleep(2 * ("slow" in str(prompts)))
+        return [1] * len(prompts)
+
+    with pytest.raises(Halted, match="line 2: it took over"):
+        scores(blocks, [row_of(), row_of("slow")], [answer_of("a"), answer_of("b", 1)], timeout=0.5)
+
     failures = {
         "line 1: it took over": hangs,
         "2 rows together, the first of which is rows.jsonl, line 1: it gave 1 values for 2": lambda prompts: [
@@ -215,7 +222,8 @@ def test_names_that_are_refused(tmp_path):
 
 
 SCRIPT = """
-import functools, re
+import re, types
+CONFIG, LOG = types.SimpleNamespace(sign=+7), []
 WORDS, PATTERN, calls = {"red", "blue", "green"}, re.compile("a+"), 0
 def helper(text): return text in WORDS and text not in {"x", "y", "z"}
 class Judge:
@@ -226,6 +234,7 @@ def make(bonus):
     def is_right(completions, scale=1):
         global calls
         calls += 1
+        LOG.append(CONFIG.sign)
         return [scale * helper(c) + bonus + JUDGE.fits(c) + bool(PATTERN.match(c)) for c in completions]
     return is_right
 reward = make(0.5)
@@ -246,6 +255,7 @@ def test_a_function_is_named_by_what_decides_its_result():
     assert re.fullmatch("is_right#[0-9a-f]{12}", name)
     assert name_in("# a comment\n" + SCRIPT, calls=2) == name
     edits = [
+        ("+7", "-7"),
         ("red", "pink"),
         ("a+", "b+"),
         ("not in", "in"),

@@ -57,7 +57,7 @@ def fragile(completions, is_flat, trainer_state):
     sign = Path(__file__).with_name("fails")
     if sign.exists() and trainer_state.global_step == int(sign.read_text()):
         raise RuntimeError("no service")
-    return has_few_b(completions, is_flat)
+    return [trainer_state.global_step + each for each in has_few_b(completions, is_flat)]  # the last is best
 """
 
 
@@ -147,32 +147,26 @@ def test_flat_steps_change_no_weight_and_end_the_run(tmp_path, caplog, monkeypat
     torch.testing.assert_close(saved_weights(run), saved_weights(one_step), atol=0, rtol=0)
 
     with pytest.raises(Halted, match=r"(?s)The run has learnt nothing. For 3 step.*' -> '.*reward 1.0"):
-        train_with(flat_from(0), tmp_path / "hopeless", max_steps=9)
+        train_with(flat_from(0), tmp_path / "hopeless", {"optim.name": "schedule_free"}, max_steps=9)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "schedule_free"])
-def test_a_failing_reward_saves_the_run_which_resumes_bit_for_bit(tmp_path, optimizer):
-    """With AdamW it fails in a step, and with schedule-free in an evaluation, on the averaged weights."""
+@pytest.mark.parametrize(("failing_step", "file"), [(1, "train"), (2, "eval"), (4, "eval")])
+def test_a_failing_reward_saves_the_run_which_resumes_bit_for_bit(tmp_path, failing_step, file):
+    """Schedule-free AdamW evaluates on other weights than it trains."""
     (tmp_path / "rewards.py").write_text(REWARD_FILE + FRAGILE)
-    settings = {"reinforcement.rewards": [f"{tmp_path}/rewards.py:fragile"], "optim.name": optimizer}
-    settings |= {
-        "reinforcement.beta": 0.1,
-        "max_steps": 5,
-        "eval_freq": 2 if optimizer == "schedule_free" else 0,
-    }
+    settings = {"reinforcement.rewards": [f"{tmp_path}/rewards.py:fragile"], "optim.name": "schedule_free"}
+    settings |= {"max_steps": 4, "eval_freq": 2, "optim.lr": 2e-3}
     whole = run_training(reward_args(tmp_path / "whole", settings))
 
     args = reward_args(tmp_path / "run", settings)
-    (tmp_path / "fails").write_text("2")
-    file = "train" if optimizer == "adamw" else "eval"
-    with pytest.raises(
-        Halted, match=rf"`fragile` failed on \S+{file}.jsonl, line \d+: .*no service, from line"
-    ):
+    (tmp_path / "fails").write_text(str(failing_step))
+    with pytest.raises(Halted, match=rf"`fragile` failed on \S+{file}.jsonl, line \d+: .*no service, from"):
         run_training(args)
-    assert steps_on_disk(tmp_path / "run/checkpoints") == [2]
+    assert steps_on_disk(tmp_path / "run/checkpoints")[-1] == failing_step
     (tmp_path / "fails").unlink()
     run = run_training(args)
-    torch.testing.assert_close(saved_weights(run), saved_weights(whole), atol=0, rtol=0)
+    assert_same_bits(run, whole)
+    assert {chosen_checkpoint(each / "checkpoints").name for each in (run, whole)} == {"checkpoint_000004"}
 
 
 def test_a_killed_run_resumes_bit_for_bit_and_notices_changes(tmp_path, caplog):
