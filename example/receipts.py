@@ -29,7 +29,9 @@ def draw_receipt(draw: random.Random) -> tuple[Image.Image, dict[str, str]]:
     colour = draw.choice(list(ACCOUNTS))
     stamp = (draw.randint(100, 284), draw.randint(350, 420), draw.randint(60, 85))  # its centre and radius
     pen.regular_polygon(stamp, draw.choice([3, 4, 6, 32]), draw.randint(0, 359), colour)
-    return image, {"What is the total?": f"{total / 100:.2f}", "Which account is it for?": ACCOUNTS[colour]}
+    # Naming the colour first gives the model a step that it knows, and so needs far fewer receipts.
+    account = f"{colour} stamp: {ACCOUNTS[colour]}"
+    return image, {"What is the total?": f"{total / 100:.2f}", "Which account is it for?": account}
 
 
 def main(folder: Path) -> None:

@@ -114,7 +114,7 @@ def require_clear_columns(report: SourceReport, data: DataArgs, can_see: bool = 
         doubt = survey.doubt
     elif unused and spec.needs_answer and not is_named:
         doubt = ", ".join(f"`{name}`" for name in unused[:MOST_LISTED]) + " would be left out."
-    elif unseen and can_see and "images" not in known:
+    elif unseen and (can_see or data.image_size) and "images" not in known:
         doubt = f"`{unseen[0]}` may hold images, which would be left out."
     elif labels and not meanings.isdisjoint(("completion", "messages", "chosen")):
         doubt = f"`{labels[0]}` may or may not rate the answers."

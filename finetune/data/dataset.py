@@ -41,7 +41,7 @@ def with_hub_commits(args: TrainArgs) -> TrainArgs:
 def load_datasets(
     args: TrainArgs, tokenizer: Tokenizer, context: int | None = None, known: np.ndarray = NO_PROMPTS
 ) -> Datasets:
-    """Fills in what `args` leaves to the data: columns, spellings, the system prompt and `seq_len`.
+    """Fills in what `args` leaves to the data: columns, spellings, the system prompt and sizes.
 
     `context` is the model's context length. `known` hashes the prompts that it was already trained on.
     """
@@ -68,7 +68,9 @@ def load_datasets(
             source.weight = spec.weight or 1.0
     if data.hub_commits:
         datasets.remarks += describe_commits(hub_names([spec.name for spec in specs]), data.hub_commits)
-    if not datasets.pictures:
+    if datasets.pictures:
+        data.image_size = tokenizer.vision.sizing.size  # so a stored 0 means that a run had no images
+    else:
         unused = [key for key in ("image_size", "image_folder") if getattr(data, key)]
         datasets.remarks += [f"`data.{key}` has no effect: no row has an image." for key in unused]
     if refusal := why_unusable(datasets, data, complete=False):

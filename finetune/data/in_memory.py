@@ -104,6 +104,9 @@ def _rows_of(table: Any, name: str) -> Iterable[Any]:
         columns = [_without_point_zero(table.iloc[:, place].array) for place in range(table.shape[1])]
         return _zipped(list(table.columns), columns, name)
     if _is_dataset(table):
+        for column, feature in dict(table.features or {}).items():
+            if type(feature).__name__ == "Image":  # a file's own bytes are far fewer than its pixels as a PNG
+                table = table.cast_column(column, type(feature)(decode=False))
         return (_dataset_row(row, table.features or {}) for row in table)
     if hasattr(table, "to_dicts"):  # Polars
         return table.to_dicts()

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from finetune.data.forms.images import IMAGE_TAG
 from finetune.data.forms.prompt_template import build_prompt
 from finetune.data.tokenize.jinja import END_OF_WORDING, MARK, TEMPLATE_FILE
 from finetune.data.tokenize.template import TemplateTokenizer
@@ -29,7 +30,8 @@ FILLED_PROMPTS = """{%- set worded = namespace(parts=LITERAL, messages=[]) %}
 {%- for turn in messages %}
     {%- set text = turn['content'] if turn['role'] == 'user' else none %}
     {%- set images = text[:-1] if text and text is not string else [] %}
-    {%- if text and text is not string and (not images or images[-1]['type'] == 'image') %}
+    {%- set only_images = not images or (images[0]['type'] == 'image' and images[-1]['type'] == 'image') %}
+    {%- if text and text is not string and only_images %}
         {%- set text = text[-1]['text'] %}
     {%- endif %}
     {%- if text is string and not (text.startswith(worded.parts[0]) and text.endswith(worded.parts[-1])) %}
@@ -47,7 +49,7 @@ FILLED_PROMPTS = """{%- set worded = namespace(parts=LITERAL, messages=[]) %}
 
 def parts_around_text(wording: Wording) -> list[str]:
     """The fixed texts around the placeholder of a one-column prompt template. Empty for other templates."""
-    if len({fold(name) for name in wording.cells}) != 1:
+    if len({fold(name) for name in wording.cells}) != 1 or IMAGE_TAG in wording.template:
         return []
     parts = build_prompt({wording.cells[0]: MARK}, wording).trained.split(MARK)
     return parts if any(parts) else []
@@ -55,9 +57,11 @@ def parts_around_text(wording: Wording) -> list[str]:
 
 def filled(text: str, parts: list[str]) -> str:
     """Wraps a user's message in the prompt template's `parts`, unless it already starts and ends so."""
-    before, image, text = text.rpartition(IMAGE_MARK)  # only the text after the last image is wrapped
-    is_worded = not parts or (text.startswith(parts[0]) and text.endswith(parts[-1])) or (image and not text)
-    return before + image + (text if is_worded else text.join(parts))
+    words = text.lstrip(
+        IMAGE_MARK
+    )  # images go before the template. A message with one elsewhere is left alone
+    is_worded = not parts or (words.startswith(parts[0]) and words.endswith(parts[-1]))
+    return text if is_worded or IMAGE_MARK in words else text.removesuffix(words) + words.join(parts)
 
 
 def with_wording(source: str, wording: Wording) -> str:

@@ -104,7 +104,7 @@ class Ministral(Sizing):
         merged = self.outer.get("spatial_merge_size", 1)
         self.cell = self.outer.get("patch_size", 16) * merged
         self.size = self.settings["size"]["longest_edge"]
-        self.sizes = range(self.cell, self.size + 1)
+        self.sizes = range(2 * self.cell, max(self.size, 1540) + 1)  # an export may have a lower `size`
         self.patches_per_token = merged**2
         self.options = {"patch_size": self.cell}
         self.token_range = 1, math.ceil(self.size / self.cell) ** 2
@@ -136,7 +136,7 @@ class Qwen(Sizing):
         self.most = settings.get("max_pixels") or settings["size"]["longest_edge"]
         self.size = math.isqrt(self.most)
         self.token_range = math.ceil(self.least / self.cell**2), math.ceil(self.most / self.cell**2)
-        self.sizes = range(math.ceil(self.least**0.5), self.size + 1)
+        self.sizes = range(math.ceil(self.least**0.5), max(self.size, 4096) + 1)
         self.patches_per_token = merged**2
 
     def limit(self, size: int) -> Fields:
@@ -171,9 +171,6 @@ class Gemma3(Sizing):
         self.sizes = [self.size]
         self.side = math.isqrt(self.outer.get("image_seq_length", 256))
         self.options = {"do_pan_and_scan": False}
-
-    def limit(self, size: int) -> Fields:
-        return {}
 
     def grid(self, width: int, height: int) -> Grid:
         return self.side, self.side

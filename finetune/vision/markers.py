@@ -39,7 +39,7 @@ class Vision:
     def __init__(self, refusal: str = "The model takes no images.") -> None:
         self.refusal = refusal
         self.pictures: dict[int, Picture] = {}  # by key
-        self.limited_files: dict[str, Fields] = {}  # the processor's files, if a size limit changed them
+        self.files: dict[str, Fields] = {}  # the processor's, by name, with the size limit written in
 
     @property
     def can_see(self) -> bool:
@@ -65,8 +65,10 @@ class Vision:
                 raise ImageError(self.refusal)
             sides = f"{picture.width} by {picture.height} pixels"
             tokens = self.tokens_of(picture)
-            if not tokens:
-                raise ImageError("The image is too thin for this model. Crop it.", sides)
+            if tokens < 2:  # transformers' Mistral fails on a single token
+                raise ImageError(
+                    "The image is too small or too thin for this model. Enlarge or crop it.", sides
+                )
             if tokens > 2**ROW_BITS:
                 raise ImageError(
                     f"The image takes over {2**ROW_BITS:,} tokens. Lower `data.image_size`.", sides
@@ -113,8 +115,8 @@ class Vision:
         return size, f"{share} the images are at most {side:,} pixels long, and {fit}{advice}"
 
     def save(self, folder: Path) -> None:
-        """Writes the size limit into the processor's files, so that a server sizes images as we did."""
-        for name, fields in self.limited_files.items():
+        """Writes the processor's files, so that a server sizes images as we did."""
+        for name, fields in self.files.items():
             (folder / name).write_bytes(json_bytes(fields))
 
 
@@ -129,19 +131,21 @@ def open_vision(folder: Path, model: ModelArgs, name: str, image_size: int = 0) 
             vision.sizing = SIZINGS[model.wrapper](settings, outer)
         except (KeyError, TypeError, ValueError):  # only a run with images needs these files
             vision.refusal = f"The model's {IMAGE_FILE} is missing or damaged. Copy or download it again."
-    if not image_size:
+    require(vision.can_see or not image_size, "data.image_size", f"has no use. {vision.refusal}")
+    if not vision.can_see:
         return vision
 
-    require(vision.can_see, "data.image_size", f"has no use. {vision.refusal}")
-    sizes = vision.sizing.sizes
-    allowed = f"from {sizes[0]} to {sizes[-1]}" if len(sizes) > 9 else " or ".join(map(str, sizes))
-    require(image_size in sizes, "data.image_size", f"must be {allowed} for this model")
-    limit = vision.sizing.limit(image_size)
-    vision.sizing = SIZINGS[model.wrapper](settings | limit, outer)
+    limit = {}
+    if image_size not in (0, vision.sizing.size):
+        sizes = vision.sizing.sizes
+        allowed = f"from {sizes[0]} to {sizes[-1]}" if len(sizes) > 9 else " or ".join(map(str, sizes))
+        require(image_size in sizes, "data.image_size", f"must be {allowed} for this model")
+        limit = vision.sizing.limit(image_size)
+        vision.sizing = SIZINGS[model.wrapper](settings | limit, outer)
+    vision.files = {name: fields for name, fields in files.items() if fields}
     if files[IMAGE_FILE]:
-        vision.limited_files[IMAGE_FILE] = files[IMAGE_FILE] | limit
-    if NESTED in files[OUTER_FILE]:
-        vision.limited_files[OUTER_FILE] = files[OUTER_FILE] | {NESTED: settings | limit}
+        files[IMAGE_FILE].update(limit)
+    settings.update(limit)  # this may lie in OUTER_FILE
     return vision
 
 

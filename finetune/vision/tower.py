@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -187,6 +188,7 @@ class ImageRows:
         start = time.perf_counter()
         is_hidden = get_rank() > 0 or len(pictures) == 1
         with (
+            warnings.catch_warnings(),  # the threads' own uses of this may overlap, and leave a filter behind
             ThreadPoolExecutor(PREPARED_AHEAD) as threads,
             tqdm(pictures, "Encoding images", unit="image", delay=1, disable=is_hidden) as bar,
         ):

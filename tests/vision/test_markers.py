@@ -56,8 +56,8 @@ def test_a_saved_processor_sizes_images_as_trained(name, tmp_path):
         tokenizer = seeing_tokenizer(folder, size)
         tokenizer.vision.save(folder)
         chat = [asking(*(noise(*sides) for sides in SIDES))]
-        if name == "ministral3":  # its processor fails on an image that scales to no width
-            chat = [asking(*(noise(*sides) for sides in SIDES[:-2]))]
+        if name == "ministral3":  # its processor fails on an image that scales to one token or none
+            chat = [asking(*(noise(*sides) for sides in SIDES[2:-2]))]
         ours = as_placeholders(tokenizer, tokenizer.encode_prompt(chat))
         assert ours == their_inputs(folder, chat)["input_ids"][0].tolist()
         counts.append(len(ours))
@@ -88,7 +88,8 @@ def test_refusals(tmp_path):
     assert "preprocessor_config.json is missing" in refusal(family_folder("gemma3"), asking(WIDE))
     assert "must be 8 or 16 or 24 or 32" in refusal(seeing_folder("smolvlm"), size=12)
     assert "200 times" in refusal(seeing_folder("qwen3_5"), asking(noise(402, 2)))
-    assert "too thin" in refusal(seeing_folder("ministral3"), asking(noise(402, 2)))
+    for tiny in (noise(402, 2), noise(3, 3)):
+        assert "too small or too thin" in refusal(seeing_folder("ministral3"), asking(tiny))
     in_system = asking("Rules", WIDE) | {"role": "system"}
     assert "does not write one <start_of_image>" in refusal(seeing_folder("gemma3"), in_system, asking("Hi"))
     twins = [Picture(digit + "0" * 63, 8, 8, b"") for digit in "12"]

@@ -13,6 +13,8 @@ from PIL import Image
 
 from finetune.errors import UserError
 from finetune.model.formats.reader import WeightReader
+from finetune.run.record import RECORD, read_record
+from finetune.tasks.inputs import datasets_of
 from finetune.vision import tower
 from finetune.vision.pictures import read_picture
 from tests.inference.test_generate import finetune
@@ -107,6 +109,18 @@ def test_an_export_sees_as_the_run_did(run, tmp_path, capsys, kind):
     tuned = PeftModel.from_pretrained(base, last_checkpoint(run) / "peft")(**inputs).logits
     torch.testing.assert_close(their_model(out)(**inputs).logits, tuned, atol=1e-4, rtol=0)
     assert (tuned - before).abs().max() > 0.1
+
+
+def test_a_run_stores_the_models_own_size_and_can_be_read_again(tmp_path):
+    run = run_training(image_args(tmp_path / "run", {"data.image_size": 0, "max_steps": 1}))
+    assert read_record(last_checkpoint(run) / RECORD).settings["data.image_size"] == 16
+    assert len(datasets_of(last_checkpoint(run), {"cache_dir": str(tmp_path)}).pictures) == 12
+
+
+def test_eval_does_not_leave_out_images_under_an_unknown_name(run):
+    rows = [{"file_name": "8.png", "question": "Hue?", "answer": "r"}]
+    with pytest.raises(UserError, match="`file_name`"):
+        finetune("eval", run, "--data", write_rows(data_folder() / "renamed.jsonl", rows))
 
 
 def test_a_run_on_text_loads_no_tower(tmp_path, monkeypatch):

@@ -41,8 +41,8 @@ TAGS_AS_TEXT = "`<think>` tags trained as text: only `reasoning_content` gets Mi
 SPARE_TOKEN = re.compile(r"<SPECIAL_\d+>|\[control_\d+\]")  # reserved tokens that no chat format uses
 
 # mistral-common encodes all text as plain text, so an image's special tokens pass through it behind a tag.
-IMAGE_TAG = "QZ7IMAGE4XJ"
-IMAGE_TOKEN = re.compile(IMAGE_TAG + r"(\[IMG(?:_BREAK|_END)?\])")
+TOKEN_TAG = "QZ7IMAGE4XJ"
+IMAGE_TOKEN = re.compile(TOKEN_TAG + r"(\[IMG(?:_BREAK|_END)?\])")
 
 
 class MistralTokenizer:
@@ -122,8 +122,8 @@ class MistralTokenizer:
                 "or set `chat_template` to `chatml` (which needs the model's tokenizer.json)."
             )
         shared.note_control_text([messages, tools], self._control_text, notes)  # it stays ordinary text
-        if any(IMAGE_TAG in text for text in shared.strings_in([messages, tools])):
-            raise RowError(f"The text {IMAGE_TAG} is reserved. Remove it.")
+        if any(TOKEN_TAG in text for text in shared.strings_in([messages, tools])):
+            raise RowError(f"The text {TOKEN_TAG} is reserved. Remove it.")
         if self.version == 2 and _has_unseen_calls(messages):
             notes.add(EARLIER_CALLS)
         if any(map(self._cannot_be_history, messages)):
@@ -193,7 +193,7 @@ class MistralTokenizer:
         if len(parts) == 2:  # Mistral's format moves a lone image before a lone text
             parts.sort(key=lambda part: part["type"])
         texts = (self.vision.sizing.text(self.vision.grid_of(picture)) for picture in message["images"])
-        return "".join(part.get("text") or next(texts).replace("[", IMAGE_TAG + "[") for part in parts)
+        return "".join(part.get("text") or next(texts).replace("[", TOKEN_TAG + "[") for part in parts)
 
     def _encode_chat(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens of mistral-common's `encode_chat_completion`, and the `start:end` of every reply."""
