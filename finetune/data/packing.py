@@ -74,7 +74,7 @@ def _rows_drawn(source: Source, index: int, draws: np.ndarray, seed: int | None)
 
 def _shuffled(source: Source, random: np.random.RandomState) -> np.ndarray:
     """The rows in a random order, in which those with the same first image come in runs."""
-    order = random.permutation(len(source.rows))
+    order = random.permutation(len(source.row_starts) - 1)
     rows, images = source.images()
     if not len(rows):
         return order

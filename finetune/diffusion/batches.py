@@ -42,7 +42,9 @@ def as_sources(samples: Sequence[Sample], seq_len: int) -> list[Any]:
     """Presents the samples to the text Packer as rows of `seq_len` tokens, so each pack is one sample."""
     sizes = np.full(len(samples), seq_len)
     starts = np.arange(len(samples) + 1)
-    return [SimpleNamespace(sizes=sizes, row_starts=starts, weight=None, shuffle=True)]
+    return [
+        SimpleNamespace(sizes=sizes, row_starts=starts, weight=None, shuffle=True, images=lambda: ((), ()))
+    ]
 
 
 def training_draw(sample: Sample, seed: int, step: int, place: int) -> Draw:

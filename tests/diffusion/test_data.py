@@ -94,7 +94,7 @@ def test_every_faulty_file_is_named_at_once(tmp_path):
     with pytest.raises(UserError) as error:
         dataset_of(tmp_path, files)
     for part in (
-        "cut.jpg (",
+        "cut.jpg: ",
         "text.mp4 (",
         "line 4: there is no",
         "line 5: the caption",
