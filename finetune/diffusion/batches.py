@@ -42,9 +42,8 @@ def as_sources(samples: Sequence[Sample], seq_len: int) -> list[Any]:
     """Presents the samples to the text Packer as rows of `seq_len` tokens, so each pack is one sample."""
     sizes = np.full(len(samples), seq_len)
     starts = np.arange(len(samples) + 1)
-    return [
-        SimpleNamespace(sizes=sizes, row_starts=starts, weight=None, shuffle=True, images=lambda: ((), ()))
-    ]
+    neither = {"has_prompts": False, "images": lambda: ((), ())}  # prompts for rewards, or images in chats
+    return [SimpleNamespace(sizes=sizes, row_starts=starts, weight=None, shuffle=True, **neither)]
 
 
 def training_draw(sample: Sample, seed: int, step: int, place: int) -> Draw:
