@@ -81,6 +81,7 @@ def _why_unproven(memory: MemoryModel) -> str:
         "experts": memory.model.moe is not None,
         f"{memory.model.family} blocks": memory.model.own_blocks,
         "dropout": lora.dropout > 0,
+        "images": memory.args.data.image_size > 0,
     }
     name = next((name for name, applies in unproven.items() if applies), "")
     return name and f"they are unmeasured with {name}. `cuda_graphs: true` tries them"
