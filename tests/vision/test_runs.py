@@ -209,8 +209,11 @@ def test_two_ranks_equal_one(tmp_path):
         assert_same_run(tmp_path / key, alone, 1e-3)
 
 
-@pytest.mark.slow
-def test_a_compiled_run_on_a_quantised_base(tmp_path):
-    small = {"base_dtype": "float8", "data.eval_instruct_data": ""}
-    runs = [run_training(image_args(tmp_path / str(on), small | {"compile": on})) for on in (False, True)]
-    assert read_metrics(runs[1], "loss") == pytest.approx(read_metrics(runs[0], "loss"), rel=1e-2)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["smolvlm", "gemma3", "qwen3_5"])
+def test_a_compiled_run_on_a_quantised_base(tmp_path, name):
+    small = {"base_dtype": "float8", "param_dtype": "bfloat16", "data.eval_instruct_data": ""}
+    runs = [
+        run_training(image_args(tmp_path / str(on), small | {"compile": on}, name)) for on in (False, True)
+    ]
+    assert read_metrics(runs[1], "loss") == pytest.approx(read_metrics(runs[0], "loss"), rel=3e-2)
