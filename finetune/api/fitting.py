@@ -149,14 +149,17 @@ def _resumed(
 ) -> TrainArgs:
     """The stored settings, overridden by the given ones. Refuses a call that differs from the last."""
     dropped = [key for key in given_before if key not in given]
-    forgotten = [*dropped, *(["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else [])]
-    # Only the call names code and models to load, since the run's folder may have been downloaded.
-    for key in ("reinforcement.rewards", "reinforcement.teacher"):
-        problem = "was set for the run in `run_dir`. Give it again, or choose another folder"
-        require(key in given or not stored.get(key), key, problem)
+    forgotten = [key for key in dropped if key not in ("reinforcement.rewards", "reinforcement.teacher")]
+    forgotten += ["max_steps", "epochs"] if given.keys() & {"max_steps", "epochs"} else []
     kept = {key: value for key, value in stored.items() if key not in forgotten and not _may_change(key)}
     data_key = "data.instruct_data" if stored["data.instruct_data"] else "data.data"
-    args = TrainArgs.load(None, dotted(kept | {data_key: data, "model_id_or_path": model}) | given)
+    kept = dotted(kept | {data_key: data, "model_id_or_path": model})
+    args = TrainArgs.load(None, {key: kept[key] for key in kept if key not in given} | given)
+    # Only the call names code and models to load, since the run's folder may have been downloaded.
+    for name in ("rewards", "teacher"):
+        key = f"reinforcement.{name}"
+        problem = "was set for the run in `run_dir`. Give it again, or choose another folder"
+        require(key in given or not getattr(args.reinforcement, name), key, problem)
 
     before = stored | given_before
     changes = {key: f"`{key}` was {json.dumps(before[key])} and is now left out" for key in dropped}

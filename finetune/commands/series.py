@@ -64,6 +64,8 @@ def differences(args: TrainArgs, record: Record) -> list[str]:
     data_ranks = fit_degrees(args.parallel, get_world_size()).data_ranks
     now = dotted_settings(args)
     now["packs_per_step"] = args.packs_per_step or args.batch_size * args.num_microbatches * data_ranks
+    if args.reinforcement.is_on:  # all of a step's prompts are one pack
+        now["packs_per_step"] = 1
     changes = changed_settings(args, record)
     for key in DECIDE_THE_SCORE:
         if record.settings[key] != now[key]:

@@ -152,6 +152,8 @@ def _summarise(points: list[Point]) -> None:
         raise UserError("Every point diverged. Try lower values of `optim.lr`")
     if "preference.loss" in swept:
         say("Warning: each loss ranks a pair by its own reward. Compare the runs' answers too")
+    if swept.keys() & {"reinforcement.rewards", "reinforcement.weights", "reinforcement.teacher"}:
+        say("Warning: each run's loss is by its own rewards or teacher. Compare them with `eval --rewards`")
     before = best["eval_loss_before"]
     if not by_accuracy and before is not None and best["eval_loss"] >= before:
         say(f"Warning: no point beats the model that it started from ({before:.4f})")

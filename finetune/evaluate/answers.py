@@ -19,6 +19,7 @@ from finetune.monitoring.scores import share
 from finetune.run.folder import MAX_MISTAKES
 from finetune.tasks.graders import (
     NOT_JSON,
+    WHOLE_REPLY_REWARDS,
     Grade,
     Grader,
     Kind,
@@ -43,7 +44,6 @@ from finetune.vision.pictures import thumbnail
 
 logger = logging.getLogger(__name__)
 
-COMPARING = {"match", "label", "json"}  # the rewards that ask for the expected reply itself
 MAX_THUMBNAILS = 4  # for one row
 THRESHOLDS = [percent / 100 for percent in (*range(0, 100, 5), 99)]
 
@@ -58,7 +58,9 @@ class GenerationEval:
         has_expected = all(reply.source.row_of(reply.sample)["has_reply"] for reply in replies)
         require(has_expected or kind == "auto", "--kind", "needs an expected reply in every row")
         # Under other rewards, a good answer need not be like the row's reply, if it has one.
-        self.compares = not rewards or kind != "auto" or not COMPARING.isdisjoint(rewards.full_names)
+        self.compares = (
+            not rewards or kind != "auto" or any(name in WHOLE_REPLY_REWARDS for name in rewards.full_names)
+        )
         self.trim = Trim(leading_space(self.tokenizer), [])
         self.rows: list[dict[str, Any]] = []
         header, footer = _around_user_turn(self.tokenizer)

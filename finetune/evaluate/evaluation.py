@@ -30,7 +30,7 @@ from finetune.tasks.graders import Kind
 from finetune.tasks.inputs import context_of
 from finetune.tasks.preference import pair_batches, summed_metrics
 from finetune.tasks.reference import FOLDER, read_reference
-from finetune.tasks.rewards import Rewards
+from finetune.tasks.rewards import Rewards, short_name
 from finetune.tasks.trained_replies import Reply, replies_of, room_for_replies
 
 logger = logging.getLogger(__name__)
@@ -145,7 +145,10 @@ def _rewards(session: Session, given: list[str] | None) -> Rewards | None:
     if not given and not all(name in BUILT_IN_REWARDS for name in names):
         logger.info("The run's rewards are code, which is not imported unasked. Name them with --rewards")
         return None
-    weights = stored.weights if names == stored.rewards else []
+    is_same = list(map(short_name, names)) == list(map(short_name, stored.rewards))
+    if stored.weights and not is_same:
+        logger.warning("These are not the run's rewards in its order, so they are added without its weights")
+    weights = stored.weights if is_same else []
     return Rewards(names, weights, stored.timeout) if names else None
 
 

@@ -120,7 +120,10 @@ class PromptEncoder:
 
     def remind_of_images(self, prompts: list[Prompt]) -> None:
         if prompts and self.data.image_size and not self.tokenizer.vision.pictures:
-            logger.warning("The model was tuned on images, and no prompt has one. A file's name is only text")
+            logger.warning(
+                "The model was tuned on images, and no prompt has one. A file's name is only text, "
+                "unless --image or a column `image` holds it. --data.columns.images names another column"
+            )
 
     def remind_of_context(self) -> None:
         """Hints at --tools and --system, since a model stores neither tools nor per-row system prompts."""

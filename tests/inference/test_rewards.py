@@ -53,6 +53,13 @@ def test_nothing_imports_what_a_stored_run_names(run, tmp_path):
         finetune("eval", copy)
     with pytest.raises(UserError, match="`reinforcement.rewards` was set"):
         fit(ROWS, run_dir=copy, resume={"strict": False}, **SETTINGS)
+    record = json.loads((copy / "run.json").read_text())
+    settings = {key: value for key, value in record["settings"].items() if "reinforcement" not in key}
+    settings["reinforcement"] = {"rewards": record["settings"]["reinforcement.rewards"][1:]}
+    settings["packs_per_step"] = None
+    (copy / "run.json").write_text(json.dumps(record | {"settings": settings}))
+    with pytest.raises(UserError, match="`reinforcement.rewards` was set"):
+        fit(ROWS, run_dir=copy, resume={"strict": False}, **SETTINGS)
     assert not run.with_name("imported").exists()
     assert not [name for name in sys.modules.keys() - modules if name.startswith("rewards_")]
     assert load(tmp_path / "out")._session.sampling().max_tokens == SAMPLING["max_tokens"]
@@ -73,6 +80,9 @@ def test_eval_scores_with_the_rewards_that_it_is_given(run, tmp_path, monkeypatc
     answer_with(monkeypatch, ["abc", "", "ab"])
     own = load(copy).evaluate(rewards=lambda prompts, size, **_: [len(prompts[0]) + size[0]])
     assert (own["reward"], "loss" in own, "accuracy" in own) == (12, False, False)
+    (tmp_path / "moved.py").write_text(CODE.format(mark=str(tmp_path / "imported")))
+    weighted = load(copy).evaluate(rewards=[scaled, f"{tmp_path}/moved.py:length"])
+    assert weighted["reward"] == pytest.approx(weighted["rewards"]["scaled"] + 10 * 3)
 
     def some(completions, size, **_):
         return [None if each == 1 else len(text) * each for text, each in zip(completions, size, strict=True)]
