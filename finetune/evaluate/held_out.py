@@ -146,7 +146,9 @@ class RunData:
     def _read_new(self, files: str) -> list[SourceReport]:
         reports = self._read("eval_instruct_data", files) if files else []
         for report in reports:
-            require_clear_columns(report, self.args.data)
+            require_clear_columns(
+                report, self.args.data, self.tokenizer.vision.can_see and self.args.data.version > 2
+            )
         reports, args = self._in_trained_spelling(reports), self.args
         if "seq_len" not in self.given:
             args = replace(args, seq_len=seq_len_to_fit([report.source for report in reports], args.seq_len))

@@ -153,6 +153,12 @@ def test_the_report_shows_the_pictures_that_were_got_wrong(tuned, photos, monkey
     assert "<img" not in (run / "report.html").read_text()
 
 
+def test_eval_does_not_score_blind_if_the_images_column_has_another_name(photos):
+    Path("new/named.csv").write_text(Path("new/rows.csv").read_text().replace("image", "file_name"))
+    with pytest.raises(UserError, match="file_name"):
+        finetune("eval", seeing_folder("smolvlm"), "--data", "new/named.csv")
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
