@@ -15,6 +15,7 @@ from finetune.args import TEXT_SETTINGS
 from finetune.build.base_model import is_pipeline
 from finetune.config import MODEL_SETTINGS, READING_SETTINGS, require_known
 from finetune.console import console_logging, say
+from finetune.data.forms.images import IMAGE_TAG
 from finetune.engine.sampler import Sampling
 from finetune.errors import require
 from finetune.inference.output import (
@@ -31,7 +32,7 @@ from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
 from finetune.inference.session import IMAGE_SETTINGS, Session, Trim
 from finetune.ranks.group import fail_on_all_ranks
 from finetune.tasks.replies import UNREAD_CALLS, parse_calls, sign_of_unread_calls, without_empty_thoughts
-from finetune.vision.pictures import Picture
+from finetune.vision.pictures import IMAGE_MARK, Picture
 
 logger = logging.getLogger(__name__)
 
@@ -129,19 +130,19 @@ def generate(
 
     stream = n == 1 and not (prompts or out)
     records = _answer(session, asked, sampling, stream, trim)
-    all_pictures = [prompt.pictures for prompt in asked for _ in range(n)]
+    answered = [prompt for prompt in asked for _ in range(n)]  # each record's prompt
     if is_sheet:
-        inputs = [cells_of(prompt.row, data.column_names) for prompt in asked for _ in range(n)]
+        inputs = [cells_of(prompt.row, data.column_names) for prompt in answered]
         write_sheet(out, inputs, list(map(_cells, records)), data.known_columns, "model")
     elif out:
         unread_sign = sign_of_unread_calls(session.tokenizer)
         if unread_sign and any(unread_sign in record["answer"] for record in records):
             logger.warning(f"{UNREAD_CALLS}, so they are in `answer` and not in `tool_calls`.")
-        lines = map(partial(_json_line, Path(out).expanduser().parent), records, all_pictures)
+        lines = map(partial(_json_line, Path(out).expanduser().parent), records, answered)
         write_new_file(out, lambda file: file.writelines(lines))
     elif not stream:
-        for record, pictures in zip(records, all_pictures, strict=True):
-            _show(record, pictures)
+        for record, each in zip(records, answered, strict=True):
+            _show(record, each.pictures)
     if not stream or records[0]["finish"] == "stop":  # a streamed answer has said if it was cut off
         session.log_faults(records, sampling, raw, always=not stream)
 
@@ -177,15 +178,26 @@ def _answer(
     return records
 
 
-def _json_line(folder: Path, record: dict[str, Any], pictures: Sequence[Picture]) -> str:
-    """The record with its images, as training would find them from a file in `folder`."""
+def _json_line(folder: Path, record: dict[str, Any], prompt: Prompt) -> str:
+    """The record, with all that training on it would need, if it lay in a file in `folder`."""
     images = [
         os.path.relpath(source, folder)
         if isinstance(source, str)
         else f"data:;base64,{base64.b64encode(source).decode()}"
-        for source in (picture.source for picture in pictures)
+        for source in (picture.source for picture in prompt.pictures)
     ]
-    return json.dumps(record | ({"images": images} if images else {}), ensure_ascii=False) + "\n"
+    more: dict[str, Any] = {"images": images}
+    if prompt.context:
+        reply = {"role": "assistant", "content": record["answer"]}
+        if calls := record["tool_calls"]:
+            reply |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in calls]}
+        earlier = [
+            {key: each[key] for key in each if key != "images"}
+            | {"content": each["content"].replace(IMAGE_MARK, IMAGE_TAG)}
+            for each in prompt.context.messages
+        ]
+        more |= {"messages": [*earlier, reply], "tools": prompt.context.tools}
+    return json.dumps(record | {key: more[key] for key in more if more[key]}, ensure_ascii=False) + "\n"
 
 
 def _cells(record: dict[str, Any]) -> Cells:

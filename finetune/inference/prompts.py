@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from finetune.args import DataArgs
 from finetune.console import printable
+from finetune.data.columns import IMAGE_PATH
 from finetune.data.forms.examples import read_example
 from finetune.data.forms.images import IMAGE_TAG
 from finetune.data.forms.prompt_template import build_prompt
@@ -38,7 +39,8 @@ class Prompt(NamedTuple):
     tokens: list[int]
     row: Any = None  # the raw row, if the prompt came from a file
     source: str = ""  # the prompt's file, set only if there are several
-    pictures: Sequence[Picture] = ()  # those of the last message, in whose `text` each is an <image>
+    pictures: Sequence[Picture] = ()  # those of all its messages. In `text`, each is an <image>
+    context: Conversation | None = None  # the row's whole prompt, if that is more than one message
 
 
 @dataclass
@@ -115,8 +117,10 @@ class PromptEncoder:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         tokens = self.tokenizer.encode_prompt(messages, row.tools or self.tools)
-        text, pictures = messages[-1]["content"], messages[-1].get("images", ())
-        return Prompt(line, text.replace(IMAGE_MARK, IMAGE_TAG), tokens, pictures=pictures)
+        text = messages[-1]["content"].replace(IMAGE_MARK, IMAGE_TAG)
+        pictures = [picture for message in messages for picture in message.get("images", ())]
+        context = row if len(row.messages) > 1 or row.tools else None
+        return Prompt(line, text, tokens, pictures=pictures, context=context)
 
     def remind_of_images(self, prompts: list[Prompt]) -> None:
         if prompts and self.data.image_size and not self.tokenizer.vision.pictures:
@@ -150,6 +154,14 @@ class PromptEncoder:
             for prompt in self._of_file(file, _options(data))
         ]
 
+    def _refuse_unread_images(self, prompt: Prompt, options: ReadOptions) -> None:
+        """A model that can see must not answer blind because the column of images has an unknown name."""
+        may_have_images = self.tokenizer.vision.can_see and options.columns.get("images") != ""
+        if may_have_images and not prompt.pictures and isinstance(prompt.row, dict):
+            for name, cell in prompt.row.items():
+                if isinstance(cell, str) and cell not in prompt.text and IMAGE_PATH.fullmatch(cell):
+                    raise RowError(f'`{name}` may hold images. Give --data.columns.images its name, or ""')
+
     def _of_file(self, path: Path, options: ReadOptions) -> list[Prompt]:
         prompts = []
         finder = ImageFinder(path, self.image_folder)
@@ -170,6 +182,7 @@ class PromptEncoder:
                     prompts.append(self.of_text(row, line))
                 else:
                     prompts.append(self.encode(_question(row, options, finder), line)._replace(row=row))
+                    self._refuse_unread_images(prompts[-1], options)
             except (RowError, UserError) as error:
                 reason = as_user_error(error) if isinstance(error, RowError) else error
                 raise UserError(f"{path}, line {line}: {reason}") from None

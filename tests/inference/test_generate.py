@@ -16,11 +16,15 @@ from transformers import AutoTokenizer
 from finetune import load
 from finetune.args import DataArgs
 from finetune.commands.cli import run_command
+from finetune.data.forms.examples import read_example
+from finetune.data.read.records import ReadOptions
 from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.data.types import RowError
 from finetune.engine.sampler import answer_all
 from finetune.errors import UserError
 from finetune.inference.prompts import PromptEncoder
 from finetune.inference.saved import open_saved
+from finetune.tuning.choose import choose
 from tests.test_utils import MODEL_PATH, last_checkpoint, run_training, tiny_args
 from tests.tiny_models import family_folder, their_model
 
@@ -280,3 +284,19 @@ def test_refusals(tmp_path, monkeypatch, argv, message):
     Path("bad.jsonl").write_text('{"prompt": "a"}\n{"colour": "red"}\n')
     with pytest.raises(UserError, match=message):
         finetune("generate", MODEL_PATH, *argv.split())
+
+
+def test_answered_conversations_train_with_their_earlier_turns_and_tools(tmp_path, monkeypatch):
+    call = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": TURNS, "tools": [TOOL]}))
+    script_answers(monkeypatch, [call])
+    finetune("generate", trained("lora"), "--prompts", tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl")
+    (row,) = read_lines(tmp_path / "out.jsonl")
+    options = ReadOptions("instruct_data")
+    (trained_on,) = read_example(row, options, set()).answers
+    assert [each["content"] for each in trained_on.messages] == ["A", "B", "C", ""]
+    assert trained_on.messages[-1]["tool_calls"][0]["function"]["name"] == "weather"
+    assert trained_on.tools[0]["function"]["name"] == "weather"
+    assert f"Train {tmp_path}" in choose(str(tmp_path / "out.jsonl"), MODEL_PATH, {})[2]
+    with pytest.raises(RowError, match="cut off"):
+        read_example(row | {"finish": "length"}, options, set())

@@ -172,3 +172,12 @@ def test_eval_does_not_score_blind_if_the_images_column_has_another_name(photos)
 def test_refusals(photos, argv, message):
     with pytest.raises(UserError, match=message):
         finetune("generate", MODEL_PATH, *argv.split())
+
+
+def test_a_sheet_with_an_unnamed_column_of_images_is_not_answered_blind(tuned, tmp_path):
+    NEW[0].save(tmp_path / "a.png")
+    write_csv(tmp_path / "new.csv", [("scan", "question"), ("a.png", "Hm?")])
+    argv = [tuned.path, "--prompts", tmp_path / "new.csv", "--max_tokens", 1, "--cache_dir", tmp_path]
+    with pytest.raises(UserError, match="line 2: `scan` may hold images"):
+        finetune("generate", *argv)
+    finetune("generate", *argv, "--data.columns.images", "")

@@ -131,7 +131,8 @@ def _refuse_cut_off(fields: dict[str, Any], notes: set[str]) -> None:
     """Refuses an answer that hit the token limit, as the `finish` field from `generate --out` records."""
     for name in fields:
         finish = name.removesuffix("answer") + "finish"
-        if name.endswith("answer") and fields.get(finish) == "length" and unused_note(name) not in notes:
+        is_trained = unused_note(name) not in notes or (name == "answer" and "messages" in fields)
+        if name.endswith("answer") and fields.get(finish) == "length" and is_trained:
             raise RowError(
                 f"The answer was cut off (`{finish}` is `length`), and would teach the model to stop there. "
                 "Generate it again with a higher --max_tokens."
