@@ -129,6 +129,7 @@ class Packer(Iterator[Pack]):
         self.sources = sources
         self._seq_len = seq_len
         self._seed = seed
+        self._swaps = not any(len(source.images()[0]) for source in sources)  # swaps part an image's rows
         self._epochs = np.inf if epochs is None else epochs
         self._enter(start or Position())
 
@@ -180,7 +181,7 @@ class Packer(Iterator[Pack]):
         # Swapping one packed group for a longer waiting one closes most of the gap. The oldest stays in.
         gains = sizes - sizes[moved[1:], None]  # [moved - 1, waiting]
         gains[~stays | (gains > gap)] = 0
-        if gains.max(initial=0) > 0:
+        if self._swaps and gains.max(initial=0) > 0:
             shorter, longer = np.unravel_index(gains.argmax(), gains.shape)
             moved[shorter + 1] = longer
             gap -= int(gains.max())

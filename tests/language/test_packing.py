@@ -36,6 +36,8 @@ def source_of(sizes, weight=None, shuffle=True, samples_per_row=1):
         row_starts=np.arange(0, len(sizes) + 1, samples_per_row),
         weight=weight,
         shuffle=shuffle,
+        has_prompts=False,
+        images=lambda: ((), ()),
         group=lambda i: Group([[Sample(np.full(sizes[i] + 1, i), np.arange(sizes[i] + 1) > 0)]]),
         unshared_size=lambda i: sizes[i],
     )

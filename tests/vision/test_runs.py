@@ -11,10 +11,11 @@ import torch
 from peft import PeftModel
 from PIL import Image
 
+from finetune.data.packing import Packer
 from finetune.errors import UserError
 from finetune.model.formats.reader import WeightReader
 from finetune.run.record import RECORD, read_record
-from finetune.tasks.inputs import datasets_of
+from finetune.tasks.inputs import datasets_of, open_inputs
 from finetune.vision import tower
 from finetune.vision.pictures import read_picture
 from tests.inference.test_generate import finetune
@@ -217,3 +218,16 @@ def test_a_compiled_run_on_a_quantised_base(tmp_path, name):
         run_training(image_args(tmp_path / str(on), small | {"compile": on}, name)) for on in (False, True)
     ]
     assert read_metrics(runs[1], "loss") == pytest.approx(read_metrics(runs[0], "loss"), rel=3e-2)
+
+
+def test_packing_keeps_the_questions_of_an_image_together(tmp_path):
+    """A pack has room for both rows of one image, and for a little more, which a swap would use."""
+    rows = [
+        {"image": f"{number}.png", "question": "?" * size, "answer": "r"}
+        for number in range(6)
+        for size in (1, 4)
+    ]
+    write_rows(data_folder() / "twice.jsonl", rows)
+    sources = open_inputs(image_args(tmp_path / "run", {"no_eval": True}, train="twice.jsonl")).datasets.train
+    packs = Packer(sources, int(sources[0].sizes[:2].sum()) + 3, seed=0, epochs=1)
+    assert [len({row // 2 for _, row in pack}) for pack in packs] == [1] * 6
