@@ -31,7 +31,7 @@ from finetune.engine.base import Engine, in_groups
 from finetune.engine.sampler import Sampling
 from finetune.errors import UserError, require
 from finetune.evaluate.evaluation import evaluate
-from finetune.evaluate.held_out import PLACES, RunData
+from finetune.evaluate.held_out import PLACES, RunData, recall_replies
 from finetune.field_names import meaning_of
 from finetune.inference.confidence import label_log_probs
 from finetune.inference.prompts import Prompt, PromptEncoder, read_tools
@@ -100,6 +100,7 @@ class Tuned:
             kinds = Sampling.__annotations__ | Tuned.generate.__annotations__
             given = checked(sampling | {"max_tokens": max_tokens, "stop": stop, "seed": seed}, kinds)
             trim = session.trim(given.pop("stop"), raw)
+            recall_replies(session)
             options = session.sampling(raw=raw, **given)
             asked = self._ask(prompts, system, tools, raw)
             if not asked:

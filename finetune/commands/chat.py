@@ -12,6 +12,7 @@ from finetune.console import console_logging, printable, say
 from finetune.data.types import Conversation, Message
 from finetune.engine.sampler import Sampling
 from finetune.errors import UserError
+from finetune.evaluate.held_out import recall_replies
 from finetune.inference.prompts import PromptEncoder, read_tools
 from finetune.inference.session import IMAGE_SETTINGS, Session, Trim
 from finetune.interrupts import handling, raise_stopped
@@ -70,6 +71,7 @@ def chat(
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`chat` reads the terminal, so it runs in one process. Start it without torchrun")
     session = Session(path, base, compare, 1, base_dtype, settings, is_chat=True)
+    recall_replies(session)
     sampling = session.sampling(max_tokens, seed, temperature=temperature, top_p=top_p)
     if max_tokens is None:
         sampling.max_tokens = max(sampling.max_tokens, MAX_TOKENS)

@@ -18,6 +18,7 @@ from finetune.console import console_logging, say
 from finetune.data.forms.images import IMAGE_TAG
 from finetune.engine.sampler import Sampling
 from finetune.errors import require
+from finetune.evaluate.held_out import recall_replies
 from finetune.inference.output import (
     Cells,
     cells_of,
@@ -111,6 +112,7 @@ def generate(
         require(not (raw and settings.get(key)), f"--{key}", "cannot apply to --raw text. Remove one")
     is_sheet = wants_sheet(out)
     session = Session(path, base, compare, pp_degree, base_dtype, settings)
+    recall_replies(session)
     trim = session.trim(stop, raw)
     sampling = session.sampling(
         max_tokens, seed, raw, temperature=temperature, top_p=top_p, batch_size=batch_size, n=n

@@ -22,6 +22,7 @@ from finetune.data.survey import could_be_label, label_key
 from finetune.data.tokenize.tokenizer import Tokenizer
 from finetune.errors import UserError, require
 from finetune.inference.saved import SavedModel
+from finetune.inference.session import Session
 from finetune.tasks.inputs import (
     EVAL_ROWS,
     datasets_of,
@@ -261,3 +262,8 @@ def _narrowed(report: SourceReport, keep: np.ndarray) -> SourceReport:
     source = replace(select_rows(source, keep), name=name, shuffle=False)
     notes = [found for found in source.cached.findings if found.kind == "note" and spec.is_eval]
     return SourceReport(spec._replace(name=name, setting="eval_instruct_data", left_out=[]), source, notes)
+
+
+def recall_replies(session: Session) -> None:
+    """For an earlier release's run, reads its labels, lengths and turns from its data, if that is there."""
+    session.saved.replies = RunData(session.saved, session.tokenizer).replies

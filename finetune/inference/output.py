@@ -17,6 +17,7 @@ from typing import Any, TextIO
 from finetune.args import TrainArgs
 from finetune.console import printable, say
 from finetune.data.forms.examples import read_examples
+from finetune.data.read.cell_formats import Shown
 from finetune.data.read.json_rows import Number
 from finetune.data.read.records import ReadOptions
 from finetune.data.read.workbooks import MAX_ROWS
@@ -134,6 +135,8 @@ def cells_of(row: Any, columns: Columns) -> Cells:
 
 
 def _text(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell
     if isinstance(cell, Number):
         return cell.text
     if isinstance(cell, dict | list | bool):
@@ -205,6 +208,8 @@ def _write_workbook(rows: Iterable[list[Any]], file: TextIO) -> None:
 
 def _typed(text: str) -> tuple[Any, str]:
     """A workbook's value and number format that show exactly `text`."""
+    if isinstance(text, Shown):
+        return (_fitted(text) if isinstance(text.value, str) else text.value), text.number_format or "General"
     if PLAIN_NUMBER.fullmatch(text):
         return float(text), "0" + re.sub("[0-9]", "0", text.lstrip("-0123456789"))
     if ISO_DATE.fullmatch(text):

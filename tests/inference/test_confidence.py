@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from openpyxl import load_workbook
+from openpyxl import Workbook, load_workbook
 from transformers import AutoTokenizer
 
 from finetune import load
@@ -99,7 +99,7 @@ def test_an_export_carries_its_labels_and_their_spelling(tmp_path, caplog):
             load(out).classify("Hi")
 
 
-def test_an_earlier_release_s_run_takes_its_labels_from_its_data_or_the_caller(tmp_path):
+def test_an_earlier_release_s_run_takes_its_labels_from_its_data_or_the_caller(tmp_path, monkeypatch, caplog):
     run = shutil.copytree(classifier(), tmp_path / "run")
     checkpoint = last_checkpoint(run)
     record, manifest = (json.loads((checkpoint / name).read_text()) for name in (RECORD, MANIFEST))
@@ -115,6 +115,12 @@ def test_an_earlier_release_s_run_takes_its_labels_from_its_data_or_the_caller(t
     assert_as_in_transformers(load(run).classify(PROMPTS, labels=LABELS))
     shutil.copy(classifier().parent / "moved.csv", tmp_path / "rows.csv")
     assert_as_in_transformers(load(run).classify(PROMPTS))
+    prompts = script_answers(monkeypatch, ["card", "card", "neither"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("First\nSecond\n"))
+    finetune("chat", run)
+    assert "First" not in prompts[1]
+    load(run).generate("Third")
+    assert "1 none of the trained labels" in caplog.text
 
 
 def test_each_sample_has_its_own_confidence_up_to_its_stop(tmp_path):
@@ -220,6 +226,18 @@ def test_a_workbook_has_numbers_and_dates_where_they_show_unchanged(tmp_path):
         prompt.text
         for prompt in PromptEncoder(load_tokenizer(MODEL_PATH), "", []).of_source(str(out), DataArgs())
     ] == texts
+
+
+def test_a_workbook_s_cells_come_back_with_their_own_types_and_formats(tmp_path):
+    book = Workbook()
+    book.active.append(["text", "phone", "ref", "sum", "share", "paid", "day"])
+    book.active.append(["Hi", "447700900123", "1.10", 12.5, 0.15, True, datetime(2024, 1, 2)])
+    book.active["D2"].number_format, book.active["E2"].number_format = '"£"0.00', "0%"
+    book.save(tmp_path / "in.xlsx")
+    finetune("generate", classifier(), "--prompts", tmp_path / "in.xlsx", "--out", tmp_path / "out.xlsx")
+    got = load_workbook(tmp_path / "out.xlsx").active[2]
+    for cell, wanted in zip(got, book.active[2], strict=False):
+        assert (cell.value, cell.number_format) == (wanted.value, wanted.number_format)
 
 
 def test_eval_says_what_a_threshold_buys_and_the_report_plots_it(tmp_path, monkeypatch, capsys):

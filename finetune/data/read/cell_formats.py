@@ -14,7 +14,22 @@ _PART = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|General|[0#?][0#?,]*(?:\.[0#?]*)
 _EXACT = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
+class Shown(str):
+    """A cell's text, which remembers what the cell held, so that an answered sheet can hold the same."""
+
+    value: object
+    number_format: str
+
+
 def shown(value: object, number_format: str) -> Cell:
+    text = _text_of(value, number_format)
+    if isinstance(text, str):
+        text = Shown(text)
+        text.value, text.number_format = value, number_format
+    return text
+
+
+def _text_of(value: object, number_format: str) -> Cell:
     if value is None:
         return ""
     if isinstance(value, bool):
