@@ -36,7 +36,6 @@ def test_every_form_gives_the_prompt_of_generate_its_reply_and_its_columns(tmp_p
         (chat("Hi", "Hello", "Four?"), None, False),
         (chat("Hi", "Hello", "Five?", "5"), "5", False),
         ({"prompt": "Six?", "chosen": "6", "rejected": "7"}, "6", True),
-        ({"text": "Seven is"}, None, True),
         ({"prompt": "Eight?", "tools": [PROBE_TOOL]}, None, True),
     ]
     rows = prompts(load(tmp_path, [row for row, _, _ in cases]).train)
@@ -45,6 +44,15 @@ def test_every_form_gives_the_prompt_of_generate_its_reply_and_its_columns(tmp_p
         assert got.tokens == encoder.of_row(row).tokens
         assert (got.expected, got.is_text, got.columns) == (expected, is_text, row)
     assert rows[3].messages == cases[3][0]["messages"]
+
+
+def test_a_text_is_asked_or_continued_only_as_the_columns_say(tmp_path):
+    rows, encoder = [{"text": "Seven is"}], PromptEncoder(tokenizer(), "", [])
+    with pytest.raises(UserError, match="may be a question, or plain text"):
+        load(tmp_path, rows)
+    for meaning in ("text", "prompt"):
+        (got,) = prompts(load(tmp_path, rows, **{f"data.columns.{meaning}": "text"}).train)
+        assert got.tokens == encoder.of_row({meaning: "Seven is"}).tokens
 
 
 def test_an_answer_that_could_not_be_trained_goes_only_to_the_rewards(tmp_path):

@@ -114,7 +114,11 @@ def _read_question(row: Any, options: ReadOptions, notes: set[str]) -> Example:
     except RowError:
         if options.needs_answer:
             raise
-        return read_example(row, options.for_prompts(), notes)
+        example = read_example(row, options.for_prompts(), notes)
+        if not example.messages and "text" not in options.columns:
+            fix = "Name it in `data.columns.prompt` to ask it, or in `data.columns.text` to continue it."
+            raise AmbiguousRow(f"`text` may be a question, or plain text. {fix}") from None
+        return example
     notes |= own_notes
     return replace(example, answers=example.answers[:1], unworded=example.unworded[:1])
 
