@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --no-compile
 MARKS := not slow
 LOWEST := .venv-lowest/bin
 
-.PHONY: demo test test-slow test-gpu test-gguf test-lowest lint
+.PHONY: demo test test-slow test-gpu test-matrix test-lowest lint
 
 demo: .venv/.installed
 	$(BIN)/python example/orders.py runs/demo-data
@@ -23,10 +23,10 @@ test-slow:
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m gpu -n 4
 
-# Every family and kind of tokenizer in llama.cpp.
-test-gguf: .venv/.installed-dev
+# Too long for CI: every family and kind of tokenizer in llama.cpp, and the slowest compile.
+test-matrix: .venv/.installed-dev
 	bash .ci/install-llama-cpp
-	$(BIN)/python -m pytest -q -m matrix -n 2 tests/export
+	$(BIN)/python -m pytest -q -m matrix -n 2
 
 # A training, a resume and an export, with the oldest versions that pyproject.toml allows.
 test-lowest: .venv-lowest/.installed

@@ -30,7 +30,7 @@ def pytest_runtest_setup(item):
     import torch  # only now, when the GPUs are hidden or not
 
     if item.get_closest_marker("matrix") and "matrix" not in item.config.option.markexpr:
-        pytest.skip("runs by `make test-gguf`")
+        pytest.skip("runs by `make test-matrix`")
     if not item.get_closest_marker("gpu"):
         return
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):

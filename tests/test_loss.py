@@ -92,9 +92,9 @@ def test_a_later_pass_with_trained_rows_needs_nothing_from_the_host(model):
     """Or a CUDA graph could not record it. The blocks are left out."""
     model.run_layers = lambda layers, x, layout, rows: x
     head = partial(summed_loss, targets=TARGETS, counts=COUNTS)
-    model(TOKENS, layout=object(), head=head).backward()
+    model(TOKENS, layout=Layout(TOKENS, []), head=head).backward()
     with Operators() as seen:
-        model(TOKENS, layout=object(), head=head).backward()
+        model(TOKENS, layout=Layout(TOKENS, []), head=head).backward()
     assert "mm" in seen.names
     assert not seen.names & {"lift_fresh", "_local_scalar_dense", "nonzero", "masked_select", "index"}
 

@@ -32,7 +32,7 @@ WARNED = [
             "data.encoding": "cp1250",
         },
     ),
-    ({}, {"cuda_graphs": True, "checkpoint": "offload"}),
+    ({}, {"cuda_graphs": True, "checkpoint": "offload", "data.image_folder": "."}),
 ]
 REFUSED = [
     (FULL, {"lora.dropout": 0.1, "lora.target_modules": "wq", "lora.train_tokens": 5, "base_dtype": "nf4"}),
@@ -48,6 +48,9 @@ REFUSED = [
         {"preference.loss": "orpo"},
         {"preference.gamma": 1, "preference.sft_weight": 1, "data.data": "text.txt"},
     ),
+    ({}, {f"reinforcement.{key}": 3 for key in ("prompts", "samples", "max_tokens", "beta", "timeout")}),
+    ({}, {"reinforcement.weights": [1], "reinforcement.loss": "grpo", "reinforcement.teacher_dtype": "nf4"}),
+    ({}, {"data.image_size": 512}),
     ({"max_steps": 1}, {"epochs": 1}),
     ({"packs_per_step": 3}, {"num_microbatches": 2}),
 ]
@@ -56,7 +59,7 @@ ALWAYS_IN_EFFECT = """
     model_id_or_path backend run_dir seed cache_dir seq_len batch_size packs_per_step max_steps chat_template
     data.data data.instruct_data data.eval_fraction data.on_error data.share_prefixes lora.enable max_norm
     optim.lr optim.weight_decay optim.pct_start optim.name optim.schedule optim.betas optim.eps
-    data.spellings data.inherited data.version
+    data.spellings data.inherited data.version reinforcement.rewards reinforcement.teacher
     param_dtype compile no_eval no_ckpt resume.path resume.strict log_freq tensorboard mlflow.tracking_uri
     parallel.dp_degree parallel.dp_shards parallel.tp_degree parallel.cp_degree
 """.split()  # noqa: SIM905

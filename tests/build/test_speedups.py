@@ -249,7 +249,9 @@ def compiled_path(monkeypatch):
     [
         ({}, 2),  # fused blocks: training and evaluation
         # Whole blocks: the last and the rest, in both modes. A trained row makes the first like the rest.
-        ({"lora.target_modules": ["wq", "w2"], "lora.train_tokens": [2]}, 4),
+        pytest.param(
+            {"lora.target_modules": ["wq", "w2"], "lora.train_tokens": [2]}, 4, marks=pytest.mark.matrix
+        ),
     ],
 )
 def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(

@@ -12,6 +12,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from finetune.data.tokenize.tokenizer import load_tokenizer
+from finetune.errors import UserError
 from finetune.export import gguf as llama_cpp
 from finetune.export.mistral_tokenizer import write_converted
 from tests.data.test_tokenize_mistral import write_mistral
@@ -54,7 +55,10 @@ def quick_converter(llama_tools, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "argv", list(map(str, command[2:])))
             patch.setattr(sys, "path", [str(TREE), *sys.path])
-            runpy.run_path(sys.argv[0], run_name="__main__")
+            try:
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            except Exception as error:  # as `run` reports a process that failed
+                raise UserError(f"{problem}: {error!r}") from error
 
     monkeypatch.setattr(llama_cpp, "run", run_here)
 

@@ -1,4 +1,4 @@
-"""Every family and kind of tokenizer in llama.cpp. It takes minutes, so runs only by `make test-gguf`."""
+"""Every family and kind of tokenizer in llama.cpp. It takes minutes, so runs by `make test-matrix`."""
 
 import shutil
 

@@ -82,15 +82,15 @@ def halve_the_gradient_of_a(patch):
 
 
 def let_documents_see_each_other(patch):
-    def as_one_document(engine, batch):
-        layout = right(engine, batch)
-        if engine.compiled:
-            whole = lay_out(np.arange(len(batch.x)), engine.args.windows, engine.device, engine.dtype)
+    def as_one_document(engine, tokens, positions, compiled=False):
+        x, layout = right(engine, tokens, positions, compiled)
+        if compiled:
+            whole = lay_out(np.arange(len(tokens)), engine.args.windows, engine.device, engine.dtype)
             layout.attend = whole.attend
-        return layout
+        return x, layout
 
-    right = OwnEngine.layout
-    patch.setattr(OwnEngine, "layout", as_one_document)
+    right = OwnEngine.inputs
+    patch.setattr(OwnEngine, "inputs", as_one_document)
 
 
 def make_a_nan(patch):
