@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import finetune.loss
 from finetune.args import LoraArgs
 from finetune.loss import CHUNK_LOGITS, summed_loss
+from finetune.model.attention import Layout
 from finetune.wrapped_model import load_model
 from tests.build.test_speedups import Tensors
 from tests.tiny_models import write_model

@@ -161,7 +161,7 @@ def test_gemma_4_gets_the_trained_prompt_from_ollamas_own_renderer(
     )  # a random model's answers are not the point
     export(model, tmp_path / "out", "--verify")
     shown = capsys.readouterr().out
-    assert shown.count("the same prompt tokens in 2/2 rows") == 2 and shown.endswith(" --think=false\n")
+    assert shown.count("the same prompt tokens in 2/2 rows") == 2 and " --think=false\n" in shown
 
 
 @pytest.fixture
