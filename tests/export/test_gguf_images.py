@@ -79,9 +79,9 @@ def write_seeing_model(folder, name):
 
     wrapper = case["wrapper"] | {"vision_config": case["wrapper"]["vision_config"] | TOWER | tower}
     text = text | {"vocab_size": size, "max_position_embeddings": 1024, "wrapper": wrapper}
-    write_model(
-        folder, text_case, **text | ({"vocab_size_per_layer_input": size} if name == "gemma4" else {})
-    )
+    if name == "gemma4":  # llama.cpp attends both ways within an image, unless the width is E2B's or E4B's
+        text |= {"vocab_size_per_layer_input": size, "use_bidirectional_attention": "vision"}
+    write_model(folder, text_case, **text)
     for path in [*folder.glob("tokenizer*"), folder / "generation_config.json"]:
         path.unlink()
     if name == "gemma3":  # the published files have transformers 4's names for the tower
@@ -114,7 +114,7 @@ def test_llama_cpp_answers_about_an_image_as_we_do(tmp_path, quick_converter, ca
     first, second = (
         noise(2, 2, seed).resize(MODELS[name][3], Image.Resampling.BILINEAR) for seed in range(2)
     )
-    tolerance = 0.1 if name == "gemma4" else 0.02  # llama.cpp b9222 computes its tower a little otherwise
+    tolerance = 0.03 if name == "gemma4" else 0.02
     server = Server()
     command = [*printed[:-1], str(server.port), "--host", HOST, "--offline", "--threads", "1"]
     with server.running([*command, "-fa", "off", "-ctk", "f32", "-ctv", "f32"], tmp_path / "log", "/health"):
