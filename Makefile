@@ -23,7 +23,7 @@ test-slow:
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m gpu -n 4
 
-# Too long for CI: every family and kind of tokenizer in llama.cpp, the slowest compiles, and more layouts.
+# Too long for CI: every family and kind of tokenizer in llama.cpp, and the slowest compile.
 test-matrix: .venv/.installed-dev
 	bash .ci/install-llama-cpp
 	$(BIN)/python -m pytest -q -m matrix -n 2

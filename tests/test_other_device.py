@@ -35,7 +35,6 @@ def test_what_a_gpu_refuses_is_noted():
         (fallback_folder, "phi", {"optim.name": "schedule_free"}),
     ],
 )
-@pytest.mark.matrix
 def test_training_resuming_scoring_and_sampling(tmp_path, folder_of, family, settings):
     settings = SHORT | settings | {"model_id_or_path": folder_of(family)}
     with on_other_device() as faults:

@@ -81,7 +81,6 @@ def test_ten_steps_match_a_plain_loop(tmp_path, lora):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_ranks_and_accumulation_agree(tmp_path):
     """Rows train 2 or 99 tokens, some experts stay idle, and there are fewer eval rows than ranks."""
     model = write_native_model(tmp_path / "model", moe={"num_experts": 24, "num_experts_per_tok": 2})

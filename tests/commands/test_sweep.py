@@ -174,7 +174,6 @@ def _sweep_on_two_disks(rank, world_size, filename, filename_rpc, root):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_two_ranks_go_past_a_failure_and_resume_from_the_store(tmp_path):
     spawn_for_all_world_sizes(_sweep_on_two_disks, args=(tmp_path,))
     sound, failed = results(tmp_path / "disk0")["points"]

@@ -1,4 +1,4 @@
-"""Every layout gives the run of one process. DIFFUSION_MATRIX=1 tries each with every family."""
+"""Every layout gives the run of one process. DIFFUSION_MATRIX=1 adds 4 ranks, and every family."""
 
 import os
 import socket
@@ -116,7 +116,7 @@ def generating(out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, *(pytest.param(ranks, marks=pytest.mark.matrix) for ranks in (2, 4))])
+@pytest.mark.parametrize("ranks", [1, 2, 4] if MATRIX else [1, 2])
 @pytest.mark.parametrize("family", FAMILIES if MATRIX else ["spread"])
 def test_each_layout_matches_one_process(family, ranks, tmp_path):
     cases = [case for case in EVERY if case[0] == family] if MATRIX else SPREAD

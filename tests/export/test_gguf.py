@@ -148,7 +148,6 @@ def test_the_files_template_gives_the_trained_prompt_on_another_day(tmp_path, na
     assert served.render([user("Hi")], [json.loads(OLLAMAS_BOOK)], prompt=True) == wanted
 
 
-@pytest.mark.matrix
 def test_gemma_4_gets_the_trained_prompt_from_ollamas_own_renderer(
     tmp_path, quick_converter, monkeypatch, capsys
 ):

@@ -164,7 +164,6 @@ SHORT_RUN = {"seq_len": 64, "packs_per_step": 3, "max_steps": 2, "optim.eps": 1e
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
     settings = SHORT_RUN | {"model_id_or_path": family_folder("gemma4")}
     kinds = {
@@ -179,7 +178,6 @@ def test_shared_keys_keep_their_gradient_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_the_compiled_path_trains_as_the_plain_one_and_compiles_only_at_the_start(tmp_path, compiled_path):  # noqa: F811
     kinds = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     folder = write_model(tmp_path / "model", "gemma4", **kinds)

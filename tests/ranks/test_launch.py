@@ -77,7 +77,6 @@ def test_a_fault_on_one_rank_ends_all_and_is_shown_once(tmp_path, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_accelerate_launches_two_ranks(tmp_path):
     pytest.importorskip("accelerate")
     launcher = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1"

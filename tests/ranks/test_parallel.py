@@ -80,7 +80,7 @@ def alone(tmp_path_factory, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("ranks", LAYOUTS)
 def test_layouts_match_one_process(tmp_path, settings, alone, ranks):
     from tests.tiny_models import family_folder  # here, so that no rank imports transformers
 
@@ -157,7 +157,6 @@ def _slow_links(rank, world_size, filename, _, folder, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_slow_links_and_resuming_in_another_layout(tmp_path, settings):
     settings = settings | {"packs_per_step": 4, "max_steps": 5, "ckpt_freq": 3, "eval_freq": 3}
     spawn_for_all_world_sizes(_slow_links, [2], [tmp_path, settings])

@@ -114,7 +114,6 @@ def _torchrun(words):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_torchrun_with_a_closed_pipe_passes_a_hang_up_on(tmp_path):
     words = [REPO / "train.py", TINY_CONFIG, "--run_dir", tmp_path, "--max_steps", 1000, "--no_eval"]
     launcher = multiprocessing.get_context("forkserver").Process(target=_torchrun, args=(words,))

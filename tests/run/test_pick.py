@@ -260,7 +260,6 @@ def _on_two_ranks(rank, world_size, filename, filename_rpc, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 def test_two_ranks(tmp_path, free_run):
     spawn_for_all_world_sizes(_on_two_ranks, [2], [tmp_path])
     assert_same_run(tmp_path / "sharded", free_run)

@@ -109,7 +109,6 @@ def _on_separate_disks(rank, world_size, filename, _, tmp_path, environment):
     run_training(tiny_args(tmp_path / f"new-{rank}", settings))
 
 
-@pytest.mark.matrix
 def test_machines_need_no_shared_disk(server, tmp_path):
     spawn_for_all_world_sizes(_on_separate_disks, [2], [tmp_path, server.environment])
     alone = run_training(tiny_args(tmp_path / "alone", {"lora.enable": False}, packs_per_step=2))
